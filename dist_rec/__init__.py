@@ -1,0 +1,1 @@
+"""Text-aware recommenders, trained on a laptop or a GPU cluster."""

@@ -1,0 +1,3 @@
+from dist_rec.cli import main
+
+raise SystemExit(main())

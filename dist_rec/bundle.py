@@ -1,0 +1,100 @@
+"""The saved model: a folder that serves recommendations without the training data.
+
+docs/formats.md describes its files.
+"""
+
+from dataclasses import asdict, dataclass
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from dist_rec.data.histories import HISTORY_COLUMNS
+from dist_rec.data.prepared import Sizes, vector_column
+from dist_rec.data.shards import Part, Shards, write_part
+from dist_rec.errors import DistRecError
+from dist_rec.manifest import holds, read_manifest, write_manifest
+from dist_rec.models import model_class
+from dist_rec.models.base import Model
+from dist_rec.storage import Location
+from dist_rec.training.checkpoints import read_tensors, write_tensors
+from dist_rec.training.item_task import ItemTask
+from dist_rec.training.task import Task
+
+_GROUPS_IN_A_SHARD = 32
+
+
+@torch.no_grad()
+def save_bundle(task: Task, folder: Location) -> None:
+    """Every rank calls this and writes its share. An earlier model stays until this one is whole."""
+    world, staged = task.world, folder.staging()
+    if world.leads:
+        staged.delete()
+    world.barrier()
+    assert isinstance(task, ItemTask)
+    shards = {"users": [part for parts in world.gather(_write_users(task, staged)) for part in parts]}
+    if world.leads:
+        (staged / "items.parquet").write_table(task.data.table("items"))
+        (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
+        write_tensors(staged / "weights.safetensors", task.model.state_dict())
+        body = {
+            "name": task.config.name,
+            "config": asdict(task.model.config),
+            "sizes": asdict(task.model.sizes),
+            "refitted": task.all_rows,
+            "data": {key: task.data.manifest[key] for key in ("kind", "fingerprint", "options", "positives")},
+            "shards": shards,
+        }
+        write_manifest(staged, "model", body)
+        folder.replace_with(staged)
+    world.barrier()
+
+
+def _write_users(task: ItemTask, folder: Location) -> list[Part]:
+    blocks = (
+        table.select(HISTORY_COLUMNS).append_column("vector", vector_column(queries))
+        for table, queries in task.encoded(task.everyone.in_order())
+    )
+    parts: list[Part] = []
+    while tables := list(islice(blocks, _GROUPS_IN_A_SHARD)):
+        name = f"part-{task.world.rank:05d}-{len(parts):05d}.parquet"
+        parts.append(write_part(folder / "users", name, pa.concat_tables(tables)))
+    return parts
+
+
+@dataclass(frozen=True)
+class Bundle:
+    folder: Location
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, run: Location) -> "Bundle":
+        """Open a RUN's model, or a model folder that was moved out of its RUN."""
+        if not run.exists():
+            raise DistRecError(f"run={run}: no such folder")
+        if holds(run, "run") and not holds(run / "model", "model"):
+            raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
+        folder = run / "model" if holds(run / "model", "model") else run
+        return cls(folder, read_manifest(folder, "model"))
+
+    def model(self) -> Model:
+        kind = model_class(self.manifest["name"])
+        model = kind(kind.Config(**self.manifest["config"]), Sizes(**self.manifest["sizes"]))
+        model.load_state_dict(read_tensors(self.folder / "weights.safetensors"))
+        return model.eval().requires_grad_(False)
+
+    def shards(self, name: str) -> Shards:
+        return Shards(self.folder / name, self.manifest["shards"][name])
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        return (self.folder / f"{name}.parquet").read_table(columns)
+
+    def require_held_out(self, split: str) -> None:
+        if self.manifest["refitted"]:
+            raise DistRecError(
+                f"split={split}: this model was refitted on all rows, so none is held out; "
+                "its run's metrics.json has the figures from before the refit"
+            )
+        if not self.manifest["data"]["positives"][split]:
+            raise DistRecError(f"split={split}: the model's data has no positive in that split")

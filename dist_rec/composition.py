@@ -1,0 +1,114 @@
+"""Command-line words to a typed config, through Hydra's compose API.
+
+`@hydra.main` is no use here: it refuses the positional MODEL.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from hydra import compose, initialize_config_dir
+from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.types import Quote, QuotedString
+from hydra.errors import HydraException
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from dist_rec.config import ModelConfig, TrainConfig, TuneConfig, check
+from dist_rec.errors import DistRecError, first_line, nearest
+
+C = TypeVar("C")
+
+_PACKAGE = Path(__file__).parent
+# A wheel carries configs/ inside the package; a checkout has it beside the package.
+CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+def compose_config(kind: type[C], words: Sequence[str]) -> C:
+    """The config of a command that takes no MODEL."""
+    schema = kind()
+    return _compose(schema, "schema", _overrides(words, _key_types(schema)))
+
+
+def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Sequence[str]) -> C:
+    """The config of `train` or `tune`: the schema, the model's file, a preset, then the words."""
+    assert issubclass(kind, TrainConfig)
+    schema = kind(name=name, model=model)
+    keys = _key_types(schema)
+    groups = [f"model={name}"]
+    if isinstance(schema, TuneConfig):
+        keys |= {f"search.{key}": list for key in searchable_keys(model)}
+        groups.append(f"search={name}")
+    config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": None}))
+    if isinstance(config, TuneConfig):
+        given = {word.partition("=")[0] for word in words}
+        # A key that the user fixed is not searched.
+        config.search = {
+            key: values
+            for key, values in flatten(config.search).items()
+            if values is not None and (key not in given or f"search.{key}" in given)
+        }
+    return cast(C, config)
+
+
+def searchable_keys(model: ModelConfig) -> list[str]:
+    return ["lr", "batch_size", *(f"model.{entry.name}" for entry in fields(model))]
+
+
+def with_values(config: C, values: Mapping[str, Any]) -> C:
+    """A checked copy of `config` with dotted keys replaced."""
+    node = OmegaConf.structured(config)
+    for key, value in values.items():
+        try:
+            OmegaConf.update(node, key, value)
+        except OmegaConfBaseException as error:
+            raise DistRecError(f"{key}={value}: {first_line(error)}") from error
+    changed = OmegaConf.to_object(node)
+    check(changed)
+    return cast(C, changed)
+
+
+def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for key, value in tree.items():
+        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _key_types(schema: Any) -> dict[str, Any]:
+    keys = {entry.name: entry.type for entry in fields(schema) if entry.metadata}
+    keys.pop("search", None)
+    if isinstance(schema, TrainConfig):
+        keys |= {f"model.{entry.name}": entry.type for entry in fields(schema.model)}
+    return keys
+
+
+def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
+    overrides = []
+    for word in words:
+        key, equals, value = word.partition("=")
+        key = key.lstrip("+")
+        if not equals:
+            raise DistRecError(f"expected key=value, got {word!r}; see --help")
+        if key not in keys:
+            raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
+        if key == "preset" and value not in (presets := [path.stem for path in CONFIGS.glob("preset/*")]):
+            raise DistRecError(f"unknown preset {value!r}; the nearest is {nearest(value, presets)!r}")
+        if keys[key] in (str, str | None) and value != "null" and not value.startswith(("'", '"')):
+            # Paths hold spaces, commas, brackets and accents, which Hydra's grammar would claim.
+            value = QuotedString(value, Quote.single).with_quotes()
+        overrides.append(f"++{key}={value}" if key.startswith("search.") else f"{key}={value}")
+    return overrides
+
+
+def _compose(schema: C, config_name: str, overrides: list[str]) -> C:
+    ConfigStore.instance().store("schema", node=schema)
+    try:
+        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            config = OmegaConf.to_object(compose(config_name, overrides))
+    except (HydraException, OmegaConfBaseException) as error:
+        cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
+        raise DistRecError(first_line(error) + cause) from error
+    check(config)
+    return cast(C, config)

@@ -1,0 +1,155 @@
+"""Every command's keys: type, default, allowed values and help, each written once."""
+
+import math
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from dist_rec.errors import DistRecError
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    choices: tuple[Any, ...] = (),
+    at_least: float | None = None,
+    above: float | None = None,
+    below: float | None = None,
+) -> Any:
+    limits = {"choices": choices, "at_least": at_least, "above": above, "below": below}
+    return field(default=default, metadata={"help": help, **limits})
+
+
+def check(config: Any, prefix: str = "") -> None:
+    """Refuse a value outside what its `option` allows."""
+    for entry in fields(config):
+        value = getattr(config, entry.name)
+        if is_dataclass(value):
+            check(value, f"{prefix}{entry.name}.")
+        elif value is not None and (rule := _broken_rule(value, entry.metadata)):
+            raise DistRecError(f"{prefix}{entry.name}={value}: must be {rule}")
+
+
+def _broken_rule(value: Any, limits: Any) -> str | None:
+    if isinstance(value, float) and not math.isfinite(value):
+        return "a finite number"
+    if value == "":
+        return "given a value"
+    if limits.get("choices") and value not in limits["choices"]:
+        return "one of " + ", ".join(map(str, limits["choices"]))
+    if limits.get("at_least") is not None and value < limits["at_least"]:
+        return f"at least {limits['at_least']}"
+    if limits.get("above") is not None and value <= limits["above"]:
+        return f"above {limits['above']}"
+    if limits.get("below") is not None and value >= limits["below"]:
+        return f"below {limits['below']}"
+    return None
+
+
+def subset(config: Any, part: type) -> dict[str, Any]:
+    """The values of the keys that `config` inherits from `part`."""
+    return {entry.name: getattr(config, entry.name) for entry in fields(part)}
+
+
+@dataclass
+class DataOptions:
+    """The settings that decide what prepared data holds."""
+
+    positive_above: float = option(3.0, "a rating above this is a positive")
+    k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
+    split_by: str = option(
+        "auto",
+        "how rows are held out; auto takes the split column if there is one, else random",
+        choices=("auto", "random", "time", "leave_last_out", "column"),
+    )
+    split_seed: int = option(0, "seed of the split; `seed` never changes the split", at_least=0)
+    vectors: str = option("corpus", "a GloVe, word2vec or fastText file, or `corpus` to fit skip-gram")
+    vector_dim: int | None = option(None, "width of corpus vectors; null is 64", at_least=1)
+    max_vocabulary: int = option(40_000, "most words kept", at_least=1)
+    shard_rows: int = option(100_000, "input rows to a Parquet shard, about", at_least=1)
+
+
+@dataclass
+class PrepareConfig(DataOptions):
+    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or `demo` (generated)")
+    out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")
+
+
+@dataclass
+class DeviceOptions:
+    device: str = option("auto", "auto takes GPUs where there are any", choices=("auto", "cpu", "cuda"))
+    gpus_per_worker: float | None = option(None, "GPUs that a worker reserves; null is 1 on cuda", at_least=0)
+    cpus_per_worker: int | None = option(None, "threads of a worker; null shares the cores out", at_least=1)
+
+    def wanted_device(self) -> str:
+        """`device`, with `auto` settled by `gpus_per_worker` if that is given."""
+        if self.gpus_per_worker is None:
+            return self.device
+        implied = "cuda" if self.gpus_per_worker else "cpu"
+        if self.device not in ("auto", implied):
+            raise DistRecError(f"device={self.device} contradicts gpus_per_worker={self.gpus_per_worker:g}")
+        return implied
+
+
+@dataclass
+class ProtocolOptions:
+    hide: str = option(
+        "seen",
+        "items left out of an evaluated ranking; train_positives is the TAFA paper's protocol",
+        choices=("seen", "train_positives"),
+    )
+
+
+@dataclass
+class ModelConfig:
+    """Base of the hyperparameter classes that sit beside each model."""
+
+
+@dataclass
+class TrainConfig(ProtocolOptions, DeviceOptions, PrepareConfig):
+    name: str = ""  # MODEL
+    model: ModelConfig = field(default_factory=ModelConfig)
+    workers: int = option(1, "training processes; more than one runs DDP on Ray Train", at_least=1)
+    epochs: int = option(100, "most passes over the training data", at_least=1)
+    patience: int | None = option(10, "epochs without a better validation score; null: no limit", at_least=1)
+    batch_size: int = option(100, "users in a step, over all workers", at_least=1)
+    lr: float = option(1e-3, "Adam's learning rate", above=0)
+    seed: int = option(0, "seed of the initial weights, the order and dropout", at_least=0, below=2**32)
+    refit: bool = option(False, "end by training on all rows; the metrics stay those from before")
+    precision: str = option("auto", "auto is bf16 on GPUs that have it", choices=("auto", "fp32", "bf16"))
+    checkpoint_minutes: float = option(10.0, "also checkpoint this often inside an epoch", at_least=0)
+
+
+@dataclass
+class TuneConfig(TrainConfig):
+    trials: int | None = option(12, "grid points to try, the defaults first; null: all of them", at_least=1)
+    minutes: float | None = option(None, "time budget of the search", above=0)
+    scheduler: str = option("asha", "asha stops weak trials early", choices=("asha", "none"))
+    grace_epochs: int = option(10, "epochs that a trial gets before asha may stop it", at_least=1)
+    search: dict[str, Any] = field(
+        default_factory=dict, metadata={"help": "the grid, such as search.lr=[0.001,0.003]"}
+    )
+
+
+@dataclass
+class RunOptions(DeviceOptions):
+    run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
+    index: str = option(
+        "auto", "exact search back end; auto: FAISS on GPUs, else torch", choices=("auto", "faiss", "torch")
+    )
+
+
+@dataclass
+class EvaluateConfig(ProtocolOptions, RunOptions):
+    split: str = option("test", "the held-out rows to score", choices=("valid", "test"))
+    out: str | None = option(None, "also write the metrics to this JSON file")
+
+
+@dataclass
+class ExportConfig(RunOptions):
+    out: str | None = option(None, "a .parquet file, or a folder to hold shards")
+    k: int = option(50, "entries in a list", at_least=1)
+    split: str | None = option(
+        None, "keep this split's items eligible, so that the export can be scored", choices=("valid", "test")
+    )
+    what: str = option("top_k", "what to write", choices=("top_k",))

@@ -1,0 +1,47 @@
+"""Messages and progress bars. They go to stderr; results go to stdout."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from time import monotonic
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+_LOG_EVERY_SECONDS = 30
+
+# No markup: ids and paths are users' text.
+_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+Advance = Callable[[str, int, int], None]
+
+
+def say(message: str) -> None:
+    _console.print(message)
+
+
+@contextmanager
+def progress() -> Iterator[Advance]:
+    """Yield `advance(label, done, total)`: a bar on a terminal, an occasional line in a job's log."""
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
+    live = _console.is_terminal
+    with Progress(*columns, TimeRemainingColumn(), console=_console, transient=True, disable=not live) as bar:
+        task = bar.add_task("", visible=False)
+        logged = monotonic()
+
+        def advance(label: str, done: int, total: int) -> None:
+            nonlocal logged
+            if done < bar.tasks[0].completed or bar.finished:
+                bar.reset(task)
+            bar.update(task, description=label, completed=done, total=total, visible=True)
+            if not live and monotonic() - logged > _LOG_EVERY_SECONDS:
+                say(f"{label}: {done:,} of {total:,}")
+                logged = monotonic()
+
+        yield advance
+
+
+def aligned(rows: Sequence[Sequence[object]]) -> str:
+    """Rows as left-aligned columns."""
+    cells = [[str(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)

@@ -1,0 +1,1 @@
+"""Users' files to sharded Parquet, and a rank's share of that as batches."""

@@ -1,0 +1,60 @@
+"""A block of users with everything they have, oldest first."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.ragged import Ragged, one_chunk
+
+HISTORY_COLUMNS = ["user_id", "items", "liked", "splits"]
+TRAIN, VALID, TEST = range(3)
+SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
+
+
+@dataclass(frozen=True)
+class Histories:
+    """`liked`, `splits` and the lists of `tokens` run parallel to `items.values`."""
+
+    items: Ragged
+    liked: np.ndarray
+    splits: np.ndarray
+    tokens: Ragged | None = None
+
+    @classmethod
+    def from_table(cls, table: pa.Table) -> "Histories":
+        with_text = "tokens" in table.column_names
+        return cls(
+            Ragged.from_arrow(table["items"]),
+            Ragged.from_arrow(table["liked"]).values,
+            Ragged.from_arrow(table["splits"]).values,
+            Ragged.from_arrow(one_chunk(table["tokens"]).flatten()) if with_text else None,
+        )
+
+    def __len__(self) -> int:
+        return len(self.items)
+
+    def where(self, keep: np.ndarray) -> "Histories":
+        tokens = None if self.tokens is None else self.tokens.take(np.flatnonzero(keep))
+        return Histories(self.items.where(keep), self.liked[keep], self.splits[keep], tokens)
+
+    def visible(self, all_rows: bool) -> "Histories":
+        """What a model may see: training rows, or everything when it is refitted."""
+        return self if all_rows else self.where(self.splits == TRAIN)
+
+    @property
+    def positives(self) -> Ragged:
+        return self.items.where(self.liked)
+
+    def before(self, split: str | None) -> Ragged:
+        """The items, liked or not, of the splits before `split`; with None, all items."""
+        return self.items if split is None else self.items.where(self.splits < SPLITS[split])
+
+    def liked_in(self, split: str) -> Ragged:
+        return self.items.where(self.liked & (self.splits == SPLITS[split]))
+
+    def recent_reviews(self, count: int) -> Ragged:
+        """For each user, the row numbers of their latest `count` reviews that have a known word."""
+        assert self.tokens is not None
+        rows = self.items.with_values(np.arange(len(self.liked)))
+        return rows.where(self.tokens.lengths > 0).last(count)

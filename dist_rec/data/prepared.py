@@ -1,0 +1,78 @@
+"""A prepared folder, opened for reading. docs/formats.md describes its files."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.ragged import one_chunk
+from dist_rec.data.shards import Shards
+from dist_rec.manifest import read_manifest
+from dist_rec.storage import Location
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a model needs to know of the data to lay out its weights. A saved model keeps a copy."""
+
+    users: int = 0  # with a training row
+    items: int = 0  # or articles
+    words: int = 0  # padding not counted
+    vector_dim: int = 0
+    typical_reviews: int = 0  # of a user, at the 85th percentile
+    typical_words: int = 0  # of a text, at the 85th percentile
+
+
+def typical(histogram: np.ndarray) -> int:
+    """The 85th percentile of the non-zero lengths that `histogram` counts."""
+    below = np.cumsum(histogram[1:])
+    return int(np.searchsorted(below, 0.85 * below[-1])) + 1 if below.any() else 0
+
+
+def vector_column(vectors: np.ndarray) -> pa.Array:
+    return pa.FixedSizeListArray.from_arrays(vectors.reshape(-1), vectors.shape[1])
+
+
+def vector_matrix(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    return one_chunk(column).flatten().to_numpy().reshape(-1, column.type.list_size).copy()
+
+
+@dataclass(frozen=True)
+class Prepared:
+    folder: Location
+    manifest: dict[str, Any]
+
+    @classmethod
+    def open(cls, folder: Location) -> "Prepared":
+        return cls(folder, read_manifest(folder, "prepared"))
+
+    @property
+    def kind(self) -> str:
+        return self.manifest["kind"]
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(**self.manifest["sizes"])
+
+    def scorable(self, split: str) -> bool:
+        """Whether the split holds a positive."""
+        return self.manifest["positives"][split] > 0
+
+    def shards(self, name: str) -> Shards:
+        return Shards(self.folder / name, self.manifest["shards"][name])
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        return (self.folder / f"{name}.parquet").read_table(columns)
+
+    def word_vectors(self) -> np.ndarray:
+        """A row for each word id, the first being padding."""
+        return np.pad(vector_matrix(self.table("vocabulary", ["vector"])["vector"]), ((1, 0), (0, 0)))
+
+    def item_counts(self, all_rows: bool) -> np.ndarray:
+        """Each item's positives among the rows that the model may see."""
+        column = "all_positives" if all_rows else "train_positives"
+        return self.table("items", [column])[column].to_numpy()
+
+    def user_count(self, all_rows: bool) -> int:
+        return self.shards("users").rows if all_rows else self.sizes.users

@@ -1,0 +1,95 @@
+"""Lists of unequal length as two flat arrays, with the few operations that batching needs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+
+
+def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    """`range(start, start + length)` for each pair, joined."""
+    offsets = offsets_of(lengths)
+    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+
+
+def one_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """List `i` is `values[offsets[i]:offsets[i + 1]]`."""
+
+    values: np.ndarray
+    offsets: np.ndarray
+
+    @classmethod
+    def from_lengths(cls, values: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_lists(cls, lists: Sequence[Sequence[int]]) -> "Ragged":
+        lengths = np.fromiter(map(len, lists), np.int64, len(lists))
+        return cls.from_lengths(np.fromiter(chain.from_iterable(lists), np.int64), lengths)
+
+    @classmethod
+    def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
+        lists = one_chunk(column)
+        return cls.from_lengths(
+            lists.flatten().to_numpy(zero_copy_only=False), lists.value_lengths().to_numpy()
+        )
+
+    def to_arrow(self, kind: pa.DataType) -> pa.ListArray:
+        return pa.ListArray.from_arrays(pa.array(self.offsets, pa.int32()), pa.array(self.values, kind))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, index: int) -> np.ndarray:
+        return self.values[self.offsets[index] : self.offsets[index + 1]]
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return np.diff(self.offsets)
+
+    @property
+    def owners(self) -> np.ndarray:
+        """For each value, the number of its list."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    def with_values(self, values: np.ndarray) -> "Ragged":
+        return Ragged(values, self.offsets)
+
+    def where(self, keep: np.ndarray) -> "Ragged":
+        """The same lists with only the values marked in `keep`."""
+        return Ragged(self.values[keep], offsets_of(keep)[self.offsets])
+
+    def take(self, lists: np.ndarray, first: int | None = None) -> "Ragged":
+        """The numbered lists, each cut to its `first` values."""
+        starts = self.offsets[lists]
+        lengths = self.offsets[lists + 1] - starts
+        if first is not None:
+            lengths = np.minimum(lengths, first)
+        return Ragged.from_lengths(self.values[spans(starts, lengths)], lengths)
+
+    def last(self, count: int) -> "Ragged":
+        lengths = np.minimum(self.lengths, count)
+        return Ragged.from_lengths(self.values[spans(self.offsets[1:] - lengths, lengths)], lengths)
+
+    def regroup(self, groups: np.ndarray) -> "Ragged":
+        """Join neighbouring lists; `groups` are offsets that count lists."""
+        return Ragged(self.values, self.offsets[groups])
+
+    def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Whether list `owners[i]` holds `values[i]`. The arguments broadcast; values fit 32 bits."""
+        known = np.sort((self.owners << 32) + self.values)
+        asked = (owners.astype(np.int64) << 32) + values
+        if not len(known):
+            return np.zeros(asked.shape, bool)
+        return known[np.minimum(np.searchsorted(known, asked), len(known) - 1)] == asked

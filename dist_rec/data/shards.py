@@ -1,0 +1,118 @@
+"""A table stored as Parquet shards, and the share of it that one rank reads."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from dist_rec.storage import Location
+
+ROW_GROUP = 1024  # part of the format: it lets a rank find its rows from the manifest alone
+_WINDOW_GROUPS = 32  # row groups held in memory and shuffled together
+
+
+class Part(NamedTuple):
+    name: str
+    rows: int
+
+
+def write_part(folder: Location, name: str, table: pa.Table) -> Part:
+    (folder / name).write_table(table, ROW_GROUP)
+    return Part(name, table.num_rows)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """Rows of one row group."""
+
+    file: Location
+    group: int
+    start: int
+    rows: int
+
+    def read(self, columns: Sequence[str] | None) -> pa.Table:
+        with self.file.reading() as stream:
+            table = pq.ParquetFile(stream, page_checksum_verification=True).read_row_group(
+                self.group, columns
+            )
+            if table.num_rows < self.start + self.rows:
+                raise ValueError("it has fewer rows than its manifest lists")
+        return table.slice(self.start, self.rows)
+
+
+class Shards:
+    def __init__(self, folder: Location, parts: Sequence[Sequence]) -> None:
+        self.folder = folder
+        self.parts = [Part(*part) for part in parts]
+        self.rows = sum(part.rows for part in self.parts)
+
+    def pieces(self, start: int, stop: int) -> list[Piece]:
+        pieces, base = [], 0
+        for part in self.parts:
+            for group, first in enumerate(range(base, base + part.rows, ROW_GROUP)):
+                low, high = max(first, start), min(first + ROW_GROUP, base + part.rows, stop)
+                if low < high:
+                    pieces.append(Piece(self.folder / part.name, group, low - first, high - low))
+            base += part.rows
+        return pieces
+
+    def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        """The whole table, a row group at a time."""
+        return (piece.read(columns) for piece in self.pieces(0, self.rows))
+
+
+class Share:
+    """One rank's rows: a contiguous range, within one row of every other rank's in size.
+
+    Ranges ignore shard boundaries, so uneven shards, or fewer shards than ranks, make no difference.
+    """
+
+    def __init__(
+        self, shards: Shards, columns: Sequence[str], rank: int = 0, ranks: int = 1, first: int | None = None
+    ) -> None:
+        """With `first`, only that many leading rows of the table are shared out."""
+        self.total = shards.rows if first is None else first
+        self.columns, self.rank, self.ranks = columns, rank, ranks
+        start = rank * (self.total // ranks) + min(rank, self.total % ranks)
+        self.pieces = shards.pieces(start, start + self._dealt(self.total))
+        self._any_piece = shards.pieces(0, 1)
+        self._cache: dict[Piece, pa.Table] = {}
+
+    def _dealt(self, rows: int) -> int:
+        """How many this rank gets when `rows` are dealt round the ranks like cards."""
+        return (rows - self.rank + self.ranks - 1) // self.ranks
+
+    def _read(self, piece: Piece) -> pa.Table:
+        if len(self.pieces) > _WINDOW_GROUPS:
+            return piece.read(self.columns)
+        if piece not in self._cache:
+            self._cache[piece] = piece.read(self.columns)
+        return self._cache[piece]
+
+    def in_order(self) -> Iterator[pa.Table]:
+        return map(self._read, self.pieces)
+
+    def steps(self, batch_size: int) -> int:
+        return math.ceil(self.total / batch_size)
+
+    def shuffled(self, batch_size: int, rng: np.random.Generator) -> Iterator[tuple[pa.Table, int]]:
+        """One epoch: this rank's rows of each step, perhaps none, and the step's size over all ranks.
+
+        Every rank yields `steps(batch_size)` times, and no row is dropped or repeated.
+        """
+        order = rng.permutation(len(self.pieces))
+        windows = (order[first : first + _WINDOW_GROUPS] for first in range(0, len(order), _WINDOW_GROUPS))
+        held = self._read((self.pieces or self._any_piece)[0]).slice(0, 0)
+        steps = self.steps(batch_size)
+        for step in range(steps):
+            low, high = step * self.total // steps, (step + 1) * self.total // steps
+            mine = self._dealt(high) - self._dealt(low)
+            while held.num_rows < mine:
+                window = pa.concat_tables(self._read(self.pieces[number]) for number in next(windows))
+                held = pa.concat_tables([held, window.take(rng.permutation(window.num_rows))])
+            yield held.slice(0, mine), high - low
+            held = held.slice(mine)

@@ -1,0 +1,99 @@
+"""From `data=SOURCE` to a prepared folder: open it, find it in the cache, or build it."""
+
+import hashlib
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from dist_rec.config import DataOptions, PrepareConfig, subset
+from dist_rec.console import aligned, progress, say
+from dist_rec.data.demo import demo_reviews
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.review_shards import write_reviews
+from dist_rec.data.tables import find_files, workspace
+from dist_rec.errors import DistRecError
+from dist_rec.manifest import VERSIONS, claim, digest, holds, write_manifest
+from dist_rec.storage import Location, lasting, storage_root
+
+DEMO = "demo"
+_RECIPE = 1  # raise it when the same input prepares differently, so that caches are rebuilt
+
+
+@dataclass(frozen=True)
+class Source:
+    """Raw input that is known to exist."""
+
+    name: str
+    kind: str
+    options: DataOptions
+    files: list[Location]  # none for the demo
+    key: str  # changes with the files and the options
+
+
+def locate(config: PrepareConfig, kind: str) -> Source | Prepared:
+    """Find what `config.data` names. This is quick, so commands do it before they start anything."""
+    options = DataOptions(**subset(config, DataOptions))
+    if config.data != DEMO:
+        # In a `--working-dir` job, a relative path may also name what an earlier job prepared.
+        for folder in Location.of(config.data), lasting(config.data):
+            if holds(folder, "prepared"):
+                return _checked(Prepared.open(folder), options)
+    files = [] if config.data == DEMO else find_files(Location.of(config.data))
+    vectors = [] if options.vectors == "corpus" else find_files(Location.of(options.vectors))
+    stamps = [(file.uri, (info := file.info()).size, info.mtime_ns) for file in files + vectors]
+    key = digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps])
+    return Source(config.data, kind, options, files, key)
+
+
+def prepare(source: Source | Prepared, out: Location | None = None) -> Prepared:
+    """The source as prepared data, at `out` or else in the cache."""
+    if isinstance(source, Prepared):
+        if out not in (None, source.folder):
+            raise DistRecError(f"{source.folder} is already prepared; copy the folder to move it")
+        return source
+    folder = out or storage_root() / "prepared" / source.key
+    claim(folder, "prepared")
+    if holds(folder, "prepared") and (cached := Prepared.open(folder)).manifest["key"] == source.key:
+        say(f"using the prepared data in {folder}")
+        return cached
+    say(f"preparing {source.name}")
+    with workspace() as work, folder.building() as staged, progress() as advance:
+        files = source.files
+        if not files:
+            files = [Location.of(work.scratch / "demo.parquet")]
+            files[0].write_table(demo_reviews())
+        body = write_reviews(work, files, source.options, staged, advance)
+        head = {
+            "kind": source.kind,
+            "source": source.name,
+            "key": source.key,
+            "options": asdict(source.options),
+        }
+        write_manifest(staged, "prepared", {**head, "fingerprint": _fingerprint(staged), **body})
+    prepared = Prepared.open(folder)
+    say(_summary(prepared))
+    return prepared
+
+
+def _summary(prepared: Prepared) -> str:
+    """What was kept and dropped."""
+    report: dict[str, Any] = prepared.manifest["report"]
+    return aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
+
+
+def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
+    defaults, used = asdict(DataOptions()), prepared.manifest["options"]
+    for key, value in asdict(options).items():
+        if value not in (defaults[key], used.get(key)):
+            raise DistRecError(
+                f"{prepared.folder} was prepared with {key}={used.get(key)}; "
+                f"for {key}={value}, give the raw data instead"
+            )
+    return prepared
+
+
+def _fingerprint(folder: Location) -> str:
+    """A name for the content, whatever its source was called. Runs use it to know their data again."""
+    content = hashlib.sha256()
+    for file in folder.files():
+        content.update(file.read_bytes())
+    return content.hexdigest()[:16]

@@ -1,0 +1,194 @@
+"""The one reader of users' tables: CSV, JSON and Parquet files into DuckDB, every value as text."""
+
+import glob
+import os
+import re
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+import duckdb
+import pyarrow as pa
+
+from dist_rec.errors import DistRecError, first_line
+from dist_rec.storage import Location
+
+_MEMORY_LIMIT = "2GB"  # beyond it DuckDB spills to the scratch folder
+
+
+@dataclass(frozen=True)
+class Columns:
+    """A table's columns, each with the headers it goes by, in order of preference."""
+
+    names: Mapping[str, tuple[str, ...]]
+    required: tuple[str, ...]
+
+
+class Workspace:
+    """A DuckDB database in a scratch folder, so that tables may be larger than memory."""
+
+    def __init__(self, scratch: Path) -> None:
+        self.scratch = scratch
+        settings: dict[str, Any] = {"memory_limit": _MEMORY_LIMIT, "autoinstall_known_extensions": False}
+        self.db = duckdb.connect(scratch / "work.duckdb", config=settings)
+        self.db.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+
+    def run(self, sql: str, *values: Any) -> None:
+        self.db.execute(sql, values)
+
+    def value(self, sql: str, *values: Any) -> Any:
+        """The first value of the first row; for a DELETE or UPDATE, the rows it touched."""
+        row = self.db.execute(sql, values).fetchone()
+        return row and row[0]
+
+    def table(self, sql: str, *values: Any) -> pa.Table:
+        return self.db.sql(sql, params=values).to_arrow_table()
+
+
+@contextmanager
+def workspace() -> Iterator[Workspace]:
+    with tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
+        work = Workspace(Path(scratch))
+        try:
+            yield work
+        except (duckdb.OutOfMemoryException, duckdb.IOException) as error:
+            raise DistRecError(f"out of room in {scratch} (see TMPDIR): {first_line(error)}") from error
+        finally:
+            work.db.close()
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A table in the workspace. Its `rowid` runs through the files in order."""
+
+    work: Workspace
+    name: str
+    present: frozenset[str]
+    files: tuple[tuple[Location, int], ...]
+
+    @property
+    def rows(self) -> int:
+        return sum(rows for _, rows in self.files)
+
+    def refuse(self, column: str, condition: str, problem: str) -> None:
+        """Stop at the first row that meets the SQL `condition`, naming its file and place."""
+        row = self.work.value(f"SELECT min(rowid) FROM {self.name} WHERE {condition}")
+        if row is None:
+            return
+        value = self.work.value(f'SELECT left("{column}", 60) FROM {self.name} WHERE rowid = ?', row)
+        for file, rows in self.files:
+            if row < rows:
+                raise DistRecError(f"{file}, data row {row + 1}: {column} {value or ''!r} {problem}")
+            row -= rows
+
+    def number(self, column: str) -> str:
+        """SQL for a column as numbers, once every filled cell is known to hold one."""
+        parsed = f"try_cast(replace(\"{column}\", ',', '.') AS DOUBLE)"
+        self.refuse(column, f"trim(\"{column}\") <> '' AND isfinite({parsed}) IS NOT TRUE", "is not a number")
+        return parsed
+
+
+def find_files(source: Location) -> list[Location]:
+    """The files that a path, folder or glob stands for, in a fixed order."""
+    if source.is_folder():
+        hidden = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
+        files = [file for file in source.files() if not hidden.search(file.uri.removeprefix(source.uri))]
+    elif source.exists():
+        files = [source]
+    elif not glob.has_magic(source.uri):
+        raise DistRecError(f"{source}: no such file or folder")
+    elif source.is_local:
+        files = [
+            Location(path) for path in sorted(glob.glob(source.uri, recursive=True)) if os.path.isfile(path)
+        ]
+    else:
+        fixed = Location(re.split(r"[*?\[]", source.uri)[0]).parent
+        files = [file for file in fixed.files() if fnmatchcase(file.uri, source.uri)]
+    if not files:
+        raise DistRecError(f"{source}: no files found")
+    return files
+
+
+def load_table(work: Workspace, name: str, files: Sequence[Location], columns: Columns) -> Loaded:
+    """Read `files` into the table `name`. A column that a file lacks is null there."""
+    work.run(f"CREATE TABLE {name} ({', '.join(f'{_quoted(column)} VARCHAR' for column in columns.names)})")
+    present: set[str] = set()
+    loaded = []
+    for file in files:
+        with _on_disk(work, file) as path:
+            try:
+                scan, headers = _scan(work, path)
+                found = _match(file, headers, columns)
+                cells = (f"{_quoted(found[c])}::VARCHAR" if c in found else "NULL" for c in columns.names)
+                rows = work.value(f"INSERT INTO {name} SELECT {', '.join(cells)} FROM {scan}")
+            except duckdb.Error as error:
+                raise DistRecError(f"cannot read {file}: {_cause(error)}") from error
+        present |= found.keys()
+        loaded.append((file, rows))
+    return Loaded(work, name, frozenset(present), tuple(loaded))
+
+
+@contextmanager
+def _on_disk(work: Workspace, file: Location) -> Iterator[str]:
+    if file.is_local:
+        yield file.uri
+        return
+    # DuckDB's own object-store support is an extension that it would have to download.
+    copy = Location.of(work.scratch / "download" / file.uri.partition("://")[2])
+    file.copy_to(copy)
+    yield copy.uri
+    copy.delete()
+
+
+def _scan(work: Workspace, path: str) -> tuple[str, list[str]]:
+    """The SQL that reads a file, and the file's headers."""
+    suffix = Path(re.sub(r"\.(gz|zst)$", "", path.lower())).suffix
+    literal = _literal(glob.escape(path))
+
+    def headers(scan: str) -> list[str]:
+        return [row[0] for row in work.db.execute(f"DESCRIBE FROM {scan}").fetchall()]
+
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        names = headers(f"read_json({literal}, sample_size = -1, maximum_depth = 1)")
+        as_text = ", ".join(f"{_literal(name)}: 'VARCHAR'" for name in names)
+        return f"read_json({literal}, columns = {{{as_text}}})", names
+    if suffix in (".parquet", ".parq", ".pq"):
+        scan = f"read_parquet({literal}, hive_types_autocast = false)"
+    else:
+        scan = f"read_csv({literal}, header = true, all_varchar = true, quote = '\"', hive_types_autocast = false)"
+    return scan, headers(scan)
+
+
+def _match(file: Location, headers: list[str], columns: Columns) -> dict[str, str]:
+    by_plain_name = {_plain(header): header for header in reversed(headers)}
+    found = {}
+    for column, aliases in columns.names.items():
+        if known := [alias for alias in map(_plain, (column, *aliases)) if alias in by_plain_name]:
+            found[column] = by_plain_name[known[0]]
+        elif column in columns.required:
+            others = f" (or {', '.join(aliases)})" if aliases else ""
+            raise DistRecError(f"{file} has no column {column}{others}; its header reads {headers[:12]}")
+    return found
+
+
+def _plain(header: str) -> str:
+    """`User ID`, `userId` and RecBole's `user_id:token` all name `user_id`."""
+    return re.sub(r"[\s_-]", "", header.partition(":")[0]).casefold()
+
+
+def _cause(error: duckdb.Error) -> str:
+    """DuckDB's message up to its advice, which names options that users cannot set."""
+    text = re.split(r"Possible |The search space|\n\s*\n|\nLINE", str(error))[0]
+    return " ".join(line[:200] for line in text.splitlines() if not line.startswith("Original Line"))
+
+
+def _quoted(identifier: str) -> str:
+    return '"' + identifier.replace('"', '""') + '"'
+
+
+def _literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"

@@ -1,0 +1,117 @@
+"""Initial word vectors: read from a published file, or fitted on the training text."""
+
+import io
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.console import say
+from dist_rec.data.prepared import vector_column
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.vocabulary import Vocabulary
+from dist_rec.errors import DistRecError
+from dist_rec.storage import Location
+
+SAMPLE_TOKENS = 2_000_000
+_TOKENS_SEEN = 8_000_000  # over all passes, so that fitting takes about as long on any corpus
+_MOST_PASSES = 15
+
+
+class TextSample:
+    """The first `SAMPLE_TOKENS` tokens offered. Shards are in hash order, so these are a random sample."""
+
+    def __init__(self) -> None:
+        self.texts: list[np.ndarray] = []
+        self.tokens = 0
+
+    def offer(self, texts: Ragged) -> None:
+        for number in np.flatnonzero(texts.lengths):
+            if self.tokens >= SAMPLE_TOKENS:
+                return
+            self.texts.append(texts[number])
+            self.tokens += len(self.texts[-1])
+
+
+def write_vocabulary(
+    out: Location, vocabulary: Vocabulary, sample: TextSample, source: str, dim: int
+) -> tuple[int, dict[str, int]]:
+    """Write the words with their vectors; return the vectors' width and counts to report."""
+    vectors, covered = word_vectors(source, vocabulary, sample, dim)
+    table = vocabulary.to_table().append_column("vector", vector_column(vectors[1:]))
+    (out / "vocabulary.parquet").write_table(table)
+    return vectors.shape[1], {"words": len(vocabulary.words), f"words with a vector from {source}": covered}
+
+
+def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: int) -> tuple[np.ndarray, int]:
+    """A row for each id, and the number of words that the source covered.
+
+    The other words get seeded noise at the scale of the covered ones.
+    """
+    if not vocabulary.words:
+        return np.zeros((1, dim), np.float32), 0
+    if source == "corpus":
+        found = _fit_skip_gram(sample, dim)
+    elif not (found := _read_file(Location.of(source), vocabulary)):
+        raise DistRecError(f"vectors={source} holds none of the data's {len(vocabulary.words):,} words")
+    known = np.stack(list(found.values()))
+    if not np.isfinite(known).all():
+        raise DistRecError(f"vectors={source} holds values that are not finite")
+    shape = len(vocabulary.words) + 1, known.shape[1]
+    vectors = known.mean(0) + np.random.default_rng(0).standard_normal(shape, np.float32) * known.std(0)
+    vectors[list(found)] = known
+    vectors[0] = 0
+    return vectors, len(found)
+
+
+def _fit_skip_gram(sample: TextSample, dim: int) -> dict[int, np.ndarray]:
+    from gensim.models import Word2Vec  # a second to import, and only this needs it
+
+    say(f"fitting {dim}-dimensional word vectors on {sample.tokens:,} tokens")
+    passes = min(_MOST_PASSES, math.ceil(_TOKENS_SEEN / sample.tokens))
+    texts = [text.tolist() for text in sample.texts]
+    # One thread: gensim's threads race, and the vectors would differ from run to run.
+    model = Word2Vec(texts, vector_size=dim, sg=1, min_count=1, epochs=passes, workers=1, seed=0)
+    return dict(zip(model.wv.index_to_key, model.wv.vectors, strict=True))
+
+
+def _read_file(file: Location, vocabulary: Vocabulary) -> dict[int, np.ndarray]:
+    found: dict[int, np.ndarray] = {}
+    with file.reading() as raw:
+        stream = io.BufferedReader(pa.input_stream(raw, "gzip" if file.name.endswith(".gz") else None))
+        binary = file.name.removesuffix(".gz").endswith(".bin")
+        for word, numbers in _binary_entries(stream) if binary else _text_entries(stream):
+            # Cased files list `Paris` and `paris`; the lower-case form wins, else the first.
+            number = vocabulary.ids.get(word.lower())
+            if number and (word == word.lower() or number not in found):
+                found[number] = np.frombuffer(numbers, "<f4") if binary else np.array(numbers, np.float32)
+    return dict(sorted(found.items()))
+
+
+def _text_entries(stream: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+    """GloVe's text form, and word2vec's and fastText's, which begin with a line of two counts."""
+    dim = 0
+    for place, line in enumerate(io.TextIOWrapper(stream, "utf-8-sig", newline="\n"), 1):
+        cells = line.rstrip().split(" ")
+        if cells == [""]:
+            continue
+        if not dim and len(cells) == 2 and all(map(str.isdigit, cells)):
+            dim = int(cells[1])
+            continue
+        dim = dim or len(cells) - 1
+        if not 0 < dim < len(cells):
+            raise ValueError(f"line {place} is not a word followed by {dim or 'its'} numbers")
+        yield " ".join(cells[:-dim]), cells[-dim:]  # some GloVe tokens contain spaces
+
+
+def _binary_entries(stream: io.BufferedReader) -> Iterator[tuple[str, Any]]:
+    count, dim = map(int, stream.readline(100).split())
+    for place in range(count):
+        word = bytearray()
+        while (byte := stream.read(1)) not in (b" ", b""):
+            word += byte
+        if len(numbers := stream.read(4 * dim)) < 4 * dim:
+            raise ValueError(f"it ends at word {place + 1:,} of {count:,}")
+        yield word.decode(errors="replace").strip(), numbers

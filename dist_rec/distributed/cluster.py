@@ -1,0 +1,123 @@
+"""Reaching a Ray cluster, and knowing what it can ever hold."""
+
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import ray
+from omegaconf import OmegaConf
+
+from dist_rec.config import DeviceOptions
+from dist_rec.errors import DistRecError
+
+_LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
+_MOST_CPUS_BESIDE_A_GPU = 8
+
+
+@contextmanager
+def connected() -> Iterator[None]:
+    """Join the cluster that RAY_ADDRESS names, or run a private one for the length of the block."""
+    if ray.is_initialized():
+        yield
+        return
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    # Workers' progress and errors come back through us; their raw logs stay in Ray's session folder.
+    quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
+    try:
+        if os.environ.get("RAY_ADDRESS"):
+            ray.init(**quiet)
+        else:
+            cpus = max(2, int(ray._private.utils.get_num_cpus()))  # two workers may share one core
+            ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
+    except ConnectionError as error:
+        raise DistRecError(f"cannot reach Ray at {os.environ.get('RAY_ADDRESS')}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@dataclass(frozen=True)
+class Nodes:
+    """A type of node, and the most of them that there can be."""
+
+    cpus: float
+    gpus: float
+    count: int = 1
+
+    def hold(self, cpus: int, gpus: float) -> int:
+        each = min(self.cpus // cpus, self.gpus / gpus + 1e-9) if gpus else self.cpus // cpus
+        return self.count * int(each)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """What each worker reserves, and how many such workers the cluster can hold at once."""
+
+    device: str
+    cpus: int
+    gpus: float
+    slots: int
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return {"CPU": self.cpus, **({"GPU": self.gpus} if self.gpus else {})}
+
+
+def launcher_nodes(config: dict[str, Any]) -> list[Nodes]:
+    """The autoscaler's maximum, from a launcher config. Empty if that does not say."""
+    nodes = []
+    for name, kind in config.get("available_node_types", {}).items():
+        resources = kind.get("resources", {})
+        most = config.get("max_workers", 2)  # the launcher's own default
+        count = min(kind.get("max_workers", most), most) + (name == config.get("head_node_type"))
+        if "CPU" in resources:
+            nodes.append(Nodes(resources["CPU"], resources.get("GPU", 0), count))
+    return nodes
+
+
+def cluster_nodes() -> list[Nodes]:
+    launcher = Path(_LAUNCHER_CONFIG).expanduser()
+    if os.environ.get("RAY_ADDRESS") and launcher.exists():
+        config: Any = OmegaConf.to_container(OmegaConf.load(launcher))
+        if nodes := launcher_nodes(config):
+            return nodes
+    alive = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+    return [Nodes(resources.get("CPU", 0), resources.get("GPU", 0)) for resources in alive]
+
+
+def place(options: DeviceOptions, workers: int, nodes: list[Nodes], wanted: int | None = None) -> Placement:
+    """Size the workers of one run, sharing the cores out among `wanted` workers in all.
+
+    Ray would wait for ever for workers that it cannot place, so those are refused here.
+    """
+    all_cpus = sum(kind.cpus * kind.count for kind in nodes)
+    all_gpus = sum(kind.gpus * kind.count for kind in nodes)
+    device = options.wanted_device()
+    gpus = float(options.gpus_per_worker or device == "cuda" or (device == "auto" and all_gpus > 0))
+    if gpus > 1 and not gpus.is_integer():
+        raise DistRecError(f"gpus_per_worker={gpus:g}: above 1 it must be a whole number")
+    if 0 < gpus < 1 and workers > 1:
+        raise DistRecError(
+            f"gpus_per_worker={gpus:g} with workers={workers}: NCCL needs a GPU for each worker"
+        )
+
+    def slots(cpus: int) -> int:
+        return sum(kind.hold(cpus, gpus) for kind in nodes)
+
+    cpus = options.cpus_per_worker
+    if cpus is None:
+        most = _MOST_CPUS_BESIDE_A_GPU if gpus else int(max(kind.cpus for kind in nodes))
+        # Beside GPUs, take no more cores than leaves every GPU usable.
+        enough = slots(1) if gpus else min(wanted or workers, slots(1))
+        cpus = next((count for count in range(most, 1, -1) if slots(count) >= enough > 0), 1)
+    if slots(cpus) < workers:
+        raise DistRecError(
+            f"workers={workers}, each with {cpus} CPU and {gpus:g} GPU, can never be placed: the cluster "
+            f"holds at most {slots(cpus)} ({all_cpus:g} CPUs and {all_gpus:g} GPUs in all)"
+        )
+    return Placement("cuda" if gpus else "cpu", cpus, gpus, slots(cpus))

@@ -1,0 +1,32 @@
+"""Running a function where the cluster's GPUs are."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import ray
+import torch
+
+from dist_rec.distributed.cluster import Placement
+from dist_rec.distributed.relay import relayed
+from dist_rec.errors import DistRecError
+from dist_rec.training.loop import Observer
+from dist_rec.training.world import World, local_device
+
+T = TypeVar("T")
+
+
+def run_on_one_worker(work: Callable[[World, Observer], T], placement: Placement, observer: Observer) -> T:
+    with relayed(observer) as relay:
+
+        def task() -> T:
+            torch.set_num_threads(placement.cpus)
+            return work(World(local_device(placement.device)), relay)
+
+        try:
+            return ray.get(
+                ray.remote(task).options(num_cpus=placement.cpus, num_gpus=placement.gpus).remote()
+            )
+        except ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, DistRecError):
+                raise error.cause from None
+            raise

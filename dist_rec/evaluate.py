@@ -1,0 +1,25 @@
+"""Score a saved model on held-out rows, with 95% intervals.
+
+usage: dist-rec evaluate run=RUN [split=test] [key=value ...]
+
+  dist-rec evaluate run=runs/tafa
+  dist-rec evaluate run=runs/tafa split=valid hide=train_positives out=valid.json
+"""
+
+from dist_rec.cli import Command, metrics_table
+from dist_rec.config import EvaluateConfig
+
+
+def _run(words: list[str]) -> None:
+    from dist_rec.composition import compose_config
+
+    config = compose_config(EvaluateConfig, words)
+    from dist_rec.workflows.serving import evaluate
+
+    print(metrics_table({config.split: evaluate(config)}))
+
+
+COMMAND = Command(__doc__, EvaluateConfig, _run)
+
+if __name__ == "__main__":
+    raise SystemExit(COMMAND.main())

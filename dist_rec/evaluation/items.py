@@ -1,0 +1,39 @@
+"""The TAFA paper's metrics, over the whole catalogue."""
+
+import numpy as np
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.ragged import Ragged
+from dist_rec.retrieval.ranking import Index, Ranking
+
+DEPTH = 50
+CUTOFFS = (5, 20, 50)
+ITEM_METRICS = ["ndcg", "r_precision", *(f"{kind}@{k}" for kind in ("precision", "recall") for k in CUTOFFS)]
+
+
+def ranking_metrics(ranking: Ranking, wanted: Ragged) -> np.ndarray:
+    """A row of `ITEM_METRICS` for each user; every user must want something.
+
+    Lists end at `DEPTH`, but NDCG's ideal list holds all that the user wants, as in the authors' code.
+    """
+    owners, sought = ranking.items.owners, wanted.lengths
+    hits = np.zeros((len(wanted), DEPTH))
+    hits[owners, ranking.ranks - 1] = wanted.contains(owners, ranking.items.values)
+    found = hits.cumsum(1)
+    discounts = 1 / np.log2(np.arange(max(DEPTH, sought.max(initial=0))) + 2)
+    return np.column_stack(
+        [
+            (hits * discounts[:DEPTH]).sum(1) / discounts.cumsum()[sought - 1],
+            found[np.arange(len(wanted)), np.minimum(sought, DEPTH) - 1] / sought,
+            *(found[:, k - 1] / k for k in CUTOFFS),
+            *(found[:, k - 1] / sought for k in CUTOFFS),
+        ]
+    )
+
+
+def score_users(index: Index, queries: np.ndarray, users: Histories, split: str, hide: str) -> np.ndarray:
+    """The metrics of each user in the block who has a positive in `split`."""
+    wanted = users.liked_in(split)
+    hidden = users.before(split) if hide == "seen" else users.liked_in("train")
+    scored = np.flatnonzero(wanted.lengths)
+    return ranking_metrics(index.search(queries[scored], DEPTH, hidden.take(scored)), wanted.take(scored))

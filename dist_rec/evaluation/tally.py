@@ -1,0 +1,26 @@
+"""Means with 95% intervals, from sums that blocks and ranks can add up."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
+
+
+class Tally:
+    def __init__(self, names: Sequence[str]) -> None:
+        self.names = names
+        self.sums = np.zeros((3, len(names)))  # of 1, x and x^2
+
+    def add(self, values: np.ndarray) -> None:
+        """`values` has a row for each user or query and a column for each name."""
+        self.sums += [np.full(len(self.names), len(values)), values.sum(0), np.square(values).sum(0)]
+
+    def metrics(self) -> Metrics:
+        """The interval is the normal one over users or queries: 1.96 standard errors either side."""
+        results = {}
+        for name, (n, total, squares) in zip(self.names, self.sums.T.tolist(), strict=True):
+            if n:
+                variance = max(0.0, squares / n - (total / n) ** 2)
+                results[name] = {"mean": total / n, "ci95": 1.96 * (variance / n) ** 0.5, "n": int(n)}
+        return results

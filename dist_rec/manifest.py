@@ -1,0 +1,48 @@
+"""The manifest that names a folder's format and version. Written last, it marks the folder complete."""
+
+import hashlib
+import json
+from typing import Any
+
+from dist_rec.errors import DistRecError
+from dist_rec.storage import MANIFEST, Location
+
+VERSIONS = {"prepared": 1, "run": 1, "checkpoint": 1, "model": 1, "export": 1}
+
+
+def write_manifest(folder: Location, kind: str, body: dict[str, Any]) -> None:
+    (folder / MANIFEST).write_json({"format": f"dist_rec.{kind}", "version": VERSIONS[kind], **body})
+
+
+def holds(folder: Location, kind: str) -> bool:
+    if not (folder.is_folder() and (folder / MANIFEST).exists()):
+        return False
+    manifest = (folder / MANIFEST).read_json()
+    return isinstance(manifest, dict) and manifest.get("format") == f"dist_rec.{kind}"
+
+
+def read_manifest(folder: Location, kind: str) -> dict[str, Any]:
+    if not holds(folder, kind):
+        raise DistRecError(f"{folder} is not a complete dist_rec {kind} folder")
+    manifest = (folder / MANIFEST).read_json()
+    if manifest["version"] > VERSIONS[kind]:
+        raise DistRecError(
+            f"{folder} has {kind} format {manifest['version']} and this dist_rec reads up to "
+            f"{VERSIONS[kind]}; upgrade dist_rec"
+        )
+    return manifest
+
+
+def claim(folder: Location, kind: str) -> None:
+    """Refuse an `out=` that holds anything but an earlier output of the same kind."""
+    if not folder.exists() or holds(folder, kind):
+        return
+    if not folder.is_folder():
+        raise DistRecError(f"out={folder} is a file; give a new or empty folder")
+    if others := [child for child in folder.children() if not child.name.endswith(".partial")]:
+        raise DistRecError(f"out={folder} holds other files ({others[0].name}); give a new or empty folder")
+
+
+def digest(content: Any) -> str:
+    """A short, stable name for anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:12]

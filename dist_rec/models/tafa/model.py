@@ -1,0 +1,111 @@
+"""TAFA assembled, and its loss (equation 11)."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.models.base import ItemModel
+from dist_rec.models.tafa.config import TafaConfig
+from dist_rec.models.tafa.decoder import Head, nce_targets
+from dist_rec.models.tafa.fusion import LateFusion
+from dist_rec.models.tafa.preference import ItemBags, PreferenceEncoder
+from dist_rec.models.tafa.reviews import ReviewBatch, ReviewEncoder
+
+
+class TafaBatch(NamedTuple):
+    positives: ItemBags
+    reviews: ReviewBatch | None
+
+
+class Tafa(ItemModel):
+    """On data without text there is nothing to fuse, and this is the paper's BASE + NCE."""
+
+    Config = TafaConfig
+    config: TafaConfig
+    nce_target: Tensor
+
+    def __init__(self, config: TafaConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes)
+        dim = config.encoder_dim
+        self.preference = PreferenceEncoder(sizes.items, dim, config.layers, config.dropout)
+        self.reviews, self.fusion = None, None
+        if config.reviews and sizes.words:
+            early = dim if config.fusion else None
+            self.reviews = ReviewEncoder(sizes.words, sizes.vector_dim, config.lstm_dim, early)
+            if config.fusion:
+                self.fusion = LateFusion(self.reviews.dim, dim, config.fusion_dim, config.fusion_value)
+            dim = config.fusion_dim if config.fusion else dim + self.reviews.dim
+        self.mse_head = Head(dim, sizes.items, config.layers)
+        self.nce_head = Head(dim, sizes.items, config.layers) if config.nce else None
+        self.register_buffer("nce_target", torch.zeros(sizes.items))
+
+    @torch.no_grad()
+    def initialise(self, data: Prepared, all_rows: bool) -> None:
+        counts, users = data.item_counts(all_rows), data.user_count(all_rows)
+        self.nce_target.copy_(nce_targets(counts, users, self.config.nce_target, self.config.nce_root))
+        if self.reviews is not None:
+            self.reviews.words.copy_(torch.from_numpy(data.word_vectors()))
+
+    @classmethod
+    def idle_keys(cls, config: TafaConfig, sizes: Sizes) -> set[str]:
+        if not (config.reviews and sizes.words):
+            return {"lstm_dim", "fusion_dim", "max_reviews", "max_words", "fusion", "fusion_value"}
+        return set() if config.fusion else {"fusion_dim", "fusion_value"}
+
+    @property
+    def reads_text(self) -> bool:
+        return self.reviews is not None
+
+    def batch(self, users: Histories, rng: np.random.Generator | None) -> TafaBatch:
+        reviews = None
+        if self.reads_text:
+            max_reviews = self.config.max_reviews or self.sizes.typical_reviews
+            max_words = self.config.max_words or self.sizes.typical_words
+            reviews = ReviewBatch.of(users, max_reviews, max_words, self.device.type)
+        return TafaBatch(ItemBags.of(users.positives), reviews)
+
+    def fused(self, batch: TafaBatch) -> Tensor:
+        preference = self.preference(batch.positives)
+        if self.reviews is None:
+            return preference
+        reviews = self.reviews(batch.reviews, preference)
+        if self.fusion is None:
+            return torch.cat([preference, reviews], dim=1)
+        silent = torch.ones(len(preference), dtype=torch.bool, device=preference.device)
+        if batch.reviews is not None:
+            silent.index_fill_(0, batch.reviews.writers, False)
+        return self.fusion(reviews, preference, silent)
+
+    def forward(self, batch: TafaBatch) -> Tensor:
+        fused, positives = self.fused(batch), batch.positives
+        targets = self.nce_target[positives.items]
+        distances = self.mse_head(fused, positives, torch.ones_like(targets))
+        if self.nce_head is not None:
+            distances = torch.cat([distances, self.nce_head(fused, positives, targets)])
+        return distances.sum() if self.config.loss == "paper" else distances.square().sum() / self.sizes.items
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        """The gradient of lambda x w^2 is 2 lambda x w, which is Adam's coupled weight decay."""
+        if self.config.loss == "paper":
+            # Equation 11 sums over users and the loop averages, so the penalty is divided likewise.
+            return [
+                {"params": list(self.parameters()), "weight_decay": 2 * self.config.l2 / self.sizes.users}
+            ]
+        parts = ("preference.", "mse_head.", "nce_head.")
+        groups: list[dict[str, Any]] = [{"params": []}]
+        for name, weight in self.named_parameters():
+            if name.startswith(parts) and weight.dim() == 2:
+                groups.append({"params": [weight], "weight_decay": 2 * self.config.l2 / weight.numel()})
+            else:
+                groups[0]["params"].append(weight)
+        return groups
+
+    def queries(self, batch: TafaBatch) -> Tensor:
+        return self.mse_head.queries(self.fused(batch))
+
+    def item_matrix(self) -> Tensor:
+        return self.mse_head.item_matrix()

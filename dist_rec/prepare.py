@@ -1,0 +1,26 @@
+"""Turn raw files into sharded Parquet. train and tune do this on demand.
+
+usage: dist-rec prepare data=SOURCE out=DIR [key=value ...]
+
+  dist-rec prepare data=reviews.csv.gz out=prepared
+  dist-rec prepare data="dump/*.jsonl" k_core=5 split_by=time vectors=glove.6B.300d.txt out=prepared
+"""
+
+from dist_rec.cli import Command
+from dist_rec.config import PrepareConfig
+
+
+def _run(words: list[str]) -> None:
+    from dist_rec.composition import compose_config
+    from dist_rec.data.sources import locate, prepare
+    from dist_rec.storage import lasting
+
+    config = compose_config(PrepareConfig, words)
+    data = prepare(locate(config, "reviews"), lasting(config.out) if config.out else None)
+    print(f"prepared data: {data.folder}")
+
+
+COMMAND = Command(__doc__, PrepareConfig, _run)
+
+if __name__ == "__main__":
+    raise SystemExit(COMMAND.main())

@@ -1,0 +1,1 @@
+"""Top-K search, and the one home of item filtering."""

@@ -1,0 +1,158 @@
+"""The loop that trains every model, in one process or on each rank of many."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from time import monotonic
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch.nn.parallel import DistributedDataParallel
+
+from dist_rec.errors import Diverged
+from dist_rec.training.checkpoints import Checkpoints, Weights
+from dist_rec.training.prefetch import on_device
+from dist_rec.training.task import Task
+from dist_rec.training.world import uses_bf16
+
+_STEPS_BETWEEN_CHECKS = 10  # reading the loss stalls a GPU, so it is not read at every step
+
+
+class Observer(Protocol):
+    """Told of progress, on the first rank only."""
+
+    def on_message(self, message: str) -> None: ...
+
+    def on_progress(self, label: str, done: int, total: int) -> None: ...
+
+    def on_epoch(self, record: dict[str, Any]) -> bool:
+        """Return False to stop training."""
+
+
+class Loop:
+    def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
+        self.task, self.checkpoints, self.observer = task, checkpoints, observer
+        self.model, self.config, self.world = task.model, task.config, task.world
+        self.optimizer = torch.optim.Adam(self.model.parameter_groups(), lr=self.config.lr, fused=True)
+        self.position, self.best = checkpoints.restore(self.model, self.optimizer)
+        self.bf16 = uses_bf16(self.config.precision, self.world.device)
+        self.replica: torch.nn.Module = self.model
+        if self.world.size > 1:
+            # A rank whose batch has no review leaves the review encoder unused.
+            self.replica = DistributedDataParallel(
+                self.model, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        self._clock = self._saved_at = monotonic()
+
+    def run(self, epochs: int, validate: bool) -> None:
+        """Train up to `epochs`, and leave the best epoch's weights in the model."""
+        at, patience = self.position, self.config.patience or math.inf
+        if at.epoch or at.step:
+            self._say(f"resuming after epoch {at.epoch}" + (f", step {at.step}" if at.step else ""))
+        while at.epoch < epochs and at.epoch - at.best_epoch < patience:
+            self.train_epoch()
+            record = self._close_epoch(validate)
+            self._save()
+            if self.world.any(self.world.leads and not self.observer.on_epoch(record)):
+                break
+        self.model.load_state_dict(self.best)
+        self.model.eval()
+
+    def train_epoch(self) -> None:
+        at, steps = self.position, self.task.steps
+        self.model.train()
+        unread = torch.zeros((), device=self.world.device)
+        with _without_denormals():
+            for batch, count in on_device(self.task.batches(at.epoch, at.step), self.world.device):
+                self._seed_step()
+                unread += self.backward(batch, count)
+                self.optimizer.step()
+                at.step += 1
+                if at.step % _STEPS_BETWEEN_CHECKS == 0 or at.step == steps:
+                    self._check(unread.item())
+                    unread.zero_()
+
+    def backward(self, batch: Any, count: int) -> torch.Tensor:
+        """Leave the gradient of the mean loss over the step's `count` examples; return this rank's part."""
+        self.optimizer.zero_grad()
+        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bf16):
+            loss = self.replica(batch) / count
+        (loss * self.world.size).backward()  # DDP averages over ranks, and these parts must add
+        return loss.detach()
+
+    def _seed_step(self) -> None:
+        """Dropout depends on the counters alone, so a resumed run draws what an unbroken one would."""
+        counters = [self.config.seed, self.world.rank, self.position.epoch, self.position.step]
+        seed = int(np.random.SeedSequence(counters).generate_state(1)[0])
+        torch.default_generator.manual_seed(seed)
+        if self.world.device.type == "cuda":
+            torch.cuda.manual_seed(seed)
+
+    def _check(self, loss: float) -> None:
+        """All ranks agree that the loss is finite, and whether a checkpoint is due."""
+        at = self.position
+        late = monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
+        total, due = self.world.sum([loss, late])
+        if not math.isfinite(total):
+            raise self._diverged("the loss is NaN or infinite")
+        at.loss_sum += float(total)
+        if self.world.leads:
+            self.observer.on_progress(f"epoch {at.epoch + 1}", at.step, self.task.steps)
+        if due and at.step < self.task.steps:
+            self._require_finite_weights()
+            self._save()
+
+    def _require_finite_weights(self) -> None:
+        """A step can ruin the weights after its own loss was finite. Those must reach no checkpoint."""
+        if not torch.stack([weight.detach().sum() for weight in self.model.parameters()]).isfinite().all():
+            raise self._diverged("the weights are NaN or infinite")
+
+    def _diverged(self, what: str) -> Diverged:
+        return Diverged(f"{what} in epoch {self.position.epoch + 1}; try less than lr={self.config.lr:g}")
+
+    def _close_epoch(self, validate: bool) -> dict[str, Any]:
+        at = self.position
+        self._require_finite_weights()
+        record: dict[str, Any] = {
+            "epoch": at.epoch + 1,
+            "loss": at.loss_sum / at.step,
+            "refit": self.task.all_rows,
+        }
+        if validate:
+            record["valid"] = self.task.evaluate("valid")
+            record |= {"goal": self.task.goal, "score": record["valid"][self.task.goal]["mean"]}
+        at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
+        if not (validate and at.best_epoch) or record["score"] > at.best["score"]:
+            at.best_epoch, self.best = at.epoch, self._weights()
+        self._tick()
+        at.history.append(record | {"seconds": at.seconds, "best_epoch": at.best_epoch})
+        return at.history[-1]
+
+    def _weights(self) -> Weights:
+        return {name: value.to("cpu", copy=True) for name, value in self.model.state_dict().items()}
+
+    def _tick(self) -> None:
+        now = monotonic()
+        self.position.seconds += now - self._clock
+        self._clock = now
+
+    def _save(self) -> None:
+        self._tick()
+        if self.world.leads:
+            self.checkpoints.save(self.position, self.model.state_dict(), self.best, self.optimizer)
+        self._saved_at = monotonic()
+
+    def _say(self, message: str) -> None:
+        if self.world.leads:
+            self.observer.on_message(message)
+
+
+@contextmanager
+def _without_denormals() -> Iterator[None]:
+    """Weights and moments that decay towards zero make CPU arithmetic many times slower."""
+    torch.set_flush_denormal(True)
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)

@@ -1,0 +1,44 @@
+"""Getting batches to the device without making it wait."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+
+T = TypeVar("T")
+_AHEAD = 3
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, list | tuple):
+        parts = [map_tensors(change, part) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    return tree
+
+
+def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
+    """For a GPU, a thread builds and pins the next batches, so their copies do not block the host.
+
+    On a CPU such a thread would only take a core from the model.
+    """
+    if device.type == "cpu":
+        yield from batches
+        return
+    pinned = (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
+    # The current GPU is set for each thread; left at 0, pinning would open a context on another rank's.
+    for batch in ahead(pinned, start=lambda: torch.cuda.set_device(device)):
+        yield map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def ahead(items: Iterator[T], start: Callable[[], None]) -> Iterator[T]:
+    """`items`, drawn a few steps early on a thread that first calls `start`."""
+    end: Any = object()
+    with ThreadPoolExecutor(1, initializer=start) as thread:
+        pending = deque(thread.submit(next, items, end) for _ in range(_AHEAD))
+        while (item := pending.popleft().result()) is not end:
+            pending.append(thread.submit(next, items, end))
+            yield item

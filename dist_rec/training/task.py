@@ -1,0 +1,62 @@
+"""What the loop needs of the data, whichever kind it is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from itertools import islice
+from typing import Any, ClassVar
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dist_rec.config import TrainConfig
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.shards import Share
+from dist_rec.errors import Diverged
+from dist_rec.evaluation.tally import Metrics, Tally
+from dist_rec.models.base import Model
+from dist_rec.training.world import World
+
+
+class Task(ABC):
+    """One rank's view of the data, bound to the model that it feeds and scores."""
+
+    goal: ClassVar[str]  # the validation metric that early stopping and tuning follow
+    training: Share
+
+    def __init__(
+        self, model: Model, data: Prepared, config: TrainConfig, world: World, all_rows: bool
+    ) -> None:
+        self.model, self.data, self.config, self.world, self.all_rows = model, data, config, world, all_rows
+
+    @property
+    def steps(self) -> int:
+        return self.training.steps(self.config.batch_size)
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, int]]:
+        """This rank's batch for each step from `start` on, with the step's examples over all ranks."""
+        seeds = [self.config.seed, self.world.rank, epoch]
+        steps = enumerate(self.training.shuffled(self.config.batch_size, np.random.default_rng(seeds)))
+        for step, (rows, count) in islice(steps, start, None):
+            yield self.batch(rows, np.random.default_rng([*seeds, step + 1])), count
+
+    @abstractmethod
+    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any: ...
+
+    @abstractmethod
+    def tally(self, split: str) -> Tally:
+        """Score this rank's share of a held-out split."""
+
+    @torch.no_grad()
+    def evaluate(self, split: str) -> Metrics:
+        """Every rank calls this and gets the metrics over all of them."""
+        self.model.eval()
+        tally = self.tally(split)
+        tally.sums = self.world.sum(tally.sums)
+        return tally.metrics()
+
+
+def finite(values: torch.Tensor) -> torch.Tensor:
+    if not values.isfinite().all():
+        raise Diverged("the model's scores are NaN or infinite; try a lower lr")
+    return values

@@ -1,0 +1,64 @@
+"""This process's place among the workers, and its device."""
+
+from dataclasses import dataclass
+from typing import TypeVar, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from dist_rec.errors import DistRecError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def current(cls, device: torch.device) -> "World":
+        return cls(device, dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else cls(device)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: np.ndarray | list[float]) -> np.ndarray:
+        """Add over the ranks, in double precision."""
+        totals = torch.tensor(values, dtype=torch.float64)
+        if self.size > 1:
+            totals = totals.to(self.device)  # NCCL reduces only what is on the GPU
+            dist.all_reduce(totals)
+        return totals.cpu().numpy()
+
+    def any(self, flag: bool) -> bool:
+        return bool(self.sum([flag])[0])
+
+    def barrier(self) -> None:
+        self.any(False)
+
+    def gather(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        values = cast(list[T], [None] * self.size)
+        dist.all_gather_object(values, value)
+        return values
+
+
+def local_device(name: str) -> torch.device:
+    """The device that `device=` means in this process."""
+    if name == "cuda" and not torch.cuda.is_available():
+        raise DistRecError(
+            "device=cuda, but torch finds no GPU here; use device=cpu or a CUDA build of torch"
+        )
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bf16" or (precision == "auto" and native)

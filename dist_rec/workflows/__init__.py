@@ -1,0 +1,1 @@
+"""What each command does, from a typed config to its outputs."""

@@ -1,0 +1,66 @@
+"""A RUN folder: who it belongs to, and whether a command may go on with it."""
+
+from dataclasses import asdict, fields, replace
+from typing import Any, TypeVar
+
+from omegaconf import OmegaConf
+
+from dist_rec.composition import flatten
+from dist_rec.config import DataOptions, DeviceOptions, TrainConfig
+from dist_rec.data.prepared import Prepared
+from dist_rec.errors import DistRecError
+from dist_rec.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.storage import MANIFEST, Location, lasting, storage_root
+
+C = TypeVar("C", bound=TrainConfig)
+
+# Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
+_FREE_KEYS = {"data", "out", "workers", "precision", "checkpoint_minutes", "refit", "trials", "minutes"} | {
+    entry.name for part in (DataOptions, DeviceOptions) for entry in fields(part)
+}
+
+
+def check_out(config: TrainConfig) -> None:
+    """Refuse someone else's folder before any time is spent."""
+    if config.out:
+        claim(lasting(config.out), "run")
+
+
+def with_data_options(config: C, data: Prepared) -> C:
+    """`config` with the settings that the data was really prepared with."""
+    return replace(config, **data.manifest["options"])
+
+
+def open_run(verb: str, config: TrainConfig, data: Prepared, also_free: tuple[str, ...] = ()) -> Location:
+    """Create the RUN, or accept an earlier one that the same command began."""
+    settings = flatten(asdict(config))
+    fixed = {key: value for key, value in settings.items() if key not in _FREE_KEYS and key not in also_free}
+    identity = {"command": verb, **fixed, "data": data.manifest["fingerprint"]}
+    name = f"{verb}-{config.name}-{digest(settings | identity)[:8]}"
+    run = lasting(config.out) if config.out else storage_root() / "runs" / name
+    claim(run, "run")
+    if holds(run, "run") and (earlier := read_manifest(run, "run")["identity"]) != identity:
+        if _holds_work(run):
+            raise DistRecError(
+                f"out={run} holds a run with {_difference(earlier, identity)}; give another out="
+            )
+        for leftover in "tensorboard", "trials":
+            (run / leftover).delete()
+    write_manifest(run, "run", {"identity": identity})
+    return run
+
+
+def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
+    (run / name).write_bytes(OmegaConf.to_yaml(asdict(config)).encode())
+
+
+def _holds_work(run: Location) -> bool:
+    """Whether there is a checkpoint or a model. A run that failed before its first has nothing to lose."""
+    return any(file.name == MANIFEST and file.parent != run for file in run.files())
+
+
+def _difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:
+    key = next(key for key in (*now, *earlier) if earlier.get(key) != now.get(key))
+    if key == "data":
+        return "other data, or data prepared with other settings"
+    return f"{'MODEL' if key == 'name' else key}={earlier.get(key)}, not {now.get(key)}"

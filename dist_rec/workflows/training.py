@@ -1,0 +1,64 @@
+"""`train`: from a SOURCE to a RUN."""
+
+from functools import partial
+from typing import Any
+
+from dist_rec.config import TrainConfig
+from dist_rec.console import say
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.sources import locate, prepare
+from dist_rec.errors import DistRecError
+from dist_rec.manifest import holds
+from dist_rec.models import model_class
+from dist_rec.storage import Location
+from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.workflows.hardware import launcher
+from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.ranks import fit_and_save
+from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
+
+
+def train(config: TrainConfig) -> tuple[Location, dict[str, Any]]:
+    """Train, or go on training; return the RUN and the content of its metrics.json."""
+    check_out(config)
+    source = locate(config, model_class(config.name).kind)
+    with launcher(config, config.workers) as launch:
+        data = prepare(source)
+        config = with_data_options(config, data)
+        run = open_run("train", config, data, also_free=("epochs", "patience"))
+        schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
+        if results := finished_results(run, schedule):
+            say("this run is already finished")
+            return run, results
+        if (done := Checkpoints(run / "checkpoints").position().epoch) > config.epochs:
+            raise DistRecError(
+                f"out={run} has trained {done} epochs, past epochs={config.epochs}; give another out="
+            )
+        _mention_limits(config, data)
+        write_config(run, config)
+        say(f"training {config.name} in {run}")
+        with console_observer() as console, tensorboard(run / "tensorboard") as events:
+            results = launch(partial(fit_and_save, config, data, run), run / ".ray", Logged(console, events))
+    return run, record_results(run, results, schedule)
+
+
+def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] | None:
+    """The RUN's results, if it ended under this schedule."""
+    if not ((run / "metrics.json").exists() and holds(run / "model", "model")):
+        return None
+    results = (run / "metrics.json").read_json()
+    return results if results["schedule"] == schedule else None
+
+
+def record_results(run: Location, results: dict[str, Any], schedule: dict[str, Any]) -> dict[str, Any]:
+    """metrics.json comes last, and marks the RUN as finished."""
+    results = {"schedule": schedule, **results}
+    (run / "metrics.json").write_json(results)
+    return results
+
+
+def _mention_limits(config: TrainConfig, data: Prepared) -> None:
+    if not data.scorable("valid"):
+        say(f"no validation row is a positive, so all {config.epochs} epochs run, without early stopping")
+    if not data.sizes.words:
+        say("the data has no review text, so the model uses the interactions alone")

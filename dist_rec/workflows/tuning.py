@@ -1,0 +1,172 @@
+"""`tune`: search a grid on validation rows, and leave the best trial as the RUN's model."""
+
+import math
+import time
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+
+from dist_rec.composition import with_values
+from dist_rec.config import TrainConfig, TuneConfig, subset
+from dist_rec.console import say
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.sources import locate, prepare
+from dist_rec.distributed.cluster import Placement, cluster_nodes, connected, place
+from dist_rec.distributed.train import run_on_workers
+from dist_rec.distributed.tune import Report, run_trials
+from dist_rec.errors import DistRecError, Diverged
+from dist_rec.models import model_class
+from dist_rec.storage import Location
+from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.loop import Observer
+from dist_rec.training.world import World, local_device
+from dist_rec.workflows.hardware import launcher
+from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.ranks import fit, fit_and_save
+from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
+from dist_rec.workflows.search import Ledger, Point, grid_points, leaderboard, ranked, write_csv
+from dist_rec.workflows.training import finished_results, record_results
+
+
+def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]:
+    """Search, or go on searching; return the RUN, the content of its metrics.json and the leaderboard."""
+    check_out(config)
+    source = locate(config, model_class(config.name).kind)
+    with connected():
+        nodes = cluster_nodes()
+        place(config, config.workers, nodes)
+        data = prepare(source)
+        if not data.scorable("valid"):
+            raise DistRecError("no validation row is a positive, so there is nothing to tune on")
+        config = with_data_options(config, data)
+        points = grid_points(config, data.sizes)
+        run = open_run("tune", config, data)
+        write_config(run, config, "search.yaml")
+        placement = place(config, config.workers, nodes, wanted=len(points) * config.workers)
+        entries = _search(config, data, run, points, placement)
+        board = leaderboard(entries)
+        write_csv(run / "leaderboard.csv", board)
+        best = ranked(entries)[0]
+        if "score" not in best:
+            raise DistRecError(f"every trial failed; the first {best['status']}")
+        schedule = {"trial": best["trial"], "refit": config.refit}
+        results = finished_results(run, schedule) or record_results(
+            run, _crown(config, data, run, best), schedule
+        )
+    return run, results, board
+
+
+def _search(
+    config: TuneConfig, data: Prepared, run: Location, points: list[Point], placement: Placement
+) -> list[dict[str, Any]]:
+    ledger = Ledger(run)
+    entries = ledger.entries()
+    waiting = sorted(set(range(len(points))) - {entry["trial"] for entry in entries})
+    if not waiting:
+        return entries
+    say(f"tuning {config.name} in {run}")
+    say(
+        f"{len(waiting)} trials to run, {placement.slots // config.workers} at a time; {len(entries)} done before"
+    )
+
+    def finished(number: int) -> None:
+        if (entry := ledger.read(number)) is None:
+            say(f"trial {number} crashed")
+            return
+        entries.append(entry)
+        outcome = f"valid {entry['goal']} {entry['score']:.4f}, " if "score" in entry else ""
+        values = " ".join(f"{key}={value}" for key, value in entry["values"].items())
+        say(f"[{len(entries)}/{len(points)}] trial {number}: {outcome}{entry['status']}  {values}")
+        for loser in ranked(entries)[1:]:  # only the leader's weights can still be needed
+            (ledger.folder(loser["trial"]) / "checkpoints").delete()
+
+    crashes = run_trials(
+        partial(_trial, config, data, ledger, points, placement),
+        waiting,
+        finished,
+        workers=config.workers,
+        placement=placement,
+        asha=(config.epochs, config.grace_epochs) if config.scheduler == "asha" else None,
+        deadline=time.time() + 60 * (config.minutes or math.inf),
+        always_one=not entries,
+        scratch=run / ".ray",
+    )
+    if crashes and not entries:
+        raise crashes[0]
+    if crashes:
+        say(
+            f"{len(crashes)} trials crashed, and the same command will try them again. The first: {crashes[0]}"
+        )
+    return entries
+
+
+def _train_config(config: TuneConfig, point: Point) -> TrainConfig:
+    return with_values(TrainConfig(**subset(config, TrainConfig)), point)
+
+
+class _Reporter:
+    """Tells the scheduler of a trial's best score so far, as that is what the trial would deliver."""
+
+    def __init__(self, report: Report) -> None:
+        self.report, self.best, self.stopped = report, -math.inf, False
+
+    def on_message(self, message: str) -> None: ...
+
+    def on_progress(self, label: str, done: int, total: int) -> None: ...
+
+    def on_epoch(self, record: dict[str, Any]) -> bool:
+        self.best = max(self.best, record["score"])
+        self.stopped = not self.report(record["epoch"], self.best)
+        return not self.stopped
+
+
+def _trial(
+    config: TuneConfig,
+    data: Prepared,
+    ledger: Ledger,
+    points: list[Point],
+    placement: Placement,
+    number: int,
+    report: Report,
+) -> None:
+    """Runs on the cluster. A trial never sees the test rows' metrics."""
+    folder, reporter = ledger.folder(number), _Reporter(report)
+    entry = {"trial": number, "values": points[number]}
+
+    def work(world: World, observer: Observer) -> None:
+        fit(_train_config(config, points[number]), data, folder, world, observer)
+
+    try:
+        with tensorboard(ledger.run / "tensorboard" / f"trial-{number:04d}") as events:
+            if config.workers == 1:
+                torch.set_num_threads(placement.cpus)
+                work(World(local_device(placement.device)), Logged(reporter, events))
+            else:
+                run_on_workers(work, config.workers, placement, folder / ".ray", Logged(reporter, events))
+    except Diverged as error:
+        ledger.write(entry | {"status": f"diverged: {error}"})
+        return
+    at = Checkpoints(folder / "checkpoints").position()
+    cut = reporter.stopped and at.epoch < config.epochs
+    progress = {"best_epoch": at.best_epoch, "epochs": at.epoch, "seconds": round(at.seconds, 1)}
+    outcome = {
+        "goal": at.best["goal"],
+        "score": at.best["score"],
+        "status": "cut short" if cut else "complete",
+    }
+    ledger.write(entry | outcome | progress)
+
+
+def _crown(config: TuneConfig, data: Prepared, run: Location, best: dict[str, Any]) -> dict[str, Any]:
+    """Test and save the winner from its checkpoint, without training it further."""
+    say(f"saving trial {best['trial']}, the best")
+    winner = _train_config(config, best["values"])
+    with (run / "checkpoints").building() as staged:
+        (Ledger(run).folder(best["trial"]) / "checkpoints").copy_folder_to(staged)
+    work = partial(fit_and_save, replace(winner, epochs=best["epochs"]), data, run)
+    with launcher(config, config.workers) as launch, console_observer() as console:
+        results = launch(work, run / ".ray", console)
+    write_config(run, winner)
+    return results

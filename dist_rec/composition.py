@@ -53,7 +53,7 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
 
 
 def searchable_keys(model: ModelConfig) -> list[str]:
-    return ["lr", "batch_size", *(f"model.{entry.name}" for entry in fields(model))]
+    return ["lr", "batch_size", "averaging", *(f"model.{entry.name}" for entry in fields(model))]
 
 
 def with_values(config: C, values: Mapping[str, Any]) -> C:

@@ -114,6 +114,7 @@ class TrainConfig(ProtocolOptions, DeviceOptions, PrepareConfig):
     patience: int | None = option(10, "epochs without a better validation score; null: no limit", at_least=1)
     batch_size: int = option(100, "users in a step, over all workers", at_least=1)
     lr: float = option(1e-3, "Adam's learning rate", above=0)
+    averaging: float = option(0.0, "decay of a moving average of the weights; 0: none", at_least=0, below=1)
     seed: int = option(0, "seed of the initial weights, the order and dropout", at_least=0, below=2**32)
     refit: bool = option(False, "end by training on all rows; the metrics stay those from before")
     precision: str = option("auto", "auto is bf16 on GPUs that have it", choices=("auto", "fp32", "bf16"))

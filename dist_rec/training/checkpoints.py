@@ -59,31 +59,29 @@ class Checkpoints:
         latest = self.latest()
         return Position(**read_manifest(latest, "checkpoint")["position"]) if latest else Position()
 
-    def save(
-        self, position: Position, weights: Weights, best: Weights, optimizer: torch.optim.Optimizer
-    ) -> None:
+    def read(self, name: str) -> Weights:
+        """One set of tensors of the latest checkpoint; empty if there is no checkpoint."""
+        latest = self.latest()
+        return read_tensors(latest / f"{name}.safetensors") if latest else {}
+
+    def save(self, position: Position, sets: dict[str, Weights]) -> None:
         target = self.folder / f"epoch-{position.epoch:06d}-step-{position.step:09d}"
-        moments = optimizer.state_dict()["state"]
-        flat = {
-            f"{number}.{name}": value for number, state in moments.items() for name, value in state.items()
-        }
-        for name, tensors in ("weights", weights), ("best", best), ("optimizer", flat):
+        for name, tensors in sets.items():
             write_tensors(target / f"{name}.safetensors", tensors)
         write_manifest(target, "checkpoint", {"position": asdict(position)})
         for other in self._all():
             if other != target:
                 other.delete()
 
-    def restore(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> tuple[Position, Weights]:
-        """Load the latest checkpoint, if any; return its position and the best weights so far."""
-        latest = self.latest()
-        if latest is None:
-            return Position(), {}
-        position = self.position()
-        model.load_state_dict(read_tensors(latest / "weights.safetensors"))
-        moments: dict[int, Weights] = {}
-        for key, value in read_tensors(latest / "optimizer.safetensors").items():
-            number, _, name = key.partition(".")
-            moments.setdefault(int(number), {})[name] = value
-        optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})
-        return position, read_tensors(latest / "best.safetensors")
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer) -> Weights:
+    moments = optimizer.state_dict()["state"]
+    return {f"{number}.{name}": value for number, state in moments.items() for name, value in state.items()}
+
+
+def load_optimizer(optimizer: torch.optim.Optimizer, tensors: Weights) -> None:
+    moments: dict[int, Weights] = {}
+    for key, value in tensors.items():
+        number, _, name = key.partition(".")
+        moments.setdefault(int(number), {})[name] = value
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": moments})

@@ -11,7 +11,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_rec.errors import Diverged
-from dist_rec.training.checkpoints import Checkpoints, Weights
+from dist_rec.training.averaging import WeightAverage
+from dist_rec.training.checkpoints import Checkpoints, Weights, load_optimizer, optimizer_tensors
 from dist_rec.training.prefetch import on_device
 from dist_rec.training.task import Task
 from dist_rec.training.world import uses_bf16
@@ -35,7 +36,11 @@ class Loop:
         self.task, self.checkpoints, self.observer = task, checkpoints, observer
         self.model, self.config, self.world = task.model, task.config, task.world
         self.optimizer = torch.optim.Adam(self.model.parameter_groups(), lr=self.config.lr, fused=True)
-        self.position, self.best = checkpoints.restore(self.model, self.optimizer)
+        self.position, self.best = checkpoints.position(), checkpoints.read("best")
+        if weights := checkpoints.read("weights"):
+            self.model.load_state_dict(weights)
+            load_optimizer(self.optimizer, checkpoints.read("optimizer"))
+        self.average = WeightAverage(self.model, self.config.averaging, checkpoints.read("average"))
         self.bf16 = uses_bf16(self.config.precision, self.world.device)
         self.replica: torch.nn.Module = self.model
         if self.world.size > 1:
@@ -43,6 +48,7 @@ class Loop:
             self.replica = DistributedDataParallel(
                 self.model, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
             )
+        self.world.barrier()  # every rank has read the checkpoint before the first may prune it
         self._clock = self._saved_at = monotonic()
 
     def run(self, epochs: int, validate: bool) -> None:
@@ -52,7 +58,8 @@ class Loop:
             self._say(f"resuming after epoch {at.epoch}" + (f", step {at.step}" if at.step else ""))
         while at.epoch < epochs and at.epoch - at.best_epoch < patience:
             self.train_epoch()
-            record = self._close_epoch(validate)
+            with self.average.applied():
+                record = self._close_epoch(validate)
             self._save()
             if self.world.any(self.world.leads and not self.observer.on_epoch(record)):
                 break
@@ -69,6 +76,7 @@ class Loop:
                 unread += self.backward(batch, count)
                 self.optimizer.step()
                 at.step += 1
+                self.average.update(at.epoch * steps + at.step)
                 if at.step % _STEPS_BETWEEN_CHECKS == 0 or at.step == steps:
                     self._check(unread.item())
                     unread.zero_()
@@ -140,7 +148,8 @@ class Loop:
     def _save(self) -> None:
         self._tick()
         if self.world.leads:
-            self.checkpoints.save(self.position, self.model.state_dict(), self.best, self.optimizer)
+            sets = {"weights": self.model.state_dict(), "best": self.best, "average": self.average.values}
+            self.checkpoints.save(self.position, sets | {"optimizer": optimizer_tensors(self.optimizer)})
         self._saved_at = monotonic()
 
     def _say(self, message: str) -> None:

@@ -1,0 +1,9 @@
+# @package _global_
+# The training settings of the authors' code. It also takes GloVe's 300 dimensions: give them with vectors=.
+lr: 0.0001
+epochs: 200
+patience: null
+batch_size: 100
+hide: train_positives
+model:
+  lstm_dim: 64

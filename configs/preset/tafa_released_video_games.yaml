@@ -1,0 +1,9 @@
+# @package _global_
+# The authors' settings for Amazon Video Games.
+defaults: [tafa_released, _self_]
+model:
+  encoder_dim: 200
+  fusion_dim: 128
+  dropout: 0.25
+  l2: 1
+  nce_root: 1.0

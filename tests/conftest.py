@@ -1,0 +1,80 @@
+import os
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+
+from dist_rec.cli import main
+from dist_rec.data.demo import demo_reviews
+from tests.helpers import SMALL_TAFA, run
+
+SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def storage(tmp_path_factory):
+    """Caches and unnamed runs stay out of the user's own folder, and no test joins their cluster."""
+    folder = tmp_path_factory.mktemp("storage")
+    os.environ["DIST_REC_STORAGE"] = str(folder)
+    os.environ.pop("RAY_ADDRESS", None)
+    os.environ["OMP_NUM_THREADS"] = "1"  # these models are too small to gain from threads
+    torch.set_num_threads(1)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not (SHARED / "data").is_dir():
+        pytest.skip("the real data sets in ../shared/data are absent")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def reviews_file(tmp_path_factory):
+    """Generated reviews with a split column, a user without text and one without a positive."""
+    rows = demo_reviews(users=150, albums_per_genre=12).to_pylist()
+    for number, row in enumerate(rows):
+        row["split"] = {3: "valid", 7: "test"}.get(number % 8, "train")
+        if row["user_id"] == "listener-0001":
+            row["text"] = None
+        if row["user_id"] == "listener-0002":
+            row["rating"] = 1
+    path = tmp_path_factory.mktemp("reviews") / "reviews.parquet"
+    pq.write_table(pa.Table.from_pylist(rows), path)
+    return path
+
+
+@pytest.fixture(scope="session")
+def prepared(reviews_file, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared")
+    run("prepare", f"data={reviews_file}", f"out={folder}", "vector_dim=8", "shard_rows=700")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained(prepared, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained")
+    run("train", "tafa", f"data={prepared}", f"out={folder}", "epochs=12", *SMALL_TAFA)
+    return folder
+
+
+@pytest.fixture
+def refused(capsys):
+    """Run a command that must fail, and return its one line."""
+
+    def call(*words):
+        capsys.readouterr()
+        assert main([str(word) for word in words]) == 1
+        lines = capsys.readouterr().err.splitlines()
+        assert [line for line in lines if line.startswith("error: ")] == lines[-1:]
+        return lines[-1]
+
+    return call

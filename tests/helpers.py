@@ -1,0 +1,132 @@
+"""What several test files use."""
+
+import csv
+import json
+import math
+import subprocess
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import safetensors.torch
+import torch
+
+from dist_rec.cli import main, model_command_config
+from dist_rec.config import TrainConfig
+from dist_rec.data.prepared import Prepared
+from dist_rec.storage import Location
+from dist_rec.training.world import World
+from dist_rec.workflows.ranks import new_task
+
+ROOT = Path(__file__).parents[1]
+SMALL_TAFA = [
+    "model.encoder_dim=24",
+    "model.lstm_dim=6",
+    "model.fusion_dim=16",
+    "lr=0.01",
+    "batch_size=40",
+    "device=cpu",
+]
+
+
+class Quiet:
+    """An observer that only keeps the epochs."""
+
+    def __init__(self):
+        self.records = []
+
+    def on_message(self, message):
+        pass
+
+    def on_progress(self, label, done, total):
+        pass
+
+    def on_epoch(self, record):
+        self.records.append(record)
+        return True
+
+
+def run(*words):
+    assert main([str(word) for word in words]) == 0
+
+
+def run_process(verb, *words, **options):
+    command = [sys.executable, "-m", f"dist_rec.{verb}", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=400, **options)
+
+
+def task_for(name, folder, *words, world=None):
+    config = model_command_config(TrainConfig, [name, *words])
+    return new_task(config, Prepared.open(Location.of(folder)), world or World(torch.device("cpu")))
+
+
+def write_csv(path, rows, **dialect):
+    with open(path, "w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(rows[0]), **dialect)
+        writer.writeheader()
+        writer.writerows(rows)
+    return path
+
+
+def manifest(folder):
+    return json.loads((folder / "_manifest.json").read_text())
+
+
+def metrics(folder):
+    return json.loads((folder / "metrics.json").read_text())
+
+
+def weights(folder):
+    return safetensors.torch.load_file(folder / "model" / "weights.safetensors")
+
+
+def same_weights(one, other):
+    first, second = weights(one), weights(other)
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def snapshot(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def prepared_rows(folder):
+    """A prepared review folder as one dict for each user and item."""
+    items = pq.read_table(folder / "items.parquet")["item_id"].to_pylist()
+    words = [None, *pq.read_table(folder / "vocabulary.parquet")["word"].to_pylist()]
+    return [
+        {
+            "user_id": user["user_id"],
+            "item_id": items[item],
+            "liked": liked,
+            "split": ("train", "valid", "test")[split],
+            "words": [words[token] for token in tokens],
+        }
+        for user in pq.read_table(folder / "users").to_pylist()
+        for item, liked, split, tokens in zip(
+            user["items"], user["liked"], user["splits"], user["tokens"], strict=True
+        )
+    ]
+
+
+def exported_lists(path, key="user_id", column="item_id"):
+    """Each owner's list, after checking that ranks count from 1 and scores descend."""
+    lists = defaultdict(list)
+    for row in pq.read_table(path).to_pylist():
+        lists[row[key]].append(row)
+    for rows in lists.values():
+        assert [row["rank"] for row in rows] == list(range(1, len(rows) + 1))
+        assert [row["score"] for row in rows] == sorted((row["score"] for row in rows), reverse=True)
+    return {owner: [row[column] for row in rows] for owner, rows in lists.items()}
+
+
+def plain_item_metrics(listed, wanted):
+    hits = [item in wanted for item in listed[:50]]
+    ideal = sum(1 / math.log2(place + 2) for place in range(len(wanted)))
+    values = {
+        "ndcg": sum(hit / math.log2(place + 2) for place, hit in enumerate(hits)) / ideal,
+        "r_precision": sum(hits[: len(wanted)]) / len(wanted),
+    }
+    for k in (5, 20, 50):
+        values |= {f"precision@{k}": sum(hits[:k]) / k, f"recall@{k}": sum(hits[:k]) / len(wanted)}
+    return values

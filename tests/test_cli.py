@@ -1,0 +1,125 @@
+"""Keys, help, configs and the package's layers."""
+
+import ast
+import subprocess
+import sys
+
+import pytest
+
+from dist_rec.cli import model_command_config
+from dist_rec.composition import CONFIGS
+from dist_rec.config import TrainConfig, TuneConfig
+from dist_rec.data.prepared import Sizes
+from dist_rec.models import MODELS
+from dist_rec.workflows.search import grid_points
+from tests.helpers import ROOT, run, run_process
+
+VERBS = ["prepare", "train", "tune", "evaluate", "export"]
+LAYERS = ["data", "models", "retrieval", "evaluation", "training", "bundle", "distributed", "workflows"]
+SIZES = Sizes(users=10, items=10, words=10, vector_dim=4, typical_reviews=2, typical_words=2)
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_help_has_examples_and_keys_and_imports_nothing_heavy(verb):
+    command = [sys.executable, "-X", "importtime", "-m", f"dist_rec.{verb}", "--help"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert result.stdout.count(f"dist-rec {verb}") >= 2 and "out=null" in result.stdout
+    assert not {"torch", "ray", "pyarrow"} & set(result.stderr.split())
+
+
+def test_help_for_a_model_shows_its_own_defaults(capsys):
+    run("train", "tafa_base", "--help")
+    assert "model.nce=false" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["trian"], "the nearest is 'train'"),
+        (["train"], "name a MODEL"),
+        (["train", "taffa"], "the nearest is 'tafa'"),
+        (["train", "tafa", "epoch=3"], "unknown key 'epoch'; the nearest is 'epochs'"),
+        (["train", "tafa", "+fusion_dim=3"], "the nearest is 'model.fusion_dim'"),
+        (["train", "tafa", "trials=3"], "unknown key 'trials'"),
+        (["train", "tafa", "reviews.csv"], "expected key=value"),
+        (["train", "tafa", "epochs=many"], "epochs=many"),
+        (["train", "tafa", "epochs=0"], "epochs=0: must be at least 1"),
+        (["train", "tafa", "lr=nan"], "must be a finite number"),
+        (["train", "tafa", "model.dropout=1"], "must be below 1"),
+        (["train", "tafa", "device=gpu"], "must be one of auto, cpu, cuda"),
+        (["train", "tafa", "device=cpu", "gpus_per_worker=1"], "contradicts"),
+        (["train", "tafa", "preset=tafa_papr"], "the nearest is 'tafa_paper'"),
+        (["train", "tafa", "data="], "must be given a value"),
+        (["tune", "tafa", "search.lr=[0,1]"], "lr=0.0: must be above 0"),
+        (["tune", "tafa", "search.lr=0.1"], "must be a list"),
+        (["export"], "give run=RUN"),
+        (["export", "run=nowhere"], "no such folder"),
+        (["export", "run=nowhere", "k=0"], "k=0: must be at least 1"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_mistakes_get_one_line(refused, words, message):
+    assert message in refused(*words)
+
+
+def test_a_failing_process_prints_only_that_line():
+    result = run_process("train", "tafa", "data=/absent/reviews.csv")
+    assert (result.returncode, result.stderr) == (1, "error: /absent/reviews.csv: no such file or folder\n")
+
+
+@pytest.mark.parametrize("path", ["a b/c,d [1]=é.csv", "s3://bucket/day=1/*.parquet", "007", "it's.csv"])
+def test_paths_need_no_extra_quoting(path):
+    assert model_command_config(TrainConfig, ["tafa", f"data={path}"]).data == path
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_has_a_config_and_a_grid(name):
+    config = model_command_config(TuneConfig, [name, "trials=3"])
+    assert config.name == name and len(grid_points(config, SIZES)) == 3
+
+
+@pytest.mark.parametrize("preset", sorted(path.stem for path in CONFIGS.glob("preset/*")))
+def test_every_preset_changes_its_model(preset):
+    name = preset.partition("_")[0]
+    assert model_command_config(TrainConfig, [name, f"preset={preset}"]) != model_command_config(
+        TrainConfig, [name]
+    )
+
+
+def test_the_grid_is_the_papers_starts_from_the_defaults_and_skips_fixed_and_idle_keys():
+    def points(*words, sizes=SIZES):
+        return grid_points(model_command_config(TuneConfig, ["tafa", *words]), sizes)
+
+    whole = points("trials=null")
+    assert len({tuple(point.items()) for point in whole}) == len(whole) == 4 * 12 * 4 * 5
+    defaults = model_command_config(TrainConfig, ["tafa"]).model
+    assert whole[0] == {key: getattr(defaults, key.removeprefix("model.")) for key in whole[0]}
+    assert points("trials=5") == whole[:5]
+    assert "model.l2" not in points("model.l2=3")[0]
+    assert points(sizes=Sizes(users=10, items=10))[0].keys() == {"model.encoder_dim", "model.l2"}
+    assert {point["lr"] for point in points("search.lr=[0.1,0.2]")} == {0.1, 0.2}
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module.split(".")
+
+
+def test_imports_follow_the_layers_and_only_one_package_knows_ray():
+    for path in (ROOT / "dist_rec").rglob("*.py"):
+        layer = path.relative_to(ROOT / "dist_rec").parts[0].removesuffix(".py")
+        for top, *rest in imports_of(path):
+            assert top != "ray" or layer == "distributed", path
+            if top == "dist_rec" and rest and layer in LAYERS and rest[0] in LAYERS:
+                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
+
+
+def test_models_the_loop_and_exact_search_need_only_a_bare_machine():
+    code = (
+        "import sys, dist_rec.bundle, dist_rec.workflows.ranks, dist_rec.retrieval.backends;"
+        "print({'ray', 'faiss', 'duckdb', 'gensim', 'rich', 'tensorboardX'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

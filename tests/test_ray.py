@@ -1,0 +1,97 @@
+"""Ray Train and Ray Tune on an embedded cluster, which these tests share."""
+
+import csv
+import json
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import SMALL_TAFA, exported_lists, metrics, run, same_weights, snapshot
+
+pytestmark = pytest.mark.ray
+ray = pytest.importorskip("ray")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def cluster(storage):
+    from dist_rec.distributed.cluster import connected
+
+    with connected():
+        yield
+
+
+def leaderboard(out):
+    with open(out / "leaderboard.csv") as file:
+        return list(csv.DictReader(file))
+
+
+def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, tmp_path, capsys):
+    out = tmp_path / "run"
+    words = "train", "tafa", f"data={prepared}", f"out={out}", *SMALL_TAFA, "epochs=12", "workers=2"
+    run(*words)
+    assert "epoch  12" in capsys.readouterr().err
+    results = metrics(out)
+    assert (results["world_size"], results["epochs_run"]) == (2, 12)
+    assert results["valid"]["ndcg"]["mean"] == pytest.approx(
+        metrics(trained)["valid"]["ndcg"]["mean"], rel=0.15
+    )
+    for split in "valid", "test":  # one process scores the saved model as the two ranks did
+        run("evaluate", f"run={out}", f"split={split}", f"out={tmp_path / 'one.json'}")
+        alone = json.loads((tmp_path / "one.json").read_text())[split]
+        assert alone == {name: pytest.approx(estimate) for name, estimate in results[split].items()}
+
+    run(*words, "refit=true")
+    assert metrics(out)["test"] == results["test"]
+    assert pq.read_table(out / "model/users")["user_id"] == pq.read_table(prepared / "users")["user_id"]
+    run("export", f"run={out}", f"out={tmp_path / 'top.parquet'}")
+    assert len(exported_lists(tmp_path / "top.parquet")) == 150
+
+
+def test_a_nan_on_two_workers_is_one_line(prepared, refused, tmp_path):
+    words = "train", "tafa_base", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "workers=2", "lr=1e30"
+    assert "NaN or infinite in epoch 1" in refused(*words)
+
+
+@pytest.mark.parametrize("verb", ["train", "tune"])
+def test_too_many_workers_are_refused_before_anything_is_written(refused, tmp_path, verb):
+    assert "can never be placed" in refused(verb, "tafa", f"out={tmp_path / 'run'}", "workers=9999")
+    assert not snapshot(tmp_path)
+
+
+def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, tmp_path, capsys):
+    out, fixed = tmp_path / "run", [*SMALL_TAFA, "model.l2=1", "epochs=6"]
+    grid = (
+        "search.lr=[0.01,1e-7,2e-7,3e-7,4e-7,1e30]",
+        "grace_epochs=2",
+        f"cpus_per_worker={ray.cluster_resources()['CPU']:.0f}",
+    )
+    words = "tune", "tafa_base_nce", f"data={prepared}", f"out={out}", *fixed, *grid
+    run(*words, "trials=2")
+    first = snapshot(out / "trials" / "0000")
+    run(*words, "trials=null")
+    assert "4 trials to run" in capsys.readouterr().err and snapshot(out / "trials" / "0000") == first
+
+    board = leaderboard(out)
+    assert (len(board), board[0]["lr"], board[0]["status"]) == (6, "0.01", "complete")
+    assert board[-1]["status"].startswith("diverged")
+    assert metrics(out)["valid"]["ndcg"]["mean"] == pytest.approx(float(board[0]["valid_ndcg"]), abs=1e-4)
+    assert len(list(out.glob("trials/*/checkpoints"))) == 1
+    run("train", "tafa_base_nce", f"data={prepared}", f"out={tmp_path / 'direct'}", *fixed)
+    assert metrics(out)["test"] == {
+        n: pytest.approx(m) for n, m in metrics(tmp_path / "direct")["test"].items()
+    }
+
+
+def test_asha_cuts_trials_of_two_workers_without_deadlock(prepared, tmp_path):
+    fixed = *SMALL_TAFA, "model.l2=1", "epochs=6", "grace_epochs=3", "workers=2", "search.lr=[0.01,1e-7]"
+    run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *fixed)
+    found = [(row["lr"], row["status"], row["epochs"]) for row in leaderboard(tmp_path)]
+    assert found == [("0.01", "complete", "6"), ("1e-07", "cut short", "3")]
+    assert metrics(tmp_path)["world_size"] == 2
+
+
+def test_a_spent_time_budget_still_leaves_a_model(prepared, tmp_path):
+    run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "minutes=0.0001")
+    assert [(row["epochs"], row["status"]) for row in leaderboard(tmp_path)] == [("1", "cut short")]
+    run("train", "tafa", f"data={prepared}", f"out={tmp_path / 'direct'}", *SMALL_TAFA, "epochs=1")
+    assert same_weights(tmp_path, tmp_path / "direct")

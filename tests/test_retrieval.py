@@ -1,0 +1,75 @@
+"""Every back end equals brute force, and the metrics equal their definitions."""
+
+import statistics
+
+import numpy as np
+import pytest
+import torch
+
+from dist_rec.data.ragged import Ragged
+from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
+from dist_rec.evaluation.tally import Tally
+from dist_rec.retrieval import torch_index
+from dist_rec.retrieval.backends import build_index
+from dist_rec.retrieval.ranking import Ranking
+from tests.helpers import plain_item_metrics
+
+
+@pytest.fixture(params=["torch", "faiss"])
+def backend(request):
+    if request.param == "faiss":
+        pytest.importorskip("faiss")
+    return request.param
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return torch.device(request.param)
+
+
+def check_against_brute_force(backend, device, rng, items, excluded, k):
+    # Small whole numbers make every product exact, and ties common.
+    matrix = rng.integers(-9, 10, (items, 6)).astype(np.float32)
+    queries = rng.integers(-9, 10, (len(excluded), 6)).astype(np.float32)
+    found = build_index(torch.from_numpy(matrix), backend, device)[0].search(
+        queries, k, Ragged.from_lists(excluded)
+    )
+    assert len(found.items) == len(excluded)
+    for user, scores in enumerate(queries @ matrix.T):
+        listed, eligible = found.items[user], np.setdiff1d(np.arange(items), excluded[user])
+        assert len(set(listed)) == len(listed) and set(listed) <= set(eligible)
+        best = sorted(scores[eligible], reverse=True)[:k]
+        assert scores[listed].tolist() == best == found.items.with_values(found.scores)[user].tolist()
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_search_equals_brute_force(backend, device, seed, monkeypatch):
+    monkeypatch.setitem(torch_index._BLOCK_SCORES, device.type, 500)
+    rng = np.random.default_rng(seed)
+    items = int(rng.integers(1, 400))
+    excluded = [rng.permutation(items)[: rng.integers(items + 1)] for _ in range(seed * 2)]
+    check_against_brute_force(backend, device, rng, items, excluded, k=int(rng.integers(1, 80)))
+
+
+@pytest.mark.parametrize("k", [50, 2500, 9000])
+def test_heavy_users_and_lists_longer_than_what_is_left(backend, device, k):
+    rng = np.random.default_rng(0)
+    excluded = [rng.permutation(3000)[:count] for count in (0, 5, 1998, 1999, 2049, 2990, 3000)]
+    check_against_brute_force(backend, device, rng, 3000, excluded, k)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_metrics_and_intervals_equal_their_definitions(seed):
+    rng = np.random.default_rng(seed)
+    lists = [rng.permutation(120)[: rng.integers(51)].tolist() for _ in range(40)]
+    wanted = [rng.permutation(120)[: rng.integers(1, 80)].tolist() for _ in lists]
+    ranked = Ragged.from_lists(lists)
+    values = ranking_metrics(Ranking(ranked, np.zeros(len(ranked.values))), Ragged.from_lists(wanted))
+    tally = Tally(ITEM_METRICS)
+    tally.add(values[:7]), tally.add(values[7:7]), tally.add(values[7:])
+    plain = [plain_item_metrics(listed, set(liked)) for listed, liked in zip(lists, wanted, strict=True)]
+    assert tally.metrics().keys() == plain[0].keys()
+    for name, estimate in tally.metrics().items():
+        column = [row[name] for row in plain]
+        interval = 1.96 * statistics.pstdev(column) / 40**0.5
+        assert estimate == pytest.approx({"mean": statistics.fmean(column), "ci95": interval, "n": 40})

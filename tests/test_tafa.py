@@ -1,0 +1,117 @@
+"""The tuned TAFA equals the plain one, and follows the paper where it claims to."""
+
+import math
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
+from dist_rec.data.buckets import bucket
+from dist_rec.data.histories import Histories
+from dist_rec.data.ragged import Ragged
+from dist_rec.models.tafa.decoder import nce_targets
+from dist_rec.training.prefetch import map_tensors
+from tests.helpers import SMALL_TAFA, task_for
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+VARIANTS = [
+    ["tafa"],
+    ["tafa", "preset=tafa_paper", "model.l2=0.5"],
+    ["tafa", "model.nce_root=1.2", "model.max_reviews=3", "model.max_words=2"],
+    ["tafa_base"],
+    ["tafa_base_nce"],
+    ["tafa_base_review"],
+    ["tafa_base_nce_review", "model.layers=2"],
+]
+
+
+def all_users(task):
+    return pa.concat_tables(task.everyone.in_order())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
+def test_outputs_and_gradients_equal_the_plain_model(prepared, variant, device, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    task = task_for(variant[0], prepared, *SMALL_TAFA, *variant[1:], "model.dropout=0")
+    model, users = task.model, Histories.from_table(all_users(task)).visible(False)
+    with torch.no_grad():  # at their initial scale, the attention scores hardly differ
+        for weight in model.parameters():
+            weight.normal_(0, 0.4)
+    plain = PlainTafa(model.config, model.sizes, task.data.item_counts(False))
+    plain.load_state_dict(plain_layout(model.state_dict()))
+    reference = plain_batch(users, model.config, model.sizes)
+    assert not model.reads_text or 0 in reference.counts
+
+    batch = map_tensors(lambda tensor: tensor.to(device), model.to(device).batch(users, None))
+    scores = model.queries(batch) @ model.item_matrix().T
+    torch.testing.assert_close(scores.cpu(), plain.scores(reference), rtol=1e-4, atol=1e-4)
+
+    (model(batch) / len(users)).backward()
+    for group in model.parameter_groups():
+        for weight in group["params"]:
+            weight.grad += group.get("weight_decay", 0) * weight.detach()
+    plain(reference).backward()
+    gradients = plain_layout({name: weight.grad.cpu() for name, weight in model.named_parameters()})
+    torch.testing.assert_close(
+        gradients, {n: w.grad for n, w in plain.named_parameters()}, rtol=1e-3, atol=2e-5
+    )
+
+
+def test_a_user_is_encoded_the_same_in_any_batch(prepared):
+    task = task_for("tafa", prepared, *SMALL_TAFA)
+    table, model = all_users(task), task.model.eval()
+    together = model.queries(task.batch(table, None))
+    alone = torch.cat([model.queries(task.batch(table.slice(user, 1), None)) for user in range(len(table))])
+    torch.testing.assert_close(alone, together)
+
+
+def test_an_empty_batch_has_no_loss_and_can_be_stepped(prepared):
+    task = task_for("tafa", prepared, *SMALL_TAFA)
+    loss = task.model(task.batch(all_users(task).slice(0, 0), None))
+    loss.backward()
+    assert loss.item() == 0
+    assert not task.model.mse_head.out.weight.grad.any()
+
+
+def test_input_dropout_keeps_the_expected_input(prepared):
+    task = task_for("tafa_base", prepared, *SMALL_TAFA, "model.dropout=0.25")
+    encoder = task.model.preference.requires_grad_(False)
+    encoder.weight.fill_(1), encoder.bias.zero_()
+    bags = task.batch(all_users(task), None).positives
+    kept = encoder(bags)[:, 0] * 0.75
+    torch.testing.assert_close(kept, kept.round())
+    assert kept.sum() / len(bags.items) == pytest.approx(0.75, abs=0.04)
+
+
+def test_nce_targets():
+    counts = np.array([1, 3, 6])
+    assert nce_targets(counts, 8, "paper", 1).tolist() == pytest.approx([math.log(10 / n) for n in counts])
+    assert nce_targets(counts, 8, "released", 1.2).tolist() == pytest.approx(
+        [math.log(8), math.log(8 / 3**1.2), 0]
+    )
+
+
+def test_word_vectors_start_from_the_prepared_ones_and_are_trained(prepared):
+    task = task_for("tafa", prepared, *SMALL_TAFA)
+    words = task.model.reviews.words
+    assert np.array_equal(words.detach(), task.data.word_vectors())
+    task.model(task.batch(all_users(task), None)).backward()
+    assert words.grad[1:].any() and not words.grad[0].any()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_buckets_hold_each_sequence_once_in_both_directions(seed):
+    rng = np.random.default_rng(seed)
+    lists = [rng.integers(1, 99, rng.integers(1, 30)).tolist() for _ in range(rng.integers(1, 200))]
+    layout = bucket(Ragged.from_lists(lists), overhead=int(rng.integers(0, 20)))
+    sizes = [steps * columns for steps, columns in layout.shapes]
+    for cells, direction in (layout.forward, 1), (layout.backward, -1):
+        columns = [
+            column[~beyond].tolist()[::direction]
+            for grid, padding in zip(cells.split(sizes), layout.padding, strict=True)
+            for column, beyond in zip(grid.view(padding.shape).T, padding.T, strict=True)
+        ]
+        assert [columns[place] for place in layout.place] == lists

@@ -69,8 +69,8 @@ class PlainTafa(nn.Module):
             self.embedding = nn.Embedding(sizes.words + 1, sizes.vector_dim)
             self.word_lstm = nn.LSTM(sizes.vector_dim, h // 2, bidirectional=True, batch_first=True)
             self.review_lstm = nn.LSTM(h, h // 2, bidirectional=True, batch_first=True)
-            self.w1, self.w2 = nn.Linear(h, h), nn.Linear(h, 1)
-            self.w3, self.w4 = nn.Linear(h + e * config.fusion, h), nn.Linear(h, 1)
+            self.w1, self.w2 = nn.Linear(h, h), nn.Linear(h, 1, bias=False)
+            self.w3, self.w4 = nn.Linear(h + e * config.fusion, h), nn.Linear(h, 1, bias=False)
             width = f if config.fusion else e + h
             if config.fusion:
                 self.w5, self.w6, self.w7, self.wv = (
@@ -149,8 +149,7 @@ def plain_layout(tuned: dict[str, Tensor]) -> dict[str, Tensor]:
     plain = {}
     for name, value in tuned.items():
         if "_lstm." in name:
-            _, level, direction, weight = name.split(".")
-            plain[f"{level}.{weight}" + "_reverse" * (direction == "behind")] = value
+            plain[name.removeprefix("reviews.")] = value
         elif prefix := next((prefix for prefix in renames if name.startswith(prefix)), None):
             plain[renames[prefix] + name.removeprefix(prefix)] = value
     plain["encoder.0.weight"] = plain["encoder.0.weight"].T

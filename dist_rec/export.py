@@ -14,9 +14,11 @@ def _run(words: list[str]) -> None:
     from dist_rec.composition import compose_config
 
     config = compose_config(ExportConfig, words)
+    from dist_rec.workflows.outputs import preview
     from dist_rec.workflows.serving import export
 
     out, rows = export(config)
+    print(preview(out), end="\n\n")
     print(f"wrote {rows:,} rows: {out}")
 
 

@@ -25,9 +25,16 @@ def storage(tmp_path_factory):
     folder = tmp_path_factory.mktemp("storage")
     os.environ["DIST_REC_STORAGE"] = str(folder)
     os.environ.pop("RAY_ADDRESS", None)
-    os.environ["OMP_NUM_THREADS"] = "1"  # these models are too small to gain from threads
+    os.environ["OMP_NUM_THREADS"] = "1"
     torch.set_num_threads(1)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """These models are too small to gain from threads, and equal bits need equal thread counts."""
+    yield
+    torch.set_num_threads(1)
 
 
 @pytest.fixture(scope="session")

@@ -23,7 +23,7 @@ def gradients_and_metrics(prepared, folder, world):
     loop = Loop(task, Checkpoints(Location.of(folder / "none")), Quiet())
     users = pa.concat_tables(task.data.shards("users").read())
     silent = users["user_id"].to_pylist().index("listener-0001")
-    users = users.take([*(n for n in range(41) if n != silent)][:40] + [silent])
+    users = users.take([*[n for n in range(41) if n != silent][:40], silent])
     gradients = {}
     for division, cut in DIVISIONS.items():
         mine = users if world.size == 1 else (users[:cut], users[cut:])[world.rank]

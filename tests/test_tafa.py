@@ -8,9 +8,10 @@ import pytest
 import torch
 
 from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
-from dist_rec.data.buckets import bucket
 from dist_rec.data.histories import Histories
+from dist_rec.data.packing import pack
 from dist_rec.data.ragged import Ragged
+from dist_rec.models.lstm import BiLstm
 from dist_rec.models.tafa.decoder import nce_targets
 from dist_rec.training.prefetch import map_tensors
 from tests.helpers import SMALL_TAFA, task_for
@@ -102,16 +103,17 @@ def test_word_vectors_start_from_the_prepared_ones_and_are_trained(prepared):
     assert words.grad[1:].any() and not words.grad[0].any()
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_buckets_hold_each_sequence_once_in_both_directions(seed):
+@pytest.mark.parametrize("seed", range(12))
+def test_both_lstm_paths_equal_torchs_lstm_on_each_sequence_alone(seed):
     rng = np.random.default_rng(seed)
-    lists = [rng.integers(1, 99, rng.integers(1, 30)).tolist() for _ in range(rng.integers(1, 200))]
-    layout = bucket(Ragged.from_lists(lists), overhead=int(rng.integers(0, 20)))
-    sizes = [steps * columns for steps, columns in layout.shapes]
-    for cells, direction in (layout.forward, 1), (layout.backward, -1):
-        columns = [
-            column[~beyond].tolist()[::direction]
-            for grid, padding in zip(cells.split(sizes), layout.padding, strict=True)
-            for column, beyond in zip(grid.view(padding.shape).T, padding.T, strict=True)
-        ]
-        assert [columns[place] for place in layout.place] == lists
+    torch.manual_seed(seed)
+    lists = [rng.integers(0, 9, rng.integers(1, seed + 2)).tolist() for _ in range(rng.integers(1, 30))]
+    layout, lstm, table = pack(Ragged.from_lists(lists)), BiLstm(5, 3), torch.randn(9, 5, requires_grad=True)
+    alone = [lstm(table[lists[number]])[0] for number in layout.order]
+    expected = torch.nn.utils.rnn.pack_sequence(alone).data
+    probe, inputs = torch.randn_like(expected), [table, *lstm.parameters()]
+    gradients = torch.autograd.grad(expected, inputs, probe)
+    for path in lstm.cpu_states, lstm.library_states:
+        found = path(table[layout.distinct], layout)
+        torch.testing.assert_close(found, expected)
+        torch.testing.assert_close(torch.autograd.grad(found, inputs, probe), gradients, rtol=1e-4, atol=1e-5)

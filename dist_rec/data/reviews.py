@@ -43,8 +43,9 @@ def clean_reviews(work: Workspace, files: Sequence[Location], options: DataOptio
                      {_seconds(raw)} AS time, hash(text) AS text_hash,
                      {_given_split(raw, has_ids) if method == "column" else "0"}::TINYINT AS split
               FROM raw WHERE {has_ids})
-        QUALIFY row_number() OVER (PARTITION BY user_id, item_id
-                                   ORDER BY split, time DESC NULLS LAST, rating DESC NULLS LAST, text_hash) = 1""",
+        QUALIFY 1 = row_number() OVER (
+            PARTITION BY user_id, item_id
+            ORDER BY split, time DESC NULLS LAST, rating DESC NULLS LAST, text_hash)""",
         options.positive_above,
         options.split_seed,
     )

@@ -159,7 +159,8 @@ def _scan(work: Workspace, path: str) -> tuple[str, list[str]]:
     if suffix in (".parquet", ".parq", ".pq"):
         scan = f"read_parquet({literal}, hive_types_autocast = false)"
     else:
-        scan = f"read_csv({literal}, header = true, all_varchar = true, quote = '\"', hive_types_autocast = false)"
+        dialect = "header = true, all_varchar = true, quote = '\"'"
+        scan = f"read_csv({literal}, {dialect}, hive_types_autocast = false)"
     return scan, headers(scan)
 
 

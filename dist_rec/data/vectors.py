@@ -28,7 +28,7 @@ class TextSample:
         self.tokens = 0
 
     def offer(self, texts: Ragged) -> None:
-        for number in np.flatnonzero(texts.lengths):
+        for number in np.flatnonzero(texts.lengths).tolist():
             if self.tokens >= SAMPLE_TOKENS:
                 return
             self.texts.append(texts[number])
@@ -42,7 +42,10 @@ def write_vocabulary(
     vectors, covered = word_vectors(source, vocabulary, sample, dim)
     table = vocabulary.to_table().append_column("vector", vector_column(vectors[1:]))
     (out / "vocabulary.parquet").write_table(table)
-    return vectors.shape[1], {"words": len(vocabulary.words), f"words with a vector from {source}": covered}
+    return vectors.shape[1], {
+        "words": len(vocabulary.words),
+        "words with a fitted vector" if source == "corpus" else "words found in the vector file": covered,
+    }
 
 
 def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: int) -> tuple[np.ndarray, int]:

@@ -4,11 +4,13 @@ Tune decides which trials stop, but each trial stops itself: one that Tune kills
 and would leak the CPUs of its Ray Train workers.
 """
 
+import io
 import logging
 import os
 import time
 import uuid
 from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from typing import Any
 
 from ray import tune
@@ -111,6 +113,7 @@ def run_trials(
         ),
     )
     try:
-        return list(tuner.fit().errors)
+        with redirect_stdout(io.StringIO()):  # even when silent, Tune prints a banner about `scratch`
+            return list(tuner.fit().errors)
     finally:
         scratch.delete()

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig
@@ -38,10 +37,6 @@ class Model(nn.Module, ABC):
     def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
         """Hyperparameters that have no effect with this config and data, so are not worth searching."""
         return set()
-
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
 
 
 class ItemModel(Model):

@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from itertools import chain
+from itertools import chain, islice
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from dist_rec.console import aligned
 from dist_rec.errors import DistRecError
 from dist_rec.manifest import claim, write_manifest
 from dist_rec.storage import Location
@@ -38,6 +39,18 @@ def write_export(out: Location, schema: pa.Schema, blocks: Iterator[pa.Table]) -
             rows.append(_write_file(staged / name, schema, chain([first], blocks), _SHARD_ROWS))
         write_manifest(staged, "export", {"rows": sum(rows)})
     return sum(rows)
+
+
+def preview(out: Location, rows: int = 10) -> str:
+    """The first rows of an export."""
+    with (out if _is_one_file(out) else out / "part-00000.parquet").reading() as stream:
+        file = pq.ParquetFile(stream)
+        first = [row for batch in islice(file.iter_batches(rows), 1) for row in batch.to_pylist()]
+    cells = [
+        [f"{value:.4f}" if isinstance(value, float) else value or "" for value in row.values()]
+        for row in first
+    ]
+    return aligned([file.schema_arrow.names, *cells])
 
 
 def _is_one_file(out: Location) -> bool:

@@ -67,9 +67,7 @@ def _search(
     if not waiting:
         return entries
     say(f"tuning {config.name} in {run}")
-    say(
-        f"{len(waiting)} trials to run, {placement.slots // config.workers} at a time; {len(entries)} done before"
-    )
+    say(f"{len(waiting)} trials to run, {placement.slots // config.workers} at a time")
 
     def finished(number: int) -> None:
         if (entry := ledger.read(number)) is None:
@@ -96,9 +94,7 @@ def _search(
     if crashes and not entries:
         raise crashes[0]
     if crashes:
-        say(
-            f"{len(crashes)} trials crashed, and the same command will try them again. The first: {crashes[0]}"
-        )
+        say(f"{len(crashes)} trials crashed; the same command tries them again. The first: {crashes[0]}")
     return entries
 
 

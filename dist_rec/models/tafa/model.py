@@ -65,7 +65,7 @@ class Tafa(ItemModel):
         if self.reads_text:
             max_reviews = self.config.max_reviews or self.sizes.typical_reviews
             max_words = self.config.max_words or self.sizes.typical_words
-            reviews = ReviewBatch.of(users, max_reviews, max_words, self.device.type)
+            reviews = ReviewBatch.of(users, max_reviews, max_words)
         return TafaBatch(ItemBags.of(users.positives), reviews)
 
     def fused(self, batch: TafaBatch) -> Tensor:

@@ -1,0 +1,31 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup demo test lint constraints
+
+setup: $(VENV)/.installed
+
+# torch comes first, so that no other package's version range picks a build for it.
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet -c constraints.txt torch
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,dev]"
+	touch $@
+
+demo: setup
+	$(BIN)/python -m dist_rec.train tafa workers=2 device=cpu epochs=20 out=runs/demo
+	$(BIN)/python -m dist_rec.export run=runs/demo k=5 out=runs/demo.parquet
+
+test: setup
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Pin what is installed now. torch's own GPU dependencies differ by platform, so they are left to torch.
+constraints: setup
+	$(BIN)/python -m pip list --format=freeze --exclude-editable --exclude pip \
+		| grep -Ev '^(nvidia|cuda|triton)' | sed 's/+cpu$$//' > constraints.txt

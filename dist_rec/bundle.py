@@ -3,8 +3,9 @@
 docs/formats.md describes its files.
 """
 
+from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import islice
+from itertools import chain, islice, tee
 from typing import Any
 
 import pyarrow as pa
@@ -12,17 +13,20 @@ import torch
 
 from dist_rec.data.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import Sizes, vector_column
-from dist_rec.data.shards import Part, Shards, write_part
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.shards import Part, Shards, Share, write_part
 from dist_rec.errors import DistRecError
 from dist_rec.manifest import holds, read_manifest, write_manifest
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.storage import Location
+from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import read_tensors, write_tensors
 from dist_rec.training.item_task import ItemTask
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
+_DATA_KEYS = ("kind", "fingerprint", "options", "positives", "supported")
 
 
 @torch.no_grad()
@@ -32,8 +36,10 @@ def save_bundle(task: Task, folder: Location) -> None:
     if world.leads:
         staged.delete()
     world.barrier()
-    assert isinstance(task, ItemTask)
-    shards = {"users": [part for parts in world.gather(_write_users(task, staged)) for part in parts]}
+    shards = {
+        name: list(chain.from_iterable(world.gather(_write_shards(staged / name, world.rank, blocks))))
+        for name, blocks in _tables(task).items()
+    }
     if world.leads:
         (staged / "items.parquet").write_table(task.data.table("items"))
         (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
@@ -43,7 +49,7 @@ def save_bundle(task: Task, folder: Location) -> None:
             "config": asdict(task.model.config),
             "sizes": asdict(task.model.sizes),
             "refitted": task.all_rows,
-            "data": {key: task.data.manifest[key] for key in ("kind", "fingerprint", "options", "positives")},
+            "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
             "shards": shards,
         }
         write_manifest(staged, "model", body)
@@ -51,15 +57,34 @@ def save_bundle(task: Task, folder: Location) -> None:
     world.barrier()
 
 
-def _write_users(task: ItemTask, folder: Location) -> list[Part]:
-    blocks = (
-        table.select(HISTORY_COLUMNS).append_column("vector", vector_column(queries))
-        for table, queries in task.encoded(task.everyone.in_order())
-    )
+def _user_blocks(task: ItemTask) -> Iterator[pa.Table]:
+    for table, queries in task.encoded(task.everyone.in_order()):
+        yield table.select(HISTORY_COLUMNS).append_column("vector", vector_column(queries))
+
+
+def _article_blocks(task: ArticleTask) -> Iterator[pa.Table]:
+    share = Share(task.data.shards("articles"), ["tokens"], task.world.rank, task.world.size)
+    tables, again = tee(share.in_order())
+    vectors = task.model.embed(Ragged.from_arrow(table["tokens"]) for table in again)
+    for table, block in zip(tables, vectors, strict=True):
+        yield table.append_column("vector", vector_column(block))
+
+
+def _tables(task: Task) -> dict[str, Iterator[pa.Table]]:
+    """This rank's share of each of the model's sharded tables."""
+    if isinstance(task, ItemTask):
+        return {"users": _user_blocks(task)}
+    assert isinstance(task, ArticleTask)
+    held_out = {split: task.held_out(split).in_order() for split in ("valid", "test")}
+    return {"articles": _article_blocks(task), **held_out}
+
+
+def _write_shards(folder: Location, rank: int, blocks: Iterator[pa.Table]) -> list[Part]:
     parts: list[Part] = []
     while tables := list(islice(blocks, _GROUPS_IN_A_SHARD)):
-        name = f"part-{task.world.rank:05d}-{len(parts):05d}.parquet"
-        parts.append(write_part(folder / "users", name, pa.concat_tables(tables)))
+        parts.append(
+            write_part(folder, f"part-{rank:05d}-{len(parts):05d}.parquet", pa.concat_tables(tables))
+        )
     return parts
 
 
@@ -77,6 +102,10 @@ class Bundle:
             raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
         folder = run / "model" if holds(run / "model", "model") else run
         return cls(folder, read_manifest(folder, "model"))
+
+    @property
+    def kind(self) -> str:
+        return self.manifest["data"]["kind"]
 
     def model(self) -> Model:
         kind = model_class(self.manifest["name"])

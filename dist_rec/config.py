@@ -63,15 +63,18 @@ class DataOptions:
         choices=("auto", "random", "time", "leave_last_out", "column"),
     )
     split_seed: int = option(0, "seed of the split; `seed` never changes the split", at_least=0)
+    article_text: str = option("both", "what is read of an article", choices=("both", "title", "abstract"))
     vectors: str = option("corpus", "a GloVe, word2vec or fastText file, or `corpus` to fit skip-gram")
-    vector_dim: int | None = option(None, "width of corpus vectors; null is 64", at_least=1)
+    vector_dim: int | None = option(
+        None, "width of corpus vectors; null is 64 for reviews, 128 for articles", at_least=1
+    )
     max_vocabulary: int = option(40_000, "most words kept", at_least=1)
     shard_rows: int = option(100_000, "input rows to a Parquet shard, about", at_least=1)
 
 
 @dataclass
 class PrepareConfig(DataOptions):
-    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or `demo` (generated)")
+    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or demo, or demo_articles")
     out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")
 
 
@@ -112,7 +115,7 @@ class TrainConfig(ProtocolOptions, DeviceOptions, PrepareConfig):
     workers: int = option(1, "training processes; more than one runs DDP on Ray Train", at_least=1)
     epochs: int = option(100, "most passes over the training data", at_least=1)
     patience: int | None = option(10, "epochs without a better validation score; null: no limit", at_least=1)
-    batch_size: int = option(100, "users in a step, over all workers", at_least=1)
+    batch_size: int = option(100, "users or queries in a step, over all workers", at_least=1)
     lr: float = option(1e-3, "Adam's learning rate", above=0)
     averaging: float = option(0.0, "decay of a moving average of the weights; 0: none", at_least=0, below=1)
     seed: int = option(0, "seed of the initial weights, the order and dropout", at_least=0, below=2**32)
@@ -138,12 +141,24 @@ class RunOptions(DeviceOptions):
     index: str = option(
         "auto", "exact search back end; auto: FAISS on GPUs, else torch", choices=("auto", "faiss", "torch")
     )
+    feedback: str | None = option(None, "articles: a file of user_id, article_id, label, to personalise with")
+    pool: int = option(100, "articles: candidates that a corpus search re-ranks", at_least=1)
 
 
 @dataclass
 class EvaluateConfig(ProtocolOptions, RunOptions):
     split: str = option("test", "the held-out rows to score", choices=("valid", "test"))
     out: str | None = option(None, "also write the metrics to this JSON file")
+    judgments: str | None = option(
+        None, "articles: score this file of query_id, article_id, label, not a split"
+    )
+    scope: str = option(
+        "candidates", "articles: rank the judged ones, or search for them", choices=("candidates", "corpus")
+    )
+
+    @property
+    def scored(self) -> str:
+        return "judgments" if self.judgments else self.split
 
 
 @dataclass
@@ -153,4 +168,6 @@ class ExportConfig(RunOptions):
     split: str | None = option(
         None, "keep this split's items eligible, so that the export can be scored", choices=("valid", "test")
     )
+    candidates: str | None = option(None, "articles: rank the pairs in this file of query_id, article_id")
+    queries: str | None = option(None, "articles: search the corpus for this file's query_id; null: for all")
     what: str = option("top_k", "what to write", choices=("top_k",))

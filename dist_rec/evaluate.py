@@ -4,6 +4,7 @@ usage: dist-rec evaluate run=RUN [split=test] [key=value ...]
 
   dist-rec evaluate run=runs/tafa
   dist-rec evaluate run=runs/tafa split=valid hide=train_positives out=valid.json
+  dist-rec evaluate run=runs/polar scope=corpus judgments=all_citations.csv
 """
 
 from dist_rec.cli import Command, metrics_table
@@ -16,7 +17,7 @@ def _run(words: list[str]) -> None:
     config = compose_config(EvaluateConfig, words)
     from dist_rec.workflows.serving import evaluate
 
-    print(metrics_table({config.split: evaluate(config)}))
+    print(metrics_table({config.scored: evaluate(config)}))
 
 
 COMMAND = Command(__doc__, EvaluateConfig, _run)

@@ -4,6 +4,7 @@ usage: dist-rec prepare data=SOURCE out=DIR [key=value ...]
 
   dist-rec prepare data=reviews.csv.gz out=prepared
   dist-rec prepare data="dump/*.jsonl" k_core=5 split_by=time vectors=glove.6B.300d.txt out=prepared
+  dist-rec prepare data=article_folder out=prepared
 """
 
 from dist_rec.cli import Command
@@ -16,7 +17,7 @@ def _run(words: list[str]) -> None:
     from dist_rec.storage import lasting
 
     config = compose_config(PrepareConfig, words)
-    data = prepare(locate(config, "reviews"), lasting(config.out) if config.out else None)
+    data = prepare(locate(config), lasting(config.out) if config.out else None)
     print(f"prepared data: {data.folder}")
 
 

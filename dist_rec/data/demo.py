@@ -46,3 +46,38 @@ def demo_reviews(users: int = 600, albums_per_genre: int = 40, seed: int = 0) ->
                 }
             )
     return pa.Table.from_pylist(rows)
+
+
+FIELDS = {
+    "astronomy": "galaxy redshift lens stellar quasar nebula nova orbit flux comet halo pulsar",
+    "genetics": "genome allele mutation exon chromosome promoter splicing locus gene enzyme codon plasmid",
+    "economics": "inflation tariff labour auction monopoly wages tax credit subsidy trade pricing demand",
+    "robotics": "actuator gripper odometry joint lidar wheel torque servo planning grasp drone gait",
+    "climate": "monsoon glacier aerosol drought ocean warming carbon rain frost cyclone albedo methane",
+    "linguistics": "syntax phoneme dialect verb lexicon prosody corpus grammar vowel tense clause creole",
+}
+_ACADEMIC = "study results method analysis evidence model approach data effect framework theory survey"
+
+
+def demo_articles(articles: int = 480, seed: int = 0) -> dict[str, pa.Table]:
+    """Each article is on one of a field's three topics. Its author cites that topic, and reads it."""
+    rng = np.random.default_rng(seed)
+    fields = [words.split() for words in FIELDS.values()]
+    names, topics = list(FIELDS), np.arange(articles) % (3 * len(FIELDS))
+    ids = [f"{names[topic // 3]}-{number:03d}" for number, topic in enumerate(topics)]
+
+    def text(topic: int, length: int) -> str:
+        field = fields[topic // 3]
+        pools = field[topic % 3 :: 3], field, _ACADEMIC.split(), fields[rng.integers(len(fields))]
+        return " ".join(rng.choice(pools[pool]) for pool in rng.choice(4, length, p=[0.3, 0.2, 0.35, 0.15]))
+
+    catalogue, judged, feedback = [], [], []
+    for number, topic in enumerate(topics):
+        title, abstract = text(topic, 4).title(), text(topic, rng.integers(4, 13)).capitalize() + "."
+        catalogue.append({"article_id": ids[number], "title": title, "abstract": abstract})
+        peers = rng.permutation(np.flatnonzero((topics == topic) & (np.arange(articles) != number)))
+        author = {"user_id": f"author-{number:03d}", "label": 1}
+        judged += [{"query_id": ids[number], "article_id": ids[peer], **author} for peer in peers[:3]]
+        feedback += [{"article_id": ids[peer], **author} for peer in peers[3:6]]
+    tables = {"articles": catalogue, "train": judged, "feedback": feedback}
+    return {name: pa.Table.from_pylist(rows) for name, rows in tables.items()}

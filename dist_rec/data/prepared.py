@@ -22,6 +22,7 @@ class Sizes:
     vector_dim: int = 0
     typical_reviews: int = 0  # of a user, at the 85th percentile
     typical_words: int = 0  # of a text, at the 85th percentile
+    grades: int = 0  # distinct positive labels among the training judgments
 
 
 def typical(histogram: np.ndarray) -> int:

@@ -86,10 +86,23 @@ class Ragged:
         """Join neighbouring lists; `groups` are offsets that count lists."""
         return Ragged(self.values, self.offsets[groups])
 
-    def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
-        """Whether list `owners[i]` holds `values[i]`. The arguments broadcast; values fit 32 bits."""
-        known = np.sort((self.owners << 32) + self.values)
-        asked = (owners.astype(np.int64) << 32) + values
+    def find(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
+        """Where in `self.values` list `owners[i]` holds `values[i]`, or -1. The arguments broadcast."""
+        known, asked = self._keys(), (owners.astype(np.int64) << 32) + values
         if not len(known):
-            return np.zeros(asked.shape, bool)
-        return known[np.minimum(np.searchsorted(known, asked), len(known) - 1)] == asked
+            return np.full(asked.shape, -1)
+        order = np.argsort(known)
+        nearest = order[np.minimum(np.searchsorted(known[order], asked), len(known) - 1)]
+        return np.where(known[nearest] == asked, nearest, -1)
+
+    def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return self.find(owners, values) >= 0
+
+    def union(self, other: "Ragged") -> "Ragged":
+        """List by list, the values that either holds, each once and in order."""
+        keys = np.union1d(self._keys(), other._keys())
+        return Ragged.from_lengths(keys & 0xFFFFFFFF, np.bincount(keys >> 32, minlength=len(self)))
+
+    def _keys(self) -> np.ndarray:
+        """A list's number and a value as one integer. Values are not negative and fit 32 bits."""
+        return (self.owners << 32) + self.values

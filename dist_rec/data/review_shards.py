@@ -1,6 +1,6 @@
 """Clean reviews to the prepared folder: one row for each user, a shard at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -24,10 +24,14 @@ _VECTOR_DIM = 64
 
 
 def write_reviews(
-    work: Workspace, files: Sequence[Location], options: DataOptions, out: Location, advance: Advance
+    work: Workspace,
+    tables: Mapping[str, Sequence[Location]],
+    options: DataOptions,
+    out: Location,
+    advance: Advance,
 ) -> dict[str, Any]:
     """Write the folder's files and return the body of its manifest."""
-    report = clean_reviews(work, files, options)
+    report = clean_reviews(work, tables["reviews"], options)
     shards = _order_rows(work, options.shard_rows)
     items = work.table("SELECT item_id, train_positives, all_positives FROM items ORDER BY item")
     (out / "items.parquet").write_table(items.combine_chunks())

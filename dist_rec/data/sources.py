@@ -2,11 +2,14 @@
 
 import hashlib
 from dataclasses import asdict, dataclass
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from dist_rec.config import DataOptions, PrepareConfig, subset
 from dist_rec.console import aligned, progress, say
-from dist_rec.data.demo import demo_reviews
+from dist_rec.data.article_shards import article_tables, write_articles
+from dist_rec.data.demo import demo_articles, demo_reviews
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.review_shards import write_reviews
 from dist_rec.data.tables import find_files, workspace
@@ -14,7 +17,12 @@ from dist_rec.errors import DistRecError
 from dist_rec.manifest import VERSIONS, claim, digest, holds, write_manifest
 from dist_rec.storage import Location, lasting, storage_root
 
-DEMO = "demo"
+_DEMOS = {"demo": None, "demo_articles": "articles"}
+_WRITERS = {"reviews": write_reviews, "articles": write_articles}
+_DESCRIPTIONS = {
+    "reviews": "reviews with user_id and item_id",
+    "articles": "a folder with articles.* and train.* files",
+}
 _RECIPE = 1  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
@@ -25,23 +33,46 @@ class Source:
     name: str
     kind: str
     options: DataOptions
-    files: list[Location]  # none for the demo
+    tables: dict[str, list[Location]]  # each table's files; none for a demo
     key: str  # changes with the files and the options
 
 
-def locate(config: PrepareConfig, kind: str) -> Source | Prepared:
-    """Find what `config.data` names. This is quick, so commands do it before they start anything."""
-    options = DataOptions(**subset(config, DataOptions))
-    if config.data != DEMO:
+def locate(config: PrepareConfig, kind: str | None = None) -> Source | Prepared:
+    """Find what `config.data` names. This is quick, so commands do it before they start anything.
+
+    `kind` is what the model needs, and makes `demo` stand for that kind's demo.
+    """
+    source = _find(config.data, DataOptions(**subset(config, DataOptions)), kind)
+    if kind not in (None, source.kind):
+        raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
+    return source
+
+
+def _find(name: str, options: DataOptions, kind: str | None) -> Source | Prepared:
+    tables: dict[str, list[Location]] = {}
+    if name in _DEMOS:
+        kind = _DEMOS[name] or kind or "reviews"
+    else:
         # In a `--working-dir` job, a relative path may also name what an earlier job prepared.
-        for folder in Location.of(config.data), lasting(config.data):
+        for folder in Location.of(name), lasting(name):
             if holds(folder, "prepared"):
                 return _checked(Prepared.open(folder), options)
-    files = [] if config.data == DEMO else find_files(Location.of(config.data))
+        tables = article_tables(Location.of(name)) or {"reviews": find_files(Location.of(name))}
+        kind = "reviews" if "reviews" in tables else "articles"
     vectors = [] if options.vectors == "corpus" else find_files(Location.of(options.vectors))
-    stamps = [(file.uri, (info := file.info()).size, info.mtime_ns) for file in files + vectors]
+    stamps = [
+        (file.uri, (info := file.info()).size, info.mtime_ns) for file in chain(*tables.values(), vectors)
+    ]
     key = digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps])
-    return Source(config.data, kind, options, files, key)
+    return Source(name, kind, options, tables, key)
+
+
+def _demo_tables(kind: str, folder: Path) -> dict[str, list[Location]]:
+    tables = demo_articles() if kind == "articles" else {"reviews": demo_reviews()}
+    files = {name: Location.of(folder / f"{name}.parquet") for name in tables}
+    for name, table in tables.items():
+        files[name].write_table(table)
+    return {name: [file] for name, file in files.items()}
 
 
 def prepare(source: Source | Prepared, out: Location | None = None) -> Prepared:
@@ -57,11 +88,8 @@ def prepare(source: Source | Prepared, out: Location | None = None) -> Prepared:
         return cached
     say(f"preparing {source.name}")
     with workspace() as work, folder.building() as staged, progress() as advance:
-        files = source.files
-        if not files:
-            files = [Location.of(work.scratch / "demo.parquet")]
-            files[0].write_table(demo_reviews())
-        body = write_reviews(work, files, source.options, staged, advance)
+        tables = source.tables or _demo_tables(source.kind, work.scratch)
+        body = _WRITERS[source.kind](work, tables, source.options, staged, advance)
         head = {
             "kind": source.kind,
             "source": source.name,

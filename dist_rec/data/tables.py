@@ -41,9 +41,8 @@ class Workspace:
         self.db.execute(sql, values)
 
     def value(self, sql: str, *values: Any) -> Any:
-        """The first value of the first row; for a DELETE or UPDATE, the rows it touched."""
-        row = self.db.execute(sql, values).fetchone()
-        return row and row[0]
+        """The one value that a query gives; for a DELETE or UPDATE, the rows it touched."""
+        return self.db.execute(sql, values).fetchall()[0][0]
 
     def table(self, sql: str, *values: Any) -> pa.Table:
         return self.db.sql(sql, params=values).to_arrow_table()

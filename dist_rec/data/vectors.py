@@ -18,6 +18,8 @@ from dist_rec.storage import Location
 SAMPLE_TOKENS = 2_000_000
 _TOKENS_SEEN = 8_000_000  # over all passes, so that fitting takes about as long on any corpus
 _MOST_PASSES = 15
+# A wide window, as topics matter here and syntax does not.
+_SKIP_GRAM = {"sg": 1, "window": 20, "negative": 3, "alpha": 0.05, "min_count": 1}
 
 
 class TextSample:
@@ -56,7 +58,7 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
     if not vocabulary.words:
         return np.zeros((1, dim), np.float32), 0
     if source == "corpus":
-        found = _fit_skip_gram(sample, dim)
+        found = _fit_skip_gram(sample, len(vocabulary.words), dim)
     elif not (found := _read_file(Location.of(source), vocabulary)):
         raise DistRecError(f"vectors={source} holds none of the data's {len(vocabulary.words):,} words")
     known = np.stack(list(found.values()))
@@ -69,14 +71,15 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
     return vectors, len(found)
 
 
-def _fit_skip_gram(sample: TextSample, dim: int) -> dict[int, np.ndarray]:
+def _fit_skip_gram(sample: TextSample, words: int, dim: int) -> dict[int, np.ndarray]:
     from gensim.models import Word2Vec  # a second to import, and only this needs it
 
     say(f"fitting {dim}-dimensional word vectors on {sample.tokens:,} tokens")
     passes = min(_MOST_PASSES, math.ceil(_TOKENS_SEEN / sample.tokens))
     texts = [text.tolist() for text in sample.texts]
+    rare = max(1e-4, 1 / words)  # commoner words are thinned out
     # One thread: gensim's threads race, and the vectors would differ from run to run.
-    model = Word2Vec(texts, vector_size=dim, sg=1, min_count=1, epochs=passes, workers=1, seed=0)
+    model = Word2Vec(texts, vector_size=dim, epochs=passes, sample=rare, workers=1, seed=0, **_SKIP_GRAM)
     return dict(zip(model.wv.index_to_key, model.wv.vectors, strict=True))
 
 

@@ -12,12 +12,16 @@ class Tally:
         self.names = names
         self.sums = np.zeros((3, len(names)))  # of 1, x and x^2
 
-    def add(self, values: np.ndarray) -> None:
-        """`values` has a row for each user or query and a column for each name."""
-        self.sums += [np.full(len(self.names), len(values)), values.sum(0), np.square(values).sum(0)]
+    def add(self, values: np.ndarray, names: Sequence[str] | None = None) -> None:
+        """`values` has a row for each user or query, and a column for each of `names` or else of all."""
+        columns = [self.names.index(name) for name in names or self.names]
+        self.sums[:, columns] += [np.full(len(columns), len(values)), values.sum(0), np.square(values).sum(0)]
 
     def metrics(self) -> Metrics:
-        """The interval is the normal one over users or queries: 1.96 standard errors either side."""
+        """The interval is the normal one over users or queries: 1.96 standard errors either side.
+
+        A metric that nothing was added to is left out.
+        """
         results = {}
         for name, (n, total, squares) in zip(self.names, self.sums.T.tolist(), strict=True):
             if n:

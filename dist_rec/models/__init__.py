@@ -2,6 +2,7 @@
 
 from dist_rec.errors import DistRecError, nearest
 from dist_rec.models.base import Model
+from dist_rec.models.polar.model import Polar
 from dist_rec.models.tafa.model import Tafa
 
 MODELS: dict[str, type[Model]] = {
@@ -10,6 +11,9 @@ MODELS: dict[str, type[Model]] = {
     "tafa_base_nce": Tafa,
     "tafa_base_review": Tafa,
     "tafa_base_nce_review": Tafa,
+    "polar": Polar,
+    "polar_loc": Polar,
+    "polar_glo": Polar,
 }
 
 

@@ -13,10 +13,10 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.shards import Share
 from dist_rec.evaluation.items import ITEM_METRICS, score_users
 from dist_rec.evaluation.tally import Tally
-from dist_rec.models.base import ItemModel
+from dist_rec.models.base import ItemModel, finite
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.training.prefetch import on_device
-from dist_rec.training.task import Task, finite
+from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
 
@@ -45,7 +45,7 @@ class ItemTask(Task):
             )
             yield table, finite(queries).cpu().numpy()
 
-    def tally(self, split: str) -> Tally:
+    def tally(self, split: str, quick: bool) -> Tally:
         def with_a_positive(table: pa.Table) -> pa.Table:
             return table.filter(Histories.from_table(table).liked_in(split).lengths > 0)
 

@@ -35,7 +35,8 @@ class Loop:
     def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
         self.task, self.checkpoints, self.observer = task, checkpoints, observer
         self.model, self.config, self.world = task.model, task.config, task.world
-        self.optimizer = torch.optim.Adam(self.model.parameter_groups(), lr=self.config.lr, fused=True)
+        groups = [g | {"lr": self.config.lr * g.get("lr_scale", 1)} for g in self.model.parameter_groups()]
+        self.optimizer = torch.optim.Adam(groups, fused=True)
         self.position, self.best = checkpoints.position(), checkpoints.read("best")
         if weights := checkpoints.read("weights"):
             self.model.load_state_dict(weights)
@@ -58,6 +59,7 @@ class Loop:
             self._say(f"resuming after epoch {at.epoch}" + (f", step {at.step}" if at.step else ""))
         while at.epoch < epochs and at.epoch - at.best_epoch < patience:
             self.train_epoch()
+            self._agree_on_statistics()
             with self.average.applied():
                 record = self._close_epoch(validate)
             self._save()
@@ -109,7 +111,19 @@ class Loop:
             self.observer.on_progress(f"epoch {at.epoch + 1}", at.step, self.task.steps)
         if due and at.step < self.task.steps:
             self._require_finite_weights()
+            self._agree_on_statistics()
             self._save()
+
+    def _agree_on_statistics(self) -> None:
+        """Average the batch norms' running statistics over the ranks, so all score and save one model.
+
+        In a step each rank normalises its own examples: sharing would cost a collective for each
+        layer, and torch's SyncBatchNorm has no CPU path.
+        """
+        for tensors in (self.model.state_dict(), self.average.values) if self.world.size > 1 else ():
+            for name, value in tensors.items():
+                if name.endswith((".running_mean", ".running_var")):
+                    value.copy_(torch.from_numpy(self.world.sum(value.tolist()) / self.world.size))
 
     def _require_finite_weights(self) -> None:
         """A step can ruin the weights after its own loss was finite. Those must reach no checkpoint."""
@@ -128,7 +142,7 @@ class Loop:
             "refit": self.task.all_rows,
         }
         if validate:
-            record["valid"] = self.task.evaluate("valid")
+            record["valid"] = self.task.evaluate("valid", quick=True)
             record |= {"goal": self.task.goal, "score": record["valid"][self.task.goal]["mean"]}
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
         if not (validate and at.best_epoch) or record["score"] > at.best["score"]:

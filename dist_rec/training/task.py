@@ -12,7 +12,6 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.shards import Share
-from dist_rec.errors import Diverged
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.base import Model
 from dist_rec.training.world import World
@@ -44,19 +43,13 @@ class Task(ABC):
     def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any: ...
 
     @abstractmethod
-    def tally(self, split: str) -> Tally:
-        """Score this rank's share of a held-out split."""
+    def tally(self, split: str, quick: bool) -> Tally:
+        """Score this rank's share of a held-out split. `quick` may leave out all but the `goal`."""
 
     @torch.no_grad()
-    def evaluate(self, split: str) -> Metrics:
+    def evaluate(self, split: str, quick: bool = False) -> Metrics:
         """Every rank calls this and gets the metrics over all of them."""
         self.model.eval()
-        tally = self.tally(split)
+        tally = self.tally(split, quick)
         tally.sums = self.world.sum(tally.sums)
         return tally.metrics()
-
-
-def finite(values: torch.Tensor) -> torch.Tensor:
-    if not values.isfinite().all():
-        raise Diverged("the model's scores are NaN or infinite; try a lower lr")
-    return values

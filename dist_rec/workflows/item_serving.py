@@ -17,6 +17,7 @@ from dist_rec.retrieval.ranking import Index
 from dist_rec.storage import Location
 from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
+from dist_rec.workflows.observers import counted
 from dist_rec.workflows.outputs import write_export
 
 SCHEMA = pa.schema(
@@ -66,8 +67,5 @@ def _index(bundle: Bundle, backend: str, world: World, observer: Observer) -> In
 
 
 def _users(bundle: Bundle, observer: Observer) -> Iterator[pa.Table]:
-    shards, done = bundle.shards("users"), 0
-    for table in shards.read():
-        yield table
-        done += len(table)
-        observer.on_progress("users", done, shards.rows)
+    shards = bundle.shards("users")
+    return counted(shards.read(), "users", shards.rows, observer)

@@ -1,9 +1,11 @@
 """Showing a run's progress on the console and in TensorBoard."""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+import pyarrow as pa
 
 from dist_rec.console import Advance, progress, say
 from dist_rec.storage import Location
@@ -33,6 +35,15 @@ class ConsoleObserver:
 def console_observer() -> Iterator[ConsoleObserver]:
     with progress() as advance:
         yield ConsoleObserver(advance)
+
+
+def counted(tables: Iterable[pa.Table], label: str, total: int, observer: Observer) -> Iterator[pa.Table]:
+    """Pass blocks through, reporting the rows that are done."""
+    done = 0
+    for table in tables:
+        yield table
+        done += len(table)
+        observer.on_progress(label, done, total)
 
 
 class Logged:

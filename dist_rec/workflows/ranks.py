@@ -9,13 +9,14 @@ from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.models import model_class
 from dist_rec.storage import Location
+from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.item_task import ItemTask
 from dist_rec.training.loop import Loop, Observer
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
-_TASKS: dict[str, type[Task]] = {"reviews": ItemTask}
+_TASKS: dict[str, type[Task]] = {"reviews": ItemTask, "articles": ArticleTask}
 
 
 def new_task(config: TrainConfig, data: Prepared, world: World, all_rows: bool = False) -> Task:
@@ -49,8 +50,7 @@ def fit_and_save(
         "train_seconds": position.seconds,
         "refitted": config.refit,
         "hide": config.hide,
-        "valid": position.best.get("valid", {}),
-        "test": task.evaluate("test") if data.scorable("test") else {},
+        **{split: task.evaluate(split) if data.scorable(split) else {} for split in ("valid", "test")},
         "history": position.history,
     }
     if config.refit:

@@ -1,7 +1,8 @@
 """`evaluate` and `export`: what a saved model is used for. Neither needs the training data."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from typing import TypeVar
 
 from dist_rec.bundle import Bundle
 from dist_rec.config import EvaluateConfig, ExportConfig, RunOptions
@@ -9,27 +10,36 @@ from dist_rec.errors import DistRecError
 from dist_rec.evaluation.tally import Metrics
 from dist_rec.manifest import digest
 from dist_rec.storage import Location, lasting, storage_root
+from dist_rec.workflows.article_serving import evaluate_articles, export_articles
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.item_serving import evaluate_items, export_items
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.outputs import check_export_target
 
+_EVALUATE = {"reviews": evaluate_items, "articles": evaluate_articles}
+_EXPORT = {"reviews": export_items, "articles": export_articles}
+_FILE_KEYS = ("feedback", "judgments", "candidates", "queries")
+_ONLY_FOR = {"articles": (*_FILE_KEYS, "pool", "scope"), "reviews": ("hide",)}
+
+C = TypeVar("C", bound=RunOptions)
+
 
 def evaluate(config: EvaluateConfig) -> Metrics:
-    bundle = _open(config)
-    bundle.require_held_out(config.split)
+    bundle, config = _open(config)
+    if not config.judgments:
+        bundle.require_held_out(config.split)
     if config.out and not config.out.endswith(".json"):
         raise DistRecError(f"out={config.out}: give a .json file")
     with console_observer() as console:
-        metrics = run_once(partial(evaluate_items, bundle, config), config, console)
+        metrics = run_once(partial(_EVALUATE[bundle.kind], bundle, config), config, console)
     if config.out:
-        lasting(config.out).write_json({config.split: metrics})
+        lasting(config.out).write_json({config.scored: metrics})
     return metrics
 
 
 def export(config: ExportConfig) -> tuple[Location, int]:
     """Return where the export is, and its rows."""
-    bundle = _open(config)
+    bundle, config = _open(config)
     if config.split:
         bundle.require_held_out(config.split)
     if config.out:
@@ -39,11 +49,22 @@ def export(config: ExportConfig) -> tuple[Location, int]:
         out = storage_root() / "exports" / f"{bundle.manifest['name']}-{key}.parquet"
     check_export_target(out)
     with console_observer() as console:
-        return out, run_once(partial(export_items, bundle, config, out), config, console)
+        return out, run_once(partial(_EXPORT[bundle.kind], bundle, config, out), config, console)
 
 
-def _open(config: RunOptions) -> Bundle:
+def _open(config: C) -> tuple[Bundle, C]:
+    """The model, and the config with its paths made absolute, since the work may run elsewhere."""
     if config.run is None:
         raise DistRecError("give run=RUN, the folder that train or tune wrote")
     here = Location.of(config.run)
-    return Bundle.open(here if here.exists() else lasting(config.run))
+    bundle = Bundle.open(here if here.exists() else lasting(config.run))
+    values, defaults = asdict(config), asdict(type(config)())
+    for kind, keys in _ONLY_FOR.items():
+        for key in keys:
+            if kind != bundle.kind and values.get(key) != defaults.get(key):
+                raise DistRecError(
+                    f"{key}= is for models of {kind}, and {bundle.manifest['name']} is not one"
+                )
+    return bundle, replace(
+        config, **{key: Location.of(values[key]).uri for key in _FILE_KEYS if values.get(key)}
+    )

@@ -1,0 +1,5 @@
+# @package _global_
+# POLAR-LOC: local weights only.
+defaults: [polar, _self_]
+model:
+  global_weights: false

@@ -1,0 +1,8 @@
+# @package _global_
+# The paper's sizes for titles with abstracts, and none of the additions to its training.
+vector_dim: 256
+averaging: 0
+model:
+  terms: 64
+  swap: false
+  near_negatives: 0

@@ -1,0 +1,87 @@
+"""NDCG of ranked articles, with and without support sets. A label is its article's gain."""
+
+import numpy as np
+
+from dist_rec.data.lists import Lists
+from dist_rec.data.ragged import Ragged
+from dist_rec.evaluation.tally import Tally
+from dist_rec.retrieval.ranking import Index, Ranking
+from dist_rec.retrieval.related import PairScorer, propose, query_scores, rank, recommend, support_scores
+
+CUTOFFS = (1, 3, 5, 10)
+_NDCGS = [f"ndcg@{k}" for k in CUTOFFS]
+_CORPUS = ["ndcg@10", "recall@10", "recall@50", "candidate_recall"]
+ARTICLE_METRICS = [prefix + name for prefix in ("", "no_support_", "one_shot_") for name in _NDCGS]
+CORPUS_METRICS = [*_CORPUS, "embedding_ndcg@10", *(f"one_shot_{name}" for name in _CORPUS)]
+
+
+def _gains(ranking: Ranking, lists: Lists, depth: int) -> np.ndarray:
+    """[lists, depth]: the label at each rank; 0 for an unjudged article."""
+    owners, ranks = ranking.items.owners, ranking.ranks
+    places = lists.articles.find(owners, ranking.items.values)
+    judged = (places >= 0) & (ranks <= depth)
+    gains = np.zeros((len(lists), depth))
+    gains[owners[judged], ranks[judged] - 1] = lists.labels[places[judged]].clip(min=0)
+    return gains
+
+
+def ndcgs(ranking: Ranking, lists: Lists) -> np.ndarray:
+    """A column for each cutoff, and a row for each list that has a positive."""
+    depth = max(CUTOFFS)
+    discounts, columns = 1 / np.log2(np.arange(depth) + 2), np.array(CUTOFFS) - 1
+    ideal = rank(lists.articles, lists.labels, depth)
+    found, best = ((_gains(r, lists, depth) * discounts).cumsum(1)[:, columns] for r in (ranking, ideal))
+    return found[best[:, 0] > 0] / best[best[:, 0] > 0]
+
+
+def score_lists(tally: Tally, score: PairScorer, lists: Lists, support: str | None) -> None:
+    """Rank each list's own articles.
+
+    `support` is `feedback` to use the lists' support sets, `divided` to take them out of the lists
+    themselves, or None for neither.
+    """
+
+    def add(prefix: str, lists: Lists, scores: np.ndarray) -> None:
+        values = ndcgs(rank(lists.articles, scores, max(CUTOFFS)), lists)
+        tally.add(values, [prefix + name for name in _NDCGS])
+
+    scores = query_scores(score, lists, lists.articles)
+    add("", lists, scores)
+    if support == "divided":
+        lists, kept = lists.divided()
+        scores = scores[kept]
+        add("no_support_", lists, scores)
+    if support:
+        lists = lists.without_answers()
+        add("one_shot_", lists, scores + support_scores(score, lists, lists.articles))
+
+
+def score_search(
+    tally: Tally,
+    score: PairScorer,
+    index: Index,
+    vectors: np.ndarray,
+    lists: Lists,
+    pool: int,
+    feedback: bool,
+) -> None:
+    """Search the whole corpus for each list's positives."""
+    positives = lists.articles.where(lists.labels > 0)
+    scored = positives.lengths > 0
+
+    def recall(found: Ragged) -> np.ndarray:
+        hits = found.where(positives.contains(found.owners, found.values))
+        return hits.lengths[scored] / positives.lengths[scored]
+
+    def add(prefix: str, lists: Lists) -> Ragged:
+        candidates = propose(index, vectors, lists, pool)
+        ranking = recommend(score, lists, candidates, 50)
+        recalls = [recall(ranking.items.take(np.arange(len(lists)), first=k)) for k in (10, 50)]
+        values = np.column_stack([ndcgs(ranking, lists)[:, -1], *recalls, recall(candidates)])
+        tally.add(values, [prefix + name for name in _CORPUS])
+        return candidates
+
+    proposed = add("", lists.with_support(False))
+    tally.add(ndcgs(Ranking(proposed, np.zeros(len(proposed.values))), lists)[:, -1:], ["embedding_ndcg@10"])
+    if feedback:
+        add("one_shot_", lists.without_answers())

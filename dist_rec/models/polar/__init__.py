@@ -1,0 +1,1 @@
+"""POLAR (Du, Tang and Ding, ECML-PKDD 2018)."""

@@ -1,0 +1,117 @@
+"""POLAR assembled, and its two losses."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.triples import Triples
+from dist_rec.models.base import ArticleModel
+from dist_rec.models.polar.cnn import MatchCnn, tile_pairs
+from dist_rec.models.polar.config import PolarConfig
+from dist_rec.models.polar.embedding import bag_of_vectors, whitened
+from dist_rec.models.polar.weights import Articles, LocalWeights, centred
+
+_MOST_TERMS = 64
+_BLOCK_TOKENS = {"cpu": 2**15, "cuda": 2**20}  # of the pairs whose articles are encoded together
+
+
+class PolarBatch(NamedTuple):
+    articles: Articles  # the queries, then the better articles, then the worse
+    worse_labels: Tensor
+    swapped: bool
+
+
+class Polar(ArticleModel):
+    Config = PolarConfig
+    config: PolarConfig
+    documents: Tensor  # how many articles use each word
+
+    def __init__(self, config: PolarConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes)
+        self.terms = config.terms or min(_MOST_TERMS, -(-sizes.typical_words // 8) * 8)
+        self.words = nn.Parameter(torch.zeros(sizes.words + 1, sizes.vector_dim), config.word_lr_scale > 0)
+        self.local = LocalWeights(sizes.vector_dim, config.alpha) if config.local_weights else None
+        self.cnn = MatchCnn(self.terms, config.dropout)
+        self.register_buffer("documents", torch.zeros(sizes.words + 1))
+
+    @torch.no_grad()
+    def initialise(self, data: Prepared, all_rows: bool) -> None:
+        self.documents[1:] = torch.tensor(data.table("vocabulary", ["documents"])["documents"].to_numpy())
+        self.words[1:] = centred(torch.from_numpy(data.word_vectors()), self.documents)[1:]
+
+    @classmethod
+    def idle_keys(cls, config: PolarConfig, sizes: Sizes) -> set[str]:
+        return {
+            key
+            for key, used in (("alpha", config.local_weights), ("beta", config.global_weights))
+            if not used
+        }
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        others = {"params": [weight for weight in self.parameters() if weight is not self.words]}
+        words = {"params": [self.words], "lr_scale": self.config.word_lr_scale}
+        return [others, words] if self.words.requires_grad else [others]
+
+    @property
+    def idf(self) -> Tensor:
+        return torch.log(self.sizes.items / self.documents.clamp(min=1)).clamp(min=0)
+
+    def encode(self, articles: Articles) -> Tensor:
+        """[articles, terms, dim], zero beyond an article's end."""
+        vectors = self.words.index_select(0, articles.words)
+        scale = torch.linalg.vector_norm(vectors, dim=1).clamp(min=1e-12).reciprocal()
+        if self.local is not None:
+            scale = scale * self.local(vectors, articles)
+        if self.config.global_weights:
+            scale = scale * self.idf[articles.words] ** self.config.beta
+        grid = vectors.new_zeros(len(articles.lengths) * self.terms, vectors.shape[1])
+        return grid.index_copy_(0, articles.cells, vectors * scale[:, None]).unflatten(0, (-1, self.terms))
+
+    def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> PolarBatch:
+        articles = Articles.of(corpus, np.concatenate(triples[:3]), self.terms)
+        return PolarBatch(
+            articles, torch.from_numpy(triples.worse_labels), self.config.swap and rng.random() < 0.5
+        )
+
+    def forward(self, batch: PolarBatch) -> Tensor:
+        if not len(batch.worse_labels):
+            return 0 * self.cnn.head[-1].bias.sum()  # DDP needs a gradient from every rank
+        queries, *others = self.encode(batch.articles).chunk(3)
+        matrices = torch.cat(
+            [other @ queries.mT if batch.swapped else queries @ other.mT for other in others]
+        )
+        better, worse = self.cnn(matrices).float().chunk(2)
+        if self.config.loss == "hinge" or (self.config.loss == "auto" and self.sizes.grades > 1):
+            return F.relu(1 - better + worse).sum()
+        return (
+            F.softplus(-better) + F.softplus(torch.where(batch.worse_labels > 0, -worse, worse))
+        ).sum() / 2
+
+    @torch.no_grad()
+    def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
+        device, folded = self.words.device, self.cnn.folded()
+        block, tile = max(1, _BLOCK_TOKENS[device.type] // self.terms), tile_pairs(self.terms, device)
+        scores = [self.words.new_empty(0)]
+        for start in range(0, len(left), block):
+            numbers, places = np.unique(
+                [left[start : start + block], right[start : start + block]], return_inverse=True
+            )
+            encoded = self.encode(
+                Articles(*(part.to(device) for part in Articles.of(corpus, numbers, self.terms)))
+            )
+            features = [
+                self.cnn.features(encoded.index_select(0, lefts) @ encoded.index_select(0, rights).mT, folded)
+                for lefts, rights in torch.from_numpy(places.reshape(2, -1)).to(device).split(tile, dim=1)
+            ]
+            scores.append(self.cnn.head(torch.cat(features)).flatten())
+        return torch.cat(scores)
+
+    def embed(self, blocks: Iterator[Ragged]) -> Iterator[np.ndarray]:
+        words, idf = whitened(self.words, self.documents).numpy(), self.idf.cpu().numpy()
+        return (bag_of_vectors(tokens, words, idf) for tokens in blocks)

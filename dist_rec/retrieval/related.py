@@ -1,0 +1,53 @@
+"""Related articles: an index proposes candidates, and a pair scorer ranks them with a support set."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from dist_rec.data.lists import Lists
+from dist_rec.data.ragged import Ragged
+from dist_rec.retrieval.ranking import Index, Ranking
+
+PairScorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
+
+
+def query_scores(score: PairScorer, lists: Lists, candidates: Ragged) -> np.ndarray:
+    """c(query, d) for each candidate d."""
+    return score(lists.queries[candidates.owners], candidates.values)
+
+
+def support_scores(score: PairScorer, lists: Lists, candidates: Ragged) -> np.ndarray:
+    """The mean over the support set of c(s, d) x label for each candidate d; 0 if the set is empty."""
+    # An article labelled 0 counts towards the set's size, but need not be scored.
+    entries = lists.support.with_values(np.arange(len(lists.support_labels))).where(lists.support_labels != 0)
+    pairs = entries.take(candidates.owners)
+    terms = score(lists.support.values[pairs.values], candidates.values[pairs.owners])
+    totals = np.bincount(pairs.owners, terms * lists.support_labels[pairs.values], len(candidates.values))
+    return (totals / np.maximum(lists.support.lengths, 1)[candidates.owners]).astype(np.float32)
+
+
+def rank(candidates: Ragged, scores: np.ndarray, k: int) -> Ranking:
+    """Each list's best `k`. Equal scores go by article number."""
+    order = np.lexsort((candidates.values, -scores, candidates.owners))
+    best = candidates.with_values(order).take(np.arange(len(candidates)), first=k)
+    return Ranking(best.with_values(candidates.values[best.values]), scores[best.values])
+
+
+def propose(index: Index, vectors: np.ndarray, lists: Lists, pool: int) -> Ragged:
+    """The `pool` articles nearest to the query, and those nearest to the query plus its support set.
+
+    The second vector mirrors the one-shot score. The query and the support set are never proposed.
+    """
+    excluded = lists.support.union(Ragged.from_lengths(lists.queries, np.ones(len(lists), int)))
+    plain = index.search(vectors[lists.queries], pool, excluded).items
+    if not lists.support_labels.any():
+        return plain
+    owners, personal = lists.support.owners, vectors[lists.queries]
+    shares = lists.support_labels / lists.support.lengths[owners]
+    np.add.at(personal, owners, shares[:, None] * vectors[lists.support.values])
+    return plain.union(index.search(personal, pool, excluded).items)
+
+
+def recommend(score: PairScorer, lists: Lists, candidates: Ragged, k: int) -> Ranking:
+    scores = query_scores(score, lists, candidates) + support_scores(score, lists, candidates)
+    return rank(candidates, scores, k)

@@ -1,0 +1,69 @@
+"""Training and scoring a pair scorer on judged lists of articles."""
+
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.config import TrainConfig
+from dist_rec.data.histories import SPLITS
+from dist_rec.data.lists import Lists
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.shards import Shards, Share
+from dist_rec.data.triples import NegativeSampler, draw_triples
+from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists
+from dist_rec.evaluation.tally import Tally
+from dist_rec.models.base import ArticleModel
+from dist_rec.training.task import Task
+from dist_rec.training.world import World
+
+_COLUMNS = ["query", "articles", "labels", "support", "support_labels", "near"]
+_LONG_ENOUGH = 20_000  # triples in an epoch
+
+
+class ArticleTask(Task):
+    """An epoch draws one triple from each list. With few lists it passes over them several times."""
+
+    goal = "ndcg@10"  # the steadiest of the cutoffs
+    model: ArticleModel
+
+    def __init__(
+        self, model: ArticleModel, data: Prepared, config: TrainConfig, world: World, all_rows: bool
+    ) -> None:
+        super().__init__(model, data, config, world, all_rows)
+        # Any list may name any article, so each rank holds the catalogue's word ids.
+        self.corpus = read_corpus(data.shards("articles"))
+        self.sampler = NegativeSampler(data.item_counts(all_rows))
+        splits = SPLITS if all_rows else ["train"]
+        parts = [(f"{split}/{part.name}", part.rows) for split in splits for part in data.shards(split).parts]
+        lists, positives = data.shards("train").rows, data.manifest["positives"]["train"]
+        passes = max(1, min(_LONG_ENOUGH, positives) // lists)
+        self.training = Share(Shards(data.folder, parts * passes), _COLUMNS, world.rank, world.size)
+
+    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
+        near, share = Ragged.from_arrow(rows["near"]), self.model.config.near_negatives
+        return self.model.batch(
+            self.corpus, draw_triples(Lists.from_table(rows), near, share, self.sampler, rng), rng
+        )
+
+    def held_out(self, split: str) -> Share:
+        return Share(self.data.shards(split), _COLUMNS, self.world.rank, self.world.size)
+
+    def tally(self, split: str, quick: bool) -> Tally:
+        support = None if quick else support_source(self.data.manifest, split)
+        tally, score = Tally(ARTICLE_METRICS), self.model.scorer(self.corpus)
+        for table in self.held_out(split).in_order():
+            score_lists(tally, score, Lists.from_table(table), support)
+        return tally
+
+
+def read_corpus(shards: Shards) -> Ragged:
+    blocks = [Ragged.from_arrow(table["tokens"]) for table in shards.read(["tokens"])]
+    values, lengths = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("values", "lengths"))
+    return Ragged.from_lengths(values, lengths)
+
+
+def support_source(data: dict[str, Any], split: str) -> str:
+    """Where a split's support sets come from, given the prepared data's manifest."""
+    return "feedback" if split in data["supported"] else "divided"

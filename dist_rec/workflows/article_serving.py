@@ -1,0 +1,144 @@
+"""Scoring and exporting a saved article model, a block of queries at a time."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dist_rec.bundle import Bundle
+from dist_rec.config import EvaluateConfig, ExportConfig
+from dist_rec.data.judgments import group_lists, in_blocks, load_feedback, load_judgments, load_queries
+from dist_rec.data.lists import Lists
+from dist_rec.data.prepared import vector_matrix
+from dist_rec.data.tables import Workspace, find_files, workspace
+from dist_rec.errors import DistRecError
+from dist_rec.evaluation.articles import ARTICLE_METRICS, CORPUS_METRICS, score_lists, score_search
+from dist_rec.evaluation.tally import Metrics, Tally
+from dist_rec.models.base import ArticleModel
+from dist_rec.retrieval.backends import build_index
+from dist_rec.retrieval.ranking import Index
+from dist_rec.retrieval.related import PairScorer, propose, recommend
+from dist_rec.storage import Location
+from dist_rec.training.article_task import read_corpus, support_source
+from dist_rec.training.loop import Observer
+from dist_rec.training.world import World
+from dist_rec.workflows.observers import counted
+from dist_rec.workflows.outputs import write_export
+
+SCHEMA = pa.schema(
+    {
+        "query_id": pa.string(),
+        "user_id": pa.string(),
+        "article_id": pa.string(),
+        "rank": pa.int32(),
+        "score": pa.float32(),
+    }
+)
+_BLOCK_LISTS = 256
+
+Load = Callable[[Workspace, str, Sequence[Location]], dict[str, int]]
+
+
+def evaluate_articles(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Metrics:
+    if config.feedback and not config.judgments:
+        raise DistRecError(
+            "feedback= needs judgments=; a split is scored with the feedback it was prepared with"
+        )
+    source: AbstractContextManager[Iterator[pa.Table]]
+    if config.judgments:
+        support = "feedback" if config.feedback else "divided"
+        source = _lists_from(bundle, "judgments", load_judgments, config.judgments, config.feedback, observer)
+    else:
+        support = support_source(bundle.manifest["data"], config.split)
+        shards = bundle.shards(config.split)
+        source = nullcontext(counted(shards.read(), "queries", shards.rows, observer))
+    with source as tables:
+        score = _scorer(bundle, world)
+        if config.scope == "candidates":
+            tally = Tally(ARTICLE_METRICS)
+            for table in tables:
+                score_lists(tally, score, Lists.from_table(table), support)
+        else:
+            tally, (index, vectors) = Tally(CORPUS_METRICS), _index(bundle, config.index, world, observer)
+            for table in tables:
+                score_search(
+                    tally, score, index, vectors, Lists.from_table(table), config.pool, support == "feedback"
+                )
+    return tally.metrics()
+
+
+def export_articles(
+    bundle: Bundle, config: ExportConfig, out: Location, world: World, observer: Observer
+) -> int:
+    if config.candidates and config.queries:
+        raise DistRecError("give candidates= or queries=, not both")
+    if config.split and not (config.candidates or config.queries):
+        raise DistRecError(
+            f"split={config.split} does not choose an article model's queries; give candidates=FILE"
+        )
+    if config.feedback and not (config.candidates or config.queries):
+        raise DistRecError("feedback= needs queries= or candidates= with a user_id column")
+    name, load = ("candidates", load_judgments) if config.candidates else ("queries", load_queries)
+    ids = bundle.table("items", ["article_id"])["article_id"]
+    with _lists_from(
+        bundle, name, load, config.candidates or config.queries, config.feedback, observer
+    ) as tables:
+        score = _scorer(bundle, world)
+        search = None if config.candidates else _index(bundle, config.index, world, observer)
+
+        def ranked(table: pa.Table) -> pa.Table:
+            lists = Lists.from_table(table)
+            candidates = propose(*search, lists, max(config.pool, config.k)) if search else lists.articles
+            found = recommend(score, lists, candidates, config.k)
+            owners = found.items.owners
+            columns = (
+                ids.take(lists.queries[owners]),
+                table["user_id"].take(owners),
+                ids.take(found.items.values),
+            )
+            return pa.table([*columns, found.ranks.astype(np.int32), found.scores], schema=SCHEMA)
+
+        return write_export(out, SCHEMA, map(ranked, tables))
+
+
+@contextmanager
+def _lists_from(
+    bundle: Bundle, name: str, load: Load, path: str | None, feedback: str | None, observer: Observer
+) -> Iterator[Iterator[pa.Table]]:
+    """The lists in a user's file, with their support sets. With no `path`, every article is a query."""
+    with workspace() as work:
+        ids = bundle.table("items", ["article_id"])
+        work.db.register(
+            "catalogue", ids.append_column("article", pa.array(np.arange(len(ids), dtype=np.int32)))
+        )
+        work.run("CREATE TABLE articles AS FROM catalogue")
+        every = Location.of(work.scratch / "every_article.parquet")
+        if path is None:
+            every.write_table(ids.rename_columns(["query_id"]))
+        report = load(work, name, find_files(Location.of(path)) if path else [every])
+        report |= load_feedback(work, find_files(Location.of(feedback)) if feedback else [])
+        total = group_lists(work, name)
+        for label, count in report.items():
+            if count and "dropped" in label:
+                observer.on_message(f"{count:,} {label}")
+        if feedback:
+            supported = work.value(f"SELECT count(*) FROM {name}_lists WHERE len(support) > 0")
+            observer.on_message(f"{supported:,} of {total:,} queries have a user with feedback")
+        yield counted(in_blocks(work, f"{name}_lists", _BLOCK_LISTS), "queries", total, observer)
+
+
+def _scorer(bundle: Bundle, world: World) -> PairScorer:
+    model = bundle.model()
+    assert isinstance(model, ArticleModel)
+    return model.to(world.device).scorer(read_corpus(bundle.shards("articles")))
+
+
+def _index(bundle: Bundle, backend: str, world: World, observer: Observer) -> tuple[Index, np.ndarray]:
+    vectors = np.concatenate(
+        [vector_matrix(table["vector"]) for table in bundle.shards("articles").read(["vector"])]
+    )
+    index, where = build_index(torch.from_numpy(vectors), backend, world.device)
+    observer.on_message(f"searching {len(vectors):,} articles with {where}")
+    return index, vectors

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from dist_rec.cli import main
-from dist_rec.data.demo import demo_reviews
-from tests.helpers import SMALL_TAFA, run
+from dist_rec.data.demo import demo_articles, demo_reviews
+from tests.helpers import SMALL_POLAR, SMALL_TAFA, run
 
 SHARED = Path(__file__).parents[2] / "shared"
 
@@ -70,6 +70,44 @@ def prepared(reviews_file, tmp_path_factory):
 def trained(prepared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     run("train", "tafa", f"data={prepared}", f"out={folder}", "epochs=12", *SMALL_TAFA)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def article_folder(tmp_path_factory):
+    """Generated articles, one of them empty and one all unknown words, with judged lists and feedback."""
+    folder, tables = tmp_path_factory.mktemp("articles"), demo_articles(articles=180)
+    articles, judged = tables["articles"].to_pylist(), tables["train"].to_pylist()
+    ids = [row["article_id"] for row in articles]
+    articles += [{"article_id": "empty"}, {"article_id": "unknown", "title": "zyx wvu"}]
+    for split, rows in ("valid", judged[:60]), ("test", judged[60:150]):
+        others = [
+            {**row, "article_id": other, "label": 0}
+            for row in rows[::3]
+            for other in [
+                "empty",
+                "unknown",
+                *(ids[(ids.index(row["query_id"]) + step) % 180] for step in range(1, 8)),
+            ]
+        ]
+        tables[split] = pa.Table.from_pylist(rows + others)
+    tables |= {"articles": pa.Table.from_pylist(articles), "train": pa.Table.from_pylist(judged[150:])}
+    for name, table in tables.items():
+        pq.write_table(table, folder / f"{name}.parquet")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def prepared_articles(article_folder, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prepared_articles")
+    run("prepare", f"data={article_folder}", f"out={folder}", "vector_dim=16", "shard_rows=100")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def trained_polar(prepared_articles, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trained_polar")
+    run("train", "polar", f"data={prepared_articles}", f"out={folder}", *SMALL_POLAR)
     return folder
 
 

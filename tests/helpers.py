@@ -28,6 +28,7 @@ SMALL_TAFA = [
     "batch_size=40",
     "device=cpu",
 ]
+SMALL_POLAR = ["epochs=3", "patience=null", "device=cpu"]
 
 
 class Quiet:

@@ -90,6 +90,13 @@ def test_a_tune_job_says_where_its_results_are_and_they_outlive_it(submit):
     assert len(exported_lists(submit.storage / "lists" / "top.parquet")) == 600
 
 
+@pytest.mark.ray
+def test_a_tune_job_searches_polars_alpha_and_beta(submit):
+    submit("tune", "polar", "trials=2", "epochs=1", "out=polar")
+    assert "model.alpha,model.beta" in (submit.storage / "polar" / "leaderboard.csv").read_text()
+    assert metrics(submit.storage / "polar")["test"]["one_shot_ndcg@3"]["mean"] > 0.4
+
+
 def test_a_wheel_trains_and_exports_away_from_the_checkout(prepared, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     subprocess.run(

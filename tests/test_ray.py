@@ -6,7 +6,7 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import SMALL_TAFA, exported_lists, metrics, run, same_weights, snapshot
+from tests.helpers import SMALL_POLAR, SMALL_TAFA, exported_lists, metrics, run, same_weights, snapshot
 
 pytestmark = pytest.mark.ray
 ray = pytest.importorskip("ray")
@@ -95,3 +95,25 @@ def test_a_spent_time_budget_still_leaves_a_model(prepared, tmp_path):
     assert [(row["epochs"], row["status"]) for row in leaderboard(tmp_path)] == [("1", "cut short")]
     run("train", "tafa", f"data={prepared}", f"out={tmp_path / 'direct'}", *SMALL_TAFA, "epochs=1")
     assert same_weights(tmp_path, tmp_path / "direct")
+
+
+def test_polar_on_two_workers_saves_the_model_that_both_ranks_scored(prepared_articles, tmp_path):
+    out = tmp_path / "run"
+    run(
+        "train",
+        "polar",
+        f"data={prepared_articles}",
+        f"out={out}",
+        *SMALL_POLAR,
+        "workers=2",
+        "batch_size=15",
+    )
+    results = metrics(out)
+    assert results["world_size"] == 2 and results["test"]["ndcg@3"]["mean"] > 0.6
+    run("evaluate", f"run={out}", f"out={tmp_path / 'one.json'}")
+    alone = json.loads((tmp_path / "one.json").read_text())["test"]
+    assert alone == {name: pytest.approx(estimate) for name, estimate in results["test"].items()}
+    assert (
+        pq.read_table(out / "model/articles")["tokens"]
+        == pq.read_table(prepared_articles / "articles")["tokens"]
+    )

@@ -1,0 +1,68 @@
+"""POLAR's scoring and training beside the plain one's, at 96 terms. Takes the keys of `train`.
+
+python -m benchmarks.polar_speed data=article_folder
+"""
+
+import sys
+from itertools import islice
+
+import numpy as np
+import torch
+
+from benchmarks.plain_polar import PlainPolar, padded
+from benchmarks.timing import compare, fresh_loop
+from dist_rec.data.lists import Lists
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.triples import draw_triples
+from dist_rec.training.prefetch import on_device
+
+PAIRS, PLAIN_BATCH, STEPS = 1024, 128, 6
+
+
+def main(words: list[str]) -> None:
+    loop = fresh_loop("polar", ["model.terms=96", *words])
+    task, model, device = loop.task, loop.model, loop.world.device
+    plain = PlainPolar(model).to(device)
+
+    lists = Lists.from_table(next(task.held_out("valid").in_order()))
+    left, right = lists.queries[lists.articles.owners][:PAIRS], lists.articles.values[:PAIRS]
+
+    def plain_scoring() -> None:
+        for start in range(0, len(left), PLAIN_BATCH):
+            plain.eval().score_pairs(
+                task.corpus, left[start : start + PLAIN_BATCH], right[start : start + PLAIN_BATCH]
+            )
+
+    title = f"polar at {model.terms} terms"
+    compare(
+        f"{title}, scoring {len(left)} pairs",
+        plain_scoring,
+        lambda: model.eval().score_pairs(task.corpus, left, right),
+    )
+
+    rng = np.random.default_rng(0)
+    steps = [
+        draw_triples(Lists.from_table(rows), Ragged.from_arrow(rows["near"]), 0.15, task.sampler, rng)
+        for rows, _ in islice(task.training.shuffled(loop.config.batch_size, rng), STEPS)
+    ]
+    optimizer = torch.optim.Adam(plain.parameters(), lr=loop.config.lr)
+
+    def plain_training() -> None:
+        for triples in steps:
+            optimizer.zero_grad()
+            tokens = padded(task.corpus, np.concatenate(triples[:3]), model.terms).to(device)
+            plain.train().loss(tokens, hinge=False).backward()
+            optimizer.step()
+
+    def tuned_training() -> None:
+        model.train()
+        for batch in on_device((model.batch(task.corpus, triples, rng) for triples in steps), device):
+            loop.backward(batch, len(batch.worse_labels))
+            loop.optimizer.step()
+
+    pairs = 2 * sum(len(triples.queries) for triples in steps)
+    compare(f"{title}, training on {pairs} pairs", plain_training, tuned_training)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -61,6 +61,7 @@ class PlainTafa(nn.Module):
     def __init__(self, config: TafaConfig, sizes: Sizes, counts: np.ndarray) -> None:
         super().__init__()
         self.config, self.sizes = config, sizes
+        self.l2 = min(30, 40_000 / sizes.users) if config.l2 is None else config.l2
         self.text = config.reviews and sizes.words > 0
         e, h, f = config.encoder_dim, 2 * config.lstm_dim, config.fusion_dim
         self.encoder = _mlp(sizes.items, e, e, config.layers)
@@ -122,10 +123,10 @@ class PlainTafa(nn.Module):
         errors = [self.mse(v) - r] + ([self.nce(v) - r * self.target] if self.nce else [])
         if self.config.loss == "paper":
             penalty = sum(weight.square().sum() for weight in self.parameters()) / self.sizes.users
-            return sum(error.norm(dim=1).mean() for error in errors) + self.config.l2 * penalty
+            return sum(error.norm(dim=1).mean() for error in errors) + self.l2 * penalty
         layers = [layer for part in (self.encoder, self.mse, self.nce or []) for layer in part]
         penalty = sum(layer.weight.square().mean() for layer in layers if isinstance(layer, nn.Linear))
-        return sum(error.square().mean() for error in errors) + self.config.l2 * penalty
+        return sum(error.square().mean() for error in errors) + self.l2 * penalty
 
 
 def plain_layout(tuned: dict[str, Tensor]) -> dict[str, Tensor]:

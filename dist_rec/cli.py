@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
-from dist_rec.config import TrainConfig
+from dist_rec.config import TrainConfig, shown
 from dist_rec.errors import DistRecError, nearest
 
 C = TypeVar("C", bound=TrainConfig)
@@ -74,10 +74,8 @@ def _key_lines(config: Any, prefix: str = "") -> list[str]:
     lines = []
     for entry in fields(config):
         if entry.metadata:
-            value = getattr(config, entry.name)
-            shown = "null" if value is None else str(value).lower() if isinstance(value, bool) else value
             choices = "|".join(map(str, entry.metadata.get("choices", ())))
-            setting = f"{prefix}{entry.name}={shown}"
+            setting = f"{prefix}{entry.name}={shown(getattr(config, entry.name))}"
             lines.append(f"  {setting:<28} {entry.metadata['help']}" + (f" [{choices}]" if choices else ""))
     return lines
 

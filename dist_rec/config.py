@@ -46,6 +46,11 @@ def _broken_rule(value: Any, limits: Any) -> str | None:
     return None
 
 
+def shown(value: Any) -> str:
+    """A value as it is typed on the command line."""
+    return "null" if value is None else str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def subset(config: Any, part: type) -> dict[str, Any]:
     """The values of the keys that `config` inherits from `part`."""
     return {entry.name: getattr(config, entry.name) for entry in fields(part)}

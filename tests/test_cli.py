@@ -91,7 +91,7 @@ def test_the_grid_is_the_papers_starts_from_the_defaults_and_skips_fixed_and_idl
         return grid_points(model_command_config(TuneConfig, ["tafa", *words]), sizes)
 
     whole = points("trials=null")
-    assert len({tuple(point.items()) for point in whole}) == len(whole) == 4 * 12 * 4 * 5
+    assert len({tuple(point.items()) for point in whole}) == len(whole) == 4 * 13 * 4 * 5
     defaults = model_command_config(TrainConfig, ["tafa"]).model
     assert whole[0] == {key: getattr(defaults, key.removeprefix("model.")) for key in whole[0]}
     assert points("trials=5") == whole[:5]

@@ -3,4 +3,5 @@
 lr: 0.001
 batch_size: 100
 epochs: 100
-patience: 10
+patience: 8
+averaging: 0.995

@@ -5,3 +5,4 @@ model:
   nce_target: paper
   fusion_value: paper
   loss: paper
+  l2: 0.01

@@ -4,6 +4,8 @@ lr: 0.0001
 epochs: 200
 patience: null
 batch_size: 100
+averaging: 0
 hide: train_positives
 model:
   lstm_dim: 64
+  l2: 1

@@ -72,8 +72,8 @@ def demo_articles(articles: int = 480, seed: int = 0) -> dict[str, pa.Table]:
         return " ".join(rng.choice(pools[pool]) for pool in rng.choice(4, length, p=[0.3, 0.2, 0.35, 0.15]))
 
     catalogue, judged, feedback = [], [], []
-    for number, topic in enumerate(topics):
-        title, abstract = text(topic, 4).title(), text(topic, rng.integers(4, 13)).capitalize() + "."
+    for number, topic in enumerate(topics.tolist()):
+        title, abstract = text(topic, 4).title(), text(topic, int(rng.integers(4, 13))).capitalize() + "."
         catalogue.append({"article_id": ids[number], "title": title, "abstract": abstract})
         peers = rng.permutation(np.flatnonzero((topics == topic) & (np.arange(articles) != number)))
         author = {"user_id": f"author-{number:03d}", "label": 1}

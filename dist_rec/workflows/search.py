@@ -8,7 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from dist_rec.composition import flatten, with_values
-from dist_rec.config import TuneConfig
+from dist_rec.config import TuneConfig, shown
 from dist_rec.data.prepared import Sizes
 from dist_rec.errors import DistRecError
 from dist_rec.models import model_class
@@ -83,7 +83,13 @@ def leaderboard(entries: list[dict[str, Any]]) -> list[list[Any]]:
         score = f"{entry['score']:.4f}" if "score" in entry else ""
         progress = [entry.get(key, "") for key in ("best_epoch", "epochs", "seconds")]
         rows.append(
-            [entry["trial"], score, *(entry["values"][key] for key in keys), *progress, entry["status"]]
+            [
+                entry["trial"],
+                score,
+                *(shown(entry["values"][key]) for key in keys),
+                *progress,
+                entry["status"],
+            ]
         )
     return rows
 

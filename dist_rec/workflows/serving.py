@@ -1,10 +1,11 @@
 """`evaluate` and `export`: what a saved model is used for. Neither needs the training data."""
 
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from typing import TypeVar
 
 from dist_rec.bundle import Bundle
+from dist_rec.composition import with_values
 from dist_rec.config import EvaluateConfig, ExportConfig, RunOptions
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.tally import Metrics
@@ -65,6 +66,6 @@ def _open(config: C) -> tuple[Bundle, C]:
                 raise DistRecError(
                     f"{key}= is for models of {kind}, and {bundle.manifest['name']} is not one"
                 )
-    return bundle, replace(
-        config, **{key: Location.of(values[key]).uri for key in _FILE_KEYS if values.get(key)}
+    return bundle, with_values(
+        config, {key: Location.of(values[key]).uri for key in _FILE_KEYS if values.get(key)}
     )

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dist_rec.composition import with_values
-from dist_rec.config import TrainConfig, TuneConfig, subset
+from dist_rec.config import TrainConfig, TuneConfig, shown, subset
 from dist_rec.console import say
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.sources import locate, prepare
@@ -75,7 +75,7 @@ def _search(
             return
         entries.append(entry)
         outcome = f"valid {entry['goal']} {entry['score']:.4f}, " if "score" in entry else ""
-        values = " ".join(f"{key}={value}" for key, value in entry["values"].items())
+        values = " ".join(f"{key}={shown(value)}" for key, value in entry["values"].items())
         say(f"[{len(entries)}/{len(points)}] trial {number}: {outcome}{entry['status']}  {values}")
         for loser in ranked(entries)[1:]:  # only the leader's weights can still be needed
             (ledger.folder(loser["trial"]) / "checkpoints").delete()

@@ -21,6 +21,9 @@ def tile_pairs(terms: int, device: torch.device) -> int:
 
 
 class MatchCnn(nn.Module):
+    convs: Any  # torch's ModuleList forgets its members' types
+    norms: Any
+
     def __init__(self, terms: int, dropout: float) -> None:
         super().__init__()
         # No biases: a batch norm would take them out again.

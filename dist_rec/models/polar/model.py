@@ -81,7 +81,7 @@ class Polar(ArticleModel):
 
     def forward(self, batch: PolarBatch) -> Tensor:
         if not len(batch.worse_labels):
-            return 0 * self.cnn.head[-1].bias.sum()  # DDP needs a gradient from every rank
+            return 0 * self.cnn.norms[0].bias.sum()  # DDP needs a gradient from every rank
         queries, *others = self.encode(batch.articles).chunk(3)
         matrices = torch.cat(
             [other @ queries.mT if batch.swapped else queries @ other.mT for other in others]

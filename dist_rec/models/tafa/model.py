@@ -8,6 +8,7 @@ from torch import Tensor
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel
 from dist_rec.models.tafa.config import TafaConfig
 from dist_rec.models.tafa.decoder import Head, nce_targets
@@ -30,6 +31,12 @@ class Tafa(ItemModel):
 
     def __init__(self, config: TafaConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
+        # The errors are a mean over users, so the same prior needs a smaller lambda on more of them.
+        self.l2 = min(30, 40_000 / sizes.users) if config.l2 is None else config.l2
+        if config.l2 is None and config.loss == "paper":
+            raise DistRecError(
+                "model.loss=paper has lambda on another scale; give model.l2 too, such as 0.01"
+            )
         dim = config.encoder_dim
         self.preference = PreferenceEncoder(sizes.items, dim, config.layers, config.dropout)
         self.reviews, self.fusion = None, None
@@ -92,14 +99,12 @@ class Tafa(ItemModel):
         """The gradient of lambda x w^2 is 2 lambda x w, which is Adam's coupled weight decay."""
         if self.config.loss == "paper":
             # Equation 11 sums over users and the loop averages, so the penalty is divided likewise.
-            return [
-                {"params": list(self.parameters()), "weight_decay": 2 * self.config.l2 / self.sizes.users}
-            ]
+            return [{"params": list(self.parameters()), "weight_decay": 2 * self.l2 / self.sizes.users}]
         parts = ("preference.", "mse_head.", "nce_head.")
         groups: list[dict[str, Any]] = [{"params": []}]
         for name, weight in self.named_parameters():
             if name.startswith(parts) and weight.dim() == 2:
-                groups.append({"params": [weight], "weight_decay": 2 * self.config.l2 / weight.numel()})
+                groups.append({"params": [weight], "weight_decay": 2 * self.l2 / weight.numel()})
             else:
                 groups[0]["params"].append(weight)
         return groups

@@ -21,5 +21,5 @@ class PolarConfig(PairConfig):
         "auto is hinge where labels are graded, else cross-entropy",
         choices=("auto", "hinge", "cross_entropy"),
     )
-    word_lr_scale: float = option(0.25, "the word vectors' share of lr; 0 freezes them", at_least=0)
+    word_lr_scale: float = option(0.5, "the word vectors' share of lr; 0 freezes them", at_least=0)
     swap: bool = option(True, "in half of the steps, train with the two articles exchanged")

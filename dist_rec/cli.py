@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from dist_rec.config import TrainConfig, shown
-from dist_rec.errors import DistRecError, nearest
+from dist_rec.errors import DistRecError, actionable, nearest
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -83,10 +83,10 @@ def _key_lines(config: Any, prefix: str = "") -> list[str]:
 def _guarded(action: Callable[[], None]) -> int:
     try:
         action()
-    except (DistRecError, OSError, MemoryError) as error:
-        if os.environ.get("DIST_REC_TRACEBACK"):
+    except Exception as error:
+        if os.environ.get("DIST_REC_TRACEBACK") or not (problem := actionable(error)):
             raise
-        print("error:", " ".join(str(error).split()) or "out of memory", file=sys.stderr)
+        print("error:", " ".join(str(problem).split()), file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         print("interrupted; the same command goes on from its last checkpoint", file=sys.stderr)

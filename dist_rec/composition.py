@@ -40,7 +40,7 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
     if isinstance(schema, TuneConfig):
         keys |= {f"search.{key}": list for key in searchable_keys(model)}
         groups.append(f"search={name}")
-    config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": None}))
+    config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": name}))
     if isinstance(config, TuneConfig):
         given = {word.partition("=")[0] for word in words}
         # A key that the user fixed is not searched.
@@ -95,6 +95,8 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         if key == "preset" and value not in (presets := [path.stem for path in CONFIGS.glob("preset/*")]):
             raise DistRecError(f"unknown preset {value!r}; the nearest is {nearest(value, presets)!r}")
+        if key == "preset" and not keys[key].startswith(family := value.partition("_")[0]):
+            raise DistRecError(f"preset={value} is for {family}, not {keys[key]}")
         if keys[key] in (str, str | None) and value != "null" and not value.startswith(("'", '"')):
             # Paths hold spaces, commas, brackets and accents, which Hydra's grammar would claim.
             value = QuotedString(value, Quote.single).with_quotes()

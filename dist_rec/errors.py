@@ -1,5 +1,6 @@
 """The error that users can act on."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,6 +19,19 @@ def nearest(word: str, known: Iterable[str]) -> str:
     tails = {name.rpartition(".")[2]: name for name in names}
     [match] = get_close_matches(word, [*names, *tails], n=1, cutoff=0)
     return match if match in names else tails[match]
+
+
+def actionable(error: BaseException) -> DistRecError | None:
+    """The error as one that users can act on, or None if it is a fault of ours."""
+    if isinstance(error, DistRecError):
+        return error
+    # torch raises a plain RuntimeError on a CPU, and a subclass of it on a GPU.
+    torch_memory = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory", str(error))
+    if torch_memory or isinstance(error, MemoryError):
+        return DistRecError(
+            f"out of memory; lower batch_size or the model's sizes ({first_line(error)[:160]})"
+        )
+    return DistRecError(first_line(error)) if isinstance(error, OSError) else None
 
 
 def first_line(error: BaseException) -> str:

@@ -2,12 +2,19 @@
 
 import hashlib
 import json
+from fnmatch import fnmatchcase
 from typing import Any
 
 from dist_rec.errors import DistRecError
 from dist_rec.storage import MANIFEST, Location
 
 VERSIONS = {"prepared": 1, "run": 1, "checkpoint": 1, "model": 1, "export": 1}
+# What such a folder may hold. A run is added to; the others are replaced whole, with all that is in them.
+_CONTENTS = {
+    "prepared": ("items.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
+    "export": ("part-?????.parquet",),
+    "run": ("*",),
+}
 
 
 def write_manifest(folder: Location, kind: str, body: dict[str, Any]) -> None:
@@ -35,12 +42,15 @@ def read_manifest(folder: Location, kind: str) -> dict[str, Any]:
 
 def claim(folder: Location, kind: str) -> None:
     """Refuse an `out=` that holds anything but an earlier output of the same kind."""
-    if not folder.exists() or holds(folder, kind):
+    if not folder.exists():
         return
     if not folder.is_folder():
         raise DistRecError(f"out={folder} is a file; give a new or empty folder")
-    if others := [child for child in folder.children() if not child.name.endswith(".partial")]:
-        raise DistRecError(f"out={folder} holds other files ({others[0].name}); give a new or empty folder")
+    ours = [MANIFEST, *_CONTENTS[kind]] if holds(folder, kind) else []
+    for file in folder.files():
+        name = file.uri.removeprefix(f"{folder}/")
+        if not any(fnmatchcase(name, pattern) for pattern in (*ours, ".*.partial", ".DS_Store")):
+            raise DistRecError(f"out={folder} holds other files ({name}); give a new or empty folder")
 
 
 def digest(content: Any) -> str:

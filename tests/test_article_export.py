@@ -198,6 +198,9 @@ def test_keys_that_do_not_fit_are_refused(trained, trained_polar, article_folder
     assert "hide= is for models of reviews" in refused(
         "evaluate", f"run={trained_polar}", "hide=train_positives"
     )
+    assert "any order would score 1" in refused(
+        "evaluate", f"run={trained_polar}", f"judgments={article_folder / 'train.parquet'}"
+    )
     assert "not both" in refused("export", f"run={trained_polar}", f"queries={test}", f"candidates={test}")
     assert "feedback= needs" in refused("export", f"run={trained_polar}", f"feedback={test}")
     assert "no column query_id" in refused(

@@ -78,6 +78,16 @@ def test_without_held_out_files_whole_queries_are_held_out_and_given_negatives(t
         assert not {(article, query) for (query, _, article), label in held.items() if label} & trained_pairs
 
 
+def test_held_out_pairs_leave_training_and_known_positives_are_never_drawn_as_negatives(tables, prepare):
+    test = tables["train"][:90:3]
+    disliked = test[0] | {"article_id": "climate-012", "label": 0}
+    out = prepare("by pair", tables | {"test": [*test, disliked]})
+    train, held = judged(out, "train"), judged(out, "test")
+    sizes = Counter(query for query, _, _ in held)
+    assert sizes.pop(disliked["query_id"]) == 2 and min(sizes.values()) > 10
+    assert not train.keys() & held.keys()
+
+
 def test_the_order_of_rows_does_not_matter(tables, prepare):
     backwards = {name: rows[::-1] for name, rows in tables.items()}
     assert (

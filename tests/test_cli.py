@@ -49,6 +49,11 @@ def test_help_for_a_model_shows_its_own_defaults(capsys):
         (["train", "tafa", "device=gpu"], "must be one of auto, cpu, cuda"),
         (["train", "tafa", "device=cpu", "gpus_per_worker=1"], "contradicts"),
         (["train", "tafa", "preset=tafa_papr"], "the nearest is 'tafa_paper'"),
+        (["train", "tafa", "preset=polar_paper"], "is for polar, not tafa"),
+        (
+            ["train", "tafa", "model.encoder_dim=1000000000000", "device=cpu"],
+            "out of memory; lower batch_size",
+        ),
         (["train", "tafa", "data="], "must be given a value"),
         (["tune", "tafa", "search.lr=[0,1]"], "lr=0.0: must be above 0"),
         (["tune", "tafa", "search.lr=0.1"], "must be a list"),

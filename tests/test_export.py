@@ -157,6 +157,9 @@ def test_an_export_does_not_replace_other_files(trained, reviews_file, refused, 
     mine = shutil.copy(reviews_file, tmp_path / "mine.parquet")
     assert "is not an export" in refused("export", f"run={trained}", f"out={mine}")
     assert "holds other files" in refused("export", f"run={trained}", f"out={tmp_path}")
+    assert "not written by evaluate" in refused(
+        "evaluate", f"run={trained}", f"out={trained / 'metrics.json'}"
+    )
     assert snapshot(tmp_path) == {"mine.parquet": reviews_file.read_bytes()}
 
 

@@ -208,6 +208,9 @@ def test_a_second_call_uses_the_cache_until_the_file_changes(rows, tmp_path, cap
     [
         ("user_id,rating\nu,5\n", [], "has no column item_id"),
         ("user_id,item_id\n", [], "has no rows"),
+        ("user_id,item_id\nu,a\nu,b,c\nu,d\n", [], "Line: 3"),
+        ("user_id,item_id,text\nu,a,x\n#u,b\nu,c,the #1 pick\n", [], "Line: 3"),
+        ('user_id,item_id,text\nu,a,x\nu,b,"cut off', [], "is a quote left open?"),
         ("user_id,item_id,rating\nu,a,5\nu,b,good\n", [], "data row 2: rating 'good' is not a number"),
         ("user_id,item_id,rating\nu,a,nan\n", [], "rating 'nan' is not a number"),
         ("user_id,item_id,rating\nu,a,1\nu,b,0\n", [], "the highest rating is 1); lower positive_above"),
@@ -246,6 +249,39 @@ def test_a_folder_of_other_files_is_not_written_to(refused, tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
     assert "holds other files (thesis.tex)" in refused("prepare", f"out={tmp_path}")
     assert snapshot(tmp_path) == {"thesis.tex": b"mine"}
+
+
+def test_files_put_beside_an_earlier_output_are_not_replaced_with_it(rows, prepare, refused):
+    out = prepare(rows)
+    source = write_csv(out / "mine.csv", rows[1:])
+    assert "holds other files (mine.csv)" in refused("prepare", f"data={source}", f"out={out}")
+    assert source.exists()
+
+
+def test_file_and_folder_names_supply_a_split_but_never_override_a_column(rows, prepare, refused, tmp_path):
+    names = {"train": "train", "valid": "validation", "test": "test"}
+    given = [{**row, "split": list(names)[n % 3]} for n, row in enumerate(rows)]
+    for folder in "files", "split=test", *(f"hive/split={split}" for split in names):
+        (tmp_path / folder).mkdir(parents=True)
+    for n, (split, name) in enumerate(names.items()):
+        write_csv(tmp_path / "files" / f"{name}.csv", rows[n::3])
+        write_csv(tmp_path / "hive" / f"split={split}" / "0.csv", rows[n::3])
+    write_csv(tmp_path / "split=test" / "all.csv", given)
+    expected = pairs(prepare(given), "split")
+    for folder in "files", "hive", "split=test":
+        assert pairs(prepare(tmp_path / folder), "split") == expected
+    write_csv(tmp_path / "files" / "more.csv", rows)
+    assert "more.csv is named for no split" in refused("prepare", f"data={tmp_path / 'files'}")
+
+
+def test_an_unknown_rating_column_is_pointed_out(prepare, capsys):
+    prepare([{"user_id": "u", "item_id": "i", "score": 1}])
+    assert "taken as positive: no rating column (not read: score)" in capsys.readouterr().err
+
+
+def test_json_of_whole_columns_is_refused(refused, tmp_path):
+    (tmp_path / "frame.json").write_text(json.dumps({"user_id": {"0": "a"}, "item_id": {"0": "b"}}))
+    assert "write one record for each row" in refused("prepare", f"data={tmp_path / 'frame.json'}")
 
 
 def test_prepared_data_refuses_settings_that_it_was_not_made_with(prepared, refused):

@@ -5,4 +5,3 @@ model:
   nce_target: paper
   fusion_value: paper
   loss: paper
-  l2: 0.01

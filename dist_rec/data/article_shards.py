@@ -14,7 +14,7 @@ from dist_rec.data.histories import SPLITS
 from dist_rec.data.judgments import group_lists, in_blocks, load_feedback, load_judgments
 from dist_rec.data.prepared import Sizes, typical
 from dist_rec.data.shards import Part, write_part
-from dist_rec.data.tables import Columns, Workspace, find_files, load_table
+from dist_rec.data.tables import Columns, Workspace, find_files, load_table, table_name
 from dist_rec.data.triples import NegativeSampler
 from dist_rec.data.vectors import TextSample, write_vocabulary
 from dist_rec.data.vocabulary import MAX_TOKENS, WordCounter
@@ -30,7 +30,7 @@ def article_tables(folder: Location) -> dict[str, list[Location]]:
     """The files of each table in an article folder; empty if it is not one."""
     tables: dict[str, list[Location]] = {}
     for child in folder.children() if folder.is_folder() else []:
-        if (name := child.name.partition(".")[0].lower()) in ("articles", "feedback", *SPLITS):
+        if (name := table_name(child)) in ("articles", "feedback", *SPLITS):
             tables.setdefault(name, []).extend(find_files(child))
     if "articles" in tables and "train" not in tables:
         raise DistRecError(f"{folder} has articles but no train.* file of query_id, article_id and label")
@@ -48,12 +48,12 @@ def write_articles(
     report = _load_articles(work, tables["articles"], options.article_text)
     report |= load_feedback(work, tables.get("feedback", []))
     report |= _load_splits(work, tables, options.split_seed)
-    positives = (f"SELECT article, '{split}' AS part FROM {split}_pairs WHERE label > 0" for split in SPLITS)
+    positives = (f"SELECT query, article, '{s}' AS part FROM {s}_pairs WHERE label > 0" for s in SPLITS)
+    work.run(f"CREATE VIEW positives AS {' UNION ALL '.join(positives)}")
     counts = work.table(
-        f"""SELECT article_id, count(*) FILTER (part = 'train') AS train_positives,
+        """SELECT article_id, count(*) FILTER (part = 'train') AS train_positives,
                count(part) AS all_positives
-        FROM articles LEFT JOIN ({" UNION ALL ".join(positives)}) USING (article)
-        GROUP BY article, article_id ORDER BY article"""
+        FROM articles LEFT JOIN positives USING (article) GROUP BY article, article_id ORDER BY article"""
     )
     (out / "items.parquet").write_table(counts.combine_chunks())
     sampler = NegativeSampler(counts["train_positives"].to_numpy())
@@ -129,6 +129,10 @@ def _load_splits(work: Workspace, tables: Mapping[str, Sequence[Location]], seed
             if split in tables
             else hold_out_queries(work, split, seed)
         )
+        report[f"train rows dropped: also in {split}"] = work.value(
+            f"""DELETE FROM train_pairs t WHERE EXISTS (FROM {split}_pairs h WHERE h.query = t.query
+            AND h.article = t.article AND h.user_id IS NOT DISTINCT FROM t.user_id)"""
+        )
     for split in SPLITS:
         report[f"{split} rows dropped: their query has no positive"] = work.value(
             f"""DELETE FROM {split}_pairs p WHERE NOT EXISTS (FROM {split}_pairs o
@@ -163,15 +167,19 @@ def _write_lists(
 ) -> list[Part]:
     report[f"{split} lists"] = lists = group_lists(work, split, with_support=split != "train")
     work.run(
-        f"""CREATE TABLE {split}_rows AS SELECT l.*, coalesce(near, []) AS near
-        FROM {split}_lists l LEFT JOIN near ON near.query = l.query AND {split == "train"} ORDER BY l.rowid"""
+        f"""CREATE TABLE {split}_rows AS SELECT l.*, coalesce(near, []) AS near,
+               {split != "train"} AND list_min(labels) = list_max(labels) AS flat,
+               CASE WHEN flat THEN related ELSE [] END AS related
+        FROM {split}_lists l LEFT JOIN near ON near.query = l.query AND {split == "train"}
+        JOIN (SELECT query, list(DISTINCT article) AS related FROM positives GROUP BY query) r
+          ON r.query = l.query ORDER BY l.rowid"""
     )
     pairs = work.value(f"SELECT count(*) FROM {split}_pairs")
-    draw = split != "train" and work.value(f"SELECT count(DISTINCT label) FROM {split}_pairs") == 1
-    report[f"{split} lists given {DRAWN_NEGATIVES} drawn negatives"] = lists * draw
+    flat = work.value(f"SELECT count(*) FROM {split}_rows WHERE flat")
+    report[f"{split} lists given {DRAWN_NEGATIVES} drawn negatives"] = flat
     rng, parts = np.random.default_rng([options.split_seed, SPLITS[split]]), []
     lists_in_a_shard = max(1, options.shard_rows * lists // max(1, pairs))
     for number, block in enumerate(in_blocks(work, f"{split}_rows", lists_in_a_shard)):
-        table = with_negatives(block, sampler, rng) if draw else block
+        table = with_negatives(block, sampler, rng)
         parts.append(write_part(out / split, f"part-{number:05d}.parquet", table))
     return parts

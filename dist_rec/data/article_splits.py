@@ -31,14 +31,19 @@ def hold_out_queries(work: Workspace, name: str, seed: int) -> dict[str, int]:
 
 
 def with_negatives(lists: pa.Table, sampler: NegativeSampler, rng: np.random.Generator) -> pa.Table:
-    """Add up to `DRAWN_NEGATIVES` articles, labelled 0, to lists that hold only positives."""
+    """Add up to `DRAWN_NEGATIVES` articles, labelled 0, to the lists that are `flat`: all of one label.
+
+    Any order of such a list would score 1. `related` holds what is known to suit the query, and is not drawn.
+    """
     queries, articles = lists["query"].to_numpy(), Ragged.from_arrow(lists["articles"])
-    owners = np.repeat(np.arange(len(lists)), DRAWN_NEGATIVES)
-    drawn = sampler.draw(owners, queries, articles, rng)
-    merged = articles.union(Ragged.from_lengths(drawn, np.full(len(lists), DRAWN_NEGATIVES)))
+    wanted, related = DRAWN_NEGATIVES * lists["flat"].to_numpy(), Ragged.from_arrow(lists["related"])
+    owners = np.repeat(np.arange(len(lists)), wanted)
+    drawn = sampler.draw(owners, queries, related, rng)
+    unrelated = (drawn != queries[owners]) & ~related.contains(owners, drawn)
+    merged = articles.union(Ragged.from_lengths(drawn, wanted).where(unrelated))
     given = articles.find(merged.owners, merged.values)
     labels = np.where(given >= 0, Ragged.from_arrow(lists["labels"]).values[given], 0)
-    columns = {name: one_chunk(lists[name]) for name in lists.column_names}
+    columns = {name: one_chunk(lists[name]) for name in lists.column_names if name not in ("flat", "related")}
     columns["articles"] = merged.to_arrow(pa.int32())
     columns["labels"] = merged.with_values(labels).to_arrow(pa.float32())
     return pa.table(columns)

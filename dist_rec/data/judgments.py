@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import pyarrow as pa
 
-from dist_rec.data.tables import Columns, Workspace, load_table
+from dist_rec.data.tables import Columns, Loaded, Workspace, load_table
 from dist_rec.errors import DistRecError
 from dist_rec.storage import Location
 
@@ -32,7 +32,8 @@ def load_judgments(work: Workspace, name: str, files: Sequence[Location]) -> dic
         f"""CREATE TABLE {name}_pairs AS
         SELECT query, user_id, article, max(label) AS label FROM {known} GROUP BY ALL"""
     )
-    return _report(name, files, raw.rows, work.value(f"SELECT count(*) FROM {known}"), kept)
+    report = _report(name, files, raw.rows, work.value(f"SELECT count(*) FROM {known}"), kept)
+    return report | (_unlabelled(name, raw) if name != "candidates" else {})
 
 
 def load_queries(work: Workspace, name: str, files: Sequence[Location]) -> dict[str, int]:
@@ -54,7 +55,12 @@ def load_feedback(work: Workspace, files: Sequence[Location]) -> dict[str, int]:
         f"""CREATE TABLE feedback AS
         SELECT user_id, article, max(label) AS label FROM {known} GROUP BY ALL"""
     )
-    return _counts("feedback", raw.rows, work.value(f"SELECT count(*) FROM {known}"), kept)
+    report = _counts("feedback", raw.rows, work.value(f"SELECT count(*) FROM {known}"), kept)
+    return report | _unlabelled("feedback", raw)
+
+
+def _unlabelled(name: str, raw: Loaded) -> dict[str, int]:
+    return {f"{name} rows {label}": count for label, count in raw.unlabelled("label").items()}
 
 
 def _report(name: str, files: Sequence[Location], read: int, known: int, kept: int) -> dict[str, int]:

@@ -1,11 +1,12 @@
 """Raw reviews to one clean row for each user and item."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS
 from dist_rec.data.splits import assign_splits
-from dist_rec.data.tables import Columns, Loaded, Workspace, load_table
+from dist_rec.data.tables import Columns, Loaded, Workspace, load_table, table_name
 from dist_rec.errors import DistRecError
 from dist_rec.storage import Location
 
@@ -25,7 +26,7 @@ COLUMNS = Columns(
 
 def clean_reviews(work: Workspace, files: Sequence[Location], options: DataOptions) -> dict[str, int]:
     """Leave the tables `raw` and `kept` in the workspace; return what happened to how many rows."""
-    raw = load_table(work, "raw", files, COLUMNS)
+    raw = _split_by_file(load_table(work, "raw", files, COLUMNS), options)
     method = _split_method(raw, options)
     report = {"rows read": raw.rows}
     has_ids = "trim(user_id) <> '' AND trim(item_id) <> ''"
@@ -51,13 +52,28 @@ def clean_reviews(work: Workspace, files: Sequence[Location], options: DataOptio
     )
     report["dropped: repeats of a user and item"] = identified - kept
     report[f"dropped: outside the {options.k_core}-core"] = _keep_core(work, options.k_core)
-    if "rating" in raw.present:
-        report["without a rating, taken as positive"] = work.value(
-            "SELECT count(*) - count(rating) FROM kept"
-        )
+    report |= raw.unlabelled("rating")
     report |= assign_splits(work, method)
     _require_positives(work, options)
     return report
+
+
+def _split_by_file(raw: Loaded, options: DataOptions) -> Loaded:
+    """Files named train, valid and test stand for a split column."""
+    names = [table_name(file) for file, _ in raw.files]
+    if "split" in raw.present or options.split_by not in ("auto", "column") or len(names) < 2:
+        return raw
+    if not {"valid", "test"} & set(names):
+        return raw
+    start = 0
+    for (file, rows), name in zip(raw.files, names, strict=True):
+        if name not in SPLITS:
+            raise DistRecError(
+                f"{file} is named for no split, but files beside it are; rename it or set split_by"
+            )
+        raw.work.run("UPDATE raw SET split = ? WHERE rowid >= ? AND rowid < ?", name, start, start + rows)
+        start += rows
+    return replace(raw, present=raw.present | {"split"})
 
 
 def _split_method(raw: Loaded, options: DataOptions) -> str:

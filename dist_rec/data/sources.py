@@ -80,6 +80,9 @@ def prepare(source: Source | Prepared, out: Location | None = None) -> Prepared:
     if isinstance(source, Prepared):
         if out not in (None, source.folder):
             raise DistRecError(f"{source.folder} is already prepared; copy the folder to move it")
+        defaults, used = asdict(DataOptions()), source.manifest["options"]
+        settings = " ".join(f"{key}={value}" for key, value in used.items() if value != defaults[key])
+        say(f"using the prepared data in {source.folder}" + (f", made with {settings}" if settings else ""))
         return source
     folder = out or storage_root() / "prepared" / source.key
     claim(folder, "prepared")
@@ -87,6 +90,9 @@ def prepare(source: Source | Prepared, out: Location | None = None) -> Prepared:
         say(f"using the prepared data in {folder}")
         return cached
     say(f"preparing {source.name}")
+    for name, files in source.tables.items():
+        more = f" and {len(files) - 6:,} more" if len(files) > 6 else ""
+        say(f"  {name} from {', '.join(file.name for file in files[:6])}{more}")
     with workspace() as work, folder.building() as staged, progress() as advance:
         tables = source.tables or _demo_tables(source.kind, work.scratch)
         body = _WRITERS[source.kind](work, tables, source.options, staged, advance)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 import duckdb
 import pyarrow as pa
@@ -18,6 +19,7 @@ from dist_rec.errors import DistRecError, first_line
 from dist_rec.storage import Location
 
 _MEMORY_LIMIT = "2GB"  # beyond it DuckDB spills to the scratch folder
+_HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,7 @@ class Loaded:
     work: Workspace
     name: str
     present: frozenset[str]
+    unread: tuple[str, ...]  # headers that name none of the columns
     files: tuple[tuple[Location, int], ...]
 
     @property
@@ -83,6 +86,16 @@ class Loaded:
             if row < rows:
                 raise DistRecError(f"{file}, data row {row + 1}: {column} {value or ''!r} {problem}")
             row -= rows
+
+    def unlabelled(self, column: str) -> dict[str, int]:
+        """A line of a report on the rows that count as positives for want of a rating or label."""
+        if column in self.present:
+            blank = self.work.value(
+                f"SELECT count(*) FROM {self.name} WHERE trim(coalesce({column}, '')) = ''"
+            )
+            return {f"taken as positive: blank {column}": blank}
+        unread = f" (not read: {', '.join(self.unread[:8])})" if self.unread else ""
+        return {f"taken as positive: no {column} column{unread}": self.rows}
 
     def number(self, column: str) -> str:
         """SQL for a column as numbers, once every filled cell is known to hold one."""
@@ -112,23 +125,40 @@ def find_files(source: Location) -> list[Location]:
     return files
 
 
+def table_name(file: Location) -> str:
+    """What a file's name says it holds: `validation.csv.gz` is `valid`."""
+    stem = file.name.partition(".")[0].lower()
+    return "valid" if stem in ("val", "validation", "dev") else stem
+
+
 def load_table(work: Workspace, name: str, files: Sequence[Location], columns: Columns) -> Loaded:
     """Read `files` into the table `name`. A column that a file lacks is null there."""
     work.run(f"CREATE TABLE {name} ({', '.join(f'{_quoted(column)} VARCHAR' for column in columns.names)})")
     present: set[str] = set()
+    unread: set[str] = set()
     loaded = []
     for file in files:
         with _on_disk(work, file) as path:
             try:
                 scan, headers = _scan(work, path)
-                found = _match(file, headers, columns)
-                cells = (f"{_quoted(found[c])}::VARCHAR" if c in found else "NULL" for c in columns.names)
-                rows = work.value(f"INSERT INTO {name} SELECT {', '.join(cells)} FROM {scan}")
+                # A Hive folder such as `split=train` supplies a column, unless the file has its own.
+                cells = {key: _literal(unquote(value)) for key, value in _HIVE_FOLDER.findall(file.uri)}
+                own = _match(headers, columns)
+                found = {column: cells[key] for column, key in _match(list(cells), columns).items()}
+                found |= {column: f"{_quoted(header)}::VARCHAR" for column, header in own.items()}
+                _require(file, found, headers, columns)
+                selected = ", ".join(found.get(column, "NULL") for column in columns.names)
+                rows = work.value(f"INSERT INTO {name} SELECT {selected} FROM {scan}")
             except duckdb.Error as error:
                 raise DistRecError(f"cannot read {file}: {_cause(error)}") from error
         present |= found.keys()
+        unread |= set(headers) - set(own.values())
         loaded.append((file, rows))
-    return Loaded(work, name, frozenset(present), tuple(loaded))
+    table = Loaded(work, name, frozenset(present), tuple(sorted(unread)), tuple(loaded))
+    for column in columns.required:
+        nested = f"{column}[1] IN ('{{', '[') AND json_valid({column})"
+        table.refuse(column, nested, "holds many values; write one record for each row")
+    return table
 
 
 @contextmanager
@@ -151,28 +181,47 @@ def _scan(work: Workspace, path: str) -> tuple[str, list[str]]:
     def headers(scan: str) -> list[str]:
         return [row[0] for row in work.db.execute(f"DESCRIBE FROM {scan}").fetchall()]
 
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        names = headers(f"read_json({literal}, sample_size = -1, maximum_depth = 1)")
-        as_text = ", ".join(f"{_literal(name)}: 'VARCHAR'" for name in names)
-        return f"read_json({literal}, columns = {{{as_text}}})", names
+    # Left to itself, DuckDB lets a `key=value` folder override the file's column of that name.
+    file = f"{literal}, hive_partitioning = false"
     if suffix in (".parquet", ".parq", ".pq"):
-        scan = f"read_parquet({literal}, hive_types_autocast = false)"
-    else:
-        dialect = "header = true, all_varchar = true, quote = '\"'"
-        scan = f"read_csv({literal}, {dialect}, hive_types_autocast = false)"
-    return scan, headers(scan)
+        return f"read_parquet({file})", headers(f"read_parquet({file})")
+    if suffix in (".json", ".jsonl", ".ndjson"):
+        names = headers(f"read_json({file}, sample_size = -1, maximum_depth = 1)")
+        return f"read_json({file}, columns = {_as_text(names)})", names
+    # The sniffer may pass over bad rows, or it would pick a wrong dialect to fit them. The reader may not.
+    dialect = "header = true, quote = '\"', escape = '\"', comment = ''"
+    lenient = "all_varchar = true, ignore_errors = true"
+    [found] = work.table(f"FROM sniff_csv({literal}, {dialect}, {lenient})").to_pylist()
+    names = [column["name"] for column in found["Columns"]]
+    layout = (
+        f"delim = {_literal(found['Delimiter'])}, skip = {found['SkipRows']}, columns = {_as_text(names)}"
+    )
+    return f"read_csv({file}, {dialect}, {layout}, auto_detect = false)", names
 
 
-def _match(file: Location, headers: list[str], columns: Columns) -> dict[str, str]:
+def _as_text(names: list[str]) -> str:
+    return "{" + ", ".join(f"{_literal(name)}: 'VARCHAR'" for name in names) + "}"
+
+
+def _match(headers: list[str], columns: Columns) -> dict[str, str]:
     by_plain_name = {_plain(header): header for header in reversed(headers)}
-    found = {}
-    for column, aliases in columns.names.items():
-        if known := [alias for alias in map(_plain, (column, *aliases)) if alias in by_plain_name]:
-            found[column] = by_plain_name[known[0]]
-        elif column in columns.required:
-            others = f" (or {', '.join(aliases)})" if aliases else ""
+    return {
+        column: by_plain_name[alias]
+        for column, aliases in columns.names.items()
+        for alias in map(_plain, reversed((column, *aliases)))
+        if alias in by_plain_name
+    }
+
+
+def _require(file: Location, found: Mapping[str, str], headers: list[str], columns: Columns) -> None:
+    for column in columns.required:
+        if column not in found:
+            if len(headers) == 1 and re.search("[,;\t]", headers[0]):
+                raise DistRecError(
+                    f"cannot read {file}: it does not split into columns; is a quote left open?"
+                )
+            others = f" (or {', '.join(columns.names[column])})" if columns.names[column] else ""
             raise DistRecError(f"{file} has no column {column}{others}; its header reads {headers[:12]}")
-    return found
 
 
 def _plain(header: str) -> str:

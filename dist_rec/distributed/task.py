@@ -8,7 +8,7 @@ import torch
 
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.relay import relayed
-from dist_rec.errors import DistRecError
+from dist_rec.errors import actionable
 from dist_rec.training.loop import Observer
 from dist_rec.training.world import World, local_device
 
@@ -27,6 +27,6 @@ def run_on_one_worker(work: Callable[[World, Observer], T], placement: Placement
                 ray.remote(task).options(num_cpus=placement.cpus, num_gpus=placement.gpus).remote()
             )
         except ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, DistRecError):
-                raise error.cause from None
+            if problem := actionable(error.cause):
+                raise problem from None
             raise

@@ -12,7 +12,7 @@ import torch
 
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.relay import relayed
-from dist_rec.errors import DistRecError
+from dist_rec.errors import DistRecError, actionable
 from dist_rec.storage import Location
 from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
@@ -59,9 +59,8 @@ def run_on_workers(
 def _cause(error: Exception) -> Exception:
     """The failure that users can act on, if a worker had one; the other ranks only lost their peer."""
     failures = list(getattr(error, "worker_failures", {}).values())
-    for failure in failures:
-        if isinstance(failure, DistRecError):
-            return failure
+    for problem in filter(None, map(actionable, failures)):
+        return problem
     if any(hasattr(failure, "health_check_failure") for failure in failures):
         return DistRecError("a worker was killed or ran out of memory; run the same command to resume")
     return error

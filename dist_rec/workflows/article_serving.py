@@ -57,9 +57,16 @@ def evaluate_articles(bundle: Bundle, config: EvaluateConfig, world: World, obse
     with source as tables:
         score = _scorer(bundle, world)
         if config.scope == "candidates":
-            tally = Tally(ARTICLE_METRICS)
-            for table in tables:
-                score_lists(tally, score, Lists.from_table(table), support)
+            tally, graded = Tally(ARTICLE_METRICS), False
+            for lists in map(Lists.from_table, tables):
+                score_lists(tally, score, lists, support)
+                graded |= bool(
+                    (lists.labels != lists.labels[lists.articles.offsets[lists.articles.owners]]).any()
+                )
+            if not graded:
+                raise DistRecError(
+                    "every list has just one label, so any order would score 1; use scope=corpus"
+                )
         else:
             tally, (index, vectors) = Tally(CORPUS_METRICS), _index(bundle, config.index, world, observer)
             for table in tables:
@@ -121,7 +128,7 @@ def _lists_from(
         report |= load_feedback(work, find_files(Location.of(feedback)) if feedback else [])
         total = group_lists(work, name)
         for label, count in report.items():
-            if count and "dropped" in label:
+            if count and not label.endswith("rows read"):
                 observer.on_message(f"{count:,} {label}")
         if feedback:
             supported = work.value(f"SELECT count(*) FROM {name}_lists WHERE len(support) > 0")

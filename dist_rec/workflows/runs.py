@@ -15,7 +15,8 @@ from dist_rec.storage import MANIFEST, Location, lasting, storage_root
 C = TypeVar("C", bound=TrainConfig)
 
 # Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
-_FREE_KEYS = {"data", "out", "workers", "precision", "checkpoint_minutes", "refit", "trials", "minutes"} | {
+_BUDGET = ("trials", "minutes")
+_FREE_KEYS = {"data", "out", "workers", "precision", "checkpoint_minutes", "refit", *_BUDGET} | {
     entry.name for part in (DataOptions, DeviceOptions) for entry in fields(part)
 }
 
@@ -36,7 +37,7 @@ def open_run(verb: str, config: TrainConfig, data: Prepared, also_free: tuple[st
     settings = flatten(asdict(config))
     fixed = {key: value for key, value in settings.items() if key not in _FREE_KEYS and key not in also_free}
     identity = {"command": verb, **fixed, "data": data.manifest["fingerprint"]}
-    name = f"{verb}-{config.name}-{digest(settings | identity)[:8]}"
+    name = f"{verb}-{config.name}-{digest(settings | identity | dict.fromkeys(_BUDGET))[:8]}"
     run = lasting(config.out) if config.out else storage_root() / "runs" / name
     claim(run, "run")
     if holds(run, "run") and (earlier := read_manifest(run, "run")["identity"]) != identity:

@@ -31,6 +31,10 @@ def evaluate(config: EvaluateConfig) -> Metrics:
         bundle.require_held_out(config.split)
     if config.out and not config.out.endswith(".json"):
         raise DistRecError(f"out={config.out}: give a .json file")
+    if config.out and (out := lasting(config.out)).exists() and out.info().size:
+        earlier = out.read_json()
+        if not (isinstance(earlier, dict) and list(earlier) in (["valid"], ["test"], ["judgments"])):
+            raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
     with console_observer() as console:
         metrics = run_once(partial(_EVALUATE[bundle.kind], bundle, config), config, console)
     if config.out:

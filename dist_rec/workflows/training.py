@@ -8,7 +8,7 @@ from dist_rec.console import say
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.sources import locate, prepare
 from dist_rec.errors import DistRecError
-from dist_rec.manifest import holds
+from dist_rec.manifest import holds, read_manifest
 from dist_rec.models import model_class
 from dist_rec.storage import Location
 from dist_rec.training.checkpoints import Checkpoints
@@ -47,7 +47,8 @@ def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] 
     if not ((run / "metrics.json").exists() and holds(run / "model", "model")):
         return None
     results = (run / "metrics.json").read_json()
-    return results if results["schedule"] == schedule else None
+    same_model = read_manifest(run / "model", "model")["refitted"] == schedule["refit"]
+    return results if same_model and results.get("schedule") == schedule else None
 
 
 def record_results(run: Location, results: dict[str, Any], schedule: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,7 @@ class TafaConfig(ModelConfig):
     fusion_dim: int = option(256, "width of the fused vector", at_least=1)
     dropout: float = option(0.5, "dropout on the user's items", at_least=0, below=1)
     l2: float | None = option(
-        None, "lambda, the weight penalty; null is 40,000 / users, at most 30", at_least=0
+        None, "lambda, the weight penalty; null follows the number of users", at_least=0
     )
     max_reviews: int | None = option(None, "latest reviews read; null is the 85th percentile", at_least=1)
     max_words: int | None = option(None, "words read of a review; null is the 85th percentile", at_least=1)

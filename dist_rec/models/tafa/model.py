@@ -8,13 +8,14 @@ from torch import Tensor
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
-from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel
 from dist_rec.models.tafa.config import TafaConfig
 from dist_rec.models.tafa.decoder import Head, nce_targets
 from dist_rec.models.tafa.fusion import LateFusion
 from dist_rec.models.tafa.preference import ItemBags, PreferenceEncoder
 from dist_rec.models.tafa.reviews import ReviewBatch, ReviewEncoder
+
+_PAPER_L2 = 0.01
 
 
 class TafaBatch(NamedTuple):
@@ -31,12 +32,9 @@ class Tafa(ItemModel):
 
     def __init__(self, config: TafaConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
-        # The errors are a mean over users, so the same prior needs a smaller lambda on more of them.
-        self.l2 = min(30, 40_000 / sizes.users) if config.l2 is None else config.l2
-        if config.l2 is None and config.loss == "paper":
-            raise DistRecError(
-                "model.loss=paper has lambda on another scale; give model.l2 too, such as 0.01"
-            )
+        # The released errors are a mean over users, so the same prior needs a smaller lambda on more of them.
+        usual = _PAPER_L2 if config.loss == "paper" else min(30, 40_000 / sizes.users)
+        self.l2 = usual if config.l2 is None else config.l2
         dim = config.encoder_dim
         self.preference = PreferenceEncoder(sizes.items, dim, config.layers, config.dropout)
         self.reviews, self.fusion = None, None

@@ -1,6 +1,5 @@
 """Timing two ways of doing the same work, turn and turn about."""
 
-import statistics
 from collections.abc import Callable
 from time import perf_counter
 
@@ -26,18 +25,20 @@ def fresh_loop(model: str, words: list[str]) -> Loop:
     return Loop(task, Checkpoints(storage_root() / "no-checkpoints"), ConsoleObserver(lambda *_: None))
 
 
-def compare(title: str, plain: Callable[[], object], tuned: Callable[[], object], rounds: int = 3) -> None:
-    """Print the median time of each after a warm-up, and their ratio."""
+def compare(title: str, plain: Callable[[], object], tuned: Callable[[], object], rounds: int = 5) -> None:
+    """Print the best times and their ratio. Warming up and other work on the machine only add time."""
     times: list[list[float]] = [[], []]
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for taken, work in zip(times, (plain, tuned), strict=True):
             start = perf_counter()
             work()
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
             taken.append(perf_counter() - start)
-    slow, fast = (statistics.median(taken[1:]) for taken in times)
+    slow, fast = map(min, times)
     where = (
         torch.cuda.get_device_name() if torch.cuda.is_initialized() else f"{torch.get_num_threads()} threads"
     )
+    ratios = " ".join(f"{one / other:.1f}" for one, other in zip(*times, strict=True))
     print(f"{title} ({where}): plain {slow:.2f} s, tuned {fast:.2f} s, {slow / fast:.1f} times as fast")
+    print(f"  round by round: {ratios}")

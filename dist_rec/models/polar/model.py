@@ -18,7 +18,7 @@ from dist_rec.models.polar.embedding import bag_of_vectors, whitened
 from dist_rec.models.polar.weights import Articles, LocalWeights, centred
 
 _MOST_TERMS = 64
-_BLOCK_TOKENS = {"cpu": 2**15, "cuda": 2**20}  # of the pairs whose articles are encoded together
+_BLOCK_TOKENS = {"cpu": 2**13, "cuda": 2**20}  # of the pairs whose articles are encoded together
 
 
 class PolarBatch(NamedTuple):

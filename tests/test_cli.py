@@ -125,6 +125,6 @@ def test_imports_follow_the_layers_and_only_one_package_knows_ray():
 def test_models_the_loop_and_exact_search_need_only_a_bare_machine():
     code = (
         "import sys, dist_rec.bundle, dist_rec.workflows.ranks, dist_rec.retrieval.backends;"
-        "print({'ray', 'faiss', 'duckdb', 'gensim', 'rich', 'tensorboardX'} & set(sys.modules))"
+        "print({'ray', 'faiss', 'duckdb', 'gensim', 'rich', 'numba', 'tensorboardX'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

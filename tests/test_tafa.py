@@ -105,9 +105,10 @@ def test_word_vectors_start_from_the_prepared_ones_and_are_trained(prepared):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_both_lstm_paths_equal_torchs_lstm_on_each_sequence_alone(seed):
+    torch.set_num_threads(1 + seed % 5)
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
-    lists = [rng.integers(0, 9, rng.integers(1, seed + 2)).tolist() for _ in range(rng.integers(1, 30))]
+    lists = [rng.integers(0, 9, rng.integers(1, seed + 2)).tolist() for _ in range(1 + 35 * seed)]
     layout, lstm, table = pack(Ragged.from_lists(lists)), BiLstm(5, 3), torch.randn(9, 5, requires_grad=True)
     alone = [lstm(table[lists[number]])[0] for number in layout.order]
     expected = torch.nn.utils.rnn.pack_sequence(alone).data
@@ -116,4 +117,15 @@ def test_both_lstm_paths_equal_torchs_lstm_on_each_sequence_alone(seed):
     for path in lstm.cpu_states, lstm.library_states:
         found = path(table[layout.distinct], layout)
         torch.testing.assert_close(found, expected)
-        torch.testing.assert_close(torch.autograd.grad(found, inputs, probe), gradients, rtol=1e-4, atol=1e-5)
+        torch.testing.assert_close(
+            torch.autograd.grad(found, inputs, probe), gradients, rtol=1e-4, atol=1e-5 * (1 + seed)
+        )
+    assert torch.get_num_threads() == 1 + seed % 5
+
+
+def test_the_cpu_lstm_saturates_and_passes_nan_on():
+    lstm, rows = BiLstm(1, 8), torch.cat([torch.logspace(-4, 4, 200), torch.tensor([torch.nan])])[:, None]
+    layout = pack(Ragged.from_lists([[n, n] for n in range(201)]))
+    found = lstm.cpu_states(rows, layout)
+    torch.testing.assert_close(found, lstm.library_states(rows, layout), equal_nan=True, rtol=0, atol=2e-6)
+    assert found[200].isnan().all()

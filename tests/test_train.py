@@ -51,7 +51,9 @@ def test_tensorboard_reads_the_learning_curve(trained):
     )
 
 
-def test_the_seed_decides_the_result(train):
+@pytest.mark.parametrize("threads", [1, 2])
+def test_the_seed_decides_the_result(train, threads):
+    torch.set_num_threads(threads)
     first = train("first", "epochs=2")
     assert same_weights(first, train("again", "epochs=2"))
     assert not same_weights(first, train("other", "epochs=2", "seed=1"))

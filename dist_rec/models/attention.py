@@ -2,12 +2,12 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.packing import Packed
-from dist_rec.models.buffers import empty_rows, gather_rows
 
 
 class Attention(nn.Module):
@@ -38,12 +38,17 @@ def _softmax(scores: Tensor, layout: Packed) -> Tensor:
     return grid.view(steps, sequences).softmax(0).flatten().index_select(0, layout.grid)
 
 
+def _empty_like(states: Tensor) -> Tensor:
+    """NumPy asks Linux for huge pages and torch does not; faulting in small ones is slow."""
+    return torch.from_numpy(np.empty(states.shape, np.float32))
+
+
 class _CpuAttention(torch.autograd.Function):
     """The same with two cell-sized buffers where autograd makes ten, and tanh x as 2 sigmoid(2x) - 1."""
 
     @staticmethod
     def forward(ctx: Any, states: Tensor, w1: Tensor, b1: Tensor, w2: Tensor, layout: Packed) -> Tensor:
-        hidden = torch.addmm(2 * b1, states, 2 * w1.T, out=empty_rows(*states.shape)).sigmoid_()
+        hidden = torch.addmm(2 * b1, states, 2 * w1.T, out=_empty_like(states)).sigmoid_()
         weights, cells = _softmax(hidden @ (2 * w2), layout), layout.by_sequence
         pooled = F.embedding_bag(cells, states, layout.starts, mode="sum", per_sample_weights=weights[cells])
         ctx.save_for_backward(states, w1, w2, hidden, weights, pooled, layout.columns)
@@ -54,7 +59,7 @@ class _CpuAttention(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor, None]:
         """Overwrites `hidden`, so it can run only once."""
         states, w1, w2, hidden, weights, pooled, columns = ctx.saved_tensors
-        spread = gather_rows(grads[0], columns)
+        spread = torch.index_select(grads[0], 0, columns, out=_empty_like(states))
         d_weights = torch.bmm(spread.unsqueeze(1), states.unsqueeze(2)).flatten()
         d_scores = weights * (d_weights - (grads[0] * pooled).sum(1)[columns])
         d_w2 = 2 * d_scores @ hidden

@@ -5,20 +5,19 @@ docs/formats.md describes its files.
 
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
-from itertools import chain, islice, tee
+from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_rec.data.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import Sizes, vector_column
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Part, Shards, Share, write_part
 from dist_rec.errors import DistRecError
 from dist_rec.manifest import holds, read_manifest, write_manifest
 from dist_rec.models import model_class
-from dist_rec.models.base import Model
+from dist_rec.models.base import Model, VectorModel
 from dist_rec.storage import Location
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import read_tensors, write_tensors
@@ -41,7 +40,7 @@ def save_bundle(task: Task, folder: Location) -> None:
         for name, blocks in _tables(task).items()
     }
     if world.leads:
-        (staged / "items.parquet").write_table(task.data.table("items"))
+        (staged / "items.parquet").write_table(_items(task))
         (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
         write_tensors(staged / "weights.safetensors", task.model.state_dict())
         body = {
@@ -57,23 +56,25 @@ def save_bundle(task: Task, folder: Location) -> None:
     world.barrier()
 
 
-def _user_blocks(task: ItemTask) -> Iterator[pa.Table]:
-    for table, queries in task.encoded(task.everyone.in_order()):
-        yield table.select(HISTORY_COLUMNS).append_column("vector", vector_column(queries))
-
-
 def _article_blocks(task: ArticleTask) -> Iterator[pa.Table]:
     share = Share(task.data.shards("articles"), ["tokens"], task.world.rank, task.world.size)
-    tables, again = tee(share.in_order())
-    vectors = task.model.embed(Ragged.from_arrow(table["tokens"]) for table in again)
-    for table, block in zip(tables, vectors, strict=True):
-        yield table.append_column("vector", vector_column(block))
+    start = share.start
+    for table in share.in_order():
+        vectors = task.model.embed(task.corpus, np.arange(start, start := start + len(table)))
+        yield table if vectors is None else table.append_column("vector", vector_column(vectors))
+
+
+def _items(task: Task) -> pa.Table:
+    items = task.data.table("items")
+    if isinstance(task.model, VectorModel):
+        return items.append_column("vector", vector_column(task.model.item_matrix().detach().cpu().numpy()))
+    return items
 
 
 def _tables(task: Task) -> dict[str, Iterator[pa.Table]]:
     """This rank's share of each of the model's sharded tables."""
     if isinstance(task, ItemTask):
-        return {"users": _user_blocks(task)}
+        return {"users": task.encoded(task.everyone.in_order())}
     assert isinstance(task, ArticleTask)
     held_out = {split: task.held_out(split).in_order() for split in ("valid", "test")}
     return {"articles": _article_blocks(task), **held_out}
@@ -107,8 +108,12 @@ class Bundle:
     def kind(self) -> str:
         return self.manifest["data"]["kind"]
 
+    @property
+    def model_class(self) -> type[Model]:
+        return model_class(self.manifest["name"])
+
     def model(self) -> Model:
-        kind = model_class(self.manifest["name"])
+        kind = self.model_class
         model = kind(kind.Config(**self.manifest["config"]), Sizes(**self.manifest["sizes"]))
         model.load_state_dict(read_tensors(self.folder / "weights.safetensors"))
         return model.eval().requires_grad_(False)

@@ -95,9 +95,16 @@ def _guarded(action: Callable[[], None]) -> int:
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    from dist_rec import evaluate, export, prepare, train, tune
+    from dist_rec import compare, evaluate, export, prepare, train, tune
 
-    modules = {"prepare": prepare, "train": train, "tune": tune, "evaluate": evaluate, "export": export}
+    modules = {
+        "prepare": prepare,
+        "train": train,
+        "tune": tune,
+        "evaluate": evaluate,
+        "export": export,
+        "compare": compare,
+    }
     verb, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
     if verb in modules:
         return modules[verb].COMMAND.main(rest)

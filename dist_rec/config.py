@@ -61,6 +61,7 @@ class DataOptions:
     """The settings that decide what prepared data holds."""
 
     positive_above: float = option(3.0, "a rating above this is a positive")
+    year: int | None = option(None, "keep only the reviews of this year", at_least=1)
     k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
     split_by: str = option(
         "auto",
@@ -69,7 +70,7 @@ class DataOptions:
     )
     split_seed: int = option(0, "seed of the split; `seed` never changes the split", at_least=0)
     article_text: str = option("both", "what is read of an article", choices=("both", "title", "abstract"))
-    vectors: str = option("corpus", "a GloVe, word2vec or fastText file, or `corpus` to fit skip-gram")
+    vectors: str = option("corpus", "a vector file, a name such as glove.6B.300d, or corpus to fit them")
     vector_dim: int | None = option(
         None, "width of corpus vectors; null is 64 for reviews, 128 for articles", at_least=1
     )
@@ -79,7 +80,8 @@ class DataOptions:
 
 @dataclass
 class PrepareConfig(DataOptions):
-    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or demo, or demo_articles")
+    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or a name")
+    path: str | None = option(None, "Yelp's review.json, for data=yelp_2013 or yelp_2014")
     out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")
 
 
@@ -133,11 +135,25 @@ class TrainConfig(ProtocolOptions, DeviceOptions, PrepareConfig):
 class TuneConfig(TrainConfig):
     trials: int | None = option(12, "grid points to try, the defaults first; null: all of them", at_least=1)
     minutes: float | None = option(None, "time budget of the search", above=0)
+    sampler: str = option(
+        "climb", "climb tries the best trial's neighbours on the grid", choices=("climb", "random")
+    )
     scheduler: str = option("asha", "asha stops weak trials early", choices=("asha", "none"))
     grace_epochs: int = option(10, "epochs that a trial gets before asha may stop it", at_least=1)
     search: dict[str, Any] = field(
         default_factory=dict, metadata={"help": "the grid, such as search.lr=[0.001,0.003]"}
     )
+
+
+@dataclass
+class CompareConfig(ProtocolOptions, DeviceOptions, PrepareConfig):
+    models: list[str] = field(default_factory=list, metadata={"help": "the models, such as [wrmf,tafa]"})
+    trials: int | None = option(20, "grid points that each model may try; null: all of them", at_least=1)
+    minutes: float | None = option(None, "time that each model may search for", above=0)
+    epochs: int | None = option(None, "a cap on every model's epochs", at_least=1)
+    seeds: int = option(3, "seeds that each model's best settings are trained with", at_least=1)
+    slow_minutes: float | None = option(None, "a model that trains for longer gets one seed", at_least=0)
+    workers: int = option(1, "training processes of each trial", at_least=1)
 
 
 @dataclass

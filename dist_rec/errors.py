@@ -1,7 +1,8 @@
 """The error that users can act on."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 
 
@@ -11,6 +12,21 @@ class DistRecError(Exception):
 
 class Diverged(DistRecError):
     """Training reached values that are not finite."""
+
+
+class CannotFit(DistRecError):
+    """This model, with these settings, cannot learn from this data on this machine."""
+
+
+@contextmanager
+def needs_extra(extra: str) -> Iterator[None]:
+    """Wrap the imports of an optional library."""
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        raise DistRecError(
+            f"{error.name} is not installed; install dist_rec with its `{extra}` extra"
+        ) from error
 
 
 def nearest(word: str, known: Iterable[str]) -> str:

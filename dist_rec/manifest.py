@@ -8,12 +8,13 @@ from typing import Any
 from dist_rec.errors import DistRecError
 from dist_rec.storage import MANIFEST, Location
 
-VERSIONS = {"prepared": 1, "run": 1, "checkpoint": 1, "model": 1, "export": 1}
-# What such a folder may hold. A run is added to; the others are replaced whole, with all that is in them.
+VERSIONS = {"prepared": 1, "run": 1, "checkpoint": 1, "model": 1, "export": 1, "comparison": 1}
+# What such a folder may hold. Runs and comparisons are added to; the others are replaced whole.
 _CONTENTS = {
     "prepared": ("items.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
     "export": ("part-?????.parquet",),
     "run": ("*",),
+    "comparison": ("*",),
 }
 
 

@@ -11,8 +11,8 @@ import pytest
 
 from benchmarks.plain_polar import PlainPolar
 from dist_rec.bundle import Bundle
+from dist_rec.data.matrices import read_corpus
 from dist_rec.storage import Location
-from dist_rec.training.article_task import read_corpus
 from tests.helpers import SMALL_POLAR, exported_lists, manifest, metrics, run, same_weights, write_csv
 
 

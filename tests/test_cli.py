@@ -3,18 +3,19 @@
 import ast
 import subprocess
 import sys
+from dataclasses import asdict
 
 import pytest
 
 from dist_rec.cli import model_command_config
-from dist_rec.composition import CONFIGS
+from dist_rec.composition import CONFIGS, flatten
 from dist_rec.config import TrainConfig, TuneConfig
 from dist_rec.data.prepared import Sizes
 from dist_rec.models import MODELS
-from dist_rec.workflows.search import grid_points
+from dist_rec.workflows.search import Grid
 from tests.helpers import ROOT, run, run_process
 
-VERBS = ["prepare", "train", "tune", "evaluate", "export"]
+VERBS = ["prepare", "train", "tune", "evaluate", "export", "compare"]
 LAYERS = ["data", "models", "retrieval", "evaluation", "training", "bundle", "distributed", "workflows"]
 SIZES = Sizes(users=10, items=10, words=10, vector_dim=4, typical_reviews=2, typical_words=2)
 
@@ -57,6 +58,10 @@ def test_help_for_a_model_shows_its_own_defaults(capsys):
         (["train", "tafa", "data="], "must be given a value"),
         (["tune", "tafa", "search.lr=[0,1]"], "lr=0.0: must be above 0"),
         (["tune", "tafa", "search.lr=0.1"], "must be a list"),
+        (["compare"], "give models=[a,b]"),
+        (["compare", "models=[wrmf,bm25]"], "all for articles"),
+        (["compare", "models=[wrmf,eaze]"], "the nearest is 'ease'"),
+        (["prepare", "data=yelp_2013"], "goes with path="),
         (["export"], "give run=RUN"),
         (["export", "run=nowhere"], "no such folder"),
         (["export", "run=nowhere", "k=0"], "k=0: must be at least 1"),
@@ -80,7 +85,8 @@ def test_paths_need_no_extra_quoting(path):
 @pytest.mark.parametrize("name", MODELS)
 def test_every_model_has_a_config_and_a_grid(name):
     config = model_command_config(TuneConfig, [name, "trials=3"])
-    assert config.name == name and len(grid_points(config, SIZES)) == 3
+    grid, own = Grid(config, SIZES), flatten(asdict(config))
+    assert config.name == name and grid.first == {key: own[key] for key in grid.axes}
 
 
 @pytest.mark.parametrize("preset", sorted(path.stem for path in CONFIGS.glob("preset/*")))
@@ -91,18 +97,30 @@ def test_every_preset_changes_its_model(preset):
     )
 
 
-def test_the_grid_is_the_papers_starts_from_the_defaults_and_skips_fixed_and_idle_keys():
-    def points(*words, sizes=SIZES):
-        return grid_points(model_command_config(TuneConfig, ["tafa", *words]), sizes)
+def grid_of(*words, sizes=SIZES):
+    return Grid(model_command_config(TuneConfig, ["tafa", *words]), sizes)
 
-    whole = points("trials=null")
-    assert len({tuple(point.items()) for point in whole}) == len(whole) == 4 * 13 * 4 * 5
-    defaults = model_command_config(TrainConfig, ["tafa"]).model
-    assert whole[0] == {key: getattr(defaults, key.removeprefix("model.")) for key in whole[0]}
-    assert points("trials=5") == whole[:5]
-    assert "model.l2" not in points("model.l2=3")[0]
-    assert points(sizes=Sizes(users=10, items=10))[0].keys() == {"model.encoder_dim", "model.l2"}
-    assert {point["lr"] for point in points("search.lr=[0.1,0.2]")} == {0.1, 0.2}
+
+def test_the_grid_is_the_papers_less_fixed_and_idle_keys():
+    assert grid_of().size == 4 * 13 * 4 * 5
+    assert "model.l2" not in grid_of("model.l2=3").axes
+    assert grid_of(sizes=Sizes(users=10, items=10)).axes.keys() == {"model.encoder_dim", "model.l2"}
+    assert grid_of("search.lr=[0.1,0.2]").axes["lr"] == [0.1, 0.2]
+
+
+@pytest.mark.parametrize("sampler", ["climb", "random"])
+def test_a_search_starts_from_the_defaults_and_in_the_end_tries_every_point_once(sampler):
+    grid, finished = grid_of("model.l2=1", f"sampler={sampler}"), []
+    summit = {"model.encoder_dim": 100, "model.fusion_dim": 64, "model.lstm_dim": 128}
+    for number in range(grid.size):
+        point = grid.next_point([entry["values"] for entry in finished], finished)
+        steps = sum(
+            abs(values.index(point[key]) - values.index(summit[key])) for key, values in grid.axes.items()
+        )
+        finished.append({"trial": number, "values": point, "score": -steps})
+    points = [entry["values"] for entry in finished]
+    assert points[0] == grid.first and len({tuple(point.values()) for point in points}) == grid.size == 80
+    assert sampler == "random" or points.index(summit) < 22
 
 
 def imports_of(path):

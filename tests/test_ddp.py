@@ -8,10 +8,13 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
+from dist_rec.models import MODELS
+from dist_rec.models.base import Trained
 from dist_rec.storage import Location
-from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.checkpoints import Checkpoints, write_tensors
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
+from dist_rec.workflows.ranks import fit
 from tests.helpers import SMALL_TAFA, Quiet, task_for
 
 # How 41 users, the last of whom wrote nothing, are divided between two ranks.
@@ -59,3 +62,27 @@ def test_two_ranks_give_one_ranks_gradient_and_metrics(prepared, tmp_path, backe
         assert json.loads((tmp_path / f"{rank}.json").read_text()) == {
             n: pytest.approx(m) for n, m in metrics.items()
         }
+
+
+def every_model_main(rank, folders, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder / 'rendezvous'}", rank=rank, world_size=2)
+    world = World.current(torch.device("cpu"))
+    for name, kind in MODELS.items():
+        if issubclass(kind, Trained) or name in ("rp3beta", "bm25"):
+            task = task_for(name, folders[kind.kind], "batch_size=64", world=world)
+            position = fit(task, Location.of(folder / name), Quiet(), epochs=1)
+            assert position.epoch == 1
+            write_tensors(Location.of(folder / f"{name}-{rank}.safetensors"), task.model.state_dict())
+    dist.destroy_process_group()
+
+
+def test_every_model_ends_an_epoch_the_same_on_both_ranks(prepared, prepared_articles, tmp_path):
+    folders = {"reviews": prepared, "articles": prepared_articles}
+    torch.multiprocessing.spawn(every_model_main, (folders, tmp_path), nprocs=2)
+    firsts = list(tmp_path.glob("*-0.safetensors"))
+    assert len(firsts) == 2 + sum(issubclass(kind, Trained) for kind in MODELS.values())
+    for first in firsts:
+        assert first.read_bytes() == first.with_name(first.name.replace("-0.", "-1.")).read_bytes(), (
+            first.name
+        )

@@ -73,7 +73,7 @@ def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, tmp_pat
 
     board = leaderboard(out)
     assert (len(board), board[0]["lr"], board[0]["status"]) == (6, "0.01", "complete")
-    assert board[-1]["status"].startswith("diverged")
+    assert board[-1]["status"].startswith("failed")
     assert metrics(out)["valid"]["ndcg"]["mean"] == pytest.approx(float(board[0]["valid_ndcg"]), abs=1e-4)
     assert len(list(out.glob("trials/*/checkpoints"))) == 1
     run("train", "tafa_base_nce", f"data={prepared}", f"out={tmp_path / 'direct'}", *fixed)
@@ -117,3 +117,43 @@ def test_polar_on_two_workers_saves_the_model_that_both_ranks_scored(prepared_ar
         pq.read_table(out / "model/articles")["tokens"]
         == pq.read_table(prepared_articles / "articles")["tokens"]
     )
+
+
+def test_compare_tables_what_finished_and_resumes(prepared, refused, tmp_path, capsys, monkeypatch):
+    from dist_rec.workflows import comparing
+
+    def failing(config, tune=comparing.tune):
+        if config.name == "ease":
+            raise RuntimeError("no luck")
+        return tune(config)
+
+    words = (
+        "compare",
+        f"data={prepared}",
+        f"out={tmp_path}",
+        "models=[popular,ease,autorec]",
+        "trials=2",
+        "epochs=3",
+        "seeds=2",
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(comparing, "tune", failing)
+        assert "ease failed; the table has the other models" in refused(*words)
+    assert "ease failed: no luck" in (tmp_path / "results.md").read_text()
+    before = snapshot(tmp_path / "autorec")
+
+    run(*words)
+    assert snapshot(tmp_path / "autorec") == before and "Holm" in capsys.readouterr().out
+    with open(tmp_path / "results.csv") as file:
+        rows = {row["model"]: row for row in csv.DictReader(file)}
+    assert [(rows[name]["trials"], rows[name]["seeds"]) for name in ("popular", "ease", "autorec")] == [
+        ("1", "1"),
+        ("2", "1"),
+        ("2", "2"),
+    ]
+    seeds = [metrics(path.parent)["test"]["ndcg"]["mean"] for path in tmp_path.glob("autorec/*/metrics.json")]
+    assert len(set(seeds)) == 2 and float(rows["autorec"]["ndcg"]) == pytest.approx(sum(seeds) / 2)
+    assert next(iter(rows.values()))["p"] == "" and float(rows["popular"]["p"]) < 0.05
+    assert float(rows["popular"]["coverage"]) < float(rows["ease"]["coverage"])
+    assert float(rows["popular"]["popularity"]) > float(rows["ease"]["popularity"])
+    assert float(rows["popular"]["novelty"]) < float(rows["ease"]["novelty"])

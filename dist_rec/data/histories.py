@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dist_rec.data.ragged import Ragged, one_chunk
 
-HISTORY_COLUMNS = ["user_id", "items", "liked", "splits"]
+HISTORY_COLUMNS = ["user", "user_id", "items", "liked", "splits"]
 TRAIN, VALID, TEST = range(3)
 SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
 
@@ -16,6 +16,7 @@ SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
 class Histories:
     """`liked`, `splits` and the lists of `tokens` run parallel to `items.values`."""
 
+    numbers: np.ndarray
     items: Ragged
     liked: np.ndarray
     splits: np.ndarray
@@ -25,6 +26,7 @@ class Histories:
     def from_table(cls, table: pa.Table) -> "Histories":
         with_text = "tokens" in table.column_names
         return cls(
+            table["user"].to_numpy(),
             Ragged.from_arrow(table["items"]),
             Ragged.from_arrow(table["liked"]).values,
             Ragged.from_arrow(table["splits"]).values,
@@ -36,7 +38,7 @@ class Histories:
 
     def where(self, keep: np.ndarray) -> "Histories":
         tokens = None if self.tokens is None else self.tokens.take(np.flatnonzero(keep))
-        return Histories(self.items.where(keep), self.liked[keep], self.splits[keep], tokens)
+        return Histories(self.numbers, self.items.where(keep), self.liked[keep], self.splits[keep], tokens)
 
     def visible(self, all_rows: bool) -> "Histories":
         """What a model may see: training rows, or everything when it is refitted."""

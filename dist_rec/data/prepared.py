@@ -17,6 +17,7 @@ class Sizes:
     """What a model needs to know of the data to lay out its weights. A saved model keeps a copy."""
 
     users: int = 0  # with a training row
+    all_users: int = 0
     items: int = 0  # or articles
     words: int = 0  # padding not counted
     vector_dim: int = 0
@@ -70,10 +71,16 @@ class Prepared:
         """A row for each word id, the first being padding."""
         return np.pad(vector_matrix(self.table("vocabulary", ["vector"])["vector"]), ((1, 0), (0, 0)))
 
+    def word_documents(self) -> np.ndarray:
+        """For each word id, how many users or articles use it."""
+        return np.pad(self.table("vocabulary", ["documents"])["documents"].to_numpy(), (1, 0)).astype(
+            np.float32
+        )
+
     def item_counts(self, all_rows: bool) -> np.ndarray:
         """Each item's positives among the rows that the model may see."""
         column = "all_positives" if all_rows else "train_positives"
         return self.table("items", [column])[column].to_numpy()
 
     def user_count(self, all_rows: bool) -> int:
-        return self.shards("users").rows if all_rows else self.sizes.users
+        return self.sizes.all_users if all_rows else self.sizes.users

@@ -82,6 +82,13 @@ class Ragged:
         lengths = np.minimum(self.lengths, count)
         return Ragged.from_lengths(self.values[spans(self.offsets[1:] - lengths, lengths)], lengths)
 
+    def padded(self, width: int | None = None) -> tuple[np.ndarray, np.ndarray]:
+        """A zero-padded int64 matrix with a row for each list, and which of its cells are real."""
+        real = np.arange(self.lengths.max(initial=0) if width is None else width) < self.lengths[:, None]
+        matrix = np.zeros(real.shape, np.int64)
+        matrix[real] = self.values
+        return matrix, real
+
     def regroup(self, groups: np.ndarray) -> "Ragged":
         """Join neighbouring lists; `groups` are offsets that count lists."""
         return Ragged(self.values, self.offsets[groups])

@@ -76,7 +76,13 @@ def write_reviews(
         **word_report,
     }
     sizes = Sizes(
-        users, items.num_rows, len(vocabulary.words), dim, typical(review_counts), typical(word_counts)
+        users=users,
+        all_users=report["users"],
+        items=items.num_rows,
+        words=len(vocabulary.words),
+        vector_dim=dim,
+        typical_reviews=typical(review_counts),
+        typical_words=typical(word_counts),
     )
     return {
         "sizes": asdict(sizes),
@@ -101,7 +107,7 @@ def _order_rows(work: Workspace, shard_rows: int) -> list[int]:
     )
     work.run(
         f"""CREATE TABLE users AS
-        SELECT user_id, row_number() OVER hashed AS user,
+        SELECT user_id, (row_number() OVER hashed - 1)::INT AS user,
                ((sum(count(*)) OVER hashed - count(*)) // ?)::INT AS shard
         FROM kept GROUP BY user_id
         WINDOW hashed AS (ORDER BY min(split) > {TRAIN}, md5_number_lower(user_id), user_id)""",
@@ -125,6 +131,7 @@ def _user_table(work: Workspace, shard: int, vocabulary: Vocabulary) -> pa.Table
 
     return pa.table(
         {
+            "user": one_chunk(rows["user"].take(offsets[:-1])),
             "user_id": one_chunk(rows["user_id"].take(offsets[:-1])),
             "items": by_user(rows["item"]),
             "liked": by_user(rows["liked"]),

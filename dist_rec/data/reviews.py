@@ -35,15 +35,22 @@ def clean_reviews(work: Workspace, files: Sequence[Location], options: DataOptio
         raise DistRecError(f"{files[0]} has no rows with both a user_id and an item_id")
     report["dropped: no user or item id"] = raw.rows - identified
 
+    seconds, wanted = _seconds(raw), has_ids
+    if options.year:
+        wanted += f" AND year(to_timestamp({seconds})) = {options.year}"
+        if not (dated := work.value(f"SELECT count(*) FROM raw WHERE {wanted}")):
+            raise DistRecError(f"no row of {files[0]} has a timestamp in year={options.year}")
+        report[f"dropped: not of {options.year}"], identified = identified - dated, dated
+
     # No tie is left to the order of the rows, so the order of the files does not matter either.
     kept = work.value(
         f"""CREATE TABLE kept AS
         SELECT source_row, user_id, item_id, rating, coalesce(rating > $1, true) AS liked, time, split,
                md5_number_lower(concat_ws(chr(31), $2::VARCHAR, user_id, item_id)) AS draw
         FROM (SELECT rowid AS source_row, user_id, item_id, {raw.number("rating")} AS rating,
-                     {_seconds(raw)} AS time, hash(text) AS text_hash,
+                     {seconds} AS time, hash(text) AS text_hash,
                      {_given_split(raw, has_ids) if method == "column" else "0"}::TINYINT AS split
-              FROM raw WHERE {has_ids})
+              FROM raw WHERE {wanted})
         QUALIFY 1 = row_number() OVER (
             PARTITION BY user_id, item_id
             ORDER BY split, time DESC NULLS LAST, rating DESC NULLS LAST, text_hash)""",

@@ -77,8 +77,8 @@ class Share:
         """With `first`, only that many leading rows of the table are shared out."""
         self.total = shards.rows if first is None else first
         self.columns, self.rank, self.ranks = columns, rank, ranks
-        start = rank * (self.total // ranks) + min(rank, self.total % ranks)
-        self.pieces = shards.pieces(start, start + self._dealt(self.total))
+        self.start = rank * (self.total // ranks) + min(rank, self.total % ranks)
+        self.pieces = shards.pieces(self.start, self.start + self._dealt(self.total))
         self._any_piece = shards.pieces(0, 1)
         self._cache: dict[Piece, pa.Table] = {}
 

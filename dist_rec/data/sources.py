@@ -1,7 +1,7 @@
 """From `data=SOURCE` to a prepared folder: open it, find it in the cache, or build it."""
 
 import hashlib
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from dist_rec.config import DataOptions, PrepareConfig, subset
 from dist_rec.console import aligned, progress, say
 from dist_rec.data.article_shards import article_tables, write_articles
 from dist_rec.data.demo import demo_articles, demo_reviews
+from dist_rec.data.downloads import YELP_YEARS, data_file, vector_file
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.review_shards import write_reviews
 from dist_rec.data.tables import find_files, workspace
@@ -42,7 +43,14 @@ def locate(config: PrepareConfig, kind: str | None = None) -> Source | Prepared:
 
     `kind` is what the model needs, and makes `demo` stand for that kind's demo.
     """
-    source = _find(config.data, DataOptions(**subset(config, DataOptions)), kind)
+    name, options = config.data, DataOptions(**subset(config, DataOptions))
+    if (name in YELP_YEARS) != (config.path is not None):
+        raise DistRecError(
+            f"data={' or '.join(YELP_YEARS)} goes with path=review.json, which you get from yelp.com/dataset"
+        )
+    if config.path:
+        name, options = config.path, replace(options, year=YELP_YEARS[name])
+    source = _find(name, options, kind)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
     return source
@@ -57,9 +65,9 @@ def _find(name: str, options: DataOptions, kind: str | None) -> Source | Prepare
         for folder in Location.of(name), lasting(name):
             if holds(folder, "prepared"):
                 return _checked(Prepared.open(folder), options)
-        tables = article_tables(Location.of(name)) or {"reviews": find_files(Location.of(name))}
+        tables = article_tables(Location.of(name)) or {"reviews": find_files(data_file(name))}
         kind = "reviews" if "reviews" in tables else "articles"
-    vectors = [] if options.vectors == "corpus" else find_files(Location.of(options.vectors))
+    vectors = [] if options.vectors == "corpus" else find_files(vector_file(options.vectors))
     stamps = [
         (file.uri, (info := file.info()).size, info.mtime_ns) for file in chain(*tables.values(), vectors)
     ]

@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.console import say
+from dist_rec.data.downloads import vector_file
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.vocabulary import Vocabulary
@@ -59,7 +60,7 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
         return np.zeros((1, dim), np.float32), 0
     if source == "corpus":
         found = _fit_skip_gram(sample, len(vocabulary.words), dim)
-    elif not (found := _read_file(Location.of(source), vocabulary)):
+    elif not (found := _read_file(vector_file(source), vocabulary)):
         raise DistRecError(f"vectors={source} holds none of the data's {len(vocabulary.words):,} words")
     known = np.stack(list(found.values()))
     if not np.isfinite(known).all():

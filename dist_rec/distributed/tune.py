@@ -9,7 +9,7 @@ import logging
 import os
 import time
 import uuid
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any
 
@@ -24,19 +24,16 @@ Report = Callable[[int, float], bool]  # (epoch, best score so far) -> whether t
 _REDUCTION = 3
 
 
-class _InOrder(Searcher):
-    def __init__(self, numbers: Sequence[int], deadline: float, always_one: bool) -> None:
+class _Asking(Searcher):
+    def __init__(self, next_trial: Callable[[], int | None]) -> None:
         super().__init__(metric="score", mode="max")
-        self.waiting, self.deadline, self.owed = list(reversed(numbers)), deadline, always_one
+        self.next_trial = next_trial
 
     def suggest(self, trial_id: str) -> Any:
-        if not self.waiting or (time.time() > self.deadline and not self.owed):
-            return Searcher.FINISHED
-        self.owed = False
-        return {"number": self.waiting.pop()}
+        return Searcher.FINISHED if (number := self.next_trial()) is None else {"number": number}
 
     def on_trial_complete(self, trial_id: str, result: Any = None, error: bool = False) -> None:
-        """The order does not depend on results."""
+        """The caller hears of results through its own ledger."""
 
     def save(self, checkpoint_path: str) -> None:
         """Nothing to keep: the caller's ledger says which trials are done."""
@@ -67,20 +64,18 @@ class _OnFinish(tune.Callback):
 
 def run_trials(
     trial: Callable[[int, Report], None],
-    numbers: Sequence[int],
+    next_trial: Callable[[], int | None],
     finished: Callable[[int], None],
     *,
     workers: int,
     placement: Placement,
     asha: tuple[int, int] | None,
     deadline: float,
-    always_one: bool,
     scratch: Location,
 ) -> list[BaseException]:
-    """Call `trial` for each number on the cluster and `finished` here after each; return the crashes.
+    """Call `trial` on the cluster for each number that `next_trial` gives; return the crashes.
 
-    `asha` is the most epochs and the epochs before the first cut. With `always_one`, the first trial
-    starts even if the deadline has passed.
+    `asha` is the most epochs and the epochs before the first cut. `finished` is called here, after each.
     """
     for name in "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS", "TUNE_DISABLE_STRICT_METRIC_CHECKING":
         os.environ[name] = "1"
@@ -102,9 +97,9 @@ def run_trials(
     tuner = tune.Tuner(
         tune.with_resources(trainable, tune.PlacementGroupFactory(bundles)),
         tune_config=tune.TuneConfig(
-            search_alg=_InOrder(numbers, deadline, always_one),
+            search_alg=_Asking(next_trial),
             scheduler=_AdvisoryAsha(notes, *asha) if asha else None,
-            num_samples=len(numbers),
+            num_samples=-1,
             max_concurrent_trials=placement.slots // workers,
             reuse_actors=True,
         ),

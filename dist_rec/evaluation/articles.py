@@ -6,7 +6,15 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.evaluation.tally import Tally
 from dist_rec.retrieval.ranking import Index, Ranking
-from dist_rec.retrieval.related import PairScorer, propose, query_scores, rank, recommend, support_scores
+from dist_rec.retrieval.related import (
+    PairScorer,
+    Vectors,
+    propose,
+    query_scores,
+    rank,
+    recommend,
+    support_scores,
+)
 
 CUTOFFS = (1, 3, 5, 10)
 _NDCGS = [f"ndcg@{k}" for k in CUTOFFS]
@@ -42,8 +50,10 @@ def score_lists(tally: Tally, score: PairScorer, lists: Lists, support: str | No
     """
 
     def add(prefix: str, lists: Lists, scores: np.ndarray) -> None:
-        values = ndcgs(rank(lists.articles, scores, max(CUTOFFS)), lists)
-        tally.add(values, [prefix + name for name in _NDCGS])
+        ranking = rank(lists.articles, scores, max(CUTOFFS))
+        tally.add(ndcgs(ranking, lists), [prefix + name for name in _NDCGS])
+        if not prefix:
+            tally.saw(ranking)
 
     scores = query_scores(score, lists, lists.articles)
     add("", lists, scores)
@@ -60,7 +70,7 @@ def score_search(
     tally: Tally,
     score: PairScorer,
     index: Index,
-    vectors: np.ndarray,
+    vectors: Vectors,
     lists: Lists,
     pool: int,
     feedback: bool,

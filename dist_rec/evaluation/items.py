@@ -1,10 +1,13 @@
 """The TAFA paper's metrics, over the whole catalogue."""
 
 import numpy as np
+import pyarrow as pa
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.ragged import Ragged
-from dist_rec.retrieval.ranking import Index, Ranking
+from dist_rec.evaluation.tally import Tally
+from dist_rec.retrieval.ranking import Ranking
+from dist_rec.retrieval.users import UserSearch
 
 DEPTH = 50
 CUTOFFS = (5, 20, 50)
@@ -31,9 +34,13 @@ def ranking_metrics(ranking: Ranking, wanted: Ragged) -> np.ndarray:
     )
 
 
-def score_users(index: Index, queries: np.ndarray, users: Histories, split: str, hide: str) -> np.ndarray:
-    """The metrics of each user in the block who has a positive in `split`."""
-    wanted = users.liked_in(split)
-    hidden = users.before(split) if hide == "seen" else users.liked_in("train")
-    scored = np.flatnonzero(wanted.lengths)
-    return ranking_metrics(index.search(queries[scored], DEPTH, hidden.take(scored)), wanted.take(scored))
+def with_a_positive(users: pa.Table, split: str) -> pa.Table:
+    return users.filter(Histories.from_table(users).liked_in(split).lengths > 0)
+
+
+def score_users(tally: Tally, search: UserSearch, users: pa.Table, split: str, hide: str) -> None:
+    """Score a block of users, all of whom have a positive in `split`."""
+    histories = Histories.from_table(users)
+    ranking = search(users, DEPTH, histories.before(split) if hide == "seen" else histories.liked_in("train"))
+    tally.add(ranking_metrics(ranking, histories.liked_in(split)))
+    tally.saw(ranking)

@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from dist_rec.retrieval.ranking import Ranking
+
 Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
 
 
@@ -16,6 +18,9 @@ class Tally:
         """`values` has a row for each user or query, and a column for each of `names` or else of all."""
         columns = [self.names.index(name) for name in names or self.names]
         self.sums[:, columns] += [np.full(len(columns), len(values)), values.sum(0), np.square(values).sum(0)]
+
+    def saw(self, ranking: Ranking) -> None:
+        """Told of the lists that were scored, for a subclass that describes them."""
 
     def metrics(self) -> Metrics:
         """The interval is the normal one over users or queries: 1.96 standard errors either side.

@@ -2,6 +2,17 @@
 
 from dist_rec.errors import DistRecError, nearest
 from dist_rec.models.base import Model
+from dist_rec.models.baselines.articles.encoders import Doc2Vec, SentenceEncoder
+from dist_rec.models.baselines.articles.lexical import Bm25, TfIdf
+from dist_rec.models.baselines.articles.matchers import Drmm, Duet, MatchPyramid, MvLstm
+from dist_rec.models.baselines.articles.wmd import Wmd
+from dist_rec.models.baselines.items.autoencoders import AutoRec, Cdae, VaeCf
+from dist_rec.models.baselines.items.cml import Cml
+from dist_rec.models.baselines.items.gate import Gate
+from dist_rec.models.baselines.items.item_item import Ease, EaseText, Rp3Beta
+from dist_rec.models.baselines.items.popular import Popular
+from dist_rec.models.baselines.items.tarmf import Tarmf
+from dist_rec.models.baselines.items.wrmf import Wrmf
 from dist_rec.models.polar.model import Polar
 from dist_rec.models.tafa.model import Tafa
 
@@ -11,9 +22,29 @@ MODELS: dict[str, type[Model]] = {
     "tafa_base_nce": Tafa,
     "tafa_base_review": Tafa,
     "tafa_base_nce_review": Tafa,
+    "popular": Popular,
+    "autorec": AutoRec,
+    "cdae": Cdae,
+    "vaecf": VaeCf,
+    "cml": Cml,
+    "wrmf": Wrmf,
+    "tarmf": Tarmf,
+    "gate": Gate,
+    "ease": Ease,
+    "ease_text": EaseText,
+    "rp3beta": Rp3Beta,
     "polar": Polar,
     "polar_loc": Polar,
     "polar_glo": Polar,
+    "tfidf": TfIdf,
+    "bm25": Bm25,
+    "doc2vec": Doc2Vec,
+    "wmd": Wmd,
+    "mvlstm": MvLstm,
+    "duet": Duet,
+    "drmm": Drmm,
+    "matchpyramid": MatchPyramid,
+    "sentence_encoder": SentenceEncoder,
 }
 
 

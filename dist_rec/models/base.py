@@ -1,32 +1,52 @@
-"""What the loop, the bundle and the commands need of a model."""
+"""What the loop, the bundle and the commands need of a model.
+
+A model joins one way of learning (`Trained` or `Fitted`) to one way of scoring (`VectorModel`,
+`HistoryModel` or `ArticleModel`).
+"""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 
-from dist_rec.config import ModelConfig, option
+from dist_rec.config import ModelConfig
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.triples import Triples
-from dist_rec.errors import Diverged
+from dist_rec.errors import CannotFit, Diverged
 
 
 class Model(nn.Module, ABC):
     """Built from its config and the data's sizes alone, so that loading one needs no data."""
 
-    Config: ClassVar[type[ModelConfig]]
-    kind: ClassVar[str]  # the kind of prepared data that it trains on
+    Config: ClassVar[type[ModelConfig]] = ModelConfig
+    kind: ClassVar[str]  # the kind of prepared data that it learns from
+    needs_text: ClassVar[bool] = False
+    seeded: ClassVar[bool] = True  # whether `seed` changes the result
 
     def __init__(self, config: Any, sizes: Sizes) -> None:
         super().__init__()
+        self.check(config, sizes)
         self.config, self.sizes = config, sizes
 
-    @abstractmethod
+    @classmethod
+    def check(cls, config: Any, sizes: Sizes) -> None:
+        """Refuse data or settings that cannot work. Commands call this before they start anything."""
+        if cls.needs_text and not sizes.words:
+            raise CannotFit("this model needs review text, and the data has none")
+
+    @classmethod
+    def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
+        """Hyperparameters that have no effect with this config and data, so are not worth searching."""
+        return set()
+
+
+class Trained(Model):
+    """Learns by gradient, in the one loop."""
+
     def initialise(self, data: Prepared, all_rows: bool) -> None:
         """Take word vectors and statistics from the data, before training."""
 
@@ -41,20 +61,32 @@ class Model(nn.Module, ABC):
         """
         return [{"params": [p for p in self.parameters() if p.requires_grad]}]
 
-    @classmethod
-    def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
-        """Hyperparameters that have no effect with this config and data, so are not worth searching."""
-        return set()
+
+class Fitted(Model):
+    """Learns in one call, in closed form or in a library. Its state is buffers of any shape."""
+
+    @abstractmethod
+    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+        """Register the buffers, on the CPU."""
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        for name, value in state_dict.items():
+            self.register_buffer(name, value)
 
 
 class ItemModel(Model):
-    """Scores an item as a user's query vector times the item's row of a matrix."""
-
     kind = "reviews"
 
     @property
-    @abstractmethod
-    def reads_text(self) -> bool: ...
+    def reads_text(self) -> bool:
+        """Whether a batch of users needs their reviews."""
+        return False
+
+
+class VectorModel(ItemModel):
+    """Scores an item as a user's query vector times the item's row of a matrix."""
 
     @abstractmethod
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Any:
@@ -67,33 +99,39 @@ class ItemModel(Model):
     def item_matrix(self) -> Tensor: ...
 
 
-@dataclass
-class PairConfig(ModelConfig):
-    near_negatives: float = option(
-        0.15, "share of drawn negatives that are positives of the query's positives", at_least=0, below=1
-    )
+class HistoryModel(ItemModel):
+    """Scores items straight from a user's positives."""
+
+    @abstractmethod
+    def scores(self, positives: csr_array) -> Tensor:
+        """Users x items, for a few users."""
 
 
 class ArticleModel(Model):
     """Scores pairs of articles. A `corpus` holds every article's word ids."""
 
     kind = "articles"
-    config: PairConfig
-
-    @abstractmethod
-    def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> Any:
-        """Host tensors for `forward`. Runs on the prefetch thread."""
 
     @abstractmethod
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         """c(left[i], right[i]) in evaluation mode. It must not depend on the other pairs."""
 
     @abstractmethod
-    def embed(self, blocks: Iterator[Ragged]) -> Iterator[np.ndarray]:
-        """For each block of articles, vectors whose inner products propose candidates."""
+    def embed(self, corpus: Ragged, numbers: np.ndarray) -> np.ndarray | None:
+        """Vectors whose inner products propose candidates; None for a `LexicalModel`."""
 
     def scorer(self, corpus: Ragged) -> Callable[[np.ndarray, np.ndarray], np.ndarray]:
         return lambda left, right: finite(self.score_pairs(corpus, left, right)).cpu().numpy()
+
+
+class LexicalModel(ArticleModel):
+    """Its score is a product of sparse vectors, so a corpus search needs no other first stage."""
+
+    @abstractmethod
+    def sparse(self, articles: Ragged, as_query: bool) -> csr_array: ...
+
+    def embed(self, corpus: Ragged, numbers: np.ndarray) -> None:
+        return None
 
 
 def finite(values: Tensor) -> Tensor:

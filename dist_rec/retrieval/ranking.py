@@ -1,6 +1,6 @@
 """Ranked lists, and the one filter that every back end's results pass through."""
 
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,7 +20,7 @@ class Ranking(NamedTuple):
 
 
 class Index(Protocol):
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
+    def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
         """Each query's `k` highest inner products outside its `excluded` list, or all that are left."""
 
 

@@ -1,14 +1,17 @@
 """Related articles: an index proposes candidates, and a pair scorer ranks them with a support set."""
 
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.retrieval.ranking import Index, Ranking
 
 PairScorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
+Vectors: TypeAlias = np.ndarray | csr_array  # each article's, as a query of the index
 
 
 def query_scores(score: PairScorer, lists: Lists, candidates: Ragged) -> np.ndarray:
@@ -33,7 +36,7 @@ def rank(candidates: Ragged, scores: np.ndarray, k: int) -> Ranking:
     return Ranking(best.with_values(candidates.values[best.values]), scores[best.values])
 
 
-def propose(index: Index, vectors: np.ndarray, lists: Lists, pool: int) -> Ragged:
+def propose(index: Index, vectors: Vectors, lists: Lists, pool: int) -> Ragged:
     """The `pool` articles nearest to the query, and those nearest to the query plus its support set.
 
     The second vector mirrors the one-shot score. The query and the support set are never proposed.
@@ -42,10 +45,11 @@ def propose(index: Index, vectors: np.ndarray, lists: Lists, pool: int) -> Ragge
     plain = index.search(vectors[lists.queries], pool, excluded).items
     if not lists.support_labels.any():
         return plain
-    owners, personal = lists.support.owners, vectors[lists.queries]
-    shares = lists.support_labels / lists.support.lengths[owners]
-    np.add.at(personal, owners, shares[:, None] * vectors[lists.support.values])
-    return plain.union(index.search(personal, pool, excluded).items)
+    shares = (lists.support_labels / lists.support.lengths[lists.support.owners]).astype(np.float32)
+    mean = csr_array(
+        (shares, lists.support.values, lists.support.offsets), shape=(len(lists), vectors.shape[0])
+    )
+    return plain.union(index.search(vectors[lists.queries] + mean @ vectors, pool, excluded).items)
 
 
 def recommend(score: PairScorer, lists: Lists, candidates: Ragged, k: int) -> Ranking:

@@ -8,6 +8,7 @@ import pyarrow as pa
 from dist_rec.config import TrainConfig
 from dist_rec.data.histories import SPLITS
 from dist_rec.data.lists import Lists
+from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Shards, Share
@@ -15,6 +16,7 @@ from dist_rec.data.triples import NegativeSampler, draw_triples
 from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import ArticleModel
+from dist_rec.models.pairs import PairNetwork
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
@@ -42,6 +44,7 @@ class ArticleTask(Task):
         self.training = Share(Shards(data.folder, parts * passes), _COLUMNS, world.rank, world.size)
 
     def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
+        assert isinstance(self.model, PairNetwork)
         near, share = Ragged.from_arrow(rows["near"]), self.model.config.near_negatives
         return self.model.batch(
             self.corpus, draw_triples(Lists.from_table(rows), near, share, self.sampler, rng), rng
@@ -56,12 +59,6 @@ class ArticleTask(Task):
         for table in self.held_out(split).in_order():
             score_lists(tally, score, Lists.from_table(table), support)
         return tally
-
-
-def read_corpus(shards: Shards) -> Ragged:
-    blocks = [Ragged.from_arrow(table["tokens"]) for table in shards.read(["tokens"])]
-    values, lengths = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("values", "lengths"))
-    return Ragged.from_lengths(values, lengths)
 
 
 def support_source(data: dict[str, Any], split: str) -> str:

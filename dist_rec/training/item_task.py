@@ -9,12 +9,13 @@ import torch
 
 from dist_rec.config import TrainConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.data.shards import Share
-from dist_rec.evaluation.items import ITEM_METRICS, score_users
+from dist_rec.evaluation.items import ITEM_METRICS, score_users, with_a_positive
 from dist_rec.evaluation.tally import Tally
-from dist_rec.models.base import ItemModel, finite
+from dist_rec.models.base import HistoryModel, ItemModel, VectorModel, finite
 from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.retrieval.users import by_history, by_vector
 from dist_rec.training.prefetch import on_device
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
@@ -33,23 +34,27 @@ class ItemTask(Task):
         self.training = Share(shards, columns, world.rank, world.size, first=data.user_count(all_rows))
 
     def batch(self, rows: pa.Table, rng: np.random.Generator | None) -> Any:
+        assert isinstance(self.model, VectorModel)
         return self.model.batch(Histories.from_table(rows).visible(self.all_rows), rng)
 
-    def encoded(self, tables: Iterable[pa.Table]) -> Iterator[tuple[pa.Table, np.ndarray]]:
-        """Each non-empty block of users with their query vectors."""
+    def encoded(self, tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+        """Each non-empty block of users, without their text and with their `vector` if the model has one."""
         size = max(128, self.config.batch_size // self.world.size)
         for table in filter(len, tables):
-            batches = (self.batch(table.slice(start, size), None) for start in range(0, len(table), size))
-            queries = torch.cat(
-                [self.model.queries(batch) for batch in on_device(batches, self.world.device)]
-            )
-            yield table, finite(queries).cpu().numpy()
+            users = table.select(HISTORY_COLUMNS)
+            if isinstance(self.model, VectorModel):
+                batches = (self.batch(table.slice(start, size), None) for start in range(0, len(table), size))
+                queries = [self.model.queries(batch) for batch in on_device(batches, self.world.device)]
+                users = users.append_column("vector", vector_column(finite(torch.cat(queries)).cpu().numpy()))
+            yield users
 
     def tally(self, split: str, quick: bool) -> Tally:
-        def with_a_positive(table: pa.Table) -> pa.Table:
-            return table.filter(Histories.from_table(table).liked_in(split).lengths > 0)
-
-        index, tally = TorchIndex(finite(self.model.item_matrix())), Tally(ITEM_METRICS)
-        for table, queries in self.encoded(map(with_a_positive, self.everyone.in_order())):
-            tally.add(score_users(index, queries, Histories.from_table(table), split, self.config.hide))
+        if isinstance(self.model, HistoryModel):
+            search = by_history(self.model, self.all_rows)
+        else:
+            assert isinstance(self.model, VectorModel)
+            search = by_vector(TorchIndex(finite(self.model.item_matrix())))
+        tally = Tally(ITEM_METRICS)
+        for users in self.encoded(with_a_positive(table, split) for table in self.everyone.in_order()):
+            score_users(tally, search, users, split, self.config.hide)
         return tally

@@ -11,6 +11,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_rec.errors import Diverged
+from dist_rec.models.base import Trained
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.checkpoints import Checkpoints, Weights, load_optimizer, optimizer_tensors
 from dist_rec.training.prefetch import on_device
@@ -34,6 +35,7 @@ class Observer(Protocol):
 class Loop:
     def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
         self.task, self.checkpoints, self.observer = task, checkpoints, observer
+        assert isinstance(task.model, Trained)
         self.model, self.config, self.world = task.model, task.config, task.world
         groups = [g | {"lr": self.config.lr * g.get("lr_scale", 1)} for g in self.model.parameter_groups()]
         self.optimizer = torch.optim.Adam(groups, fused=True)
@@ -142,8 +144,7 @@ class Loop:
             "refit": self.task.all_rows,
         }
         if validate:
-            record["valid"] = self.task.evaluate("valid", quick=True)
-            record |= {"goal": self.task.goal, "score": record["valid"][self.task.goal]["mean"]}
+            record |= self.task.validation()
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
         if not (validate and at.best_epoch) or record["score"] > at.best["score"]:
             at.best_epoch, self.best = at.epoch, self._weights()

@@ -53,3 +53,8 @@ class Task(ABC):
         tally = self.tally(split, quick)
         tally.sums = self.world.sum(tally.sums)
         return tally.metrics()
+
+    def validation(self) -> dict[str, Any]:
+        """An epoch's validation, as the history records it."""
+        metrics = self.evaluate("valid", quick=True)
+        return {"valid": metrics, "goal": self.goal, "score": metrics[self.goal]["mean"]}

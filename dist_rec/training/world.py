@@ -40,6 +40,12 @@ class World:
     def barrier(self) -> None:
         self.any(False)
 
+    def from_first(self, value: T) -> T:
+        values = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(values, src=0)
+        return values[0]
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]

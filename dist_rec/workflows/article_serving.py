@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
@@ -11,17 +12,19 @@ from dist_rec.bundle import Bundle
 from dist_rec.config import EvaluateConfig, ExportConfig
 from dist_rec.data.judgments import group_lists, in_blocks, load_feedback, load_judgments, load_queries
 from dist_rec.data.lists import Lists
+from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.tables import Workspace, find_files, workspace
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.articles import ARTICLE_METRICS, CORPUS_METRICS, score_lists, score_search
-from dist_rec.evaluation.tally import Metrics, Tally
-from dist_rec.models.base import ArticleModel
+from dist_rec.evaluation.tally import Tally
+from dist_rec.models.base import ArticleModel, LexicalModel
 from dist_rec.retrieval.backends import build_index
 from dist_rec.retrieval.ranking import Index
-from dist_rec.retrieval.related import PairScorer, propose, recommend
+from dist_rec.retrieval.related import PairScorer, Vectors, propose, recommend
+from dist_rec.retrieval.score_index import ScoreIndex
 from dist_rec.storage import Location
-from dist_rec.training.article_task import read_corpus, support_source
+from dist_rec.training.article_task import support_source
 from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
 from dist_rec.workflows.observers import counted
@@ -38,10 +41,13 @@ SCHEMA = pa.schema(
 )
 _BLOCK_LISTS = 256
 
+T = TypeVar("T", bound=Tally)
 Load = Callable[[Workspace, str, Sequence[Location]], dict[str, int]]
 
 
-def evaluate_articles(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Metrics:
+def evaluate_articles(
+    bundle: Bundle, config: EvaluateConfig, new_tally: type[T], world: World, observer: Observer
+) -> T:
     if config.feedback and not config.judgments:
         raise DistRecError(
             "feedback= needs judgments=; a split is scored with the feedback it was prepared with"
@@ -57,7 +63,7 @@ def evaluate_articles(bundle: Bundle, config: EvaluateConfig, world: World, obse
     with source as tables:
         score = _scorer(bundle, world)
         if config.scope == "candidates":
-            tally, graded = Tally(ARTICLE_METRICS), False
+            tally, graded = new_tally(ARTICLE_METRICS), False
             for lists in map(Lists.from_table, tables):
                 score_lists(tally, score, lists, support)
                 graded |= bool(
@@ -68,12 +74,12 @@ def evaluate_articles(bundle: Bundle, config: EvaluateConfig, world: World, obse
                     "every list has just one label, so any order would score 1; use scope=corpus"
                 )
         else:
-            tally, (index, vectors) = Tally(CORPUS_METRICS), _index(bundle, config.index, world, observer)
+            tally, (index, vectors) = new_tally(CORPUS_METRICS), _index(bundle, config.index, world, observer)
             for table in tables:
                 score_search(
                     tally, score, index, vectors, Lists.from_table(table), config.pool, support == "feedback"
                 )
-    return tally.metrics()
+    return tally
 
 
 def export_articles(
@@ -142,10 +148,14 @@ def _scorer(bundle: Bundle, world: World) -> PairScorer:
     return model.to(world.device).scorer(read_corpus(bundle.shards("articles")))
 
 
-def _index(bundle: Bundle, backend: str, world: World, observer: Observer) -> tuple[Index, np.ndarray]:
-    vectors = np.concatenate(
-        [vector_matrix(table["vector"]) for table in bundle.shards("articles").read(["vector"])]
-    )
+def _index(bundle: Bundle, backend: str, world: World, observer: Observer) -> tuple[Index, Vectors]:
+    if issubclass(bundle.model_class, LexicalModel):
+        model, corpus = cast(LexicalModel, bundle.model()), read_corpus(bundle.shards("articles"))
+        by_word = model.sparse(corpus, as_query=False).T.tocsr()
+        exact = ScoreIndex(lambda queries: torch.from_numpy((queries @ by_word).toarray()), len(corpus))
+        return exact, model.sparse(corpus, as_query=True)
+    tables = bundle.shards("articles").read(["vector"])
+    vectors = np.concatenate([vector_matrix(table["vector"]) for table in tables])
     index, where = build_index(torch.from_numpy(vectors), backend, world.device)
     observer.on_message(f"searching {len(vectors):,} articles with {where}")
     return index, vectors

@@ -1,19 +1,21 @@
 """Scoring and exporting a saved item model, a block of users at a time."""
 
 from collections.abc import Iterator
+from typing import TypeVar, cast
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from dist_rec.bundle import Bundle
 from dist_rec.config import EvaluateConfig, ExportConfig
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
-from dist_rec.evaluation.items import ITEM_METRICS, score_users
-from dist_rec.evaluation.tally import Metrics, Tally
-from dist_rec.models.base import ItemModel
+from dist_rec.evaluation.items import ITEM_METRICS, score_users, with_a_positive
+from dist_rec.evaluation.tally import Tally
+from dist_rec.models.base import HistoryModel
 from dist_rec.retrieval.backends import build_index
-from dist_rec.retrieval.ranking import Index
+from dist_rec.retrieval.users import UserSearch, by_history, by_vector
 from dist_rec.storage import Location
 from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
@@ -25,27 +27,28 @@ SCHEMA = pa.schema(
 )
 _BLOCK_ROWS = 2**21
 
+T = TypeVar("T", bound=Tally)
 
-def evaluate_items(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Metrics:
-    index, tally = _index(bundle, config.index, world, observer), Tally(ITEM_METRICS)
-    for table in _users(bundle, observer):
-        queries = vector_matrix(table["vector"])
-        tally.add(score_users(index, queries, Histories.from_table(table), config.split, config.hide))
-    return tally.metrics()
+
+def evaluate_items(
+    bundle: Bundle, config: EvaluateConfig, new_tally: type[T], world: World, observer: Observer
+) -> T:
+    search, tally = _search(bundle, config.index, world, observer), new_tally(ITEM_METRICS)
+    for users in filter(len, (with_a_positive(table, config.split) for table in _users(bundle, observer))):
+        score_users(tally, search, users, config.split, config.hide)
+    return tally
 
 
 def export_items(
     bundle: Bundle, config: ExportConfig, out: Location, world: World, observer: Observer
 ) -> int:
-    index = _index(bundle, config.index, world, observer)
+    search = _search(bundle, config.index, world, observer)
     item_ids = bundle.table("items", ["item_id"])["item_id"]
     k = min(config.k, len(item_ids))
     users_at_once = max(1, _BLOCK_ROWS // k)
 
     def lists(table: pa.Table) -> pa.Table:
-        found = index.search(
-            vector_matrix(table["vector"]), k, Histories.from_table(table).before(config.split)
-        )
+        found = search(table, k, Histories.from_table(table).before(config.split))
         user_ids = table["user_id"].take(found.items.owners)
         ranks = found.ranks.astype(np.int32)
         return pa.table([user_ids, item_ids.take(found.items.values), ranks, found.scores], schema=SCHEMA)
@@ -58,12 +61,14 @@ def export_items(
     return write_export(out, SCHEMA, blocks)
 
 
-def _index(bundle: Bundle, backend: str, world: World, observer: Observer) -> Index:
-    model = bundle.model()
-    assert isinstance(model, ItemModel)
-    index, where = build_index(model.item_matrix(), backend, world.device)
-    observer.on_message(f"searching {model.sizes.items:,} items with {where}")
-    return index
+def _search(bundle: Bundle, backend: str, world: World, observer: Observer) -> UserSearch:
+    if issubclass(bundle.model_class, HistoryModel):
+        observer.on_message("scoring users' histories directly, since this model has no vectors to index")
+        return by_history(cast(HistoryModel, bundle.model()).to(world.device), bundle.manifest["refitted"])
+    items = torch.from_numpy(vector_matrix(bundle.table("items", ["vector"])["vector"]))
+    index, where = build_index(items, backend, world.device)
+    observer.on_message(f"searching {len(items):,} items with {where}")
+    return by_vector(index)
 
 
 def _users(bundle: Bundle, observer: Observer) -> Iterator[pa.Table]:

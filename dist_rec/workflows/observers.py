@@ -23,7 +23,8 @@ class ConsoleObserver:
         self.advance(label, done, total)
 
     def on_epoch(self, record: dict[str, Any]) -> bool:
-        line = f"epoch {record['epoch']:>3}  loss {record['loss']:<9.5g}  {record['seconds']:6.1f} s"
+        line = f"epoch {record['epoch']:>3}  loss {record['loss']:<9.5g}" if "loss" in record else "fitted"
+        line += f"  {record['seconds']:6.1f} s"
         if "score" in record:
             line += f"  valid {record['goal']} {record['score']:.4f}"
             line += "  best" * (record["epoch"] == record["best_epoch"])
@@ -59,9 +60,9 @@ class Logged:
         self.inner.on_progress(label, done, total)
 
     def on_epoch(self, record: dict[str, Any]) -> bool:
-        self.writer.add_scalar(
-            "refit/loss" if record["refit"] else "train/loss", record["loss"], record["epoch"]
-        )
+        if "loss" in record:
+            stage = "refit" if record["refit"] else "train"
+            self.writer.add_scalar(f"{stage}/loss", record["loss"], record["epoch"])
         for name, estimate in record.get("valid", {}).items():
             self.writer.add_scalar(f"valid/{name.replace('@', '_at_')}", estimate["mean"], record["epoch"])
         self.writer.flush()

@@ -8,9 +8,11 @@ from dist_rec.bundle import save_bundle
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.models import model_class
+from dist_rec.models.base import Trained
 from dist_rec.storage import Location
 from dist_rec.training.article_task import ArticleTask
-from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.checkpoints import Checkpoints, Position
+from dist_rec.training.fitting import fit_once
 from dist_rec.training.item_task import ItemTask
 from dist_rec.training.loop import Loop, Observer
 from dist_rec.training.task import Task
@@ -23,24 +25,27 @@ def new_task(config: TrainConfig, data: Prepared, world: World, all_rows: bool =
     """A freshly initialised model, the same on every rank, with this rank's view of the data."""
     torch.manual_seed(config.seed)
     model = model_class(config.name)(config.model, data.sizes)
-    model.initialise(data, all_rows)
+    if isinstance(model, Trained):
+        model.initialise(data, all_rows)
     return _TASKS[data.kind](model.to(world.device), data, config, world, all_rows)
 
 
-def fit(config: TrainConfig, data: Prepared, folder: Location, world: World, observer: Observer) -> Loop:
-    """Train on the training rows, going on from the checkpoint in `folder` if there is one."""
-    loop = Loop(new_task(config, data, world), Checkpoints(folder / "checkpoints"), observer)
-    loop.run(config.epochs, validate=data.scorable("valid"))
-    return loop
+def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
+    """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one."""
+    checkpoints, validate = Checkpoints(folder), task.data.scorable("valid") and not task.all_rows
+    if not isinstance(task.model, Trained):
+        return fit_once(task, checkpoints, observer, validate)
+    loop = Loop(task, checkpoints, observer)
+    loop.run(epochs, validate)
+    return loop.position
 
 
 def fit_and_save(
     config: TrainConfig, data: Prepared, run: Location, world: World, observer: Observer
 ) -> dict[str, Any]:
     """Train, test, perhaps refit, and save the model. Returns what metrics.json holds."""
-    loop = fit(config, data, run, world, observer)
-    position, task = loop.position, loop.task
-    del loop  # frees the optimiser's state
+    task = new_task(config, data, world)
+    position = fit(task, run / "checkpoints", observer, config.epochs)
     results = {
         "model": config.name,
         "world_size": world.size,
@@ -57,8 +62,6 @@ def fit_and_save(
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         task = new_task(config, data, world, all_rows=True)
-        Loop(task, Checkpoints(run / "checkpoints" / "refit"), observer).run(
-            position.best_epoch, validate=False
-        )
+        fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
     save_bundle(task, run / "model")
     return results

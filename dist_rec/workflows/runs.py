@@ -16,7 +16,7 @@ C = TypeVar("C", bound=TrainConfig)
 
 # Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
 _BUDGET = ("trials", "minutes")
-_FREE_KEYS = {"data", "out", "workers", "precision", "checkpoint_minutes", "refit", *_BUDGET} | {
+_FREE_KEYS = {"data", "path", "out", "workers", "precision", "checkpoint_minutes", "refit", *_BUDGET} | {
     entry.name for part in (DataOptions, DeviceOptions) for entry in fields(part)
 }
 

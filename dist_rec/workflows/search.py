@@ -5,6 +5,7 @@ import io
 import math
 import random
 from dataclasses import asdict
+from itertools import chain, count
 from typing import Any
 
 from dist_rec.composition import flatten, with_values
@@ -17,29 +18,46 @@ from dist_rec.storage import Location
 Point = dict[str, Any]
 
 
-def grid_points(config: TuneConfig, sizes: Sizes) -> list[Point]:
-    """The config's own values, then the grid in a seeded order. More `trials` only extend the list."""
-    idle = {f"model.{key}" for key in model_class(config.name).idle_keys(config.model, sizes)}
-    grid = {}
-    for key, values in sorted(config.search.items()):
-        if not isinstance(values, list) or not values:
-            raise DistRecError(f"search.{key}={values}: must be a list of values, such as [1,2]")
-        # Through the config, so that a bad value is refused now and 1 and 1.0 are one point.
-        typed = [flatten(asdict(with_values(config, {key: value})))[key] for value in values]
-        if key not in idle:
-            grid[key] = list(dict.fromkeys(typed))
-    own = flatten(asdict(config))
-    first = {key: own[key] if own[key] in values else values[0] for key, values in grid.items()}
-    size = math.prod(map(len, grid.values()))
-    rng, points = random.Random(config.seed), {tuple(first.values()): first}
-    while len(points) < min(size, config.trials or size):
-        point = {key: rng.choice(values) for key, values in grid.items()}
-        points.setdefault(tuple(point.values()), point)
-    return list(points.values())
+class Grid:
+    """The values to search, each key's in order, and the choice of the point to try next."""
+
+    def __init__(self, config: TuneConfig, sizes: Sizes) -> None:
+        idle = {f"model.{key}" for key in model_class(config.name).idle_keys(config.model, sizes)}
+        self.axes: dict[str, list[Any]] = {}
+        for key, values in sorted(config.search.items()):
+            if not isinstance(values, list) or not values:
+                raise DistRecError(f"search.{key}={values}: must be a list of values, such as [1,2]")
+            # Through the config, so that a bad value is refused now and 1 and 1.0 are one point.
+            typed = [flatten(asdict(with_values(config, {key: value})))[key] for value in values]
+            if key not in idle:
+                self.axes[key] = list(dict.fromkeys(typed))
+        own = flatten(asdict(config))
+        self.first = {key: own[key] if own[key] in values else values[0] for key, values in self.axes.items()}
+        self.size = math.prod(map(len, self.axes.values()))
+        self.climbs, self.seed = config.sampler == "climb", config.seed
+
+    def next_point(self, tried: list[Point], finished: list[dict[str, Any]]) -> Point:
+        """The config's own values first. After that, when climbing, an untried neighbour of the best
+        trial that still has one; otherwise a random point. The grid must not be used up."""
+        rng = random.Random(f"{self.seed} {len(tried)}")
+        leaders = [entry["values"] for entry in ranked(finished) if "score" in entry]
+        centres = [*leaders, self.first] if self.climbs else []
+        nearby = (point for centre in centres for point in self._neighbours(centre, rng))
+        anywhere = ({key: rng.choice(values) for key, values in self.axes.items()} for _ in count())
+        return next(point for point in chain([self.first], nearby, anywhere) if point not in tried)
+
+    def _neighbours(self, centre: Point, rng: random.Random) -> list[Point]:
+        """One step along one key, in a random order. A null is a derived value, and borders any."""
+        points = []
+        for key, values in self.axes.items():
+            place = values.index(centre[key])
+            steps = [rng.choice(values)] if centre[key] is None else values[max(0, place - 1) : place + 2]
+            points += [centre | {key: value} for value in steps]
+        return rng.sample(points, len(points))
 
 
 class Ledger:
-    """One JSON file for each finished trial. A rerun skips those, whatever became of Ray Tune's state."""
+    """A JSON file for each trial. A rerun reads these, whatever became of Ray Tune's state."""
 
     def __init__(self, run: Location) -> None:
         self.run = run
@@ -48,15 +66,15 @@ class Ledger:
         return self.run / "trials" / f"{number:04d}"
 
     def write(self, entry: dict[str, Any]) -> None:
+        """An entry has `trial` and `values` from the start, and a `status` once it is finished."""
         (self.folder(entry["trial"]) / "trial.json").write_json(entry)
 
-    def read(self, number: int) -> dict[str, Any] | None:
-        file = self.folder(number) / "trial.json"
-        return file.read_json() if file.exists() else None
+    def read(self, number: int) -> dict[str, Any]:
+        return (self.folder(number) / "trial.json").read_json()
 
     def entries(self) -> list[dict[str, Any]]:
-        numbers = [int(child.name) for child in (self.run / "trials").children() if child.name.isdigit()]
-        return [entry for entry in map(self.read, numbers) if entry]
+        files = (child / "trial.json" for child in (self.run / "trials").children() if child.name.isdigit())
+        return [file.read_json() for file in files if file.exists()]
 
 
 def ranked(entries: list[dict[str, Any]]) -> list[dict[str, Any]]:

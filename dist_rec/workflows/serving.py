@@ -1,14 +1,15 @@
 """`evaluate` and `export`: what a saved model is used for. Neither needs the training data."""
 
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dist_rec.bundle import Bundle
 from dist_rec.composition import with_values
 from dist_rec.config import EvaluateConfig, ExportConfig, RunOptions
 from dist_rec.errors import DistRecError
-from dist_rec.evaluation.tally import Metrics
+from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.manifest import digest
 from dist_rec.storage import Location, lasting, storage_root
 from dist_rec.workflows.article_serving import evaluate_articles, export_articles
@@ -17,12 +18,13 @@ from dist_rec.workflows.item_serving import evaluate_items, export_items
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.outputs import check_export_target
 
-_EVALUATE = {"reviews": evaluate_items, "articles": evaluate_articles}
+_EVALUATE: dict[str, Callable[..., Any]] = {"reviews": evaluate_items, "articles": evaluate_articles}
 _EXPORT = {"reviews": export_items, "articles": export_articles}
 _FILE_KEYS = ("feedback", "judgments", "candidates", "queries")
 _ONLY_FOR = {"articles": (*_FILE_KEYS, "pool", "scope"), "reviews": ("hide",)}
 
 C = TypeVar("C", bound=RunOptions)
+T = TypeVar("T", bound=Tally)
 
 
 def evaluate(config: EvaluateConfig) -> Metrics:
@@ -35,11 +37,15 @@ def evaluate(config: EvaluateConfig) -> Metrics:
         earlier = out.read_json()
         if not (isinstance(earlier, dict) and list(earlier) in (["valid"], ["test"], ["judgments"])):
             raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
-    with console_observer() as console:
-        metrics = run_once(partial(_EVALUATE[bundle.kind], bundle, config), config, console)
+    metrics = score(bundle, config, Tally).metrics()
     if config.out:
         lasting(config.out).write_json({config.scored: metrics})
     return metrics
+
+
+def score(bundle: Bundle, config: EvaluateConfig, new_tally: type[T]) -> T:
+    with console_observer() as console:
+        return run_once(partial(_EVALUATE[bundle.kind], bundle, config, new_tally), config, console)
 
 
 def export(config: ExportConfig) -> tuple[Location, int]:

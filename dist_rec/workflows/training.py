@@ -24,6 +24,7 @@ def train(config: TrainConfig) -> tuple[Location, dict[str, Any]]:
     source = locate(config, model_class(config.name).kind)
     with launcher(config, config.workers) as launch:
         data = prepare(source)
+        model_class(config.name).check(config.model, data.sizes)
         config = with_data_options(config, data)
         run = open_run("train", config, data, also_free=("epochs", "patience"))
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
@@ -61,5 +62,5 @@ def record_results(run: Location, results: dict[str, Any], schedule: dict[str, A
 def _mention_limits(config: TrainConfig, data: Prepared) -> None:
     if not data.scorable("valid"):
         say(f"no validation row is a positive, so all {config.epochs} epochs run, without early stopping")
-    if not data.sizes.words:
+    if not data.sizes.words and getattr(config.model, "reviews", False):
         say("the data has no review text, so the model uses the interactions alone")

@@ -16,7 +16,7 @@ from dist_rec.data.sources import locate, prepare
 from dist_rec.distributed.cluster import Placement, cluster_nodes, connected, place
 from dist_rec.distributed.train import run_on_workers
 from dist_rec.distributed.tune import Report, run_trials
-from dist_rec.errors import DistRecError, Diverged
+from dist_rec.errors import CannotFit, DistRecError, Diverged, actionable
 from dist_rec.models import model_class
 from dist_rec.storage import Location
 from dist_rec.training.checkpoints import Checkpoints
@@ -24,9 +24,9 @@ from dist_rec.training.loop import Observer
 from dist_rec.training.world import World, local_device
 from dist_rec.workflows.hardware import launcher
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
-from dist_rec.workflows.ranks import fit, fit_and_save
+from dist_rec.workflows.ranks import fit, fit_and_save, new_task
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
-from dist_rec.workflows.search import Ledger, Point, grid_points, leaderboard, ranked, write_csv
+from dist_rec.workflows.search import Grid, Ledger, Point, leaderboard, ranked, write_csv
 from dist_rec.workflows.training import finished_results, record_results
 
 
@@ -40,12 +40,15 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
         data = prepare(source)
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
+        model_class(config.name).check(config.model, data.sizes)
         config = with_data_options(config, data)
-        points = grid_points(config, data.sizes)
+        grid = Grid(config, data.sizes)
         run = open_run("tune", config, data)
         write_config(run, config, "search.yaml")
-        placement = place(config, config.workers, nodes, wanted=len(points) * config.workers)
-        entries = _search(config, data, run, points, placement)
+        placement = place(
+            config, config.workers, nodes, wanted=min(grid.size, config.trials or grid.size) * config.workers
+        )
+        entries = _search(config, data, run, grid, placement)
         board = leaderboard(entries)
         write_csv(run / "leaderboard.csv", board)
         best = ranked(entries)[0]
@@ -59,40 +62,54 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
 
 
 def _search(
-    config: TuneConfig, data: Prepared, run: Location, points: list[Point], placement: Placement
+    config: TuneConfig, data: Prepared, run: Location, grid: Grid, placement: Placement
 ) -> list[dict[str, Any]]:
-    ledger = Ledger(run)
-    entries = ledger.entries()
-    waiting = sorted(set(range(len(points))) - {entry["trial"] for entry in entries})
-    if not waiting:
+    ledger, budget = Ledger(run), min(grid.size, config.trials or grid.size)
+    begun = ledger.entries()
+    entries = [entry for entry in begun if "status" in entry]
+    unfinished = [entry["trial"] for entry in begun if "status" not in entry]
+    # The minutes are those of the whole search, so a command that is run again does not spend them twice.
+    spent = max((entry["elapsed"] for entry in entries), default=0)
+    start = time.time() - spent
+    deadline = start + 60 * (config.minutes or math.inf)
+    if not unfinished and (len(begun) >= budget or (entries and time.time() > deadline)):
         return entries
     say(f"tuning {config.name} in {run}")
-    say(f"{len(waiting)} trials to run, {placement.slots // config.workers} at a time")
+    at_once = placement.slots // config.workers
+    say(f"{max(budget, len(begun)) - len(entries)} trials to run, {at_once} at a time")
+
+    def next_trial() -> int | None:
+        if unfinished:
+            return unfinished.pop(0)
+        if len(begun) >= budget or (begun and time.time() > deadline):
+            return None
+        begun.append({"trial": len(begun), "values": grid.next_point([e["values"] for e in begun], entries)})
+        ledger.write(begun[-1])
+        return len(begun) - 1
 
     def finished(number: int) -> None:
-        if (entry := ledger.read(number)) is None:
+        if "status" not in (entry := ledger.read(number)):
             say(f"trial {number} crashed")
             return
         entries.append(entry)
         outcome = f"valid {entry['goal']} {entry['score']:.4f}, " if "score" in entry else ""
         values = " ".join(f"{key}={shown(value)}" for key, value in entry["values"].items())
-        say(f"[{len(entries)}/{len(points)}] trial {number}: {outcome}{entry['status']}  {values}")
+        say(f"[{len(entries)}/{budget}] trial {number}: {outcome}{entry['status']}  {values}")
         for loser in ranked(entries)[1:]:  # only the leader's weights can still be needed
             (ledger.folder(loser["trial"]) / "checkpoints").delete()
 
     crashes = run_trials(
-        partial(_trial, config, data, ledger, points, placement),
-        waiting,
+        partial(_trial, config, data, ledger, placement, start),
+        next_trial,
         finished,
         workers=config.workers,
         placement=placement,
         asha=(config.epochs, config.grace_epochs) if config.scheduler == "asha" else None,
-        deadline=time.time() + 60 * (config.minutes or math.inf),
-        always_one=not entries,
+        deadline=deadline,
         scratch=run / ".ray",
     )
     if crashes and not entries:
-        raise crashes[0]
+        raise actionable(getattr(crashes[0], "cause", crashes[0])) or crashes[0]
     if crashes:
         say(f"{len(crashes)} trials crashed; the same command tries them again. The first: {crashes[0]}")
     return entries
@@ -122,17 +139,17 @@ def _trial(
     config: TuneConfig,
     data: Prepared,
     ledger: Ledger,
-    points: list[Point],
     placement: Placement,
+    start: float,
     number: int,
     report: Report,
 ) -> None:
     """Runs on the cluster. A trial never sees the test rows' metrics."""
-    folder, reporter = ledger.folder(number), _Reporter(report)
-    entry = {"trial": number, "values": points[number]}
+    folder, entry, reporter = ledger.folder(number), ledger.read(number), _Reporter(report)
 
     def work(world: World, observer: Observer) -> None:
-        fit(_train_config(config, points[number]), data, folder, world, observer)
+        task = new_task(_train_config(config, entry["values"]), data, world)
+        fit(task, folder / "checkpoints", observer, config.epochs)
 
     try:
         with tensorboard(ledger.run / "tensorboard" / f"trial-{number:04d}") as events:
@@ -141,18 +158,18 @@ def _trial(
                 work(World(local_device(placement.device)), Logged(reporter, events))
             else:
                 run_on_workers(work, config.workers, placement, folder / ".ray", Logged(reporter, events))
-    except Diverged as error:
-        ledger.write(entry | {"status": f"diverged: {error}"})
+    except (Diverged, CannotFit) as error:
+        ledger.write(entry | {"status": f"failed: {error}", "elapsed": time.time() - start})
         return
     at = Checkpoints(folder / "checkpoints").position()
-    cut = reporter.stopped and at.epoch < config.epochs
+    cut = reporter.stopped and at.epoch < config.epochs and "loss" in at.best
     progress = {"best_epoch": at.best_epoch, "epochs": at.epoch, "seconds": round(at.seconds, 1)}
     outcome = {
         "goal": at.best["goal"],
         "score": at.best["score"],
         "status": "cut short" if cut else "complete",
     }
-    ledger.write(entry | outcome | progress)
+    ledger.write(entry | outcome | progress | {"elapsed": time.time() - start})
 
 
 def _crown(config: TuneConfig, data: Prepared, run: Location, best: dict[str, Any]) -> dict[str, Any]:

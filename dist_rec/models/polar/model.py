@@ -1,23 +1,19 @@
-"""POLAR assembled, and its two losses."""
+"""POLAR assembled."""
 
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
-from dist_rec.models.base import ArticleModel
+from dist_rec.models.pairs import PairNetwork
 from dist_rec.models.polar.cnn import MatchCnn, tile_pairs
 from dist_rec.models.polar.config import PolarConfig
-from dist_rec.models.polar.embedding import bag_of_vectors, whitened
-from dist_rec.models.polar.weights import Articles, LocalWeights, centred
+from dist_rec.models.polar.weights import Articles, LocalWeights
 
-_MOST_TERMS = 64
 _BLOCK_TOKENS = {"cpu": 2**13, "cuda": 2**20}  # of the pairs whose articles are encoded together
 
 
@@ -27,23 +23,14 @@ class PolarBatch(NamedTuple):
     swapped: bool
 
 
-class Polar(ArticleModel):
+class Polar(PairNetwork):
     Config = PolarConfig
     config: PolarConfig
-    documents: Tensor  # how many articles use each word
 
     def __init__(self, config: PolarConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
-        self.terms = config.terms or min(_MOST_TERMS, -(-sizes.typical_words // 8) * 8)
-        self.words = nn.Parameter(torch.zeros(sizes.words + 1, sizes.vector_dim), config.word_lr_scale > 0)
         self.local = LocalWeights(sizes.vector_dim, config.alpha) if config.local_weights else None
         self.cnn = MatchCnn(self.terms, config.dropout)
-        self.register_buffer("documents", torch.zeros(sizes.words + 1))
-
-    @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        self.documents[1:] = torch.tensor(data.table("vocabulary", ["documents"])["documents"].to_numpy())
-        self.words[1:] = centred(torch.from_numpy(data.word_vectors()), self.documents)[1:]
 
     @classmethod
     def idle_keys(cls, config: PolarConfig, sizes: Sizes) -> set[str]:
@@ -52,15 +39,6 @@ class Polar(ArticleModel):
             for key, used in (("alpha", config.local_weights), ("beta", config.global_weights))
             if not used
         }
-
-    def parameter_groups(self) -> list[dict[str, Any]]:
-        others = {"params": [weight for weight in self.parameters() if weight is not self.words]}
-        words = {"params": [self.words], "lr_scale": self.config.word_lr_scale}
-        return [others, words] if self.words.requires_grad else [others]
-
-    @property
-    def idf(self) -> Tensor:
-        return torch.log(self.sizes.items / self.documents.clamp(min=1)).clamp(min=0)
 
     def encode(self, articles: Articles) -> Tensor:
         """[articles, terms, dim], zero beyond an article's end."""
@@ -81,17 +59,12 @@ class Polar(ArticleModel):
 
     def forward(self, batch: PolarBatch) -> Tensor:
         if not len(batch.worse_labels):
-            return 0 * self.cnn.norms[0].bias.sum()  # DDP needs a gradient from every rank
+            return self.no_loss()
         queries, *others = self.encode(batch.articles).chunk(3)
         matrices = torch.cat(
             [other @ queries.mT if batch.swapped else queries @ other.mT for other in others]
         )
-        better, worse = self.cnn(matrices).float().chunk(2)
-        if self.config.loss == "hinge" or (self.config.loss == "auto" and self.sizes.grades > 1):
-            return F.relu(1 - better + worse).sum()
-        return (
-            F.softplus(-better) + F.softplus(torch.where(batch.worse_labels > 0, -worse, worse))
-        ).sum() / 2
+        return self.loss(self.cnn(matrices), batch.worse_labels)
 
     @torch.no_grad()
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
@@ -111,7 +84,3 @@ class Polar(ArticleModel):
             ]
             scores.append(self.cnn.head(torch.cat(features)).flatten())
         return torch.cat(scores)
-
-    def embed(self, blocks: Iterator[Ragged]) -> Iterator[np.ndarray]:
-        words, idf = whitened(self.words, self.documents).numpy(), self.idf.cpu().numpy()
-        return (bag_of_vectors(tokens, words, idf) for tokens in blocks)

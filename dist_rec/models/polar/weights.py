@@ -49,9 +49,3 @@ class LocalWeights(nn.Module):
             norm.train(self.training and len(vectors) > 1)  # one token has no variance
             hidden = F.relu(norm(layer(hidden)))
         return self.out(hidden).flatten().sigmoid() + self.alpha
-
-
-def centred(vectors: Tensor, documents: Tensor) -> Tensor:
-    """Unit vectors less their common direction, which otherwise makes every cosine high."""
-    units = F.normalize(vectors)
-    return F.normalize(units - (documents / documents.sum()) @ units)

@@ -23,8 +23,7 @@ class Head(nn.Module):
     def forward(self, fused: Tensor, positives: ItemBags, targets: Tensor) -> Tensor:
         """Each user's distance from the row that holds `targets` at their positives and 0 elsewhere."""
         residual = self.out(self.hidden(fused)).float()
-        cells = positives.users * residual.shape[1] + positives.items
-        residual.view(-1).index_add_(0, cells, targets, alpha=-1)
+        residual.view(-1).index_add_(0, positives.places(residual.shape[1]), targets, alpha=-1)
         return torch.linalg.vector_norm(residual, dim=1)
 
     def queries(self, fused: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
-from dist_rec.models.base import ItemModel
+from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.tafa.config import TafaConfig
 from dist_rec.models.tafa.decoder import Head, nce_targets
 from dist_rec.models.tafa.fusion import LateFusion
@@ -23,7 +23,7 @@ class TafaBatch(NamedTuple):
     reviews: ReviewBatch | None
 
 
-class Tafa(ItemModel):
+class Tafa(Trained, VectorModel):
     """On data without text there is nothing to fuse, and this is the paper's BASE + NCE."""
 
     Config = TafaConfig

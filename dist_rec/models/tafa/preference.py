@@ -22,6 +22,13 @@ class ItemBags(NamedTuple):
         arrays = lists.owners, lists.values, lists.offsets[:-1]
         return cls(*(torch.from_numpy(array.astype(np.int64)) for array in arrays))
 
+    def places(self, width: int) -> Tensor:
+        """The cells' places in the flattened matrix."""
+        return self.users * width + self.items
+
+    def cells_of(self, matrix: Tensor) -> Tensor:
+        return matrix.flatten().index_select(0, self.places(matrix.shape[1]))
+
 
 class PreferenceEncoder(nn.Module):
     """The first layer adds up the rows of the user's items, which equals a dense layer on their 0/1 row."""

@@ -1,0 +1,6 @@
+# @package _global_
+lr: 0.005
+batch_size: 64
+epochs: 8
+patience: 2
+averaging: 0.995

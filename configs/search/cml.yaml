@@ -1,0 +1,7 @@
+# @package _global_
+grace_epochs: 10
+search:
+  model:
+    dim: [50, 100, 200, 500]
+    margin: [0.5, 1, 1.5, 2]
+    covariance: [0, 1, 10, 100]

@@ -1,0 +1,7 @@
+# @package _global_
+grace_epochs: 1
+search:
+  lr: [0.0003, 0.001, 0.002, 0.005, 0.01]
+  model:
+    bins: [10, 30, 60]
+    dim: [5, 20]

@@ -1,0 +1,6 @@
+# @package _global_
+scheduler: none
+search:
+  model:
+    terms: [32, 64, 128]
+    idf_power: [0, 0.5, 1, 2]

@@ -1,0 +1,88 @@
+"""Whole-data views for models that are fitted in one piece. They are sparse, and held by one process."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from scipy.sparse import csr_array, vstack
+
+from dist_rec.data.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.shards import Shards
+
+
+def counts_matrix(lists: Ragged, width: int) -> csr_array:
+    """A row for each list, counting how often it holds each value."""
+    cells = lists.owners.astype(np.int32), lists.values.astype(np.int32)
+    return csr_array((np.ones(len(lists.values), np.float32), cells), shape=(len(lists), width))
+
+
+def unit_rows(matrix: csr_array) -> csr_array:
+    norms = np.sqrt(matrix.power(2).sum(1))
+    return scaled_rows(matrix, 1 / np.maximum(norms, 1e-12))
+
+
+def scaled_rows(matrix: csr_array, factors: np.ndarray) -> csr_array:
+    data = matrix.data * np.repeat(factors, np.diff(matrix.indptr)).astype(np.float32)
+    return csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
+
+
+def _visible(data: Prepared, all_rows: bool, *extra: str) -> Iterator[Histories]:
+    for table in data.shards("users").read([*HISTORY_COLUMNS, *extra]):
+        yield Histories.from_table(table).visible(all_rows)
+
+
+def positives_matrix(data: Prepared, all_rows: bool) -> csr_array:
+    """Users x items, for the users that the model may see."""
+    blocks = [counts_matrix(users.positives, data.sizes.items) for users in _visible(data, all_rows)]
+    return vstack(blocks, format="csr")[: data.user_count(all_rows)]
+
+
+def item_word_counts(data: Prepared, all_rows: bool) -> csr_array:
+    """Items x words, over each item's reviews."""
+    total = csr_array((data.sizes.items, data.sizes.words + 1), dtype=np.float32)
+    for users in _visible(data, all_rows, "tokens"):
+        assert users.tokens is not None
+        cells = users.items.values[users.tokens.owners], users.tokens.values
+        total += csr_array((np.ones(len(cells[0]), np.float32), cells), shape=total.shape)
+    return total
+
+
+def item_documents(data: Prepared, all_rows: bool, words: int) -> Ragged:
+    """Each item's reviews joined and cut to `words`. Users are in hash order, so the reviews are a sample."""
+    documents = Ragged.from_lengths(np.zeros(0, np.int32), np.zeros(data.sizes.items, int))
+    for users in _visible(data, all_rows, "tokens"):
+        assert users.tokens is not None
+        owners = np.concatenate([documents.owners, users.items.values[users.tokens.owners]])
+        values = np.concatenate([documents.values, users.tokens.values])[np.argsort(owners, kind="stable")]
+        joined = Ragged.from_lengths(values, np.bincount(owners, minlength=len(documents)))
+        documents = joined.take(np.arange(len(joined)), first=words)
+    return documents
+
+
+def read_corpus(shards: Shards) -> Ragged:
+    """Every article's word ids."""
+    blocks = [Ragged.from_arrow(table["tokens"]) for table in shards.read(["tokens"])]
+    values, lengths = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("values", "lengths"))
+    return Ragged.from_lengths(values, lengths)
+
+
+def strongest(matrix: csr_array, count: int) -> csr_array:
+    """Keep each row's `count` largest entries."""
+    places = Ragged(np.arange(matrix.nnz), matrix.indptr.astype(np.int64))
+    order = places.with_values(np.lexsort((matrix.indices, -matrix.data, places.owners)))
+    kept = order.take(np.arange(len(order)), first=count)
+    return csr_array(
+        (matrix.data[kept.values], matrix.indices[kept.values], kept.offsets), shape=matrix.shape
+    )
+
+
+def strongest_products(left: csr_array, right: csr_array, count: int) -> csr_array:
+    """`left @ right` without its diagonal, cut to each row's `count` largest a block at a time."""
+    blocks = []
+    for start in range(0, left.shape[0], 1024):
+        block = left[start : start + 1024] @ right
+        block.data[block.indices == np.repeat(np.arange(block.shape[0]) + start, np.diff(block.indptr))] = 0
+        block.eliminate_zeros()
+        blocks.append(strongest(block, count))
+    return vstack(blocks, format="csr")

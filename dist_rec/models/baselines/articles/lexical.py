@@ -1,0 +1,80 @@
+"""TF-IDF cosine, and BM25 (Robertson and Zaragoza, 2009)."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from dist_rec.config import ModelConfig, option
+from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.ragged import Ragged
+from dist_rec.models.base import Fitted, LexicalModel
+
+_BLOCK_PAIRS = 2**14
+
+
+class WordCounts(Fitted, LexicalModel):
+    seeded = False
+    documents: Tensor
+    mean_length: Tensor
+
+    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+        length = read_corpus(data.shards("articles")).lengths.mean()
+        self.load_state_dict(
+            {"documents": torch.from_numpy(data.word_documents()), "mean_length": torch.tensor(length)}
+        )
+
+    def counts(self, articles: Ragged) -> tuple[csr_array, np.ndarray]:
+        """The articles' word counts, and for each entry the number of articles that use its word."""
+        counts = counts_matrix(articles, self.sizes.words + 1)
+        return counts, self.documents.cpu().numpy()[counts.indices]
+
+    def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
+        scores = np.zeros(len(left), np.float32)
+        for start in range(0, len(left), _BLOCK_PAIRS):
+            block = slice(start, start + _BLOCK_PAIRS)
+            queries = self.sparse(corpus.take(left[block]), as_query=True)
+            scores[block] = (queries * self.sparse(corpus.take(right[block]), as_query=False)).sum(1)
+        return torch.from_numpy(scores)
+
+
+@dataclass
+class TfIdfConfig(ModelConfig):
+    sublinear: bool = option(True, "count a word as 1 + log(its count)")
+    idf_power: float = option(1.0, "power of the smoothed IDF", at_least=0)
+
+
+class TfIdf(WordCounts):
+    Config = TfIdfConfig
+
+    def sparse(self, articles: Ragged, as_query: bool) -> csr_array:
+        counts, documents = self.counts(articles)
+        rarity = (np.log((1 + self.sizes.items) / (1 + documents)) + 1) ** self.config.idf_power
+        counts.data = (1 + np.log(counts.data) if self.config.sublinear else counts.data) * rarity
+        return unit_rows(counts)
+
+
+@dataclass
+class Bm25Config(ModelConfig):
+    k1: float = option(1.2, "how slowly a word's count saturates", at_least=0)
+    b: float = option(0.75, "how much an article's length counts against it", at_least=0, below=1.0001)
+    query_counts: bool = option(True, "a word counts as often as the query has it, not once")
+
+
+class Bm25(WordCounts):
+    Config = Bm25Config
+
+    def sparse(self, articles: Ragged, as_query: bool) -> csr_array:
+        counts, documents = self.counts(articles)
+        if as_query:
+            return counts if self.config.query_counts else counts.sign()
+        k1, b = self.config.k1, self.config.b
+        lengths = np.repeat(articles.lengths / self.mean_length.item(), np.diff(counts.indptr))
+        rarity = np.log(1 + (self.sizes.items - documents + 0.5) / (documents + 0.5))
+        counts.data = (rarity * counts.data * (k1 + 1) / (counts.data + k1 * (1 - b + b * lengths))).astype(
+            np.float32
+        )
+        return counts

@@ -1,0 +1,137 @@
+"""EASE (Steck, 2019), EASE with review text, and RP3beta (Paudel et al., 2016)."""
+
+import os
+from abc import abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from scipy.sparse import csr_array
+from torch import Tensor
+
+from dist_rec.config import ModelConfig, option
+from dist_rec.data.matrices import (
+    item_word_counts,
+    positives_matrix,
+    scaled_rows,
+    strongest_products,
+    unit_rows,
+)
+from dist_rec.data.prepared import Prepared
+from dist_rec.errors import CannotFit
+from dist_rec.models.base import Fitted, HistoryModel
+
+_EASE_COPIES = 4  # of the items x items matrix: while inverting, and again while writing it
+
+
+class ItemItem(Fitted, HistoryModel):
+    """A user without a positive gets the popular items."""
+
+    seeded = False
+    counts: Tensor
+
+    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+        counts = torch.tensor(data.item_counts(all_rows)).float()
+        self.load_state_dict({"counts": counts, **self.solve(data, all_rows)})
+
+    @abstractmethod
+    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def products(self, positives: csr_array) -> Tensor: ...
+
+    def scores(self, positives: csr_array) -> Tensor:
+        scores = self.products(positives).to(self.counts.device)
+        scores[torch.from_numpy(np.diff(positives.indptr) == 0)] = self.counts
+        return scores
+
+
+@dataclass
+class EaseConfig(ModelConfig):
+    l2: float = option(300.0, "penalty on the item-item weights", above=0)
+
+
+class Ease(ItemItem):
+    Config = EaseConfig
+    weights: Tensor
+
+    def factors(self, data: Prepared, all_rows: bool) -> list[csr_array]:
+        """Matrices with a row for each item, whose Gram matrices add up to the one to invert."""
+        return [positives_matrix(data, all_rows).T.tocsr()]
+
+    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]:
+        items, memory = self.sizes.items, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        if (needed := _EASE_COPIES * 4 * items**2) > memory:
+            raise CannotFit(
+                f"EASE on {items:,} items needs {needed / 2**30:,.0f} GiB and this machine has "
+                f"{memory / 2**30:,.0f}; use rp3beta or wrmf, or raise k_core"
+            )
+        gram = torch.eye(items).mul_(self.config.l2)
+        for rows in self.factors(data, all_rows):
+            columns = rows.T.tocsr()
+            for start in range(0, items, 1024):
+                gram[start : start + 1024] += torch.from_numpy(
+                    (rows[start : start + 1024] @ columns).toarray()
+                )
+        factor, failed = torch.linalg.cholesky_ex(gram)
+        if failed:
+            raise CannotFit(f"model.l2={self.config.l2:g} is too small to invert the Gram matrix")
+        inverse = torch.cholesky_inverse(factor, out=gram)
+        del factor
+        return {"weights": inverse.div_(-inverse.diagonal()).fill_diagonal_(0).contiguous()}
+
+    def products(self, positives: csr_array) -> Tensor:
+        items, starts = (
+            torch.tensor(a).to(self.weights.device) for a in (positives.indices, positives.indptr)
+        )
+        return F.embedding_bag(items.long(), self.weights, starts[:-1].long(), mode="sum")
+
+
+@dataclass
+class EaseTextConfig(EaseConfig):
+    l2: float = option(1000.0, "penalty on the item-item weights", above=0)
+    text_weight: float = option(100.0, "weight of the items' TF-IDF Gram matrix", at_least=0)
+
+
+class EaseText(Ease):
+    """Each word acts as one more user, who has the items in whose reviews it stands."""
+
+    Config = EaseTextConfig
+    needs_text = True
+
+    def factors(self, data: Prepared, all_rows: bool) -> list[csr_array]:
+        words = item_word_counts(data, all_rows)
+        documents = np.bincount(words.indices, minlength=words.shape[1])
+        rarity = np.log((1 + self.sizes.items) / (1 + documents)) + 1
+        words.data = ((1 + np.log(words.data)) * rarity[words.indices]).astype(np.float32)
+        return [*super().factors(data, all_rows), unit_rows(words) * self.config.text_weight**0.5]
+
+
+@dataclass
+class Rp3BetaConfig(ModelConfig):
+    alpha: float = option(0.5, "power of the walk's transition probabilities", at_least=0)
+    beta: float = option(0.2, "power of the popularity that a score is divided by", at_least=0)
+    neighbours: int = option(1000, "weights kept for each item", at_least=1)
+
+
+class Rp3Beta(ItemItem):
+    Config = Rp3BetaConfig
+    values: Tensor
+    columns: Tensor
+    offsets: Tensor
+
+    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]:
+        def transitions(matrix: csr_array) -> csr_array:
+            return scaled_rows(matrix, np.maximum(np.diff(matrix.indptr), 1.0) ** -self.config.alpha)
+
+        positives = positives_matrix(data, all_rows)
+        to_items = transitions(positives)
+        to_items.data *= np.maximum(data.item_counts(all_rows), 1.0)[to_items.indices] ** -self.config.beta
+        walk = strongest_products(transitions(positives.T.tocsr()), to_items, self.config.neighbours)
+        parts = {"values": walk.data, "columns": walk.indices, "offsets": walk.indptr}
+        return {name: torch.from_numpy(part) for name, part in parts.items()}
+
+    def products(self, positives: csr_array) -> Tensor:
+        parts = tuple(part.cpu().numpy() for part in (self.values, self.columns, self.offsets))
+        return torch.from_numpy((positives @ csr_array(parts, shape=(self.sizes.items,) * 2)).toarray())

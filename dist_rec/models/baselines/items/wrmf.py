@@ -1,0 +1,62 @@
+"""WRMF (Hu, Koren and Volinsky, 2008), through `implicit`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from scipy.sparse import csr_matrix
+from torch import Tensor
+
+from dist_rec.config import ModelConfig, option
+from dist_rec.data.histories import Histories
+from dist_rec.data.matrices import positives_matrix
+from dist_rec.data.prepared import Prepared
+from dist_rec.errors import Diverged, needs_extra
+from dist_rec.models.base import Fitted, VectorModel
+
+
+@dataclass
+class WrmfConfig(ModelConfig):
+    dim: int = option(200, "factors", at_least=1)
+    l2: float = option(100.0, "penalty on the factors", at_least=0)
+    weight: float = option(30.0, "a positive has the confidence 1 + weight", above=-1)
+    iterations: int = option(15, "rounds of alternating least squares", at_least=1)
+
+
+class Wrmf(Fitted, VectorModel):
+    """A last column holds popularity, which only users without a positive read."""
+
+    Config = WrmfConfig
+    users: Tensor
+    items: Tensor
+
+    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+        with needs_extra("baselines"):
+            from implicit.cpu.als import AlternatingLeastSquares
+            from implicit.recommender_base import ModelFitError
+            from threadpoolctl import threadpool_limits
+
+        config, positives, threads = self.config, positives_matrix(data, all_rows), torch.get_num_threads()
+        with threadpool_limits(1, "blas"):  # `implicit` has threads of its own
+            als = AlternatingLeastSquares(
+                config.dim, config.l2, iterations=config.iterations, num_threads=threads, random_state=seed
+            )
+            try:
+                als.fit(csr_matrix(positives * (1 + config.weight)), show_progress=False)
+            except ModelFitError as error:
+                raise Diverged(f"the factors are NaN; try more than model.l2={config.l2:g}") from error
+        users = np.zeros((self.sizes.all_users, config.dim + 1), np.float32)
+        active = np.flatnonzero(np.diff(positives.indptr))
+        users[:, -1] = 1
+        users[active] = np.pad(als.user_factors[active], ((0, 0), (0, 1)))
+        items = np.column_stack([als.item_factors, data.item_counts(all_rows)]).astype(np.float32)
+        self.load_state_dict({"users": torch.from_numpy(users), "items": torch.from_numpy(items)})
+
+    def batch(self, users: Histories, rng: np.random.Generator | None) -> Tensor:
+        return torch.tensor(users.numbers).long()
+
+    def queries(self, batch: Tensor) -> Tensor:
+        return self.users[batch]
+
+    def item_matrix(self) -> Tensor:
+        return self.items

@@ -1,0 +1,29 @@
+"""Top-K for a block of users, however the model scores."""
+
+from collections.abc import Callable
+
+import pyarrow as pa
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.matrices import counts_matrix
+from dist_rec.data.prepared import vector_matrix
+from dist_rec.data.ragged import Ragged
+from dist_rec.models.base import HistoryModel
+from dist_rec.retrieval.ranking import Index, Ranking
+from dist_rec.retrieval.score_index import ScoreIndex
+
+UserSearch = Callable[[pa.Table, int, Ragged], Ranking]  # users, k, each user's excluded items
+
+
+def by_vector(index: Index) -> UserSearch:
+    return lambda users, k, excluded: index.search(vector_matrix(users["vector"]), k, excluded)
+
+
+def by_history(model: HistoryModel, all_rows: bool) -> UserSearch:
+    index = ScoreIndex(model.scores, model.sizes.items)
+
+    def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
+        positives = Histories.from_table(users).visible(all_rows).positives
+        return index.search(counts_matrix(positives, model.sizes.items), k, excluded)
+
+    return search

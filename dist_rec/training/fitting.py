@@ -1,0 +1,30 @@
+"""The loop's counterpart for models that are fitted in one call. That call counts as one epoch."""
+
+from time import monotonic
+
+from dist_rec.models.base import Fitted
+from dist_rec.training.checkpoints import Checkpoints, Position
+from dist_rec.training.loop import Observer
+from dist_rec.training.task import Task
+
+
+def fit_once(task: Task, checkpoints: Checkpoints, observer: Observer, validate: bool) -> Position:
+    """The first rank fits. The others take its result, and share the scoring."""
+    model, world, position = task.model, task.world, checkpoints.position()
+    assert isinstance(model, Fitted)
+    if position.epoch:
+        model.load_state_dict(checkpoints.read("best"))
+        model.to(world.device)
+        return position
+    start = monotonic()
+    if world.leads:
+        model.fit(task.data, task.all_rows, task.config.seed)
+    model.load_state_dict(world.from_first(dict(model.state_dict())))
+    model.to(world.device)
+    record = {"epoch": 1, "refit": task.all_rows, "seconds": monotonic() - start, "best_epoch": 1}
+    record |= task.validation() if validate else {}
+    position = Position(epoch=1, seconds=record["seconds"], best_epoch=1, history=[record])
+    if world.leads:
+        checkpoints.save(position, {"best": model.state_dict()})
+        observer.on_epoch(record)
+    return position

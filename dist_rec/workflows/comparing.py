@@ -1,0 +1,121 @@
+"""`compare`: tune each model under one budget, retrain it with several seeds, and table the test scores."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.bundle import Bundle
+from dist_rec.composition import compose_model_config, with_values
+from dist_rec.config import (
+    CompareConfig,
+    DeviceOptions,
+    EvaluateConfig,
+    ProtocolOptions,
+    TrainConfig,
+    TuneConfig,
+    subset,
+)
+from dist_rec.console import say
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.sources import locate, prepare
+from dist_rec.distributed.cluster import cluster_nodes, connected, place
+from dist_rec.errors import DistRecError, actionable, first_line
+from dist_rec.evaluation.comparison import Record
+from dist_rec.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.models import model_class
+from dist_rec.storage import Location, lasting, storage_root
+from dist_rec.workflows.comparison_table import Result, Table, write_tables
+from dist_rec.workflows.search import Ledger, ranked
+from dist_rec.workflows.serving import score
+from dist_rec.workflows.training import train
+from dist_rec.workflows.tuning import tune
+
+
+def compare(config: CompareConfig) -> tuple[Location, Table]:
+    """Returns the folder and the table, in which a model that failed has its cause."""
+    names = list(dict.fromkeys(config.models))
+    kinds = {model_class(name).kind for name in names}
+    if len(kinds) != 1:
+        raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
+    if config.out:
+        claim(lasting(config.out), "comparison")
+    source = locate(config, kinds.pop())
+    with connected():
+        place(config, config.workers, cluster_nodes())
+        data = prepare(source)
+        if not (data.scorable("valid") and data.scorable("test")):
+            raise DistRecError("a comparison needs positives among both the validation and the test rows")
+        out = _open(config, data)
+        results, failures = {}, {}
+        for name in names:
+            try:
+                results[name] = _result(name, config, data, out)
+            except Exception as error:  # whatever became of one model, the others' hours are not lost
+                failures[name] = first_line(actionable(error) or error)
+                say(f"{name} failed: {failures[name]}")
+    if not results:
+        raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
+    table = Table.of(results, failures, config)
+    write_tables(out, table)
+    return out, table
+
+
+def _open(config: CompareConfig, data: Prepared) -> Location:
+    identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
+    out = lasting(config.out) if config.out else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
+    if holds(out, "comparison") and read_manifest(out, "comparison")["identity"] != identity:
+        raise DistRecError(
+            f"out={out} holds a comparison with other data, hide= or epochs=; give another out="
+        )
+    write_manifest(out, "comparison", {"identity": identity})
+    return out
+
+
+def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
+    kind, shared = model_class(name), subset(config, DeviceOptions) | subset(config, ProtocolOptions)
+    search = compose_model_config(TuneConfig, name, kind.Config(), [])
+    budget: dict[str, Any] = {
+        "trials": config.trials,
+        "minutes": config.minutes,
+        "epochs": min(search.epochs, config.epochs or search.epochs),
+    }
+    search = replace(
+        search, data=data.folder.uri, out=f"{out}/{name}/tuned", workers=config.workers, **budget, **shared
+    )
+    run, first, leaderboard = tune(search)
+    best = ranked([entry for entry in Ledger(run).entries() if "status" in entry])[0]
+
+    runs = [(run, first)]
+    slow = config.slow_minutes is not None and first["train_seconds"] > 60 * config.slow_minutes
+    for seed in range(1, config.seeds if kind.seeded and not slow else 1):
+        # A winner that the time budget cut short gets no longer under another seed.
+        epochs = best["epochs"] if best["status"] == "cut short" else search.epochs
+        again = {"seed": seed, "epochs": epochs, "out": f"{out}/{name}/trial-{best['trial']}-seed-{seed}"}
+        runs.append(train(with_values(TrainConfig(**subset(search, TrainConfig)), best["values"] | again)))
+
+    scored = [_scores(folder, results, EvaluateConfig(**shared)) for folder, results in runs]
+    return Result(
+        values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},
+        described={key: float(np.mean([described[key] for _, described in scored])) for key in scored[0][1]},
+        seconds=float(np.mean([results["train_seconds"] for _, results in runs])),
+        trials=len(leaderboard) - 1,
+        settings=best["values"],
+    )
+
+
+def _scores(
+    run: Location, results: dict[str, Any], config: EvaluateConfig
+) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Each test user's metrics and a description of their lists, kept beside the run that they came from."""
+    file = run / "scores" / f"{digest(results)}.parquet"
+    if not file.exists():
+        bundle = Bundle.open(run)
+        record = score(bundle, config, Record)
+        popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()
+        columns = {name: [record.values(name)] for name in record.metrics()}
+        file.write_table(pa.table(columns | {"described": [record.described(popularity)]}))
+    table = file.read_table()
+    values = {name: table[name][0].values.to_numpy() for name in table.column_names if name != "described"}
+    return values, table["described"][0].as_py()

@@ -1,0 +1,77 @@
+"""Data sets and vectors by name, against a local server that stands in for the publishers."""
+
+import gzip
+import io
+import json
+import threading
+import zipfile
+from http.server import BaseHTTPRequestHandler, HTTPServer
+
+import pyarrow.parquet as pq
+import pytest
+
+from tests.helpers import manifest, prepared_rows, run
+
+REVIEWS = [
+    {"reviewerID": f"u{n}", "asin": "a", "overall": 5, "reviewText": "swing" if n < 2 else "other"}
+    for n in range(5)
+]
+AMAZON = "/reviews_Digital_Music_5.json.gz"
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    archive = io.BytesIO()
+    with zipfile.ZipFile(archive, "w") as files:
+        files.writestr("glove.6B.50d.txt", "swing 1 2\nelse 3 4\n")
+    content = {
+        AMAZON: gzip.compress("\n".join(map(json.dumps, REVIEWS)).encode()),
+        "/glove.6B.zip": archive.getvalue(),
+    }
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            httpd.asked.append(self.path)
+            if self.path not in content:
+                return self.send_error(404)
+            self.send_response(200)
+            self.send_header("Content-Length", str(len(content[self.path]) + httpd.missing))
+            self.end_headers()
+            return self.wfile.write(content[self.path])
+
+        def log_message(self, *_):
+            pass
+
+    with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
+        httpd.asked, httpd.missing = [], 0
+        threading.Thread(target=httpd.serve_forever, args=(0.05,), daemon=True).start()
+        monkeypatch.setenv("DIST_REC_MIRROR", f"http://127.0.0.1:{httpd.server_port}")
+        monkeypatch.setenv("DIST_REC_DOWNLOADS", str(tmp_path / "downloads"))
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        yield httpd
+        httpd.shutdown()
+
+
+def test_named_data_and_vectors_download_once(server, tmp_path):
+    for out in "one", "other":
+        run("prepare", "data=amazon_digital_music", "vectors=glove.6B.50d", f"out={tmp_path / out}")
+    assert server.asked == [AMAZON, "/glove.6B.zip"]
+    assert len(prepared_rows(tmp_path / "other")) == 5
+    assert pq.read_table(tmp_path / "other" / "vocabulary.parquet")["vector"].to_pylist() == [[1, 2]]
+
+
+def test_a_broken_download_is_not_kept(server, refused, tmp_path):
+    assert "404" in refused("prepare", "data=amazon_cds")
+    server.missing = 100
+    assert "cannot download" in refused("prepare", "data=amazon_digital_music")
+    assert not list((tmp_path / "downloads").iterdir())
+
+
+def test_yelp_takes_a_path_and_keeps_one_year(tmp_path, refused):
+    dates = ["2012-12-31 23:59:59", "2013-01-01 00:00:00", "2013-12-31 23:59:59", "2015-01-01 00:00:00"]
+    rows = [{"user_id": "u", "business_id": str(n), "stars": 5, "date": date} for n, date in enumerate(dates)]
+    (tmp_path / "review.json").write_text("\n".join(map(json.dumps, rows)))
+    run("prepare", "data=yelp_2013", f"path={tmp_path / 'review.json'}", f"out={tmp_path / 'out'}")
+    assert [row["item_id"] for row in prepared_rows(tmp_path / "out")] == ["1", "2"]
+    assert manifest(tmp_path / "out")["report"]["dropped: not of 2013"] == 2
+    assert "year=2014" in refused("prepare", "data=yelp_2014", f"path={tmp_path / 'review.json'}")

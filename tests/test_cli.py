@@ -1,6 +1,7 @@
 """Keys, help, configs and the package's layers."""
 
 import ast
+import os
 import subprocess
 import sys
 from dataclasses import asdict
@@ -8,8 +9,8 @@ from dataclasses import asdict
 import pytest
 
 from dist_rec.cli import model_command_config
-from dist_rec.composition import CONFIGS, flatten
-from dist_rec.config import TrainConfig, TuneConfig
+from dist_rec.composition import CONFIGS, compose_config, flatten
+from dist_rec.config import CompareConfig, TrainConfig, TuneConfig
 from dist_rec.data.prepared import Sizes
 from dist_rec.models import MODELS
 from dist_rec.workflows.search import Grid
@@ -146,3 +147,21 @@ def test_models_the_loop_and_exact_search_need_only_a_bare_machine():
         "print({'ray', 'faiss', 'duckdb', 'gensim', 'rich', 'numba', 'tensorboardX'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+@pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "jobs").glob("*_*.sh")))
+def test_the_papers_jobs_submit_commands_that_compose(script, tmp_path):
+    (tmp_path / "ray").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "ray").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    submitted = subprocess.check_output([ROOT / "jobs" / script, "mine", "k_core=5"], env=env, text=True)
+    assert submitted
+    for line in submitted.splitlines():
+        verb, *words = line.removeprefix("job submit -- python -m dist_rec.").split()
+        if verb == "compare":
+            config = compose_config(CompareConfig, words)
+            assert len({MODELS[name].kind for name in config.models}) == 1
+        else:
+            config = model_command_config(TuneConfig, words)
+            assert len(Grid(config, SIZES).axes) == 1
+        assert (config.data, config.k_core) == ("mine", 5)

@@ -48,7 +48,7 @@ def claim(folder: Location, kind: str) -> None:
     if not folder.is_folder():
         raise DistRecError(f"out={folder} is a file; give a new or empty folder")
     ours = [MANIFEST, *_CONTENTS[kind]] if holds(folder, kind) else []
-    for file in folder.files():
+    for file in folder.files() if ours else folder.children():
         name = file.uri.removeprefix(f"{folder}/")
         if not any(fnmatchcase(name, pattern) for pattern in (*ours, ".*.partial", ".DS_Store")):
             raise DistRecError(f"out={folder} holds other files ({name}); give a new or empty folder")

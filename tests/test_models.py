@@ -84,7 +84,7 @@ def fitted(train):
 
 def test_it_beats_a_random_order(name, fitted):
     test = metrics(fitted)["test"]
-    if MODELS[name].kind == "reviews":  # a random order scores 0.16, and the popular items 0.23
+    if MODELS[name].kind == "reviews":  # a random order scores about 0.17
         assert test["ndcg"]["mean"] > (0.2 if name == "popular" else 0.27)
     else:  # a random order scores 0.25
         assert min(test["ndcg@3"]["mean"], test["one_shot_ndcg@3"]["mean"]) > 0.4

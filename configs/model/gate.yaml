@@ -1,5 +1,5 @@
 # @package _global_
-lr: 0.005
+lr: 0.01
 batch_size: 200
 epochs: 100
 patience: 8

@@ -18,7 +18,7 @@ from dist_rec.models.baselines.items.autoencoders import UserBatch
 @dataclass
 class CmlConfig(ModelConfig):
     dim: int = option(200, "width of the space", at_least=1)
-    margin: float = option(1.5, "by how much a positive should be nearer than other items", above=0)
+    margin: float = option(1.0, "by how much a positive should be nearer than other items", above=0)
     negatives: int = option(32, "items drawn for each user in a step", at_least=1)
     covariance: float = option(0.0, "weight of the penalty on correlated dimensions", at_least=0)
 
@@ -59,7 +59,7 @@ class Cml(Trained, VectorModel):
         )
         # The share of drawn items inside the margin estimates the positive's rank, as in WARP.
         weights = torch.log1p((shortfall > 0).float().mean(1) * self.sizes.items)
-        loss = (weights * shortfall.amax(1).relu()).sum()
+        loss = (weights * shortfall.relu().mean(1)).sum()
         if self.config.covariance and len(users):
             points = torch.cat([users, positives])
             covariance = torch.cov(points.T, correction=0).reshape(self.config.dim, -1)

@@ -29,7 +29,7 @@ _ASPECTS = 20
 class GateConfig(ModelConfig):
     dim: int = option(100, "width of an item's vector; the layers around it are twice that", at_least=1)
     l2: float = option(1.0, "penalty on the weights, against the loss summed over users", at_least=0)
-    confidence: float = option(20.0, "a positive's error is multiplied by this", at_least=1)
+    confidence: float = option(5.0, "a positive's error is multiplied by this", at_least=1)
     neighbours: int = option(20, "most similar items that an item attends to", at_least=1)
     max_words: int = option(200, "words read of an item's reviews", at_least=1)
 

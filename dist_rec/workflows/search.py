@@ -34,6 +34,7 @@ class Grid:
         own = flatten(asdict(config))
         self.first = {key: own[key] if own[key] in values else values[0] for key, values in self.axes.items()}
         self.size = math.prod(map(len, self.axes.values()))
+        self.budget = min(self.size, config.trials or self.size)  # the trials to run
         self.climbs, self.seed = config.sampler == "climb", config.seed
 
     def next_point(self, tried: list[Point], finished: list[dict[str, Any]]) -> Point:

@@ -45,9 +45,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
         grid = Grid(config, data.sizes)
         run = open_run("tune", config, data)
         write_config(run, config, "search.yaml")
-        placement = place(
-            config, config.workers, nodes, wanted=min(grid.size, config.trials or grid.size) * config.workers
-        )
+        placement = place(config, config.workers, nodes, wanted=grid.budget * config.workers)
         entries = _search(config, data, run, grid, placement)
         board = leaderboard(entries)
         write_csv(run / "leaderboard.csv", board)
@@ -64,7 +62,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
 def _search(
     config: TuneConfig, data: Prepared, run: Location, grid: Grid, placement: Placement
 ) -> list[dict[str, Any]]:
-    ledger, budget = Ledger(run), min(grid.size, config.trials or grid.size)
+    ledger, budget = Ledger(run), grid.budget
     begun = ledger.entries()
     entries = [entry for entry in begun if "status" in entry]
     unfinished = [entry["trial"] for entry in begun if "status" not in entry]

@@ -14,7 +14,7 @@ from benchmarks.timing import compare, fresh_loop
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import draw_triples
-from dist_rec.training.prefetch import on_device
+from dist_rec.devices import on_device
 
 PAIRS, PLAIN_BATCH, STEPS = 1024, 128, 6
 

@@ -10,8 +10,8 @@ from functools import partial
 from time import perf_counter
 
 from benchmarks.timing import compare, fresh_loop, seconds
+from dist_rec.devices import on_device
 from dist_rec.training.loop import Loop
-from dist_rec.training.prefetch import on_device
 
 
 def epoch(loop: Loop, waits: list[float]) -> None:

@@ -41,9 +41,9 @@ def prepare(folder: Path, words: list[str]) -> dict[str, float]:
 
 def train(folder: Path, words: list[str]) -> dict[str, float]:
     from benchmarks.timing import fresh_loop, synchronise
-    from dist_rec.bundle import save_bundle
-    from dist_rec.storage import Location
-    from dist_rec.training.prefetch import on_device
+    from dist_rec.devices import on_device
+    from dist_rec.io.storage import Location
+    from dist_rec.training.saving import save_bundle
 
     start = perf_counter()
     loop = fresh_loop("tafa_rank", [f"data={folder / 'prepared'}", *words])

@@ -17,10 +17,10 @@ from scipy.sparse import csr_matrix
 from threadpoolctl import threadpool_limits
 
 from benchmarks.timing import compare, device_of, quietly
-from dist_rec.bundle import Bundle
 from dist_rec.data.matrices import counts_matrix
 from dist_rec.data.ragged import Ragged
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
+from dist_rec.serving.bundle import Bundle
 
 ITEMS, WIDTH, USERS, K = 64_443, 256, 16_384, 50
 

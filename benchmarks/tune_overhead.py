@@ -8,7 +8,7 @@ import tempfile
 
 from benchmarks.timing import fresh_loop, quietly, seconds
 from dist_rec.config import shown
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.search import Ledger
 

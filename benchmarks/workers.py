@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from benchmarks.timing import fresh_loop
 from dist_rec.console import aligned
-from dist_rec.models.rows import sparse_tables
+from dist_rec.models.layers.rows import sparse_tables
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 

@@ -1,32 +1,6 @@
-"""Tune several models under one budget, and table their test scores.
+"""`python -m dist_rec.compare`."""
 
-usage: dist-rec compare data=SOURCE "models=[a,b]" [out=DIR] [key=value ...]
-
-  dist-rec compare data=reviews.csv.gz "models=[popular,wrmf,ease,tafa]" out=runs/comparison
-  dist-rec compare data=article_folder "models=[bm25,polar]" minutes=30 seeds=1
-
-The same command resumes, and more models or trials may be added to it.
-"""
-
-from dist_rec.cli import Command
-from dist_rec.config import CompareConfig
-from dist_rec.errors import DistRecError
-
-
-def _run(words: list[str]) -> None:
-    from dist_rec.composition import compose_config
-
-    config = compose_config(CompareConfig, words)
-    from dist_rec.workflows.comparing import compare
-
-    out, table = compare(config)
-    print(table.for_terminal(), end="\n\n")
-    print(f"results: {out}")
-    if table.failures:
-        raise DistRecError(f"{', '.join(table.failures)} failed; the table has the other models")
-
-
-COMMAND = Command(__doc__, CompareConfig, _run)
+from dist_rec.cli.compare import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

@@ -1,28 +1,6 @@
-"""Turn raw files into sharded Parquet. train and tune do this on demand.
+"""`python -m dist_rec.prepare`."""
 
-usage: dist-rec prepare data=SOURCE out=DIR [key=value ...]
-
-  dist-rec prepare data=reviews.csv.gz out=prepared
-  dist-rec prepare data="dump/*.jsonl" k_core=5 split_by=time vectors=glove.6B.300d.txt out=prepared
-  dist-rec prepare data=article_folder encoder=sentence-transformers/all-MiniLM-L6-v2 out=prepared
-"""
-
-from dist_rec.cli import Command
-from dist_rec.config import PrepareConfig
-
-
-def _run(words: list[str]) -> None:
-    from dist_rec.composition import compose_config
-    from dist_rec.data.sources import locate
-    from dist_rec.storage import lasting
-    from dist_rec.workflows.preparing import prepare_on
-
-    config = compose_config(PrepareConfig, words)
-    data = prepare_on(config, locate(config), lasting(config.out) if config.out else None)
-    print(f"prepared data: {data.folder}")
-
-
-COMMAND = Command(__doc__, PrepareConfig, _run)
+from dist_rec.cli.prepare import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

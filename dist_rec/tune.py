@@ -1,30 +1,6 @@
-"""Search a model's grid on Ray Tune, and keep the best model.
+"""`python -m dist_rec.tune`."""
 
-usage: dist-rec tune MODEL [data=SOURCE] [out=RUN] [trials=N] [minutes=N] [key=value ...]
-
-  dist-rec tune tafa data=reviews.csv.gz trials=40 minutes=60 out=runs/tuned
-  dist-rec tune tafa "search.model.fusion_dim=[64,256]" model.lstm_dim=64 trials=null scheduler=none
-  ray job submit -- python -m dist_rec.tune tafa
-
-A key that you set is not searched. `dist-rec tune MODEL --help` shows that model's keys and grid.
-"""
-
-from dist_rec.cli import Command, metrics_table, model_command_config
-from dist_rec.config import TuneConfig
-
-
-def _run(words: list[str]) -> None:
-    config = model_command_config(TuneConfig, words)
-    from dist_rec.console import aligned
-    from dist_rec.workflows.tuning import tune
-
-    run, results, leaderboard = tune(config)
-    print(aligned(leaderboard[:11]), end="\n\n")
-    print(metrics_table({split: results[split] for split in ("valid", "test")}))
-    print(f"results: {run}")
-
-
-COMMAND = Command(__doc__, TuneConfig, _run)
+from dist_rec.cli.tune import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

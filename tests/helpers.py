@@ -13,12 +13,13 @@ import pyarrow.parquet as pq
 import safetensors.torch
 import torch
 
-from dist_rec.cli import main, model_command_config
+from dist_rec.cli import main
+from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 from dist_rec.training.world import World
-from dist_rec.workflows.ranks import new_task
+from dist_rec.workflows.worker import new_task
 
 ROOT = Path(__file__).parents[1]
 SMALL_TAFA = [

@@ -10,9 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.plain_polar import PlainPolar
-from dist_rec.bundle import Bundle
 from dist_rec.data.matrices import read_corpus
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
+from dist_rec.serving.bundle import Bundle
 from tests.helpers import SMALL_POLAR, exported_lists, manifest, metrics, run, same_weights, write_csv
 
 

@@ -10,9 +10,9 @@ from dist_rec.data.matrices import counts_matrix, item_documents, item_word_coun
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import CannotFit
+from dist_rec.io.storage import Location
 from dist_rec.models.baselines.items.item_item import Ease, EaseConfig
 from dist_rec.retrieval.score_index import ScoreIndex
-from dist_rec.storage import Location
 from tests.helpers import prepared_rows, task_for
 
 

@@ -11,14 +11,14 @@ from contextlib import chdir, redirect_stderr, suppress
 import pytest
 import torch
 
-from dist_rec.cli import model_command_config
+from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
-from dist_rec.storage import MANIFEST, Location
+from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.training.world import World
 from dist_rec.workflows.exports import job
 from dist_rec.workflows.observers import ConsoleObserver
-from dist_rec.workflows.ranks import fit_and_save
+from dist_rec.workflows.worker import fit_and_save
 from tests.helpers import SMALL_RANK, Quiet, metrics, run, run_until_killed, snapshot
 
 pytestmark = pytest.mark.ray
@@ -116,8 +116,8 @@ def test_the_nodes_prepare_on_a_store_what_one_process_does(
     words = "prepare", f"data={reviews_file}", f"encoder={word_encoder}", "vectors=none", "shard_rows=700"
     with monkeypatch.context() as patch:
         patch.setenv("DIST_REC_STORAGE", f"{bucket}/storage")
-        patch.setattr("dist_rec.data.workspace.Workspace.__init__", None)  # the driver reads no row
-        patch.setattr("dist_rec.data.sentences._load", None)
+        patch.setattr("dist_rec.data.read.workspace.Workspace.__init__", None)  # the driver reads no row
+        patch.setattr("dist_rec.data.text.sentences._load", None)
         run(*words, f"out={bucket}/spread")
     monkeypatch.delenv("RAY_ADDRESS")
     run(*words, f"out={tmp_path / 'here'}")
@@ -127,18 +127,18 @@ def test_the_nodes_prepare_on_a_store_what_one_process_does(
 def test_the_nodes_export_what_one_process_does_though_a_worker_is_killed(
     bucket, ranker, tmp_path, monkeypatch
 ):
-    from dist_rec.distributed.crew import ClusterCrew
+    from dist_rec.distributed.executor import ClusterExecutor
 
-    def killing(*args, real=ClusterCrew.run):
+    def killing(*args, real=ClusterExecutor.run):
         for done, _ in enumerate(real(*args)):
             if done == 1:
-                os.kill(living("_Hand")[0]["Pid"], signal.SIGKILL)
+                os.kill(living("_Worker")[0]["Pid"], signal.SIGKILL)
             yield
 
     monkeypatch.setattr(job, "PART_LISTS", 10)
     words = "export", f"run={ranker}", "k=5", "format=csv", "cpus_per_worker=1"  # threads change the rounding
     with monkeypatch.context() as patch:
-        patch.setattr(ClusterCrew, "run", killing)
+        patch.setattr(ClusterExecutor, "run", killing)
         patch.setattr("dist_rec.data.shards.Piece.read", None)  # the driver reads no user
         run(*words, f"out={bucket}/lists")
     monkeypatch.delenv("RAY_ADDRESS")

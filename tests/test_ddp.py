@@ -10,20 +10,20 @@ import safetensors.torch
 import torch
 import torch.distributed as dist
 
-from dist_rec.cli import model_command_config
+from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.shards import write_part
+from dist_rec.devices import on_device
+from dist_rec.io.storage import MANIFEST, Location
+from dist_rec.io.tensors import write_tensors
 from dist_rec.models import MODELS
 from dist_rec.models.base import Trained
-from dist_rec.storage import MANIFEST, Location
-from dist_rec.tensors import write_tensors
-from dist_rec.training import rank_task
+from dist_rec.models.tafa_rank import task as rank_task
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from dist_rec.training.prefetch import on_device
 from dist_rec.training.world import World
-from dist_rec.workflows.ranks import fit, fit_and_save
+from dist_rec.workflows.worker import fit, fit_and_save
 from tests.helpers import SMALL_RANK, SMALL_TAFA, Quiet, manifest, run, task_for, write_csv
 
 # How 41 users, the last of whom wrote nothing, are divided between two ranks.

@@ -20,7 +20,7 @@ from dist_rec.analysis.figures import Chart, Point
 from dist_rec.analysis.item_explanations import _laid_over
 from dist_rec.analysis.pair_explanations import polar_of
 from dist_rec.data.demo import demo_reviews
-from dist_rec.data.vocabulary import Vocabulary
+from dist_rec.data.text.vocabulary import Vocabulary
 from tests.helpers import exported_lists, metrics, run, snapshot
 
 USER, ITEM = "listener-0007", "jazz-03"

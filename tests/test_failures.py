@@ -7,12 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 import pyarrow.parquet as pq
 import pytest
 
-from dist_rec.cli import model_command_config
+from dist_rec.cli.command import model_command_config
 from dist_rec.config import ExportConfig, PrepareConfig, TrainConfig
-from dist_rec.data import review_reading, sources
-from dist_rec.data.sources import locate, prepare
+from dist_rec.data.prepare import sources
+from dist_rec.data.prepare.interactions import reading as review_reading
+from dist_rec.data.prepare.sources import locate, prepare
 from dist_rec.errors import Interrupted
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 from dist_rec.workflows.exports import job
 from dist_rec.workflows.exports.run import export
 from dist_rec.workflows.training import train
@@ -96,7 +97,7 @@ def test_a_killed_prepare_skips_its_finished_shards(reviews_file, prepared, tmp_
         "shard_rows=700",
         "cpus_per_worker=1",
     )
-    run_until_killed("dist_rec.data.text_shards:write_part", "args[1] == 'part-00002.parquet'", *words)
+    run_until_killed("dist_rec.data.prepare.texts:write_part", "args[1] == 'part-00002.parquet'", *words)
     assert not out.exists()
     run(*words)
     assert "writing shards: 2 of 3 already done" in capsys.readouterr().err
@@ -169,8 +170,8 @@ def test_many_tasks_and_chunks_prepare_the_bytes_that_one_does(reviews_file, pre
         pq.write_table(rows.take(list(range(number, len(rows), 4))), tmp_path / "files" / f"{number}.parquet")
     monkeypatch.setattr(review_reading, "_TASK_BYTES", 1)
     monkeypatch.setattr(review_reading, "_CHUNK_BYTES", 20_000)
-    monkeypatch.setattr("dist_rec.data.tables._BLOCK_ROWS", 100)
-    monkeypatch.setattr("dist_rec.data.scratch._BATCH_ROWS", 16)
-    monkeypatch.setattr("dist_rec.data.tokens._WORTH_COMPILING", 0)
+    monkeypatch.setattr("dist_rec.data.read.tables._BLOCK_ROWS", 100)
+    monkeypatch.setattr("dist_rec.io.scratch._BATCH_ROWS", 16)
+    monkeypatch.setattr("dist_rec.data.text.tokens._WORTH_COMPILING", 0)
     run("prepare", f"data={tmp_path / 'files'}", f"out={tmp_path / 'out'}", "vector_dim=8", "shard_rows=700")
     assert snapshot(tmp_path / "out") | {"_manifest.json": 0} == snapshot(prepared) | {"_manifest.json": 0}

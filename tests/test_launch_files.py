@@ -13,7 +13,7 @@ pytest.importorskip("ray")
 import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
-from dist_rec.cli import model_command_config
+from dist_rec.cli.command import model_command_config
 from dist_rec.config import DeviceOptions, TuneConfig
 from dist_rec.distributed.cluster import Nodes, declared_nodes, launcher_nodes, place
 from dist_rec.errors import DistRecError

@@ -4,7 +4,7 @@ import pytest
 
 from dist_rec import load
 from dist_rec.errors import Interrupted
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 from tests.helpers import SMALL_RANK, run, snapshot
 
 
@@ -51,7 +51,7 @@ def test_a_folder_that_was_half_replaced_is_finished_by_the_same_command(
 
 @pytest.mark.parametrize("most_copied", [0, 100])
 def test_a_write_replaces_an_object_whole_or_leaves_it(bucket, monkeypatch, most_copied):
-    monkeypatch.setattr("dist_rec.storage._MOST_COPIED_BYTES", most_copied)
+    monkeypatch.setattr("dist_rec.io.storage._MOST_COPIED_BYTES", most_copied)
     old, new = (Location.of(f"{bucket}/failed/{name}") for name in ("old", "new"))
     old.write_bytes(b"earlier")
     old.write_bytes(b"whole")

@@ -5,7 +5,7 @@ import pytest
 pytest.importorskip("ray")
 
 from dist_rec.config import DeviceOptions
-from dist_rec.distributed import crew
+from dist_rec.distributed import executor as executor
 from dist_rec.distributed.cluster import Nodes, Placement, launcher_nodes, place
 from dist_rec.errors import DistRecError
 
@@ -46,6 +46,8 @@ def test_workers_that_fit_no_node_are_refused(options, workers):
 
 
 def test_pieces_that_fit_the_head_start_no_gpu_node(monkeypatch):
-    monkeypatch.setattr(crew, "cluster_nodes", lambda: launcher_nodes(SCALED_TO_ZERO))
-    places = [crew.ClusterCrew(DeviceOptions())._place(pieces, on_device=False) for pieces in (1, 2, 100)]
+    monkeypatch.setattr(executor, "cluster_nodes", lambda: launcher_nodes(SCALED_TO_ZERO))
+    places = [
+        executor.ClusterExecutor(DeviceOptions())._place(pieces, on_device=False) for pieces in (1, 2, 100)
+    ]
     assert [(place.cpus, place.gpus) for place in places] == [(4, 0), (2, 0), (1, 0)]

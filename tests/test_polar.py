@@ -6,9 +6,9 @@ import torch
 
 from benchmarks.plain_polar import PlainPolar, padded, plain_layout
 from dist_rec.data.triples import Triples
-from dist_rec.models.polar import cnn
-from dist_rec.models.polar import model as polar
-from dist_rec.training.prefetch import map_tensors
+from dist_rec.devices import map_tensors
+from dist_rec.models.layers.matching import cnn
+from dist_rec.models.layers.matching import network as polar
 from tests.helpers import task_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -87,7 +87,7 @@ def test_loss_gradients_and_running_statistics_equal_the_plain_models(
 
 @pytest.mark.parametrize("terms", [8, 15, 22, 61, 96])
 def test_the_compiled_cnn_equals_torchs_for_any_lengths_and_passes_a_nan_on(terms):
-    cpu_cnn = pytest.importorskip("dist_rec.models.polar.cpu_cnn")
+    cpu_cnn = pytest.importorskip("dist_rec.models.layers.matching.cpu_cnn")
     rng = np.random.default_rng(terms)
     torch.manual_seed(terms)
     lengths, sides = np.append(rng.integers(terms, size=8), [0, terms]), rng.integers(10, size=(2, 40))

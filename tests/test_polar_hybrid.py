@@ -10,11 +10,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dist_rec.data.episodes import draw_episodes
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
+from dist_rec.models.polar_hybrid.episodes import draw_episodes
 from dist_rec.models.polar_hybrid.tables import as_matrix
-from dist_rec.retrieval.related import Stage, lexical_stage, propose
+from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose
 from dist_rec.retrieval.torch_index import TorchIndex
 from tests.helpers import exported_lists, metrics, run, task_for, weights, write_csv
 
@@ -108,7 +108,7 @@ def test_candidates_come_from_the_embedding_and_from_the_words(task):
     model, lists = task.model.eval(), Lists.from_table(next(task.held_out("test").in_order()))
     vectors = model.embedding(task.corpus)
     stages = [
-        Stage(TorchIndex(torch.from_numpy(vectors)), vectors),
+        CandidateSource(TorchIndex(torch.from_numpy(vectors)), vectors),
         lexical_stage(*model.lexicon(task.corpus)),
     ]
     dense, lexical, both = (propose(part, lists, 5, 0.5) for part in (stages[:1], stages[1:], stages))
@@ -212,7 +212,7 @@ def test_every_part_can_be_switched_off(prepared_articles, hybrid, tmp_path, swi
 def test_sentence_vectors_are_made_once_and_the_model_needs_no_encoder(
     article_folder, word_encoder, tmp_path
 ):
-    from dist_rec.data import sentences
+    from dist_rec.data.text import sentences
 
     encoder = shutil.copytree(word_encoder, tmp_path / "encoder")
     words = f"data={article_folder}", f"encoder={encoder}", "vector_dim=8"

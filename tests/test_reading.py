@@ -13,11 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec.config import ReadOptions
-from dist_rec.data.columns import REVIEWS
 from dist_rec.data.demo import demo_reviews
-from dist_rec.data.tables import Reader
-from dist_rec.data.workspace import workspace
-from dist_rec.storage import Location
+from dist_rec.data.read.columns import REVIEWS
+from dist_rec.data.read.tables import Reader
+from dist_rec.data.read.workspace import workspace
+from dist_rec.io.storage import Location
 from tests.helpers import exported_lists, manifest, prepared_rows, run, run_process, snapshot, write_csv
 
 ROWS = demo_reviews(users=12, albums_per_genre=3).to_pylist()

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.rows import RowTable
+from dist_rec.io.storage import Location
+from dist_rec.models.layers.rows import RowTable
 from dist_rec.models.tafa_rank.config import TafaRankConfig
-from dist_rec.storage import Location
 from dist_rec.training.adam import RowAdam
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.checkpoints import Checkpoints

@@ -7,7 +7,7 @@ import pytest
 from dist_rec.data import shards as shards_module
 from dist_rec.data.shards import Shards, Share, write_part
 from dist_rec.errors import DistRecError
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 
 
 def write_shards(folder, sizes):

@@ -11,9 +11,9 @@ from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
 from dist_rec.data.histories import Histories
 from dist_rec.data.packing import pack
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.lstm import BiLstm
-from dist_rec.models.tafa.decoder import nce_targets
-from dist_rec.training.prefetch import map_tensors
+from dist_rec.devices import map_tensors
+from dist_rec.models.layers.decoder import nce_targets
+from dist_rec.models.layers.lstm import BiLstm
 from tests.helpers import SMALL_TAFA, task_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

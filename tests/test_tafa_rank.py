@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.spectrum import leading_axes
-from dist_rec.models.tafa.preference import ItemBags
-from dist_rec.models.tafa_rank.batches import Targets
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.spectrum import leading_axes
+from dist_rec.models.tafa_rank.batch import Targets
 from dist_rec.models.tafa_rank.neighbours import neighbour_tables
 from dist_rec.models.tafa_rank.softmax import ranking_loss, unit
 from tests.helpers import SMALL_RANK, exported_lists, metrics, run, task_for, weights, write_csv

@@ -7,9 +7,9 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dist_rec.data.tokens import tokenize, tokenize_column
-from dist_rec.data.vectors import TextSample, word_vectors
-from dist_rec.data.vocabulary import MAX_TOKENS, Vocabulary
+from dist_rec.data.text.tokens import tokenize, tokenize_column
+from dist_rec.data.text.vectors import TextSample, word_vectors
+from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary
 from dist_rec.errors import DistRecError
 
 VOCABULARY = Vocabulary(["amp", "paris", "missing"], [2, 2, 2])
@@ -32,8 +32,8 @@ def test_tokens(text, words):
 
 @pytest.mark.parametrize("seed", range(10))
 def test_the_column_tokenizer_equals_the_plain_one(seed, monkeypatch):
-    monkeypatch.setattr("dist_rec.data.tokens._WORTH_COMPILING", 0 if seed else 2**30)
-    monkeypatch.setattr("dist_rec.data.tokens._USUAL_ENTRIES", 4)
+    monkeypatch.setattr("dist_rec.data.text.tokens._WORTH_COMPILING", 0 if seed else 2**30)
+    monkeypatch.setattr("dist_rec.data.text.tokens._USUAL_ENTRIES", 4)
     rng = random.Random(seed)
     bits = [
         "a",

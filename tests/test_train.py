@@ -8,12 +8,12 @@ import pytest
 import torch
 
 from dist_rec.data.demo import demo_reviews
-from dist_rec.storage import Location
+from dist_rec.devices import on_device
+from dist_rec.io.storage import Location
 from dist_rec.threads import ahead
 from dist_rec.training.adam import DenseAdam
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from dist_rec.training.prefetch import on_device
 from dist_rec.workflows.observers import ConsoleObserver
 from tests.helpers import (
     SMALL_TAFA,
@@ -192,7 +192,8 @@ def test_prefetching_keeps_the_order_uses_another_thread_and_passes_errors_on():
 
 @pytest.mark.gpu
 def test_a_gpu_step_does_not_wait_for_the_host(prepared, tmp_path):
-    from dist_rec.training.world import World, local_device
+    from dist_rec.devices import local_device
+    from dist_rec.training.world import World
 
     task = task_for("tafa", prepared, *SMALL_TAFA, world=World(local_device("cuda")))
     loop = Loop(task, Checkpoints(Location.of(tmp_path)), Quiet())

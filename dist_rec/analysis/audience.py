@@ -8,15 +8,15 @@ import torch
 from dist_rec.analysis.figures import Chart, Figure, Point, Table
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
+from dist_rec.devices import map_tensors
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH, ranking_metrics
 from dist_rec.models.base import VectorModel
+from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.tafa.model import Tafa
-from dist_rec.models.tafa.preference import ItemBags
 from dist_rec.retrieval.faiss_index import faiss_library, has_faiss
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.serving.items import ItemServer
-from dist_rec.training.prefetch import map_tensors
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
 

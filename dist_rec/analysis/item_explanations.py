@@ -8,21 +8,21 @@ import pyarrow as pa
 import torch
 
 from dist_rec.analysis.pages import render
-from dist_rec.bundle import Bundle
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import counts_matrix
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.tokens import word_spans
-from dist_rec.data.vocabulary import Vocabulary
+from dist_rec.data.text.tokens import word_spans
+from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.errors import DistRecError
-from dist_rec.manifest import holds
+from dist_rec.io.manifest import holds
+from dist_rec.io.storage import Location
 from dist_rec.models.base import HistoryModel, ItemModel
 from dist_rec.models.tafa.model import Tafa
 from dist_rec.models.tafa_rank.model import TafaRank
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
 from dist_rec.serving.newcomers import encoded
-from dist_rec.storage import Location
 
 _MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
 _BLOCK_ROWS = 2**14

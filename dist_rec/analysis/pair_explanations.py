@@ -11,8 +11,8 @@ from dist_rec.analysis.pages import render
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.base import ArticleModel
-from dist_rec.models.polar.model import Polar
-from dist_rec.models.polar.weights import Articles
+from dist_rec.models.layers.matching.network import MatchingNetwork
+from dist_rec.models.layers.matching.weights import Articles
 from dist_rec.models.polar_hybrid.model import USES, PolarHybrid
 from dist_rec.serving.articles import ArticleServer
 
@@ -42,12 +42,18 @@ class PairExplanation:
         return self.to_html()
 
 
-def polar_of(model: ArticleModel) -> Polar | None:
-    return model.polar if isinstance(model, PolarHybrid) else model if isinstance(model, Polar) else None
+def polar_of(model: ArticleModel) -> MatchingNetwork | None:
+    return (
+        model.polar
+        if isinstance(model, PolarHybrid)
+        else model
+        if isinstance(model, MatchingNetwork)
+        else None
+    )
 
 
 @torch.no_grad()
-def word_weights(polar: Polar, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
+def word_weights(polar: MatchingNetwork, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
     """For the tokens that are read of some articles: their ids, unit vectors, local and global weights."""
     tokens = Articles(*(part.to(polar.device) for part in Articles.of(corpus, articles, polar.terms)))
     vectors, local, rarity = polar.weighed(tokens)

@@ -9,13 +9,13 @@ import numpy as np
 
 from dist_rec.api.values import Ids, Numbering, Results, as_ids, checked_k
 from dist_rec.config import RunOptions, check
+from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError
 from dist_rec.retrieval.filters import Allowed, allowed_items
 from dist_rec.retrieval.ranking import Index
 from dist_rec.serving.neighbours import Neighbours
+from dist_rec.serving.opening import open_saved
 from dist_rec.serving.searching import Searching
-from dist_rec.training.world import local_device
-from dist_rec.workflows.saved import open_saved
 
 T = TypeVar("T")
 _CALIBRATED_K = 50

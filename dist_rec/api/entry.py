@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 from dist_rec.api.articles import ArticleRecommender
 from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows, as_table
-from dist_rec.bundle import Bundle
 from dist_rec.composition import compose_model_config, flatten, with_values
 from dist_rec.config import TrainConfig
 from dist_rec.errors import DistRecError, actionable
+from dist_rec.io.storage import Location, storage_root
 from dist_rec.models import model_class
-from dist_rec.storage import Location, storage_root
-from dist_rec.workflows.saved import find_run
+from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.opening import find_run
 
 _ARTICLE_TABLES = ("articles", "train", "valid", "test", "feedback")
 

@@ -25,8 +25,8 @@ from dist_rec.api.values import (
     as_table,
     checked_k,
 )
-from dist_rec.data.columns import Columns
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.read.columns import Columns
 from dist_rec.errors import DistRecError, first_line
 from dist_rec.models.base import ItemModel
 from dist_rec.serving.items import ITEM_LISTS, ItemServer

@@ -9,8 +9,8 @@ import pyarrow as pa
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.shards import Shards
 from dist_rec.errors import CannotFit
-from dist_rec.manifest import read_manifest
-from dist_rec.storage import Location
+from dist_rec.io.manifest import read_manifest
+from dist_rec.io.storage import Location
 
 
 @dataclass(frozen=True)

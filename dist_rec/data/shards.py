@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.storage import Location, parquet_with
+from dist_rec.io.storage import Location, parquet_with
 
 ROW_GROUP = 1024  # part of the format: it lets a rank find its rows from the manifest alone
 _WINDOW_GROUPS = 32  # row groups held in memory and shuffled together

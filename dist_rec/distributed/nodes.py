@@ -11,7 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from dist_rec.distributed.cluster import Nodes, Placement
 from dist_rec.errors import Interrupted
-from dist_rec.storage import Location, not_shared
+from dist_rec.io.storage import Location, not_shared
 
 T = TypeVar("T")
 

@@ -6,11 +6,12 @@ from typing import TypeVar
 import ray
 import torch
 
+from dist_rec.devices import local_device
 from dist_rec.distributed.cluster import Placement
-from dist_rec.distributed.crew import result_of
+from dist_rec.distributed.executor import result_of
 from dist_rec.distributed.relay import relayed
-from dist_rec.training.loop import Observer
-from dist_rec.training.world import World, local_device
+from dist_rec.observer import Observer
+from dist_rec.training.world import World
 
 T = TypeVar("T")
 

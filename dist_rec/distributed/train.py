@@ -15,8 +15,8 @@ from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.nodes import room_left
 from dist_rec.distributed.relay import relayed
 from dist_rec.errors import Interrupted, actionable, first_line
-from dist_rec.storage import Location, not_shared
-from dist_rec.training.loop import Observer
+from dist_rec.io.storage import Location, not_shared
+from dist_rec.observer import Observer
 from dist_rec.training.world import World
 
 T = TypeVar("T")

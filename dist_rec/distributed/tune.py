@@ -18,9 +18,9 @@ from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
 from dist_rec.distributed.cluster import Placement
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 
-Report = Callable[[int, float], bool]  # (epoch, best score so far) -> whether to go on
+ReportScore = Callable[[int, float], bool]  # (epoch, best score so far) -> whether to go on
 _REDUCTION = 3
 
 
@@ -63,7 +63,7 @@ class _OnFinish(tune.Callback):
 
 
 def run_trials(
-    trial: Callable[[int, Report], None],
+    trial: Callable[[int, ReportScore], None],
     next_trial: Callable[[], int | None],
     finished: Callable[[int], None],
     *,

@@ -1,5 +1,7 @@
 """NDCG of ranked articles, with and without support sets. A label is its article's gain."""
 
+from typing import Any
+
 import numpy as np
 
 from dist_rec.data.lists import Lists
@@ -8,7 +10,7 @@ from dist_rec.data.scorer import Scorer
 from dist_rec.evaluation.tally import Tally
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.related import (
-    Stage,
+    CandidateSource,
     propose,
     query_scores,
     rank,
@@ -71,7 +73,7 @@ def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None)
 def score_search(
     tally: Tally,
     scorer: Scorer,
-    stages: list[Stage],
+    stages: list[CandidateSource],
     lists: Lists,
     pool: int,
     feedback: bool,
@@ -96,3 +98,8 @@ def score_search(
     tally.add(ndcgs(Ranking(proposed, np.zeros(len(proposed.values))), lists)[:, -1:], ["embedding_ndcg@10"])
     if feedback:
         add("one_shot_", lists.without_answers())
+
+
+def support_source(data: dict[str, Any], split: str) -> str:
+    """Where a split's support sets come from, given the prepared data's manifest."""
+    return "feedback" if split in data["supported"] else "divided"

@@ -11,8 +11,8 @@ import numpy as np
 from numba import njit
 from numpy import ndarray as Array
 
+from dist_rec.compiled import blas_pools
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.compiled import blas_pools
 
 _QUERIES, _ITEMS, _RUN = 1024, 2048, 64
 

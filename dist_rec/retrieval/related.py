@@ -15,19 +15,19 @@ from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.score_index import ScoreIndex
 
 
-class Stage(NamedTuple):
+class CandidateSource(NamedTuple):
     """One source of candidates."""
 
     searched: Index
     vectors: np.ndarray | csr_array  # each article's, as a query of the index
 
 
-def lexical_stage(queries: csr_array, results: csr_array, allowed: Allowed = None) -> Stage:
+def lexical_stage(queries: csr_array, results: csr_array, allowed: Allowed = None) -> CandidateSource:
     def build(articles: Any) -> Index:
         by_word = results[articles].T.tocsr()
         return ScoreIndex(lambda rows: torch.from_numpy((rows @ by_word).toarray()), by_word.shape[1])
 
-    return Stage(among(allowed, build), queries)
+    return CandidateSource(among(allowed, build), queries)
 
 
 def query_scores(score: PairScorer, lists: Lists, candidates: Ragged) -> np.ndarray:
@@ -52,7 +52,7 @@ def rank(candidates: Ragged, scores: np.ndarray, k: int) -> Ranking:
 
 
 def propose(
-    stages: list[Stage],
+    stages: list[CandidateSource],
     lists: Lists,
     pool: int,
     dislike: float,

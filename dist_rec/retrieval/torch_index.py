@@ -4,8 +4,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_rec.compiled import HAS_NUMBA
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.compiled import HAS_NUMBA
 from dist_rec.retrieval.ranking import Ranking, best_eligible, without_padding
 
 _BLOCK_SCORES = {"cpu": 2**23, "cuda": 2**27}

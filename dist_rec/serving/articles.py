@@ -6,7 +6,6 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.bundle import Bundle
 from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
@@ -14,7 +13,8 @@ from dist_rec.errors import DistRecError
 from dist_rec.models.base import ArticleModel, LexicalModel, Question
 from dist_rec.retrieval.filters import Allowed, eligible
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.related import Stage, lexical_stage, propose, recommend
+from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, recommend
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import sentences_for
 from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
 
@@ -40,12 +40,12 @@ class ArticleServer:
     def vectors(self) -> np.ndarray:
         return self.bundle.vectors("articles")
 
-    def stages(self, allowed: Allowed) -> list[Stage]:
+    def stages(self, allowed: Allowed) -> list[CandidateSource]:
         """The sources of a corpus search's candidates."""
         stages = []
         if not isinstance(self.model, LexicalModel):
             index = self.searching.open(self.vectors, allowed, lambda: own_rows(self.vectors))
-            stages.append(Stage(index, self.vectors))
+            stages.append(CandidateSource(index, self.vectors))
         if lexicon := self.model.lexicon(self.corpus):
             stages.append(lexical_stage(*lexicon, allowed))
         return stages
@@ -60,7 +60,12 @@ class ArticleServer:
         return self.model.question(self.corpus, text, tokens, sentences)
 
     def search(
-        self, lists: Lists, stages: list[Stage], excluded: Ragged, k: int, question: Question | None = None
+        self,
+        lists: Lists,
+        stages: list[CandidateSource],
+        excluded: Ragged,
+        k: int,
+        question: Question | None = None,
     ) -> Ranking:
         """With a `question`, the one list's own query is passed over."""
         scorer, pool, asked = self.scorer(True), max(self.pool, k), None

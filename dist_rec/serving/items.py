@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_rec.bundle import Bundle
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
@@ -17,6 +16,7 @@ from dist_rec.retrieval.filters import Allowed, among
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.retrieval.users import UserSearch, by_history, by_vector
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
 
 ITEM_LISTS = pa.schema(

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.bundle import Bundle
 from dist_rec.data.ragged import Ragged
 from dist_rec.retrieval.faiss_index import has_faiss
 from dist_rec.retrieval.filters import Allowed
 from dist_rec.retrieval.ranking import Index
 from dist_rec.serving.articles import own_rows
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.searching import Searching
 
 

@@ -5,16 +5,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_rec.bundle import Bundle
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.sentences import sentence_vectors
+from dist_rec.data.text.sentences import sentence_vectors
+from dist_rec.devices import map_tensors
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel, VectorModel, finite
 from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.training.prefetch import map_tensors
+from dist_rec.serving.bundle import Bundle
 
 
 def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 
 from dist_rec.data.ragged import Ragged
+from dist_rec.io.storage import Location
 from dist_rec.retrieval.approximate import FEWEST_ITEMS, KINDS, ApproximateIndex, build_approximate
 from dist_rec.retrieval.backends import build_index
 from dist_rec.retrieval.faiss_index import faiss_gpus, faiss_library
 from dist_rec.retrieval.filters import Allowed, among, as_places
 from dist_rec.retrieval.ranking import Index
-from dist_rec.storage import Location
 
 SAMPLE_QUERIES = 1024
 Sample = Callable[[], tuple[np.ndarray, Ragged]]  # typical queries, with what each leaves out

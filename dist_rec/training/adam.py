@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
+from dist_rec.io.tensors import Weights
 from dist_rec.models.base import Trained
-from dist_rec.models.rows import sparse_tables
-from dist_rec.tensors import Weights
+from dist_rec.models.layers.rows import sparse_tables
 from dist_rec.training.world import World
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's

@@ -13,10 +13,10 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Shards, Share
 from dist_rec.data.triples import NegativeSampler, Triples, draw_triples
-from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists
+from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists, support_source
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import ArticleModel
-from dist_rec.models.pairs import PairNetwork
+from dist_rec.models.layers.pairs import PairNetwork
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
@@ -61,8 +61,3 @@ class ArticleTask(Task):
         for table in self.held_out(split, self.config.valid_sample if quick else None).in_order():
             score_lists(tally, score, Lists.from_table(table), support)
         return tally
-
-
-def support_source(data: dict[str, Any], split: str) -> str:
-    """Where a split's support sets come from, given the prepared data's manifest."""
-    return "feedback" if split in data["supported"] else "divided"

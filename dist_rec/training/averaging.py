@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from dist_rec.models.rows import sparse_tables
-from dist_rec.tensors import Weights
+from dist_rec.io.tensors import Weights
+from dist_rec.models.layers.rows import sparse_tables
 
 _BLOCK_CELLS = 2**22
 

@@ -4,9 +4,9 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from dist_rec.errors import Interrupted
-from dist_rec.manifest import holds, read_manifest, write_manifest
-from dist_rec.storage import Location
-from dist_rec.tensors import Weights, read_tensors, write_tensors
+from dist_rec.io.manifest import holds, read_manifest, write_manifest
+from dist_rec.io.storage import Location
+from dist_rec.io.tensors import Weights, read_tensors, write_tensors
 
 _OURS = ("epoch-", "best-", ".")
 

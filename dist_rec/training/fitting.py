@@ -3,8 +3,8 @@
 from time import monotonic
 
 from dist_rec.models.base import Fitted
+from dist_rec.observer import Observer
 from dist_rec.training.checkpoints import Checkpoints, Position
-from dist_rec.training.loop import Observer
 from dist_rec.training.task import Task
 
 

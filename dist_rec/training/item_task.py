@@ -11,12 +11,12 @@ from dist_rec.config import TrainConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.data.shards import Share
+from dist_rec.devices import on_device
 from dist_rec.evaluation.items import ITEM_METRICS, score_users, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import HistoryModel, ItemModel, VectorModel, finite
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.retrieval.users import by_history, by_vector
-from dist_rec.training.prefetch import on_device
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 

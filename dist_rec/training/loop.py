@@ -5,33 +5,22 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
+from dist_rec.devices import on_device, uses_bf16
 from dist_rec.errors import Diverged
 from dist_rec.models.base import Trained
+from dist_rec.observer import Observer
 from dist_rec.training.adam import DenseAdam, RowAdam
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.checkpoints import Checkpoints
-from dist_rec.training.prefetch import on_device
 from dist_rec.training.task import Task
-from dist_rec.training.world import uses_bf16
 
 _STEPS_BETWEEN_CHECKS = 10  # reading the loss stalls a GPU, so it is not read at every step
-
-
-class Observer(Protocol):
-    """Told of progress, on the first rank only."""
-
-    def on_message(self, message: str) -> None: ...
-
-    def on_progress(self, label: str, done: int, total: int) -> None: ...
-
-    def on_epoch(self, record: dict[str, Any]) -> bool:
-        """Return False to stop training."""
 
 
 class Loop:

@@ -7,8 +7,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from dist_rec.errors import DistRecError
-
 T = TypeVar("T")
 
 
@@ -80,19 +78,3 @@ class World:
         values = cast(list[T], [None] * self.size)
         dist.all_gather_object(values, value)
         return values
-
-
-def local_device(name: str) -> torch.device:
-    """The device that `device=` means in this process."""
-    if name == "cuda" and not torch.cuda.is_available():
-        raise DistRecError(
-            "device=cuda, but torch finds no GPU here; use device=cpu or a CUDA build of torch"
-        )
-    if name == "cpu" or not torch.cuda.is_available():
-        return torch.device("cpu")
-    return torch.device("cuda", torch.cuda.current_device())
-
-
-def uses_bf16(precision: str, device: torch.device) -> bool:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return precision == "bf16" or (precision == "auto" and native)

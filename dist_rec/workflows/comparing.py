@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.bundle import Bundle
 from dist_rec.composition import compose_model_config, with_values
 from dist_rec.config import (
     CompareConfig,
@@ -18,15 +17,16 @@ from dist_rec.config import (
     subset,
 )
 from dist_rec.console import say
+from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.sources import locate
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, actionable, first_line
 from dist_rec.evaluation.comparison import Record
-from dist_rec.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.models import model_class
-from dist_rec.storage import Location, lasting, storage_root
-from dist_rec.workflows.comparison_table import Result, Table, write_tables
+from dist_rec.serving.bundle import Bundle
+from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_tables
 from dist_rec.workflows.evaluating import score
 from dist_rec.workflows.preparing import prepare_on
 from dist_rec.workflows.search import Ledger, ranked
@@ -34,18 +34,18 @@ from dist_rec.workflows.training import train
 from dist_rec.workflows.tuning import tune
 
 
-def compare(config: CompareConfig) -> tuple[Location, Table]:
+def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
     """Returns the folder and the table, in which a model that failed has its cause."""
     names = list(dict.fromkeys(config.models))
     kinds = {model_class(name).kind for name in names}
     if len(kinds) != 1:
         raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
     if config.out:
-        claim(lasting(config.out), "comparison")
+        claim(resolve_output(config.out), "comparison")
     source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
     with connected():
         place(config, config.workers, cluster_nodes())
-        data = prepare_on(config, source, later=[lasting(config.out or storage_root().uri)])
+        data = prepare_on(config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
         out = _open(config, data)
@@ -58,7 +58,7 @@ def compare(config: CompareConfig) -> tuple[Location, Table]:
                 say(f"{name} failed: {failures[name]}")
     if not results:
         raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
-    table = Table.of(results, failures, config)
+    table = ComparisonTable.of(results, failures, config)
     write_tables(out, table)
     return out, table
 
@@ -70,7 +70,11 @@ def _reads_word_vectors(name: str) -> bool:
 
 def _open(config: CompareConfig, data: Prepared) -> Location:
     identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
-    out = lasting(config.out) if config.out else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
+    out = (
+        resolve_output(config.out)
+        if config.out
+        else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
+    )
     if holds(out, "comparison") and read_manifest(out, "comparison")["identity"] != identity:
         raise DistRecError(
             f"out={out} holds a comparison with other data, hide= or epochs=; give another out="

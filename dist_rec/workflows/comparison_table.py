@@ -9,7 +9,7 @@ import numpy as np
 from dist_rec.config import CompareConfig, shown
 from dist_rec.console import aligned
 from dist_rec.evaluation.comparison import TOP, holm, paired_p
-from dist_rec.storage import Location
+from dist_rec.io.storage import Location
 from dist_rec.workflows.search import write_csv
 
 _LEADING = ("ndcg", "ndcg@3")  # the metric that orders item models, and article models
@@ -26,14 +26,16 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Table:
+class ComparisonTable:
     metrics: list[str]
     rows: list[dict[str, Any]]  # best first
     failures: dict[str, str]
     method: str
 
     @classmethod
-    def of(cls, results: dict[str, Result], failures: dict[str, str], config: CompareConfig) -> "Table":
+    def of(
+        cls, results: dict[str, Result], failures: dict[str, str], config: CompareConfig
+    ) -> "ComparisonTable":
         metrics = list(next(iter(results.values())).values)
         leading = next(name for name in _LEADING if name in metrics)
         per_user = {name: result.values[leading].mean(0) for name, result in results.items()}
@@ -109,7 +111,7 @@ def _row(name: str, result: Result, leading: str, p: float | None) -> dict[str, 
     }
 
 
-def write_tables(out: Location, table: Table) -> None:
+def write_tables(out: Location, table: ComparisonTable) -> None:
     (out / "results.json").write_json(asdict(table))
     (out / "results.md").write_bytes(table.markdown().encode())
     write_csv(out / "results.csv", [list(table.rows[0]), *(list(row.values()) for row in table.rows)])

@@ -7,27 +7,32 @@ from typing import TypeVar
 
 import pyarrow as pa
 
-from dist_rec.bundle import Bundle
 from dist_rec.config import EvaluateConfig
-from dist_rec.data.files import find_files
-from dist_rec.data.judgments import load_judgments, read_lists
 from dist_rec.data.lists import Lists
-from dist_rec.data.tables import Reader
-from dist_rec.data.workspace import workspace
+from dist_rec.data.read.files import find_files
+from dist_rec.data.read.judgments import load_judgments, read_lists
+from dist_rec.data.read.tables import Reader
+from dist_rec.data.read.workspace import workspace
 from dist_rec.errors import DistRecError
-from dist_rec.evaluation.articles import ARTICLE_METRICS, CORPUS_METRICS, score_lists, score_search
+from dist_rec.evaluation.articles import (
+    ARTICLE_METRICS,
+    CORPUS_METRICS,
+    score_lists,
+    score_search,
+    support_source,
+)
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, score_users, with_a_positive
 from dist_rec.evaluation.tally import Metrics, Tally
+from dist_rec.io.storage import Location, resolve_output
+from dist_rec.observer import Observer
 from dist_rec.serving.articles import ArticleServer
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
+from dist_rec.serving.opening import open_saved
 from dist_rec.serving.searching import Searching, described
-from dist_rec.storage import Location, lasting
-from dist_rec.training.article_task import support_source
-from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.observers import console_observer, counted
-from dist_rec.workflows.saved import open_saved
 
 T = TypeVar("T", bound=Tally)
 _BLOCK_LISTS = 256
@@ -43,13 +48,13 @@ def evaluate(config: EvaluateConfig) -> Metrics:
         )
     if config.out and not config.out.endswith(".json"):
         raise DistRecError(f"out={config.out}: give a .json file")
-    if config.out and (out := lasting(config.out)).exists() and out.info().size:
+    if config.out and (out := resolve_output(config.out)).exists() and out.info().size:
         earlier = out.read_json()
         if not (isinstance(earlier, dict) and list(earlier) in (["valid"], ["test"], ["judgments"])):
             raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
     metrics = score(bundle, config, Tally).metrics()
     if config.out:
-        lasting(config.out).write_json({config.scored: metrics})
+        resolve_output(config.out).write_json({config.scored: metrics})
     return metrics
 
 

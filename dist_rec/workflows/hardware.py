@@ -6,11 +6,11 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from dist_rec.config import DeviceOptions, TrainConfig
-from dist_rec.steps import Crew, ThisProcess
-from dist_rec.storage import Location
+from dist_rec.io.steps import Executor, ThisProcess
+from dist_rec.io.storage import Location
 
 if TYPE_CHECKING:
-    from dist_rec.training.loop import Observer
+    from dist_rec.observer import Observer
     from dist_rec.training.world import World
 
 T = TypeVar("T")
@@ -26,7 +26,8 @@ def on_a_cluster() -> bool:
 def this_process(options: DeviceOptions) -> "World":
     import torch
 
-    from dist_rec.training.world import World, local_device
+    from dist_rec.devices import local_device
+    from dist_rec.training.world import World
 
     if options.cpus_per_worker:
         torch.set_num_threads(options.cpus_per_worker)
@@ -43,18 +44,18 @@ def require_shared(inputs: Sequence[Location], outputs: Sequence[Location]) -> N
 
 
 @contextmanager
-def crew_for(
+def executor_for(
     options: DeviceOptions, inputs: Sequence[Location], outputs: Sequence[Location]
-) -> Iterator[Crew]:
+) -> Iterator[Executor]:
     if not on_a_cluster():
         yield ThisProcess(lambda: this_process(options).device.type, options.cpus_per_worker)
         return
     from dist_rec.distributed.cluster import connected
-    from dist_rec.distributed.crew import ClusterCrew
+    from dist_rec.distributed.executor import ClusterExecutor
 
     with connected():
         require_shared(inputs, outputs)
-        yield ClusterCrew(options)
+        yield ClusterExecutor(options)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from typing import Any
 import pyarrow as pa
 
 from dist_rec.console import Advance, progress, say
-from dist_rec.storage import Location
-from dist_rec.training.loop import Observer
+from dist_rec.io.storage import Location
+from dist_rec.observer import Observer
 
 
 class ConsoleObserver:

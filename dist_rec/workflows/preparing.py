@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dist_rec.config import DeviceOptions
-from dist_rec.data.downloads import DATA_SETS
+from dist_rec.data.prepare.sources import Source, is_prepared, prepare
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.sentences import sentence_cache
-from dist_rec.data.sources import Source, is_prepared, prepare
-from dist_rec.storage import Location, storage_root
-from dist_rec.workflows.hardware import crew_for, on_a_cluster
+from dist_rec.data.read.downloads import DATA_SETS
+from dist_rec.data.text.sentences import sentence_cache
+from dist_rec.io.storage import Location, storage_root
+from dist_rec.workflows.hardware import executor_for, on_a_cluster
 
 
 def prepare_on(
@@ -32,5 +32,5 @@ def prepare_on(
         inputs = [files[0] for files in source.tables.values()]
         inputs += [Location(source.options.vectors)] if source.options.vectors.startswith("/") else []
         outputs = [out or source.cached, *([sentence_cache()] if source.options.encoder else [])]
-    with crew_for(options, inputs, [*outputs, *later]) as crew:
-        return prepare(source, out, crew)
+    with executor_for(options, inputs, [*outputs, *later]) as executor:
+        return prepare(source, out, executor)

@@ -12,23 +12,23 @@ from dist_rec.analysis.cases import article_cases, item_cases
 from dist_rec.analysis.figures import Figure, Table
 from dist_rec.analysis.item_explanations import training_data
 from dist_rec.analysis.pages import render
-from dist_rec.bundle import Bundle
 from dist_rec.config import ReportConfig, RunOptions
-from dist_rec.data.sources import DEMOS
+from dist_rec.data.prepare.sources import DEMOS
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.manifest import holds
+from dist_rec.io.manifest import holds
+from dist_rec.io.storage import Location, resolve_output
 from dist_rec.models.base import VectorModel
+from dist_rec.observer import Observer
 from dist_rec.serving.articles import ArticleServer
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
+from dist_rec.serving.opening import find_run
 from dist_rec.serving.searching import Searching
-from dist_rec.storage import Location, lasting
-from dist_rec.training.loop import Observer
 from dist_rec.training.world import World
 from dist_rec.workflows import comparison_table
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.observers import console_observer
-from dist_rec.workflows.saved import find_run
 from dist_rec.workflows.search import Ledger, leaderboard, ranked
 
 _MARK = "dist_rec.report"
@@ -55,7 +55,7 @@ class Report:
 
 
 def report(config: ReportConfig) -> Location:
-    run, page = find_run(config.run), lasting(config.out)
+    run, page = find_run(config.run), resolve_output(config.out)
     if not page.name.endswith(".html"):
         raise DistRecError(f"out={config.out}: give a .html file")
     numbers = page.parent / f"{page.name.removesuffix('.html')}.json"
@@ -78,7 +78,7 @@ def report(config: ReportConfig) -> Location:
 
 def _gather(run: Location, data: str | None, sample: int, world: World, observer: Observer) -> Report:
     if holds(run, "comparison"):
-        table = comparison_table.Table(**(run / "results.json").read_json())
+        table = comparison_table.ComparisonTable(**(run / "results.json").read_json())
         runs = {row["model"]: run / row["model"] / "tuned" for row in table.rows}
         header, *rows = table.cells(table.main_metrics, "±")
         found = Report(f"{len(runs)} models compared", "Figures that need a model are of its first seed.")

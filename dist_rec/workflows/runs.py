@@ -11,9 +11,9 @@ from dist_rec.composition import flatten
 from dist_rec.config import DataOptions, DeviceOptions, TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError
-from dist_rec.locks import turn_in
-from dist_rec.manifest import claim, digest, holds, read_manifest, write_manifest
-from dist_rec.storage import MANIFEST, Location, lasting, storage_root
+from dist_rec.io.locks import lock_output
+from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.io.storage import MANIFEST, Location, resolve_output, storage_root
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -35,8 +35,8 @@ _FREE_KEYS = {
 def check_out(config: TrainConfig) -> Location:
     """Refuse someone else's folder before any time is spent. Returns where the RUN will go."""
     if config.out:
-        claim(lasting(config.out), "run")
-    return lasting(config.out) if config.out else storage_root() / "runs"
+        claim(resolve_output(config.out), "run")
+    return resolve_output(config.out) if config.out else storage_root() / "runs"
 
 
 def with_data_options(config: C, data: Prepared) -> C:
@@ -57,11 +57,11 @@ def open_run(
     }
     identity = {"command": verb, **fixed, "data": data.manifest["fingerprint"]}
     name = f"{verb}-{config.name}-{digest(settings | identity | dict.fromkeys(_BUDGET))[:8]}"
-    run = lasting(config.out) if config.out else storage_root() / "runs" / name
+    run = resolve_output(config.out) if config.out else storage_root() / "runs" / name
     # A key that was added after the run began had its default there.
     defaults = flatten(asdict(type(config)(model=type(config.model)())))
     implied = {key: defaults[key] for key in fixed if key in defaults}
-    with turn_in(run):
+    with lock_output(run):
         _adopt(run, identity, implied)
         yield run
 

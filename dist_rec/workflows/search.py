@@ -12,10 +12,10 @@ from dist_rec.composition import flatten, with_values
 from dist_rec.config import TuneConfig, shown
 from dist_rec.data.prepared import Sizes
 from dist_rec.errors import DistRecError
+from dist_rec.io.storage import Location
 from dist_rec.models import model_class
-from dist_rec.storage import Location
 
-Point = dict[str, Any]
+GridPoint = dict[str, Any]
 
 
 class Grid:
@@ -37,7 +37,7 @@ class Grid:
         self.budget = min(self.size, config.trials or self.size)  # the trials to run
         self.climbs, self.seed = config.sampler == "climb", config.seed
 
-    def next_point(self, tried: list[Point], finished: list[dict[str, Any]]) -> Point:
+    def next_point(self, tried: list[GridPoint], finished: list[dict[str, Any]]) -> GridPoint:
         """The config's own values first. After that, when climbing, an untried neighbour of the best
         trial that still has one; otherwise a random point. The grid must not be used up."""
         rng = random.Random(f"{self.seed} {len(tried)}")
@@ -47,7 +47,7 @@ class Grid:
         anywhere = ({key: rng.choice(values) for key, values in self.axes.items()} for _ in count())
         return next(point for point in chain([self.first], nearby, anywhere) if point not in tried)
 
-    def _neighbours(self, centre: Point, rng: random.Random) -> list[Point]:
+    def _neighbours(self, centre: GridPoint, rng: random.Random) -> list[GridPoint]:
         """One step along one key, in a random order. A null is a derived value, and borders any."""
         points = []
         for key, values in self.axes.items():

@@ -6,18 +6,18 @@ from typing import Any
 
 from dist_rec.config import TrainConfig
 from dist_rec.console import say
+from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.sources import locate
 from dist_rec.errors import DistRecError
-from dist_rec.manifest import holds, read_manifest
+from dist_rec.io.manifest import holds, read_manifest
+from dist_rec.io.storage import Location
 from dist_rec.models import model_class
-from dist_rec.storage import Location
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.hardware import launcher
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.preparing import prepare_on
-from dist_rec.workflows.ranks import fit_and_save
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
+from dist_rec.workflows.worker import fit_and_save
 
 
 def train(config: TrainConfig) -> tuple[Location, dict[str, Any]]:

@@ -12,24 +12,25 @@ import torch
 from dist_rec.composition import flatten, with_values
 from dist_rec.config import TrainConfig, TuneConfig, shown, subset
 from dist_rec.console import say
+from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared, Sizes
-from dist_rec.data.sources import locate
+from dist_rec.devices import local_device
 from dist_rec.distributed.cluster import Placement, cluster_nodes, connected, place
 from dist_rec.distributed.train import run_on_workers
-from dist_rec.distributed.tune import Report, run_trials
+from dist_rec.distributed.tune import ReportScore, run_trials
 from dist_rec.errors import CannotFit, DistRecError, Diverged, Interrupted, actionable
+from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
-from dist_rec.storage import MANIFEST, Location, require_visible
+from dist_rec.observer import Observer
 from dist_rec.training.checkpoints import Checkpoints
-from dist_rec.training.loop import Observer
-from dist_rec.training.world import World, local_device
+from dist_rec.training.world import World
 from dist_rec.workflows.hardware import launcher, run_once
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.preparing import prepare_on
-from dist_rec.workflows.ranks import fit, fit_and_save, new_task
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
-from dist_rec.workflows.search import Grid, Ledger, Point, leaderboard, ranked, write_csv
+from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.workflows.training import finished_results, record_results
+from dist_rec.workflows.worker import fit, fit_and_save, new_task
 
 
 def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]:
@@ -58,7 +59,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
             raise DistRecError(f"every trial failed; the first {best['status']}")
         schedule = {"trial": best["trial"], "refit": config.refit}
         results = finished_results(run, schedule) or record_results(
-            run, _crown(config, data, run, best), schedule
+            run, _promote_best_trial(config, data, run, best), schedule
         )
     return run, results, board
 
@@ -130,14 +131,14 @@ def _search(
     return entries, crashes
 
 
-def _train_config(config: TuneConfig, point: Point) -> TrainConfig:
+def _train_config(config: TuneConfig, point: GridPoint) -> TrainConfig:
     return with_values(TrainConfig(**subset(config, TrainConfig)), point)
 
 
 class _Reporter:
     """Tells the scheduler of a trial's best score so far, as that is what the trial would deliver."""
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: ReportScore) -> None:
         self.report, self.best, self.stopped = report, -math.inf, False
 
     def on_message(self, message: str) -> None: ...
@@ -157,7 +158,7 @@ def _trial(
     placement: Placement,
     start: float,
     number: int,
-    report: Report,
+    report: ReportScore,
 ) -> None:
     """Runs on the cluster. A trial never sees the test rows' metrics."""
     require_visible(ledger.run / MANIFEST)
@@ -190,7 +191,9 @@ def _trial(
     ledger.write(entry | outcome | progress | {"elapsed": time.time() - start})
 
 
-def _crown(config: TuneConfig, data: Prepared, run: Location, best: dict[str, Any]) -> dict[str, Any]:
+def _promote_best_trial(
+    config: TuneConfig, data: Prepared, run: Location, best: dict[str, Any]
+) -> dict[str, Any]:
     """Test and save the winner from its checkpoint, without training it further."""
     say(f"saving trial {best['trial']}, the best")
     winner = _train_config(config, best["values"])

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from dist_rec.config import option
-from dist_rec.models.polar.config import PolarConfig
+from dist_rec.models.layers.matching.config import MatchingConfig
 
 
 @dataclass
-class PolarHybridConfig(PolarConfig):
+class PolarHybridConfig(MatchingConfig):
     """The inherited keys are the CNN's, except `near_negatives`, which the embedding shares."""
 
     dim: int = option(256, "width of the article embedding", at_least=1)

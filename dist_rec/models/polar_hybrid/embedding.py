@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dist_rec.data.matrices import unit_rows
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.embedding import whitened, word_weights
+from dist_rec.models.layers.word_vectors import whitened, word_weights
 
 _START = 0.05  # standard deviation of the columns that the given word vectors do not fill
 

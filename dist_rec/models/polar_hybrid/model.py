@@ -8,20 +8,20 @@ import torch.nn.functional as F
 from scipy.sparse import csr_array
 from torch import Tensor, nn
 
-from dist_rec.data.episodes import Episodes
-from dist_rec.data.graph import Graph
 from dist_rec.data.matrices import strongest
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import PairScorer, Scorer, row_products
-from dist_rec.data.sentences import stored_sentences
+from dist_rec.data.text.sentences import stored_sentences
 from dist_rec.data.triples import Triples
 from dist_rec.models.base import ArticleModel, Blended, Question, finite
-from dist_rec.models.embedding import idf
-from dist_rec.models.polar.model import Polar, PolarBatch
+from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
+from dist_rec.models.layers.word_vectors import idf
 from dist_rec.models.polar_hybrid import tables
 from dist_rec.models.polar_hybrid.config import PolarHybridConfig
 from dist_rec.models.polar_hybrid.embedding import ArticleEmbedding, Bags
+from dist_rec.models.polar_hybrid.episodes import Episodes
+from dist_rec.models.polar_hybrid.graph import Graph
 
 # The rows of `blend`: what the candidates are, and what they are scored against.
 USES = [(candidates, against) for candidates in ("listed", "searched") for against in ("query", "support")]
@@ -44,7 +44,7 @@ class HybridBatch(NamedTuple):
     support_owners: Tensor
     support_weights: Tensor
     masked: Tensor  # [queries, candidates]; query i's answer is candidate i
-    pairs: PolarBatch | None
+    pairs: MatchingBatch | None
 
 
 class Views(NamedTuple):
@@ -66,7 +66,7 @@ class PolarHybrid(Blended, ArticleModel):
         super().__init__(config, sizes)
         sentence_dim = sizes.sentence_dim * config.sentences
         self.encoder = ArticleEmbedding(sizes, config.dim, config.word_dropout, sentence_dim)
-        self.polar = Polar(config, sizes) if config.cnn_share else None
+        self.polar = MatchingNetwork(config, sizes) if config.cnn_share else None
         used = {
             "embedding": True,
             "cnn": config.cnn_share,
@@ -84,7 +84,11 @@ class PolarHybrid(Blended, ArticleModel):
 
     @classmethod
     def idle_keys(cls, config: PolarHybridConfig, sizes: Sizes) -> set[str]:
-        return Polar.idle_keys(config, sizes) if config.cnn_share else {"alpha", "beta", "dropout", "terms"}
+        return (
+            MatchingNetwork.idle_keys(config, sizes)
+            if config.cnn_share
+            else {"alpha", "beta", "dropout", "terms"}
+        )
 
     @property
     def priors(self) -> np.ndarray:

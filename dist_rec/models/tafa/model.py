@@ -9,11 +9,12 @@ from torch import Tensor
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.decoder import Head, nce_targets
+from dist_rec.models.layers.fusion import LateFusion
+from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
 from dist_rec.models.tafa.config import TafaConfig
-from dist_rec.models.tafa.decoder import Head, nce_targets
-from dist_rec.models.tafa.fusion import LateFusion
-from dist_rec.models.tafa.preference import ItemBags, PreferenceEncoder
-from dist_rec.models.tafa.reviews import Attended, ReviewBatch, ReviewEncoder
+from dist_rec.models.tafa.preference import PreferenceEncoder
 
 _PAPER_L2 = 0.01
 

@@ -12,15 +12,15 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.models.base import Blended, VectorModel
-from dist_rec.models.rows import RowTable
-from dist_rec.models.spectrum import Total
-from dist_rec.models.tafa.decoder import nce_targets
-from dist_rec.models.tafa.fusion import LateFusion
-from dist_rec.models.tafa.preference import ItemBags
-from dist_rec.models.tafa.reviews import Attended, ReviewBatch, ReviewEncoder
-from dist_rec.models.tafa_rank.batches import RankBatch, hide, narrowed
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.decoder import nce_targets
+from dist_rec.models.layers.fusion import LateFusion
+from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
+from dist_rec.models.layers.rows import RowTable
+from dist_rec.models.layers.spectrum import Total
+from dist_rec.models.tafa_rank.batch import RankBatch, hide, narrowed
 from dist_rec.models.tafa_rank.config import TafaRankConfig
-from dist_rec.models.tafa_rank.neighbours import evened, neighbour_tables
+from dist_rec.models.tafa_rank.neighbours import half_normalised, neighbour_tables
 from dist_rec.models.tafa_rank.softmax import nce_loss, ranking_loss, unit
 from dist_rec.models.tafa_rank.text import Reviews, TextSpace
 
@@ -189,7 +189,7 @@ class TafaRank(Blended, VectorModel):
         user, written = self._encode(batch, self._table(batch.rows))
         parts = [user / self.config.temperature]
         if "neighbours" in self.widths:
-            parts.append(evened(_sum_rows(self.statistics["neighbour_inputs"][batch.rows], batch)))
+            parts.append(half_normalised(_sum_rows(self.statistics["neighbour_inputs"][batch.rows], batch)))
         if "text" in self.widths and written is not None:
             parts.append(unit(written))
         return F.pad(torch.cat(parts, dim=1), (0, 1 + self.config.trend), value=1.0)

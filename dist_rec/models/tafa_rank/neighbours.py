@@ -10,7 +10,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.data.matrices import scaled_rows
-from dist_rec.models.spectrum import Total, leading_axes
+from dist_rec.models.layers.spectrum import Total, leading_axes
 
 _SHORTEST = 1e-12
 _DAMPING = 0.25  # power of a user's or item's count that its interactions are divided by
@@ -26,10 +26,10 @@ def neighbour_tables(interactions: csr_array, rank: int, total: Total) -> tuple[
     values, axes = leading_axes(rows, rank, total)
     ridge, scale = values[min(_RIDGE_AXIS, rank - 1)], torch.from_numpy(item_scale)[:, None]
     items = (axes * (values / (values + ridge).clamp(min=1e-12))).div_(scale)
-    return _normalised(axes.mul_(scale)).div_(_USUAL_ITEMS**0.5), _normalised(evened(items))
+    return _normalised(axes.mul_(scale)).div_(_USUAL_ITEMS**0.5), _normalised(half_normalised(items))
 
 
-def evened(rows: Tensor) -> Tensor:
+def half_normalised(rows: Tensor) -> Tensor:
     """In place, halfway to unit length: long histories and popular items count for more, but not in full."""
     return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).sqrt().clamp(min=_SHORTEST))
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_rec.models.tafa.preference import ItemBags
-from dist_rec.models.tafa_rank.batches import Targets
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.tafa_rank.batch import Targets
 
 _SHORTEST = 1e-2
 

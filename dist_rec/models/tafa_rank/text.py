@@ -12,8 +12,8 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.matrices import unit_rows
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.spectrum import leading_axes
-from dist_rec.models.tafa.preference import ItemBags
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.spectrum import leading_axes
 
 _BLOCK_ITEMS = 2**14
 

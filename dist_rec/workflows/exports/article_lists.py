@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
-from dist_rec.data.files import find_files
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
+from dist_rec.io.storage import Location
 from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
-from dist_rec.storage import Location
 from dist_rec.workflows.exports.job import Job
 
 if TYPE_CHECKING:
-    from dist_rec.data.tables import Reader
+    from dist_rec.data.read.tables import Reader
 
 _PART_LISTS, _BLOCK_LISTS = 2048, 256  # a list costs a hundred pair scores or more
 
@@ -47,7 +47,7 @@ class ArticleLists(Job):
         return self.bundle.sizes.items
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
-        from dist_rec.data.judgments import load_candidates, load_queries, read_lists
+        from dist_rec.data.read.judgments import load_candidates, load_queries, read_lists
 
         config, ids = self.config, self.bundle.ids("items")
         name, load = ("candidates", load_candidates) if config.candidates else ("queries", load_queries)

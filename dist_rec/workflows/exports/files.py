@@ -10,8 +10,8 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 from dist_rec.errors import DistRecError
-from dist_rec.manifest import claim
-from dist_rec.storage import Location
+from dist_rec.io.manifest import claim
+from dist_rec.io.storage import Location
 
 FORMATS = ("parquet", "csv", "jsonl")
 _MARK = {b"dist_rec": b"export"}

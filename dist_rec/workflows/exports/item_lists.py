@@ -5,16 +5,16 @@ from typing import TYPE_CHECKING, cast
 
 import pyarrow as pa
 
-from dist_rec.data.columns import NEW_ITEMS
 from dist_rec.data.histories import Histories
-from dist_rec.data.scratch import read_scratch, write_scratch
+from dist_rec.data.read.columns import NEW_ITEMS
+from dist_rec.io.scratch import read_scratch, write_scratch
 from dist_rec.models.tafa_rank.model import TafaRank
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_items
 from dist_rec.workflows.exports.job import Job
 
 if TYPE_CHECKING:
-    from dist_rec.data.tables import Reader
+    from dist_rec.data.read.tables import Reader
 
 
 class ItemLists(Job):

@@ -10,22 +10,22 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_rec.bundle import Bundle
 from dist_rec.config import ExportConfig
 from dist_rec.console import first_rows
-from dist_rec.data.columns import Columns
-from dist_rec.data.files import find_files
-from dist_rec.data.scratch import read_scratch, write_scratch
+from dist_rec.data.read.columns import Columns
+from dist_rec.data.read.files import find_files
+from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError
+from dist_rec.io.scratch import read_scratch, write_scratch
+from dist_rec.io.steps import Resources
+from dist_rec.io.storage import Location
 from dist_rec.retrieval.filters import Allowed, allowed_items
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.searching import Searching
-from dist_rec.steps import Seat
-from dist_rec.storage import Location
-from dist_rec.training.world import local_device
 from dist_rec.workflows.exports.files import write_lists
 
 if TYPE_CHECKING:
-    from dist_rec.data.tables import Reader
+    from dist_rec.data.read.tables import Reader
 
 PART_LISTS = 8192
 _PART_ROWS, _BLOCK_ROWS = 2**23, 2**21
@@ -73,9 +73,9 @@ class Job(ABC):
     @abstractmethod
     def blocks(self, part: int) -> Iterator[pa.Table]: ...
 
-    def plan(self, seat: Seat) -> dict[str, Any]:
-        self._sit(seat)
-        with self._reader(seat) as reader:
+    def plan(self, resources: Resources) -> dict[str, Any]:
+        self._use(resources)
+        with self._reader(resources) as reader:
             lists, report = self.read(reader)
         if self.searching.approximate:
             self.open()
@@ -84,8 +84,8 @@ class Job(ABC):
     def part_file(self, part: int) -> Location:
         return self.result / f"part-{part:05d}.{self.suffix}"
 
-    def write(self, part: int, seat: Seat) -> dict[str, Any]:
-        self._sit(seat)
+    def write(self, part: int, resources: Resources) -> dict[str, Any]:
+        self._use(resources)
         if not self.opened:
             self.open()
             self.opened = True
@@ -94,16 +94,16 @@ class Job(ABC):
         rows = write_lists(self.part_file(part), self.schema, chain(first, blocks), self.config.spreadsheet)
         return {"rows": rows, "first": first_rows(first if part == 0 else []), "search": self.searching.facts}
 
-    def _sit(self, seat: Seat) -> None:
-        torch.set_num_threads(seat.threads)
-        self.searching.device = local_device(seat.device)
+    def _use(self, resources: Resources) -> None:
+        torch.set_num_threads(resources.threads)
+        self.searching.device = local_device(resources.device)
 
     @contextmanager
-    def _reader(self, seat: Seat) -> Iterator["Reader"]:
-        from dist_rec.data.tables import Reader  # an export that reads no file needs no DuckDB
-        from dist_rec.data.workspace import workspace
+    def _reader(self, resources: Resources) -> Iterator["Reader"]:
+        from dist_rec.data.read.tables import Reader  # an export that reads no file needs no DuckDB
+        from dist_rec.data.read.workspace import workspace
 
-        with workspace(seat.threads) as work:
+        with workspace(resources.threads) as work:
             yield (reader := Reader(work, self.config))
             reader.finish()
 

@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 from dist_rec.config import DeviceOptions, ExportConfig
 from dist_rec.console import say
-from dist_rec.data.files import find_files
+from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
-from dist_rec.manifest import digest, write_manifest
+from dist_rec.io.manifest import digest, write_manifest
+from dist_rec.io.steps import steps_towards
+from dist_rec.io.storage import Location, resolve_output, storage_root
+from dist_rec.serving.opening import FILE_KEYS, open_saved
 from dist_rec.serving.searching import described
-from dist_rec.steps import steps_towards
-from dist_rec.storage import Location, lasting, storage_root
 from dist_rec.workflows.exports.article_lists import ArticleLists
 from dist_rec.workflows.exports.files import check_target, file_format, join_parts
 from dist_rec.workflows.exports.item_lists import ItemLists
 from dist_rec.workflows.exports.job import Job
 from dist_rec.workflows.exports.vectors import Embeddings, NeighbourLists
-from dist_rec.workflows.hardware import crew_for
-from dist_rec.workflows.saved import FILE_KEYS, open_saved
+from dist_rec.workflows.hardware import executor_for
 
 _JOBS: dict[str, type[Job]] = {
     "reviews": ItemLists,
@@ -54,7 +54,7 @@ def export(config: ExportConfig) -> Exported:
     default = (
         storage_root() / "exports" / (name if kind is Embeddings else f"{name}.{config.format or 'parquet'}")
     )
-    check_target(out := lasting(config.out) if config.out else default)
+    check_target(out := resolve_output(config.out) if config.out else default)
     single = file_format(out)
     if kind is Embeddings and (single or config.format not in (None, "parquet")):
         raise DistRecError("what=embeddings writes Parquet files and an index; give a folder as out=")
@@ -62,7 +62,10 @@ def export(config: ExportConfig) -> Exported:
         raise DistRecError(f"format={config.format} contradicts out={out}")
 
     key = digest([bundle.manifest, settings, [file.stamp() for file in files]])
-    with crew_for(config, [bundle.folder, *files], [out]) as crew, steps_towards(out, key, crew) as steps:
+    with (
+        executor_for(config, [bundle.folder, *files], [out]) as executor,
+        steps_towards(out, key, executor) as steps,
+    ):
         job = kind(bundle, config, steps.folder, single or config.format or "parquet")
         plan: dict[str, Any] = {"lists": job.lists, "report": {}, "search": {}}
         if job.needs_plan:
@@ -93,7 +96,7 @@ def export(config: ExportConfig) -> Exported:
                 steps.folder / f"joined.{single}",
                 job.schema,
             )
-            steps.once("joining the parts", lambda seat: join_parts(sources, result, schema))
+            steps.once("joining the parts", lambda resources: join_parts(sources, result, schema))
         steps.publish(result, out)
     first = written[0]["first"] if written else []
     return Exported(out, rows, first and [job.schema.names, *first])

@@ -8,17 +8,17 @@ import pyarrow as pa
 
 from dist_rec.data.prepared import vector_column
 from dist_rec.errors import DistRecError
+from dist_rec.io.steps import Resources
+from dist_rec.io.storage import Location
 from dist_rec.retrieval.faiss_index import faiss_library
 from dist_rec.serving.articles import own_rows
 from dist_rec.serving.items import ItemServer
 from dist_rec.serving.neighbours import Neighbours, neighbour_lists
 from dist_rec.serving.searching import write_index
-from dist_rec.steps import Seat
-from dist_rec.storage import Location
 from dist_rec.workflows.exports.job import Job
 
 if TYPE_CHECKING:
-    from dist_rec.data.tables import Reader
+    from dist_rec.data.read.tables import Reader
 
 
 class NeighbourLists(Job):
@@ -114,7 +114,7 @@ class Embeddings(Job):
     def blocks(self, part: int) -> Iterator[pa.Table]:
         yield self.bundle.shards("users").take(self.numbers(part)).select(["user_id", "vector"])
 
-    def write(self, part: int, seat: Seat) -> dict[str, Any]:
+    def write(self, part: int, resources: Resources) -> dict[str, Any]:
         [users] = self.blocks(part)
         self.part_file(part).write_table(users)
         return {"rows": len(users), "first": [], "search": {}}

@@ -14,7 +14,7 @@ from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
-from dist_rec.data.sentences import article_sentences, sentence_vectors
+from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ArticleModel, Fitted, Question
 

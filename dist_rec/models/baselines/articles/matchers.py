@@ -16,7 +16,7 @@ from dist_rec.config import option
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
-from dist_rec.models.pairs import PairConfig, PairNetwork
+from dist_rec.models.layers.pairs import PairConfig, PairNetwork
 
 _BLOCK_PAIRS = {"cpu": 128, "cuda": 4096}
 

@@ -11,7 +11,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import needs_extra
 from dist_rec.models.base import ArticleModel, Fitted
-from dist_rec.models.embedding import bag_of_vectors, centred, idf, whitened
+from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
 _FARTHEST = 2.0  # between unit vectors
 

@@ -13,8 +13,8 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.models.base import Trained, VectorModel
-from dist_rec.models.tafa.decoder import Head
-from dist_rec.models.tafa.preference import ItemBags
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.decoder import Head
 
 
 class UserBatch(NamedTuple):

@@ -15,7 +15,7 @@ from dist_rec.data.packing import Packed, pack
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.base import Trained, VectorModel
-from dist_rec.models.lstm import BiLstm
+from dist_rec.models.layers.lstm import BiLstm
 
 _MOST_POSITIVES = 256  # a user's latest, from which their factors are solved
 

@@ -1,0 +1,26 @@
+"""Train a model. The same command with the same out= resumes.
+
+usage: dist-rec train MODEL [data=SOURCE] [out=RUN] [preset=NAME] [key=value ...]
+
+  dist-rec train tafa_rank
+  dist-rec train polar_hybrid data=article_folder out=runs/articles
+  dist-rec train tafa data=reviews.csv.gz workers=2 out=runs/tafa
+  dist-rec train tafa data=reviews.csv.gz preset=tafa_paper model.fusion_dim=128 refit=true
+  dist-rec train polar data=article_folder out=runs/polar
+
+`dist-rec train MODEL --help` shows that model's own keys and defaults.
+"""
+
+from dist_rec.cli.command import Command, metrics_table, model_command_config
+from dist_rec.config import TrainConfig
+
+
+def _run(words: list[str]) -> None:
+    from dist_rec.workflows.training import train
+
+    run, results = train(model_command_config(TrainConfig, words))
+    print(metrics_table({split: results[split] for split in ("valid", "test")}))
+    print(f"results: {run}")
+
+
+COMMAND = Command(__doc__, TrainConfig, _run)

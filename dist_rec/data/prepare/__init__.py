@@ -1,0 +1,1 @@
+"""Checked tables to the prepared format."""

@@ -1,0 +1,1 @@
+"""Preparing articles and their judged lists."""

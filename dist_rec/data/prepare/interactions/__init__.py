@@ -1,0 +1,1 @@
+"""Preparing the rows of users and items."""

@@ -1,0 +1,74 @@
+"""Reviews to the prepared folder: one row for each user."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.histories import TRAIN, chronological
+from dist_rec.data.prepare.interactions.plan import plan_reviews
+from dist_rec.data.prepare.interactions.reading import file_groups, read_reviews
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepare.texts import TextKind, write_text_shards
+from dist_rec.data.prepared import Sizes, typical
+from dist_rec.data.ragged import offsets_of, one_chunk
+from dist_rec.data.read.tables import Headers
+from dist_rec.io.scratch import pick_scratch, read_scratch
+from dist_rec.io.steps import Steps
+from dist_rec.io.storage import Location
+
+_MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
+_VECTOR_DIM = 64
+
+
+def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
+    """Write the folder's files and return the body of its manifest."""
+    read = steps.each(
+        "reading files", partial(read_reviews, staging), list(enumerate(file_groups(tables["reviews"])))
+    )
+    headers = (Headers(**file) for task in read for file in task["files"])
+    files, chunks = (
+        dict(zip(tables["reviews"], headers, strict=True)),
+        [n for task in read for n in task["chunks"]],
+    )
+    plan = steps.once("splitting rows", partial(plan_reviews, staging, files, chunks))
+    kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
+    text = write_text_shards(steps, staging, kind, plan["shards"])
+    sizes = Sizes(**plan["sizes"], **text.sizes, typical_reviews=typical(text.written))
+    return {
+        "sizes": asdict(sizes),
+        "positives": plan["positives"],
+        "shards": {"users": text.parts},
+        "report": plan["report"]
+        | {"training reviews with a known word": int(text.lengths[1:].sum())}
+        | text.report,
+        "digests": text.digests,
+    }
+
+
+def _rows(staging: Staging, shard: int) -> pa.Table:
+    """A shard's planned rows, with their texts."""
+    plan = read_scratch(staging.file("plans", shard))
+    origins = plan["origin"].to_numpy()
+    chunks, starts = np.unique(origins >> 32, return_index=True)
+    places = zip(chunks.tolist(), np.split(origins & 0xFFFFFFFF, starts[1:]), strict=True)
+    texts = pa.concat_tables(pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)[
+        "text"
+    ]
+    added = {"text": texts, "document": plan["user"], "counts": plan["split"].to_numpy() == TRAIN}
+    rows = pa.table({name: plan[name] for name in ("user", "user_id", "item", "liked", "split")} | added)
+    return rows.take(chronological(plan["user"].to_numpy(), plan["time"], plan["item"]))
+
+
+def _by_user(rows: pa.Table) -> pa.Table:
+    offsets = offsets_of(np.unique(rows["user"].to_numpy(), return_counts=True)[1])
+    lists = {"items": "item", "liked": "liked", "splits": "split", "tokens": "tokens", "texts": "text"}
+    lists |= {"sentences": "sentence"} if "sentence" in rows.column_names else {}
+    starts = pa.array(offsets, pa.int32())
+    return pa.table(
+        {name: one_chunk(rows[name].take(offsets[:-1])) for name in ("user", "user_id")}
+        | {name: pa.ListArray.from_arrays(starts, one_chunk(rows[column])) for name, column in lists.items()}
+    )

@@ -1,0 +1,169 @@
+"""From `data=SOURCE` to a prepared folder: open it, find it in the cache, or build it."""
+
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from dist_rec.config import DataOptions, PrepareConfig, subset
+from dist_rec.console import aligned, say
+from dist_rec.data.demo import demo_articles, demo_reviews
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.read.columns import check_mapping
+from dist_rec.data.read.downloads import VECTORS, YELP_YEARS, data_file, vector_file
+from dist_rec.data.read.files import article_tables, find_files
+from dist_rec.data.text.sentences import encoder_identity, sentence_cache
+from dist_rec.errors import DistRecError
+from dist_rec.io.manifest import VERSIONS, claim, digest, holds, write_manifest
+from dist_rec.io.steps import Executor, Steps, ThisProcess, steps_towards
+from dist_rec.io.storage import Location, resolve_output, storage_root
+
+DEMOS = {"demo": None, "demo_articles": "articles"}
+_DESCRIPTIONS = {
+    "reviews": "reviews with user_id and item_id",
+    "articles": "a folder with articles.* and train.* files",
+}
+_RECIPE = 6  # raise it when the same input prepares differently, so that caches are rebuilt
+
+
+@dataclass(frozen=True)
+class Source:
+    """Raw input that is known to exist."""
+
+    name: str
+    kind: str
+    options: DataOptions
+    tables: dict[str, list[Location]]  # each table's files; none for a demo
+    key: str  # changes with the files and the options
+
+    @property
+    def cached(self) -> Location:
+        return storage_root() / "prepared" / self.key
+
+
+def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = True) -> Source | Prepared:
+    """Find what `config.data` names. This is quick, so commands do it before they start anything.
+
+    `kind` is what the model needs, and makes `demo` stand for that kind's demo. Without
+    `word_vectors`, none are fitted.
+    """
+    name, options = config.data, DataOptions(**subset(config, DataOptions))
+    check_mapping(options.columns)
+    if (name in YELP_YEARS) != (config.path is not None):
+        raise DistRecError(
+            f"data={' or '.join(YELP_YEARS)} goes with path=review.json, which you get from yelp.com/dataset"
+        )
+    if config.path:
+        name, options = config.path, replace(options, year=YELP_YEARS[name])
+    if options.encoder and Path(options.encoder).is_dir():  # workers and later commands run elsewhere
+        options = replace(options, encoder=str(Path(options.encoder).resolve()))
+    if options.vectors not in ("corpus", "none", *VECTORS):
+        options = replace(options, vectors=Location.of(options.vectors).uri)
+    source = _find(name, options, kind, word_vectors)
+    if kind not in (None, source.kind):
+        raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
+    return source
+
+
+def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool) -> Source | Prepared:
+    tables: dict[str, list[Location]] = {}
+    if name in DEMOS:
+        kind = DEMOS[name] or kind or "reviews"
+    else:
+        # In a `--working-dir` job, a relative path may also name what an earlier job prepared.
+        for folder in Location.of(name), resolve_output(name):
+            if holds(folder, "prepared"):
+                return _checked(Prepared.open(folder), options)
+        tables = article_tables(Location.of(name)) or {"reviews": find_files(data_file(name))}
+        kind = "reviews" if "reviews" in tables else "articles"
+    if options.vectors == "corpus" and not word_vectors:
+        options = replace(options, vectors="none")
+    vectors = [] if options.vectors in ("corpus", "none") else find_files(vector_file(options.vectors))
+    stamps = [file.stamp() for file in chain(*tables.values(), vectors)]
+    encoder = options.encoder and encoder_identity(options.encoder)
+    key = digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps, encoder])
+    return Source(name, kind, options, tables, key)
+
+
+def prepare(
+    source: Source | Prepared, out: Location | None = None, executor: Executor | None = None
+) -> Prepared:
+    """The source as prepared data, at `out` or else in the cache."""
+    if isinstance(source, Prepared):
+        if out not in (None, source.folder):
+            raise DistRecError(f"{source.folder} is already prepared; copy the folder to move it")
+        defaults, used = asdict(DataOptions()), source.manifest["options"]
+        settings = " ".join(f"{key}={value}" for key, value in used.items() if value != defaults[key])
+        say(f"using the prepared data in {source.folder}" + (f", made with {settings}" if settings else ""))
+        return source
+    folder = out or source.cached
+    claim(folder, "prepared")
+    if is_prepared(source, folder):
+        say(f"using the prepared data in {folder}")
+        return Prepared.open(folder)
+    say(f"preparing {source.name}")
+    for name, files in source.tables.items():
+        more = f" and {len(files) - 6:,} more" if len(files) > 6 else ""
+        say(f"  {name} from {', '.join(file.name for file in files[:6])}{more}")
+    try:
+        with steps_towards(folder, source.key, executor or ThisProcess()) as steps:
+            staged = None if is_prepared(source, folder) else _build(source, steps)
+            if staged and not is_prepared(source, folder):
+                steps.publish(staged, folder)
+    except (DistRecError, OSError):
+        # Without a lock, commands that prepare one source share their steps. The first to end clears them.
+        if not is_prepared(source, folder):
+            raise
+        with suppress(OSError):
+            folder.staging().delete()
+    prepared = Prepared.open(folder)
+    say(_summary(prepared))
+    return prepared
+
+
+def is_prepared(source: Source, folder: Location) -> bool:
+    return holds(folder, "prepared") and Prepared.open(folder).manifest["key"] == source.key
+
+
+def _build(source: Source, steps: Steps) -> Location:
+    # Imported only now: finding data in the cache needs neither DuckDB nor SciPy.
+    from dist_rec.data.prepare.articles.shards import write_articles
+    from dist_rec.data.prepare.interactions.shards import write_reviews
+
+    staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
+    if source.kind == "reviews":
+        write = write_reviews
+    body = write(steps, staging, source.tables or _demo_tables(source.kind, steps.folder / "demo"))
+    # A name for the content, whatever its source was called. Runs use it to know their data again.
+    whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
+    head = {"kind": source.kind, "source": source.name, "key": source.key, "options": asdict(source.options)}
+    write_manifest(
+        staging.result, "prepared", head | {"fingerprint": digest(whole + body.pop("digests"))} | body
+    )
+    return staging.result
+
+
+def _demo_tables(kind: str, folder: Location) -> dict[str, list[Location]]:
+    tables = demo_articles() if kind == "articles" else {"reviews": demo_reviews()}
+    for name, table in tables.items():
+        (folder / f"{name}.parquet").write_table(table)
+    return {name: [folder / f"{name}.parquet"] for name in tables}
+
+
+def _summary(prepared: Prepared) -> str:
+    """What was kept and dropped."""
+    report: dict[str, Any] = prepared.manifest["report"]
+    return aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
+
+
+def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
+    defaults, used = asdict(DataOptions()), prepared.manifest["options"]
+    for key, value in asdict(options).items():
+        if value not in (defaults[key], used.get(key)):
+            raise DistRecError(
+                f"{prepared.folder} was prepared with {key}={used.get(key)}; "
+                f"for {key}={value}, give the raw data instead"
+            )
+    return prepared

@@ -1,0 +1,21 @@
+"""Where the steps of `prepare` keep their files."""
+
+from dataclasses import dataclass
+
+from dist_rec.config import DataOptions
+from dist_rec.io.storage import Location
+
+
+@dataclass(frozen=True)
+class Staging:
+    folder: Location
+    options: DataOptions
+    sentence_cache: Location
+
+    @property
+    def result(self) -> Location:
+        """The prepared folder to be."""
+        return self.folder / "result"
+
+    def file(self, kind: str, number: int) -> Location:
+        return self.folder / kind / f"{number:05d}.arrow"

@@ -1,0 +1,133 @@
+"""The steps that reviews and articles share: words, a vocabulary, sentence vectors, and the shards."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepared import typical, vector_column
+from dist_rec.data.ragged import Ragged, one_chunk
+from dist_rec.data.read.workspace import workspace
+from dist_rec.data.shards import Part, write_part
+from dist_rec.data.text.sentences import BLOCK_TEXTS, sentence_vectors
+from dist_rec.data.text.tokens import tokenize_column
+from dist_rec.data.text.vectors import TextSample, write_vocabulary
+from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
+from dist_rec.errors import DistRecError
+from dist_rec.io.scratch import pick_scratch, read_scratch, write_scratch
+from dist_rec.io.steps import Resources, Steps
+
+
+class TextKind(NamedTuple):
+    folder: str
+    # A shard's rows. Each has a `text`, the `document` that it is part of, and whether its words `counts`.
+    rows: Callable[[Staging, int], pa.Table]
+    table: Callable[[pa.Table], pa.Table]  # what is stored of them, given their `tokens` and `sentence`
+    most_share: float  # of the documents that a word of the vocabulary may stand in
+    vector_dim: int
+
+
+class Written(NamedTuple):
+    parts: list[Part]
+    digests: list[str]
+    sizes: dict[str, int]
+    lengths: np.ndarray  # histograms: of the counted texts' known words,
+    written: np.ndarray  # and of the documents' texts that have one
+    report: dict[str, int]
+
+
+def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: int) -> Written:
+    numbers = range(shards)
+    split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
+    documents = sum(shard["documents"] for shard in split)
+    words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, documents))
+    if staging.options.encoder:
+        if not words["sizes"]["words"]:
+            raise DistRecError(f"encoder={staging.options.encoder} needs review text, and the data has none")
+        blocks = [
+            (number, start, min(start + BLOCK_TEXTS, shard["rows"]))
+            for number, shard in enumerate(split)
+            for start in range(0, shard["rows"], BLOCK_TEXTS)
+        ]
+        steps.each("encoding sentences", partial(_encode_sentences, staging), blocks, on_device=True)
+    written = steps.each("writing shards", partial(_write_shard, staging, kind), numbers)
+    lengths, texts = (np.sum([shard[name] for shard in written], axis=0) for name in ("lengths", "written"))
+    sizes = words["sizes"] | {"sentence_dim": written[0]["sentence_dim"], "typical_words": typical(lengths)}
+    parts, digests = [Part(*shard["part"]) for shard in written], [shard["digest"] for shard in written]
+    return Written(parts, digests, sizes, lengths, texts, words["report"])
+
+
+def _split_into_words(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, int]:
+    """Text is cut up only once. Until there is a vocabulary, each shard numbers its words for itself."""
+    rows = kind.rows(staging, shard)
+    tokens, words = tokenize_column(rows["text"])
+    counted = np.flatnonzero(rows["counts"].to_numpy() & (tokens.lengths > 0))
+    documents = rows["document"].to_numpy()[counted]
+    counts = document_counts(tokens, counted, documents, len(words))
+    write_scratch(staging.file("words", shard), pa.table({"word": words, "documents": counts}))
+    rows = rows.append_column("tokens", tokens.to_arrow(pa.int32()))
+    write_scratch(staging.file("split", shard), rows, for_picking=bool(staging.options.encoder))
+    return {"rows": len(rows), "documents": len(np.unique(documents))}
+
+
+def _choose_words(
+    staging: Staging, kind: TextKind, shards: Sequence[int], documents: int, resources: Resources
+) -> dict[str, Any]:
+    options, sample = staging.options, TextSample()
+    with workspace(resources.threads) as work:
+        for shard in shards:
+            work.append("counts", read_scratch(staging.file("words", shard)))
+        totals = work.table("SELECT word, sum(documents)::BIGINT AS n FROM counts GROUP BY word HAVING n > 1")
+    vocabulary = most_used(totals["word"], totals["n"], options.max_vocabulary, kind.most_share * documents)
+    for shard in shards if options.vectors == "corpus" else ():
+        rows, tokens = _with_word_ids(staging, shard, vocabulary)
+        if not sample.offer(tokens.take(np.flatnonzero(rows["counts"].to_numpy()))):
+            break
+    dim, report = write_vocabulary(
+        staging.result, vocabulary, sample, options.vectors, options.vector_dim or kind.vector_dim
+    )
+    return {"sizes": {"words": len(vocabulary.words), "vector_dim": dim}, "report": report}
+
+
+def _with_word_ids(staging: Staging, shard: int, vocabulary: Vocabulary) -> tuple[pa.Table, Ragged]:
+    rows, words = (
+        read_scratch(staging.file("split", shard)),
+        read_scratch(staging.file("words", shard))["word"],
+    )
+    return rows.drop_columns("tokens"), vocabulary.renumber(Ragged.from_arrow(rows["tokens"]), words)
+
+
+def _encode_sentences(staging: Staging, block: tuple[int, int, int], resources: Resources) -> None:
+    """Fills the cache, from which the shard is then written."""
+    assert staging.options.encoder
+    texts = pick_scratch(staging.file("split", block[0]), np.arange(*block[1:]))["text"]
+    sentence_vectors(staging.options.encoder, texts, resources.device, staging.sentence_cache)
+
+
+def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, Any]:
+    rows, tokens = _with_word_ids(staging, shard, Vocabulary.read(staging.result))
+    rows, sentence_dim = rows.append_column("tokens", tokens.to_arrow(pa.int32())), 0
+    if encoder := staging.options.encoder:
+        vectors = sentence_vectors(encoder, rows["text"], resources.device, staging.sentence_cache).astype(
+            np.float16
+        )
+        rows, sentence_dim = rows.append_column("sentence", vector_column(vectors)), vectors.shape[1]
+    part = write_part(
+        staging.result / kind.folder, f"part-{shard:05d}.parquet", kind.table(rows).combine_chunks()
+    )
+    counts = one_chunk(rows["counts"]).to_numpy(zero_copy_only=False)
+    written = np.unique(rows["document"].to_numpy()[counts & (tokens.lengths > 0)], return_counts=True)[1]
+    return {
+        "part": part,
+        "digest": (staging.result / kind.folder / part.name).digest(),
+        "sentence_dim": sentence_dim,
+        "lengths": _histogram(tokens.lengths[counts]),
+        "written": _histogram(written),
+    }
+
+
+def _histogram(counts: np.ndarray) -> list[int]:
+    return np.bincount(counts.clip(max=MAX_TOKENS), minlength=MAX_TOKENS + 1).tolist()

@@ -1,0 +1,67 @@
+"""Which files a path stands for."""
+
+import glob
+import re
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from dist_rec.errors import DistRecError
+from dist_rec.io.storage import Location
+
+_HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
+_SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
+
+
+@dataclass(frozen=True)
+class Found(Location):
+    below: str = ""  # its path from the folder that the user named; what is above that means nothing
+
+
+def find_files(source: Location) -> list[Location]:
+    """The files that a path, folder or glob stands for, in a fixed order."""
+    if source.exists():
+        if not source.is_folder():
+            return [source]
+        root, files = source, source.files()
+    elif not glob.has_magic(source.uri):
+        raise DistRecError(f"{source}: no such file or folder")
+    else:
+        root = Location(re.split(r"[*?\[]", source.uri)[0]).parent
+        if source.is_local:
+            matches = map(Location, glob.glob(source.uri, recursive=True))
+            files = [file for match in matches for file in (match.files() if match.is_folder() else [match])]
+        else:
+            files = [
+                f for f in root.files() if any(fnmatchcase(f.uri, f"{source}{end}") for end in ("", "/*"))
+            ]
+    found = (Found(uri, uri.removeprefix(root.uri)) for uri in sorted({file.uri for file in files}))
+    if not (visible := [file for file in found if not _HIDDEN.search(file.below)]):
+        raise DistRecError(f"{source}: no files found")
+    return list(visible)
+
+
+def path_below(file: Location) -> str:
+    return file.below if isinstance(file, Found) else f"/{file.name}"
+
+
+def split_name(file: Location) -> str | None:
+    """The split that a file's path names, as `ml.train.inter` and `test/part-0.csv` do."""
+    named = {_SPLITS[word] for word in re.findall("[a-z]+", path_below(file).lower()) if word in _SPLITS}
+    return named.pop() if len(named) == 1 else None
+
+
+def table_name(file: Location) -> str:
+    """What a file's name says it holds: `validation.csv.gz` is `valid`."""
+    stem = file.name.partition(".")[0].lower()
+    return _SPLITS.get(stem, stem)
+
+
+def article_tables(folder: Location) -> dict[str, list[Location]]:
+    """The files of each table in an article folder; empty if it is not one."""
+    tables: dict[str, list[Location]] = {}
+    for child in folder.children() if folder.is_folder() else []:
+        if (name := table_name(child)) in ("articles", "feedback", "train", "valid", "test"):
+            tables.setdefault(name, []).extend(find_files(child))
+    if "articles" in tables and "train" not in tables:
+        raise DistRecError(f"{folder} has articles but no train.* file of query_id, article_id and label")
+    return tables if "articles" in tables else {}

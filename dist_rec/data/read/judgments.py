@@ -1,0 +1,117 @@
+"""Users' files of queries, judgments and feedback to lists of article numbers.
+
+Everything here needs a table `articles(article_id, article)` in the workspace. A row that names any
+other article is dropped and counted.
+"""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.read.columns import FEEDBACK, JUDGMENTS, QUERIES
+from dist_rec.data.read.tables import Headers, Loaded, Reader
+from dist_rec.data.read.workspace import Workspace
+from dist_rec.errors import DistRecError
+from dist_rec.io.storage import Location
+
+_PAIRS = "q.article AS query, user_id, a.article"
+_BOTH_KNOWN = "JOIN articles q ON q.article_id = r.query_id JOIN articles a ON a.article_id = r.article_id"
+
+
+def read_lists(
+    reader: Reader,
+    ids: pa.Array,
+    name: str,
+    load: Callable[[Reader, str, Sequence[Location]], dict[str, int]],
+    files: Sequence[Location],
+    feedback: Sequence[Location],
+) -> dict[str, int]:
+    """Create `{name}_lists` for a saved model whose articles have these `ids`; return counts to report."""
+    reader.work.append(
+        "articles", pa.table({"article_id": ids, "article": np.arange(len(ids), dtype=np.int32)})
+    )
+    report = load(reader, name, files) | load_feedback(reader, feedback)
+    total = group_lists(reader.work, name)
+    if feedback:
+        supported = reader.work.value(f"SELECT count(*) FROM {name}_lists WHERE len(support) > 0")
+        report |= {
+            f"of {total:,} queries have a user with feedback": supported,
+            "queries have none": total - supported,
+        }
+    return {label: count for label, count in report.items() if not label.endswith("rows read")}
+
+
+def load_judgments(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
+    """Create `{name}_pairs(query, user_id, article, label)`. No label means 1; a repeat keeps its highest."""
+    raw, headers = reader.load(f"{name}_raw", files, JUDGMENTS)
+    return _keep_known(raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN) | _unlabelled(name, raw, headers)
+
+
+def load_candidates(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
+    """The same table from pairs that need no label."""
+    return _keep_known(
+        reader.load(f"{name}_raw", files, JUDGMENTS)[0], name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN
+    )
+
+
+def load_queries(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
+    """Create `{name}_pairs` with one row, and no article, for each query and user."""
+    raw = reader.load(f"{name}_raw", files, QUERIES)[0]
+    reader.work.run(f"ALTER TABLE {raw.name} ADD COLUMN label VARCHAR")
+    keys = "article AS query, user_id, NULL::INT AS article"
+    return _keep_known(raw, name, f"{name}_pairs", keys, "JOIN articles ON article_id = query_id")
+
+
+def load_feedback(reader: Reader, files: Sequence[Location]) -> dict[str, int]:
+    """Create `feedback(user_id, article, label)`, which is empty if there are no files."""
+    raw, headers = reader.load("feedback_raw", files, FEEDBACK)
+    raw.refuse("user_id", "user_id IS NULL AND article_id NOT NULL", "is empty")
+    report = _keep_known(raw, "feedback", "feedback", "user_id, article", "JOIN articles USING (article_id)")
+    return report | _unlabelled("feedback", raw, headers)
+
+
+def _keep_known(raw: Loaded, name: str, table: str, keys: str, joins: str) -> dict[str, int]:
+    work, label = raw.work, f"coalesce({raw.number('label')}, 1)::FLOAT"
+    known = work.value(f"SELECT count(*) FROM {raw.name} r {joins}")
+    if raw.files and not known and table != "feedback":
+        raise DistRecError(f"{raw.files[0][0]}: none of its {raw.rows:,} rows names known articles only")
+    kept = work.value(
+        f"CREATE TABLE {table} AS SELECT {keys}, max({label}) AS label FROM {raw.name} r {joins} GROUP BY ALL"
+    )
+    return {
+        f"{name} rows read": raw.rows,
+        f"{name} rows dropped: unknown article": raw.rows - known,
+        f"{name} rows dropped: repeats": known - kept,
+    }
+
+
+def _unlabelled(name: str, raw: Loaded, headers: Headers) -> dict[str, int]:
+    blank = raw.work.value(f"SELECT count(*) FROM {raw.name} WHERE {raw.number('label')} IS NULL")
+    return {f"{name} rows {headers.unlabelled('label')}": blank}
+
+
+def group_lists(
+    work: Workspace, name: str, feedback: str = "feedback", most_support: int | None = None
+) -> int:
+    """Create `{name}_lists`, a row for each query and user in a fixed random order; return their number.
+
+    A support set longer than `most_support` is cut to a stretch that differs from query to query.
+    """
+    present, cut = "FILTER (article IS NOT NULL)", ""
+    if most_support:
+        first = f"(query % greatest(1, len(support) - {most_support - 1}))"
+        cut = f"[{first} + 1 : {first} + {most_support}]"
+    return work.value(
+        f"""CREATE TABLE {name}_lists AS
+        WITH lists AS (SELECT query, user_id, list(article ORDER BY article) {present} AS articles,
+                              list(label ORDER BY article) {present} AS labels
+                       FROM {name}_pairs GROUP BY query, user_id),
+             supports AS (SELECT user_id, list(article ORDER BY article) AS support,
+                                 list(label ORDER BY article) AS support_labels
+                          FROM {feedback} GROUP BY user_id)
+        SELECT query, user_id, coalesce(articles, []) AS articles, coalesce(labels, []) AS labels,
+               coalesce(support{cut}, []) AS support, coalesce(support_labels{cut}, []) AS support_labels
+        FROM lists LEFT JOIN supports USING (user_id)
+        ORDER BY md5_number_lower(concat_ws(chr(31), query, user_id)), query, user_id"""
+    )

@@ -1,0 +1,1 @@
+"""Text to tokens, a vocabulary, word vectors and sentence vectors."""

@@ -1,0 +1,51 @@
+"""Choosing a device, and getting batches to it without making it wait."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from dist_rec.errors import DistRecError
+from dist_rec.threads import ahead
+
+T = TypeVar("T")
+_AHEAD = 3
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    if isinstance(tree, torch.Tensor):
+        return change(tree)
+    if isinstance(tree, list | tuple):
+        parts = [map_tensors(change, part) for part in tree]
+        return type(tree)(*parts) if hasattr(tree, "_fields") else type(tree)(parts)
+    return tree
+
+
+def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
+    """For a GPU, a thread builds and pins the next batches, so their copies do not block the host.
+
+    On a CPU such a thread would only take a core from the model.
+    """
+    if device.type == "cpu":
+        yield from batches
+        return
+    pinned = (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
+    # The current GPU is set for each thread; left at 0, pinning would open a context on another rank's.
+    for batch in ahead(pinned, _AHEAD, start=lambda: torch.cuda.set_device(device)):
+        yield map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def local_device(name: str) -> torch.device:
+    """The device that `device=` means in this process."""
+    if name == "cuda" and not torch.cuda.is_available():
+        raise DistRecError(
+            "device=cuda, but torch finds no GPU here; use device=cpu or a CUDA build of torch"
+        )
+    if name == "cpu" or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", torch.cuda.current_device())
+
+
+def uses_bf16(precision: str, device: torch.device) -> bool:
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return precision == "bf16" or (precision == "auto" and native)

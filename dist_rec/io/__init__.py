@@ -1,0 +1,1 @@
+"""Files that we write and read back: storage, manifests, locks, tensors and resumable steps."""

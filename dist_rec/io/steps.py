@@ -1,0 +1,120 @@
+"""Work in pieces, here or on a cluster, that a rerun does not repeat."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from dist_rec.console import Advance, progress, say
+from dist_rec.errors import DistRecError, Interrupted
+from dist_rec.io.locks import lock_output
+from dist_rec.io.storage import Location, require_visible
+
+S = TypeVar("S")
+_MOST_AT_ONCE = 4  # in one process; each piece holds a shard in memory
+
+
+class Resources(NamedTuple):
+    """What a piece of work may use."""
+
+    device: str
+    threads: int
+
+
+class Executor(Protocol):
+    def run(
+        self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
+    ) -> Iterator[None]:
+        """Call `work` on each input, in any order, and yield once for each call that has ended.
+
+        A worker keeps its one copy of `work` from call to call. Only `on_device` work gets a GPU.
+        """
+
+
+@dataclass(frozen=True)
+class ThisProcess:
+    device: Callable[[], str] = lambda: "cpu"  # called only for work on it, since settling it imports torch
+    threads: int | None = None
+
+    def run(
+        self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
+    ) -> Iterator[None]:
+        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        cores = self.threads or usable or 1
+        lanes = 1 if on_device else min(cores, len(inputs), _MOST_AT_ONCE)
+        resources = Resources(self.device() if on_device else "cpu", cores // lanes)
+        if lanes == 1:
+            yield from map(work, inputs, repeat(resources))
+            return
+        with ThreadPoolExecutor(lanes) as threads:
+            yield from threads.map(work, inputs, repeat(resources))
+
+
+@dataclass(frozen=True)
+class Steps:
+    """Each piece leaves a note of its result in `folder`, after its files. It must be safe to do twice."""
+
+    folder: Location
+    executor: Executor
+    advance: Advance
+
+    def each(
+        self, label: str, work: Callable[[S, Resources], Any], inputs: Sequence[S], on_device: bool = False
+    ) -> list[Any]:
+        """The results, which JSON must be able to hold, in the order of the inputs."""
+        notes = [self.folder / "done" / label / f"{number}.json" for number in range(len(inputs))]
+        finished = set((self.folder / "done" / label).children())
+        pending = [(note, one) for note, one in zip(notes, inputs, strict=True) if note not in finished]
+        if skipped := len(inputs) - len(pending):
+            say(f"{label}: {skipped:,} of {len(inputs):,} already done")
+        if pending:
+            self.advance(label, skipped, len(inputs))
+            noted = partial(_noted, work, self.folder / "begun")
+            for done, _ in enumerate(self.executor.run(noted, pending, on_device), skipped + 1):
+                self.advance(label, done, len(inputs))
+        return [note.read_json() for note in notes]
+
+    def once(self, label: str, work: Callable[[Resources], Any], on_device: bool = False) -> Any:
+        return self.each(label, lambda _, resources: work(resources), [None], on_device)[0]
+
+    def publish(self, result: Location, out: Location) -> None:
+        """Put a finished file or folder in the place of `out`. No note outlives the files that it is of."""
+        if out.is_local:
+            (self.folder / "done").delete()
+            out.replace_with(result)
+            return
+        if result.is_folder():
+            out.delete()
+            result.copy_folder_to(out)
+        else:
+            result.copy_to(out)
+        (self.folder / "done").delete()
+
+
+def _noted(
+    work: Callable[[S, Resources], Any], begun: Location, piece: tuple[Location, S], resources: Resources
+) -> None:
+    require_visible(begun)
+    piece[0].write_json(work(piece[1], resources))
+
+
+@contextmanager
+def steps_towards(out: Location, key: str, executor: Executor) -> Iterator[Steps]:
+    """Steps in a hidden folder beside `out`. It outlives the block only if the same `key` can go on there."""
+    with lock_output(staging := out.staging()):
+        for earlier in staging.children():
+            if earlier.name != key:
+                earlier.delete()
+        (staging / key / "begun").write_bytes(b"")
+        try:
+            with progress() as advance:
+                yield Steps(staging / key, executor, advance)
+        except DistRecError as error:
+            if not isinstance(error, Interrupted):
+                staging.delete()
+            raise
+        staging.delete()

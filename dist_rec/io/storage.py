@@ -1,0 +1,303 @@
+"""Files on a local disk or an object store, through pyarrow's filesystems."""
+
+import hashlib
+import json
+import os
+import socket
+import tempfile
+import uuid
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.fs as pafs
+import pyarrow.parquet as pq
+
+from dist_rec.errors import DistRecError, Interrupted, first_line
+
+# The leading underscore makes Parquet readers pass it over in a folder of shards.
+MANIFEST = "_manifest.json"
+_WORD_ID_COLUMNS = "tokens.list.element", "tokens.list.element.list.element"
+_COPIES_AT_ONCE = 16
+_MOST_COPIED_BYTES = 5 * 10**9  # S3 copies no more by itself; a larger file passes through this process
+
+
+@cache
+def _filesystem(root: str) -> tuple[pafs.FileSystem, str]:
+    try:
+        return pafs.FileSystem.from_uri(root)
+    except (pa.ArrowException, OSError) as error:
+        raise DistRecError(f"cannot open {root}: {first_line(error)}") from error
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute local path or an object-store URL. It is safe to send to another process."""
+
+    uri: str
+
+    @classmethod
+    def of(cls, text: "str | os.PathLike[str]") -> "Location":
+        text = os.fspath(text).removeprefix("file://")
+        return cls(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __truediv__(self, name: str) -> "Location":
+        return Location(f"{self.uri}/{name}")
+
+    def __str__(self) -> str:
+        return self.uri
+
+    @property
+    def is_local(self) -> bool:
+        return "://" not in self.uri
+
+    @property
+    def name(self) -> str:
+        return self.uri.rpartition("/")[2]
+
+    @property
+    def parent(self) -> "Location":
+        return Location(self.uri.rpartition("/")[0] or "/")
+
+    def _resolve(self) -> tuple[pafs.FileSystem, str]:
+        if self.is_local:
+            return pafs.LocalFileSystem(), self.uri
+        scheme, _, rest = self.uri.partition("://")
+        bucket, _, key = rest.partition("/")
+        filesystem, root = _filesystem(f"{scheme}://{bucket}")
+        return filesystem, f"{root}/{key}".rstrip("/")
+
+    def info(self) -> pafs.FileInfo:
+        filesystem, path = self._resolve()
+        return filesystem.get_file_info(path)
+
+    def exists(self) -> bool:
+        return self.info().type != pafs.FileType.NotFound
+
+    def is_folder(self) -> bool:
+        return self.info().type == pafs.FileType.Directory
+
+    def children(self) -> list["Location"]:
+        filesystem, path = self._resolve()
+        found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
+        return [self / name for name in sorted(info.base_name for info in found)]
+
+    def files(self) -> list["Location"]:
+        """Every file below this folder."""
+        filesystem, path = self._resolve()
+        found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
+        return [self / name for name in sorted(i.path[len(path) :].lstrip("/") for i in found if i.is_file)]
+
+    def delete(self) -> None:
+        filesystem, path = self._resolve()
+        if self.is_folder():
+            (self / MANIFEST).delete()  # first, so that a half-deleted folder never counts as written
+            filesystem.delete_dir(path)
+        elif self.exists():
+            filesystem.delete_file(path)
+
+    @contextmanager
+    def reading(self) -> Iterator[pa.NativeFile]:
+        """Open the file. A failure to read or parse it inside the block is reported with its name."""
+        filesystem, path = self._resolve()
+        try:
+            with filesystem.open_input_file(path) as stream:
+                yield stream
+        except FileNotFoundError as error:
+            raise DistRecError(f"{self}: no such file") from error
+        except (OSError, EOFError, ValueError, pa.ArrowException) as error:
+            kind = Interrupted if isinstance(error, OSError) and not self.is_local else DistRecError
+            raise kind(f"cannot read {self}: {first_line(error)}") from error
+
+    @contextmanager
+    def on_disk(self) -> Iterator[str]:
+        """A local path of the file, for a library that takes nothing else."""
+        if self.is_local:
+            yield self.uri
+            return
+        with tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
+            self.copy_to(copy := Location(scratch) / self.name)
+            yield copy.uri
+
+    @contextmanager
+    def writing(self) -> Iterator[pa.NativeFile]:
+        """Write the file. It appears whole when the block ends, or not at all."""
+        with self._replacing() as draft:
+            filesystem, path = draft._resolve()
+            with filesystem.open_output_stream(path, compression=None) as stream:
+                yield stream
+
+    @contextmanager
+    def writing_on_disk(self) -> Iterator[str]:
+        """`writing`, for a library that takes only a local path."""
+        with self._replacing() as draft, tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
+            local = draft if self.is_local else Location(scratch) / self.name
+            yield local.uri
+            if local != draft:
+                local.copy_to(draft)
+
+    @contextmanager
+    def _replacing(self) -> Iterator["Location"]:
+        # An upload shows only once it is complete, and a rename copies. So a new object needs no draft.
+        direct = not self.is_local and not self.exists()
+        draft = self if direct else self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
+        try:
+            try:
+                if self.is_local:
+                    os.makedirs(self.parent.uri, exist_ok=True)
+                yield draft
+                if not direct:
+                    draft.move_to(self)
+            except BaseException:
+                draft.delete()
+                raise
+        except OSError as error:
+            cause = os.strerror(error.errno) if error.errno else first_line(error)
+            raise Interrupted(f"cannot write {self}: {cause}") from error
+
+    def move_to(self, target: "Location") -> None:
+        """Move a file within one filesystem."""
+        if self.is_local:
+            os.replace(self.uri, target.uri)
+        else:
+            self._copy_in_store(target)
+            self.delete()
+
+    def _copy_in_store(self, target: "Location") -> None:
+        (filesystem, path), to = self._resolve(), target._resolve()[1]
+        if self.info().size <= _MOST_COPIED_BYTES:
+            filesystem.copy_file(path, to)
+        else:
+            pafs.copy_files(path, to, filesystem, filesystem, chunk_size=2**24)
+
+    def read_bytes(self) -> bytes:
+        with self.reading() as stream:
+            return stream.read()
+
+    def write_bytes(self, content: bytes) -> None:
+        with self.writing() as stream:
+            stream.write(content)
+
+    def read_json(self) -> Any:
+        with self.reading() as stream:
+            return json.loads(stream.read())
+
+    def write_json(self, content: Any) -> None:
+        self.write_bytes(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+
+    def read_table(self, columns: list[str] | None = None) -> pa.Table:
+        with self.reading() as stream:
+            return parquet_with(stream, columns).read(columns)
+
+    def write_table(self, table: pa.Table, row_group_size: int | None = None) -> None:
+        # Nothing here filters by statistics, and dictionaries of texts or vectors only cost time.
+        plain = {"use_dictionary": False, "write_statistics": False}
+        codec = "none" if "vector" in table.column_names else "zstd"
+        # Word ids have mostly zero high bytes, which pack faster and smaller side by side.
+        split = dict.fromkeys(_WORD_ID_COLUMNS, "BYTE_STREAM_SPLIT")
+        with self.writing() as stream:
+            pq.write_table(
+                table,
+                stream,
+                row_group_size,
+                compression=codec,
+                column_encoding=split,
+                write_page_checksum=True,
+                **plain,
+            )
+
+    def copy_to(self, target: "Location") -> None:
+        if not self.is_local and self._resolve()[0] is target._resolve()[0]:
+            self._copy_in_store(target)
+            return
+        with self.reading() as source, target.writing() as sink:
+            while block := source.read_buffer(2**24):
+                sink.write(block)
+
+    def copy_folder_to(self, target: "Location") -> None:
+        """Copy a folder's files, manifests last."""
+
+        def copy(file: Location) -> None:
+            file.copy_to(Location(target.uri + file.uri.removeprefix(self.uri)))
+
+        files = self.files()
+        with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
+            for last in False, True:
+                list(threads.map(copy, [file for file in files if (file.name == MANIFEST) == last]))
+
+    def staging(self) -> "Location":
+        """A hidden sibling in which to build this file or folder."""
+        if self.parent.uri.endswith(":/"):
+            raise DistRecError(f"{self} is a whole bucket; give a folder in it")
+        return self.parent / f".{self.name}.partial"
+
+    def replace_with(self, staged: "Location") -> None:
+        """Put a finished folder or local file here. On a store `staged` stays whole until its copy is."""
+        if self.is_local and not staged.is_folder():
+            staged.move_to(self)
+        elif self.is_local:
+            old = staged.parent / f"{staged.name}.old"
+            old.delete()
+            if self.exists():
+                os.rename(os.path.realpath(self.uri), old.uri)
+            os.rename(staged.uri, os.path.realpath(self.uri))
+            old.delete()
+        else:
+            self.delete()
+            staged.copy_folder_to(self)
+            staged.delete()
+
+    def digest(self) -> str:
+        content = hashlib.sha256()
+        with self.reading() as stream:
+            while block := stream.read_buffer(2**24):
+                content.update(block)
+        return content.hexdigest()[:16]
+
+    def stamp(self) -> tuple[str, int, int]:
+        """Something that changes when the file does."""
+        info = self.info()
+        return self.uri, info.size, info.mtime_ns
+
+
+def parquet_with(stream: pa.NativeFile, columns: Sequence[str] | None) -> pq.ParquetFile:
+    """Left to itself, pyarrow passes over a column that the file lacks."""
+    file = pq.ParquetFile(stream, page_checksum_verification=True)
+    if missing := sorted(set(columns or ()).difference(file.schema_arrow.names)):
+        raise ValueError(f"it has no column {missing[0]}")
+    return file
+
+
+def require_visible(place: Location) -> None:
+    """For a worker, of something that the driver has. A node that joined late was not checked beforehand."""
+    if not place.exists():
+        raise not_shared(place, socket.gethostname())
+
+
+def not_shared(place: Location, node: str) -> DistRecError:
+    return DistRecError(
+        f"the node {node} does not see {place}; on several nodes, data=, out= and DIST_REC_STORAGE "
+        "must be on an object store or in a folder that every node mounts"
+    )
+
+
+def storage_root() -> Location:
+    """Where caches go, and results that were given no `out=`."""
+    data_home = os.environ.get("XDG_DATA_HOME") or Path.home() / ".local" / "share"
+    return Location.of(os.environ.get("DIST_REC_STORAGE") or Path(data_home) / "dist_rec")
+
+
+def resolve_output(text: str) -> Location:
+    """Resolve an `out=` or `run=`.
+
+    A `--working-dir` job runs in a copy that Ray deletes, so there a relative path counts from the
+    storage root.
+    """
+    if "working_dir_files" in Path.cwd().parts and "://" not in text and not text.startswith(("/", "~")):
+        return storage_root() / os.path.normpath(text)
+    return Location.of(text)

@@ -1,0 +1,1 @@
+"""POLAR's network, which scores a pair of articles from their word-by-word matching matrix."""

@@ -3,6 +3,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from contextlib import contextmanager
 from pathlib import Path
 
 import pyarrow as pa
@@ -12,6 +13,7 @@ import torch
 
 from dist_rec.cli import main
 from dist_rec.data.demo import demo_articles, demo_reviews
+from dist_rec.io.storage import Location
 from tests.helpers import SMALL_POLAR, SMALL_RANK, SMALL_TAFA, free_port, run
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -88,35 +90,74 @@ def ranker(prepared, tmp_path_factory):
     return folder
 
 
+@contextmanager
+def serving(words, ready):
+    """Run `python -m WORDS`. The block starts once the server has answered the request `ready`."""
+    server = subprocess.Popen(
+        [sys.executable, "-m", *words], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    deadline = time.monotonic() + 60
+    try:
+        while True:
+            try:
+                direct.open(ready).close()
+                break
+            except OSError:
+                assert server.poll() is None and time.monotonic() < deadline
+                time.sleep(0.1)
+        yield
+    finally:
+        server.kill()
+        server.wait()
+
+
 @pytest.fixture(scope="session")
 def bucket():
     """The URL of a bucket on an S3 server that runs on loopback."""
     pytest.importorskip("moto")
-    endpoint = f"http://127.0.0.1:{(port := free_port())}"
+    port = str(free_port())
+    endpoint = f"http://127.0.0.1:{port}"
     settings = {
         "ENDPOINT_URL": endpoint,
         "ACCESS_KEY_ID": "a",
         "SECRET_ACCESS_KEY": "b",
         "REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
     }
-    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(port)]
-    server = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
-    direct, deadline = urllib.request.build_opener(urllib.request.ProxyHandler({})), time.monotonic() + 60
-    try:
-        while True:
-            try:
-                direct.open(urllib.request.Request(f"{endpoint}/bucket", method="PUT")).close()
-                break
-            except OSError:
-                assert server.poll() is None and time.monotonic() < deadline
-                time.sleep(0.2)
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in (settings | {"EC2_METADATA_DISABLED": "true"}).items():
-                patch.setenv(f"AWS_{name}", value)
-            yield "s3://bucket"
-    finally:
-        server.kill()
-        server.wait()
+    create_bucket = urllib.request.Request(f"{endpoint}/bucket", method="PUT")
+    with (
+        serving(["moto.server", "-H", "127.0.0.1", "-p", port], create_bucket),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        yield "s3://bucket"
+
+
+@pytest.fixture(scope="session")
+def gcs_bucket():
+    """The URL of a bucket on a stand-in for GCS that runs on loopback."""
+    pytest.importorskip("gcp_storage_emulator")
+    port = str(free_port())
+    endpoint = f"http://127.0.0.1:{port}"
+    options = ["--host", "127.0.0.1", "--port", port, "--in-memory", "--quiet", "--default-bucket", "bucket"]
+    with (
+        serving(["gcp_storage_emulator", "start", *options], endpoint),
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("STORAGE_EMULATOR_HOST", endpoint)
+        yield "gs://bucket"
+
+
+@pytest.fixture(params=["local", "s3", "gcs"])
+def store(request, tmp_path_factory):
+    """The `Location` of a new folder, on each kind of storage in turn."""
+    folder = tmp_path_factory.mktemp("store")
+    if request.param == "local":
+        return Location.of(folder)
+    root = request.getfixturevalue("bucket" if request.param == "s3" else "gcs_bucket")
+    return Location.of(f"{root}/{folder.name}")
 
 
 @pytest.fixture(scope="session")

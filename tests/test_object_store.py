@@ -8,10 +8,8 @@ from dist_rec.io.storage import Location
 from tests.helpers import SMALL_RANK, run, snapshot
 
 
-def test_a_store_gives_what_a_disk_does(
-    bucket, reviews_file, prepared, ranker, tmp_path, monkeypatch, capsys
-):
-    root = Location.of(f"{bucket}/all")
+def test_a_store_gives_what_a_disk_does(store, reviews_file, prepared, ranker, tmp_path, monkeypatch, capsys):
+    root = store
     Location.of(reviews_file).copy_to(root / "raw" / "day=1" / "reviews.parquet")
     monkeypatch.setenv("DIST_REC_STORAGE", f"{root}/storage")
     run("prepare", f"data={root}/raw/*/*.parquet", f"out={root}/prepared", "vector_dim=8", "shard_rows=700")

@@ -84,13 +84,19 @@ def _attempt(
             return work(World.current(ray.train.torch.get_device()), relay)
 
         failing = ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
+        filesystem, path = scratch.resolve()  # given only a URL, Ray would miss a stand-in for GCS
         trainer = ray.train.torch.TorchTrainer(
             rank,
             scaling_config=ray.train.ScalingConfig(
                 num_workers=workers, use_gpu=placement.gpus > 0, resources_per_worker=placement.resources
             ),
             torch_config=ray.train.torch.TorchConfig(backend="nccl" if placement.gpus else "gloo"),
-            run_config=ray.train.RunConfig(uuid.uuid4().hex, scratch.uri, failure_config=failing),
+            run_config=ray.train.RunConfig(
+                name=uuid.uuid4().hex,
+                storage_path=path,
+                storage_filesystem=filesystem,
+                failure_config=failing,
+            ),
         )
         try:
             return trainer.fit().return_value

@@ -94,6 +94,7 @@ def run_trials(
 
     # A trial of several workers only drives them. Were it to hold a CPU, they might never fit beside it.
     bundles = [placement.resources] if workers == 1 else [{"memory": 1}]
+    filesystem, path = scratch.resolve()  # given only a URL, Ray would miss a stand-in for GCS
     tuner = tune.Tuner(
         tune.with_resources(trainable, tune.PlacementGroupFactory(bundles)),
         tune_config=tune.TuneConfig(
@@ -104,7 +105,11 @@ def run_trials(
             reuse_actors=True,
         ),
         run_config=tune.RunConfig(
-            name=uuid.uuid4().hex, storage_path=scratch.uri, verbose=0, callbacks=[_OnFinish(finished)]
+            name=uuid.uuid4().hex,
+            storage_path=path,
+            storage_filesystem=filesystem,
+            verbose=0,
+            callbacks=[_OnFinish(finished)],
         ),
     )
     try:

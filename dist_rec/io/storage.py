@@ -8,9 +8,8 @@ import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,20 +18,13 @@ import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
 from dist_rec.errors import DistRecError, Interrupted, first_line
+from dist_rec.io.filesystems import bucket_filesystem, is_gcs
 
 # The leading underscore makes Parquet readers pass it over in a folder of shards.
 MANIFEST = "_manifest.json"
 _WORD_ID_COLUMNS = "tokens.list.element", "tokens.list.element.list.element"
 _COPIES_AT_ONCE = 16
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 copies no more by itself; a larger file passes through this process
-
-
-@cache
-def _filesystem(root: str) -> tuple[pafs.FileSystem, str]:
-    try:
-        return pafs.FileSystem.from_uri(root)
-    except (pa.ArrowException, OSError) as error:
-        raise DistRecError(f"cannot open {root}: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -64,16 +56,17 @@ class Location:
     def parent(self) -> "Location":
         return Location(self.uri.rpartition("/")[0] or "/")
 
-    def _resolve(self) -> tuple[pafs.FileSystem, str]:
+    def resolve(self) -> tuple[pafs.FileSystem, str]:
+        """The filesystem, and the path in it."""
         if self.is_local:
             return pafs.LocalFileSystem(), self.uri
         scheme, _, rest = self.uri.partition("://")
         bucket, _, key = rest.partition("/")
-        filesystem, root = _filesystem(f"{scheme}://{bucket}")
+        filesystem, root = bucket_filesystem(f"{scheme}://{bucket}")
         return filesystem, f"{root}/{key}".rstrip("/")
 
     def info(self) -> pafs.FileInfo:
-        filesystem, path = self._resolve()
+        filesystem, path = self.resolve()
         return filesystem.get_file_info(path)
 
     def exists(self) -> bool:
@@ -83,28 +76,34 @@ class Location:
         return self.info().type == pafs.FileType.Directory
 
     def children(self) -> list["Location"]:
-        filesystem, path = self._resolve()
-        found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True))
-        return [self / name for name in sorted(info.base_name for info in found)]
+        filesystem, path = self.resolve()
+        # On GCS, a shallow listing omits every folder that has no marker object.
+        selector = pafs.FileSelector(path, allow_not_found=True, recursive=is_gcs(self.uri))
+        below = (info.path[len(path) :].strip("/") for info in filesystem.get_file_info(selector))
+        return [self / name for name in sorted({rest.partition("/")[0] for rest in below if rest})]
 
     def files(self) -> list["Location"]:
         """Every file below this folder."""
-        filesystem, path = self._resolve()
+        filesystem, path = self.resolve()
         found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
         return [self / name for name in sorted(i.path[len(path) :].lstrip("/") for i in found if i.is_file)]
 
     def delete(self) -> None:
-        filesystem, path = self._resolve()
-        if self.is_folder():
-            (self / MANIFEST).delete()  # first, so that a half-deleted folder never counts as written
-            filesystem.delete_dir(path)
-        elif self.exists():
-            filesystem.delete_file(path)
+        """Remove a file or a whole folder, if it is there."""
+        filesystem, path = self.resolve()
+        kind = self.info().type
+        # Another command may get there first. And GCS, having emptied a folder, fails to find its marker.
+        with suppress(FileNotFoundError):
+            if kind == pafs.FileType.Directory:
+                (self / MANIFEST).delete()  # first, so that a half-deleted folder never counts as written
+                filesystem.delete_dir(path)
+            elif kind != pafs.FileType.NotFound:
+                filesystem.delete_file(path)
 
     @contextmanager
     def reading(self) -> Iterator[pa.NativeFile]:
         """Open the file. A failure to read or parse it inside the block is reported with its name."""
-        filesystem, path = self._resolve()
+        filesystem, path = self.resolve()
         try:
             with filesystem.open_input_file(path) as stream:
                 yield stream
@@ -128,7 +127,7 @@ class Location:
     def writing(self) -> Iterator[pa.NativeFile]:
         """Write the file. It appears whole when the block ends, or not at all."""
         with self._replacing() as draft:
-            filesystem, path = draft._resolve()
+            filesystem, path = draft.resolve()
             with filesystem.open_output_stream(path, compression=None) as stream:
                 yield stream
 
@@ -169,7 +168,7 @@ class Location:
             self.delete()
 
     def _copy_in_store(self, target: "Location") -> None:
-        (filesystem, path), to = self._resolve(), target._resolve()[1]
+        (filesystem, path), to = self.resolve(), target.resolve()[1]
         if self.info().size <= _MOST_COPIED_BYTES:
             filesystem.copy_file(path, to)
         else:
@@ -212,7 +211,7 @@ class Location:
             )
 
     def copy_to(self, target: "Location") -> None:
-        if not self.is_local and self._resolve()[0] is target._resolve()[0]:
+        if not self.is_local and self.resolve()[0] is target.resolve()[0]:
             self._copy_in_store(target)
             return
         with self.reading() as source, target.writing() as sink:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
 from dist_rec.errors import DistRecError
@@ -33,6 +34,32 @@ def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
     # The current GPU is set for each thread; left at 0, pinning would open a context on another rank's.
     for batch in ahead(pinned, _AHEAD, start=lambda: torch.cuda.set_device(device)):
         yield map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def copy_to_device(device: torch.device, *arrays: np.ndarray) -> list[torch.Tensor]:
+    """The arrays as float32 or int32 tensors, in one copy that does not block the host."""
+    sizes = [array.size for array in arrays]
+    staged = torch.empty(sum(sizes), dtype=torch.int32, pin_memory=device.type == "cuda")
+    floating = [array.dtype.kind == "f" for array in arrays]
+    for part, array, is_float in zip(staged.split(sizes), arrays, floating, strict=True):
+        part.numpy().view(np.float32 if is_float else np.int32)[:] = array.ravel()
+    parts = staged.to(device, non_blocking=True).split(sizes)
+    return [
+        (part.view(torch.float32) if is_float else part).view(array.shape)
+        for part, array, is_float in zip(parts, arrays, floating, strict=True)
+    ]
+
+
+def copy_to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
+    """The tensors as arrays, in one copy and so with one sync. Wider types go first, to stay aligned."""
+    if tensors[0].is_cpu:
+        return [tensor.numpy() for tensor in tensors]
+    raw = [tensor.flatten().view(torch.uint8) for tensor in tensors]
+    parts = torch.cat(raw).cpu().split([len(part) for part in raw])
+    return [
+        part.view(tensor.dtype).view(tensor.shape).numpy()
+        for part, tensor in zip(parts, tensors, strict=True)
+    ]
 
 
 def local_device(name: str) -> torch.device:

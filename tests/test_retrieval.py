@@ -13,10 +13,11 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.evaluation.articles import ndcgs
 from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
 from dist_rec.evaluation.tally import Tally
-from dist_rec.retrieval import torch_index
+from dist_rec.retrieval import selection, torch_index
 from dist_rec.retrieval.backends import build_index
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.related import rank
+from dist_rec.retrieval.selection import Exclusions
 from tests.helpers import plain_item_metrics
 
 
@@ -50,11 +51,17 @@ def check_against_brute_force(backend, device, rng, items, excluded, k):
         assert len(set(listed)) == len(listed) and set(listed) <= set(eligible)
         best = sorted(scores[eligible], reverse=True)[:k]
         assert scores[listed].tolist() == best == found.items.with_values(found.scores)[user].tolist()
+        # FAISS alone chooses for itself among the items that tie for the last place.
+        among = np.sort(listed) if backend == "faiss" else eligible
+        assert listed.tolist() == among[np.argsort(-scores[among], kind="stable")][:k].tolist()
 
 
 @pytest.mark.parametrize("seed", range(15))
 def test_search_equals_brute_force(backend, device, seed, monkeypatch):
-    monkeypatch.setitem(torch_index._BLOCK_SCORES, device.type, 500)
+    monkeypatch.setitem(torch_index._BLOCK_SCORES, device.type, 1500 if seed % 3 else 150)
+    monkeypatch.setattr(torch_index, "_SCORES_PER_RESULT", 4)
+    monkeypatch.setattr(torch_index, "_COPIED_QUERIES", 16)
+    monkeypatch.setattr(selection, "_FEW_SCORES", 0)
     rng = np.random.default_rng(seed)
     items = int(rng.integers(1, 400))
     excluded = [rng.permutation(items)[: rng.integers(items + 1)] for _ in range(seed * 2)]
@@ -66,6 +73,26 @@ def test_heavy_users_and_lists_longer_than_what_is_left(backend, device, k):
     rng = np.random.default_rng(0)
     excluded = [rng.permutation(3000)[:count] for count in (0, 5, 1998, 1999, 2049, 2990, 3000)]
     check_against_brute_force(backend, device, rng, 3000, excluded, k)
+
+
+@pytest.mark.parametrize("backend", ["torch", "compiled"], indirect=True)
+@pytest.mark.parametrize("k", [1, 7, 900])
+def test_top_k_of_tensors_equals_a_stable_sort(backend, device, k):
+    rng = np.random.default_rng(k)
+    items = torch.from_numpy(rng.integers(-2, 3, (701, 3))).float()
+    queries = torch.from_numpy(rng.integers(-2, 3, (20, 3))).float()
+    queries[0] = 0  # all its scores tie, as 0.0 or -0.0
+    padded = torch.from_numpy(rng.integers(-300, 701, (20, 400))).clamp(min=-1)
+    excluded = Exclusions(torch.arange(20, device=device)[:, None], padded.to(device))
+    with torch.autocast(device.type, torch.bfloat16):
+        found = torch_index.TorchIndex(items.to(device)).top_k(queries.to(device), k, excluded)
+    scores = queries @ items.T
+    for row, hidden in zip(scores, padded, strict=True):
+        row[hidden[hidden >= 0]] = -torch.inf
+    best, order = (part[:, :k] for part in scores.sort(descending=True, stable=True))
+    assert found.items.device.type == found.scores.device.type == device.type
+    assert torch.equal(found.scores.cpu(), best)
+    assert torch.equal(found.items.cpu(), order.masked_fill(best == -torch.inf, -1))
 
 
 @pytest.mark.parametrize("seed", range(5))

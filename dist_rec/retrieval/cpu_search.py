@@ -8,38 +8,50 @@ NumPy's product is used, as it is faster than torch's on AMD processors.
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 from numba import njit
 from numpy import ndarray as Array
+from torch import Tensor
 
 from dist_rec.compiled import blas_pools
-from dist_rec.data.ragged import Ragged
+from dist_rec.retrieval.selection import Exclusions, TopK
 
 _QUERIES, _ITEMS, _RUN = 1024, 2048, 64
 
 
-def best_on_cpu(items: Array, queries: Array, k: int, excluded: Ragged, threads: int) -> tuple[Array, Array]:
-    """[queries, k] scores and items, unsorted. Where too few are eligible, the scores are -inf."""
-    best, found = np.full((len(queries), k), -np.inf, np.float32), np.zeros((len(queries), k), np.int64)
-    hidden = excluded.values[np.lexsort((excluded.values, excluded.owners))].astype(np.int64)
-    bounds, lanes = excluded.offsets.astype(np.int64), threads * -(-len(queries) // (threads * _QUERIES))
+def best_on_cpu(items: Tensor, queries: Tensor, k: int, excluded: Exclusions) -> TopK:
+    best = np.full((len(queries), k), -np.inf, np.float32)
+    found = np.full((len(queries), k), -1, np.int64)
+    owners, hidden = (part.numpy() for part in excluded)
+    pairs = np.sort(((owners << 32) + hidden)[hidden >= 0])
+    hidden = pairs & 0xFFFFFFFF
+    bounds = np.searchsorted(pairs, np.arange(len(queries) + 1) << 32)
+    threads = torch.get_num_threads()
+    lanes = threads * -(-len(queries) // (threads * _QUERIES))
+    item_matrix, query_matrix = items.numpy(), queries.numpy()
 
     def search(lane: int) -> None:
         first, last = lane * len(queries) // lanes, (lane + 1) * len(queries) // lanes
-        buffer, rows = np.empty((last - first) * _ITEMS, np.float32), slice(first, last)
+        rows = slice(first, last)
+        buffer = np.empty((last - first) * _ITEMS, np.float32)
         for start in range(0, len(items), _ITEMS):
-            tile = items[start : start + _ITEMS]
+            tile = item_matrix[start : start + _ITEMS]
             scores = buffer[: (last - first) * len(tile)].reshape(last - first, len(tile))
-            np.matmul(queries[rows], tile.T, out=scores)
+            np.matmul(query_matrix[rows], tile.T, out=scores)
             _offer(scores, start, hidden, bounds[first : last + 1], best[rows], found[rows])
+        _sort_heaps(best[rows], found[rows])
 
     with blas_pools().limit(limits=1), ThreadPoolExecutor(threads) as pool:
         list(pool.map(search, range(lanes)))
-    return best, found
+    return TopK(torch.from_numpy(found), torch.from_numpy(best))
 
 
 @njit(nogil=True, cache=True)
 def _offer(scores: Array, start: int, hidden: Array, bounds: Array, best: Array, found: Array) -> None:
-    """Each row of `best` is a heap with its lowest score first."""
+    """Each row of `best` and `found` is a heap with its worst entry first.
+
+    Items come in order, so one that only ties with the worst loses to it.
+    """
     k, width = best.shape[1], scores.shape[1]
     for row in range(len(scores)):
         line, bar = scores[row], best[row, 0]
@@ -63,12 +75,33 @@ def _offer(scores: Array, start: int, hidden: Array, bounds: Array, best: Array,
                         high = middle
                 if low < bounds[row + 1] and hidden[low] == start + column:
                     continue
-                place = 0
-                while 2 * place + 1 < k:
-                    child = 2 * place + 1
-                    child += child + 1 < k and best[row, child + 1] < best[row, child]
-                    if best[row, child] >= score:
-                        break
-                    best[row, place], found[row, place], place = best[row, child], found[row, child], child
-                best[row, place], found[row, place] = score, start + column
+                _replace_worst(best, found, row, k, score, start + column)
                 bar = best[row, 0]
+
+
+@njit(nogil=True, cache=True)
+def _sort_heaps(best: Array, found: Array) -> None:
+    for row in range(len(best)):
+        for last in range(best.shape[1] - 1, 0, -1):
+            score, item = best[row, last], found[row, last]
+            best[row, last], found[row, last] = best[row, 0], found[row, 0]
+            _replace_worst(best, found, row, last, score, item)
+
+
+@njit(inline="always")
+def _replace_worst(best: Array, found: Array, row: int, size: int, score: float, item: int) -> None:
+    place = 0
+    while 2 * place + 1 < size:
+        child = 2 * place + 1
+        if child + 1 < size:
+            child += _worse(best[row, child + 1], found[row, child + 1], best[row, child], found[row, child])
+        if not _worse(best[row, child], found[row, child], score, item):
+            break
+        best[row, place], found[row, place] = best[row, child], found[row, child]
+        place = child
+    best[row, place], found[row, place] = score, item
+
+
+@njit(inline="always")
+def _worse(score: float, item: int, other_score: float, other_item: int) -> bool:
+    return (score < other_score) | ((score == other_score) & (item > other_item))

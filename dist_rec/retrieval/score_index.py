@@ -7,23 +7,28 @@ import torch
 from scipy.sparse import csr_array
 
 from dist_rec.data.ragged import Ragged
-from dist_rec.retrieval.ranking import Ranking, best_eligible, without_padding
+from dist_rec.devices import copy_to_device
+from dist_rec.retrieval.ranking import Ranking
+from dist_rec.retrieval.selection import TopK, best_keys
 
 _BLOCK_SCORES = 2**22
 
 
 class ScoreIndex:
     def __init__(self, scores: Callable[[csr_array], torch.Tensor], items: int) -> None:
-        self.scores, self.items = scores, items
+        self.scores = scores
+        self.items = items
 
     def search(self, queries: csr_array, k: int, excluded: Ragged) -> Ranking:
-        k, rows = min(k, self.items), max(1, _BLOCK_SCORES // self.items)
-        found, best = np.zeros((len(excluded), k), np.int64), np.zeros((len(excluded), k), np.float32)
+        if not len(excluded) or not k:
+            return Ranking(Ragged.empty(len(excluded)), np.zeros(0, np.float32))
+        rows = max(1, _BLOCK_SCORES // self.items)
+        keys = []
         for start in range(0, len(excluded), rows):
-            block = slice(start, min(start + rows, len(excluded)))
-            scores, hidden = self.scores(queries[block]), excluded.take(np.arange(block.start, block.stop))
-            scores[
-                torch.from_numpy(hidden.owners), torch.from_numpy(hidden.values.astype(np.int64))
-            ] = -torch.inf
-            best[block], found[block] = (part.cpu().numpy() for part in scores.topk(k, sorted=False))
-        return without_padding(*best_eligible(found, best, k, excluded))
+            stop = min(start + rows, len(excluded))
+            scores = self.scores(queries[start:stop])
+            hidden = excluded.take(np.arange(start, stop))
+            cells = copy_to_device(scores.device, hidden.owners, hidden.values)
+            scores.index_put_(tuple(cells), scores.new_full((), -torch.inf))
+            keys.append(best_keys(scores, k))
+        return TopK.of_keys(torch.cat(keys)).ranking()

@@ -6,56 +6,74 @@ from torch import Tensor
 
 from dist_rec.compiled import HAS_NUMBA
 from dist_rec.data.ragged import Ragged
-from dist_rec.retrieval.ranking import Ranking, best_eligible, without_padding
+from dist_rec.devices import copy_to_device
+from dist_rec.retrieval.ranking import Ranking
+from dist_rec.retrieval.selection import Exclusions, TopK, best_keys, highest
 
 _BLOCK_SCORES = {"cpu": 2**23, "cuda": 2**27}
 _BLOCK_QUERIES = {"cpu": 512, "cuda": 4096}
+_COPIED_QUERIES = 2**13  # that `search` sends to the device at a time
+_SCORES_PER_RESULT = 64  # in a tile's row, at least; selecting from fewer takes more memory than the tile
 _WORTH_COMPILING = 2**22  # scores; torch is through fewer before Numba has loaded
 
 
 class TorchIndex:
+    """Equal scores go by item number, also where they compete for a list's last place."""
+
     def __init__(self, items: Tensor) -> None:
         self.items = items.detach().float()
 
     def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        k, large = min(k, len(self.items)), len(queries) * len(self.items) >= _WORTH_COMPILING
-        if large and self.items.is_cpu and HAS_NUMBA:
+        blocks = []
+        for rows in np.split(np.arange(len(queries)), range(_COPIED_QUERIES, len(queries), _COPIED_QUERIES)):
+            hidden = excluded.take(rows)
+            block, *pairs = copy_to_device(self.items.device, queries[rows], hidden.owners, hidden.values)
+            blocks.append(self.top_k(block, k, Exclusions(*pairs)).ranking())
+        return Ranking.joined(blocks)
+
+    @torch.no_grad()
+    def top_k(self, queries: Tensor, k: int, excluded: Exclusions) -> TopK:
+        """[queries, min(k, items)] results. All tensors are on the index's device, and nothing syncs."""
+        k = min(k, len(self.items))
+        if not k or not len(queries):
+            scores = self.items.new_empty(len(queries), k)
+            return TopK(scores.long(), scores)
+        queries = queries.detach().float()
+        excluded = Exclusions(*(part.flatten().long() for part in torch.broadcast_tensors(*excluded)))
+        if self.items.is_cpu and HAS_NUMBA and len(queries) * len(self.items) >= _WORTH_COMPILING:
             from dist_rec.retrieval.cpu_search import best_on_cpu
 
-            best, found = best_on_cpu(self.items.numpy(), queries, k, excluded, torch.get_num_threads())
-        else:
-            best, found = self._in_tiles(queries, k, excluded)
-        found[best == -np.inf] = -1
-        return without_padding(*best_eligible(found, best, k, Ragged.empty(len(queries))))
+            return best_on_cpu(self.items, queries, k, excluded)
+        return TopK.of_keys(self._in_tiles(queries, k, excluded))
 
-    def _in_tiles(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
+    def _in_tiles(self, queries: Tensor, k: int, excluded: Exclusions) -> Tensor:
         device = self.items.device
-        rows = max(1, min(len(queries), _BLOCK_QUERIES[device.type]))
-        tiles = -(-len(self.items) // max(k, _BLOCK_SCORES[device.type] // rows))
-        width = -(-len(self.items) // tiles)
+        most_scores = _BLOCK_SCORES[device.type]
+        most_rows = min(_BLOCK_QUERIES[device.type], most_scores // (_SCORES_PER_RESULT * k))
+        rows = max(1, min(len(queries), most_rows))
+        width = min(len(self.items), most_scores // rows)
         # One buffer for every tile: fresh memory would cost a page fault for each thousand scores.
-        buffer = torch.empty(rows * width, device=device)
-        found, best = np.zeros((len(queries), k), np.int64), np.zeros((len(queries), k), np.float32)
+        buffer = self.items.new_empty(rows * width + 1)
+        blocks = []
         for first in range(0, len(queries), rows):
-            block = np.arange(first, min(first + rows, len(queries)))
-            tile = buffer[: len(block) * width].view(len(block), width)
-            top = self._best(torch.from_numpy(queries[block]).to(device), k, excluded.take(block), tile)
-            best[block], found[block] = (part.cpu().numpy() for part in top)
-        return best, found
+            in_block = Exclusions(excluded.queries - first, excluded.items)
+            blocks.append(self._block_keys(queries[first : first + rows], k, in_block, buffer, width))
+        return torch.cat(blocks)
 
-    def _best(self, queries: Tensor, k: int, excluded: Ragged, tile: Tensor) -> tuple[Tensor, Tensor]:
-        width, owners = tile.shape[1], excluded.owners
-        best, found = tile[:, :0], torch.empty_like(tile[:, :0], dtype=torch.long)
+    def _block_keys(
+        self, queries: Tensor, k: int, excluded: Exclusions, buffer: Tensor, width: int
+    ) -> Tensor:
+        in_block = (excluded.queries >= 0) & (excluded.queries < len(queries))
+        best = torch.empty(0)
         for start in range(0, len(self.items), width):
             items = self.items[start : start + width]
-            torch.mm(queries, items.T, out=tile[:, : len(items)])
-            tile[:, len(items) :] = -torch.inf
-            here = (excluded.values >= start) & (excluded.values < start + width)
-            cells = torch.from_numpy(owners[here] * width + excluded.values[here] - start)
-            tile.view(-1).index_fill_(0, cells.to(tile.device), -torch.inf)
-            scores, places = tile.topk(min(k, width), sorted=False)
-            best, found = torch.cat([best, scores], 1), torch.cat([found, places + start], 1)
-            if best.shape[1] > k:
-                best, kept = best.topk(k, sorted=False)
-                found = found.gather(1, kept)
-        return best, found
+            tile = buffer[: len(queries) * len(items)].view(len(queries), len(items))
+            torch.mm(queries, items.T, out=tile)
+            # Other tiles' exclusions go to the buffer's spare last cell, since dropping them would sync.
+            columns = excluded.items - start
+            in_tile = in_block & (columns >= 0) & (columns < len(items))
+            cells = (excluded.queries * len(items) + columns).masked_fill_(~in_tile, len(buffer) - 1)
+            buffer.index_fill_(0, cells, -torch.inf)
+            keys = best_keys(tile, k, start)
+            best = highest(torch.cat([best, keys], 1), k) if start else keys
+        return best

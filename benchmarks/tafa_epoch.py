@@ -35,14 +35,14 @@ def operations(loop: Loop) -> float:
 def main(words: list[str]) -> None:
     loop = fresh_loop("tafa", words)
     config, data, device = loop.config, loop.task.data, loop.world.device
-    plain = PlainTafa(loop.model.config, data.sizes, data.item_counts(all_rows=False))
+    plain = PlainTafa(loop.model.config, data.sizes, loop.task.data.item_counts())
     plain.load_state_dict(plain_layout(loop.model.state_dict()))
     optimizer = torch.optim.Adam(plain.to(device).parameters(), lr=config.lr)
 
     def plain_epoch() -> None:
         order = np.random.default_rng([config.seed, 0, 0])
         for rows, _ in loop.task.training.shuffled(config.batch_size, order):
-            batch = plain_batch(Histories.from_table(rows).visible(False), plain.config, data.sizes)
+            batch = plain_batch(Histories.from_table(rows).through("train"), plain.config, data.sizes)
             optimizer.zero_grad()
             plain(batch._replace(ratings=batch.ratings.to(device), words=batch.words.to(device))).backward()
             optimizer.step()

@@ -22,6 +22,10 @@ def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> An
     return tree
 
 
+def moved_to(device: torch.device, tree: T) -> T:
+    return map_tensors(lambda tensor: tensor.to(device), tree)
+
+
 def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
     """For a GPU, a thread builds and pins the next batches, so their copies do not block the host.
 

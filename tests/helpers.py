@@ -158,4 +158,7 @@ def plain_item_metrics(listed, wanted):
     }
     for k in (5, 20, 50):
         values |= {f"precision@{k}": sum(hits[:k]) / k, f"recall@{k}": sum(hits[:k]) / len(wanted)}
-    return values
+    for k in (10, 20):
+        best = sum(1 / math.log2(place + 2) for place in range(min(k, len(wanted))))
+        values[f"ndcg@{k}"] = sum(hit / math.log2(place + 2) for place, hit in enumerate(hits[:k])) / best
+    return values | {"recall@10": sum(hits[:10]) / len(wanted)}

@@ -135,7 +135,9 @@ def test_neighbours_are_the_highest_cosines(ranker, trained_polar, tmp_path, of)
     ids = (stored if of == "users" else pq.read_table(folder / "model/items.parquet"))[
         f"{of[:-1]}_id"
     ].to_pylist()
-    vectors = np.array(stored["vector"].to_pylist())[:, : None if of == "articles" else -1]
+    vectors = np.array(stored["vector"].to_pylist())
+    if of != "articles":
+        vectors = vectors[:, :-2]  # trend and popularity are biases, and say nothing of likeness
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
     cosines = vectors @ vectors.T - 9 * np.eye(len(ids))
     run("export", f"run={folder}", f"out={tmp_path / 'near.parquet'}", "what=neighbours", f"of={of}", "k=3")

@@ -9,6 +9,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import counts_matrix, item_documents, item_word_counts, positives_matrix
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.views import TrainingData
 from dist_rec.errors import CannotFit
 from dist_rec.io.storage import Location
 from dist_rec.models.baselines.items.item_item import Ease, EaseConfig
@@ -29,7 +30,7 @@ def data(prepared):
 
 @pytest.fixture(scope="module")
 def positives(data):
-    return positives_matrix(data, all_rows=False)
+    return positives_matrix(TrainingData.of(data))
 
 
 def test_whole_data_views_hold_exactly_the_training_rows(prepared, data, positives):

@@ -18,7 +18,6 @@ from dist_rec.analysis import curves
 from dist_rec.analysis.audience import even_groups, same_group_shares
 from dist_rec.analysis.figures import Chart, Point
 from dist_rec.analysis.item_explanations import _laid_over
-from dist_rec.analysis.pair_explanations import polar_of
 from dist_rec.data.demo import demo_reviews
 from dist_rec.data.text.vocabulary import Vocabulary
 from tests.helpers import exported_lists, metrics, run, snapshot
@@ -114,7 +113,7 @@ def test_a_pairs_terms_add_up_and_its_matrix_is_what_the_cnn_reads(request, fixt
         explained.score == pytest.approx(best["score"], abs=1e-4)
         and explained.support[0].article_id == "climate-030"
     )
-    polar, combined = polar_of(model._server.model), explained.matrices["combined"]
+    polar, combined = model._server.model.matching_network, explained.matrices["combined"]
     assert combined.shape == (len(explained.query_words), len(explained.article_words))
     tile = torch.zeros(1, polar.terms, polar.terms)
     tile[0, : combined.shape[0], : combined.shape[1]] = torch.from_numpy(combined)

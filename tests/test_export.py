@@ -46,14 +46,18 @@ def mean_metrics(lists, wanted):
 
 @pytest.fixture(scope="module")
 def plain_scores(prepared, trained):
+    return plain_scores_through("train", prepared, trained)
+
+
+def plain_scores_through(last_split, prepared, trained):
     """Every user's score for every item, from the plain model with the trained weights."""
     task = task_for("tafa", prepared, *SMALL_TAFA)
-    plain = PlainTafa(task.model.config, task.data.sizes, task.data.item_counts(False)).eval()
+    plain = PlainTafa(task.model.config, task.data.sizes, task.data.item_counts()).eval()
     plain.load_state_dict(plain_layout(weights(trained)))
     users, items = pq.read_table(prepared / "users"), task.data.table("items")["item_id"].to_pylist()
     with torch.no_grad():
         scores = plain.scores(
-            plain_batch(Histories.from_table(users).visible(False), plain.config, plain.sizes)
+            plain_batch(Histories.from_table(users).through(last_split), plain.config, plain.sizes)
         )
     return {
         user: dict(zip(items, row, strict=True))
@@ -64,9 +68,11 @@ def plain_scores(prepared, trained):
 @pytest.mark.parametrize("index", ["torch", "faiss"])
 @pytest.mark.parametrize(("k", "split"), [(7, "null"), (7, "test"), (1000, "null")])
 def test_the_export_is_the_plain_models_best_unseen_items(
-    trained, reviews_file, plain_scores, tmp_path, index, k, split
+    prepared, trained, reviews_file, tmp_path, index, k, split
 ):
+    """A served user is read with all their rows, and one who is scored on a random split is not."""
     pytest.importorskip(index)
+    plain_scores = plain_scores_through("train" if split == "test" else "test", prepared, trained)
     run(
         "export",
         f"run={trained}",

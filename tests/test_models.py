@@ -137,7 +137,7 @@ def test_a_model_that_needs_text_says_so(needy, refused, tmp_path):
 
 
 def test_it_serves_what_it_has_not_seen_or_says_why_not(name, fitted, reviews_file):
-    """A new user with a known user's training rows, and their other items denied, gets their list."""
+    """A new user with all of a known user's rows, held-out ones too, gets their list."""
     model, kind = load(fitted), MODELS[name]
     if name == "doc2vec" or getattr(kind, "learns_users", False):
         with pytest.raises(DistRecError, match="learns a vector for each"):
@@ -159,14 +159,8 @@ def test_it_serves_what_it_has_not_seen_or_says_why_not(name, fitted, reviews_fi
                 .drop_columns("user_id")
                 .to_pylist()
             )
-            history = [row for row in rows if row["split"] == "train"][::-1]
-            known, new = (
-                r.table
-                for r in (
-                    model.recommend(user),
-                    model.recommend_new(history, deny=[row["item_id"] for row in rows]),
-                )
-            )
+            known = model.recommend(user).table
+            new = model.recommend_new(rows[::-1]).table
             # Alternating least squares only approaches the solution that a new user gets.
             assert new["score"].to_pylist() == pytest.approx(
                 known["score"].to_pylist(), abs=0.03 if name == "wrmf" else 1e-4

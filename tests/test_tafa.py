@@ -37,11 +37,11 @@ def all_users(task):
 def test_outputs_and_gradients_equal_the_plain_model(prepared, variant, device, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     task = task_for(variant[0], prepared, *SMALL_TAFA, *variant[1:], "model.dropout=0")
-    model, users = task.model, Histories.from_table(all_users(task)).visible(False)
+    model, users = task.model, Histories.from_table(all_users(task)).through("train")
     with torch.no_grad():  # at their initial scale, the attention scores hardly differ
         for weight in model.parameters():
             weight.normal_(0, 0.4)
-    plain = PlainTafa(model.config, model.sizes, task.data.item_counts(False))
+    plain = PlainTafa(model.config, model.sizes, task.data.item_counts())
     plain.load_state_dict(plain_layout(model.state_dict()))
     reference = plain_batch(users, model.config, model.sizes)
     assert not model.reads_text or 0 in reference.counts

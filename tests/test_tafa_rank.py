@@ -81,7 +81,7 @@ def test_at_full_rank_the_neighbour_score_is_a_ridge_regression():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_hidden_item_and_its_review_leave_the_input(prepared, seed):
     task = task_for("tafa_rank", prepared, *SMALL_RANK)
-    users = Histories.from_table(pa.concat_tables(task.training.in_order())).visible(False)
+    users = Histories.from_table(pa.concat_tables(task.training.in_order())).through("train")
     batch = task.model.batch(users, np.random.default_rng(seed))
 
     def pairs(bags):
@@ -156,7 +156,7 @@ def test_every_part_can_be_switched_and_all_that_remain_learn(prepared, switch):
 def test_the_served_vectors_give_the_scores_that_training_uses(prepared):
     untrained_parts = "model.neighbour_dim=0", "model.user_text=false", "model.trend=false"
     task = task_for("tafa_rank", prepared, *SMALL_RANK, *untrained_parts)
-    model, users = task.model.eval(), Histories.from_table(next(task.training.in_order())).visible(False)
+    model, users = task.model.eval(), Histories.from_table(next(task.training.in_order())).through("train")
     batch = model.batch(users, np.random.default_rng(0))
     served = ranking_loss(model.queries(batch), model.item_matrix(), torch.zeros(96), batch.targets)
     assert served.item() == pytest.approx(model(batch).item(), rel=1e-5)

@@ -239,7 +239,7 @@ def test_a_validation_sample_scores_the_epochs_and_everyone_the_result(prepared,
         "valid_sample=30",
     )
     results = metrics(tmp_path)
-    assert 0 < results["history"][0]["valid"]["ndcg"]["n"] <= 30 < results["valid"]["ndcg"]["n"]
+    assert results["history"][0]["valid"]["ndcg"]["n"] == 30 < results["valid"]["ndcg"]["n"]
 
 
 @pytest.mark.parametrize("name", ["tafa", "tafa_rank"])

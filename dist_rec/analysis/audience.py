@@ -8,15 +8,13 @@ import torch
 from dist_rec.analysis.figures import Chart, Figure, Point, Table
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
-from dist_rec.devices import map_tensors
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH, ranking_metrics
-from dist_rec.models.base import VectorModel
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.tafa.model import Tafa
 from dist_rec.retrieval.faiss_index import faiss_library, has_faiss
 from dist_rec.retrieval.ranking import Ranking
+from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
+from dist_rec.serving.searching import Searching
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
 
@@ -49,14 +47,16 @@ class Audience:
     summary: list[list] = field(default_factory=list)
 
     @torch.no_grad()
-    def add(self, name: str, server: ItemServer) -> None:
-        bundle, search = server.bundle, server.search(None)
-        table = server.users.take(np.arange(min(self.sample, server.users.rows)))  # they are in hash order
-        users, held_out = Histories.from_table(table), [] if bundle.refitted else ["test", "valid"]
+    def add(self, name: str, bundle: Bundle, searching: Searching) -> None:
+        held_out = [] if bundle.refitted else ["test", "valid"]
         self.split = next((split for split in held_out if bundle.manifest["data"]["positives"][split]), None)
+        server = ItemServer(bundle, searching, scored=self.split)
+        search = server.search(None)
+        table = server.users.take(np.arange(min(self.sample, server.users.rows)))  # they are in hash order
+        users = Histories.from_table(table)
         blocks = (table.slice(start, 1024) for start in range(0, len(table), 1024))
         found = Ranking.joined([search(b, DEPTH, Histories.from_table(b).before(self.split)) for b in blocks])
-        seen = users.visible(bundle.refitted)
+        seen = users.through(server.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
         self.sizes = _means("", groups, seen.items.lengths)
         if self.split:
@@ -65,11 +65,9 @@ class Audience:
         if not len(listed):
             return
         self._add_popularity(name, listed, server.counts.max())
-        if issubclass(bundle.model_class, VectorModel) and has_faiss() and len(users) > 1:
-            if isinstance(model := server.model if issubclass(bundle.model_class, Tafa) else None, Tafa):
-                bags = map_tensors(lambda part: part.to(server.searching.device), ItemBags.of(seen.positives))
-                vectors = model.preference(bags).cpu().numpy()
-            else:
+        if bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
+            vectors = server.model.preference_vectors(seen)
+            if vectors is None:
                 vectors = vector_matrix(table["vector"])
             self.same_group += _means(name, groups, shares := same_group_shares(vectors, groups))
         mean = None if shares is None else float(shares.mean())

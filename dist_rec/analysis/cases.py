@@ -6,7 +6,7 @@ import numpy as np
 
 from dist_rec.analysis.figures import Examples, Figure, Table
 from dist_rec.analysis.item_explanations import explain_item
-from dist_rec.analysis.pair_explanations import explain_pair, polar_of, word_weights
+from dist_rec.analysis.pair_explanations import explain_pair, word_weights
 from dist_rec.data.histories import Histories
 from dist_rec.data.lists import Lists
 from dist_rec.data.prepared import Prepared
@@ -47,11 +47,13 @@ def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
     if held_out := next((s for s in map(server.bundle.shards, ("test", "valid")) if s.rows), None):
         lists = Lists.from_table(held_out.take(np.arange(1))).without_answers()
         best = server.rank(lists, None, Ragged.empty(1), 1).items.values[0]
-        note = "POLAR's case study. The combined matrix is what its CNN reads." * bool(polar_of(server.model))
+        note = "POLAR's case study. The combined matrix is what its CNN reads." * bool(
+            server.model.matching_network
+        )
         figures.append(
             Examples("explanation", "One pair explained", note, [explain_pair(server, lists, best, False)])
         )
-    if polar := polar_of(server.model):
+    if polar := server.model.matching_network:
         count = min(sample, _ARTICLES, len(server.corpus))
         weights = zip(
             ("local", "global"), word_weights(polar, server.corpus, np.arange(count))[2:], strict=True

@@ -8,24 +8,18 @@ import pyarrow as pa
 import torch
 
 from dist_rec.analysis.pages import render
-from dist_rec.data.histories import Histories
-from dist_rec.data.matrices import counts_matrix
+from dist_rec.data.histories import SPLITS, Histories
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
-from dist_rec.models.base import HistoryModel, ItemModel
-from dist_rec.models.tafa.model import Tafa
-from dist_rec.models.tafa_rank.model import TafaRank
+from dist_rec.models.base import ItemModel
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
-from dist_rec.serving.newcomers import encoded
 
 _MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
-_BLOCK_ROWS = 2**14
 
 
 class Driver(NamedTuple):
@@ -87,38 +81,20 @@ def training_data(bundle: Bundle, path: str | None) -> Prepared:
 def explain_item(server: ItemServer, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
     """`user` is one row of prepared data, and `model` is on the CPU."""
     everything = Histories.from_table(user)
-    seen = np.flatnonzero((everything.splits == 0) | server.bundle.refitted)
-    history = everything.visible(server.bundle.refitted)
+    seen = np.flatnonzero(everything.splits <= SPLITS[server.last_split])
+    history = everything.through(server.last_split)
     ids = server.ids.take(history.items.values).to_pylist()
     rows = np.arange(len(ids))[-_MOST_ROWS:]
-    score, effects = _effects(server, model, history, rows, item)
+    score, effects = model.row_effects(history, rows, item, lambda: server.vectors[item])
     drivers = [
         Driver(ids[row], bool(history.liked[row]), e) for row, e in zip(rows, effects.tolist(), strict=True)
     ]
     reviews = []
-    for row, weight, words in model.attention(history) if isinstance(model, Tafa | TafaRank) else []:
+    for row, weight, words in model.attention(history):
         text = user["texts"][0][seen[row]].as_py()
         reviews.append(Review(ids[row], text, weight, _laid_over(text, words, server.bundle.vocabulary)))
     drivers.sort(key=lambda driver: -driver.effect)
     return ItemExplanation(user["user_id"][0].as_py(), server.ids[item].as_py(), score, drivers, reviews)
-
-
-def _effects(
-    server: ItemServer, model: ItemModel, history: Histories, rows: np.ndarray, item: int
-) -> tuple[float, np.ndarray]:
-    if isinstance(model, HistoryModel):  # its score is a sum over the positives
-        lists = history.positives.followed_by(Ragged.singles(history.items.values[rows]))
-        scores = model.scores(counts_matrix(lists, model.sizes.items))[:, item].numpy()
-        return float(scores[0]), scores[1:] * history.liked[rows]
-    target, whole, count = server.vectors[item], encoded(model, history)[0], len(history.liked)
-    personal, effects = slice(None, -1 if model.biased else None), [np.zeros(0, np.float32)]
-    step = max(1, _BLOCK_ROWS // max(1, count))
-    for start in range(0, len(rows), step):
-        left_out = rows[start : start + step]
-        kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
-        without = history.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))
-        effects.append((whole - encoded(model, without))[:, personal] @ target[personal])
-    return float(whole @ target), np.concatenate(effects)
 
 
 def _laid_over(text: str, weights: np.ndarray, vocabulary: Vocabulary) -> list[Word]:

@@ -10,10 +10,8 @@ import torch.nn.functional as F
 from dist_rec.analysis.pages import render
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.base import ArticleModel
 from dist_rec.models.layers.matching.network import MatchingNetwork
 from dist_rec.models.layers.matching.weights import Articles
-from dist_rec.models.polar_hybrid.model import USES, PolarHybrid
 from dist_rec.serving.articles import ArticleServer
 
 
@@ -42,16 +40,6 @@ class PairExplanation:
         return self.to_html()
 
 
-def polar_of(model: ArticleModel) -> MatchingNetwork | None:
-    return (
-        model.polar
-        if isinstance(model, PolarHybrid)
-        else model
-        if isinstance(model, MatchingNetwork)
-        else None
-    )
-
-
 @torch.no_grad()
 def word_weights(polar: MatchingNetwork, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
     """For the tokens that are read of some articles: their ids, unit vectors, local and global weights."""
@@ -69,12 +57,10 @@ def explain_pair(server: ArticleServer, lists: Lists, article: int, searched: bo
     )
     columns = server.ids.take(supporting).to_pylist(), lists.support_labels.tolist(), effects.tolist()
     support = sorted(map(Support, *columns), key=lambda entry: -entry.effect)
-    parts, words, matrices = {}, [list[str](), list[str]()], {}
-    if isinstance(model, PolarHybrid):
-        weights = model.blend[USES.index(("searched" if searched else "listed", "query"))].tolist()
-        terms = zip(model.parts, weights, model.part_scorers(server.corpus), strict=True)
-        parts = {name: weight * float(score(*pair)[0]) for name, weight, score in terms}
-    if polar := polar_of(model):
+    parts = model.score_parts(server.corpus, int(lists.queries[0]), article, searched)
+    words: list[list[str]] = [[], []]
+    matrices = {}
+    if polar := model.matching_network:
         ids, vectors, local, rarity = zip(
             *(word_weights(polar, server.corpus, side) for side in pair), strict=True
         )

@@ -59,9 +59,10 @@ class Histories:
         items = lists.with_values(self.items.values[rows])
         return Histories(numbers, items, self.liked[rows], self.splits[rows], tokens, sentences)
 
-    def visible(self, all_rows: bool) -> "Histories":
-        """What a model may see: training rows, or everything when it is refitted."""
-        return self if all_rows else self.where(self.splits == TRAIN)
+    def through(self, split: str) -> "Histories":
+        """Only the rows of `split` and of the splits before it."""
+        keep = self.splits <= SPLITS[split]
+        return self if keep.all() else self.where(keep)
 
     @property
     def positives(self) -> Ragged:

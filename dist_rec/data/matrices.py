@@ -1,14 +1,11 @@
 """Whole-data views for models that are fitted in one piece. They are sparse, and held by one process."""
 
-from collections.abc import Iterator
-
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from dist_rec.data.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Shards
+from dist_rec.data.views import TrainingData
 
 
 def counts_matrix(lists: Ragged, width: int) -> csr_array:
@@ -33,31 +30,26 @@ def scaled_rows(matrix: csr_array, factors: np.ndarray) -> csr_array:
     return csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
-def _visible(data: Prepared, all_rows: bool, *extra: str) -> Iterator[Histories]:
-    for table in data.shards("users").read([*HISTORY_COLUMNS, *extra]):
-        yield Histories.from_table(table).visible(all_rows)
-
-
-def positives_matrix(data: Prepared, all_rows: bool) -> csr_array:
+def positives_matrix(data: TrainingData) -> csr_array:
     """Users x items, for the users that the model may see."""
-    blocks = [counts_matrix(users.positives, data.sizes.items) for users in _visible(data, all_rows)]
-    return vstack(blocks, format="csr")[: data.user_count(all_rows)]
+    blocks = [counts_matrix(users.positives, data.sizes.items) for users in data.all_histories()]
+    return vstack(blocks, format="csr")[: data.user_count]
 
 
-def item_word_counts(data: Prepared, all_rows: bool) -> csr_array:
+def item_word_counts(data: TrainingData) -> csr_array:
     """Items x words, over each item's reviews."""
     counts = csr_array((data.sizes.items, data.sizes.words + 1), dtype=np.float32)
-    for users in _visible(data, all_rows, "tokens"):
+    for users in data.all_histories("tokens"):
         assert users.tokens is not None
         cells = users.items.values[users.tokens.owners], users.tokens.values
         counts += csr_array((np.ones(len(cells[0]), np.float32), cells), shape=counts.shape)
     return counts
 
 
-def item_documents(data: Prepared, all_rows: bool, words: int) -> Ragged:
+def item_documents(data: TrainingData, words: int) -> Ragged:
     """Each item's reviews joined and cut to `words`. Users are in hash order, so the reviews are a sample."""
     documents = Ragged.from_lengths(np.zeros(0, np.int32), np.zeros(data.sizes.items, int))
-    for users in _visible(data, all_rows, "tokens"):
+    for users in data.all_histories("tokens"):
         assert users.tokens is not None
         owners = np.concatenate([documents.owners, users.items.values[users.tokens.owners]])
         values = np.concatenate([documents.values, users.tokens.values])[np.argsort(owners, kind="stable")]

@@ -65,6 +65,13 @@ class Prepared:
         """Whether the split holds a positive."""
         return self.manifest["positives"][split] > 0
 
+    @property
+    def test_rows_are_later(self) -> bool:
+        """Whether no user's test row is older than one of their other rows."""
+        split_in_time = self.manifest["options"]["split_by"] in ("time", "leave_last_out")
+        # Format 1 kept no times, so only its settings can tell.
+        return self.manifest.get("test_rows_are_later", split_in_time)
+
     def shards(self, name: str) -> Shards:
         return Shards(self.folder / name, self.manifest["shards"][name])
 
@@ -84,11 +91,3 @@ class Prepared:
         return np.pad(self.table("vocabulary", ["documents"])["documents"].to_numpy(), (1, 0)).astype(
             np.float32
         )
-
-    def item_counts(self, all_rows: bool, recent: bool = False) -> np.ndarray:
-        """Each item's positives among the rows that the model may see, or among the newest of those."""
-        column = ("all_" if all_rows else "train_") + ("recent" if recent else "positives")
-        return self.table("items", [column])[column].to_numpy()
-
-    def user_count(self, all_rows: bool) -> int:
-        return self.sizes.all_users if all_rows else self.sizes.users

@@ -1,4 +1,4 @@
-"""The TAFA paper's metrics, over the whole catalogue."""
+"""The TAFA paper's metrics and those of next-item papers, over the whole catalogue."""
 
 import numpy as np
 import pyarrow as pa
@@ -10,26 +10,38 @@ from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.users import UserSearch
 
 DEPTH = 50
-CUTOFFS = (5, 20, 50)
-ITEM_METRICS = ["ndcg", "r_precision", *(f"{kind}@{k}" for kind in ("precision", "recall") for k in CUTOFFS)]
+_PRECISION_CUTOFFS = (5, 20, 50)
+_NDCG_CUTOFFS = (10, 20)
+_RECALL_CUTOFFS = (5, 10, 20, 50)
+ITEM_METRICS = [
+    "ndcg",
+    *(f"ndcg@{k}" for k in _NDCG_CUTOFFS),
+    "r_precision",
+    *(f"precision@{k}" for k in _PRECISION_CUTOFFS),
+    *(f"recall@{k}" for k in _RECALL_CUTOFFS),
+]
 
 
 def ranking_metrics(ranking: Ranking, wanted: Ragged) -> np.ndarray:
     """A row of `ITEM_METRICS` for each user; every user must want something.
 
     Lists end at `DEPTH`, but NDCG's ideal list holds all that the user wants, as in the authors' code.
+    The ideal list of `ndcg@k` ends at k, as in the next-item tables.
     """
     owners, sought = ranking.items.owners, wanted.lengths
     hits = np.zeros((len(wanted), DEPTH))
     hits[owners, ranking.ranks - 1] = wanted.contains(owners, ranking.items.values)
     found = hits.cumsum(1)
     discounts = 1 / np.log2(np.arange(max(DEPTH, sought.max(initial=0))) + 2)
+    gains = (hits * discounts[:DEPTH]).cumsum(1)
+    ideal = discounts.cumsum()
     return np.column_stack(
         [
-            (hits * discounts[:DEPTH]).sum(1) / discounts.cumsum()[sought - 1],
+            gains[:, -1] / ideal[sought - 1],
+            *(gains[:, k - 1] / ideal[np.minimum(sought, k) - 1] for k in _NDCG_CUTOFFS),
             found[np.arange(len(wanted)), np.minimum(sought, DEPTH) - 1] / sought,
-            *(found[:, k - 1] / k for k in CUTOFFS),
-            *(found[:, k - 1] / sought for k in CUTOFFS),
+            *(found[:, k - 1] / k for k in _PRECISION_CUTOFFS),
+            *(found[:, k - 1] / sought for k in _RECALL_CUTOFFS),
         ]
     )
 

@@ -1,12 +1,13 @@
 """What the loop, the bundle and the commands need of a model.
 
 A model joins one way of learning (`Trained` or `Fitted`) to one way of scoring (`VectorModel`,
-`HistoryModel` or `ArticleModel`).
+`HistoryModel` or `ArticleModel`). What else it can do is a method with a default, so that no caller
+needs to know which model it has.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -15,10 +16,21 @@ from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig
 from dist_rec.data.histories import Histories
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.item_texts import ItemTexts
+from dist_rec.data.matrices import counts_matrix
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import Scorer
+from dist_rec.data.views import TrainingData
+from dist_rec.devices import moved_to
 from dist_rec.errors import CannotFit, DistRecError, Diverged
+from dist_rec.models.vectors import VectorLayout
+
+if TYPE_CHECKING:
+    from dist_rec.models.layers.matching.network import MatchingNetwork
+    from dist_rec.models.layers.review_encoder import Attended
+
+_EXPLAINED_ROWS = 2**14  # of histories that are encoded at once, for an explanation
 
 
 class Statistics(nn.Module):
@@ -48,7 +60,10 @@ class Model(nn.Module, ABC):
     kind: ClassVar[str]  # the kind of prepared data that it learns from
     needs_text: ClassVar[bool] = False
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
-    biased: ClassVar[bool] = True  # whether the last column of its vectors, if it has any, is an item's bias
+    scoring: ClassVar[str]  # `vectors`, `history` or `pairs`; it picks the standard task
+    has_vectors: ClassVar[bool] = True  # that an index can search
+    serving_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `export` and `evaluate` that only it takes
+    learns_by_gradient: ClassVar[bool]
 
     def __init__(self, config: Any, sizes: Sizes) -> None:
         super().__init__()
@@ -64,6 +79,22 @@ class Model(nn.Module, ABC):
     def reads_sentences(self) -> bool:
         """Whether it needs the vectors of the data's sentence encoder."""
         return False
+
+    @classmethod
+    def task_class(cls) -> type | None:
+        """Its own `Task`, or None for the standard one. Import it here: serving must not load training."""
+        return None
+
+    def initialise(self, data: TrainingData) -> None:
+        """Take word vectors and statistics from the data, before training."""
+
+    def described(self) -> dict[str, Any]:
+        """What metrics.json says of the trained model, beside its scores."""
+        return {}
+
+    def fitted_on_validation(self) -> dict[str, Tensor]:
+        """The weights that need validation rows. A refit has none, and so takes these over."""
+        return {}
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds."""
@@ -91,6 +122,11 @@ class Model(nn.Module, ABC):
         return True
 
     @classmethod
+    def wants_text(cls, config: Any) -> bool:
+        """Whether it would read review text, if the data had any."""
+        return cls.needs_text
+
+    @classmethod
     def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
         """Hyperparameters that have no effect with this config and data, so are not worth searching."""
         return set()
@@ -99,8 +135,7 @@ class Model(nn.Module, ABC):
 class Trained(Model):
     """Learns by gradient, in the one loop."""
 
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        """Take word vectors and statistics from the data, before training."""
+    learns_by_gradient = True
 
     @abstractmethod
     def forward(self, batch: Any) -> Tensor:
@@ -127,12 +162,20 @@ class Blended(Trained):
     @abstractmethod
     def described_blend(self) -> dict[str, Any]: ...
 
+    def described(self) -> dict[str, Any]:
+        return {"blend": self.described_blend()}
+
+    def fitted_on_validation(self) -> dict[str, Tensor]:
+        return {"blend": self.blend}
+
 
 class Fitted(Model):
     """Learns in one call, in closed form or in a library. Its state is buffers of any shape."""
 
+    learns_by_gradient = False
+
     @abstractmethod
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    def fit(self, data: TrainingData, seed: int) -> None:
         """Register the buffers, on the CPU."""
 
     def load_state_dict(
@@ -144,6 +187,8 @@ class Fitted(Model):
 
 class ItemModel(Model):
     kind = "reviews"
+    # Whether a user's vector is a weight, not worked out from their rows.
+    learns_users: ClassVar[bool] = False
 
     @property
     def reads_text(self) -> bool:
@@ -154,13 +199,41 @@ class ItemModel(Model):
     def reads_word_vectors(cls, config: Any) -> bool:
         return False
 
+    @classmethod
+    def vector_layout(cls, config: Any, sizes: Sizes) -> VectorLayout:
+        return VectorLayout({})
+
+    def user_vectors(self, users: Histories) -> np.ndarray | None:
+        """The vectors of users who are known only by these rows; None if it scores without vectors."""
+        return None
+
+    def preference_vectors(self, users: Histories) -> np.ndarray | None:
+        """What its preference encoder makes of the users, if it has one apart from its query vectors."""
+        return None
+
+    def new_item_matrix(self, texts: ItemTexts) -> Tensor:
+        """Rows for items that have text but no interaction."""
+        raise DistRecError("this model cannot make a vector for a new item")
+
+    @abstractmethod
+    def row_effects(
+        self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        """One user's score for an item, and how far it falls without each of the numbered rows."""
+
+    def attention(self, user: Histories) -> list["Attended"]:
+        """The weights that its review encoder gives one user's reviews and words."""
+        return []
+
 
 class VectorModel(ItemModel):
     """Scores an item as a user's query vector times the item's row of a matrix."""
 
-    learns_users: ClassVar[bool] = (
-        False  # whether a user's vector is a weight, not worked out from their rows
-    )
+    scoring = "vectors"
+
+    @classmethod
+    @abstractmethod
+    def vector_layout(cls, config: Any, sizes: Sizes) -> VectorLayout: ...
 
     @abstractmethod
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Any:
@@ -169,22 +242,53 @@ class VectorModel(ItemModel):
     @abstractmethod
     def queries(self, batch: Any) -> Tensor: ...
 
-    def new_queries(self, users: Histories, to_device: Callable[[Any], Any]) -> Tensor:
-        """The vectors of users who are known only by these rows."""
-        if self.learns_users:
-            raise DistRecError("this model learns a vector for each user, so it cannot encode other rows")
-        return self.queries(to_device(self.batch(users, None)))
-
     @abstractmethod
     def item_matrix(self) -> Tensor: ...
+
+    def new_queries(self, users: Histories) -> Tensor:
+        """The vectors of users whose rows are not those that the model was fitted on."""
+        return self.queries(moved_to(self.device, self.batch(users, None)))
+
+    @torch.no_grad()
+    def user_vectors(self, users: Histories) -> np.ndarray:
+        if self.learns_users:
+            raise DistRecError("this model learns a vector for each user, so it cannot encode other rows")
+        return finite(self.new_queries(users)).cpu().numpy()
+
+    def row_effects(
+        self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        target = item_vector()
+        whole = self.user_vectors(user)[0]
+        taste = self.vector_layout(self.config, self.sizes).taste_columns
+        count = len(user.liked)
+        step = max(1, _EXPLAINED_ROWS // max(1, count))
+        effects = [np.zeros(0, np.float32)]
+        for start in range(0, len(rows), step):
+            left_out = rows[start : start + step]
+            kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
+            without = user.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))
+            effects.append((whole - self.user_vectors(without))[:, taste] @ target[taste])
+        return float(whole @ target), np.concatenate(effects)
 
 
 class HistoryModel(ItemModel):
     """Scores items straight from a user's positives."""
 
+    scoring = "history"
+    has_vectors = False
+
     @abstractmethod
     def scores(self, positives: csr_array) -> Tensor:
         """Users x items, for a few users."""
+
+    def row_effects(
+        self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        """The score is a sum over the positives, so a row's effect is its own score."""
+        lists = user.positives.followed_by(Ragged.singles(user.items.values[rows]))
+        scores = self.scores(counts_matrix(lists, self.sizes.items))[:, item].cpu().numpy()
+        return float(scores[0]), scores[1:] * user.liked[rows]
 
 
 class Question(NamedTuple):
@@ -199,6 +303,7 @@ class ArticleModel(Model):
     """Scores pairs of articles. A `corpus` holds every article's word ids."""
 
     kind = "articles"
+    scoring = "pairs"
     reads_raw_text: ClassVar[bool] = False  # and so needs no word of the vocabulary
 
     @abstractmethod
@@ -217,6 +322,15 @@ class ArticleModel(Model):
 
         return Scorer(score, score)
 
+    @property
+    def matching_network(self) -> "MatchingNetwork | None":
+        """POLAR's network, if it has one. Its matrices explain a pair."""
+        return None
+
+    def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
+        """The named terms of a pair's score, if that is a sum."""
+        return {}
+
     def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array] | None:
         """Each article as a query and as a result, if products of sparse vectors propose candidates."""
         return None
@@ -233,6 +347,8 @@ class ArticleModel(Model):
 
 class LexicalModel(ArticleModel):
     """Its score is a product of sparse vectors, so a corpus search needs no other first stage."""
+
+    has_vectors = False
 
     @classmethod
     def reads_word_vectors(cls, config: Any) -> bool:

@@ -20,12 +20,13 @@ def by_vector(index: Index) -> UserSearch:
     return lambda users, k, excluded: index.search(vector_matrix(users["vector"]), k, excluded)
 
 
-def by_history(model: HistoryModel, all_rows: bool, allowed: Allowed = None) -> UserSearch:
+def by_history(model: HistoryModel, last_split: str, allowed: Allowed = None) -> UserSearch:
+    """A user's query is their positives of the splits up to `last_split`."""
     count = model.sizes.items if allowed is None else len(allowed)
     index = among(allowed, lambda items: ScoreIndex(lambda users: model.scores(users)[:, items], count))
 
     def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        positives = Histories.from_table(users).visible(all_rows).positives
+        positives = Histories.from_table(users).through(last_split).positives
         return index.search(counts_matrix(positives, model.sizes.items), k, excluded)
 
     return search

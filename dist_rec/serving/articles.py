@@ -10,7 +10,7 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ArticleModel, LexicalModel, Question
+from dist_rec.models.base import ArticleModel, Question
 from dist_rec.retrieval.filters import Allowed, eligible
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, recommend
@@ -43,7 +43,7 @@ class ArticleServer:
     def stages(self, allowed: Allowed) -> list[CandidateSource]:
         """The sources of a corpus search's candidates."""
         stages = []
-        if not isinstance(self.model, LexicalModel):
+        if self.model.has_vectors:
             index = self.searching.open(self.vectors, allowed, lambda: own_rows(self.vectors))
             stages.append(CandidateSource(index, self.vectors))
         if lexicon := self.model.lexicon(self.corpus):

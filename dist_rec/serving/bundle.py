@@ -5,7 +5,7 @@ docs/formats.md describes its files.
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
@@ -15,12 +15,14 @@ from dist_rec.data.prepared import Sizes, vector_matrix
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.shards import Shards
 from dist_rec.data.text.vocabulary import Vocabulary
+from dist_rec.data.views import QueryRows
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds, read_manifest
 from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import read_tensors
 from dist_rec.models import model_class
-from dist_rec.models.base import HistoryModel, LexicalModel, Model
+from dist_rec.models.base import ItemModel, Model
+from dist_rec.models.vectors import VectorLayout
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,23 @@ class Bundle:
         return self.manifest["refitted"]
 
     @property
+    def query_rows(self) -> QueryRows:
+        # A model of format 1 read the rows that it was fitted on, whatever the use.
+        fitted = dict.fromkeys(("served", "valid", "test"), "test" if self.refitted else "train")
+        return QueryRows(**self.manifest.get("query_rows", fitted))
+
+    @property
+    def vector_layout(self) -> VectorLayout:
+        """Of an item model's user and item vectors."""
+        kind = cast(type[ItemModel], self.model_class)
+        return kind.vector_layout(kind.Config(**self.manifest["config"]), self.sizes)
+
+    def users(self, scored: str | None = None) -> Shards:
+        """The users, with the vectors that are served or with those that a split is `scored` by."""
+        name = f"users_through_{self.query_rows.last_split(scored)}"
+        return self.shards(name if name in self.manifest["shards"] else "users")
+
+    @property
     def options(self) -> dict[str, Any]:
         """The settings that its data was prepared with."""
         return self.manifest["data"]["options"]
@@ -86,7 +105,7 @@ class Bundle:
         return vectors
 
     def require_vectors(self) -> None:
-        if issubclass(self.model_class, HistoryModel | LexicalModel):
+        if not self.model_class.has_vectors:
             raise DistRecError(f"{self.manifest['name']} scores without vectors, so it has none to index")
 
     def model(self) -> Model:

@@ -33,10 +33,20 @@ class ItemServer:
         searching: Searching,
         popularity: float | None = None,
         new: pa.Table | None = None,
+        scored: str | None = None,
     ) -> None:
-        """`new` has the `item_id` and `vector` of items to serve beside the model's own."""
-        self.bundle, self.searching, self.popularity, self.new = bundle, searching, popularity, new
-        self.users = bundle.shards("users")
+        """`new` has the `item_id` and `vector` of items to serve beside the model's own.
+
+        With `scored`, the lists are for scoring that split: queries read none of its rows, and its items
+        stay eligible.
+        """
+        self.bundle = bundle
+        self.searching = searching
+        self.popularity = popularity
+        self.new = new
+        self.scored = scored
+        self.last_split = bundle.query_rows.last_split(scored)
+        self.users = bundle.users(scored)
 
     @cached_property
     def model(self) -> ItemModel:
@@ -61,24 +71,22 @@ class ItemServer:
         vectors = self.bundle.vectors("items")
         if self.new:
             vectors = np.concatenate([vectors, vector_matrix(self.new["vector"])])
-        if self.popularity is not None:  # only `tafa_rank` takes it, whose last column it weighs
+        if self.popularity is not None:
             logs, known = np.log1p(self.counts), self.bundle.sizes.items
             logs[known:] = torch.from_numpy(logs[:known]).median()
-            vectors[:, -1] = self.popularity * logs
+            vectors[:, self.bundle.vector_layout.columns("popularity")] = self.popularity * logs[:, None]
         return vectors
 
     def search(self, allowed: Allowed) -> UserSearch:
-        if issubclass(self.bundle.model_class, HistoryModel):
-            return by_history(cast(HistoryModel, self.model), self.bundle.refitted, allowed)
+        if not self.bundle.model_class.has_vectors:
+            return by_history(cast(HistoryModel, self.model), self.last_split, allowed)
         return by_vector(self.searching.open(self.vectors, allowed, self.sample))
 
     def sample(self) -> tuple[np.ndarray, Ragged]:
         users = self.users.take(np.arange(min(SAMPLE_QUERIES, self.users.rows)))
         return vector_matrix(users["vector"]), Histories.from_table(users).items
 
-    def serve(
-        self, requests: pa.Table, search: UserSearch, allowed: Allowed, k: int, split: str | None = None
-    ) -> pa.Table:
+    def serve(self, requests: pa.Table, search: UserSearch, allowed: Allowed, k: int) -> pa.Table:
         """Lists in the order of the `requests`: a `user_id`, its `user` number or null, and `excluded` items.
 
         A user without a number gets the popular items.
@@ -87,7 +95,7 @@ class ItemServer:
         found = []
         if len(rows := np.flatnonzero(~unknown)):
             users = self.users.take(requests["user"].drop_null().to_numpy())
-            seen = Histories.from_table(users).before(split)
+            seen = Histories.from_table(users).before(self.scored)
             found.append(
                 (rows, search(users, k, seen.union(excluded.take(rows)) if excluded.values.size else seen))
             )

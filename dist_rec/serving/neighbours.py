@@ -22,11 +22,9 @@ def neighbour_lists(of: str) -> pa.Schema:
 
 
 def taste_vectors(bundle: Bundle, of: str) -> np.ndarray:
-    """The stored vectors without the column of an item's bias, which says nothing of likeness."""
+    """The stored vectors without their biases, which say nothing of likeness."""
     vectors = bundle.vectors(of)
-    return (
-        np.ascontiguousarray(vectors[:, :-1]) if of != "articles" and bundle.model_class.biased else vectors
-    )
+    return vectors if of == "articles" else vectors.take(bundle.vector_layout.taste_columns, axis=1)
 
 
 class Neighbours:

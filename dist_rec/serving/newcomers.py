@@ -10,10 +10,8 @@ from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.text.sentences import sentence_vectors
-from dist_rec.devices import map_tensors
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ItemModel, VectorModel, finite
-from dist_rec.models.tafa_rank.model import TafaRank
+from dist_rec.models.base import ItemModel
 from dist_rec.serving.bundle import Bundle
 
 
@@ -43,22 +41,11 @@ def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     return pa.table({"user": pa.array([0], pa.int32()), "user_id": pa.nulls(1, pa.string()), **columns})
 
 
-@torch.no_grad()
-def encoded(model: ItemModel, users: Histories) -> np.ndarray:
-    assert isinstance(model, VectorModel)
-    return (
-        finite(model.new_queries(users, lambda batch: map_tensors(lambda t: t.to(model.device), batch)))
-        .cpu()
-        .numpy()
-    )
-
-
 def with_vector(model: ItemModel, user: pa.Table) -> pa.Table:
     """The user as a saved model would hold them."""
     stored = user.select(HISTORY_COLUMNS)
-    if not isinstance(model, VectorModel):
-        return stored
-    return stored.append_column("vector", vector_column(encoded(model, Histories.from_table(user))))
+    vectors = model.user_vectors(Histories.from_table(user))
+    return stored if vectors is None else stored.append_column("vector", vector_column(vectors))
 
 
 def sentences_for(bundle: Bundle, texts: pa.Array | pa.ChunkedArray, device: torch.device) -> np.ndarray:
@@ -72,15 +59,15 @@ def sentences_for(bundle: Bundle, texts: pa.Array | pa.ChunkedArray, device: tor
 
 
 def new_items(
-    bundle: Bundle, model: TafaRank, rows: pa.Table, source: str
+    bundle: Bundle, model: ItemModel, rows: pa.Table, source: str
 ) -> tuple[pa.Table, dict[str, int]]:
     """The `item_id` and `vector` of the items that `rows` describe, and counts of what was left out."""
-    if model.from_item_text is None:
-        raise DistRecError("new_items= needs a model that read its items' reviews, and this one did not")
     given = len(rows["item_id"].unique())
     rows = rows.filter(pc.invert(pc.is_in(rows["item_id"], bundle.ids("items"))))
     rows = rows.sort_by([("item_id", "ascending"), ("text", "ascending")])
     new, tokens = len(rows["item_id"].unique()), bundle.vocabulary.encode(rows["text"])
+    if not bundle.sizes.words:
+        raise DistRecError("new_items= needs a model that read its items' reviews, and this one did not")
     if not len(worded := np.flatnonzero(tokens.lengths)):
         raise DistRecError(
             f"{source}: none of its {given:,} items is both new and has a word that the model knows"

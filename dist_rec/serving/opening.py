@@ -7,17 +7,12 @@ from dist_rec.composition import with_values
 from dist_rec.config import RunOptions
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location, resolve_output
-from dist_rec.models.base import ArticleModel, ItemModel
-from dist_rec.models.tafa_rank.model import TafaRank
+from dist_rec.models import MODELS
 from dist_rec.serving.bundle import Bundle
 
 _ARTICLE_FILES = ("feedback", "judgments", "candidates", "queries")
 FILE_KEYS = (*_ARTICLE_FILES, "new_items", "users", "allow", "deny", "exclude")
-_ONLY_FOR = [
-    (ArticleModel, "models of articles", (*_ARTICLE_FILES, "pool", "scope")),
-    (ItemModel, "models of reviews", ("hide", "users")),
-    (TafaRank, "a tafa_rank model", ("popularity", "new_items")),
-]
+_KEYS_OF_A_KIND = {"articles": (*_ARTICLE_FILES, "pool", "scope"), "reviews": ("hide", "users")}
 
 C = TypeVar("C", bound=RunOptions)
 
@@ -30,13 +25,23 @@ def find_run(run: str | None) -> Location:
 
 def open_saved(config: C) -> tuple[Bundle, C]:
     """The model, and the config with its paths made absolute, since the work may run elsewhere."""
-    bundle, values, defaults = Bundle.open(find_run(config.run)), asdict(config), asdict(type(config)())
-    for kind, description, keys in _ONLY_FOR:
-        for key in keys:
-            if not issubclass(bundle.model_class, kind) and values.get(key) != defaults.get(key):
-                raise DistRecError(f"{key}= is for {description}, and {bundle.manifest['name']} is not one")
+    bundle = Bundle.open(find_run(config.run))
+    values = asdict(config)
+    defaults = asdict(type(config)())
+    _refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
     if config.index not in ("auto", "faiss", "torch"):
         bundle.require_vectors()
     return bundle, with_values(
         config, {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
     )
+
+
+def _refuse_foreign_keys(bundle: Bundle, given: list[str]) -> None:
+    name = bundle.manifest["name"]
+    for key in given:
+        for kind, keys in _KEYS_OF_A_KIND.items():
+            if key in keys and kind != bundle.kind:
+                raise DistRecError(f"{key}= is for models of {kind}, and {name} is not one")
+        takers = [other for other, model in MODELS.items() if key in model.serving_keys]
+        if takers and name not in takers:
+            raise DistRecError(f"{key}= is for a {' or '.join(takers)} model, and {name} is not one")

@@ -1,6 +1,7 @@
 """The loop's counterpart for models that are fitted in one call. That call counts as one epoch."""
 
 from time import monotonic
+from typing import cast
 
 from dist_rec.models.base import Fitted
 from dist_rec.observer import Observer
@@ -10,18 +11,19 @@ from dist_rec.training.task import Task
 
 def fit_once(task: Task, checkpoints: Checkpoints, observer: Observer, validate: bool) -> Position:
     """The first rank fits. The others take its result, and share the scoring."""
-    model, world, position = task.model, task.world, checkpoints.position()
-    assert isinstance(model, Fitted)
+    model = cast(Fitted, task.model)
+    world = task.world
+    position = checkpoints.position()
     if position.epoch:
         model.load_state_dict(checkpoints.read_best(position))
         model.to(world.device)
         return position
     start = monotonic()
     if world.leads:
-        model.fit(task.data, task.all_rows, task.config.seed)
+        model.fit(task.data, task.config.seed)
     model.load_state_dict(world.from_first(dict(model.state_dict())))
     model.to(world.device)
-    record = {"epoch": 1, "refit": task.all_rows, "seconds": monotonic() - start, "best_epoch": 1}
+    record = {"epoch": 1, "refit": task.data.is_refit, "seconds": monotonic() - start, "best_epoch": 1}
     record |= task.validation() if validate else {}
     position = Position(epoch=1, seconds=record["seconds"], best_epoch=1, history=[record])
     if world.leads:

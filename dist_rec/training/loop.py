@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -26,8 +26,9 @@ _STEPS_BETWEEN_CHECKS = 10  # reading the loss stalls a GPU, so it is not read a
 class Loop:
     def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
         self.task, self.checkpoints, self.observer = task, checkpoints, observer
-        assert isinstance(task.model, Trained)
-        self.model, self.config, self.world = task.model, task.config, task.world
+        self.model = cast(Trained, task.model)
+        self.config = task.config
+        self.world = task.world
         self.position, moments = checkpoints.position(), checkpoints.read("optimizer")
         if weights := checkpoints.read("weights"):
             self.model.load_state_dict(weights)
@@ -139,7 +140,7 @@ class Loop:
         record: dict[str, Any] = {
             "epoch": at.epoch + 1,
             "loss": at.loss_sum / at.step,
-            "refit": self.task.all_rows,
+            "refit": self.task.data.is_refit,
         }
         if validate:
             record |= self.task.validation()

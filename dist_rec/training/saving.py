@@ -7,14 +7,10 @@ from itertools import chain, islice
 import pyarrow as pa
 import torch
 
-from dist_rec.data.prepared import vector_column
-from dist_rec.data.shards import ROW_GROUP, Part, Share, write_part
+from dist_rec.data.shards import ROW_GROUP, Part, write_part
 from dist_rec.io.manifest import write_manifest
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.models.base import VectorModel
-from dist_rec.training.article_task import ArticleTask
-from dist_rec.training.item_task import ItemTask
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
@@ -30,10 +26,10 @@ def save_bundle(task: Task, folder: Location) -> None:
     world.barrier()
     shards = {
         name: list(chain.from_iterable(world.gather(_write_shards(staged / name, world.rank, blocks))))
-        for name, blocks in _tables(task).items()
+        for name, blocks in task.saved_tables().items()
     }
     if world.leads:
-        (staged / "items.parquet").write_table(_items(task), ROW_GROUP)
+        (staged / "items.parquet").write_table(task.saved_items(), ROW_GROUP)
         (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
         body = {
             "weights": write_tensors(staged / "weights.safetensors", task.model.tensors()),
@@ -41,37 +37,14 @@ def save_bundle(task: Task, folder: Location) -> None:
             "name": task.config.name,
             "config": asdict(task.model.config),
             "sizes": asdict(task.model.sizes),
-            "refitted": task.all_rows,
+            "refitted": task.data.is_refit,
+            "query_rows": asdict(task.data.query_rows),
             "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
             "shards": shards,
         }
         write_manifest(staged, "model", body)
         folder.replace_with(staged)
     world.barrier()
-
-
-def _article_blocks(task: ArticleTask) -> Iterator[pa.Table]:
-    share = Share(task.data.shards("articles"), ["tokens"], task.world.rank, task.world.size)
-    start, vectors = share.start, task.model.embedding(task.corpus)
-    for table in share.in_order():
-        rows = slice(start, start := start + len(table))
-        yield table if vectors is None else table.append_column("vector", vector_column(vectors[rows]))
-
-
-def _items(task: Task) -> pa.Table:
-    items = task.data.table("items")
-    if isinstance(task.model, VectorModel):
-        return items.append_column("vector", vector_column(task.model.item_matrix().detach().cpu().numpy()))
-    return items
-
-
-def _tables(task: Task) -> dict[str, Iterator[pa.Table]]:
-    """This rank's share of each of the model's sharded tables."""
-    if isinstance(task, ItemTask):
-        return {"users": task.encoded(task.everyone.in_order())}
-    assert isinstance(task, ArticleTask)
-    held_out = {split: task.held_out(split).in_order() for split in ("valid", "test")}
-    return {"articles": _article_blocks(task), **held_out}
 
 
 def _write_shards(folder: Location, rank: int, blocks: Iterator[pa.Table]) -> list[Part]:

@@ -10,8 +10,8 @@ import pyarrow as pa
 import torch
 
 from dist_rec.config import TrainConfig
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.shards import Share
+from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.base import Model
 from dist_rec.training.world import World
@@ -23,14 +23,15 @@ class Task(ABC):
     goal: ClassVar[str]  # the validation metric that early stopping and tuning follow
     training: Share
 
-    def __init__(
-        self, model: Model, data: Prepared, config: TrainConfig, world: World, all_rows: bool
-    ) -> None:
-        self.model, self.data, self.config, self.world, self.all_rows = model, data, config, world, all_rows
+    def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
+        self.model = model
+        self.data = data
+        self.config = config
+        self.world = world
 
     @property
     def validates(self) -> bool:
-        return self.data.scorable("valid") and not self.all_rows
+        return self.data.scorable("valid") and not self.data.is_refit
 
     @property
     def steps(self) -> int:
@@ -48,8 +49,9 @@ class Task(ABC):
         """`common` draws the same on every rank."""
         return self.batch(rows, rng)
 
-    @abstractmethod
-    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any: ...
+    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
+        """Host tensors for the model's `forward`. Only a model that learns by gradient asks for them."""
+        raise NotImplementedError
 
     @abstractmethod
     def tally(self, split: str, quick: bool) -> Tally:
@@ -72,3 +74,10 @@ class Task(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Work out what the best epoch's model still needs before it is tested and saved."""
+
+    @abstractmethod
+    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
+        """This rank's share of each of the saved model's sharded tables."""
+
+    def saved_items(self) -> pa.Table:
+        return self.data.table("items")

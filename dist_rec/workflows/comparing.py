@@ -22,6 +22,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, actionable, first_line
 from dist_rec.evaluation.comparison import Record
+from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.models import model_class
@@ -119,7 +120,7 @@ def _scores(
     run: Location, results: dict[str, Any], config: EvaluateConfig
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Each test user's metrics and a description of their lists, kept beside the run that they came from."""
-    file = run / "scores" / f"{digest(results)}.parquet"
+    file = run / "scores" / f"{digest([results, ITEM_METRICS])}.parquet"
     if not file.exists():
         bundle = Bundle.open(run)
         record = score(bundle, config, Record)

@@ -68,7 +68,10 @@ def _score_items(
     bundle: Bundle, config: EvaluateConfig, new_tally: type[T], world: World, observer: Observer
 ) -> T:
     server = ItemServer(
-        bundle, Searching(config.index, config.recall, DEPTH, world.device), config.popularity
+        bundle,
+        Searching(config.index, config.recall, DEPTH, world.device),
+        config.popularity,
+        scored=config.split,
     )
     search, tally = server.search(None), new_tally(ITEM_METRICS)
     for table in counted(server.users.read(), "users", server.users.rows, observer):

@@ -18,7 +18,6 @@ from dist_rec.errors import DistRecError
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location, resolve_output
-from dist_rec.models.base import VectorModel
 from dist_rec.observer import Observer
 from dist_rec.serving.articles import ArticleServer
 from dist_rec.serving.bundle import Bundle
@@ -46,7 +45,7 @@ _NEEDS = {
 
 
 @dataclass
-class Report:
+class ReportPage:
     title: str
     summary: str
     models: list[str] = field(default_factory=list)
@@ -76,12 +75,12 @@ def report(config: ReportConfig) -> Location:
     return page
 
 
-def _gather(run: Location, data: str | None, sample: int, world: World, observer: Observer) -> Report:
+def _gather(run: Location, data: str | None, sample: int, world: World, observer: Observer) -> ReportPage:
     if holds(run, "comparison"):
         table = comparison_table.ComparisonTable(**(run / "results.json").read_json())
         runs = {row["model"]: run / row["model"] / "tuned" for row in table.rows}
         header, *rows = table.cells(table.main_metrics, "±")
-        found = Report(f"{len(runs)} models compared", "Figures that need a model are of its first seed.")
+        found = ReportPage(f"{len(runs)} models compared", "Figures that need a model are of its first seed.")
         found.figures += [Table("comparison", "Test scores", " ".join(table.notes()), header, list(rows))]
         found.figures += curves.compared(table.rows, table.metrics, table.leading)
     else:
@@ -110,7 +109,7 @@ def _gather(run: Location, data: str | None, sample: int, world: World, observer
     return found
 
 
-def _about(bundle: Bundle) -> Report:
+def _about(bundle: Bundle) -> ReportPage:
     sizes, name = bundle.sizes, bundle.manifest["name"]
     counts = (
         f"{sizes.all_users:,} users and {sizes.items:,} items"
@@ -118,11 +117,16 @@ def _about(bundle: Bundle) -> Report:
         else f"{sizes.items:,} articles"
     )
     source = bundle.manifest["data"]["source"]
-    return Report(name, f"Trained on {'generated data' if source in DEMOS else source}: {counts}.")
+    return ReportPage(name, f"Trained on {'generated data' if source in DEMOS else source}: {counts}.")
 
 
 def _add_models(
-    found: Report, runs: dict[str, Location], data: str | None, sample: int, world: World, observer: Observer
+    found: ReportPage,
+    runs: dict[str, Location],
+    data: str | None,
+    sample: int,
+    world: World,
+    observer: Observer,
 ) -> None:
     """Of several models, the case studies are the papers' own model's, or else the best one's."""
     audience, cases = Audience(sample), list[Figure]()
@@ -134,10 +138,9 @@ def _add_models(
             if name == studied:
                 cases = article_cases(ArticleServer(bundle, searching, RunOptions.pool), sample)
             continue
-        audience.add(name, server := ItemServer(bundle, searching))
-        if name == studied and not (
-            issubclass(kind := bundle.model_class, VectorModel) and kind.learns_users
-        ):
+        audience.add(name, bundle, searching)
+        server = ItemServer(bundle, searching)
+        if name == studied and not server.model.learns_users:
             try:
                 cases = item_cases(server, training_data(bundle, data) if server.model.reads_text else None)
             except DistRecError as error:

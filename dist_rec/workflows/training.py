@@ -64,5 +64,5 @@ def record_results(run: Location, results: dict[str, Any], schedule: dict[str, A
 def _mention_limits(config: TrainConfig, data: Prepared) -> None:
     if not data.scorable("valid"):
         say(f"no validation row is a positive, so all {config.epochs} epochs run, without early stopping")
-    if not data.sizes.words and any(getattr(config.model, key, False) for key in ("reviews", "item_text")):
+    if not data.sizes.words and model_class(config.name).wants_text(config.model):
         say("the data has no review text, so the model uses the interactions alone")

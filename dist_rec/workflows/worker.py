@@ -6,47 +6,37 @@ import torch
 
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
+from dist_rec.data.views import TrainingData
 from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
-from dist_rec.models.base import ArticleModel, Blended, ItemModel, Trained
-from dist_rec.models.polar_hybrid.model import PolarHybrid
-from dist_rec.models.polar_hybrid.task import PolarHybridTask
-from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.models.tafa_rank.task import TafaRankTask
 from dist_rec.observer import Observer
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
-from dist_rec.training.item_task import ItemTask
+from dist_rec.training.item_task import HistoryTask, VectorTask
 from dist_rec.training.loop import Loop
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
-# A model gets the task of the first class that it belongs to.
-_TASKS: dict[type, type[Task]] = {
-    TafaRank: TafaRankTask,
-    PolarHybrid: PolarHybridTask,
-    ItemModel: ItemTask,
-    ArticleModel: ArticleTask,
-}
+_STANDARD_TASKS: dict[str, type[Task]] = {"vectors": VectorTask, "history": HistoryTask, "pairs": ArticleTask}
 
 
-def new_task(config: TrainConfig, data: Prepared, world: World, all_rows: bool = False) -> Task:
+def new_task(config: TrainConfig, data: Prepared, world: World, refit: bool = False) -> Task:
     """A freshly initialised model, the same on every rank, with this rank's view of the data."""
     require_visible(data.folder)
     torch.manual_seed(config.seed)
     model = model_class(config.name)(config.model, data.sizes)
-    if isinstance(model, Trained):
-        model.initialise(data, all_rows)
-    task = next(task for kind, task in _TASKS.items() if isinstance(model, kind))
-    return task(model.to(world.device), data, config, world, all_rows)
+    shown = TrainingData.of(data, refit)
+    model.initialise(shown)
+    task_class = model.task_class() or _STANDARD_TASKS[model.scoring]
+    return task_class(model.to(world.device), shown, config, world)
 
 
 def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
     """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one."""
     checkpoints, validate = Checkpoints(folder), task.validates
-    if not isinstance(task.model, Trained):
+    if not task.model.learns_by_gradient:
         return fit_once(task, checkpoints, observer, validate)
     loop = Loop(task, checkpoints, observer)
     loop.run(epochs, validate)
@@ -61,7 +51,6 @@ def fit_and_save(
     task = new_task(config, data, world)
     position = fit(task, run / "checkpoints", observer, config.epochs)
     task.finish()
-    blend = task.model.blend if isinstance(task.model, Blended) else None
     results = {
         "model": config.name,
         "world_size": world.size,
@@ -72,17 +61,18 @@ def fit_and_save(
         "refitted": config.refit,
         "hide": config.hide,
         **{split: task.evaluate(split) if data.scorable(split) else {} for split in ("valid", "test")},
-        **({"blend": task.model.described_blend()} if isinstance(task.model, Blended) else {}),
+        **task.model.described(),
         "history": position.history,
     }
     if config.refit:
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
+        validated = task.model.fitted_on_validation()
         del task  # or two models would be in memory at once
-        task = new_task(config, data, world, all_rows=True)
+        task = new_task(config, data, world, refit=True)
         fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
         task.finish()
-        if isinstance(task.model, Blended) and blend is not None:
-            task.model.blend.copy_(blend)  # no row is left to fit it on
+        for name, weight in task.model.fitted_on_validation().items():
+            weight.copy_(validated[name])
     save_bundle(task, run / "model")
     return results

@@ -25,7 +25,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.* and train.* files",
 }
-_RECIPE = 6  # raise it when the same input prepares differently, so that caches are rebuilt
+_RECIPE = 7  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)

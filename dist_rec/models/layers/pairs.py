@@ -10,9 +10,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import ArticleModel, Trained
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
@@ -49,7 +50,7 @@ class PairNetwork(Trained, ArticleModel):
         self.register_buffer("documents", torch.zeros(sizes.words + 1))
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
+    def initialise(self, data: TrainingData) -> None:
         self.documents.copy_(torch.from_numpy(data.word_documents()))
         self.words.copy_(centred(torch.from_numpy(data.word_vectors()), self.documents))
 

@@ -9,11 +9,12 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.data.matrices import strongest
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import PairScorer, Scorer, row_products
 from dist_rec.data.text.sentences import stored_sentences
 from dist_rec.data.triples import Triples
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import ArticleModel, Blended, Question, finite
 from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
 from dist_rec.models.layers.word_vectors import idf
@@ -90,6 +91,22 @@ class PolarHybrid(Blended, ArticleModel):
             else {"alpha", "beta", "dropout", "terms"}
         )
 
+    @classmethod
+    def task_class(cls) -> type:
+        from dist_rec.models.polar_hybrid.task import PolarHybridTask
+
+        return PolarHybridTask
+
+    @property
+    def matching_network(self) -> MatchingNetwork | None:
+        return self.polar
+
+    def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
+        weights = self.blend[USES.index(("searched" if searched else "listed", "query"))].tolist()
+        terms = zip(self.parts, weights, self.part_scorers(corpus), strict=True)
+        pair = np.array([query]), np.array([article])
+        return {name: weight * float(score(*pair)[0]) for name, weight, score in terms}
+
     @property
     def priors(self) -> np.ndarray:
         """Which parts look at the candidate alone."""
@@ -103,13 +120,13 @@ class PolarHybrid(Blended, ArticleModel):
         return {"_".join(use): dict(zip(self.parts, row, strict=True)) for use, row in rows}
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
+    def initialise(self, data: TrainingData) -> None:
         documents = torch.from_numpy(data.word_documents())
-        self.statistics.keep(documents=documents, counts=torch.tensor(data.item_counts(all_rows)))
+        self.statistics.keep(documents=documents, counts=torch.tensor(data.item_counts()))
         self.rarity = idf(documents, self.sizes.items).numpy()  # on the host, for the prefetch thread
         self.encoder.start_from(torch.from_numpy(data.word_vectors()), documents)
         if self.polar is not None:
-            self.polar.initialise(data, all_rows)
+            self.polar.initialise(data)
         if "sentences" in self.parts:
             vectors = torch.from_numpy(stored_sentences(data))
             written = vectors.any(1, keepdim=True)

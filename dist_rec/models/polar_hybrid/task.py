@@ -12,9 +12,9 @@ from scipy.sparse import csr_array
 
 from dist_rec.config import RunOptions, TrainConfig
 from dist_rec.data.lists import Lists
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import PairScorer
+from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.articles import support_source
 from dist_rec.models.polar_hybrid.episodes import draw_episodes
 from dist_rec.models.polar_hybrid.graph import Graph
@@ -34,12 +34,10 @@ _RIVALS = 24  # sampled from a search's candidates
 class PolarHybridTask(ArticleTask):
     model: PolarHybrid
 
-    def __init__(
-        self, model: PolarHybrid, data: Prepared, config: TrainConfig, world: World, all_rows: bool
-    ) -> None:
-        super().__init__(model, data, config, world, all_rows)
+    def __init__(self, model: PolarHybrid, data: TrainingData, config: TrainConfig, world: World) -> None:
+        super().__init__(model, data, config, world)
         if model.config.links:  # as any list may name any article, each rank holds all the links
-            tables = chain.from_iterable(data.shards(split).read() for split in self.splits)
+            tables = chain.from_iterable(data.shards(split).read() for split in data.splits)
             model.measure(self.corpus, Graph.of(tables, data.sizes.items))
 
     def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:

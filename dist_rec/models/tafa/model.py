@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from dist_rec.data.histories import Histories
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
+from dist_rec.devices import moved_to
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import Head, nce_targets
@@ -15,6 +17,7 @@ from dist_rec.models.layers.fusion import LateFusion
 from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
 from dist_rec.models.tafa.config import TafaConfig
 from dist_rec.models.tafa.preference import PreferenceEncoder
+from dist_rec.models.vectors import VectorLayout
 
 _PAPER_L2 = 0.01
 
@@ -50,14 +53,25 @@ class Tafa(Trained, VectorModel):
         self.register_buffer("nce_target", torch.zeros(sizes.items))
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        counts, users = data.item_counts(all_rows), data.user_count(all_rows)
+    def initialise(self, data: TrainingData) -> None:
+        counts, users = data.item_counts(), data.user_count
         self.nce_target.copy_(nce_targets(counts, users, self.config.nce_target, self.config.nce_root))
         if self.reviews is not None:
             self.reviews.words.copy_(torch.from_numpy(data.word_vectors()))
 
     @classmethod
     def reads_word_vectors(cls, config: TafaConfig) -> bool:
+        return config.reviews
+
+    @classmethod
+    def vector_layout(cls, config: TafaConfig, sizes: Sizes) -> VectorLayout:
+        if not (config.reviews and sizes.words):
+            return VectorLayout.with_bias(config.encoder_dim)
+        joined = config.encoder_dim + 2 * config.lstm_dim
+        return VectorLayout.with_bias(config.fusion_dim if config.fusion else joined)
+
+    @classmethod
+    def wants_text(cls, config: TafaConfig) -> bool:
         return config.reviews
 
     @classmethod
@@ -85,6 +99,10 @@ class Tafa(Trained, VectorModel):
         if self.reviews is None:
             return []
         return self.reviews.attention(user, *self._limits, self.preference(ItemBags.of(user.positives)))
+
+    @torch.no_grad()
+    def preference_vectors(self, users: Histories) -> np.ndarray:
+        return self.preference(moved_to(self.device, ItemBags.of(users.positives))).cpu().numpy()
 
     def fused(self, batch: TafaBatch) -> Tensor:
         preference = self.preference(batch.positives)

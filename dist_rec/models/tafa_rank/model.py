@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
+from dist_rec.errors import DistRecError
 from dist_rec.models.base import Blended, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import nce_targets
@@ -23,6 +25,7 @@ from dist_rec.models.tafa_rank.config import TafaRankConfig
 from dist_rec.models.tafa_rank.neighbours import half_normalised, neighbour_tables
 from dist_rec.models.tafa_rank.softmax import nce_loss, ranking_loss, unit
 from dist_rec.models.tafa_rank.text import Reviews, TextSpace
+from dist_rec.models.vectors import VectorLayout
 
 _START = 0.1  # standard deviation of the initial weights
 _USUAL_WEIGHTS = {"learned": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
@@ -34,6 +37,7 @@ class TafaRank(Blended, VectorModel):
 
     Config = TafaRankConfig
     config: TafaRankConfig
+    serving_keys = ("popularity", "new_items")
 
     def __init__(self, config: TafaRankConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
@@ -58,16 +62,35 @@ class TafaRank(Blended, VectorModel):
             nn.init.zeros_(self.from_lstm.weight)
         self.nce_head = RowTable(torch.zeros(sizes.items, dim + 1), self.drawn > 0) if config.nce else None
 
-        matched = self.text.dim if self.text and config.item_text and config.user_text else 0
-        widths = {"learned": dim, "neighbours": config.neighbours(sizes), "text": matched}
-        widths |= {"trend": int(config.trend), "popularity": 1}
-        self.widths = {part: width for part, width in widths.items() if width}
+        self.widths = self.vector_layout(config, sizes).widths
         self.parts = list(self.widths)
         self.blend = nn.Parameter(self.usual_blend(), False)
 
     @classmethod
     def reads_word_vectors(cls, config: TafaRankConfig) -> bool:
         return config.lstm
+
+    @classmethod
+    def vector_layout(cls, config: TafaRankConfig, sizes: Sizes) -> VectorLayout:
+        matches_text = sizes.words and config.item_text and config.user_text
+        widths = {
+            "learned": config.dim,
+            "neighbours": config.neighbours(sizes),
+            "text": config.text_dim + sizes.sentence_dim * config.sentences if matches_text else 0,
+            "trend": 1 if config.trend else 0,
+            "popularity": 1,
+        }
+        return VectorLayout({part: width for part, width in widths.items() if width}, ("trend", "popularity"))
+
+    @classmethod
+    def task_class(cls) -> type:
+        from dist_rec.models.tafa_rank.task import TafaRankTask
+
+        return TafaRankTask
+
+    @classmethod
+    def wants_text(cls, config: TafaRankConfig) -> bool:
+        return config.item_text
 
     @classmethod
     def idle_keys(cls, config: TafaRankConfig, sizes: Sizes) -> set[str]:
@@ -82,15 +105,15 @@ class TafaRank(Blended, VectorModel):
         return dict(zip(self.parts, self.blend.tolist(), strict=True))
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        counts = data.item_counts(all_rows)
+    def initialise(self, data: TrainingData) -> None:
+        counts = data.item_counts()
         self.statistics.keep(popularity=torch.from_numpy(np.log1p(counts)).float())
         if self.config.trend:
-            recent = data.item_counts(all_rows, recent=True)
+            recent = data.item_counts(recent=True)
             expected = counts * (recent.sum() / counts.sum())
             self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
         if self.nce_head is not None:
-            self.statistics.keep(nce=nce_targets(counts, data.user_count(all_rows), "released", 1))
+            self.statistics.keep(nce=nce_targets(counts, data.user_count, "released", 1))
         if self.lstm is not None:
             self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
 
@@ -210,7 +233,8 @@ class TafaRank(Blended, VectorModel):
 
     def new_item_matrix(self, texts: ItemTexts) -> Tensor:
         """Rows for items that have text but no interaction. They get the median item's popularity."""
-        assert self.text is not None and self.from_item_text is not None
+        if self.text is None or self.from_item_text is None:
+            raise DistRecError("new_items= needs a model that read its items' reviews, and this one did not")
         written = self.text.of_items(texts)
         parts = {
             "learned": unit(written @ self.from_item_text),

@@ -12,15 +12,16 @@ from torch import Tensor
 from dist_rec.config import TrainConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.prepared import Prepared, vector_matrix
+from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.shards import Share
+from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import left_out, with_a_positive
 from dist_rec.models.base import finite
 from dist_rec.models.tafa_rank.model import TafaRank
 from dist_rec.models.tafa_rank.text import TextSpace
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.training.blending import Judged, shared_blend
-from dist_rec.training.item_task import ItemTask
+from dist_rec.training.item_task import VectorTask
 from dist_rec.training.world import World
 
 _SHORTLIST = 128  # items of each user that the blend is fitted on
@@ -29,13 +30,11 @@ _TEXT_BLOCK_CELLS = 2**24  # words, about
 _LEAST_POPULARITY = 0.05  # it must order the items for a user without any
 
 
-class TafaRankTask(ItemTask):
+class TafaRankTask(VectorTask):
     model: TafaRank
 
-    def __init__(
-        self, model: TafaRank, data: Prepared, config: TrainConfig, world: World, all_rows: bool
-    ) -> None:
-        super().__init__(model, data, config, world, all_rows)
+    def __init__(self, model: TafaRank, data: TrainingData, config: TrainConfig, world: World) -> None:
+        super().__init__(model, data, config, world)
         self.blend_users = self.first_users(_BLEND_USERS)
         with torch.no_grad():
             self._measure_interactions()
@@ -49,7 +48,7 @@ class TafaRankTask(ItemTask):
         model, world, shards = self.model, self.world, self.data.shards("users")
         rows = [csr_array((0, model.sizes.items), dtype=np.float32)]
         for table in Share(shards, HISTORY_COLUMNS, world.rank, world.size, self.training.total).in_order():
-            users = Histories.from_table(table).visible(self.all_rows)
+            users = self.data.histories(table)
             cells = model.input_weights(users), users.items.values, users.items.offsets.astype(np.int32)
             rows.append(csr_array(cells, shape=(len(users), model.sizes.items)))
         model.measure(vstack(rows, format="csr"), lambda part: world.add_up(torch.from_numpy(part)).numpy())
@@ -63,8 +62,8 @@ class TafaRankTask(ItemTask):
 
         def texts_from(start: int) -> ItemTexts:
             pieces = self.data.shards("users").pieces(start, min(start + step, total))
-            users = Histories.from_table(pa.concat_tables(piece.read(columns) for piece in pieces))
-            return ItemTexts.of_reviews(users.visible(self.all_rows), sizes.words)
+            users = self.data.histories(pa.concat_tables(piece.read(columns) for piece in pieces))
+            return ItemTexts.of_reviews(users, sizes.words)
 
         encoded, blocks = text.items.new_zeros(sizes.items), range(0, total, step)[world.rank :: world.size]
         if world.leads:
@@ -78,7 +77,7 @@ class TafaRankTask(ItemTask):
         text.finish(world.add_up(encoded))
 
     def step_batch(self, rows: pa.Table, rng: np.random.Generator, common: np.random.Generator) -> Any:
-        return self.model.batch(Histories.from_table(rows).visible(self.all_rows), rng, common)
+        return self.model.batch(self.data.histories(rows), rng, common)
 
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:
@@ -87,7 +86,8 @@ class TafaRankTask(ItemTask):
             start = self.model.usual_blend()
             self.model.blend.copy_(start.clamp(min=_LEAST_POPULARITY))
             fitted = shared_blend(self.world, self._shortlists(), start.numpy())
-            fitted[-1] = max(fitted[-1], _LEAST_POPULARITY)
+            popularity = self.model.parts.index("popularity")
+            fitted[popularity] = max(fitted[popularity], _LEAST_POPULARITY)
             self.model.blend.copy_(torch.from_numpy(fitted))
         return super().validation()
 
@@ -97,7 +97,8 @@ class TafaRankTask(ItemTask):
         index, widths = TorchIndex(items), torch.tensor(list(self.model.widths.values()))
         # [columns, parts]: which part a column is of, less the weight that the items' side carries.
         of_part = torch.eye(len(widths)).repeat_interleave(widths, dim=0).to(items.device) / weights
-        for table in self.encoded(with_a_positive(table, "valid") for table in self.blend_users.in_order()):
+        scored = (with_a_positive(table, "valid") for table in self.blend_users.in_order())
+        for table in self.encoded(scored, self.data.query_rows.valid):
             users, vectors = Histories.from_table(table), vector_matrix(table["vector"])
             listed = index.search(vectors, _SHORTLIST, left_out(users, "valid", self.config.hide)).items
             numbers, real = (torch.from_numpy(array).to(items.device) for array in listed.padded())

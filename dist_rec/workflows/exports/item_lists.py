@@ -8,7 +8,7 @@ import pyarrow as pa
 from dist_rec.data.histories import Histories
 from dist_rec.data.read.columns import NEW_ITEMS
 from dist_rec.io.scratch import read_scratch, write_scratch
-from dist_rec.models.tafa_rank.model import TafaRank
+from dist_rec.models.base import ItemModel
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_items
 from dist_rec.workflows.exports.job import Job
@@ -41,14 +41,14 @@ class ItemLists(Job):
     def _read_new_items(self, reader: "Reader") -> dict[str, int]:
         self.load(reader, "new_items", NEW_ITEMS)
         rows = reader.work.table("FROM new_items_raw WHERE item_id NOT NULL")
-        model = cast(TafaRank, self.bundle.model().to(self.searching.device))
+        model = cast(ItemModel, self.bundle.model().to(self.searching.device))
         items, report = new_items(self.bundle, model, rows, str(self.config.new_items))
         write_scratch(self.folder / "new_items.arrow", items)
         return report
 
     def _server(self) -> ItemServer:
         new = read_scratch(self.folder / "new_items.arrow") if self.config.new_items else None
-        return ItemServer(self.bundle, self.searching, self.config.popularity, new)
+        return ItemServer(self.bundle, self.searching, self.config.popularity, new, self.config.split)
 
     def open(self) -> None:
         self.server, self.eligible = self._server(), self.allowed()
@@ -58,7 +58,7 @@ class ItemLists(Job):
         k, split = min(self.config.k, len(self.server.ids)), self.config.split
         if self.config.users or self.config.exclude:
             for requests in self.in_blocks(self.requests(part)):
-                yield self.server.serve(requests, self.search, self.eligible, k, split)
+                yield self.server.serve(requests, self.search, self.eligible, k)
         else:
             for users in self.in_blocks(self.server.users.take(self.numbers(part))):
                 found = self.search(users, k, Histories.from_table(users).before(split))

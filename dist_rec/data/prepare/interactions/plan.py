@@ -8,7 +8,7 @@ from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS, TRAIN
-from dist_rec.data.prepare.interactions.splits import assign_splits
+from dist_rec.data.prepare.interactions.splits import assign_splits, test_rows_are_later
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
@@ -32,7 +32,8 @@ def plan_reviews(
     with workspace(resources.threads) as work:
         for number in chunks:
             work.append("raw", read_scratch(staging.file("rows", number)))
-        report = _clean(work, files, options)
+        report, method = _clean(work, files, options)
+        later = test_rows_are_later(work, method)
         shards = _number(work, options.shard_rows)
         items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
         (staging.result / "items.parquet").write_table(items.combine_chunks())
@@ -67,11 +68,14 @@ def plan_reviews(
                 name: count("sharded", f"liked AND split = {code}") for name, code in SPLITS.items()
             },
             "report": report,
+            "test_rows_are_later": later,
         }
 
 
-def _clean(work: Workspace, files: dict[Location, Headers], options: DataOptions) -> dict[str, int]:
-    """Turn the table `raw` into `kept`; return what happened to how many rows."""
+def _clean(
+    work: Workspace, files: dict[Location, Headers], options: DataOptions
+) -> tuple[dict[str, int], str]:
+    """Turn the table `raw` into `kept`; return what happened to how many rows, and how they were split."""
     first, headers = next(iter(files)), Headers()
     for own in files.values():
         headers.add(own)
@@ -113,7 +117,7 @@ def _clean(work: Workspace, files: dict[Location, Headers], options: DataOptions
     report[f"rows split by: {method}"] = work.value("SELECT count(*) FROM kept")
     report |= assign_splits(work, method)
     _require_positives(work, options)
-    return report
+    return report, method
 
 
 def _split_method(files: dict[Location, Headers], headers: Headers, options: DataOptions) -> str:

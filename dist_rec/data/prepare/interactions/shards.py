@@ -41,6 +41,7 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
     return {
         "sizes": asdict(sizes),
         "positives": plan["positives"],
+        "test_rows_are_later": plan["test_rows_are_later"],
         "shards": {"users": text.parts},
         "report": plan["report"]
         | {"training reviews with a known word": int(text.lengths[1:].sum())}

@@ -25,6 +25,20 @@ def assign_splits(work: Workspace, method: str) -> dict[str, int]:
     return report
 
 
+def test_rows_are_later(work: Workspace, method: str) -> bool:
+    """Whether the test rows follow each user's other rows. Of a split column, the times must show it."""
+    if method != "column":
+        return method != "random"
+    return bool(
+        work.value(
+            """SELECT bool_and(first_test >= last_other) AND bool_or(first_test > last_other)
+            FROM (SELECT min(time) FILTER (split = 2) AS first_test,
+                         max(time) FILTER (split < 2) AS last_other
+                  FROM kept GROUP BY user_id)"""
+        )
+    )
+
+
 def _assign_tenths(work: Workspace, key: str) -> None:
     """80/10/10 in the order of `key`. Only the keys are sorted, to find where each split begins."""
     rows = work.value("SELECT count(*) FROM kept")

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.matrices import read_corpus
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
+from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ArticleModel, Fitted, Question
 
@@ -50,7 +50,7 @@ class Doc2Vec(CosineModel):
 
     Config = Doc2VecConfig
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    def fit(self, data: TrainingData, seed: int) -> None:
         from gensim.models import doc2vec
 
         corpus, config = read_corpus(data.shards("articles")), self.config
@@ -80,7 +80,7 @@ class SentenceEncoder(CosineModel):
     seeded = False
     reads_raw_text = True
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    def fit(self, data: TrainingData, seed: int) -> None:
         self.keep(article_sentences(data, self.config.encoder, self.device.type))
 
     def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:

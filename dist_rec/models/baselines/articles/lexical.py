@@ -9,9 +9,9 @@ from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Fitted, LexicalModel
 
 
@@ -20,7 +20,7 @@ class WordCounts(Fitted, LexicalModel):
     documents: Tensor
     mean_length: Tensor
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    def fit(self, data: TrainingData, seed: int) -> None:
         length = read_corpus(data.shards("articles")).lengths.mean()
         self.load_state_dict(
             {"documents": torch.from_numpy(data.word_documents()), "mean_length": torch.tensor(length)}

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.views import TrainingData
 from dist_rec.errors import needs_extra
 from dist_rec.models.base import ArticleModel, Fitted
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
@@ -32,7 +32,7 @@ class Wmd(Fitted, ArticleModel):
     words: Tensor
     documents: Tensor
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    def fit(self, data: TrainingData, seed: int) -> None:
         documents = torch.from_numpy(data.word_documents())
         self.load_state_dict(
             {"documents": documents, "words": centred(torch.from_numpy(data.word_vectors()), documents)}

@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import Head
+from dist_rec.models.vectors import VectorLayout
 
 
 class UserBatch(NamedTuple):
@@ -40,6 +42,10 @@ class Autoencoder(Trained, VectorModel):
         self.first = nn.Parameter(nn.init.xavier_uniform_(torch.empty(sizes.items, width)))
         self.first_bias = nn.Parameter(torch.zeros(width))
         self.head = Head(width, sizes.items, layers=1)
+
+    @classmethod
+    def vector_layout(cls, config: Any, sizes: Sizes) -> VectorLayout:
+        return VectorLayout.with_bias(config.dim)
 
     def summed(self, bags: ItemBags, values: Tensor | None = None) -> Tensor:
         return (
@@ -103,8 +109,8 @@ class Cdae(Autoencoder):
         self.users = nn.Parameter(torch.zeros(sizes.all_users, config.dim))
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        shares = (data.item_counts(all_rows) + 0.5) / (data.user_count(all_rows) + 1)
+    def initialise(self, data: TrainingData) -> None:
+        shares = (data.item_counts() + 0.5) / (data.user_count + 1)
         self.head.out.bias.copy_(torch.from_numpy(shares).logit())
 
     def hidden(self, batch: UserBatch) -> Tensor:
@@ -139,6 +145,10 @@ class VaeCf(Autoencoder):
         self.posterior = nn.Linear(config.hidden_dim, 2 * config.dim)
         self.expand = nn.Linear(config.dim, config.hidden_dim)
         self.register_buffer("steps", torch.tensor(0))
+
+    @classmethod
+    def vector_layout(cls, config: VaeCfConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout.with_bias(config.hidden_dim)
 
     def latent(self, bags: ItemBags) -> tuple[Tensor, ...]:
         """The posterior's mean and log variance."""

@@ -13,6 +13,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.baselines.items.autoencoders import UserBatch
+from dist_rec.models.vectors import VectorLayout
 
 
 @dataclass
@@ -41,6 +42,10 @@ class Cml(Trained, VectorModel):
         super().__init__(config, sizes)
         self.items = nn.Parameter(torch.randn(sizes.items, config.dim) * 0.1 / config.dim**0.5)
         self.users = nn.Parameter(torch.zeros(sizes.all_users, config.dim))
+
+    @classmethod
+    def vector_layout(cls, config: CmlConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout.with_bias(config.dim, "squared_length")
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> CmlBatch:
         shape = len(users), self.config.negatives

@@ -17,10 +17,12 @@ from dist_rec.data.matrices import (
     strongest_products,
     unit_rows,
 )
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.baselines.items.autoencoders import UserBatch, penalised_matrices
+from dist_rec.models.vectors import VectorLayout
 
 _ASPECTS = 20
 
@@ -65,9 +67,13 @@ class Gate(Trained, VectorModel):
         )
         self.first = nn.Parameter(0.1 * torch.randn(sizes.all_users, wide))
 
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
-        fans = positives_matrix(data, all_rows).T.tocsr()
-        words = counts_matrix(item_documents(data, all_rows, self.config.max_words), self.sizes.words + 1)
+    @classmethod
+    def vector_layout(cls, config: GateConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout.with_bias(2 * config.dim, "user_bias")
+
+    def initialise(self, data: TrainingData) -> None:
+        fans = positives_matrix(data).T.tocsr()
+        words = counts_matrix(item_documents(data, self.config.max_words), self.sizes.words + 1)
         similar = strongest_products(unit_rows(fans), unit_rows(fans).T.tocsr(), self.config.neighbours)
         near, near_real = Ragged(similar.indices, similar.indptr).padded()
         arrays = {

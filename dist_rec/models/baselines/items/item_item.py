@@ -19,7 +19,7 @@ from dist_rec.data.matrices import (
     strongest_products,
     unit_rows,
 )
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.views import TrainingData
 from dist_rec.errors import CannotFit
 from dist_rec.models.base import Fitted, HistoryModel
 
@@ -41,12 +41,12 @@ class ItemItem(Fitted, HistoryModel):
     seeded = False
     counts: Tensor
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
-        counts = torch.tensor(data.item_counts(all_rows)).float()
-        self.load_state_dict({"counts": counts, **self.solve(data, all_rows)})
+    def fit(self, data: TrainingData, seed: int) -> None:
+        counts = torch.tensor(data.item_counts()).float()
+        self.load_state_dict({"counts": counts, **self.solve(data)})
 
     @abstractmethod
-    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]: ...
+    def solve(self, data: TrainingData) -> dict[str, Tensor]: ...
 
     @abstractmethod
     def products(self, positives: csr_array) -> Tensor: ...
@@ -66,11 +66,11 @@ class Ease(ItemItem):
     Config = EaseConfig
     weights: Tensor
 
-    def factors(self, data: Prepared, all_rows: bool) -> list[csr_array]:
+    def factors(self, data: TrainingData) -> list[csr_array]:
         """Matrices with a row for each item, whose Gram matrices add up to the one to invert."""
-        return [positives_matrix(data, all_rows).T.tocsr()]
+        return [positives_matrix(data).T.tocsr()]
 
-    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]:
+    def solve(self, data: TrainingData) -> dict[str, Tensor]:
         items, memory = self.sizes.items, memory_limit()
         if (needed := _EASE_COPIES * 4 * items**2) > memory:
             raise CannotFit(
@@ -78,7 +78,7 @@ class Ease(ItemItem):
                 f"{memory / 2**30:,.0f}; use rp3beta or wrmf, or raise k_core"
             )
         gram = torch.eye(items).mul_(self.config.l2)
-        for rows in self.factors(data, all_rows):
+        for rows in self.factors(data):
             columns = rows.T.tocsr()
             for start in range(0, items, 1024):
                 gram[start : start + 1024] += torch.from_numpy(
@@ -110,12 +110,12 @@ class EaseText(Ease):
     Config = EaseTextConfig
     needs_text = True
 
-    def factors(self, data: Prepared, all_rows: bool) -> list[csr_array]:
-        words = item_word_counts(data, all_rows)
+    def factors(self, data: TrainingData) -> list[csr_array]:
+        words = item_word_counts(data)
         documents = np.bincount(words.indices, minlength=words.shape[1])
         rarity = np.log((1 + self.sizes.items) / (1 + documents)) + 1
         words.data = ((1 + np.log(words.data)) * rarity[words.indices]).astype(np.float32)
-        return [*super().factors(data, all_rows), unit_rows(words) * self.config.text_weight**0.5]
+        return [*super().factors(data), unit_rows(words) * self.config.text_weight**0.5]
 
 
 @dataclass
@@ -131,13 +131,13 @@ class Rp3Beta(ItemItem):
     columns: Tensor
     offsets: Tensor
 
-    def solve(self, data: Prepared, all_rows: bool) -> dict[str, Tensor]:
+    def solve(self, data: TrainingData) -> dict[str, Tensor]:
         def transitions(matrix: csr_array) -> csr_array:
             return scaled_rows(matrix, np.maximum(np.diff(matrix.indptr), 1.0) ** -self.config.alpha)
 
-        positives = positives_matrix(data, all_rows)
+        positives = positives_matrix(data)
         to_items = transitions(positives)
-        to_items.data *= np.maximum(data.item_counts(all_rows), 1.0)[to_items.indices] ** -self.config.beta
+        to_items.data *= np.maximum(data.item_counts(), 1.0)[to_items.indices] ** -self.config.beta
         walk = strongest_products(transitions(positives.T.tocsr()), to_items, self.config.neighbours)
         parts = {"values": walk.data, "columns": walk.indices, "offsets": walk.indptr}
         return {name: torch.from_numpy(part) for name, part in parts.items()}

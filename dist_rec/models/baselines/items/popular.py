@@ -4,17 +4,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_rec.config import ModelConfig
 from dist_rec.data.histories import Histories
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Fitted, VectorModel
+from dist_rec.models.vectors import VectorLayout
 
 
 class Popular(Fitted, VectorModel):
     seeded = False
     counts: Tensor
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
-        self.register_buffer("counts", torch.tensor(data.item_counts(all_rows)).float())
+    @classmethod
+    def vector_layout(cls, config: ModelConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout({"popularity": 1}, ("popularity",))
+
+    def fit(self, data: TrainingData, seed: int) -> None:
+        self.register_buffer("counts", torch.tensor(data.item_counts()).float())
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Tensor:
         return torch.ones(len(users), 1)

@@ -12,10 +12,12 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import item_documents
 from dist_rec.data.packing import Packed, pack
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.layers.lstm import BiLstm
+from dist_rec.models.vectors import VectorLayout
 
 _MOST_POSITIVES = 256  # a user's latest, from which their factors are solved
 
@@ -83,7 +85,6 @@ class Tarmf(Trained, VectorModel):
     Config = TarmfConfig
     needs_text = True
     reads_text = True
-    biased = False
 
     @classmethod
     def reads_word_vectors(cls, config: TarmfConfig) -> bool:
@@ -98,9 +99,13 @@ class Tarmf(Trained, VectorModel):
         )
 
     @torch.no_grad()
-    def initialise(self, data: Prepared, all_rows: bool) -> None:
+    def initialise(self, data: TrainingData) -> None:
         self.words.copy_(torch.from_numpy(data.word_vectors()))
-        self.item_texts = item_documents(data, all_rows, self.config.max_words)
+        self.item_texts = item_documents(data, self.config.max_words)
+
+    @classmethod
+    def vector_layout(cls, config: TarmfConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout({"learned": config.dim})
 
     def parameter_groups(self) -> list[dict]:
         text = [weight for weight in self.parameters() if weight is not self.items]

@@ -1,9 +1,7 @@
 """WRMF (Hu, Koren and Volinsky, 2008), through `implicit`."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,9 +11,11 @@ from torch import Tensor
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import positives_matrix
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
 from dist_rec.errors import Diverged, needs_extra
 from dist_rec.models.base import Fitted, VectorModel
+from dist_rec.models.vectors import VectorLayout
 
 
 @dataclass
@@ -33,13 +33,17 @@ class Wrmf(Fitted, VectorModel):
     users: Tensor
     items: Tensor
 
-    def fit(self, data: Prepared, all_rows: bool, seed: int) -> None:
+    @classmethod
+    def vector_layout(cls, config: WrmfConfig, sizes: Sizes) -> VectorLayout:
+        return VectorLayout.with_bias(config.dim, "popularity")
+
+    def fit(self, data: TrainingData, seed: int) -> None:
         with needs_extra("baselines"):
             from implicit.cpu.als import AlternatingLeastSquares
             from implicit.recommender_base import ModelFitError
             from threadpoolctl import threadpool_limits
 
-        config, positives, threads = self.config, positives_matrix(data, all_rows), torch.get_num_threads()
+        config, positives, threads = self.config, positives_matrix(data), torch.get_num_threads()
         with threadpool_limits(1, "blas"):  # `implicit` has threads of its own
             als = AlternatingLeastSquares(
                 config.dim, config.l2, iterations=config.iterations, num_threads=threads, random_state=seed
@@ -52,7 +56,7 @@ class Wrmf(Fitted, VectorModel):
         active = np.flatnonzero(np.diff(positives.indptr))
         users[:, -1] = 1
         users[active] = np.pad(als.user_factors[active], ((0, 0), (0, 1)))
-        items = np.column_stack([als.item_factors, data.item_counts(all_rows)]).astype(np.float32)
+        items = np.column_stack([als.item_factors, data.item_counts()]).astype(np.float32)
         self.load_state_dict({"users": torch.from_numpy(users), "items": torch.from_numpy(items)})
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Tensor:
@@ -61,7 +65,7 @@ class Wrmf(Fitted, VectorModel):
     def queries(self, batch: Tensor) -> Tensor:
         return self.users[batch]
 
-    def new_queries(self, users: Histories, to_device: Callable[[Any], Any]) -> Tensor:
+    def new_queries(self, users: Histories) -> Tensor:
         """The exact solution of the least squares that fitting approaches."""
         queries, positives, weight = (
             self.items.new_zeros(len(users), self.items.shape[1]),
@@ -69,7 +73,7 @@ class Wrmf(Fitted, VectorModel):
             self.config.weight,
         )
         for number in range(len(users)):
-            liked = self.items[to_device(torch.tensor(positives[number]).long()), :-1]
+            liked = self.items[torch.tensor(positives[number]).long().to(self.items.device), :-1]
             queries[number, :-1] = torch.linalg.solve(
                 self._shared + weight * liked.T @ liked, (1 + weight) * liked.sum(0)
             )

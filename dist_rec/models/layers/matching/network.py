@@ -42,6 +42,10 @@ class MatchingNetwork(PairNetwork):
             if not used
         }
 
+    @property
+    def matching_network(self) -> "MatchingNetwork":
+        return self
+
     def weighed(self, articles: Articles) -> tuple[Tensor, Tensor, Tensor]:
         """Each token's vector, its local weight and its global weight."""
         vectors = self.words.index_select(0, articles.words)

@@ -1,0 +1,69 @@
+"""Which rows a model is fitted on, and which rows a query reads. The two are separate."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
+from dist_rec.data.prepared import Prepared
+
+
+@dataclass(frozen=True)
+class QueryRows:
+    """For each use of a user's query, the last split whose rows it reads."""
+
+    served: str
+    valid: str
+    test: str
+
+    def last_split(self, scored: str | None) -> str:
+        """`scored` is the split that the lists will be scored on, or None for lists that are served."""
+        return {None: self.served, "valid": self.valid, "test": self.test}[scored]
+
+
+@dataclass(frozen=True)
+class TrainingData(Prepared):
+    """Prepared data as a model sees it while it is fitted: the rows of the splits up to `last_split`."""
+
+    last_split: str = "train"
+
+    @classmethod
+    def of(cls, data: Prepared, refit: bool = False) -> "TrainingData":
+        return cls(data.folder, data.manifest, "test" if refit else "train")
+
+    @property
+    def is_refit(self) -> bool:
+        """Whether it shows every row, so that none is held out."""
+        return self.last_split == "test"
+
+    @property
+    def splits(self) -> list[str]:
+        return [split for split, code in SPLITS.items() if code <= SPLITS[self.last_split]]
+
+    @property
+    def query_rows(self) -> QueryRows:
+        """A served user is read with all their rows.
+
+        When the test rows are the latest, a test query reads the validation rows too, as in the
+        published next-item tables. Under a random split it reads the training rows alone.
+        """
+        return QueryRows(served="test", valid="train", test="valid" if self.test_rows_are_later else "train")
+
+    @property
+    def user_count(self) -> int:
+        """The users who have a row here. They are the first of the table."""
+        return self.sizes.all_users if self.is_refit else self.sizes.users
+
+    def item_counts(self, recent: bool = False) -> np.ndarray:
+        """Each item's positives among these rows, or among the newest of them."""
+        column = ("all_" if self.is_refit else "train_") + ("recent" if recent else "positives")
+        return self.table("items", [column])[column].to_numpy()
+
+    def histories(self, users: pa.Table) -> Histories:
+        """A block of the `users` table, without the rows that are held out."""
+        return Histories.from_table(users).through(self.last_split)
+
+    def all_histories(self, *extra_columns: str) -> Iterator[Histories]:
+        return map(self.histories, self.shards("users").read([*HISTORY_COLUMNS, *extra_columns]))

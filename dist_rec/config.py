@@ -79,6 +79,7 @@ class ReadOptions:
 class DataOptions(ReadOptions):
     """The settings that decide what prepared data holds."""
 
+    items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
     date_format: str | None = option(None, "of times that are neither Unix nor ISO, such as %d/%m/%Y")
     positive_above: float = option(3.0, "a rating above this is a positive")
     year: int | None = option(None, "keep only the reviews of this year", at_least=1)

@@ -43,9 +43,12 @@ def fit(
 
     `data` is a SOURCE, a table of reviews, or a mapping of `articles`, `train` and so on to tables.
     `settings` are that command's keys, such as `out="runs/a"`, `epochs=20` or `model={"dim": 128}`.
+    `items`, the catalogue, is a file or a table.
     """
     from dist_rec.workflows.training import train
 
+    if not isinstance(settings.get("items"), str | os.PathLike | None):
+        settings["items"] = _stored(settings["items"], "reviews").uri
     kind, values = model_class(name), {key: _plain(value) for key, value in flatten(settings).items()}
     preset = [f"preset={values.pop('preset')}"] if "preset" in values else []
     config = with_values(compose_model_config(TrainConfig, name, kind.Config(), preset), values)

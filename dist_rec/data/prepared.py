@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.shards import Shards
 from dist_rec.errors import CannotFit
@@ -19,7 +20,7 @@ class Sizes:
 
     users: int = 0  # with a training row
     all_users: int = 0
-    items: int = 0  # or articles
+    items: int = 0  # or articles; those that a model scores
     rows: int = 0  # of training reviews
     disliked: int = 0  # those of them that are no positives
     words: int = 0  # padding not counted
@@ -28,6 +29,7 @@ class Sizes:
     typical_reviews: int = 0  # of a user, at the 85th percentile
     typical_words: int = 0  # of a text, at the 85th percentile
     grades: int = 0  # distinct positive labels among the training judgments
+    items_without_rows: int = 0  # that only the catalogue lists. They are numbered after the `items`
 
 
 def typical(histogram: np.ndarray) -> int:
@@ -77,6 +79,11 @@ class Prepared:
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         return (self.folder / f"{name}.parquet").read_table(columns)
+
+    def catalogue(self) -> Catalogue:
+        if "catalogue" in self.manifest:
+            return Catalogue(self.table("catalogue"))
+        return Catalogue(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"]))
 
     def word_vectors(self) -> np.ndarray:
         """A row for each word id, the first being padding."""

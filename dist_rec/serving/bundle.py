@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.prepared import Sizes, vector_matrix
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.shards import Shards
@@ -81,6 +82,13 @@ class Bundle:
     @cached_property
     def vocabulary(self) -> Vocabulary:
         return Vocabulary(*self.table("vocabulary").to_pydict().values())
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        """It goes on beyond the `items` with those that have no rows."""
+        if "catalogue" in self.manifest["data"]:
+            return Catalogue(self.table("catalogue"))
+        return Catalogue(pa.table({"id": self.ids("items")}))
 
     def ids(self, of: str) -> pa.Array:
         """Of the `users` or the `items`, by their numbers."""

@@ -14,7 +14,7 @@ from dist_rec.io.tensors import write_tensors
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
-_DATA_KEYS = ("kind", "source", "fingerprint", "options", "positives", "supported")
+_DATA_KEYS = ("kind", "source", "fingerprint", "options", "positives", "supported", "catalogue")
 
 
 @torch.no_grad()
@@ -31,6 +31,8 @@ def save_bundle(task: Task, folder: Location) -> None:
     if world.leads:
         (staged / "items.parquet").write_table(task.saved_items(), ROW_GROUP)
         (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
+        if "catalogue" in task.data.manifest:
+            (task.data.folder / "catalogue.parquet").copy_to(staged / "catalogue.parquet")
         body = {
             "weights": write_tensors(staged / "weights.safetensors", task.model.tensors()),
             "prepared": task.data.folder.uri,

@@ -1,5 +1,6 @@
 """From `data=SOURCE` to a prepared folder: open it, find it in the cache, or build it."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
@@ -37,6 +38,7 @@ class Source:
     options: DataOptions
     tables: dict[str, list[Location]]  # each table's files; none for a demo
     key: str  # changes with the files and the options
+    catalogue: Sequence[Location] = ()  # the files of `items`
 
     @property
     def cached(self) -> Location:
@@ -61,6 +63,8 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
         options = replace(options, encoder=str(Path(options.encoder).resolve()))
     if options.vectors not in ("corpus", "none", *VECTORS):
         options = replace(options, vectors=Location.of(options.vectors).uri)
+    if options.items:
+        options = replace(options, items=Location.of(options.items).uri)
     source = _find(name, options, kind, word_vectors)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
@@ -78,13 +82,27 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
                 return _checked(Prepared.open(folder), options)
         tables = article_tables(Location.of(name)) or {"reviews": find_files(data_file(name))}
         kind = "reviews" if "reviews" in tables else "articles"
+    catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
     vectors = [] if options.vectors in ("corpus", "none") else find_files(vector_file(options.vectors))
-    stamps = [file.stamp() for file in chain(*tables.values(), vectors)]
+    stamps = [file.stamp() for file in chain(*tables.values(), vectors, catalogue)]
     encoder = options.encoder and encoder_identity(options.encoder)
     key = digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps, encoder])
-    return Source(name, kind, options, tables, key)
+    return Source(name, kind, options, tables, key, catalogue)
+
+
+def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Location]]) -> list[Location]:
+    """A catalogue that lies in the folder of the rows is taken out of `tables`."""
+    if not options.items:
+        return []
+    if kind == "articles":
+        raise DistRecError("items= is for reviews; the articles' own file may have any further columns")
+    files = find_files(Location.of(options.items))
+    uris = {file.uri for file in files}
+    if rows := [file for file in tables.get("reviews", []) if file.uri not in uris]:
+        tables["reviews"] = rows
+    return files
 
 
 def prepare(
@@ -130,12 +148,15 @@ def is_prepared(source: Source, folder: Location) -> bool:
 def _build(source: Source, steps: Steps) -> Location:
     # Imported only now: finding data in the cache needs neither DuckDB nor SciPy.
     from dist_rec.data.prepare.articles.shards import write_articles
+    from dist_rec.data.prepare.catalogue import with_catalogue
     from dist_rec.data.prepare.interactions.shards import write_reviews
 
     staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
     if source.kind == "reviews":
         write = write_reviews
-    body = write(steps, staging, source.tables or _demo_tables(source.kind, steps.folder / "demo"))
+    tables = source.tables or _demo_tables(source.kind, steps.folder / "demo")
+    catalogue = tables.get("articles", source.catalogue)
+    body = with_catalogue(steps, staging, source.kind, catalogue, write(steps, staging, tables))
     # A name for the content, whatever its source was called. Runs use it to know their data again.
     whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
     head = {"kind": source.kind, "source": source.name, "key": source.key, "options": asdict(source.options)}
@@ -155,7 +176,10 @@ def _demo_tables(kind: str, folder: Location) -> dict[str, list[Location]]:
 def _summary(prepared: Prepared) -> str:
     """What was kept and dropped."""
     report: dict[str, Any] = prepared.manifest["report"]
-    return aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
+    lines = aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
+    if kinds := prepared.manifest.get("catalogue"):
+        lines += "\n  catalogue columns: " + ", ".join(f"{name} ({kind})" for name, kind in kinds.items())
+    return lines
 
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:

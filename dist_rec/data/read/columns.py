@@ -17,12 +17,14 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "text": ("reviewText", "review_text", "review", "description"),
     **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
 }
+OTHER = "other "
 
 
 @dataclass(frozen=True)
 class Columns:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
+    keeps_others: bool = False  # a block then has each further column too, named `{OTHER}{number}:{header}`
 
     @property
     def names(self) -> tuple[str, ...]:

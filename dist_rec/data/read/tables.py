@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.config import ReadOptions
-from dist_rec.data.read.columns import Columns, check_mapping, names, require_mapped
+from dist_rec.data.read.columns import OTHER, Columns, check_mapping, names, require_mapped
 from dist_rec.data.read.files import path_below
 from dist_rec.data.read.scans import Scan, scanning
-from dist_rec.data.read.workspace import Workspace, literal
+from dist_rec.data.read.workspace import Workspace, literal, quoted
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 
@@ -139,6 +139,8 @@ class Reader:
             selected = ", ".join(
                 f'{cells.get(column, "NULL::VARCHAR")} AS "{column}"' for column in columns.names
             )
+            if columns.keeps_others:
+                selected = ", ".join([selected, *_other_cells(file, scan, places)])
             stream.execute("SET arrow_large_buffer_size = true")
             batches = stream.sql(f"SELECT {selected} FROM {scan.source}").to_arrow_reader(_BLOCK_ROWS)
             yield headers, self._checked(file, scan, places, batches)
@@ -178,6 +180,19 @@ def _cell(scan: Scan, column: str, place: int) -> str:
     if scan.types[place].startswith(("FLOAT", "DOUBLE", "DECIMAL")):  # as pandas saves integers with gaps
         return f"nullif(regexp_replace({text}, '\\.0+$', ''), 'nan')"
     return f"CASE WHEN trim({text}) <> '' THEN {text} END"
+
+
+def _other_cells(file: Location, scan: Scan, places: dict[str, int]) -> list[str]:
+    """SQL for the columns that serve as nothing, and for folders such as `brand=acme`."""
+    cells = [
+        (header, _cell(scan, OTHER, place))
+        for place, header in enumerate(scan.headers)
+        if place not in places.values()
+    ]
+    for key, value in _HIVE_FOLDER.findall(path_below(file)):
+        if key not in scan.headers:
+            cells.append((key, f"nullif({literal(unquote(value))}, '__HIVE_DEFAULT_PARTITION__')"))
+    return [f"{cell} AS {quoted(f'{OTHER}{number}:{header}')}" for number, (header, cell) in enumerate(cells)]
 
 
 def _faults(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterator[tuple[str, str]]:

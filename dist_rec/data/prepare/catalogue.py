@@ -1,0 +1,145 @@
+"""The last step of `prepare`: `items=FILE`, or the articles' other columns, to `catalogue.parquet`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.config import DataOptions
+from dist_rec.console import say
+from dist_rec.data.catalogue import KIND, Catalogue
+from dist_rec.data.prepare.column_types import typed_column
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.ragged import one_chunk
+from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
+from dist_rec.data.read.tables import Reader
+from dist_rec.data.read.workspace import Workspace, quoted, workspace
+from dist_rec.errors import DistRecError, Interrupted
+from dist_rec.io.steps import Resources, Steps
+from dist_rec.io.storage import Location
+
+_ITEMS = Columns(("item_id",), keeps_others=True)
+
+
+def with_catalogue(
+    steps: Steps, staging: Staging, kind: str, files: Sequence[Location], body: dict[str, Any]
+) -> dict[str, Any]:
+    """Add the catalogue to a folder whose items are numbered, and to the `body` of its manifest."""
+    if not files:
+        return body
+    written = steps.once("reading the catalogue", partial(_write, staging, kind, files))
+    for warning in written["warnings"]:
+        say(f"warning: {warning}")
+    # A title is part of its article's text, and so of the fingerprint already.
+    adds_content = kind == "reviews" or written["kinds"].keys() - {"title"}
+    return body | {
+        "catalogue": written["kinds"],
+        "sizes": body["sizes"] | {"items_without_rows": written["without_rows"]},
+        "report": body["report"] | written["report"],
+        "digests": body["digests"] + ([written["digest"]] if adds_content else []),
+    }
+
+
+def _write(staging: Staging, kind: str, files: Sequence[Location], resources: Resources) -> dict[str, Any]:
+    options, warnings = staging.options, []
+    id_column = "item_id" if kind == "reviews" else "article_id"
+    numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
+    with workspace(resources.threads) as work:
+        if kind == "reviews":
+            entries, report = _one_for_each_id(work, _item_cells(work, files, options))
+            warnings += _check_ids(files[0], entries["item_id"], numbered)
+        else:
+            entries, report = _one_for_each_id(work, _article_cells(work, files, options, warnings))[0], {}
+        given = one_chunk(entries[0]).cast(pa.string())
+        without_rows = given.filter(pc.invert(pc.is_in(given, numbered))).sort()
+        ids = pa.concat_arrays([numbered, without_rows])
+        places = pc.index_in(ids, given)
+        table, left_out = pa.table({id_column: ids}), []
+        for header in entries.column_names[1:]:
+            if typed := typed_column(work, header, one_chunk(entries[header]), options):
+                field = pa.field(header, typed[1].type, metadata={KIND: typed[0]})
+                table = table.append_column(field, typed[1].take(places))
+            else:
+                left_out.append(header)
+    (file := staging.result / "catalogue.parquet").write_table(table)
+    report["items without rows, from the catalogue"] = len(without_rows)
+    report["items that the catalogue lacks"] = places.null_count
+    report[f"catalogue columns left out, as empty, records or vectors: {', '.join(left_out)}"] = len(left_out)
+    return {
+        "kinds": Catalogue(table).kinds,
+        "without_rows": len(without_rows),
+        "digest": file.digest(),
+        "report": report,
+        "warnings": warnings,
+    }
+
+
+def _item_cells(work: Workspace, files: Sequence[Location], options: DataOptions) -> pa.Table:
+    # Places describe the rows' files, and a catalogue needs a header.
+    named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
+    return _cells(Reader(work, replace(options, columns=named)), files, _ITEMS)
+
+
+def _article_cells(
+    work: Workspace, files: Sequence[Location], options: DataOptions, warnings: list[str]
+) -> pa.Table:
+    """Training needs none of the other columns, so a fault in one must not stop it."""
+    reader = Reader(work, options)
+    has_header = not any(isinstance(header, int) for header in options.columns.values())
+    try:
+        cells = _cells(reader, files, replace(ARTICLES, keeps_others=has_header))
+    except Interrupted:
+        raise
+    except DistRecError as error:
+        warnings.append(f"the catalogue holds only the titles: {error}")
+        cells = _cells(reader, files, ARTICLES)
+    unwanted = ["abstract", "title"] if cells["title"].null_count == len(cells) else ["abstract"]
+    return cells.drop_columns(unwanted)
+
+
+def _cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
+    """The files' cells as text, under their headers. The ids come first."""
+    tables = [pa.schema(dict.fromkeys(columns.names, pa.large_string())).empty_table()]
+    for file in files:
+        with reader.blocks(file, columns) as (_, blocks):
+            for _, rows in blocks:
+                cells = {name: rows[name] for name in columns.names}
+                for name in rows.column_names:
+                    header = name.removeprefix(OTHER).partition(":")[2].strip()
+                    # pandas writes its index as a column without a name.
+                    is_index = header in ("", "Unnamed: 0", "__index_level_0__")
+                    if name.startswith(OTHER) and not is_index:
+                        cells[header if header not in cells else f"{header}_2"] = rows[name]
+                tables.append(pa.table(cells))
+    return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[str, int]]:
+    """A repeated id keeps its fullest row, so that the order of the rows does not matter."""
+    named = cells.filter(cells[0].is_valid())
+    report = {"catalogue rows dropped: no id": len(cells) - len(named)}
+    if repeats := len(named) - len(named[0].unique()):
+        names = [f"c{place}" for place in range(named.num_columns)]
+        work.db.register("entries", named.rename_columns(names).append_column("row", [np.arange(len(named))]))
+        fullness = " + ".join(f"coalesce(trim({name}) <> '', false)::INT" for name in names)
+        order = f"PARTITION BY c0 ORDER BY {fullness} DESC, {', '.join(map(quoted, names))}"
+        named = named.take(work.table(f"SELECT row FROM entries QUALIFY row_number() OVER ({order}) = 1")[0])
+    return named, report | {"catalogue rows dropped: a repeated id keeps its fullest row": repeats}
+
+
+def _check_ids(file: Location, given: pa.ChunkedArray, numbered: pa.Array) -> list[str]:
+    """Ids that are spelled otherwise than in the rows would make every item new."""
+    if not len(given):
+        raise DistRecError(f"{file} has no row with an item_id")
+    lacking = numbered.filter(pc.invert(pc.is_in(numbered, given.cast(pa.string()))))
+    unused = given.filter(pc.invert(pc.is_in(given.cast(pa.string()), numbered)))
+    if 2 * len(lacking) <= len(numbered) or not len(unused):
+        return []
+    spellings = f"it has ids such as {unused[0].as_py()!r}, and the rows such as {lacking[0].as_py()!r}"
+    if len(lacking) == len(numbered):
+        raise DistRecError(f"{file} lists none of the items that have rows: {spellings}")
+    return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} items that have rows: {spellings}"]

@@ -1,0 +1,149 @@
+"""What a catalogue column holds. The reader gives text, so every file format is typed by the same rules."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.config import DataOptions
+from dist_rec.data.catalogue import Kind, plain_name
+from dist_rec.data.ragged import one_chunk
+from dist_rec.data.read.tables import as_number, filled
+from dist_rec.data.read.workspace import Workspace, literal
+
+_TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
+_CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
+# Digits with a leading zero, or more of them than a float holds, are a code.
+_NUMBER = r"[-+]?((0|[1-9]\d{0,14})([.,]\d+)?|\.\d+)([eE][-+]?\d+)?"
+_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # or three decimals: it cannot be told
+_ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d.*"
+_BRACKETED = r"(?s)\[.*\]"
+_RECORDS = r"(?s)[\[\s]*\{.*\}[\]\s]*|\[\]"
+_LONGEST_CATEGORY = 100  # characters, on average
+_LONGEST_NUMBER_LIST = 32  # on average; longer ones are vectors
+_LIST_ENTRY = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,\[\]][^,\[\]]*)""", re.DOTALL)
+
+
+def typed_column(
+    work: Workspace, header: str, cells: pa.Array, options: DataOptions
+) -> tuple[Kind, pa.Array] | None:
+    """The kind and values of a column of text cells, or None if it is empty or holds records or vectors.
+
+    A column is of a kind only if all its cells are, so no value is ever lost as unreadable.
+    """
+    cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
+    encoded = pc.if_else(pc.equal(cells, ""), None, cells).dictionary_encode()
+    if not len(encoded.dictionary):
+        return None
+    work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
+    found = _typed_values(work, header, encoded, options)
+    return found and (found[0], found[1].take(encoded.indices))
+
+
+def _typed_values(
+    work: Workspace, header: str, encoded: pa.DictionaryArray, options: DataOptions
+) -> tuple[Kind, pa.Array] | None:
+    """Each distinct cell is typed once."""
+    cells = encoded.dictionary
+    if plain_name(header) in _TEXT_HEADERS:
+        lists = _bracketed_lists(work, cells)
+        # Amazon's descriptions are lists of paragraphs.
+        return "text", cells if lists is None else pc.binary_join(lists, "\n").cast(cells.type)
+    if options.date_format and "%" in options.date_format:
+        moments = _all_read(work, f"try_strptime(cell, {literal(options.date_format)})::TIMESTAMPTZ")
+        if moments is not None and not _is_years(moments):
+            return "date", _days_if_whole(moments)
+    if (numbers := _numbers(work)) is not None:
+        return ("category", numbers.cast(cells.type)) if _CODE_HEADER.search(header) else ("number", numbers)
+    if (moments := _all_read(work, "try_cast(cell AS TIMESTAMPTZ)", _ISO_DATE)) is not None:
+        return "date", _days_if_whole(moments)
+    truth = "CASE lower(cell) WHEN 'true' THEN true WHEN 'false' THEN false END"
+    if (truths := _all_read(work, truth)) is not None:
+        return "category", truths
+    if _all_read(work, "true", _RECORDS) is not None:
+        return None
+    if (lists := _bracketed_lists(work, cells)) is not None:
+        return None if _is_vectors(lists) else ("list", lists)
+    if (lists := _barred_lists(encoded)) is not None:
+        return "list", lists
+    repeats = 2 * len(cells) <= len(encoded) - encoded.null_count
+    is_short = pc.mean(pc.utf8_length(cells)).as_py() <= _LONGEST_CATEGORY
+    return "category" if repeats and is_short else "text", cells
+
+
+def _all_read(work: Workspace, reading: str, pattern: str = "(?s).*") -> pa.Array | None:
+    """The SQL `reading` of every cell, if all fit the `pattern` and none fails. NA counts as missing."""
+    reading = f"CASE WHEN regexp_full_match(cell, {literal(pattern)}) THEN {reading} END"
+    if work.table(f"FROM distinct_cells WHERE {filled('cell')} AND ({reading}) IS NULL LIMIT 1"):
+        return None
+    values = one_chunk(work.table(f"SELECT {reading} FROM distinct_cells")[0])
+    return values if values.null_count < len(values) else None
+
+
+def _numbers(work: Workspace) -> pa.Array | None:
+    numbers = _all_read(work, as_number("cell"), _NUMBER)
+    if numbers is None:
+        return None
+    with_comma = "FROM distinct_cells WHERE contains(cell, ',')"
+    if work.value(f"SELECT bool_and(regexp_full_match(cell, ?)) {with_comma}", _THOUSANDS):
+        return None
+    is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
+    return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
+
+
+def _is_years(moments: pa.Array) -> bool:
+    """Whether `date_format`, which is meant for the rows, only happened to fit some small numbers."""
+    return pc.max(pc.year(moments)).as_py() < 1000
+
+
+def _days_if_whole(moments: pa.Array) -> pa.Array:
+    moments = moments.cast(pa.timestamp("us"))  # in UTC
+    is_midnight = pc.all(pc.equal(pc.floor_temporal(moments, unit="day"), moments)).as_py()
+    return moments.cast(pa.date32()) if is_midnight else moments
+
+
+def _bracketed_lists(work: Workspace, cells: pa.Array) -> pa.Array | None:
+    """Lists as JSON, Parquet, Python and NumPy write them. Lists of lists are flattened."""
+    bracketed = _all_read(work, "true", _BRACKETED)
+    if bracketed is None:
+        return None
+    lists = [cell and _distinct(_entries(cell)) for cell in pc.if_else(bracketed, cells, None).to_pylist()]
+    return pa.array(lists, pa.list_(pa.string()))
+
+
+def _entries(cell: str) -> Iterator[str]:
+    try:
+        yield from _flattened(json.loads(cell, parse_int=str, parse_float=str))
+    except (ValueError, RecursionError):
+        for single, double, bare in _LIST_ENTRY.findall(cell):
+            if bare.strip() not in ("NULL", "None", "nan"):
+                yield bare or re.sub(r"\\(.)", r"\1", single or double)
+
+
+def _flattened(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [entry for part in value for entry in _flattened(part)]
+    return [] if value is None else [value if isinstance(value, str) else json.dumps(value)]
+
+
+def _distinct(entries: Iterator[str] | list[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, entries))))
+
+
+def _is_vectors(lists: pa.Array) -> bool:
+    entries = lists.flatten()
+    is_long = len(entries) > _LONGEST_NUMBER_LIST * len(lists)
+    return is_long and pc.all(pc.match_substring_regex(entries, f"^({_NUMBER})$")).as_py()
+
+
+def _barred_lists(encoded: pa.DictionaryArray) -> pa.Array | None:
+    """Lists such as MovieLens's `Action|Comedy`. Unlike the parts of titles, their entries recur."""
+    cells = encoded.dictionary
+    if pc.mean(pc.match_substring(cells, "|")).as_py() < 0.1:
+        return None
+    lists = pa.array([_distinct(cell.split("|")) for cell in cells.to_pylist()], pa.list_(pa.string()))
+    counts = lists.take(encoded.indices).flatten().value_counts().field("counts").to_numpy()
+    return lists if 4 * counts[counts == 1].sum() <= counts.sum() else None

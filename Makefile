@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test lint bench constraints
+.PHONY: setup demo test test-gpu lint bench constraints
 
 setup: $(VENV)/.installed
 
@@ -22,6 +22,10 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+
+# The GPU tests on two pretend GPUs. On a machine with real ones, `make test` includes them.
+test-gpu: setup
+	PATH="$(abspath $(BIN)):$$PATH" PRETEND_GPUS=2 bash ../shared/bin/pretend-gpu python -m pytest -m gpu $(PYTEST_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

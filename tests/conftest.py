@@ -24,6 +24,8 @@ def pytest_collection_modifyitems(items):
     for item in items:
         # Under `-n 2`, one process takes the tests that start Ray, which mostly wait, and one the rest.
         item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else "plain"))
+        if "counting" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
 
@@ -52,6 +54,16 @@ def shared():
     if not (SHARED / "data").is_dir():
         pytest.skip("the real data sets in ../shared/data are absent")
     return SHARED
+
+
+@pytest.fixture(scope="session")
+def counting():
+    """`with counting() as counts:` counts what the block asks of the pretend GPU. It implies the `gpu` mark.
+
+    `counts.copies_to_device` and `.bytes_to_device` are numbers. `.syncs` (by source line), `.collectives`
+    and `.ops` are Counters. Give `str(counts)` as an assertion's message: it names the line of each sync.
+    """
+    return pytest.importorskip("pretend_gpu", reason="only ../shared/bin/pretend-gpu counts").counting
 
 
 @pytest.fixture(scope="session")

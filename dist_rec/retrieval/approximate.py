@@ -10,10 +10,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
+from dist_rec.devices import copy_to_device
+from dist_rec.retrieval.faiss_gpu import GPU_DEPTH
 from dist_rec.retrieval.faiss_index import FaissIndex, faiss_library
 from dist_rec.retrieval.ranking import Ranking, without_padding
+from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
 from dist_rec.retrieval.torch_index import TorchIndex
 
 KINDS = ("ivf", "ivfpq", "hnsw")
@@ -24,6 +28,8 @@ _POINTS_PER_CELL = 40  # that k-means is given
 _GPU_CODE_BYTES, _GPU_CODE_WIDTHS = (4, 8, 16, 24, 32, 48), (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32)
 _LINKS = 32
 _BLOCK = 2**16
+_RESCORED_NUMBERS = {"cpu": 2**19, "cuda": 2**26}  # of the vectors that are gathered at a time
+_CPU = torch.device("cpu")
 
 
 def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
@@ -67,15 +73,21 @@ def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
 class ApproximateIndex(FaissIndex):
     """Scores are exact. A query that the index leaves short of `k` is searched exactly."""
 
-    def __init__(self, index: Any, items: np.ndarray, effort: int = 1, use_gpus: bool = False) -> None:
-        faiss = faiss_library()
-        self.cpu, self.items, self.exact = index, torch.from_numpy(items), TorchIndex(torch.from_numpy(items))
-        self.inner = faiss.downcast_index(index.index)
-        self.graph, self.coded = hasattr(self.inner, "hnsw"), hasattr(self.inner, "pq")
+    def __init__(self, index: Any, items: np.ndarray, effort: int = 1, device: torch.device = _CPU) -> None:
+        self.inner = faiss_library().downcast_index(index.index)
+        self.graph = hasattr(self.inner, "hnsw")
+        self.coded = hasattr(self.inner, "pq")
         self._set(effort)
-        # A GPU has no HNSW, and probes at most 2,048 cells.
-        movable = use_gpus and not self.graph and self.inner.nprobe <= 2048
-        self.gpu = faiss.index_cpu_to_all_gpus(index) if movable else None
+        movable = not self.graph and self.inner.nprobe <= GPU_DEPTH  # a GPU has no HNSW
+        super().__init__(index, device if movable else _CPU)
+        self.items = torch.from_numpy(items)
+        if self.coded and self.gpu is not None:
+            # Codes are also for catalogues whose vectors outgrow the GPU. Those are rescored on the host.
+            free_bytes, _ = torch.cuda.mem_get_info(self.device)
+            if items.nbytes > free_bytes // 2:
+                self.device = _CPU
+            self.items = self.items.to(self.device)
+        self.exact = TorchIndex(self.items)
 
     def _set(self, effort: int) -> None:
         self.effort, self.surplus = effort, 2 + math.isqrt(effort) if self.coded else 1
@@ -109,16 +121,19 @@ class ApproximateIndex(FaissIndex):
             self._set(math.ceil(self.effort * 1.25))
         return float(recalls(self.search(*samples[1]), truths[1]).mean())
 
-    def nearest(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        scores, found = super().nearest(queries, min(depth * self.surplus, len(self.items)))
-        if self.coded:
-            blocks = zip(
-                torch.from_numpy(queries).split(8), torch.from_numpy(found.clip(min=0)).split(8), strict=True
-            )
-            scores = torch.cat([torch.embedding(self.items, rows) @ q[:, :, None] for q, rows in blocks])[
-                ..., 0
-            ].numpy()
-        return scores, found
+    def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
+        if not self.coded:
+            return super().best(queries, k, depth, excluded)
+        _, nearest = self.nearest(queries, min(depth * self.surplus, len(self.items)))
+        block, found, *pairs = copy_to_device(self.device, queries, nearest, excluded.owners, excluded.values)
+        return best_candidates(found, self._rescored(block, found), k, Exclusions(*pairs))
+
+    def _rescored(self, queries: Tensor, found: Tensor) -> Tensor:
+        """The exact scores of [queries, depth] candidates."""
+        rows = max(1, _RESCORED_NUMBERS[self.device.type] // (found.shape[1] * queries.shape[1]))
+        blocks = zip(queries.split(rows), found.clamp(min=0).split(rows), strict=True)
+        scores = [torch.embedding(self.items, numbers) @ block[:, :, None] for block, numbers in blocks]
+        return torch.cat(scores).squeeze(2)
 
     def padded(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
         items, scores = super().padded(queries, k, excluded)

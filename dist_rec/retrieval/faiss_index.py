@@ -13,10 +13,12 @@ import numpy as np
 import torch
 
 from dist_rec.data.ragged import Ragged
+from dist_rec.devices import copy_to_device
 from dist_rec.errors import DistRecError
-from dist_rec.retrieval.ranking import Ranking, best_eligible, without_padding
+from dist_rec.retrieval.faiss_gpu import GPU_DEPTH, GpuIndex
+from dist_rec.retrieval.ranking import Ranking, without_padding
+from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
 
-_GPU_DEPTH = 2048
 _BLOCK_RESULTS = 2**23
 _OPENBLAS_KERNELS = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 
@@ -24,6 +26,11 @@ _OPENBLAS_KERNELS = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 def faiss_gpus() -> int:
     """The GPUs that the installed FAISS can use."""
     return faiss_library().get_num_gpus() if has_faiss() else 0
+
+
+def faiss_device(device: torch.device) -> torch.device:
+    """`device`, or the CPU if the installed FAISS cannot use a GPU."""
+    return device if device.type == "cuda" and faiss_gpus() else torch.device("cpu")
 
 
 def has_faiss() -> bool:
@@ -49,18 +56,18 @@ def faiss_library() -> Any:
 
 
 class FaissIndex:
-    def __init__(self, items: np.ndarray, use_gpus: bool, threads: int) -> None:
-        faiss = faiss_library()
-        faiss.omp_set_num_threads(threads)
-        self.cpu = faiss.IndexFlatIP(items.shape[1])
-        self.cpu.add(items)
-        self.gpu = faiss.index_cpu_to_all_gpus(self.cpu) if use_gpus else None
+    """`device` is where it searches and filters: the CPU, or the one GPU that holds a copy of `cpu`."""
+
+    def __init__(self, index: Any, device: torch.device) -> None:
+        self.cpu = index
+        self.device = device
+        self.gpu = None
+        if device.type == "cuda":
+            number = torch.cuda.current_device() if device.index is None else device.index
+            self.gpu = GpuIndex(faiss_library(), index, number)
 
     def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
         return without_padding(*self.padded(queries, min(k, self.cpu.ntotal), excluded))
-
-    def nearest(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
-        return (self.gpu if self.gpu is not None and depth <= _GPU_DEPTH else self.cpu).search(queries, depth)
 
     def padded(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
         items, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
@@ -71,6 +78,23 @@ class FaissIndex:
             members = np.flatnonzero(tiers == tier)
             depth = int(needed[members].max())
             for rows in np.array_split(members, -(-len(members) * depth // _BLOCK_RESULTS)):
-                found_scores, found = self.nearest(queries[rows], depth)
-                items[rows], scores[rows] = best_eligible(found, found_scores, k, excluded.take(rows))
+                items[rows], scores[rows] = self.best(queries[rows], k, depth, excluded.take(rows)).arrays()
         return items, scores
+
+    def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
+        """The best `k` eligible items among each query's `depth` nearest."""
+        nearest = self.nearest(queries, depth)
+        scores, found, *pairs = copy_to_device(self.device, *nearest, excluded.owners, excluded.values)
+        return best_candidates(found, scores, k, Exclusions(*pairs))
+
+    def nearest(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        index = self.gpu if self.gpu is not None and depth <= GPU_DEPTH else self.cpu
+        return index.search(queries, depth)
+
+
+def flat_index(items: np.ndarray, device: torch.device) -> FaissIndex:
+    faiss = faiss_library()
+    faiss.omp_set_num_threads(torch.get_num_threads())
+    index = faiss.IndexFlatIP(items.shape[1])
+    index.add(items)
+    return FaissIndex(index, device)

@@ -1,4 +1,4 @@
-"""Ranked lists, and the one filter that every back end's results pass through."""
+"""Ranked lists, and what every back end of a search offers."""
 
 from functools import reduce
 from typing import Any, NamedTuple, Protocol
@@ -31,16 +31,6 @@ class Ranking(NamedTuple):
 class Index(Protocol):
     def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
         """Each query's `k` highest inner products outside its `excluded` list, or all that are left."""
-
-
-def best_eligible(items: np.ndarray, scores: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, ...]:
-    """Of [queries, depth] candidates, the best `k` that are neither excluded nor padding (-1).
-
-    Both results have min(k, depth) columns and are padded with -1. Equal scores go by item number.
-    """
-    eligible = (items >= 0) & ~excluded.contains(np.arange(len(items))[:, None], items)
-    order = np.lexsort((items, np.where(eligible, -scores, np.inf)))[:, :k]
-    return np.take_along_axis(np.where(eligible, items, -1), order, 1), np.take_along_axis(scores, order, 1)
 
 
 def without_padding(items: np.ndarray, scores: np.ndarray) -> Ranking:

@@ -11,7 +11,7 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.io.storage import Location
 from dist_rec.retrieval.approximate import FEWEST_ITEMS, KINDS, ApproximateIndex, build_approximate
 from dist_rec.retrieval.backends import build_index
-from dist_rec.retrieval.faiss_index import faiss_gpus, faiss_library
+from dist_rec.retrieval.faiss_index import faiss_device, faiss_library
 from dist_rec.retrieval.filters import Allowed, among, as_places
 from dist_rec.retrieval.ranking import Index
 
@@ -59,8 +59,7 @@ class Searching:
             if self.kept_in:
                 write_index(self.kept_in / "index.faiss", built)
                 (self.kept_in / "index.json").write_json(self.facts)
-        on_gpus = self.device.type == "cuda" and faiss_gpus() > 0
-        return ApproximateIndex(built, items, self.facts["effort"], on_gpus)
+        return ApproximateIndex(built, items, self.facts["effort"], faiss_device(self.device))
 
 
 def write_index(file: Location, index: Any) -> None:

@@ -1,0 +1,33 @@
+"""A FAISS index on one GPU, which any thread may search.
+
+FAISS's resources (scratch memory, streams, a cuBLAS handle) take up to 1.5 GiB, so all indexes on a GPU
+share one set. They are not thread-safe, so those indexes take turns to be built, searched and freed.
+"""
+
+from threading import RLock
+from typing import Any
+
+import numpy as np
+
+GPU_DEPTH = 2048  # the most results of a query, and the most cells that it probes
+
+# Both are by the GPU's number. The locks are reentrant, since the collector may free an index at any time.
+_locks: dict[int, RLock] = {}
+_resources: dict[int, Any] = {}
+
+
+class GpuIndex:
+    def __init__(self, faiss: Any, index: Any, gpu: int) -> None:
+        self._lock = _locks.setdefault(gpu, RLock())
+        with self._lock:
+            if gpu not in _resources:
+                _resources[gpu] = faiss.StandardGpuResources()
+            self._index = faiss.index_cpu_to_gpu(_resources[gpu], gpu, index)
+
+    def search(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        with self._lock:
+            return self._index.search(queries, depth)
+
+    def __del__(self) -> None:
+        with self._lock:
+            self._index = None

@@ -1,6 +1,7 @@
 """Choosing a device, and getting batches to it without making it wait."""
 
 from collections.abc import Callable, Iterable, Iterator
+from threading import Lock
 from typing import Any, TypeVar
 
 import numpy as np
@@ -80,3 +81,35 @@ def local_device(name: str) -> torch.device:
 def uses_bf16(precision: str, device: torch.device) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return precision == "bf16" or (precision == "auto" and native)
+
+
+class _WithoutTf32:
+    """Inside this context cuDNN's float32 is true float32, not its default of TF32.
+
+    The setting belongs to the whole process, so the last thread to leave puts back what the first found.
+    """
+
+    def __init__(self) -> None:
+        cudnn: Any = torch.backends.cudnn
+        self._operators = [cudnn.conv, cudnn.rnn]
+        self._lock = Lock()
+        self._entered = 0
+        self._found: list[str] = []
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._entered:
+                self._found = [operator.fp32_precision for operator in self._operators]
+                for operator in self._operators:
+                    operator.fp32_precision = "ieee"
+            self._entered += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._entered -= 1
+            if not self._entered:
+                for operator, precision in zip(self._operators, self._found, strict=True):
+                    operator.fp32_precision = precision
+
+
+without_tf32 = _WithoutTf32()

@@ -7,7 +7,7 @@ needs to know which model it has.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -44,10 +44,18 @@ class Statistics(nn.Module):
     def __init__(self) -> None:
         super().__init__()
         self.register_buffer("anchor", torch.empty(0), persistent=False)
+        self._arrays: dict[str, np.ndarray] = {}
 
     def keep(self, **tensors: Tensor) -> None:
         for name, value in tensors.items():
             self.register_buffer(name, value.to(self.anchor.device).contiguous(), persistent=False)
+            self._arrays.pop(name, None)
+
+    def on_host(self, name: str) -> np.ndarray:
+        """A tensor as an array. It leaves a GPU only once for each `keep`."""
+        if name not in self._arrays:
+            self._arrays[name] = self[name].cpu().numpy()
+        return self._arrays[name]
 
     def __getitem__(self, name: str) -> Tensor:
         return self.get_buffer(name)
@@ -183,6 +191,14 @@ class Fitted(Model):
     ) -> Any:
         for name, value in state_dict.items():
             self.register_buffer(name, value)
+
+
+class ScoredOnHost(Fitted):
+    """Scores with NumPy or SciPy, so its buffers stay on the host whatever its `device` is."""
+
+    def to(self, *args: Any, **kwargs: Any) -> Self:
+        self.statistics.to(*args, **kwargs)
+        return self
 
 
 class ItemModel(Model):

@@ -1,8 +1,12 @@
 """Top-K for a block of users, however the model scores."""
 
 from collections.abc import Callable
+from functools import cache
 
 import pyarrow as pa
+import torch
+from scipy.sparse import csr_array
+from torch import Tensor
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import counts_matrix
@@ -23,7 +27,16 @@ def by_vector(index: Index) -> UserSearch:
 def by_history(model: HistoryModel, last_split: str, allowed: Allowed = None) -> UserSearch:
     """A user's query is their positives of the splits up to `last_split`."""
     count = model.sizes.items if allowed is None else len(allowed)
-    index = among(allowed, lambda items: ScoreIndex(lambda users: model.scores(users)[:, items], count))
+
+    @cache
+    def allowed_on(device: torch.device) -> Tensor:
+        return torch.tensor(allowed, device=device)
+
+    def allowed_scores(positives: csr_array) -> Tensor:
+        scores = model.scores(positives)
+        return scores if allowed is None else scores.index_select(1, allowed_on(scores.device))
+
+    index = among(allowed, lambda items: ScoreIndex(allowed_scores, count))
 
     def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
         positives = Histories.from_table(users).through(last_split).positives

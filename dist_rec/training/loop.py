@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import monotonic
 from typing import Any, cast
 
@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_rec.devices import on_device, uses_bf16
+from dist_rec.devices import on_device, uses_bf16, without_tf32
 from dist_rec.errors import Diverged
 from dist_rec.models.base import Trained
 from dist_rec.observer import Observer
@@ -87,9 +87,10 @@ class Loop:
     def backward(self, batch: Any, count: int) -> torch.Tensor:
         """Leave the gradient of the mean loss over the step's `count` examples; return this rank's part."""
         self.model.zero_grad()
-        with torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bf16):
-            loss = self.replica(batch) / count
-        (loss * self.world.size).backward()  # DDP averages over ranks, and these parts must add
+        with nullcontext() if self.bf16 else without_tf32:
+            with torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bf16):
+                loss = self.replica(batch) / count
+            (loss * self.world.size).backward()  # DDP averages over ranks, and these parts must add
         return loss.detach()
 
     def _seed_step(self) -> None:

@@ -5,7 +5,7 @@ recurrence, and each distinct row is projected only once.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import PackedSequence
 from dist_rec.compiled import HAS_NUMBA, blas_pools
 from dist_rec.data.packing import Packed
 from dist_rec.data.ragged import offsets_of
+from dist_rec.devices import without_tf32
 
 
 class BiLstm(nn.LSTM):
@@ -31,7 +32,9 @@ class BiLstm(nn.LSTM):
             return (self.cpu_states if rows.is_cpu and HAS_NUMBA else self.library_states)(rows, layout)
 
     def library_states(self, rows: Tensor, layout: Packed) -> Tensor:
-        return self(PackedSequence(rows.index_select(0, layout.values), torch.tensor(layout.widths)))[0].data
+        packed = PackedSequence(rows.index_select(0, layout.values), torch.tensor(layout.widths))
+        with nullcontext() if self.training else without_tf32:  # in training, `precision` decides
+            return self(packed)[0].data
 
     def cpu_states(self, rows: Tensor, layout: Packed) -> Tensor:
         halved = torch.tensor([0.5, 0.5, 1.0, 0.5]).repeat_interleave(self.hidden_size)

@@ -48,6 +48,7 @@ class PairNetwork(Trained, ArticleModel):
         self.terms = config.terms or default_terms(sizes)
         self.words = nn.Parameter(torch.zeros(sizes.words + 1, sizes.vector_dim), config.word_lr_scale > 0)
         self.register_buffer("documents", torch.zeros(sizes.words + 1))
+        self._search_tables: tuple[Tensor, Tensor] | None = None
 
     @torch.no_grad()
     def initialise(self, data: TrainingData) -> None:
@@ -79,4 +80,8 @@ class PairNetwork(Trained, ArticleModel):
         return 0 * list(self.parameters())[-1].sum()
 
     def embedding(self, corpus: Ragged) -> np.ndarray:
-        return bag_of_vectors(corpus, whitened(self.words, self.documents), self.idf)
+        tables = self._search_tables or (whitened(self.words, self.documents), self.idf.cpu())
+        # A loaded model's weights cannot change, so each new text need not fetch and whiten them again.
+        if not any(weight.requires_grad for weight in self.parameters()):
+            self._search_tables = tables
+        return bag_of_vectors(corpus, *tables)

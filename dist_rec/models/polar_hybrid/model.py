@@ -179,11 +179,11 @@ class PolarHybrid(Blended, ArticleModel):
         return self.statistics["sentences"] if "sentences" in self.parts else None
 
     def _tf_idf(self, corpus: Ragged) -> csr_array:
-        return tables.tf_idf(corpus, self.statistics["documents"].cpu().numpy(), self.sizes.items)
+        return tables.tf_idf(corpus, self.statistics.on_host("documents"), self.sizes.items)
 
     @torch.no_grad()
     def own_vectors(self, corpus: Ragged, sentences: Tensor | None = None) -> Tensor:
-        rarity = idf(self.statistics["documents"], self.sizes.items).cpu().numpy()
+        rarity = idf(torch.from_numpy(self.statistics.on_host("documents")), self.sizes.items).numpy()
         sentences = self._sentences() if sentences is None else sentences
         blocks = np.split(np.arange(len(corpus)), range(_BLOCK, len(corpus), _BLOCK))
         bags = (Bags(*(part.to(self.device) for part in Bags.of(corpus, block, rarity))) for block in blocks)
@@ -248,7 +248,7 @@ class PolarHybrid(Blended, ArticleModel):
         if self.config.links:
             shared, counts = (
                 row_products(queries.groups, known.groups),
-                self.statistics["counts"].cpu().numpy(),
+                self.statistics.on_host("counts"),
             )
             scorers["together"] = lambda left, right: np.sqrt(shared(left, right))
             scorers["popularity"] = lambda left, right: np.log1p(counts[right])

@@ -62,7 +62,5 @@ def as_tensors(name: str, matrix: csr_array) -> dict[str, Tensor]:
 
 
 def as_matrix(statistics: Statistics, name: str) -> csr_array:
-    *arrays, shape = (
-        statistics[f"{name}_{part}"].cpu().numpy() for part in ("data", "indices", "indptr", "shape")
-    )
+    *arrays, shape = (statistics.on_host(f"{name}_{part}") for part in ("data", "indices", "indptr", "shape"))
     return csr_array(tuple(arrays), shape=tuple(shape))

@@ -12,6 +12,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.matrices import unit_rows
 from dist_rec.data.prepared import Sizes
+from dist_rec.devices import copy_to_device
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.spectrum import leading_axes
 
@@ -71,7 +72,9 @@ class TextSpace(nn.Module):
         return self._joined(self._latent(texts.counts), torch.from_numpy(texts.sentences))
 
     def _latent(self, counts: csr_array) -> Tensor:
-        return torch.from_numpy(_sublinear(counts) @ self.words.cpu().numpy()).to(self.words.device)
+        parts = counts.indices, counts.indptr[:-1], _sublinear(counts).data
+        words, starts, weights = copy_to_device(self.words.device, *parts)
+        return F.embedding_bag(words, self.words, starts, mode="sum", per_sample_weights=weights)
 
     def of_users(self, reviews: Reviews, users: int) -> Tensor:
         """The sum of each user's reviews' vectors."""

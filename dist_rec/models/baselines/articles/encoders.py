@@ -16,10 +16,10 @@ from dist_rec.data.scorer import row_products
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ArticleModel, Fitted, Question
+from dist_rec.models.base import ArticleModel, Question, ScoredOnHost
 
 
-class CosineModel(Fitted, ArticleModel):
+class CosineModel(ScoredOnHost, ArticleModel):
     vectors: Tensor
 
     @classmethod
@@ -34,7 +34,7 @@ class CosineModel(Fitted, ArticleModel):
         return torch.from_numpy(row_products(vectors, vectors)(left, right))
 
     def embedding(self, corpus: Ragged) -> np.ndarray:
-        return self.vectors.cpu().numpy()
+        return self.vectors.numpy()
 
 
 @dataclass

@@ -12,10 +12,10 @@ from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Fitted, LexicalModel
+from dist_rec.models.base import LexicalModel, ScoredOnHost
 
 
-class WordCounts(Fitted, LexicalModel):
+class WordCounts(ScoredOnHost, LexicalModel):
     seeded = False
     documents: Tensor
     mean_length: Tensor
@@ -29,7 +29,7 @@ class WordCounts(Fitted, LexicalModel):
     def counts(self, articles: Ragged) -> tuple[csr_array, np.ndarray]:
         """The articles' word counts, and for each entry the number of articles that use its word."""
         counts = counts_matrix(articles, self.sizes.words + 1)
-        return counts, self.documents.cpu().numpy()[counts.indices]
+        return counts, self.documents.numpy()[counts.indices]
 
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         (queries, lefts), (results, rights) = (np.unique(side, return_inverse=True) for side in (left, right))

@@ -10,7 +10,7 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import needs_extra
-from dist_rec.models.base import ArticleModel, Fitted
+from dist_rec.models.base import ArticleModel, ScoredOnHost
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
 _FARTHEST = 2.0  # between unit vectors
@@ -24,7 +24,7 @@ class WmdConfig(ModelConfig):
     )
 
 
-class Wmd(Fitted, ArticleModel):
+class Wmd(ScoredOnHost, ArticleModel):
     """The score is 2 less the distance: never negative, and 0 for an article without a word."""
 
     Config = WmdConfig
@@ -42,8 +42,8 @@ class Wmd(Fitted, ArticleModel):
         with needs_extra("baselines"):
             from ot import emd2
 
-        words = self.words.cpu().numpy()
-        rarity = idf(self.documents, self.sizes.items).cpu().double().numpy() ** self.config.idf_power + 1e-9
+        words = self.words.numpy()
+        rarity = idf(self.documents, self.sizes.items).double().numpy() ** self.config.idf_power + 1e-9
 
         def bag(number: int) -> tuple[np.ndarray, np.ndarray]:
             ids, counts = np.unique(corpus[number][: self.config.terms], return_counts=True)

@@ -3,6 +3,7 @@
 import os
 from abc import abstractmethod
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +21,9 @@ from dist_rec.data.matrices import (
     unit_rows,
 )
 from dist_rec.data.views import TrainingData
+from dist_rec.devices import copy_to_device
 from dist_rec.errors import CannotFit
-from dist_rec.models.base import Fitted, HistoryModel
+from dist_rec.models.base import Fitted, HistoryModel, ScoredOnHost
 
 _EASE_COPIES = 4  # of the items x items matrix: while inverting, and again while writing it
 
@@ -52,8 +54,10 @@ class ItemItem(Fitted, HistoryModel):
     def products(self, positives: csr_array) -> Tensor: ...
 
     def scores(self, positives: csr_array) -> Tensor:
-        scores = self.products(positives).to(self.counts.device)
-        scores[torch.from_numpy(np.diff(positives.indptr) == 0)] = self.counts
+        scores = self.products(positives)
+        if len(empty := np.flatnonzero(np.diff(positives.indptr) == 0)):
+            [rows] = copy_to_device(scores.device, empty)
+            scores[rows] = self.counts
         return scores
 
 
@@ -92,10 +96,8 @@ class Ease(ItemItem):
         return {"weights": inverse.div_(-inverse.diagonal()).fill_diagonal_(0).contiguous()}
 
     def products(self, positives: csr_array) -> Tensor:
-        items, starts = (
-            torch.tensor(a).to(self.weights.device) for a in (positives.indices, positives.indptr)
-        )
-        return F.embedding_bag(items.long(), self.weights, starts[:-1].long(), mode="sum")
+        items, starts = copy_to_device(self.weights.device, positives.indices, positives.indptr[:-1])
+        return F.embedding_bag(items.long(), self.weights, starts.long(), mode="sum")
 
 
 @dataclass
@@ -125,7 +127,7 @@ class Rp3BetaConfig(ModelConfig):
     neighbours: int = option(1000, "weights kept for each item", at_least=1)
 
 
-class Rp3Beta(ItemItem):
+class Rp3Beta(ItemItem, ScoredOnHost):
     Config = Rp3BetaConfig
     values: Tensor
     columns: Tensor
@@ -142,6 +144,10 @@ class Rp3Beta(ItemItem):
         parts = {"values": walk.data, "columns": walk.indices, "offsets": walk.indptr}
         return {name: torch.from_numpy(part) for name, part in parts.items()}
 
+    @cached_property
+    def walk(self) -> csr_array:
+        parts = tuple(part.numpy() for part in (self.values, self.columns, self.offsets))
+        return csr_array(parts, shape=(self.sizes.items, self.sizes.items))
+
     def products(self, positives: csr_array) -> Tensor:
-        parts = tuple(part.cpu().numpy() for part in (self.values, self.columns, self.offsets))
-        return torch.from_numpy((positives @ csr_array(parts, shape=(self.sizes.items,) * 2)).toarray())
+        return torch.from_numpy((positives @ self.walk).toarray())

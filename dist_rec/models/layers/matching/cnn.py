@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from dist_rec.devices import without_tf32
+
 _CHANNELS = (1, 32, 32, 16)
 _TILE_CELLS = {"cpu": 8 * 96 * 96, "cuda": 2**24}
 
@@ -73,8 +75,9 @@ class MatchCnn(nn.Module):
     def features(tile: Tensor, folded: list[tuple[Tensor, Tensor]]) -> Tensor:
         """The last maps of a few pairs, for scoring. Flattened, they are the input of `head`."""
         maps = _as_maps(tile)
-        for filters, biases in folded:
-            maps = _pool(_convolve(maps, filters, biases)).relu_()
+        with without_tf32:
+            for filters, biases in folded:
+                maps = _pool(_convolve(maps, filters, biases)).relu_()
         return maps
 
 

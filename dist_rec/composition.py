@@ -60,7 +60,7 @@ def with_values(config: C, values: Mapping[str, Any]) -> C:
     """A checked copy of `config` with dotted keys replaced."""
     node, keys = OmegaConf.structured(config), _key_types(config)
     for key, value in values.items():
-        if key not in keys and not key.startswith("columns."):
+        if key not in keys and not key.startswith(("columns.", "events.")):
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         try:
             OmegaConf.update(node, key, value)
@@ -96,6 +96,9 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
         if key.partition(".")[0] == "columns" and "columns" in keys:
             named = key != "columns" and not value.isdigit()
             overrides.append(f"++{key}={_as_text(value) if named else value}")
+            continue
+        if key.partition(".")[0] == "events" and "events" in keys:
+            overrides.append(f"++{key}={value}")
             continue
         if key not in keys:
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")

@@ -82,6 +82,12 @@ class DataOptions(ReadOptions):
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
     date_format: str | None = option(None, "of times that are neither Unix nor ISO, such as %d/%m/%Y")
     positive_above: float = option(3.0, "a rating above this is a positive")
+    events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")
+    repeats: str = option(
+        "strongest",
+        "a user's several rows of one item weigh as the heaviest, or add up; the last three store them all",
+        choices=("strongest", "sum", "log", "keep"),
+    )
     year: int | None = option(None, "keep only the reviews of this year", at_least=1)
     k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
     split_by: str = option(
@@ -89,6 +95,8 @@ class DataOptions(ReadOptions):
         "how rows are held out; auto takes the split column if there is one, else random",
         choices=("auto", "random", "time", "leave_last_out", "column"),
     )
+    valid_from: str | None = option(None, "a date such as 2024-11-01, from which rows validate")
+    test_from: str | None = option(None, "a date from which rows test")
     split_seed: int = option(0, "seed of the split; `seed` never changes the split", at_least=0)
     article_text: str = option("both", "what is read of an article", choices=("both", "title", "abstract"))
     vectors: str = option("corpus", "a file, a name such as glove.6B.300d, corpus to fit them, or none")

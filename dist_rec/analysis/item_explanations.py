@@ -8,7 +8,7 @@ import pyarrow as pa
 import torch
 
 from dist_rec.analysis.pages import render
-from dist_rec.data.histories import SPLITS, Histories
+from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
@@ -81,7 +81,7 @@ def training_data(bundle: Bundle, path: str | None) -> Prepared:
 def explain_item(server: ItemServer, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
     """`user` is one row of prepared data, and `model` is on the CPU."""
     everything = Histories.from_table(user)
-    seen = np.flatnonzero(everything.splits <= SPLITS[server.last_split])
+    seen = np.flatnonzero(everything.standing(server.last_split))
     history = everything.through(server.last_split)
     ids = server.ids.take(history.items.values).to_pylist()
     rows = np.arange(len(ids))[-_MOST_ROWS:]

@@ -23,6 +23,7 @@ class Sizes:
     items: int = 0  # or articles; those that a model scores
     rows: int = 0  # of training reviews
     disliked: int = 0  # those of them that are no positives
+    mean_weight: float = 1.0  # of the training positives
     words: int = 0  # padding not counted
     vector_dim: int = 0
     sentence_dim: int = 0  # of the sentence encoder, if there is one

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.data.row_columns import ROW_COLUMNS, with_row_columns
 from dist_rec.io.storage import Location, parquet_with
 
 ROW_GROUP = 1024  # part of the format: it lets a rank find its rows from the manifest alone
@@ -37,8 +38,13 @@ class Piece:
     rows: int
 
     def read(self, columns: Sequence[str] | None) -> pa.Table:
+        """A file of format 1 lacks the `ROW_COLUMNS`, which get their defaults if `items` is read too."""
+        added = [name for name in columns or () if name in ROW_COLUMNS]
         with self.file.reading() as stream:
-            table = parquet_with(stream, columns).read_row_group(self.group, columns)
+            required = [name for name in columns or () if name not in added]
+            table = with_row_columns(
+                parquet_with(stream, required).read_row_group(self.group, columns), added
+            )
             if table.num_rows < self.start + self.rows:
                 raise ValueError("it has fewer rows than its manifest lists")
         return table.slice(self.start, self.rows)

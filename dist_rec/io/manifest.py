@@ -8,7 +8,7 @@ from typing import Any
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import MANIFEST, Location
 
-VERSIONS = {"prepared": 1, "run": 1, "checkpoint": 1, "model": 1, "export": 1, "comparison": 1}
+VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 1, "model": 1, "export": 1, "comparison": 1}
 # What such a folder may hold. Runs and comparisons are added to; the others are replaced whole.
 _CONTENTS = {
     "prepared": ("items.parquet", "catalogue.parquet", "vocabulary.parquet", "*/part-?????.parquet"),

@@ -9,6 +9,7 @@ from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import one_chunk
+from dist_rec.data.row_columns import with_row_columns
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel
@@ -38,7 +39,8 @@ def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     columns = {
         name: pa.ListArray.from_arrays([0, len(rows)], one_chunk(values)) for name, values in lists.items()
     }
-    return pa.table({"user": pa.array([0], pa.int32()), "user_id": pa.nulls(1, pa.string()), **columns})
+    user = pa.table({"user": pa.array([0], pa.int32()), "user_id": pa.nulls(1, pa.string()), **columns})
+    return with_row_columns(user)
 
 
 def with_vector(model: ItemModel, user: pa.Table) -> pa.Table:

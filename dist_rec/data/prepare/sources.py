@@ -10,6 +10,8 @@ from typing import Any
 from dist_rec.config import DataOptions, PrepareConfig, subset
 from dist_rec.console import aligned, say
 from dist_rec.data.demo import demo_articles, demo_reviews
+from dist_rec.data.events import checked_events
+from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import check_mapping
@@ -53,6 +55,8 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
     """
     name, options = config.data, DataOptions(**subset(config, DataOptions))
     check_mapping(options.columns)
+    split_moments(options)
+    options = replace(options, events=checked_events(options.events))
     if (name in YELP_YEARS) != (config.path is not None):
         raise DistRecError(
             f"data={' or '.join(YELP_YEARS)} goes with path=review.json, which you get from yelp.com/dataset"

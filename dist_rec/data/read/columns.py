@@ -15,7 +15,8 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "rating": ("overall", "stars"),
     "timestamp": ("unixReviewTime", "date"),
     "text": ("reviewText", "review_text", "review", "description"),
-    **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
+    "event": ("event_type", "event_name", "behavior_type", "interaction_type"),
+    **dict.fromkeys(["weight", "split", "article_id", "query_id", "label", "title", "abstract"], ()),
 }
 OTHER = "other "
 
@@ -52,7 +53,7 @@ class Columns:
         return None
 
 
-REVIEWS = Columns(("user_id", "item_id"), ("rating", "timestamp", "text", "split"))
+REVIEWS = Columns(("user_id", "item_id"), ("rating", "timestamp", "text", "split", "event", "weight"))
 ARTICLES = Columns(("article_id",), ("title", "abstract"))
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))
 QUERIES = Columns(("query_id",), ("user_id",))

@@ -1,4 +1,4 @@
-"""The second step for reviews: one clean row for each user and item, and each shard's list of them.
+"""The second step for reviews: clean rows, their splits and numbers, and each shard's list of them.
 
 It runs on one worker, out of core, and sees no text.
 """
@@ -8,18 +8,24 @@ from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS, TRAIN
-from dist_rec.data.prepare.interactions.splits import assign_splits, test_rows_are_later
+from dist_rec.data.prepare.interactions.merging import keep_earliest_split, merge_repeats
+from dist_rec.data.prepare.interactions.splits import assign_splits, split_dates, test_rows_are_later
+from dist_rec.data.prepare.interactions.weights import Weighing, weigh
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
 from dist_rec.data.read.tables import Headers
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
 from dist_rec.io.scratch import read_scratch, write_scratch
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
 
 _RECENT_SHARE = 1 / 8  # of the dated rows
+# The rows that stand for their user and item in training, and when every row is read.
+_IN_TRAINING = f"split = {TRAIN} AND replaced > {TRAIN}"
+_IN_ALL = f"replaced = {NEVER}"
 
 
 def plan_reviews(
@@ -32,48 +38,63 @@ def plan_reviews(
     with workspace(resources.threads) as work:
         for number in chunks:
             work.append("raw", read_scratch(staging.file("rows", number)))
-        report, method = _clean(work, files, options)
-        later = test_rows_are_later(work, method)
-        shards = _number(work, options.shard_rows)
-        items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
-        (staging.result / "items.parquet").write_table(items.combine_chunks())
-        for number, shard in enumerate(shards):
-            sql = "SELECT * EXCLUDE shard FROM sharded WHERE shard = ? ORDER BY origin"
-            write_scratch(staging.file("plans", number), work.table(sql, shard))
+        weighing = weigh(work, options)
+        report, method = _clean(work, files, options, weighing)
+        found = {
+            "test_rows_are_later": test_rows_are_later(work, method),
+            "split_dates": split_dates(work) if method in ("dates", "time") else {},
+            "events": weighing.events,
+            "warnings": weighing.warnings,
+        }
+        return found | write_plans(work, staging, report)
 
-        def count(table: str, condition: str = "true") -> int:
-            return work.value(f"SELECT count(*) FROM {table} WHERE {condition}")
 
-        users, everyone = count("users", "trains"), count("users")
-        report |= {
-            "rows kept": count("sharded"),
-            f"positives (rated above {options.positive_above:g}, or unrated)": count("sharded", "liked"),
-            **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
-            "users": everyone,
-            "users without a training row": everyone - users,
-            "users who have every item": count("users", f"rows = {len(items)}"),
+def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> dict[str, Any]:
+    """From the table `kept`, write the items and the shards' plans; return the counts."""
+    options = staging.options
+    shards = _number(work, options.shard_rows)
+    items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
+    (staging.result / "items.parquet").write_table(items.combine_chunks())
+    for number, shard in enumerate(shards):
+        sql = "SELECT * EXCLUDE shard FROM sharded WHERE shard = ? ORDER BY origin"
+        write_scratch(staging.file("plans", number), work.table(sql, shard))
+
+    def count(table: str, condition: str = "true") -> int:
+        return work.value(f"SELECT count(*) FROM {table} WHERE {condition}")
+
+    def scored(split: int) -> int:
+        """The positives of items that their user had no row of in an earlier split."""
+        earlier = f"(FROM sharded WHERE split < {split} AND replaced = {split}) USING (user, item)"
+        return count(f"sharded ANTI JOIN {earlier}", f"liked AND split = {split} AND replaced > {split}")
+
+    users, everyone = count("users", "trains"), count("users")
+    report = report | {
+        "rows kept": count("sharded"),
+        f"positives (rated above {options.positive_above:g}, or unrated)": count("sharded", "liked"),
+        **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
+        "users": everyone,
+        "users without a training row": everyone - users,
+        "users who have every item": count("users", f"items = {len(items)}"),
+        "items": len(items),
+        "items without a training positive": count("items", "train_positives = 0"),
+    }
+    return {
+        "shards": len(shards),
+        "sizes": {
+            "users": users,
+            "all_users": everyone,
             "items": len(items),
-            "items without a training positive": count("items", "train_positives = 0"),
-        }
-        return {
-            "shards": len(shards),
-            "sizes": {
-                "users": users,
-                "all_users": everyone,
-                "items": len(items),
-                "rows": report["train rows"],
-                "disliked": count("sharded", f"NOT liked AND split = {TRAIN}"),
-            },
-            "positives": {
-                name: count("sharded", f"liked AND split = {code}") for name, code in SPLITS.items()
-            },
-            "report": report,
-            "test_rows_are_later": later,
-        }
+            "rows": count("sharded", _IN_TRAINING),
+            "disliked": count("sharded", f"NOT liked AND {_IN_TRAINING}"),
+            "mean_weight": float(items["train_weight"].to_numpy().sum(dtype=float) / scored(TRAIN)),
+        },
+        "positives": {name: scored(code) for name, code in SPLITS.items()},
+        "report": report,
+    }
 
 
 def _clean(
-    work: Workspace, files: dict[Location, Headers], options: DataOptions
+    work: Workspace, files: dict[Location, Headers], options: DataOptions, weighing: Weighing
 ) -> tuple[dict[str, int], str]:
     """Turn the table `raw` into `kept`; return what happened to how many rows, and how they were split."""
     first, headers = next(iter(files)), Headers()
@@ -86,7 +107,7 @@ def _clean(
     if not identified:
         raise DistRecError(f"{first} has no rows with both a user_id and an item_id")
     report = {"rows read": read, "dropped: no user or item id": read - identified}
-    if options.year or method in ("time", "leave_last_out"):
+    if options.year or method in ("time", "leave_last_out", "dates"):
         _require_times(work, first)
     if options.year:
         wanted += f" AND year(to_timestamp(time)) = {options.year}"
@@ -96,32 +117,55 @@ def _clean(
             )
         report[f"dropped: not of {options.year}"], identified = identified - dated, dated
 
-    # No tie is left to the order of the rows, so the order of the files does not matter either.
-    # Equal pairs have equal draws, so only the few rows that share one need sorting.
-    split = "split" if method == "column" else "0::TINYINT"
-    kept = work.value(
-        f"""CREATE TABLE kept AS
-        WITH losers AS (SELECT origin FROM raw
-                        WHERE {wanted} AND draw IN (SELECT draw FROM raw GROUP BY draw HAVING count(*) > 1)
-                        QUALIFY 1 < row_number() OVER (PARTITION BY user_id, item_id
-                            ORDER BY {split}, time DESC NULLS LAST, rating DESC NULLS LAST, text_hash))
-        SELECT origin, user_id, user_hash, item_id, rating, coalesce(rating > ?, true) AS liked, time, draw,
-               {split} AS split
-        FROM raw ANTI JOIN losers USING (origin) WHERE {wanted}""",
-        options.positive_above,
-    )
-    work.run("DROP TABLE raw")
-    report["dropped: repeats of a user and item"] = identified - kept
+    kept = keep_rows(work, options, wanted, "split" if method == "column" else "0")
+    if not kept:
+        raise DistRecError(f"every row of {first} has the weight 0; give its events others with events=")
+    report["dropped: weight 0"] = identified - kept
+
+    # Where a log of events is cut at a moment, training must read it as it stood at that moment.
+    cut_in_time = method == "dates" or (weighing.weighted and method in ("time", "column"))
+    merge_first = options.repeats == "strongest" and not cut_in_time
+    repeats = f"{'dropped' if options.repeats == 'strongest' else 'stored'}: repeats of a user and item"
+    if merge_first:
+        report[repeats] = keep_earliest_split(work) if method == "column" else 0
+        report[repeats] += merge_repeats(work, options.repeats)
     report[f"dropped: outside the {options.k_core}-core"] = _keep_core(work, options.k_core)
-    report[headers.unlabelled("rating")] = work.value("SELECT count(*) - count(rating) FROM kept")
+    report[headers.unlabelled("rating")] = work.value(
+        "SELECT count(*) FROM kept WHERE rating IS NULL AND event IS NULL AND liked"
+    )
     report[f"rows split by: {method}"] = work.value("SELECT count(*) FROM kept")
-    report |= assign_splits(work, method)
+    report |= assign_splits(work, method, options, has_repeats=not merge_first)
+    if not merge_first:
+        report[repeats] = merge_repeats(work, options.repeats)
     _require_positives(work, options)
     return report, method
 
 
+def keep_rows(work: Workspace, options: DataOptions, wanted: str, split: str) -> int:
+    """Turn `weighed` into `kept`: the rows that meet the SQL condition `wanted` and say something."""
+    kept = work.value(
+        f"""CREATE TABLE kept AS
+        SELECT origin, user_id, user_hash, item_id, rating::FLOAT AS rating, time, event_code AS event, draw,
+               strength > 0 AND coalesce(weighed.rating > ?, true) AS liked,
+               rating NOT NULL OR strength < 0 OR is_like AS verdict,
+               abs(strength) AS own_weight, abs(strength) AS weight, ({split})::TINYINT AS split,
+               {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie
+        FROM weighed WHERE {wanted} AND strength <> 0""",
+        options.positive_above,
+    )
+    work.run("DROP TABLE raw")
+    return kept
+
+
 def _split_method(files: dict[Location, Headers], headers: Headers, options: DataOptions) -> str:
     """Files named train, valid and test stand for a split column."""
+    if options.valid_from or options.test_from:
+        if "timestamp" not in headers.present:
+            raise DistRecError(
+                f"a split by date needs a timestamp column, and {next(iter(files))} has none; "
+                "name it with columns.timestamp="
+            )
+        return "dates"
     named = len(names := set(map(split_name, files))) > 1 and {"valid", "test"} & names
     if options.split_by in ("auto", "column") and (named or "split" in headers.present):
         for file, own in files.items():
@@ -157,8 +201,8 @@ def _keep_core(work: Workspace, k: int) -> int:
     while k > 1 and (
         removed := work.value(
             """DELETE FROM kept
-            WHERE user_id IN (SELECT user_id FROM kept GROUP BY user_id HAVING count(*) < $1)
-               OR item_id IN (SELECT item_id FROM kept GROUP BY item_id HAVING count(*) < $1)""",
+            WHERE user_id IN (SELECT user_id FROM kept GROUP BY user_id HAVING count(DISTINCT draw) < $1)
+               OR item_id IN (SELECT item_id FROM kept GROUP BY item_id HAVING count(DISTINCT draw) < $1)""",
             k,
         )
     ):
@@ -171,8 +215,12 @@ def _keep_core(work: Workspace, k: int) -> int:
 def _require_positives(work: Workspace, options: DataOptions) -> None:
     if not work.value("SELECT count(*) FROM kept WHERE split = 0"):
         raise DistRecError("the split leaves no training rows")
-    if not work.value("SELECT count(*) FROM kept WHERE liked AND split = 0"):
-        highest = work.value("SELECT max(rating) FROM kept WHERE split = 0")
+    if not work.value(f"SELECT count(*) FROM kept WHERE liked AND {_IN_TRAINING}"):
+        highest = work.value(f"SELECT max(rating) FROM kept WHERE {_IN_TRAINING}")
+        if highest is None or highest > options.positive_above:
+            raise DistRecError(
+                "every training row is a dislike; give the events weights above 0 with events="
+            )
         raise DistRecError(
             f"no training row is rated above positive_above={options.positive_above:g} "
             f"(the highest rating is {highest:g}); lower positive_above"
@@ -185,31 +233,43 @@ def _number(work: Workspace, shard_rows: int) -> list[int]:
     Users go in hash order, so any range of them is a random sample. Those with no training row come
     last, where training never reaches them.
     """
-    since = f"SELECT quantile_disc(time, {1 - _RECENT_SHARE}) FROM kept"
     work.run(
         f"""CREATE TABLE items AS
-        SELECT item_id, (row_number() OVER (ORDER BY item_id) - 1)::INT AS item,
-               count(*) FILTER (liked AND split = {TRAIN}) AS train_positives,
-               count(*) FILTER (liked) AS all_positives,
-               count(*) FILTER (liked AND split = {TRAIN} AND time >= ({since} WHERE split = {TRAIN}))
-                   AS train_recent,
-               count(*) FILTER (liked AND time >= ({since})) AS all_recent
+        SELECT item_id, (row_number() OVER (ORDER BY item_id) - 1)::INT AS item, {_item_statistics()}
         FROM kept GROUP BY item_id"""
     )
     work.run(
         f"""CREATE TABLE users AS
-        SELECT user_id, rows, trains, (row_number() OVER hashed - 1)::INT AS user,
+        SELECT user_id, items, trains, (row_number() OVER hashed - 1)::INT AS user,
                ((sum(rows) OVER hashed - rows) // ?)::INT AS shard
         FROM (SELECT user_id, any_value(user_hash) AS user_hash, count(*) AS rows,
-                     min(split) = {TRAIN} AS trains
+                     count(*) FILTER ({_IN_ALL}) AS items, min(split) = {TRAIN} AS trains
               FROM kept GROUP BY user_id)
         WINDOW hashed AS (ORDER BY NOT trains, user_hash, user_id ROWS UNBOUNDED PRECEDING)""",
         shard_rows,
     )
     work.run(
         """CREATE TABLE sharded AS
-        SELECT shard, users.user, user_id, item, liked, split, time, origin
+        SELECT shard, users.user, user_id, item, liked, split, time, rating, weight, own_weight, event,
+               replaced, precedence, origin
         FROM kept JOIN users USING (user_id) JOIN items USING (item_id) ORDER BY shard"""
     )
     work.run("DROP TABLE kept")
     return work.table("SELECT DISTINCT shard FROM users ORDER BY shard")["shard"].to_pylist()
+
+
+def _item_statistics() -> str:
+    """SQL for the number and the weight of an item's positives: of all time, and among the newest rows."""
+    since = f"SELECT quantile_disc(time, {1 - _RECENT_SHARE}) FROM kept"
+    train, every = f"liked AND {_IN_TRAINING}", f"liked AND {_IN_ALL}"
+    columns = [
+        ("train_positives", "train_weight", train),
+        ("all_positives", "all_weight", every),
+        ("train_recent", "train_recent_weight", f"{train} AND time >= ({since} WHERE {_IN_TRAINING})"),
+        ("all_recent", "all_recent_weight", f"{every} AND time >= ({since} WHERE {_IN_ALL})"),
+    ]
+    # Threads add in any order. Rounding to single precision hides the difference.
+    return ", ".join(
+        f"count(*) FILTER ({rows}) AS {count}, coalesce(fsum(weight) FILTER ({rows}), 0)::FLOAT AS {weight}"
+        for count, weight, rows in columns
+    )

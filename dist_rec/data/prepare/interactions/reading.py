@@ -28,6 +28,9 @@ from dist_rec.threads import ahead
 _CHUNK_BYTES = 2**27
 _TASK_BYTES = 2**26  # of files, which may be compressed
 _CHUNKS_OF_A_TASK = 2**16
+# NaN where a cell is filled with something else.
+_WEIGHT = f"""CASE WHEN {filled("weight")} THEN
+    CASE WHEN abs({as_number("weight")}) < 1e30 THEN {as_number("weight")} ELSE 'NaN'::DOUBLE END END"""
 
 
 def file_groups(files: Sequence[Location]) -> list[list[Location]]:
@@ -92,6 +95,7 @@ def _typed(block: Loaded, has_split: bool, named: str | None, options: DataOptio
     rating, (seconds, problem) = as_number("rating"), _seconds(options)
     typed = block.work.table(
         f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
+               nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
                hash(text) AS text_hash, md5_number_lower(user_id) AS user_hash,
                md5_number_lower(concat_ws(chr(31), '{options.split_seed}', user_id, item_id)) AS draw
         FROM {block.name}"""
@@ -99,6 +103,8 @@ def _typed(block: Loaded, has_split: bool, named: str | None, options: DataOptio
     # A cell that could not be read became null, as a blank one did.
     if typed["rating"].null_count:
         block.number("rating")
+    if "weight" in options.columns:
+        block.refuse("weight", f"isnan({_WEIGHT})", "is not a number")
     if typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
     return typed

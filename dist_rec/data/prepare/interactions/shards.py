@@ -22,6 +22,21 @@ from dist_rec.io.storage import Location
 
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
 _VECTOR_DIM = 64
+# Each list of the `users` table, with the column of a shard's rows that it is made of.
+LISTS = {
+    "items": "item",
+    "liked": "liked",
+    "splits": "split",
+    "times": "time",
+    "ratings": "rating",
+    "weights": "weight",
+    "events": "event",
+    "replaced": "replaced",
+    "own_weights": "own_weight",
+    "tokens": "tokens",
+    "texts": "text",
+    "sentences": "sentence",
+}
 
 
 def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
@@ -35,13 +50,16 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
         [n for task in read for n in task["chunks"]],
     )
     plan = steps.once("splitting rows", partial(plan_reviews, staging, files, chunks))
+    return write_users(steps, staging, plan)
+
+
+def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[str, Any]:
+    """Write the planned shards and the vocabulary, and return the body of the manifest."""
     kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
     text = write_text_shards(steps, staging, kind, plan["shards"])
     sizes = Sizes(**plan["sizes"], **text.sizes, typical_reviews=typical(text.written))
-    return {
+    return plan | {
         "sizes": asdict(sizes),
-        "positives": plan["positives"],
-        "test_rows_are_later": plan["test_rows_are_later"],
         "shards": {"users": text.parts},
         "report": plan["report"]
         | {"training reviews with a known word": int(text.lengths[1:].sum())}
@@ -59,15 +77,19 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     texts = pa.concat_tables(pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)[
         "text"
     ]
-    added = {"text": texts, "document": plan["user"], "counts": plan["split"].to_numpy() == TRAIN}
-    rows = pa.table({name: plan[name] for name in ("user", "user_id", "item", "liked", "split")} | added)
-    return rows.take(chronological(plan["user"].to_numpy(), plan["time"], plan["item"]))
+    counts = (plan["split"].to_numpy() == TRAIN) & (plan["replaced"].to_numpy() > TRAIN)
+    stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
+    if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
+        stored.remove("own_weight")
+    added = {"text": texts, "document": plan["user"], "counts": counts}
+    rows = pa.table({name: plan[name] for name in stored} | added)
+    order = chronological(plan["user"].to_numpy(), plan["time"], plan["item"], plan["precedence"].to_numpy())
+    return rows.take(order)
 
 
 def _by_user(rows: pa.Table) -> pa.Table:
     offsets = offsets_of(np.unique(rows["user"].to_numpy(), return_counts=True)[1])
-    lists = {"items": "item", "liked": "liked", "splits": "split", "tokens": "tokens", "texts": "text"}
-    lists |= {"sentences": "sentence"} if "sentence" in rows.column_names else {}
+    lists = {name: column for name, column in LISTS.items() if column in rows.column_names}
     starts = pa.array(offsets, pa.int32())
     return pa.table(
         {name: one_chunk(rows[name].take(offsets[:-1])) for name in ("user", "user_id")}

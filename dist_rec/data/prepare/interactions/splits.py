@@ -1,9 +1,17 @@
 """Which rows are held out. Ties are settled by `draw`, a hash of the seed, the user and the item."""
 
+from datetime import UTC, datetime
+
+from dist_rec.config import DataOptions
+from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.errors import DistRecError
+
+_IN_TIME = "(coalesce(time, '-inf'), draw)"
+_DATED = {"valid_from": (1, "validation", "valid_from"), "test_from": (2, "test", "test_from")}
 
 
-def assign_splits(work: Workspace, method: str) -> dict[str, int]:
+def assign_splits(work: Workspace, method: str, options: DataOptions, has_repeats: bool) -> dict[str, int]:
     """Set `kept.split`; return counts of the rows that needed special treatment."""
     if method == "column":
         if work.value("SELECT count(*) FROM kept WHERE split = 1"):
@@ -17,12 +25,21 @@ def assign_splits(work: Workspace, method: str) -> dict[str, int]:
         return report
     report["without a time, taken as oldest"] = work.value("SELECT count(*) - count(time) FROM kept")
     if method == "time":
-        _assign_tenths(work, "(coalesce(time, '-inf'), draw)")
+        _assign_tenths(work, _IN_TIME)
+    elif method == "dates":
+        report |= _assign_dates(work, options)
     else:
-        from_end = "row_number() OVER (PARTITION BY user_id ORDER BY time DESC NULLS LAST, draw DESC)"
-        enough = "count(*) OVER (PARTITION BY user_id) >= 3"
-        _assign(work, f"CASE WHEN {enough} THEN greatest(3 - {from_end}, 0) ELSE 0 END")
+        _leave_last_out(work, has_repeats)
     return report
+
+
+def split_dates(work: Workspace) -> dict[str, list[str]]:
+    """The first and the last time of each split that has any."""
+    sql = "SELECT split, min(time) AS first, max(time) AS last FROM kept WHERE time NOT NULL GROUP BY split"
+    return {
+        ("train", "valid", "test")[row["split"]]: [_date(row["first"]), _date(row["last"])]
+        for row in work.table(f"{sql} ORDER BY split").to_pylist()
+    }
 
 
 def test_rows_are_later(work: Workspace, method: str) -> bool:
@@ -50,8 +67,44 @@ def _assign_tenths(work: Workspace, key: str) -> None:
     work.run("DROP TABLE held")
 
 
-def _assign(work: Workspace, split: str) -> None:
-    work.run(f"CREATE OR REPLACE TABLE kept AS SELECT * REPLACE (({split})::TINYINT AS split) FROM kept")
+def _assign_dates(work: Workspace, options: DataOptions) -> dict[str, int]:
+    moments = split_moments(options)
+    for key, moment in moments.items():
+        work.run("UPDATE kept SET split = ? WHERE time >= ?", _DATED[key][0], moment)
+    for split, name, key in [(0, "training", next(iter(moments))), *(_DATED[key] for key in moments)]:
+        if not work.value("SELECT count(*) FROM kept WHERE split = ?", split):
+            first, last = (_date(work.value(f"SELECT {end}(time) FROM kept")) for end in ("min", "max"))
+            raise DistRecError(
+                f"{key}={getattr(options, key)} leaves no {name} rows; the times run from {first} to {last}"
+            )
+    if "valid_from" in moments:
+        return {}
+    # Early stopping needs validation rows.
+    since = "SELECT quantile_disc(time, 0.9) FROM kept WHERE split = 0"
+    held = work.value(f"UPDATE kept SET split = 1 WHERE split = 0 AND time > ({since})")
+    return {"the newest of train held out, as valid_from is not set": held}
+
+
+def _leave_last_out(work: Workspace, has_repeats: bool) -> None:
+    """Test begins at the first row of a user's last new item, and validation at that of the one before."""
+    new = "1"
+    if has_repeats:
+        new = "(row_number() OVER (PARTITION BY user_id, item_id ORDER BY time NULLS FIRST) = 1)::INT"
+    work.run(
+        f"""CREATE OR REPLACE TABLE kept AS
+        SELECT * EXCLUDE new REPLACE (CASE WHEN sum(new) OVER (PARTITION BY user_id) < 3 THEN 0
+            ELSE greatest(2 + new - sum(new) OVER from_end, 0) END::TINYINT AS split)
+        FROM (SELECT *, {new} AS new FROM kept)
+        WINDOW from_end AS (PARTITION BY user_id ORDER BY time DESC NULLS LAST, draw DESC, new
+                            ROWS UNBOUNDED PRECEDING)"""
+    )
+
+
+def _date(seconds: float) -> str:
+    try:
+        return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="seconds")
+    except (OverflowError, OSError, ValueError):  # a counter may serve as a time, whatever its size
+        return str(seconds)
 
 
 def _move_unseen(work: Workspace, movable: str) -> int:

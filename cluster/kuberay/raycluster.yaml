@@ -13,10 +13,11 @@ spec:
     idleTimeoutSeconds: 600
   headGroupSpec:
     serviceType: ClusterIP
-    rayStartParams: {}
+    rayStartParams:
+      num-gpus: "0"  # on a GPU node, the image would show the head GPUs that belong to other pods
     template:
       spec:
-        serviceAccountName: YOUR_SERVICE_ACCOUNT  # one that may use the bucket
+        serviceAccountName: YOUR_SERVICE_ACCOUNT  # one that may use the bucket and pull the image
         containers:
           - name: ray-head
             image: YOUR_REGISTRY/dist-rec:0.1.0

@@ -8,6 +8,15 @@ spec:
   entrypoint: python -m dist_rec.tune tafa
   backoffLimit: 2  # a second try goes on from the first one's trials
   shutdownAfterJobFinishes: true
+  submitterPodTemplate:  # KubeRay's default one runs this image without the account that may pull it
+    spec:
+      serviceAccountName: YOUR_SERVICE_ACCOUNT
+      restartPolicy: Never
+      containers:
+        - name: ray-job-submitter
+          image: YOUR_REGISTRY/dist-rec:0.1.0
+          resources:
+            limits: {cpu: "1", memory: 1Gi}
   rayClusterSpec:
     rayVersion: "2.61.0"
     authOptions:
@@ -17,10 +26,11 @@ spec:
       idleTimeoutSeconds: 600
     headGroupSpec:
       serviceType: ClusterIP
-      rayStartParams: {}
+      rayStartParams:
+        num-gpus: "0"  # on a GPU node, the image would show the head GPUs that belong to other pods
       template:
         spec:
-          serviceAccountName: YOUR_SERVICE_ACCOUNT  # one that may use the bucket
+          serviceAccountName: YOUR_SERVICE_ACCOUNT  # one that may use the bucket and pull the image
           containers:
             - name: ray-head
               image: YOUR_REGISTRY/dist-rec:0.1.0

@@ -66,8 +66,8 @@ def run_until_killed(target, condition, *words):
     code = f"""
 import os, sys, {module} as module
 from dist_rec.cli import main
-def killing(*args, real=module.{name}):
-    result = real(*args)
+def killing(*args, real=module.{name}, **options):
+    result = real(*args, **options)
     if {condition}:
         os.kill(os.getpid(), 9)
     return result

@@ -42,7 +42,7 @@ def test_a_folder_that_was_half_replaced_is_finished_by_the_same_command(
     with monkeypatch.context() as patch:
         patch.setattr(Location, "copy_to", failing)
         refused("export", f"run={ranker}", f"out={out}")
-    assert [file.name for file in out.files()] == ["part-00000.parquet"]
+    assert [file.name for file in out.files()] == ["_unfinished.json", "part-00000.parquet"]
     run("export", f"run={ranker}", f"out={out}")
     assert [file.name for file in out.parent.files()] == ["_manifest.json", "part-00000.parquet"]
 

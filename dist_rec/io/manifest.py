@@ -2,31 +2,42 @@
 
 import hashlib
 import json
+from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from typing import Any
 
 from dist_rec.errors import DistRecError
-from dist_rec.io.storage import MANIFEST, Location
+from dist_rec.io.storage import MANIFEST, Location, is_draft
 
 VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 1, "model": 1, "export": 1, "comparison": 1}
-# What such a folder may hold. Runs and comparisons are added to; the others are replaced whole.
+# While an output is being replaced, this journal lists the files of both the old one and the new one.
+UNFINISHED = "_unfinished.json"
+# These kinds are replaced whole, and their manifests list their files. Under a manifest without the
+# list, the patterns say which files are ours. Runs and comparisons are added to.
 _CONTENTS = {
     "prepared": ("items.parquet", "catalogue.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
     "export": ("part-?????.*", "users/part-?????.parquet", "*.faiss", "items.parquet", "articles.parquet"),
-    "run": ("*",),
-    "comparison": ("*",),
 }
 
 
 def write_manifest(folder: Location, kind: str, body: dict[str, Any]) -> None:
+    if kind in _CONTENTS:
+        files = {name: size for name, size in folder.sizes().items() if name != MANIFEST}
+        body = body | {"files": {name: size for name, size in files.items() if not is_draft(name)}}
     (folder / MANIFEST).write_json({"format": f"dist_rec.{kind}", "version": VERSIONS[kind], **body})
 
 
-def holds(folder: Location, kind: str) -> bool:
+def output_kind(folder: Location) -> str | None:
+    """The kind of complete output that a folder holds, such as `run`."""
     if not (folder.is_folder() and (folder / MANIFEST).exists()):
-        return False
+        return None
     manifest = (folder / MANIFEST).read_json()
-    return isinstance(manifest, dict) and manifest.get("format") == f"dist_rec.{kind}"
+    name = manifest.get("format") if isinstance(manifest, dict) else None
+    return name.removeprefix("dist_rec.") if isinstance(name, str) and name.startswith("dist_rec.") else None
+
+
+def holds(folder: Location, kind: str) -> bool:
+    return output_kind(folder) == kind
 
 
 def read_manifest(folder: Location, kind: str) -> dict[str, Any]:
@@ -47,13 +58,27 @@ def claim(folder: Location, kind: str) -> None:
         return
     if not folder.is_folder():
         raise DistRecError(f"out={folder} is a file; give a new or empty folder")
-    # While a store's folder is being replaced it has no manifest, but its staging folder is still there.
-    earlier = holds(folder, kind) or (not folder.is_local and folder.staging().exists())
-    ours = [MANIFEST, *_CONTENTS[kind]] if earlier else []
-    for file in folder.files() if ours else folder.children():
-        name = file.uri.removeprefix(f"{folder}/")
-        if not any(fnmatchcase(name, pattern) for pattern in (*ours, ".*.partial", ".DS_Store")):
+    if kind in _CONTENTS and (holds(folder, kind) or (folder / UNFINISHED).exists()):
+        names = list(folder.listing())
+        ours = own_files(folder, kind, names)
+        ours |= {MANIFEST, UNFINISHED} if ours else set()
+        others = [name for name in names if name not in ours]
+    else:
+        others = [] if holds(folder, kind) else [child.name for child in folder.children()]
+    for name in others:
+        if not any(fnmatchcase(name.rpartition("/")[2], litter) for litter in (".*.partial", ".DS_Store")):
             raise DistRecError(f"out={folder} holds other files ({name}); give a new or empty folder")
+
+
+def own_files(folder: Location, kind: str, names: Iterable[str]) -> set[str]:
+    """The files of an earlier output of this kind, finished or not. `names` are all the folder's files."""
+    ours: set[str] = set()
+    if (folder / UNFINISHED).exists() and (journal := (folder / UNFINISHED).read_json())["kind"] == kind:
+        ours.update(journal["files"])
+    if holds(folder, kind):
+        matching = (name for name in names if any(fnmatchcase(name, one) for one in _CONTENTS[kind]))
+        ours.update((folder / MANIFEST).read_json().get("files", matching))
+    return ours
 
 
 def digest(content: Any) -> str:

@@ -1,9 +1,10 @@
 """Work in pieces, here or on a cluster, that a rerun does not repeat."""
 
 import os
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
@@ -12,10 +13,13 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from dist_rec.console import Advance, progress, say
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.locks import lock_output
+from dist_rec.io.publishing import publish_folder
 from dist_rec.io.storage import Location, require_visible
+from dist_rec.io.temporary import remove_unless_locked
 
 S = TypeVar("S")
 _MOST_AT_ONCE = 4  # in one process; each piece holds a shard in memory
+_ABANDONED_SECONDS = 24 * 3600
 
 
 class Resources(NamedTuple):
@@ -83,13 +87,12 @@ class Steps:
 
     def publish(self, result: Location, out: Location) -> None:
         """Put a finished file or folder in the place of `out`. No note outlives the files that it is of."""
-        if out.is_local:
+        if out.is_local:  # the files are moved; on a store they are copied
             (self.folder / "done").delete()
-            out.replace_with(result)
-            return
         if result.is_folder():
-            out.delete()
-            result.copy_folder_to(out)
+            publish_folder(result, out)
+        elif out.is_local:
+            result.move_to(out)
         else:
             result.copy_to(out)
         (self.folder / "done").delete()
@@ -106,15 +109,50 @@ def _noted(
 def steps_towards(out: Location, key: str, executor: Executor) -> Iterator[Steps]:
     """Steps in a hidden folder beside `out`. It outlives the block only if the same `key` can go on there."""
     with lock_output(staging := out.staging()):
-        for earlier in staging.children():
-            if earlier.name != key:
-                earlier.delete()
+        for other in staging.children():
+            # A store has no lock, so there the steps under another key may be those of a running command.
+            if other.name != key and (staging.is_local or _is_abandoned(other)):
+                other.delete()
         (staging / key / "begun").write_bytes(b"")
         try:
             with progress() as advance:
                 yield Steps(staging / key, executor, advance)
         except DistRecError as error:
             if not isinstance(error, Interrupted):
-                staging.delete()
+                _remove_steps(staging, key)
             raise
+        _remove_steps(staging, key)
+
+
+def _remove_steps(staging: Location, key: str) -> None:
+    (staging / key).delete()
+    if staging.is_local or not staging.listing():
         staging.delete()
+
+
+def remove_finished_steps(out: Location, key: str) -> None:
+    """For an `out` that is complete: a command may have been killed just after it published."""
+    if out.is_local:
+        remove_unless_locked(out.staging().uri)
+        return
+    with suppress(OSError):  # a reader may lack the right to delete
+        if (out.staging() / key).exists():
+            _remove_steps(out.staging(), key)
+
+
+def remove_abandoned_steps(folder: Location) -> None:
+    """For a folder whose outputs we name: steps towards a name that is never asked for again stay there."""
+    for child in folder.children():
+        if child.name.startswith(".") and child.name.endswith(".partial") and child.is_folder():
+            with suppress(OSError):
+                if not _is_abandoned(child):
+                    continue
+                if child.is_local:
+                    remove_unless_locked(child.uri)
+                else:
+                    child.delete()
+
+
+def _is_abandoned(folder: Location) -> bool:
+    latest = max((info.mtime_ns for info in folder.listing().values()), default=0)
+    return time.time() - latest / 1e9 > _ABANDONED_SECONDS

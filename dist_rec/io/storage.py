@@ -3,8 +3,8 @@
 import hashlib
 import json
 import os
+import re
 import socket
-import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -19,11 +19,14 @@ import pyarrow.parquet as pq
 
 from dist_rec.errors import DistRecError, Interrupted, first_line
 from dist_rec.io.filesystems import bucket_filesystem, is_gcs
+from dist_rec.io.temporary import temporary_folder
 
 # The leading underscore makes Parquet readers pass it over in a folder of shards.
 MANIFEST = "_manifest.json"
 _WORD_ID_COLUMNS = "tokens.list.element", "tokens.list.element.list.element"
-_COPIES_AT_ONCE = 16
+REQUESTS_AT_ONCE = 16
+_DAMAGE = re.compile("CRC checksum|thrift|decompression failed|Corrupt", re.IGNORECASE)
+_DRAFT = re.compile(r"(.*/)?\.([^/]*\.)?[0-9a-f]{8}\.partial")
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 copies no more by itself; a larger file passes through this process
 
 
@@ -82,11 +85,25 @@ class Location:
         below = (info.path[len(path) :].strip("/") for info in filesystem.get_file_info(selector))
         return [self / name for name in sorted({rest.partition("/")[0] for rest in below if rest})]
 
-    def files(self) -> list["Location"]:
-        """Every file below this folder."""
+    def listing(self) -> dict[str, pafs.FileInfo]:
+        """Every file below this folder, by its path from here, in order."""
         filesystem, path = self.resolve()
         found = filesystem.get_file_info(pafs.FileSelector(path, allow_not_found=True, recursive=True))
-        return [self / name for name in sorted(i.path[len(path) :].lstrip("/") for i in found if i.is_file)]
+        named = {info.path[len(path) :].lstrip("/"): info for info in found if info.is_file}
+        return {name: named[name] for name in sorted(named)}
+
+    def files(self) -> list["Location"]:
+        """Every file below this folder."""
+        return [self / name for name in self.listing()]
+
+    def sizes(self) -> dict[str, int]:
+        return {name: info.size for name, info in self.listing().items()}
+
+    def delete_drafts(self) -> None:
+        """Remove the half-written files of killed commands. Hidden folders belong to other commands."""
+        for name in self.listing():
+            if is_draft(name) and "/." not in f"/{os.path.dirname(name)}":
+                (self / name).delete()
 
     def delete(self) -> None:
         """Remove a file or a whole folder, if it is there."""
@@ -109,8 +126,12 @@ class Location:
                 yield stream
         except FileNotFoundError as error:
             raise DistRecError(f"{self}: no such file") from error
+        except MemoryError:  # Arrow's is an ArrowException too, and no fault of the file
+            raise
         except (OSError, EOFError, ValueError, pa.ArrowException) as error:
-            kind = Interrupted if isinstance(error, OSError) and not self.is_local else DistRecError
+            # pyarrow raises OSError for a failed request, and for a Parquet page that is damaged.
+            store_failed = isinstance(error, OSError) and not (self.is_local or _DAMAGE.search(str(error)))
+            kind = Interrupted if store_failed else DistRecError
             raise kind(f"cannot read {self}: {first_line(error)}") from error
 
     @contextmanager
@@ -119,7 +140,7 @@ class Location:
         if self.is_local:
             yield self.uri
             return
-        with tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
+        with temporary_folder() as scratch:
             self.copy_to(copy := Location(scratch) / self.name)
             yield copy.uri
 
@@ -134,11 +155,14 @@ class Location:
     @contextmanager
     def writing_on_disk(self) -> Iterator[str]:
         """`writing`, for a library that takes only a local path."""
-        with self._replacing() as draft, tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
-            local = draft if self.is_local else Location(scratch) / self.name
+        if self.is_local:
+            with self._replacing() as draft:
+                yield draft.uri
+            return
+        with temporary_folder() as scratch:
+            local = Location(scratch) / self.name
             yield local.uri
-            if local != draft:
-                local.copy_to(draft)
+            local.copy_to(self)
 
     @contextmanager
     def _replacing(self) -> Iterator["Location"]:
@@ -224,8 +248,8 @@ class Location:
         def copy(file: Location) -> None:
             file.copy_to(Location(target.uri + file.uri.removeprefix(self.uri)))
 
-        files = self.files()
-        with ThreadPoolExecutor(_COPIES_AT_ONCE) as threads:
+        files = [file for file in self.files() if not is_draft(file.name)]
+        with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
             for last in False, True:
                 list(threads.map(copy, [file for file in files if (file.name == MANIFEST) == last]))
 
@@ -262,6 +286,11 @@ class Location:
         """Something that changes when the file does."""
         info = self.info()
         return self.uri, info.size, info.mtime_ns
+
+
+def is_draft(path: str) -> bool:
+    """Whether this names a file that is being written, or was when its process was killed."""
+    return bool(_DRAFT.fullmatch(path))
 
 
 def parquet_with(stream: pa.NativeFile, columns: Sequence[str] | None) -> pq.ParquetFile:

@@ -23,6 +23,7 @@ from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, actionable, first_line
 from dist_rec.evaluation.comparison import Record
 from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.models import model_class
@@ -76,11 +77,13 @@ def _open(config: CompareConfig, data: Prepared) -> Location:
         if config.out
         else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
     )
-    if holds(out, "comparison") and read_manifest(out, "comparison")["identity"] != identity:
-        raise DistRecError(
-            f"out={out} holds a comparison with other data, hide= or epochs=; give another out="
-        )
-    write_manifest(out, "comparison", {"identity": identity})
+    with lock_output(out):
+        claim(out, "comparison")  # another command may have taken it while the data was prepared
+        if holds(out, "comparison") and read_manifest(out, "comparison")["identity"] != identity:
+            raise DistRecError(
+                f"out={out} holds a comparison with other data, hide= or epochs=; give another out="
+            )
+        write_manifest(out, "comparison", {"identity": identity})
     return out
 
 

@@ -1,6 +1,5 @@
 """Showing a run's progress on the console and in TensorBoard."""
 
-import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from dist_rec.console import Advance, progress, say
 from dist_rec.io.storage import Location
+from dist_rec.io.temporary import temporary_folder
 from dist_rec.observer import Observer
 
 
@@ -74,7 +74,7 @@ def tensorboard(folder: Location) -> Iterator[Any]:
     """A writer of events. An object store cannot be appended to, so it gets them at the end."""
     from tensorboardX import SummaryWriter
 
-    with tempfile.TemporaryDirectory() as scratch:
+    with temporary_folder() as scratch:
         try:
             with SummaryWriter(folder.uri if folder.is_local else scratch) as writer:
                 yield writer

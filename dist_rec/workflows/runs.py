@@ -63,6 +63,7 @@ def open_run(
     implied = {key: defaults[key] for key in fixed if key in defaults}
     with lock_output(run):
         _adopt(run, identity, implied)
+        run.delete_drafts()
         yield run
 
 

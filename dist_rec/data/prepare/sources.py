@@ -1,7 +1,6 @@
 """From `data=SOURCE` to a prepared folder: open it, find it in the cache, or build it."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from itertools import chain
 from pathlib import Path
@@ -15,12 +14,21 @@ from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import check_mapping
-from dist_rec.data.read.downloads import VECTORS, YELP_YEARS, data_file, vector_file
+from dist_rec.data.read.downloads import DATA_SETS, VECTORS, YELP_YEARS, data_file, vector_file
 from dist_rec.data.read.files import article_tables, find_files
 from dist_rec.data.text.sentences import encoder_identity, sentence_cache
-from dist_rec.errors import DistRecError
-from dist_rec.io.manifest import VERSIONS, claim, digest, holds, write_manifest
-from dist_rec.io.steps import Executor, Steps, ThisProcess, steps_towards
+from dist_rec.errors import DistRecError, Interrupted
+from dist_rec.io.integrity import find_damage
+from dist_rec.io.manifest import UNFINISHED, VERSIONS, claim, digest, holds, write_manifest
+from dist_rec.io.outputs import outputs_among
+from dist_rec.io.steps import (
+    Executor,
+    Steps,
+    ThisProcess,
+    remove_abandoned_steps,
+    remove_finished_steps,
+    steps_towards,
+)
 from dist_rec.io.storage import Location, resolve_output, storage_root
 
 DEMOS = {"demo": None, "demo_articles": "articles"}
@@ -86,6 +94,8 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
                 return _checked(Prepared.open(folder), options)
         tables = article_tables(Location.of(name)) or {"reviews": find_files(data_file(name))}
         kind = "reviews" if "reviews" in tables else "articles"
+        if name not in DATA_SETS:
+            tables = _without_outputs(tables, Location.of(name))
     catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
@@ -109,6 +119,17 @@ def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Loc
     return files
 
 
+def _without_outputs(tables: dict[str, list[Location]], source: Location) -> dict[str, list[Location]]:
+    """An `out=` may lie in the data folder. If there is nothing else, the user means the outputs."""
+    files = list(chain(*tables.values()))
+    outputs = outputs_among(files, source)
+    if len(outputs) in (0, len(files)):
+        return tables
+    say(f"passing over {len(outputs):,} files that dist_rec wrote, such as {min(map(str, outputs))}")
+    kept = {name: [file for file in table if file not in outputs] for name, table in tables.items()}
+    return {name: table for name, table in kept.items() if table}
+
+
 def prepare(
     source: Source | Prepared, out: Location | None = None, executor: Executor | None = None
 ) -> Prepared:
@@ -121,10 +142,17 @@ def prepare(
         say(f"using the prepared data in {source.folder}" + (f", made with {settings}" if settings else ""))
         return source
     folder = out or source.cached
-    claim(folder, "prepared")
-    if is_prepared(source, folder):
+    damage = _damage(source, folder)
+    if not damage and _has_key(source, folder):
         say(f"using the prepared data in {folder}")
+        remove_finished_steps(folder, source.key)
         return Prepared.open(folder)
+    if damage:
+        say(f"the prepared data in {folder} is damaged: {damage}")
+    if out:
+        claim(folder, "prepared")
+    else:
+        remove_abandoned_steps(folder.parent)
     say(f"preparing {source.name}")
     for name, files in source.tables.items():
         more = f" and {len(files) - 6:,} more" if len(files) > 6 else ""
@@ -133,20 +161,39 @@ def prepare(
         with steps_towards(folder, source.key, executor or ThisProcess()) as steps:
             staged = None if is_prepared(source, folder) else _build(source, steps)
             if staged and not is_prepared(source, folder):
+                if damage and not out:
+                    folder.delete()  # all in the cache is ours, and its manifest may be what is damaged
                 steps.publish(staged, folder)
     except (DistRecError, OSError):
         # Without a lock, commands that prepare one source share their steps. The first to end clears them.
         if not is_prepared(source, folder):
             raise
-        with suppress(OSError):
-            folder.staging().delete()
+        remove_finished_steps(folder, source.key)
     prepared = Prepared.open(folder)
     say(_summary(prepared))
     return prepared
 
 
 def is_prepared(source: Source, folder: Location) -> bool:
+    return not _damage(source, folder) and _has_key(source, folder)
+
+
+def _has_key(source: Source, folder: Location) -> bool:
     return holds(folder, "prepared") and Prepared.open(folder).manifest["key"] == source.key
+
+
+def _damage(source: Source, folder: Location) -> str | None:
+    """What is wrong with the data that was prepared from `source` in `folder`, if there is any."""
+    try:
+        if _has_key(source, folder):
+            return find_damage(folder, Prepared.open(folder).manifest)
+    except (DistRecError, KeyError, TypeError) as error:
+        if isinstance(error, Interrupted) or folder != source.cached:
+            raise
+        return "its manifest cannot be read"
+    if folder == source.cached and folder.children() and not (folder / UNFINISHED).exists():
+        return "its manifest is missing"
+    return None
 
 
 def _build(source: Source, steps: Steps) -> Location:

@@ -1,6 +1,5 @@
 """A scratch DuckDB database, in which tables may be larger than memory."""
 
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +9,7 @@ import duckdb
 import pyarrow as pa
 
 from dist_rec.errors import Interrupted, first_line
+from dist_rec.io.temporary import temporary_folder
 
 _MEMORY_LIMIT = "1500MB"  # beyond it DuckDB spills to the scratch folder
 _MOST_THREADS = 8  # each needs its share of that memory
@@ -53,7 +53,7 @@ class Workspace:
 
 @contextmanager
 def workspace(threads: int = 1) -> Iterator[Workspace]:
-    with tempfile.TemporaryDirectory(prefix="dist_rec-") as scratch:
+    with temporary_folder() as scratch:
         work = Workspace(Path(scratch), threads)
         try:
             yield work

@@ -1,6 +1,5 @@
 """An export's files: Parquet, CSV or JSON lines."""
 
-import json
 from collections.abc import Iterable, Sequence
 from functools import partial
 
@@ -11,10 +10,10 @@ import pyarrow.parquet as pq
 
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import claim
+from dist_rec.io.outputs import EXPORT_MARK, is_export
 from dist_rec.io.storage import Location
 
 FORMATS = ("parquet", "csv", "jsonl")
-_MARK = {b"dist_rec": b"export"}
 # What a spreadsheet would run. An apostrophe counts too, so that adding one can be undone.
 _FORMULA, _NUMBER = r"^\s*[=+\-@]|^['\t\r]", r"^-\d+$"
 
@@ -29,23 +28,10 @@ def file_format(out: Location) -> str | None:
 
 def check_target(out: Location) -> None:
     """An earlier export may be replaced; nothing else may."""
-    if not (kind := file_format(out)):
+    if not file_format(out):
         claim(out, "export")
-    elif out.exists() and out.info().size:
-        with out.reading() as stream:
-            if kind == "parquet":
-                ours = _MARK.items() <= (pq.read_schema(stream).metadata or {}).items()
-            else:
-                first = stream.read(2**14).partition(b"\n")[0]
-                ours = first.endswith(b'_id","rank","score"') if kind == "csv" else _is_our_line(first)
-        if not ours:
-            raise DistRecError(f"out={out} exists and is not an export; give another path")
-
-
-def _is_our_line(line: bytes) -> bool:
-    return line.startswith((b'{"user_id":', b'{"query_id":', b'{"item_id":', b'{"article_id":')) and (
-        list(json.loads(line))[-2:] == ["rank", "score"]
-    )
+    elif out.exists() and out.info().size and not is_export(out):
+        raise DistRecError(f"out={out} exists and is not an export; give another path")
 
 
 def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], guard: bool = True) -> int:
@@ -60,7 +46,7 @@ def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], g
         is_csv = file.name.endswith(".csv")
         repeating = [name for name in schema.names if name != "score"]
         kind = pyarrow.csv.CSVWriter if is_csv else partial(pq.ParquetWriter, use_dictionary=repeating)
-        with kind(stream, schema.with_metadata(_MARK)) as writer:
+        with kind(stream, schema.with_metadata(EXPORT_MARK)) as writer:
             for block in blocks:
                 writer.write_table(_guarded(block) if is_csv and guard else block)
                 rows += len(block)

@@ -8,7 +8,7 @@ from dist_rec.console import say
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import digest, write_manifest
-from dist_rec.io.steps import steps_towards
+from dist_rec.io.steps import remove_abandoned_steps, steps_towards
 from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.serving.opening import FILE_KEYS, open_saved
 from dist_rec.serving.searching import described
@@ -61,6 +61,8 @@ def export(config: ExportConfig) -> Exported:
     if single and config.format not in (None, single):
         raise DistRecError(f"format={config.format} contradicts out={out}")
 
+    if not config.out:
+        remove_abandoned_steps(out.parent)
     key = digest([bundle.manifest, settings, [file.stamp() for file in files]])
     with (
         executor_for(config, [bundle.folder, *files], [out]) as executor,
@@ -97,6 +99,8 @@ def export(config: ExportConfig) -> Exported:
                 job.schema,
             )
             steps.once("joining the parts", lambda resources: join_parts(sources, result, schema))
+        if single:
+            check_target(out)  # a file may have arrived there since the first check
         steps.publish(result, out)
     first = written[0]["first"] if written else []
     return Exported(out, rows, first and [job.schema.names, *first])

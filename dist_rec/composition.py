@@ -94,7 +94,7 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
         if not equals:
             raise DistRecError(f"expected key=value, got {word!r}; see --help")
         if key.partition(".")[0] == "columns" and "columns" in keys:
-            named = key != "columns" and not value.isdigit()
+            named = key != "columns" and not value.isdigit() and value != "null"
             overrides.append(f"++{key}={_as_text(value) if named else value}")
             continue
         if key.partition(".")[0] == "events" and "events" in keys:

@@ -7,6 +7,7 @@ from typing import Any
 from dist_rec.errors import DistRecError
 
 MOST_K = 100_000
+FIVE_STAR_THRESHOLD = 3.0
 
 
 def option(
@@ -73,6 +74,9 @@ class ReadOptions:
     columns: dict[str, Any] = mapping("your headers, as columns.user_id=customer; or places from 0, if none")
     encoding: str | None = option(None, "of text files that are not UTF-8, such as cp1252 or utf-16")
     quotes: bool | None = option(None, "false: quotation marks in a delimited file are part of the text")
+    decimal: str | None = option(
+        None, "the decimal mark, where numbers also have separators of thousands", choices=("point", "comma")
+    )
 
 
 @dataclass
@@ -81,7 +85,8 @@ class DataOptions(ReadOptions):
 
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
     date_format: str | None = option(None, "of times that are neither Unix nor ISO, such as %d/%m/%Y")
-    positive_above: float = option(3.0, "a rating above this is a positive")
+    positive_above: float | None = option(None, "a rating above this is a positive; null is 3, or 0 for 0/1")
+    unrated: float | None = option(None, "a rating that means not rated, such as 0 or -1")
     events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")
     repeats: str = option(
         "strongest",

@@ -123,7 +123,7 @@ def test_the_text_may_be_the_title_or_the_abstract_alone(tables, prepare):
         ({"train": None}, "no train.* file"),
         ({"articles": [{"article_id": "a", "body": "text"}]}, "no column title or abstract"),
         ({"train": [{"query_id": "x", "article_id": "y"}]}, "none of its 1 rows names known articles"),
-        ({"train": [{"query_id": "x", "article_id": "y", "label": "yes"}]}, "label 'yes' is not a number"),
+        ({"train": [{"query_id": "x", "article_id": "y", "label": "good"}]}, "label 'good' is not a number"),
         (
             {"train": [{"query_id": "astronomy-000", "article_id": "astronomy-001", "label": 0}]},
             "label above 0",

@@ -168,7 +168,7 @@ def test_many_tasks_and_chunks_prepare_the_bytes_that_one_does(reviews_file, pre
     (tmp_path / "files").mkdir()
     for number in range(4):
         pq.write_table(rows.take(list(range(number, len(rows), 4))), tmp_path / "files" / f"{number}.parquet")
-    monkeypatch.setattr(review_reading, "_TASK_BYTES", 1)
+    monkeypatch.setattr("dist_rec.data.read.files._GROUP_BYTES", 1)
     monkeypatch.setattr(review_reading, "_CHUNK_BYTES", 20_000)
     monkeypatch.setattr("dist_rec.data.read.tables._BLOCK_ROWS", 100)
     monkeypatch.setattr("dist_rec.io.scratch._BATCH_ROWS", 16)

@@ -213,7 +213,7 @@ def test_a_second_call_uses_the_cache_until_the_file_changes(rows, tmp_path, cap
         ('user_id,item_id,text\nu,a,x\nu,b,"cut off', [], "line 3: a quote is left open"),
         ("user_id,item_id,rating\nu,a,5\nu,b,good\n", [], "data row 2: rating 'good' is not a number"),
         ("user_id,item_id,rating\nu,a,inf\n", [], "rating 'inf' is not a number"),
-        ("user_id,item_id,rating\nu,a,1\nu,b,0\n", [], "the highest rating is 1); lower positive_above"),
+        ("user_id,item_id,rating\nu,a,2\nu,b,0\n", [], "the highest rating is 2); lower positive_above"),
         ("user_id,item_id,timestamp\nu,a,01/02/03\n", [], "timestamp '01/02/03' is neither"),
         ("user_id,item_id,split\nu,a,later\n", [], "split 'later' is not train, valid or test"),
         ("user_id,item_id,split\nu,a,test\n", [], "no training rows"),
@@ -275,8 +275,9 @@ def test_file_and_folder_names_supply_a_split_but_never_override_a_column(rows, 
 
 
 def test_an_unknown_rating_column_is_pointed_out(prepare, capsys):
-    prepare([{"user_id": "u", "item_id": "i", "score": 1}])
-    assert "taken as positive: no rating column (not read: score)" in capsys.readouterr().err
+    prepare([{"user_id": "u", "item_id": "i", "grade": 1}])
+    said = capsys.readouterr().err
+    assert "taken as positive: no rating column" in said and "headers not read: grade" in said
 
 
 def test_json_of_whole_columns_is_refused(refused, tmp_path):

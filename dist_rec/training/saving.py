@@ -14,7 +14,7 @@ from dist_rec.io.tensors import write_tensors
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
-_DATA_KEYS = ("kind", "source", "fingerprint", "options", "positives", "supported", "catalogue")
+_DATA_KEYS = ("kind", "source", "fingerprint", "options", "headers", "positives", "supported", "catalogue")
 
 
 @torch.no_grad()

@@ -10,12 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
-from dist_rec.console import say
 from dist_rec.data.catalogue import KIND, Catalogue
 from dist_rec.data.prepare.column_types import typed_column
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
+from dist_rec.data.read.headers import Misfit
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, quoted, workspace
 from dist_rec.errors import DistRecError, Interrupted
@@ -32,13 +32,12 @@ def with_catalogue(
     if not files:
         return body
     written = steps.once("reading the catalogue", partial(_write, staging, kind, files))
-    for warning in written["warnings"]:
-        say(f"warning: {warning}")
     # A title is part of its article's text, and so of the fingerprint already.
     adds_content = kind == "reviews" or written["kinds"].keys() - {"title"}
     return body | {
         "catalogue": written["kinds"],
         "sizes": body["sizes"] | {"items_without_rows": written["without_rows"]},
+        "notes": body["notes"] + [f"warning: {warning}" for warning in written["warnings"]],
         "report": body["report"] | written["report"],
         "digests": body["digests"] + ([written["digest"]] if adds_content else []),
     }
@@ -103,9 +102,16 @@ def _article_cells(
 
 def _cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
     """The files' cells as text, under their headers. The ids come first."""
+    try:
+        return _all_cells(reader, files, columns)
+    except Misfit as misfit:  # reading the articles has warned of it
+        return _cells(reader, files, columns.rejecting(misfit.header))
+
+
+def _all_cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
     tables = [pa.schema(dict.fromkeys(columns.names, pa.large_string())).empty_table()]
-    for file in files:
-        with reader.blocks(file, columns) as (_, blocks):
+    for scan in reader.scans(files, columns):
+        with reader.blocks(scan, columns) as (_, blocks):
             for _, rows in blocks:
                 cells = {name: rows[name] for name in columns.names}
                 for name in rows.column_names:

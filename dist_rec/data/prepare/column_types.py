@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Kind, plain_name
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.read.tables import as_number, filled
+from dist_rec.data.read.cells import as_number, filled
 from dist_rec.data.read.workspace import Workspace, literal
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")

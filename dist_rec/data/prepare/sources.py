@@ -6,7 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from dist_rec.config import DataOptions, PrepareConfig, subset
+from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions, PrepareConfig, subset
 from dist_rec.console import aligned, say
 from dist_rec.data.demo import demo_articles, demo_reviews
 from dist_rec.data.events import checked_events
@@ -137,16 +137,16 @@ def prepare(
     if isinstance(source, Prepared):
         if out not in (None, source.folder):
             raise DistRecError(f"{source.folder} is already prepared; copy the folder to move it")
-        defaults, used = asdict(DataOptions()), source.manifest["options"]
+        defaults, used = _defaults(), source.manifest["options"]
         settings = " ".join(f"{key}={value}" for key, value in used.items() if value != defaults[key])
         say(f"using the prepared data in {source.folder}" + (f", made with {settings}" if settings else ""))
-        return source
+        return _introduced(source)
     folder = out or source.cached
     damage = _damage(source, folder)
     if not damage and _has_key(source, folder):
         say(f"using the prepared data in {folder}")
         remove_finished_steps(folder, source.key)
-        return Prepared.open(folder)
+        return _introduced(Prepared.open(folder))
     if damage:
         say(f"the prepared data in {folder} is damaged: {damage}")
     if out:
@@ -171,7 +171,21 @@ def prepare(
         remove_finished_steps(folder, source.key)
     prepared = Prepared.open(folder)
     say(_summary(prepared))
+    return _introduced(prepared)
+
+
+def _introduced(prepared: Prepared) -> Prepared:
+    """Say which header served as what, with the warnings. Data of format 1 does not record that."""
+    for note in prepared.manifest.get("notes", []):
+        say(note)
+    for warning in prepared.manifest.get("warnings", []):
+        say(f"warning: {warning}")
     return prepared
+
+
+def _defaults() -> dict[str, Any]:
+    """The options as prepared data records them, if none is set and the ratings are out of five."""
+    return asdict(DataOptions(positive_above=FIVE_STAR_THRESHOLD))
 
 
 def is_prepared(source: Source, folder: Location) -> bool:
@@ -210,7 +224,7 @@ def _build(source: Source, steps: Steps) -> Location:
     body = with_catalogue(steps, staging, source.kind, catalogue, write(steps, staging, tables))
     # A name for the content, whatever its source was called. Runs use it to know their data again.
     whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
-    head = {"kind": source.kind, "source": source.name, "key": source.key, "options": asdict(source.options)}
+    head = {"kind": source.kind, "source": source.name, "key": source.key, "options": body.pop("options")}
     write_manifest(
         staging.result, "prepared", head | {"fingerprint": digest(whole + body.pop("digests"))} | body
     )
@@ -234,9 +248,9 @@ def _summary(prepared: Prepared) -> str:
 
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
-    defaults, used = asdict(DataOptions()), prepared.manifest["options"]
+    defaults, used = _defaults(), prepared.manifest["options"]
     for key, value in asdict(options).items():
-        if value not in (defaults[key], used.get(key)):
+        if value not in (None, defaults[key], used.get(key)):
             raise DistRecError(
                 f"{prepared.folder} was prepared with {key}={used.get(key)}; "
                 f"for {key}={value}, give the raw data instead"

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 from typing import Any
 
 from dist_rec.errors import DistRecError, nearest
@@ -15,8 +16,25 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "rating": ("overall", "stars"),
     "timestamp": ("unixReviewTime", "date"),
     "text": ("reviewText", "review_text", "review", "description"),
-    "event": ("event_type", "event_name", "behavior_type", "interaction_type"),
-    **dict.fromkeys(["weight", "split", "article_id", "query_id", "label", "title", "abstract"], ()),
+    **dict.fromkeys(["event", "weight"], ()),
+    **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
+}
+
+# Headers that often stand for a column, and sometimes for something else. To take one is a guess: if its
+# values do not fit an optional column, it is left unread with a warning. A column's own name may be listed.
+_LIKELY: dict[str, str] = {
+    "user_id": "customer_id visitor_id member_id account_id user",
+    "item_id": "product_id movie_id book_id app_id track_id article_id sku stock_code isbn item",
+    "rating": "star_rating book_rating user_rating is_recommended recommended voted_up liked score label",
+    "timestamp": "datetime time created_at event_time review_date invoice_date t_dat ts",
+    "text": "review_body comment body content summary",
+    "event": "event event_type event_name behavior_type interaction_type",
+    "weight": "weight",
+    "query_id": "citing_id citing_corpus_id citing query",
+    "article_id": "cited_id cited_corpus_id cited paper_id doc_id corpus_id",
+    "label": "relevance score rating",
+    "title": "headline display_name",
+    "abstract": "summary description text",
 }
 OTHER = "other "
 
@@ -26,35 +44,61 @@ class Columns:
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     keeps_others: bool = False  # a block then has each further column too, named `{OTHER}{number}:{header}`
+    also: Mapping[str, Sequence[str]] = field(default_factory=dict)  # headers that are likely in this table
+    rejected: frozenset[str] = frozenset()  # guessed headers whose values did not fit
 
     @property
     def names(self) -> tuple[str, ...]:
         return self.required + self.optional
 
+    def knowing(self, headers: Mapping[str, Sequence[str]]) -> "Columns":
+        """These columns, also under the headers that a model's training data had."""
+        also = {name: (*headers.get(name, ()), *self.also.get(name, ())) for name in self.names}
+        return replace(self, also=also)
+
+    def rejecting(self, *headers: str) -> "Columns":
+        return replace(self, rejected=self.rejected.union(headers))
+
     def match(self, headers: Sequence[str], given: Mapping[str, Any]) -> dict[str, int]:
         """The place among `headers` of each column that is there. `given` is the `columns` key."""
-        plain, found = [_plain(header) for header in headers], {}
-        for column in self.names:
-            if isinstance(name := given.get(column), int):
-                places = [name] if name < len(headers) else []
+        places: dict[str, int] = {}
+        for place, header in enumerate(headers):
+            if header not in self.rejected:
+                places.setdefault(_plain(header), place)
+        found: dict[str, int] = {}
+        for column in sorted(self.names, key=lambda column: column not in given):
+            if column in given and given[column] is None:
+                continue
+            if isinstance(given.get(column), int):
+                options = [given[column]] if given[column] < len(headers) else []
             else:
-                names = [_plain(other) for other in (name, column, *_ALIASES[column]) if other]
-                places = [plain.index(other) for other in names if other in plain]
-            if places:
-                found[column] = places[0]
-        taken = {place for column, place in found.items() if column in given}
-        return {column: place for column, place in found.items() if column in given or place not in taken}
+                options = [places[name] for name in self._names(column, given) if name in places]
+            if free := [place for place in options if column in given or place not in found.values()]:
+                found[column] = free[0]
+        return {column: found[column] for column in self.names if column in found}
+
+    def is_guess(self, column: str, header: str, given: Mapping[str, Any]) -> bool:
+        """Whether `header` was taken for an optional column only because it is a likely name of it."""
+        if column in self.required or names(header, given.get(column)):
+            return False
+        if _plain(header) in map(_plain, _LIKELY.get(column, "").split()):
+            return True
+        return _plain(header) not in map(_plain, (column, *_ALIASES.get(column, ())))
 
     def missing(self, found: Iterable[str]) -> str | None:
         """A required column that is not among `found`, with its other names."""
         for column in self.required:
             if column not in found:
-                return column + (f" (or {', '.join(_ALIASES[column])})" if _ALIASES[column] else "")
+                return column + (f" (or {', '.join(_ALIASES[column])})" if _ALIASES.get(column) else "")
         return None
+
+    def _names(self, column: str, given: Mapping[str, Any]) -> Iterable[str]:
+        certain = (*given_headers(given.get(column)), column, *_ALIASES.get(column, ()))
+        return map(_plain, (*certain, *self.also.get(column, ()), *_LIKELY.get(column, "").split()))
 
 
 REVIEWS = Columns(("user_id", "item_id"), ("rating", "timestamp", "text", "split", "event", "weight"))
-ARTICLES = Columns(("article_id",), ("title", "abstract"))
+ARTICLES = Columns(("article_id",), ("title", "abstract"), also={"article_id": ("id",)})
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))
 QUERIES = Columns(("query_id",), ("user_id",))
 FEEDBACK = Columns(("user_id", "article_id"), ("label",))
@@ -65,22 +109,34 @@ def check_mapping(given: Mapping[str, Any]) -> None:
     for column, header in given.items():
         if column not in _ALIASES:
             raise DistRecError(f"unknown column {column!r}; the nearest is {nearest(column, _ALIASES)!r}")
-        if not (isinstance(header, str) or (type(header) is int and header >= 0)):
+        is_list = isinstance(header, list) and all(isinstance(one, str) for one in header)
+        if not (is_list or isinstance(header, str | None) or (type(header) is int and header >= 0)):
             raise DistRecError(f"columns.{column}={header}: must be a header, or a place counted from 0")
-    if len({type(header) for header in given.values()}) > 1:
+    if len({isinstance(header, int) for header in given.values() if header is not None}) > 1:
         raise DistRecError("columns= mixes headers with places; places are for files without a header")
 
 
 def require_mapped(given: Mapping[str, Any], used: Iterable[str]) -> None:
     """Refuse an entry of `columns` that no file had, which would leave an optional column unread."""
     for column in given.keys() - set(used):
-        raise DistRecError(f"columns.{column}={given[column]}: no file has such a column")
+        if given[column] is not None:
+            raise DistRecError(f"columns.{column}={given[column]}: no file has such a column")
 
 
-def names(header: str, column: Any) -> bool:
-    return isinstance(column, int) or _plain(header) == _plain(column)
+def given_headers(entry: Any) -> list[str]:
+    """The headers that an entry of `columns` names. `[a,b]` is a list, unless a header is written so."""
+    if isinstance(entry, str) and entry:
+        is_list = entry.startswith("[") and entry.endswith("]")
+        return [entry, *entry[1:-1].split(",")] if is_list else [entry]
+    return entry if isinstance(entry, list) else []
 
 
+def names(header: str, entry: Any) -> bool:
+    """Whether an entry of `columns` stands for `header`."""
+    return isinstance(entry, int) or _plain(header) in map(_plain, given_headers(entry))
+
+
+@lru_cache(maxsize=4096)
 def _plain(header: str) -> str:
     """`User ID`, `userId` and RecBole's `user_id:token` all name `user_id`."""
     return re.sub(r":(token|float)(_seq)?$|[\s_-]", "", header).casefold()

@@ -2,14 +2,18 @@
 
 import glob
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from urllib.parse import unquote
 
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 
 _HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
+_HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
+_GROUP_BYTES = 2**26  # of files, which may be compressed
 
 
 @dataclass(frozen=True)
@@ -44,6 +48,29 @@ def path_below(file: Location) -> str:
     return file.below if isinstance(file, Found) else f"/{file.name}"
 
 
+def files_beside(file: Location) -> list[Location]:
+    """The files of the folder that the user named, if `file` was found in one."""
+    return find_files(Location(file.uri.removesuffix(file.below))) if isinstance(file, Found) else [file]
+
+
+def file_groups(files: Sequence[Location]) -> list[list[Location]]:
+    """The files that are read together. A group ends with the file that makes it large."""
+    groups: list[list[Location]] = []
+    size = _GROUP_BYTES
+    for file in files:
+        if size >= _GROUP_BYTES:
+            groups.append([])
+            size = 0
+        groups[-1].append(file)
+        size += file.info().size
+    return groups
+
+
+def hive_values(file: Location) -> dict[str, str]:
+    """What the `key=value` folders on a file's path say."""
+    return {key: unquote(value) for key, value in _HIVE_FOLDER.findall(path_below(file))}
+
+
 def split_name(file: Location) -> str | None:
     """The split that a file's path names, as `ml.train.inter` and `test/part-0.csv` do."""
     named = {_SPLITS[word] for word in re.findall("[a-z]+", path_below(file).lower()) if word in _SPLITS}
@@ -63,5 +90,9 @@ def article_tables(folder: Location) -> dict[str, list[Location]]:
         if (name := table_name(child)) in ("articles", "feedback", "train", "valid", "test"):
             tables.setdefault(name, []).extend(find_files(child))
     if "articles" in tables and "train" not in tables:
-        raise DistRecError(f"{folder} has articles but no train.* file of query_id, article_id and label")
+        message = f"{folder} has articles but no train.* file of query_id, article_id and label"
+        if others := [file for file in find_files(folder) if "/articles" not in path_below(file).lower()]:
+            largest = max(others, key=lambda file: file.info().size)
+            message += f"; to recommend items to users, give the file of their rows, such as data={largest}"
+        raise DistRecError(message)
     return tables if "articles" in tables else {}

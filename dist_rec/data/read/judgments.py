@@ -10,11 +10,13 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.read.columns import FEEDBACK, JUDGMENTS, QUERIES
-from dist_rec.data.read.tables import Headers, Loaded, Reader
+from dist_rec.data.read.headers import Headers, Misfit
+from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 
+_HIGHEST_GRADE = 10
 _PAIRS = "q.article AS query, user_id, a.article"
 _BOTH_KNOWN = "JOIN articles q ON q.article_id = r.query_id JOIN articles a ON a.article_id = r.article_id"
 
@@ -44,15 +46,15 @@ def read_lists(
 
 def load_judgments(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """Create `{name}_pairs(query, user_id, article, label)`. No label means 1; a repeat keeps its highest."""
-    raw, headers = reader.load(f"{name}_raw", files, JUDGMENTS)
+    raw, headers = reader.load(f"{name}_raw", files, JUDGMENTS, _check_guessed_labels)
     return _keep_known(raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN) | _unlabelled(name, raw, headers)
 
 
 def load_candidates(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """The same table from pairs that need no label."""
-    return _keep_known(
-        reader.load(f"{name}_raw", files, JUDGMENTS)[0], name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN
-    )
+    # An earlier export, given as candidates, has a `score` that is no label.
+    raw = reader.load(f"{name}_raw", files, JUDGMENTS.rejecting("score"), _check_guessed_labels)[0]
+    return _keep_known(raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN)
 
 
 def load_queries(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
@@ -65,10 +67,24 @@ def load_queries(reader: Reader, name: str, files: Sequence[Location]) -> dict[s
 
 def load_feedback(reader: Reader, files: Sequence[Location]) -> dict[str, int]:
     """Create `feedback(user_id, article, label)`, which is empty if there are no files."""
-    raw, headers = reader.load("feedback_raw", files, FEEDBACK)
+    raw, headers = reader.load("feedback_raw", files, FEEDBACK, _check_guessed_labels)
     raw.refuse("user_id", "user_id IS NULL AND article_id NOT NULL", "is empty")
     report = _keep_known(raw, "feedback", "feedback", "user_id, article", "JOIN articles USING (article_id)")
     return report | _unlabelled("feedback", raw, headers)
+
+
+def _check_guessed_labels(raw: Loaded, headers: Headers) -> None:
+    """A header such as `score` is taken for labels only if it holds grades, some of them positive."""
+    if headers.is_guess("label"):
+        label = raw.number("label")
+        guessed = next(name for name in headers.used["label"] if name in headers.guessed)
+        advice = f"set columns.label={guessed} to read it all the same"
+        if len(headers.used["label"]) == 1:
+            raw.refuse(
+                "label", f"{label} % 1 <> 0 OR abs({label}) > {_HIGHEST_GRADE}", f"is no grade; {advice}"
+            )
+        if raw.work.value(f"SELECT max({label}) <= 0 FROM {raw.name}"):
+            raise Misfit(guessed, "label", f"none of its values is above 0; {advice}")
 
 
 def _keep_known(raw: Loaded, name: str, table: str, keys: str, joins: str) -> dict[str, int]:

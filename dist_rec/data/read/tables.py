@@ -1,39 +1,38 @@
 """The one reader of users' tables: files into DuckDB, every value as text."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.config import ReadOptions
-from dist_rec.data.read.columns import OTHER, Columns, check_mapping, names, require_mapped
-from dist_rec.data.read.files import path_below
-from dist_rec.data.read.scans import Scan, scanning
+from dist_rec.data.read.cells import Check, as_number, boolean_as_digit, cell, checks, filled
+from dist_rec.data.read.columns import OTHER, Columns, check_mapping, given_headers, names, require_mapped
+from dist_rec.data.read.failures import NotTheTable, blaming
+from dist_rec.data.read.files import files_beside, hive_values
+from dist_rec.data.read.headers import Headers, Misfit, listed
+from dist_rec.data.read.scans import Scan, scans
 from dist_rec.data.read.workspace import Workspace, literal, quoted
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 
-MOST_ID_CHARACTERS = 1000
-MOST_TEXT_CHARACTERS = 500_000
 _BLOCK_ROWS = 2**16
-_BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
-_EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53}
-_HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
+_TEXTS = ("text", "title", "abstract")
+_MOST_FILES_TRIED = 12  # of a folder, to find the one to advise
 
 
 @dataclass(frozen=True)
 class Loaded:
-    """Rows in the workspace. Their `rowid` runs through the files in order."""
+    """Rows in the workspace. Their `rowid` runs through `files` in order."""
 
     work: Workspace
     name: str
-    files: Sequence[
-        tuple[Location, int]
-    ]  # each with its rows; a block's `rowid` counts from its file's start
+    files: Sequence[tuple[Location, int]]  # each with its rows; for a block, with those read so far
+    headers: Mapping[Location, Headers] = field(default_factory=dict)
 
     @property
     def rows(self) -> int:
@@ -42,13 +41,27 @@ class Loaded:
     def refuse(self, column: str, condition: str, problem: str) -> None:
         """Stop at the first row that meets the SQL `condition`, naming its file and place."""
         row = self.work.value(f"SELECT min(rowid) FROM {self.name} WHERE {condition}")
-        if row is None:
-            return
+        if row is not None:
+            raise self.complaint(column, row, problem)
+
+    def complaint(self, column: str, row: int, problem: str) -> DistRecError:
+        """It is a `Misfit` if the column's header was a guess."""
+        file, description = self.describe(column, row)
+        if re.search(r" '-?\d{1,3}([., ]\d{3})+([.,]\d+)?'$", description):
+            problem += "; for separators of thousands, set decimal=point or decimal=comma"
+        headers = self.headers.get(file, Headers())
+        if headers.is_guess(column):
+            return Misfit(headers.used[column][0], column, f"{description} {problem}")
+        return DistRecError(f"{description} {problem}")
+
+    def describe(self, column: str, row: int) -> tuple[Location, str]:
+        """A row's file, and the words that point to its cell."""
         value = self.work.value(f'SELECT left("{column}", 60) FROM {self.name} WHERE rowid = ?', row)
         for file, rows in self.files:
             if row < rows:
-                raise DistRecError(f"{file}, data row {row + 1:,}: {column} {value or ''!r} {problem}")
+                return file, f"{file}, data row {row + 1:,}: {column} {value or ''!r}"
             row -= rows
+        raise IndexError(row)
 
     def number(self, column: str) -> str:
         """SQL for a column as numbers, once every filled cell is known to hold one."""
@@ -56,173 +69,197 @@ class Loaded:
         return as_number(column)
 
 
-def as_number(column: str) -> str:
-    """SQL for a column as finite numbers, and null where it holds none."""
-    return f"""[n FOR n IN [try_cast(replace("{column}", ',', '.') AS DOUBLE)] IF isfinite(n)][1]"""
-
-
-def filled(column: str) -> str:
-    """SQL for whether a cell of a number or a time says anything."""
-    return f"""lower(trim("{column}")) NOT IN ({", ".join(map(literal, _BLANKS))})"""
-
-
-@dataclass
-class Headers:
-    """What the files that were read had."""
-
-    present: list[str] = field(default_factory=list)
-    unread: list[str] = field(default_factory=list)  # headers that name none of the columns
-    mapped: list[str] = field(default_factory=list)  # entries of the `columns` key that were found
-
-    def add(self, other: "Headers") -> None:
-        for name, values in vars(other).items():
-            setattr(self, name, sorted({*getattr(self, name), *values}))
-
-    def unlabelled(self, column: str) -> str:
-        """How a report names the rows that count as positives for want of a rating or label."""
-        unread = f" (not read: {', '.join(self.unread[:8])})" if self.unread else ""
-        return "taken as positive: " + (
-            f"blank {column}" if column in self.present else f"no {column} column{unread}"
-        )
-
-
 class Reader:
-    """Reads the tables of one command. A column that a file lacks is null there, and so is a blank id."""
+    """Reads the tables of one command. A column that a file lacks is null there, and so is a blank id.
 
-    def __init__(self, work: Workspace, options: ReadOptions) -> None:
+    `trained_with` holds the headers of a saved model's data, which then name their columns here too.
+    """
+
+    def __init__(
+        self, work: Workspace, options: ReadOptions, trained_with: Mapping[str, Sequence[str]] | None = None
+    ) -> None:
         check_mapping(options.columns)
-        self.work, self.options, self.seen = work, options, Headers()
+        self.work = work
+        self.options = options
+        self.trained_with = trained_with or {}
+        self.seen = Headers()
+        self.notes: list[str] = []  # what to tell the user of the tables that were loaded
 
-    def load(self, name: str, files: Sequence[Location], columns: Columns) -> tuple[Loaded, Headers]:
-        """Read `files` into the table `name`."""
-        self.work.append(name, pa.schema(dict.fromkeys(columns.names, pa.string())).empty_table())
-        everyones, loaded = Headers(), []
-        for file in files:
-            with self.blocks(file, columns) as (headers, blocks):
-                rows = sum(
-                    self.work.value(f"INSERT INTO {name} SELECT * EXCLUDE rowid FROM {block.name}")
-                    for block, _ in blocks
-                )
-            everyones.add(headers)
-            loaded.append((file, rows))
-        return Loaded(self.work, name, loaded), everyones
+    def load(
+        self,
+        name: str,
+        files: Sequence[Location],
+        columns: Columns,
+        verify: Callable[[Loaded, Headers], None] = lambda loaded, headers: None,
+    ) -> tuple[Loaded, Headers]:
+        """Read `files` into the table `name`. A header is left out after a `Misfit`, also of `verify`."""
+        columns, warnings = columns.knowing(self.trained_with), {}
+        while True:
+            try:
+                loaded, headers = self._load(name, files, columns)
+                verify(loaded, headers)
+                break
+            except Misfit as misfit:
+                self.work.run(f"DROP TABLE {name}")
+                columns = columns.rejecting(misfit.header)
+                warnings[misfit.header] = str(misfit)
+        headers.warnings |= warnings
+        self.seen.add(headers)
+        self.notes += headers.notes(name.removesuffix("_raw"))
+        return loaded, headers
+
+    def scans(self, files: Sequence[Location], columns: Columns) -> Iterator[Scan]:
+        """The files in groups that `blocks` can stream, each with the required columns."""
+        try:
+            for scan in scans(self.work, files, columns, self.options):
+                self._places(scan, columns)
+                yield scan
+        except NotTheTable as error:
+            raise DistRecError(f"{error}{self._better_file(files[0], columns)}") from error
 
     @contextmanager
     def blocks(
-        self, file: Location, columns: Columns
+        self, scan: Scan, columns: Columns
     ) -> Iterator[tuple[Headers, Iterator[tuple[Loaded, pa.Table]]]]:
-        """Stream one file. Each block is in the workspace until the next is drawn."""
-        with scanning(self.work, file, columns, self.options) as scan, self.work.db.cursor() as stream:
-            if scan is None:
-                yield Headers(), iter(())
-                return
-            places = columns.match(scan.headers, self.options.columns)
-            cells = _hive_cells(file, columns, self.options) | {
-                column: _cell(scan, column, place) for column, place in places.items()
-            }
-            if missing := columns.missing(cells):
-                raise DistRecError(
-                    f"{file} has no column {missing}; its header reads {str(scan.headers)[:300]}. "
-                    f"Set columns.{missing.split()[0]}= to its header or, without one, to its place from 0"
-                )
-            given = self.options.columns
-            headers = Headers(
-                list(cells),
-                [header for place, header in enumerate(scan.headers) if place not in places.values()],
-                [
-                    c
-                    for c in given
-                    if c in cells and (c not in places or names(scan.headers[places[c]], given[c]))
-                ],
-            )
-            self.seen.add(headers)
-            selected = ", ".join(
-                f'{cells.get(column, "NULL::VARCHAR")} AS "{column}"' for column in columns.names
-            )
-            if columns.keeps_others:
-                selected = ", ".join([selected, *_other_cells(file, scan, places)])
+        """Stream the files of a scan. Each block is in the workspace until the next is drawn."""
+        places, folders = self._places(scan, columns)
+        cells = {column: _folder_cell(scan, column, key) for column, key in folders.items()}
+        cells |= {column: cell(scan, column, place, self.options) for column, place in places.items()}
+        tests = [test for name, place in places.items() for test in checks(scan, name, place, self.options)]
+        headers = self._headers(scan, columns, places, folders)
+        selected = [f'{cells.get(column, "NULL::VARCHAR")} AS "{column}"' for column in columns.names]
+        read = list(places.values())
+        if columns.keeps_others:
+            selected += _other_cells(scan, places, folders, self.options)
+            read = list(range(len(scan.headers)))
+        selected += [f"{test.condition} AS check{number}" for number, test in enumerate(tests)]
+        sql = f"SELECT {', '.join(selected)}, file_index FROM {scan.source(read)}"
+        with blaming(scan.files), self.work.db.cursor() as stream:
             stream.execute("SET arrow_large_buffer_size = true")
-            batches = stream.sql(f"SELECT {selected} FROM {scan.source}").to_arrow_reader(_BLOCK_ROWS)
-            yield headers, self._checked(file, scan, places, batches)
+            batches = stream.sql(sql).to_arrow_reader(_BLOCK_ROWS)
+            yield headers, self._checked(scan, headers, tests, batches)
 
     def finish(self) -> None:
         require_mapped(self.options.columns, self.seen.mapped)
 
-    def _checked(
-        self, file: Location, scan: Scan, places: dict[str, int], batches: pa.RecordBatchReader
-    ) -> Iterator[tuple[Loaded, pa.Table]]:
-        done = 0
-        faults = [
-            (name, *fault) for name, at in places.items() for fault in _faults(scan, name, at, self.options)
-        ]
-        for batch in batches:
-            rows = pa.table(
-                batch.append_column("rowid", pa.array(np.arange(done, done := done + len(batch))))
-            )
-            self.work.db.register("block", rows)
-            block = Loaded(self.work, "block", [(file, done)])
-            if faults and self.work.value(
-                f"SELECT count(*) FROM block WHERE {' OR '.join(f'({f[1]})' for f in faults)}"
+    def _load(self, name: str, files: Sequence[Location], columns: Columns) -> tuple[Loaded, Headers]:
+        self.work.append(name, pa.schema(dict.fromkeys(columns.names, pa.string())).empty_table())
+        everyones = Headers()
+        rows: dict[Location, int] = {}
+        own: dict[Location, Headers] = {}
+        for scan in self.scans(files, columns):
+            with self.blocks(scan, columns) as (headers, blocks):
+                for block, _ in blocks:
+                    self.work.run(f"INSERT INTO {name} SELECT * EXCLUDE rowid FROM {block.name}")
+                    rows.update(block.files)
+            everyones.add(headers)
+            own |= dict.fromkeys(scan.files.values(), headers)
+        rows |= {file: 0 for file in files if file not in rows}
+        return Loaded(self.work, name, list(rows.items()), own), everyones
+
+    def _places(self, scan: Scan, columns: Columns) -> tuple[dict[str, int], dict[str, str]]:
+        """The columns that headers supply, and those that a folder such as `split=train` does."""
+        file, given = next(iter(scan.files.values())), self.options.columns
+        places, keys = columns.match(scan.headers, given), list(hive_values(file))
+        named = {column: entry for column, entry in given.items() if not isinstance(entry, int)}
+        folders = {}
+        for column, place in columns.match(keys, named).items():
+            if column not in places or (
+                columns.is_guess(column, scan.headers[places[column]], given)
+                and not columns.is_guess(column, keys[place], given)
             ):
-                for fault in faults:
-                    block.refuse(*fault)
+                folders[column] = keys[place]
+                places.pop(column, None)
+        if missing := columns.missing([*places, *folders]):
+            column = missing.split()[0]
+            advice = f"Set columns.{column}= to its header or, without one, to its place from 0"
+            if others := given_headers(given.get(column)):
+                both = ",".join(others[1:] if others[0].startswith("[") else others)
+                advice = f"If tables name it differently, list each header: columns.{column}=[{both},HEADER]"
+            raise NotTheTable(
+                f"{file} has no column {missing}; its header reads {listed(scan.headers)[:300]}. {advice}"
+            )
+        return places, folders
+
+    def _headers(
+        self, scan: Scan, columns: Columns, places: dict[str, int], folders: dict[str, str]
+    ) -> Headers:
+        given = self.options.columns
+        used = {column: scan.headers[place] for column, place in places.items()} | folders
+        return Headers(
+            used={column: [header] for column, header in used.items()},
+            guessed=[header for column, header in used.items() if columns.is_guess(column, header, given)],
+            unread=[header for place, header in enumerate(scan.headers) if place not in places.values()],
+            mapped=[column for column, header in used.items() if names(header, given.get(column))],
+        )
+
+    def _checked(
+        self,
+        scan: Scan,
+        headers: Headers,
+        tests: list[Check],
+        batches: pa.RecordBatchReader,
+    ) -> Iterator[tuple[Loaded, pa.Table]]:
+        files = list(scan.files.values())
+        own, counts = dict.fromkeys(files, headers), np.zeros(len(files), np.int64)
+        wordless = {column: 0 for column in _TEXTS if headers.is_guess(column)}  # and their filled cells
+        for batch in batches:
+            for column in list(wordless):
+                wordless[column] += len(batch) - batch[column].null_count
+                if pc.any(pc.match_substring_regex(batch[column], r"\pL")).as_py():
+                    del wordless[column]
+            done = int(counts.sum())
+            counts += np.bincount(batch["file_index"].to_numpy().astype(np.int64), minlength=len(files))
+            rows = pa.table(batch).select(range(batch.num_columns - len(tests) - 1))
+            rows = rows.append_column("rowid", pa.array(np.arange(done, done + len(batch))))
+            self.work.db.register("block", rows)
+            block = Loaded(self.work, "block", list(zip(files, counts.tolist(), strict=True)), own)
+            for number, test in enumerate(tests):
+                if (row := pc.index(batch[f"check{number}"], True).as_py()) < 0:
+                    continue
+                if not test.only_warns:
+                    raise block.complaint(test.column, done + row, test.problem)
+                warning = f"{block.describe(test.column, done + row)[1]} {test.problem}"
+                headers.warnings.setdefault(f"{test.column} {test.problem}", warning)
             yield block, rows
+        for column, cells in wordless.items():
+            if cells:
+                raise Misfit(headers.used[column][0], column, f"it has no words in {files[0]}")
+
+    def _better_file(self, file: Location, columns: Columns) -> str:
+        """A downloaded folder holds several tables and a README. Name the files that could be this table."""
+        if not 1 < len(files := files_beside(file)) <= _MOST_FILES_TRIED:
+            return ""
+        fitting = []
+        for other in sorted(files, key=lambda other: -other.info().size):
+            try:
+                for scan in scans(self.work, [other], columns, self.options):
+                    self._places(scan, columns)
+                    fitting.append(other)
+            except NotTheTable:
+                continue
+        if not fitting:
+            return ". Every file of the folder is read; if they hold different tables, give one of them"
+        others = f" or {listed([other.name for other in fitting[1:]], ' or ')}" if fitting[1:] else ""
+        return f". Every file of the folder is read; if they hold different tables, give {fitting[0]}{others}"
 
 
-def _cell(scan: Scan, column: str, place: int) -> str:
-    text = scan.cells[place]
-    if scan.types and scan.types[place] == "JSON":  # as Python writes a missing value among strings
-        text = f"nullif({text}, 'NaN')"
-    if not column.endswith("_id"):
-        return text
-    if not scan.types:
-        return f"nullif(trim({text}), '')"  # in delimited text, spaces around a cell are layout
-    if scan.types[place].startswith(("FLOAT", "DOUBLE", "DECIMAL")):  # as pandas saves integers with gaps
-        return f"nullif(regexp_replace({text}, '\\.0+$', ''), 'nan')"
-    return f"CASE WHEN trim({text}) <> '' THEN {text} END"
-
-
-def _other_cells(file: Location, scan: Scan, places: dict[str, int]) -> list[str]:
+def _other_cells(
+    scan: Scan, places: dict[str, int], folders: dict[str, str], options: ReadOptions
+) -> list[str]:
     """SQL for the columns that serve as nothing, and for folders such as `brand=acme`."""
     cells = [
-        (header, _cell(scan, OTHER, place))
+        (header, cell(scan, OTHER, place, options))
         for place, header in enumerate(scan.headers)
         if place not in places.values()
     ]
-    for key, value in _HIVE_FOLDER.findall(path_below(file)):
-        if key not in scan.headers:
-            cells.append((key, f"nullif({literal(unquote(value))}, '__HIVE_DEFAULT_PARTITION__')"))
-    return [f"{cell} AS {quoted(f'{OTHER}{number}:{header}')}" for number, (header, cell) in enumerate(cells)]
+    for key in hive_values(next(iter(scan.files.values()))):
+        if key not in scan.headers and key not in folders.values():
+            cells.append((key, _folder_cell(scan, OTHER, key)))
+    return [f"{sql} AS {quoted(f'{OTHER}{number}:{header}')}" for number, (header, sql) in enumerate(cells)]
 
 
-def _faults(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterator[tuple[str, str]]:
-    """What no cell of a column may be, as SQL conditions, each with its complaint."""
-    cell, kind = f'"{column}"', scan.types[place] if scan.types else ""
-    most = MOST_ID_CHARACTERS if column.endswith("_id") else MOST_TEXT_CHARACTERS
-    if kind == "JSON" or (kind.endswith(("]", ")")) and not kind.startswith(("DECIMAL", "ENUM"))):
-        nested = f"{cell}[1] IN ('{{', '[')" + f" AND json_valid({cell})" * (kind == "JSON")
-        yield nested, "holds many values; write one record for each row, without nesting"
-    yield f"strlen({cell}) > {most} AND length({cell}) > {most}", f"is longer than {most:,} characters"
-    if column.endswith("_id") and kind in _EXACT_BELOW:
-        yield (
-            f"abs(try_cast({cell} AS DOUBLE)) >= {_EXACT_BELOW[kind]}",
-            "was saved as a floating-point number, and has lost digits; save ids as text or integers",
-        )
-    if column.endswith("_id") and scan.delimiter and not isinstance(options.columns.get(column), int):
-        yield f"{cell} = {literal(scan.headers[place].strip())}", "repeats the header; remove that line"
-    if scan.delimiter == "\t" and options.quotes is None:
-        yield (
-            f"contains({cell}, chr(10)) AND contains({cell}, chr(9))",
-            "seems to run over several rows; set quotes=false if the file does not quote, else quotes=true",
-        )
-
-
-def _hive_cells(file: Location, columns: Columns, options: ReadOptions) -> dict[str, str]:
-    """A folder such as `split=train` supplies a column."""
-    folders = _HIVE_FOLDER.findall(path_below(file))
-    named = {column: name for column, name in options.columns.items() if isinstance(name, str)}
-    places = columns.match([key for key, _ in folders], named)
-    return {
-        column: f"nullif({literal(unquote(folders[place][1]))}, '__HIVE_DEFAULT_PARTITION__')"
-        for column, place in places.items()
-    }
+def _folder_cell(scan: Scan, column: str, key: str) -> str:
+    values = ", ".join(literal(hive_values(file)[key]) for file in scan.files.values())
+    text = f"nullif([{values}][file_index::BIGINT + 1], '__HIVE_DEFAULT_PARTITION__')"
+    return boolean_as_digit(text) if column in ("rating", "label") else text

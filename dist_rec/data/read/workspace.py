@@ -1,6 +1,7 @@
 """A scratch DuckDB database, in which tables may be larger than memory."""
 
-from collections.abc import Iterator
+import glob
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -69,3 +70,9 @@ def quoted(identifier: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def file_list(paths: Iterable[str]) -> str:
+    """The first arguments of a function that reads files."""
+    # Left to itself, DuckDB lets a `key=value` folder override the file's column of that name.
+    return f"[{', '.join(literal(glob.escape(path)) for path in paths)}], hive_partitioning = false"

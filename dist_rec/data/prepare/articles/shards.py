@@ -1,14 +1,14 @@
 """An article folder to the prepared folder."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.config import DataOptions
+from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
 from dist_rec.data.histories import SPLITS
 from dist_rec.data.prepare.articles.splits import DRAWN_NEGATIVES, hold_out_queries, with_negatives
 from dist_rec.data.prepare.staging import Staging
@@ -40,7 +40,11 @@ def write_articles(
     )
     if not text.sizes["words"]:
         raise DistRecError(f"{tables['articles'][0]}: no word stands in two articles, so none can be matched")
+    options = staging.options
+    if options.positive_above is None:  # labels do not use it, but prepared data always records a number
+        options = replace(options, positive_above=FIVE_STAR_THRESHOLD)
     return plan | {
+        "options": asdict(options),
         "sizes": asdict(Sizes(**plan["sizes"], **text.sizes)),
         "shards": plan["shards"] | {"articles": text.parts},
         "report": plan["report"] | {"articles without a known word": int(text.lengths[0])} | text.report,
@@ -88,6 +92,8 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
                 s for s in SPLITS if work.value(f"SELECT count(*) FROM {s}_lists WHERE len(support) > 0")
             ],
             "report": report,
+            "headers": reader.seen.used,
+            "notes": reader.notes,
             "digests": [(out / split / part.name).digest() for split in SPLITS for part in shards[split]],
         }
 
@@ -97,14 +103,18 @@ def _load_articles(reader: Reader, files: Sequence[Location], which: str) -> dic
     work, (raw, headers) = reader.work, reader.load("articles_raw", files, ARTICLES)
     parts = ["title", "abstract"] if which == "both" else [which]
     if not set(headers.present) & set(parts):
-        raise DistRecError(f"{files[0]} has no column {' or '.join(parts)}")
+        raise DistRecError(f"{files[0]} has no column {' or '.join(parts)}{headers.how_to_supply(parts[-1])}")
     named = work.value("SELECT count(article_id) FROM articles_raw")
+    # Titles and abstracts may come in separate files, so an article's other rows fill its gaps.
+    joined = ", ".join(
+        f"first({part} ORDER BY length(text) DESC, text) FILTER ({part} NOT NULL)" for part in parts
+    )
     kept = work.value(
         f"""CREATE TABLE articles AS
         SELECT article_id,
                (row_number() OVER (ORDER BY md5_number_lower(article_id), article_id) - 1)::INT AS article,
-               first(text ORDER BY length(text) DESC, text) AS text
-        FROM (SELECT article_id, concat_ws(chr(10), {", ".join(parts)}) AS text FROM articles_raw)
+               concat_ws(chr(10), {joined}) AS text
+        FROM (SELECT *, concat_ws(chr(10), {", ".join(parts)}) AS text FROM articles_raw)
         WHERE article_id NOT NULL GROUP BY article_id ORDER BY article"""
     )
     return {

@@ -14,7 +14,7 @@ from dist_rec.data.prepare.interactions.weights import Weighing, weigh
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
-from dist_rec.data.read.tables import Headers
+from dist_rec.data.read.headers import Headers
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
@@ -180,6 +180,7 @@ def _split_method(files: dict[Location, Headers], headers: Headers, options: Dat
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:
         raise DistRecError(
             f"split_by={options.split_by} needs a {needed} column; {next(iter(files))} has none"
+            + headers.how_to_supply(needed)
         )
     return options.split_by
 

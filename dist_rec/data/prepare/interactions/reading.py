@@ -6,74 +6,139 @@ the shards will be, so that a shard later finds its texts side by side in each c
 
 from collections.abc import Generator, Sequence
 from contextlib import closing
-from dataclasses import asdict
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS
+from dist_rec.data.prepare.interactions import verdicts
+from dist_rec.data.prepare.interactions.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.read.columns import REVIEWS
-from dist_rec.data.read.files import split_name
-from dist_rec.data.read.tables import Loaded, Reader, as_number, filled
+from dist_rec.data.read.cells import as_number, filled
+from dist_rec.data.read.columns import REVIEWS, Columns
+from dist_rec.data.read.files import file_groups, split_name
+from dist_rec.data.read.headers import Headers, Misfit
+from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import literal, workspace
 from dist_rec.errors import DistRecError
 from dist_rec.io.scratch import write_scratch
-from dist_rec.io.steps import Resources
+from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
 from dist_rec.threads import ahead
 
 _CHUNK_BYTES = 2**27
-_TASK_BYTES = 2**26  # of files, which may be compressed
 _CHUNKS_OF_A_TASK = 2**16
+_YEAR_9999 = 253_370_764_800, 253_402_387_200  # in seconds, to its end in any time zone
 # NaN where a cell is filled with something else.
 _WEIGHT = f"""CASE WHEN {filled("weight")} THEN
     CASE WHEN abs({as_number("weight")}) < 1e30 THEN {as_number("weight")} ELSE 'NaN'::DOUBLE END END"""
 
 
-def file_groups(files: Sequence[Location]) -> list[list[Location]]:
-    """The files that each task reads. Small ones go together, so that chunks are few."""
-    groups: list[list[Location]] = []
-    size = _TASK_BYTES
-    for file in files:
-        if size >= _TASK_BYTES:
-            groups.append([])
-            size = 0
-        groups[-1].append(file)
-        size += file.info().size
-    return groups
+@dataclass(frozen=True)
+class Read:
+    """What reading the files found."""
+
+    chunks: list[int]
+    files: dict[Location, Headers]
+    headers: Headers  # of all files together
+    options: DataOptions  # with `positive_above` settled
+    notes: list[str]  # for every use of the data to print
 
 
-def read_reviews(staging: Staging, task: tuple[int, list[Location]], resources: Resources) -> dict[str, Any]:
-    """Returns the numbers of the chunks written, and what columns each file had."""
+def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Read:
+    """Write the chunks. If a guessed header's values do not fit, the files are read again without it."""
+    tasks = list(enumerate(file_groups(files)))
+    misfits: dict[str, str] = {}
+    while True:
+        label = f"reading files again ({len(misfits)})" if misfits else "reading files"
+        results = steps.each(label, partial(_read_group, staging, REVIEWS.rejecting(*misfits)), tasks)
+        if found := dict(result["misfit"] for result in results if "misfit" in result):
+            misfits |= found
+            continue
+        try:
+            return _gathered(files, results, misfits, staging.options)
+        except Misfit as misfit:
+            misfits[misfit.header] = str(misfit)
+
+
+def _gathered(
+    files: Sequence[Location], results: list[dict[str, Any]], misfits: dict[str, str], options: DataOptions
+) -> Read:
+    everyones = Headers(warnings=dict(misfits))
+    by_uri: dict[str, Headers] = {}
+    scales: dict[str, list[Scale]] = {}
+    for scan in (scan for result in results for scan in result["scans"]):
+        headers = Headers(**scan["headers"])
+        headers.warnings |= misfits
+        everyones.add(headers)
+        by_uri |= dict.fromkeys(scan["files"], headers)
+        for scale in scan["scales"]:
+            scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
+    notes, overall = everyones.notes("review"), None
+    if scales:
+        overall = Scale.covering(chain(*scales.values()))
+        for header in everyones.guessed:
+            if header in scales:
+                verdicts.check_guess(header, Scale.covering(scales[header]), overall, options)
+        notes += verdicts.notes(next(iter(scales)), overall, options)
+    return Read(
+        chunks=[number for result in results for number in result["chunks"]],
+        files={file: by_uri.get(file.uri, Headers()) for file in files},
+        headers=everyones,
+        options=replace(options, positive_above=verdicts.threshold(overall, options)),
+        notes=notes,
+    )
+
+
+def _read_group(
+    staging: Staging, columns: Columns, task: tuple[int, list[Location]], resources: Resources
+) -> dict[str, Any]:
+    """Returns the numbers of the chunks written and what each scan found, or else a misfit."""
     chunks: list[int] = []
-    files = []
+    scans: list[dict[str, Any]] = []
+    with (
+        workspace(resources.threads) as work,
+        closing(_typed_chunks(Reader(work, staging.options), task[1], columns, scans)) as tables,
+        closing(ahead(tables, 1)) as ready,
+    ):
+        try:
+            for number, rows in enumerate(ready, task[0] * _CHUNKS_OF_A_TASK):
+                _write_chunk(staging, number, rows)
+                chunks.append(number)
+        except Misfit as misfit:
+            return {"misfit": [misfit.header, str(misfit)]}
+    return {"chunks": chunks, "scans": scans}
 
-    def typed_chunks(reader: Reader) -> Generator[pa.Table, None, None]:
-        held: list[pa.Table] = []
-        for file in task[1]:
-            with reader.blocks(file, REVIEWS) as (headers, blocks):
+
+def _typed_chunks(
+    reader: Reader, files: Sequence[Location], columns: Columns, scans: list[dict[str, Any]]
+) -> Generator[pa.Table, None, None]:
+    """Adds to `scans` the files, headers and scales of each scan."""
+    held: list[pa.Table] = []
+    named: dict[str | None, list[Location]] = {}
+    for file in files:
+        named.setdefault(split_name(file), []).append(file)
+    for split, own in named.items():
+        for scan in reader.scans(own, columns):
+            scales = []
+            with reader.blocks(scan, columns) as (headers, blocks):
                 for block, rows in blocks:
-                    typed = _typed(block, "split" in headers.present, split_name(file), staging.options)
+                    typed = _typed(block, headers, split, cast(DataOptions, reader.options))
+                    if scale := Scale.of(typed):
+                        scales.append(scale)
                     held.append(typed.append_column("text", rows["text"]))
                     if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
                         yield pa.concat_tables(held)
                         held.clear()
-            files.append(asdict(headers))
-        if held:
-            yield pa.concat_tables(held)
-
-    with (
-        workspace(resources.threads) as work,
-        closing(typed_chunks(Reader(work, staging.options))) as tables,
-        closing(ahead(tables, 1)) as ready,
-    ):
-        for number, rows in enumerate(ready, task[0] * _CHUNKS_OF_A_TASK):
-            _write_chunk(staging, number, rows)
-            chunks.append(number)
-    return {"chunks": chunks, "files": files}
+            uris = [file.uri for file in scan.files.values()]
+            scans.append({"files": uris, "headers": asdict(headers), "scales": scales})
+    if held:
+        yield pa.concat_tables(held)
 
 
 def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
@@ -83,9 +148,9 @@ def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
     write_scratch(staging.file("rows", number), rows.drop_columns("text").append_column("origin", origins))
 
 
-def _typed(block: Loaded, has_split: bool, named: str | None, options: DataOptions) -> pa.Table:
+def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
     split = str(SPLITS.get(named or "", "NULL"))
-    if has_split and options.split_by in ("auto", "column"):
+    if "split" in headers.used and options.split_by in ("auto", "column"):
         codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
         cases = " ".join(f"WHEN '{name}' THEN {code}" for name, code in codes.items())
         split = f"(CASE lower(trim(split)) {cases} END)"
@@ -93,6 +158,8 @@ def _typed(block: Loaded, has_split: bool, named: str | None, options: DataOptio
             "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
         )
     rating, (seconds, problem) = as_number("rating"), _seconds(options)
+    if options.unrated is not None:
+        rating = f"nullif({rating}, {options.unrated!r})"
     typed = block.work.table(
         f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
                nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
@@ -107,6 +174,11 @@ def _typed(block: Loaded, has_split: bool, named: str | None, options: DataOptio
         block.refuse("weight", f"isnan({_WEIGHT})", "is not a number")
     if typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
+    if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration
+        problem = (
+            "is too small for Unix time; set columns.timestamp= to read it, with date_format= if it is a date"
+        )
+        block.refuse("timestamp", f"{as_number('timestamp')} BETWEEN 1e-9 AND 1e8", problem)
     return typed
 
 
@@ -116,8 +188,13 @@ def _seconds(options: DataOptions) -> tuple[str, str]:
         if "%" not in form:
             raise DistRecError(f"date_format={form}: write it with codes, such as %d/%m/%Y")
         return f"epoch(try_strptime(trim(timestamp), {literal(form)}))", f"does not fit date_format={form}"
-    # A number's size tells its unit: 1e11 seconds is the year 5138.
-    scaled = "n / CASE WHEN n < 1e11 THEN 1 WHEN n < 1e14 THEN 1e3 WHEN n < 1e17 THEN 1e6 ELSE 1e9 END"
+    # A number's size tells its unit: 1e11 seconds is the year 5138. Databases write "never" as the year 9999.
+    first, last = _YEAR_9999
+    units = (
+        f"WHEN abs(n) < 1e11 * {unit} OR n / {unit} BETWEEN {first} AND {last} THEN {unit}"
+        for unit in ("1", "1e3", "1e6")
+    )
+    scaled = f"n / CASE {' '.join(units)} ELSE 1e9 END"
     iso = r"CASE WHEN timestamp ~ '\s*\d{4}\D.*' THEN epoch(try_cast(timestamp AS TIMESTAMPTZ)) END"
     problem = "is neither Unix time nor an ISO date; say what it is with date_format=, such as %d/%m/%Y"
     return f"coalesce([{scaled} FOR n IN [{as_number('timestamp')}]][1], {iso})", problem

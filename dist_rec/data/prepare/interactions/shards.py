@@ -1,7 +1,7 @@
 """Reviews to the prepared folder: one row for each user."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +10,11 @@ import pyarrow as pa
 
 from dist_rec.data.histories import TRAIN, chronological
 from dist_rec.data.prepare.interactions.plan import plan_reviews
-from dist_rec.data.prepare.interactions.reading import file_groups, read_reviews
+from dist_rec.data.prepare.interactions.reading import read_files
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, write_text_shards
 from dist_rec.data.prepared import Sizes, typical
 from dist_rec.data.ragged import offsets_of, one_chunk
-from dist_rec.data.read.tables import Headers
 from dist_rec.io.scratch import pick_scratch, read_scratch
 from dist_rec.io.steps import Steps
 from dist_rec.io.storage import Location
@@ -41,16 +40,11 @@ LISTS = {
 
 def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
     """Write the folder's files and return the body of its manifest."""
-    read = steps.each(
-        "reading files", partial(read_reviews, staging), list(enumerate(file_groups(tables["reviews"])))
-    )
-    headers = (Headers(**file) for task in read for file in task["files"])
-    files, chunks = (
-        dict(zip(tables["reviews"], headers, strict=True)),
-        [n for task in read for n in task["chunks"]],
-    )
-    plan = steps.once("splitting rows", partial(plan_reviews, staging, files, chunks))
-    return write_users(steps, staging, plan)
+    read = read_files(steps, staging, tables["reviews"])
+    staging = replace(staging, options=read.options)
+    plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
+    found = {"options": asdict(read.options), "headers": read.headers.used, "notes": read.notes}
+    return write_users(steps, staging, plan) | found
 
 
 def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[str, Any]:

@@ -1,0 +1,86 @@
+"""What the headers of users' files served as, and how that is told to them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from dist_rec.errors import DistRecError
+
+_MOST_LISTED = 100  # JSON records may have thousands of optional keys
+_MOST_HEADER_CHARACTERS = 60
+
+
+class Misfit(DistRecError):
+    """A header was guessed to be a column, and its values show otherwise. The message is a warning."""
+
+    def __init__(self, header: str, column: str, reason: str) -> None:
+        super().__init__(header, column, reason)
+        self.header = header
+
+    def __str__(self) -> str:
+        return "the header {!r} is not read as the {}: {}".format(*self.args)
+
+
+@dataclass
+class Headers:
+    """What the files that were read had."""
+
+    used: dict[str, list[str]] = field(default_factory=dict)  # each column's headers
+    guessed: list[str] = field(default_factory=list)  # those of them that were only likely
+    unread: list[str] = field(default_factory=list)  # headers that name none of the columns
+    mapped: list[str] = field(default_factory=list)  # entries of the `columns` key that were found
+    warnings: dict[str, str] = field(default_factory=dict)  # one for each subject
+
+    @property
+    def present(self) -> list[str]:
+        return list(self.used)
+
+    def is_guess(self, column: str) -> bool:
+        return any(header in self.guessed for header in self.used.get(column, ()))
+
+    def add(self, other: "Headers") -> None:
+        for column, headers in other.used.items():
+            self.used[column] = _union(self.used.get(column, []), headers)
+        self.guessed = _union(self.guessed, other.guessed)
+        self.unread = _union(self.unread, other.unread)
+        self.mapped = _union(self.mapped, other.mapped)
+        self.warnings |= {
+            subject: text for subject, text in other.warnings.items() if subject not in self.warnings
+        }
+
+    def notes(self, table: str) -> list[str]:
+        """The lines that every use of the table prints."""
+        served = [
+            column if headers == [column] else f"{column} from {listed(headers, ' or ')}"
+            for column, headers in self.used.items()
+        ]
+        lines = [f"{table} columns: {', '.join(served)}"] if served else []
+        if self.unread:
+            lines.append(f"{table} headers not read: {listed(self.unread)} (columns.NAME=HEADER reads one)")
+        return lines + [f"warning: {text}" for text in self.warnings.values()]
+
+    def unlabelled(self, column: str) -> str:
+        """How a report names the rows that count as positives for want of a rating or label."""
+        return "taken as positive: " + (f"blank {column}" if column in self.used else f"no {column} column")
+
+    def how_to_supply(self, column: str) -> str:
+        """The end of a message about a column that is needed and absent."""
+        if not self.unread:
+            return ""
+        doubts = "".join(
+            f". Note that {text}" for subject, text in self.warnings.items() if subject in self.unread
+        )
+        return f". Set columns.{column}= to its header, if it is one of {listed(self.unread)}{doubts}"
+
+
+def listed(headers: list[str], separator: str = ", ") -> str:
+    """Headers for a message. They are users' text, and may be empty, long or unprintable."""
+    shown = [
+        header if header.strip() and header.isprintable() else repr(header)
+        for header in (header[:_MOST_HEADER_CHARACTERS] for header in headers[:_MOST_LISTED])
+    ]
+    more = len(headers) - len(shown)
+    return separator.join(shown) + (f" and {more:,} more" if more else "")
+
+
+def _union(first: Iterable[str], second: Iterable[str]) -> list[str]:
+    return list(dict.fromkeys([*first, *second]))

@@ -7,17 +7,18 @@ import sys
 import tempfile
 
 import numpy as np
-import pyarrow.parquet as pq
 
 import dist_rec
 from benchmarks.timing import quietly, seconds
+from dist_rec.io.storage import Location
+from dist_rec.serving.bundle import Bundle
 
 
 def main(words: list[str], folder: str) -> None:
     quietly("train", "tafa_rank", *words, "epochs=1", f"out={folder}")
     model, rng = dist_rec.ItemRecommender(folder), np.random.default_rng(0)
-    users = pq.read_table(f"{folder}/model/users", columns=["user_id"])["user_id"].to_pylist()
-    items = pq.read_table(f"{folder}/model/items.parquet", columns=["item_id"])["item_id"].to_pylist()
+    bundle = Bundle.open(Location.of(folder))
+    users, items = bundle.ids("users").to_pylist(), bundle.ids("items").to_pylist()
     history = [
         {"item_id": str(item), "text": "a fine and bitter taste " * 10} for item in rng.choice(items, 20)
     ]

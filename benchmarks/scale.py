@@ -22,6 +22,8 @@ import pyarrow.parquet as pq
 from benchmarks.generated import write_reviews
 from dist_rec.cli import main as command
 from dist_rec.console import aligned
+from dist_rec.io.storage import Location
+from dist_rec.io.versions import current_version
 
 STEPS, USERS = 200, 20_000
 
@@ -42,7 +44,6 @@ def prepare(folder: Path, words: list[str]) -> dict[str, float]:
 def train(folder: Path, words: list[str]) -> dict[str, float]:
     from benchmarks.timing import fresh_loop, synchronise
     from dist_rec.devices import on_device
-    from dist_rec.io.storage import Location
     from dist_rec.training.saving import save_bundle
 
     start = perf_counter()
@@ -67,12 +68,13 @@ def train(folder: Path, words: list[str]) -> dict[str, float]:
 
 
 def export(folder: Path, words: list[str]) -> dict[str, float]:
-    ids = pq.read_table(folder / "model" / "users", columns=["user_id"])
+    files = Path(current_version(Location.of(folder / "model")).folder.uri)
+    ids = pq.read_table(files / "users", columns=["user_id"])
     pq.write_table(pa.table({"user_id": ids["user_id"][:USERS]}), folder / "users.parquet")
     start = perf_counter()
     keys = [f"run={folder / 'model'}", f"users={folder / 'users.parquet'}", f"out={folder / 'top.parquet'}"]
     assert command(["export", *keys, *(word for word in words if word.startswith("device="))]) == 0
-    matrix = (folder / "model" / "items.parquet").stat().st_size / 1e9
+    matrix = (files / "items.parquet").stat().st_size / 1e9
     return {
         "export, s": perf_counter() - start,
         "item matrix, GB": matrix,

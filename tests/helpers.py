@@ -18,6 +18,7 @@ from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.io.storage import Location
+from dist_rec.serving.bundle import Bundle
 from dist_rec.training.world import World
 from dist_rec.workflows.worker import new_task
 
@@ -105,8 +106,14 @@ def metrics(folder):
     return json.loads((folder / "metrics.json").read_text())
 
 
+def model_files(folder):
+    """The folder of the current version of a RUN's model, or of a model folder."""
+    files = Bundle.open(Location.of(str(folder))).version.folder
+    return Path(files.uri) if files.is_local else files
+
+
 def weights(folder):
-    return safetensors.torch.load_file(folder / "model" / "weights.safetensors")
+    return safetensors.torch.load_file(model_files(folder) / "weights.safetensors")
 
 
 def same_weights(one, other):

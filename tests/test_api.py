@@ -14,7 +14,7 @@ import pytest
 import dist_rec
 from dist_rec import DistRecError, load
 from dist_rec.data.demo import demo_articles, demo_reviews
-from tests.helpers import ROOT, exported_lists, run, write_csv
+from tests.helpers import ROOT, exported_lists, model_files, run, write_csv
 
 
 def listed(results, column="item_id"):
@@ -104,7 +104,7 @@ def test_mistakes_raise_our_error(ranker, call, message):
 def test_recommend_gives_the_exports_lists_in_the_order_asked(ranker, tmp_path):
     run("export", f"run={ranker}", f"out={tmp_path / 'top.parquet'}", "k=4")
     lists, model = exported_lists(tmp_path / "top.parquet"), load(ranker)
-    items = pq.read_table(ranker / "model/items.parquet").sort_by([("train_positives", "descending")])
+    items = pq.read_table(model_files(ranker) / "items.parquet").sort_by([("train_positives", "descending")])
     found = model.recommend(["listener-0090", "nobody", "listener-0002", "listener-0090"], 4)
     assert listed(found) == [
         *lists["listener-0090"],
@@ -123,7 +123,7 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
     found = model.recommend_new(["jazz-00", "jazz-01", "jazz-01", "jazz-02", "gone"], 5)
     assert found.unknown == ["gone"] and sum(item.startswith("jazz") for item in listed(found)) >= 3
     assert not {"jazz-00", "jazz-01", "jazz-02"} & set(listed(found))
-    items = pq.read_table(ranker / "model/items.parquet").to_pylist()
+    items = pq.read_table(model_files(ranker) / "items.parquet").to_pylist()
     by_trend_and_popularity = sorted(items, key=lambda item: -sum(item["vector"][-2:]))
     assert listed(model.recommend_new([], 5)) == [item["item_id"] for item in by_trend_and_popularity[:5]]
 
@@ -131,8 +131,8 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
 @pytest.mark.parametrize("of", ["users", "items", "articles"])
 def test_neighbours_are_the_highest_cosines(ranker, trained_polar, tmp_path, of):
     folder = trained_polar if of == "articles" else ranker
-    stored = pq.read_table(folder / "model" / ("items.parquet" if of == "items" else of))
-    ids = (stored if of == "users" else pq.read_table(folder / "model/items.parquet"))[
+    stored = pq.read_table(model_files(folder) / ("items.parquet" if of == "items" else of))
+    ids = (stored if of == "users" else pq.read_table(model_files(folder) / "items.parquet"))[
         f"{of[:-1]}_id"
     ].to_pylist()
     vectors = np.array(stored["vector"].to_pylist())
@@ -211,11 +211,3 @@ def test_ids_may_come_as_pandas_holds_them(ranker, trained_polar):
     forms = liked, iter(liked), pd.Series(liked), pd.Series(1, liked)
     results = [articles.related("climate-012", 3, support=form) for form in forms]
     assert results == results[:1] * 4 and results[0] != articles.related("climate-012", 3)
-
-
-def test_a_model_that_was_replaced_while_in_use_says_so(ranker, trained, tmp_path):
-    model = load(shutil.copytree(ranker / "model", tmp_path / "model"))
-    model.recommend_new(["jazz-01"])
-    shutil.copytree(trained / "model", tmp_path / "model", dirs_exist_ok=True)
-    with pytest.raises(DistRecError, match="replaced by another model"):
-        model.recommend("listener-0003")

@@ -13,7 +13,16 @@ from benchmarks.plain_polar import PlainPolar
 from dist_rec.data.matrices import read_corpus
 from dist_rec.io.storage import Location
 from dist_rec.serving.bundle import Bundle
-from tests.helpers import SMALL_POLAR, exported_lists, manifest, metrics, run, same_weights, write_csv
+from tests.helpers import (
+    SMALL_POLAR,
+    exported_lists,
+    manifest,
+    metrics,
+    model_files,
+    run,
+    same_weights,
+    write_csv,
+)
 
 
 @pytest.fixture(scope="module")
@@ -188,7 +197,7 @@ def test_resuming_and_refitting(prepared_articles, trained_polar, refused, tmp_p
     run(*words, "epochs=1"), run(*words)
     assert same_weights(tmp_path, trained_polar)
     run(*words, "refit=true")
-    assert manifest(tmp_path / "model")["refitted"] and not same_weights(tmp_path, trained_polar)
+    assert manifest(model_files(tmp_path))["refitted"] and not same_weights(tmp_path, trained_polar)
     assert "refitted on all rows" in refused("evaluate", f"run={tmp_path}")
 
 

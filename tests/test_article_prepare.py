@@ -10,7 +10,7 @@ from dist_rec.data.demo import demo_articles
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import NegativeSampler, draw_triples
-from tests.helpers import manifest, metrics, run, write_csv
+from tests.helpers import manifest, metrics, model_files, run, write_csv
 
 
 @pytest.fixture(scope="module")
@@ -156,7 +156,7 @@ def test_graded_labels_without_users_or_feedback_train_and_are_divided(tables, w
     folder = write_folder("graded", {"articles": tables["articles"], "train": train})
     run("train", "polar", f"data={folder}", f"out={tmp_path / 'run'}", "vector_dim=8", "epochs=2")
     found = {name: estimate["mean"] for name, estimate in metrics(tmp_path / "run")["test"].items()}
-    assert manifest(tmp_path / "run" / "model")["sizes"]["grades"] == 2
+    assert manifest(model_files(tmp_path / "run"))["sizes"]["grades"] == 2
     assert {"ndcg@3", "no_support_ndcg@3", "one_shot_ndcg@3"} <= found.keys() and found["ndcg@10"] > 0.4
 
 

@@ -19,7 +19,7 @@ from dist_rec.training.world import World
 from dist_rec.workflows.exports import job
 from dist_rec.workflows.observers import ConsoleObserver
 from dist_rec.workflows.worker import fit_and_save
-from tests.helpers import SMALL_RANK, Quiet, metrics, run, run_until_killed, snapshot
+from tests.helpers import SMALL_RANK, Quiet, metrics, model_files, run, run_until_killed, snapshot
 
 pytestmark = pytest.mark.ray
 ray = pytest.importorskip("ray")
@@ -167,8 +167,8 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(twice_killed):
 
 
 def test_a_killed_and_resumed_run_ends_with_an_unbroken_ones_weights(twice_killed, unbroken):
-    stored = twice_killed[0] / "model" / "weights.safetensors"
-    assert stored.read_bytes() == (unbroken / "model" / "weights.safetensors").read_bytes()
+    stored = model_files(twice_killed[0]) / "weights.safetensors"
+    assert stored.read_bytes() == (model_files(unbroken) / "weights.safetensors").read_bytes()
 
 
 def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):

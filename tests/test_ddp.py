@@ -24,7 +24,7 @@ from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 from dist_rec.workflows.worker import fit, fit_and_save
-from tests.helpers import SMALL_RANK, SMALL_TAFA, Quiet, manifest, run, task_for, write_csv
+from tests.helpers import SMALL_RANK, SMALL_TAFA, Quiet, manifest, model_files, run, task_for, write_csv
 
 # How 41 users, the last of whom wrote nothing, are divided between two ranks.
 DIVISIONS = {"even": 20, "uneven": 3, "one rank has no review": 40, "one rank has no user": 41}
@@ -194,4 +194,4 @@ def test_uneven_shards_and_idle_ranks_evaluate_each_user_once(both_ranks, case):
             users,
             users,
         )
-    assert pq.read_table(both_ranks / case / "model/users")["user"].to_pylist() == list(range(users))
+    assert pq.read_table(model_files(both_ranks / case) / "users")["user"].to_pylist() == list(range(users))

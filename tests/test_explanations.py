@@ -20,7 +20,7 @@ from dist_rec.analysis.figures import Chart, Point
 from dist_rec.analysis.item_explanations import _laid_over
 from dist_rec.data.demo import demo_reviews
 from dist_rec.data.text.vocabulary import Vocabulary
-from tests.helpers import exported_lists, metrics, run, snapshot
+from tests.helpers import exported_lists, metrics, model_files, run, snapshot
 
 USER, ITEM = "listener-0007", "jazz-03"
 
@@ -173,7 +173,7 @@ def test_a_report_stands_alone_and_its_numbers_are_the_runs(trained, tmp_path):
     run("export", f"run={trained}", f"out={tmp_path / 'top.parquet'}", "k=10", "split=test")
     counts = {
         row["item_id"]: row["train_positives"]
-        for row in pq.read_table(trained / "model/items.parquet").to_pylist()
+        for row in pq.read_table(model_files(trained) / "items.parquet").to_pylist()
     }
     listed = [counts[item] for top in exported_lists(tmp_path / "top.parquet").values() for item in top]
     assert figures["lists"]["rows"][0][1:3] == pytest.approx([np.median(listed), np.mean(listed)])

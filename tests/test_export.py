@@ -17,6 +17,7 @@ from tests.helpers import (
     SMALL_TAFA,
     exported_lists,
     metrics,
+    model_files,
     plain_item_metrics,
     run,
     snapshot,
@@ -144,9 +145,10 @@ def test_a_damaged_model_is_named_and_the_earlier_export_survives(trained, refus
     model = shutil.copytree(trained / "model", tmp_path / "model")
     words = "export", f"run={model}", f"out={tmp_path / 'top.parquet'}"
     run(*words)
-    (model / damaged).write_bytes((model / damaged).read_bytes()[:-20])
+    file = model_files(model) / damaged
+    file.write_bytes(file.read_bytes()[:-20])
     before = snapshot(tmp_path)
-    assert f"cannot read {model / damaged}" in refused(*words)
+    assert f"cannot read {file}" in refused(*words)
     assert snapshot(tmp_path) == before
 
 

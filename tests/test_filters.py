@@ -14,7 +14,7 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.retrieval.filters import allowed_items
 from dist_rec.serving import searching
 from dist_rec.serving.searching import Searching, described
-from tests.helpers import exported_lists, manifest, run, snapshot, write_csv
+from tests.helpers import exported_lists, manifest, model_files, run, snapshot, write_csv
 
 faiss = pytest.importorskip("faiss")
 
@@ -37,7 +37,7 @@ def test_filtered_lists_are_the_whole_ranking_with_the_rest_struck_out(
     folder, rng = request.getfixturevalue(fixture), np.random.default_rng(seed)
     model, items = (
         load(folder, index=index),
-        pq.read_table(folder / "model/items.parquet")["item_id"].to_pylist(),
+        pq.read_table(model_files(folder) / "items.parquet")["item_id"].to_pylist(),
     )
     users = [f"listener-{n:04d}" for n in rng.permutation(np.arange(3, 150))[:12]] + ["nobody"]
     allow, deny = ([*rng.permutation(items)[:count].tolist(), "gone"] for count in (8 + 40 * seed, 20))
@@ -97,7 +97,7 @@ def test_the_policies_for_unknown_users(ranker, refused, tmp_path, capsys):
 
 
 def test_articles_take_the_same_filters(trained_hybrid, refused, tmp_path):
-    ids = pq.read_table(trained_hybrid / "model/items.parquet")["article_id"].to_pylist()
+    ids = pq.read_table(model_files(trained_hybrid) / "items.parquet")["article_id"].to_pylist()
     allow = sorted(name for name in ids if name.startswith("genetics"))[:8]
     queries = write_csv(
         tmp_path / "q.csv",

@@ -5,7 +5,7 @@ import pytest
 from dist_rec import load
 from dist_rec.errors import Interrupted
 from dist_rec.io.storage import Location
-from tests.helpers import SMALL_RANK, run, snapshot
+from tests.helpers import SMALL_RANK, model_files, run, snapshot
 
 
 def test_a_store_gives_what_a_disk_does(store, reviews_file, prepared, ranker, tmp_path, monkeypatch, capsys):
@@ -17,7 +17,7 @@ def test_a_store_gives_what_a_disk_does(store, reviews_file, prepared, ranker, t
     for epochs in 1, 8:
         run("train", "tafa_rank", f"data={root}/prepared", f"out={root}/run", f"epochs={epochs}", *SMALL_RANK)
     assert "resuming after epoch 1" in capsys.readouterr().err
-    there, here = snapshot(f"{root}/run/model"), snapshot(ranker / "model")
+    there, here = snapshot(str(model_files(root / "run"))), snapshot(model_files(ranker))
     assert there | {"_manifest.json": 0} == here | {"_manifest.json": 0}
     assert len((root / "run" / "checkpoints").children()) == 2 and (root / "run" / "tensorboard").files()
 

@@ -16,7 +16,7 @@ from dist_rec.models.polar_hybrid.episodes import draw_episodes
 from dist_rec.models.polar_hybrid.tables import as_matrix
 from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose
 from dist_rec.retrieval.torch_index import TorchIndex
-from tests.helpers import exported_lists, metrics, run, task_for, weights, write_csv
+from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
 SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "device=cpu"]
 
@@ -117,7 +117,7 @@ def test_candidates_come_from_the_embedding_and_from_the_words(task):
 
 
 def test_a_liked_article_lifts_its_neighbours_and_a_disliked_one_lowers_them(hybrid, tmp_path):
-    ids = pq.read_table(hybrid / "model/items.parquet")["article_id"].to_pylist()
+    ids = pq.read_table(model_files(hybrid) / "items.parquet")["article_id"].to_pylist()
     users, top = ("fan", "stranger", "critic"), tmp_path / "top.parquet"
     pairs = [{"query_id": "empty", "user_id": user, "article_id": id} for user in users for id in ids]
     clicks = [

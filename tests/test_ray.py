@@ -6,7 +6,16 @@ import json
 import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import SMALL_POLAR, SMALL_TAFA, exported_lists, metrics, run, same_weights, snapshot
+from tests.helpers import (
+    SMALL_POLAR,
+    SMALL_TAFA,
+    exported_lists,
+    metrics,
+    model_files,
+    run,
+    same_weights,
+    snapshot,
+)
 
 pytestmark = pytest.mark.ray
 ray = pytest.importorskip("ray")
@@ -35,7 +44,9 @@ def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, tmp
     assert results["valid"]["ndcg"]["mean"] == pytest.approx(
         metrics(trained)["valid"]["ndcg"]["mean"], rel=0.15
     )
-    assert pq.read_table(out / "model/users")["user_id"] == pq.read_table(prepared / "users")["user_id"]
+    assert (
+        pq.read_table(model_files(out) / "users")["user_id"] == pq.read_table(prepared / "users")["user_id"]
+    )
     run("export", f"run={out}", f"out={tmp_path / 'top.parquet'}")
     assert len(exported_lists(tmp_path / "top.parquet")) == 150
 
@@ -119,7 +130,7 @@ def test_polar_on_two_workers_saves_the_model_that_both_ranks_scored(prepared_ar
     alone = json.loads((tmp_path / "one.json").read_text())["test"]
     assert alone == {name: pytest.approx(estimate) for name, estimate in results["test"].items()}
     assert (
-        pq.read_table(out / "model/articles")["tokens"]
+        pq.read_table(model_files(out) / "articles")["tokens"]
         == pq.read_table(prepared_articles / "articles")["tokens"]
     )
 

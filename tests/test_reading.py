@@ -18,7 +18,16 @@ from dist_rec.data.read.columns import REVIEWS
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.io.storage import Location
-from tests.helpers import exported_lists, manifest, prepared_rows, run, run_process, snapshot, write_csv
+from tests.helpers import (
+    exported_lists,
+    manifest,
+    model_files,
+    prepared_rows,
+    run,
+    run_process,
+    snapshot,
+    write_csv,
+)
 
 ROWS = demo_reviews(users=12, albums_per_genre=3).to_pylist()
 ROWS[0] |= {"text": 'Café swing;\n"riffs", 12" dub', "rating": 3.5}
@@ -294,7 +303,7 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(tmp_path, name, sta
     "damaged", ["weights.safetensors", "users/part-00000-00000.parquet", "items.parquet"]
 )
 def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged):
-    for name, content in snapshot(ranker / "model").items():
+    for name, content in snapshot(model_files(ranker)).items():
         changed = bytearray(content)
         changed[len(changed) // 2] ^= name == damaged
         Location.of(tmp_path / "model" / name).write_bytes(changed)

@@ -7,14 +7,17 @@ from pathlib import Path
 import pytest
 
 from dist_rec import load
-from tests.helpers import manifest, metrics, run
+from tests.helpers import manifest, metrics, model_files, run
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/expected.json"))
 
 
 def test_there_are_fixtures_of_both_kinds():
-    assert {manifest(FIXTURES / name / "model")["data"]["kind"] for name in RUNS} == {"reviews", "articles"}
+    assert {manifest(model_files(FIXTURES / name))["data"]["kind"] for name in RUNS} == {
+        "reviews",
+        "articles",
+    }
 
 
 @pytest.mark.parametrize("name", RUNS)

@@ -17,7 +17,7 @@ from dist_rec.models.layers.spectrum import leading_axes
 from dist_rec.models.tafa_rank.batch import Targets
 from dist_rec.models.tafa_rank.neighbours import neighbour_tables
 from dist_rec.models.tafa_rank.softmax import ranking_loss, unit
-from tests.helpers import SMALL_RANK, exported_lists, metrics, run, task_for, weights, write_csv
+from tests.helpers import SMALL_RANK, exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
 
 def bags_of(cells):
@@ -199,7 +199,7 @@ def test_a_refit_keeps_the_blend(prepared, ranker, tmp_path):
 
 
 def test_the_popularity_weight_is_a_dial_at_export(ranker, tmp_path):
-    items = pq.read_table(ranker / "model/items.parquet").to_pydict()
+    items = pq.read_table(model_files(ranker) / "items.parquet").to_pydict()
     counts = dict(zip(items["item_id"], items["train_positives"], strict=True))
 
     def lists(*words):

@@ -20,6 +20,7 @@ from tests.helpers import (
     Quiet,
     manifest,
     metrics,
+    model_files,
     run,
     same_weights,
     snapshot,
@@ -132,7 +133,7 @@ def test_a_diverging_run_stops_and_its_folder_can_be_used_again(prepared, train,
 def test_refit_trains_on_every_row_and_keeps_the_earlier_metrics(train, refused):
     plain, refitted = train("plain", "epochs=3"), train("refitted", "epochs=3", "refit=true")
     assert metrics(refitted)["test"] == metrics(plain)["test"]
-    assert manifest(refitted / "model")["refitted"] and not same_weights(plain, refitted)
+    assert manifest(model_files(refitted))["refitted"] and not same_weights(plain, refitted)
     assert "refitted on all rows" in refused("export", f"run={refitted}", "split=test")
     assert "refitted on all rows" in refused("evaluate", f"run={refitted}")
     assert same_weights(train("plain", "epochs=3", "refit=true"), refitted)
@@ -149,7 +150,7 @@ def test_held_out_rows_do_not_touch_the_weights_or_the_users_vectors(train, revi
         for name, content in (("one", rows), ("other", changed))
     ]
     assert same_weights(*runs)
-    vectors = [torch.tensor(pq.read_table(out / "model" / "users")["vector"].to_pylist()) for out in runs]
+    vectors = [torch.tensor(pq.read_table(model_files(out) / "users")["vector"].to_pylist()) for out in runs]
     torch.testing.assert_close(vectors[0], vectors[1][:-1])
 
 

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dist_rec.analysis.pair_explanations import PairExplanation, explain_pair
 from dist_rec.api.base import Recommender
+from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import Id, Ids, Results, as_ids, as_mapping, checked_k
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
@@ -25,6 +26,7 @@ class ArticleRecommender(Recommender):
 
     _kind, _noun = "articles", "article"
 
+    @fork_safe
     def __init__(
         self,
         run: str | os.PathLike[str],
@@ -38,6 +40,7 @@ class ArticleRecommender(Recommender):
         self._searching.k = pool
         self._server = ArticleServer(self._bundle, self._searching, pool)
 
+    @fork_safe
     def related(
         self,
         articles: Ids,
@@ -59,6 +62,7 @@ class ArticleRecommender(Recommender):
             self._ranked(self._items.known(ids), None, k, labels, candidates, allow, deny), strangers
         )
 
+    @fork_safe
     def related_to_text(
         self,
         text: str,
@@ -76,12 +80,14 @@ class ArticleRecommender(Recommender):
         lists = self._ranked(np.zeros(1, int), question, k, labels, candidates, allow, deny)
         return Results(lists, self._items.unknown(labels, "skip"))
 
+    @fork_safe
     def similar_articles(
         self, articles: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip"
     ) -> Results:
         """Each article's `k` nearest by the cosine of their vectors alone, with no re-ranking."""
         return self._similar("articles", self._items, articles, k, unknown)
 
+    @fork_safe
     def explain(
         self, query: Id, article: Id, *, support: SupportSet | None = None, searched: bool = True
     ) -> PairExplanation:

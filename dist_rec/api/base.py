@@ -1,8 +1,9 @@
 """What the two kinds of recommender share."""
 
 import os
+import threading
 from collections.abc import Callable
-from functools import cached_property
+from copy import deepcopy
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -14,8 +15,8 @@ from dist_rec.errors import DistRecError
 from dist_rec.retrieval.filters import Allowed, allowed_items
 from dist_rec.retrieval.ranking import Index
 from dist_rec.serving.neighbours import Neighbours
-from dist_rec.serving.opening import open_saved
 from dist_rec.serving.searching import Searching
+from dist_rec.serving.snapshot import load_snapshot
 
 T = TypeVar("T")
 _CALIBRATED_K = 50
@@ -28,13 +29,15 @@ class Recommender:
 
     def __init__(self, run: str | os.PathLike[str], **settings: Any) -> None:
         check(options := RunOptions(run=os.fspath(run), **settings))
-        self._bundle, self._options = open_saved(options)
+        self._bundle, self._options = load_snapshot(options)
         if self._bundle.kind != self._kind:
             raise DistRecError(
                 f"{self._bundle.manifest['name']} is a model of {self._bundle.kind}, not {self._kind}"
             )
         self._device = local_device(options.device)
         self._searching = self._new_searching()
+        self._items = Numbering(self._bundle.ids("items"), self._noun)
+        self._building = threading.Lock()  # so that threads which need the same index build it once
         self._opened: dict[bool, tuple[bytes, Any]] = {}
         self._spaces: dict[str, tuple[Neighbours, Index]] = {}
 
@@ -52,11 +55,14 @@ class Recommender:
         return self._bundle.folder.uri
 
     @property
+    def version(self) -> str:
+        """The name of the version that was loaded."""
+        return self._bundle.version.name
+
+    @property
     def metrics(self) -> dict[str, Any]:
-        """The `valid` and `test` metrics of its run; empty if the model was moved out of that."""
-        file = self._bundle.folder.parent / "metrics.json"
-        results = file.read_json() if self._bundle.folder.name == "model" and file.exists() else {}
-        return {split: results[split] for split in ("valid", "test") if split in results}
+        """The `valid` and `test` metrics of that version."""
+        return deepcopy(self._bundle.metrics)
 
     @property
     def measured_recall(self) -> float | None:
@@ -65,10 +71,6 @@ class Recommender:
 
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)
-
-    @cached_property
-    def _items(self) -> Numbering:
-        return Numbering(self._bundle.ids("items"), self._noun)
 
     def _filter(self, allow: Ids | None, deny: Ids | None) -> tuple[Allowed, np.ndarray]:
         """The items to search, and those to leave out of every list."""
@@ -80,16 +82,23 @@ class Recommender:
 
     def _kept(self, allowed: Allowed, build: Callable[[Allowed], T]) -> T:
         """The search of the whole catalogue stays open, and so does that of the latest filter."""
-        key, kept = b"" if allowed is None else allowed.tobytes(), self._opened.get(allowed is None)
+        whole = allowed is None
+        key = b"" if allowed is None else allowed.tobytes()
+        kept = self._opened.get(whole)
         if kept is None or kept[0] != key:
-            kept = self._opened[allowed is None] = key, build(allowed)
+            with self._building:
+                kept = self._opened.get(whole)
+                if kept is None or kept[0] != key:
+                    kept = self._opened[whole] = key, build(allowed)
         return kept[1]
 
     def _similar(self, of: str, numbering: Numbering, given: Ids, k: int, unknown: str) -> Results:
         ids = list(dict.fromkeys(as_ids(given)))
         strangers = numbering.unknown(ids, unknown)
         if of not in self._spaces:
-            neighbours = Neighbours(self._bundle, of, self._new_searching())
-            self._spaces[of] = neighbours, neighbours.index(None)
+            with self._building:
+                if of not in self._spaces:
+                    neighbours = Neighbours(self._bundle, of, self._new_searching())
+                    self._spaces[of] = neighbours, neighbours.index(None)
         neighbours, index = self._spaces[of]
         return Results(neighbours.serve(numbering.known(ids), index, checked_k(k)), strangers)

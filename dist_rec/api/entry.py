@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_rec.api.articles import ArticleRecommender
+from dist_rec.api.forking import fork_safe
 from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows, as_table
 from dist_rec.composition import compose_model_config, flatten, with_values
@@ -24,9 +25,11 @@ from dist_rec.serving.opening import find_run
 _ARTICLE_TABLES = ("articles", "train", "valid", "test", "feedback")
 
 
+@fork_safe
 def load(run: str | os.PathLike[str], **settings: Any) -> ItemRecommender | ArticleRecommender:
     """Open a RUN or its `model/` folder. This needs neither Ray nor the training data.
 
+    The current version is read into memory, and nothing that later happens to the folder affects it.
     `settings` are those of the returned class: `device`, `index`, `recall`, and `popularity` or `pool`.
     """
     of_items = Bundle.open(find_run(os.fspath(run))).kind == "reviews"

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from datetime import UTC, datetime
-from functools import cached_property
 from numbers import Integral
 from typing import Literal, cast
 
@@ -13,6 +12,7 @@ import pyarrow.compute as pc
 
 from dist_rec.analysis.item_explanations import ItemExplanation, explain_item, training_data
 from dist_rec.api.base import Recommender
+from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import (
     Id,
     Ids,
@@ -41,6 +41,7 @@ class ItemRecommender(Recommender):
 
     _kind, _noun = "reviews", "item"
 
+    @fork_safe
     def __init__(
         self,
         run: str | os.PathLike[str],
@@ -52,7 +53,10 @@ class ItemRecommender(Recommender):
     ) -> None:
         super().__init__(run, device=device, index=index, recall=recall, popularity=popularity)
         self._server = ItemServer(self._bundle, self._searching, popularity)
+        self._users = Numbering(self._bundle.ids("users"), "user")
+        self._on_cpu = cast(ItemModel, self._bundle.model())
 
+    @fork_safe
     def recommend(
         self,
         users: Ids,
@@ -87,6 +91,7 @@ class ItemRecommender(Recommender):
             lists.append(self._server.serve(pa.table(requests), search, allowed, k))
         return Results(pa.concat_tables(lists), strangers)
 
+    @fork_safe
     def recommend_new(
         self, history: Rows, k: int = 10, *, allow: Ids | None = None, deny: Ids | None = None
     ) -> Results:
@@ -103,14 +108,17 @@ class ItemRecommender(Recommender):
         )
         return Results(self._server.listed(user["user_id"], found), strangers)
 
+    @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each user's `k` nearest users, by the cosine of their vectors."""
         return self._similar("users", self._users, users, k, unknown)
 
+    @fork_safe
     def similar_items(self, items: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each item's `k` nearest items, by the cosine of their vectors."""
         return self._similar("items", self._items, items, k, unknown)
 
+    @fork_safe
     def explain(
         self, user: Id | Rows, item: Id, *, data: str | os.PathLike[str] | None = None
     ) -> ItemExplanation:
@@ -129,14 +137,6 @@ class ItemRecommender(Recommender):
                 )
             row = shards.take(np.array([self._users.one(str(user))]))
         return explain_item(self._server, self._on_cpu, row, self._items.one(item))
-
-    @cached_property
-    def _users(self) -> Numbering:
-        return Numbering(self._bundle.ids("users"), "user")
-
-    @cached_property
-    def _on_cpu(self) -> ItemModel:
-        return self._server.model if self._device.type == "cpu" else cast(ItemModel, self._bundle.model())
 
     def _new_user(self, history: Rows) -> tuple[pa.Table, list[str]]:
         if isinstance(history, Mapping) and isinstance(history.get("item_id"), str | int):

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -52,10 +54,14 @@ class Piece:
 
 class Shards:
     def __init__(
-        self, folder: Location, parts: Sequence[Sequence], verify: Callable[[], None] = lambda: None
+        self,
+        folder: Location,
+        parts: Sequence[Sequence],
+        guard: Callable[[], AbstractContextManager[None]] = nullcontext,
     ) -> None:
-        """`verify` is called after reading, and may refuse what was read."""
-        self.folder, self.verify = folder, verify
+        """Reading happens inside `guard`, which may refuse what was read."""
+        self.folder = folder
+        self.guard = guard
         self.parts = [Part(*part) for part in parts]
         self.rows = sum(part.rows for part in self.parts)
         self._recent: dict[int, pa.Table] = {}
@@ -77,27 +83,56 @@ class Shards:
 
     def take(self, rows: np.ndarray) -> pa.Table:
         """The numbered rows, of which there is at least one. The latest row groups stay in memory."""
-        (pieces, starts), order = self._groups, np.argsort(rows, kind="stable")
-        groups, firsts = np.unique(np.searchsorted(starts, rows[order], "right") - 1, return_index=True)
-        tables = []
-        for group, wanted in zip(groups.tolist(), np.split(rows[order], firsts[1:]), strict=True):
-            if (table := self._recent.pop(group, None)) is None:
-                table = pieces[group].read(None)
-                self.verify()
-            self._recent[group] = table
-            if len(self._recent) > _WINDOW_GROUPS:
-                self._recent.pop(next(iter(self._recent)), None)
-            tables.append(table.take(wanted - starts[group]))
-        found = pa.concat_tables(tables)
-        return found if (np.diff(rows) >= 0).all() else found.take(np.argsort(order))
+        return _take_from_blocks(self._group, self._groups[1], rows)
+
+    def _group(self, number: int) -> pa.Table:
+        table = self._recent.pop(number, None)
+        if table is None:
+            with self.guard():
+                table = self._groups[0][number].read(None)
+        self._recent[number] = table
+        for oldest in list(self._recent)[:-_WINDOW_GROUPS]:  # a copy, since other threads may be here too
+            self._recent.pop(oldest, None)
+        return table
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         """The whole table, a row group at a time. A few are decoded at once."""
         pieces = self.pieces(0, self.rows)
-        with ThreadPoolExecutor(_READERS) as threads:
+        with self.guard(), ThreadPoolExecutor(_READERS) as threads:
             for first in range(0, len(pieces), _READERS):
                 yield from threads.map(lambda piece: piece.read(columns), pieces[first : first + _READERS])
-        self.verify()
+
+
+class HeldShards(Shards):
+    """Shards read whole. `take` and `read` touch no file, and a row costs the same however many there are."""
+
+    def __init__(self, stored: Shards) -> None:
+        super().__init__(stored.folder, stored.parts)
+        groups = stored.read()
+        # Arrow's `take` joins a table's chunks at every call, so each block is made one chunk now.
+        self._blocks: list[pa.Table] = []
+        while window := list(islice(groups, _WINDOW_GROUPS)):
+            self._blocks.append(pa.concat_tables(window).combine_chunks())
+        self._starts = np.cumsum([0, *map(len, self._blocks)])
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        return _take_from_blocks(self._blocks.__getitem__, self._starts, rows)
+
+    def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        for block in self._blocks:
+            yield block if columns is None else block.select(columns)
+
+
+def _take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:
+    """Rows of a table that is cut into blocks, where block n begins at row `starts[n]`."""
+    order = np.argsort(rows, kind="stable")
+    ascending = rows[order]
+    numbers, firsts = np.unique(np.searchsorted(starts, ascending, "right") - 1, return_index=True)
+    found = pa.concat_tables(
+        block(number).take(wanted - starts[number])
+        for number, wanted in zip(numbers.tolist(), np.split(ascending, firsts[1:]), strict=True)
+    )
+    return found if (np.diff(rows) >= 0).all() else found.take(np.argsort(order))
 
 
 class Share:

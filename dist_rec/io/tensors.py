@@ -24,19 +24,21 @@ def write_tensors(file: Location, tensors: Weights) -> str:
     return checksum
 
 
-def read_tensors(file: Location) -> Weights:
+def read_tensors(file: Location, checksum: str | None = None) -> Weights:
+    """The tensors own their memory. `checksum` is what `write_tensors` returned, if the caller kept it."""
     if not file.exists():
         raise DistRecError(f"{file}: no such file")
     try:
-        with file.on_disk() as path, safe_open(path, "pt") as stored:
-            tensors, notes = (
-                {name: stored.get_tensor(name) for name in stored.offset_keys()},
-                stored.metadata(),
-            )
-    except SafetensorError as error:
+        # A mapped file changes the tensors if it is overwritten, and raises SIGBUS if it is cut short.
+        with file.on_disk() as path, safe_open(path, "pt", backend="pread") as stored:
+            tensors = {name: stored.get_tensor(name) for name in stored.offset_keys()}
+            notes = stored.metadata() or {}
+    except (SafetensorError, FileNotFoundError) as error:
         raise DistRecError(f"cannot read {file}: {error}") from error
-    if (notes or {}).get("crc32") != _checksum(tensors):
+    if notes.get("crc32") != _checksum(tensors):
         raise DistRecError(f"cannot read {file}: its content does not match its checksum")
+    if checksum not in (None, notes["crc32"]):
+        raise DistRecError(f"cannot read {file}: it is not the file that its manifest lists")
     return tensors
 
 

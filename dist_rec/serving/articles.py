@@ -32,7 +32,7 @@ ARTICLE_LISTS = pa.schema(
 class ArticleServer:
     def __init__(self, bundle: Bundle, searching: Searching, pool: int) -> None:
         self.bundle, self.searching, self.pool = bundle, searching, pool
-        self.model = cast(ArticleModel, bundle.model().to(searching.device))
+        self.model = cast(ArticleModel, bundle.model(searching.device))
         self.ids, self.corpus = bundle.ids("items"), read_corpus(bundle.shards("articles"))
         self.scorer = cache(lambda searched: self.model.scorer(self.corpus, searched))
 

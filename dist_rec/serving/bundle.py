@@ -3,6 +3,8 @@
 docs/formats.md describes its files.
 """
 
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, cast
@@ -18,28 +20,44 @@ from dist_rec.data.shards import Shards
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.data.views import QueryRows
 from dist_rec.errors import DistRecError
-from dist_rec.io.manifest import holds, read_manifest
+from dist_rec.io.manifest import holds
 from dist_rec.io.storage import MANIFEST, Location
-from dist_rec.io.tensors import read_tensors
+from dist_rec.io.tensors import Weights, read_tensors
+from dist_rec.io.versions import Version, current_version, version_metrics
 from dist_rec.models import model_class
 from dist_rec.models.base import ItemModel, Model
 from dist_rec.models.vectors import VectorLayout
 
+CPU = torch.device("cpu")
+
 
 @dataclass(frozen=True)
 class Bundle:
-    folder: Location
-    manifest: dict[str, Any]
+    """One version of a model, whose parts are read as they are needed. It can be sent to workers."""
 
-    @classmethod
-    def open(cls, run: Location) -> "Bundle":
-        """Open a RUN's model, or a model folder that was moved out of its RUN."""
+    folder: Location
+    version: Version
+    metrics: dict[str, Any]
+
+    @staticmethod
+    def open(run: Location) -> "Bundle":
+        """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
         if not run.exists():
             raise DistRecError(f"run={run}: no such folder")
-        if holds(run, "run") and not holds(run / "model", "model"):
-            raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
-        folder = run / "model" if holds(run / "model", "model") else run
-        return cls(folder, read_manifest(folder, "model"))
+        folder = run / "model" if (run / "model" / MANIFEST).exists() else run
+        try:
+            version = current_version(folder)
+        except DistRecError:
+            if folder == run and holds(run, "run"):
+                raise DistRecError(
+                    f"run={run} has no model yet; run its command again to finish it"
+                ) from None
+            raise
+        return Bundle(folder, version, version_metrics(version))
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self.version.manifest
 
     @property
     def kind(self) -> str:
@@ -97,45 +115,66 @@ class Bundle:
         return one_chunk(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"])[0])
 
     def vectors(self, of: str) -> np.ndarray:
-        """Of the `users`, `items` or `articles`."""
+        """Of the `users`, `items` or `articles`, in a new array."""
         self.require_vectors()
-        shards = (
-            Shards(self.folder, [("items.parquet", self.sizes.items)], self._verify)
-            if of == "items"
-            else self.shards(of)
-        )
+        if of == "items":
+            rows, blocks = self.sizes.items, self._item_blocks(["vector"])
+        else:
+            rows, blocks = self.shards(of).rows, self.shards(of).read(["vector"])
         vectors, start = None, 0
-        for table in shards.read(["vector"]):
+        for table in blocks:
             if vectors is None:
-                vectors = np.empty((shards.rows, table["vector"].type.list_size), np.float32)
-            vectors[start : (start := start + len(table))] = vector_matrix(table["vector"])
+                vectors = np.empty((rows, table["vector"].type.list_size), np.float32)
+            vectors[start : start + len(table)] = vector_matrix(table["vector"])
+            start += len(table)
         assert vectors is not None
         return vectors
+
+    def _item_blocks(self, columns: Sequence[str]) -> Iterable[pa.Table]:
+        return Shards(self.version.folder, [("items.parquet", self.sizes.items)], self._reading).read(columns)
 
     def require_vectors(self) -> None:
         if not self.model_class.has_vectors:
             raise DistRecError(f"{self.manifest['name']} scores without vectors, so it has none to index")
 
-    def model(self) -> Model:
+    def model(self, device: torch.device = CPU) -> Model:
+        with self._reading():
+            weights = read_tensors(self.version.folder / "weights.safetensors", self.manifest["weights"])
+        return self._model_from(weights, device)
+
+    def _model_from(self, weights: Weights, device: torch.device) -> Model:
         kind = self.model_class
         with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
-        model.restore(read_tensors(self.folder / "weights.safetensors"))
-        self._verify()
-        return model.eval().requires_grad_(False)
+        model.restore(weights)
+        return model.eval().requires_grad_(False).to(device)
 
     def shards(self, name: str) -> Shards:
-        return Shards(self.folder / name, self.manifest["shards"][name], self._verify)
+        return Shards(self.version.folder / name, self.manifest["shards"][name], self._reading)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        table = (self.folder / f"{name}.parquet").read_table(columns)
-        self._verify()
-        return table
+        with self._reading():
+            return (self.version.folder / f"{name}.parquet").read_table(columns)
 
-    def _verify(self) -> None:
-        """Parts are read as they are needed, and those of two models must never be mixed."""
-        if (self.folder / MANIFEST).read_json() != self.manifest:
-            raise DistRecError(f"{self.folder} was replaced by another model while in use; load it again")
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Refuse to mix the parts of two models, and tell a pruned version from a damaged one."""
+        try:
+            yield
+        except DistRecError:
+            self._require_unchanged()
+            raise
+        # A folder under `versions/` only ever holds one model. Any other may have been copied over.
+        if self.version.folder == self.folder:
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        file = self.version.folder / MANIFEST
+        if not file.exists() or file.read_json() != self.manifest:
+            raise DistRecError(
+                f"version {self.version.name} of {self.folder} was replaced or removed while in use; "
+                "run the command again"
+            )
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:

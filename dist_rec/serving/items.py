@@ -50,7 +50,7 @@ class ItemServer:
 
     @cached_property
     def model(self) -> ItemModel:
-        return cast(ItemModel, self.bundle.model().to(self.searching.device))
+        return cast(ItemModel, self.bundle.model(self.searching.device))
 
     @cached_property
     def ids(self) -> pa.Array:

@@ -3,14 +3,15 @@
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import chain, islice
+from typing import Any
 
 import pyarrow as pa
 import torch
 
 from dist_rec.data.shards import ROW_GROUP, Part, write_part
-from dist_rec.io.manifest import write_manifest
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
+from dist_rec.io.versions import begin_version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
@@ -18,35 +19,41 @@ _DATA_KEYS = ("kind", "source", "fingerprint", "options", "headers", "positives"
 
 
 @torch.no_grad()
-def save_bundle(task: Task, folder: Location) -> None:
-    """Every rank calls this and writes its share. An earlier model stays until this one is whole."""
-    world, staged = task.world, folder.staging()
-    if world.leads:
-        staged.delete()
-    world.barrier()
-    shards = {
-        name: list(chain.from_iterable(world.gather(_write_shards(staged / name, world.rank, blocks))))
-        for name, blocks in task.saved_tables().items()
-    }
-    if world.leads:
-        (staged / "items.parquet").write_table(task.saved_items(), ROW_GROUP)
-        (staged / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
-        if "catalogue" in task.data.manifest:
-            (task.data.folder / "catalogue.parquet").copy_to(staged / "catalogue.parquet")
-        body = {
-            "weights": write_tensors(staged / "weights.safetensors", task.model.tensors()),
-            "prepared": task.data.folder.uri,
-            "name": task.config.name,
-            "config": asdict(task.model.config),
-            "sizes": asdict(task.model.sizes),
-            "refitted": task.data.is_refit,
-            "query_rows": asdict(task.data.query_rows),
-            "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
-            "shards": shards,
+def save_bundle(task: Task, folder: Location, metrics: dict[str, Any] | None = None) -> None:
+    """Publish a new version of the model in `folder`. Every rank calls this and writes its share."""
+    world = task.world
+    draft = world.from_first(begin_version(folder) if world.leads else folder)
+    try:
+        shards = {
+            name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
+            for name, blocks in task.saved_tables().items()
         }
-        write_manifest(staged, "model", body)
-        folder.replace_with(staged)
+        manifest = _write_unsharded(task, draft) if world.leads else {}
+    except Exception:
+        if world.leads:
+            draft.delete()
+        raise
+    if world.leads:
+        publish(folder, draft, manifest | {"shards": shards, "metrics": metrics or {}})
     world.barrier()
+
+
+def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
+    """Returns what the manifest says of the model."""
+    (draft / "items.parquet").write_table(task.saved_items(), ROW_GROUP)
+    (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
+    if "catalogue" in task.data.manifest:
+        (task.data.folder / "catalogue.parquet").copy_to(draft / "catalogue.parquet")
+    return {
+        "weights": write_tensors(draft / "weights.safetensors", task.model.tensors()),
+        "prepared": task.data.folder.uri,
+        "name": task.config.name,
+        "config": asdict(task.model.config),
+        "sizes": asdict(task.model.sizes),
+        "refitted": task.data.is_refit,
+        "query_rows": asdict(task.data.query_rows),
+        "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
+    }
 
 
 def _write_shards(folder: Location, rank: int, blocks: Iterator[pa.Table]) -> list[Part]:

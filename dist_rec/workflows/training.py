@@ -9,8 +9,9 @@ from dist_rec.console import say
 from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError
-from dist_rec.io.manifest import holds, read_manifest
+from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
+from dist_rec.io.versions import current_version
 from dist_rec.models import model_class
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.hardware import launcher
@@ -50,7 +51,7 @@ def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] 
     if not ((run / "metrics.json").exists() and holds(run / "model", "model")):
         return None
     results = (run / "metrics.json").read_json()
-    same_model = read_manifest(run / "model", "model")["refitted"] == schedule["refit"]
+    same_model = current_version(run / "model").manifest["refitted"] == schedule["refit"]
     return results if same_model and results.get("schedule") == schedule else None
 
 

@@ -74,5 +74,5 @@ def fit_and_save(
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])
-    save_bundle(task, run / "model")
+    save_bundle(task, run / "model", {split: results[split] for split in ("valid", "test")})
     return results

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from dist_rec.compiled import HAS_NUMBA, blas_pools
+from dist_rec.compiled import blas_pools, can_run_parallel_kernels
 from dist_rec.data.packing import Packed
 from dist_rec.data.ragged import offsets_of
 from dist_rec.devices import without_tf32
@@ -29,7 +29,9 @@ class BiLstm(nn.LSTM):
         rows = table.index_select(0, layout.distinct).float()
         # Autocast may give cuDNN's LSTM float16, in which these small gradients would vanish.
         with torch.autocast(rows.device.type, enabled=False):
-            return (self.cpu_states if rows.is_cpu and HAS_NUMBA else self.library_states)(rows, layout)
+            if rows.is_cpu and can_run_parallel_kernels():
+                return self.cpu_states(rows, layout)
+            return self.library_states(rows, layout)
 
     def library_states(self, rows: Tensor, layout: Packed) -> Tensor:
         packed = PackedSequence(rows.index_select(0, layout.values), torch.tensor(layout.widths))

@@ -2,17 +2,16 @@
 
 import os
 from collections.abc import Mapping
-from datetime import UTC, datetime
 from numbers import Integral
 from typing import Literal, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dist_rec.analysis.item_explanations import ItemExplanation, explain_item, training_data
 from dist_rec.api.base import Recommender
 from dist_rec.api.forking import fork_safe
+from dist_rec.api.history_values import as_seconds, as_weights
 from dist_rec.api.values import (
     Id,
     Ids,
@@ -32,7 +31,7 @@ from dist_rec.models.base import ItemModel
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_user, with_vector
 
-_HISTORY = Columns(("item_id",), ("rating", "timestamp", "text"))
+_HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
 _BLOCK_USERS = 2048
 
 
@@ -97,8 +96,8 @@ class ItemRecommender(Recommender):
     ) -> Results:
         """The top `k` items of a user whom the model has not seen, without retraining.
 
-        `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp` and `text`.
-        Unknown items are passed over, and listed in the result's `unknown`.
+        `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`, `event`
+        and `weight`. Unknown items are passed over, and listed in the result's `unknown`.
         """
         user, strangers = self._new_user(history)
         allowed, denied = self._filter(allow, deny)
@@ -158,21 +157,13 @@ class ItemRecommender(Recommender):
             pa.nulls(len(table), pa.float64()),
         )
         try:
-            times = columns.get("timestamp", blank)
-            if isinstance(next(iter(times.drop_null().to_pylist()), None), str):
-                times = pa.array(
-                    [_moment(t) if t and t.strip() else None for t in times.to_pylist()], pa.float64()
-                )
             rows = pa.table(
                 {
                     "item": pa.array([self._items.places.get(name or "") for name in ids], pa.int32()),
                     "rating": columns.get("rating", blank).cast(pa.float64()),
-                    # Only their order matters.
-                    "time": pc.if_else(
-                        times.is_valid(), pc.rank(times, tiebreaker="dense").cast(pa.float64()), blank
-                    )
-                    if times.null_count < len(table)
-                    else blank,
+                    "time": as_seconds(columns.get("timestamp", blank)),
+                    "event": columns.get("event", blank).cast(pa.string()),
+                    "weight": as_weights(columns.get("weight", blank)),
                     "text": columns.get("text", blank).cast(pa.large_string()),
                 }
             )
@@ -180,10 +171,3 @@ class ItemRecommender(Recommender):
             raise DistRecError(f"cannot read the history: {first_line(error)}") from error
         user = new_user(self._bundle, self._server.model, rows.filter(rows["item"].is_valid()))
         return user, self._items.unknown(dict.fromkeys(filter(None, ids)), "skip")
-
-
-def _moment(text: str) -> float:
-    if text.replace(".", "").isdigit():
-        return float(text)
-    moment = datetime.fromisoformat(text)
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()

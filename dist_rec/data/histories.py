@@ -89,11 +89,6 @@ class Histories:
     def positives(self) -> Ragged:
         return self.items.where(self.liked)
 
-    @property
-    def positive_weights(self) -> np.ndarray:
-        """Parallel to `positives.values`."""
-        return self.weights[self.liked]
-
     def before(self, split: str | None) -> Ragged:
         """The items, liked or not and each once, of the splits before `split`; with None, all items."""
         end = NEVER if split is None else SPLITS[split]

@@ -3,15 +3,17 @@
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
+from dist_rec.data.histories import Histories
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Shards
 from dist_rec.data.views import TrainingData
 
 
-def counts_matrix(lists: Ragged, width: int) -> csr_array:
-    """A row for each list, counting how often it holds each value."""
+def counts_matrix(lists: Ragged, width: int, weights: np.ndarray | None = None) -> csr_array:
+    """A row for each list, counting how often it holds each value, or adding up the values' `weights`."""
     cells = (
-        np.ones(len(lists.values), np.float32),
+        np.ones(len(lists.values), np.float32) if weights is None else weights.astype(np.float32),
         lists.values.astype(np.int32),
         lists.offsets.astype(np.int32),
     )
@@ -30,9 +32,20 @@ def scaled_rows(matrix: csr_array, factors: np.ndarray) -> csr_array:
     return csr_array((data, matrix.indices, matrix.indptr), shape=matrix.shape)
 
 
+def relative_weights(users: Histories, sizes: Sizes) -> np.ndarray:
+    """The rows' weights over the training positives' mean, so that their unit changes no model."""
+    return users.weights / np.float32(sizes.mean_weight)
+
+
+def weighted_positives(users: Histories, sizes: Sizes) -> csr_array:
+    """Users x items, holding the `relative_weights` of the positives."""
+    return counts_matrix(users.positives, sizes.items, relative_weights(users, sizes)[users.liked])
+
+
 def positives_matrix(data: TrainingData) -> csr_array:
-    """Users x items, for the users that the model may see."""
-    blocks = [counts_matrix(users.positives, data.sizes.items) for users in data.all_histories()]
+    """`weighted_positives` of the users that the model may see."""
+    sizes = data.sizes
+    blocks = [weighted_positives(users, sizes) for users in data.all_histories()]
     return vstack(blocks, format="csr")[: data.user_count]
 
 

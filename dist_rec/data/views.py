@@ -61,6 +61,13 @@ class TrainingData(Prepared):
         column = ("all_" if self.is_refit else "train_") + ("recent" if recent else "positives")
         return self.table("items", [column])[column].to_numpy()
 
+    def item_weights(self, recent: bool = False) -> np.ndarray:
+        """`item_counts`, with each positive counted by its weight over the mean weight."""
+        if self.kind != "reviews" or self.manifest["version"] == 1:
+            return self.item_counts(recent).astype(np.float64)
+        column = ("all_" if self.is_refit else "train_") + ("recent_weight" if recent else "weight")
+        return self.table("items", [column])[column].to_numpy().astype(np.float64) / self.sizes.mean_weight
+
     def histories(self, users: pa.Table) -> Histories:
         """A block of the `users` table, without the rows that are held out."""
         return Histories.from_table(users).through(self.last_split)

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from dist_rec.config import ModelConfig
 from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.matrices import counts_matrix
+from dist_rec.data.matrices import counts_matrix, relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import Scorer
@@ -296,14 +296,16 @@ class HistoryModel(ItemModel):
 
     @abstractmethod
     def scores(self, positives: csr_array) -> Tensor:
-        """Users x items, for a few users."""
+        """Users x items, for a few users, from the weights of their positives."""
 
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
     ) -> tuple[float, np.ndarray]:
         """The score is a sum over the positives, so a row's effect is its own score."""
         lists = user.positives.followed_by(Ragged.singles(user.items.values[rows]))
-        scores = self.scores(counts_matrix(lists, self.sizes.items))[:, item].cpu().numpy()
+        weights = relative_weights(user, self.sizes)
+        weights = np.concatenate([weights[user.liked], weights[rows]])
+        scores = self.scores(counts_matrix(lists, self.sizes.items, weights))[:, item].cpu().numpy()
         return float(scores[0]), scores[1:] * user.liked[rows]
 
 

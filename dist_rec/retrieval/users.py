@@ -9,7 +9,7 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.data.histories import Histories
-from dist_rec.data.matrices import counts_matrix
+from dist_rec.data.matrices import weighted_positives
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.base import HistoryModel
@@ -39,7 +39,7 @@ def by_history(model: HistoryModel, last_split: str, allowed: Allowed = None) ->
     index = among(allowed, lambda items: ScoreIndex(allowed_scores, count))
 
     def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        positives = Histories.from_table(users).through(last_split).positives
-        return index.search(counts_matrix(positives, model.sizes.items), k, excluded)
+        histories = Histories.from_table(users).through(last_split)
+        return index.search(weighted_positives(histories, model.sizes), k, excluded)
 
     return search

@@ -1,15 +1,19 @@
 """Users and items that a saved model was not trained on."""
 
+import warnings
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
+from dist_rec.data.events import UNKNOWN_WEIGHT, event_key, is_like, known_weight
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.row_columns import with_row_columns
+from dist_rec.data.repeats import settle_repeats
+from dist_rec.data.row_columns import NEVER, with_row_columns
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel
@@ -17,17 +21,22 @@ from dist_rec.serving.bundle import Bundle
 
 
 def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
-    """One user as prepared data would hold them. `rows` have `item`, `rating`, `time` and `text`.
+    """One user as prepared data would hold them, with one row for each item.
 
-    The rules are those of `prepare`: a repeated item keeps its latest row, then its highest rating.
+    `rows` have `item`, `rating`, `time`, `text`, `event` and `weight`. The rules are those of `prepare`.
     """
-    rows = rows.sort_by([("item", "ascending"), ("time", "descending"), ("rating", "descending")])
-    rows = rows.take(np.unique(rows["item"].to_numpy(), return_index=True)[1])
+    rows = _weighed(bundle, rows)
+    settled = settle_repeats(rows, rows["item"].to_numpy(), bundle.options.get("repeats", "strongest"))
+    rows = rows.append_column("total", pa.array(settled.weights)).filter(settled.replaced == NEVER)
     rows = rows.take(chronological(np.zeros(len(rows)), rows["time"], rows["item"]))
     lists = {
         "items": rows["item"].cast(pa.int32()),
-        "liked": pc.greater(rows["rating"], bundle.options["positive_above"]).fill_null(True),
-        "splits": pa.array(np.zeros(len(rows), np.int8)),
+        "liked": rows["liked"],
+        "splits": rows["split"],
+        "times": rows["time"],
+        "ratings": rows["rating"],
+        "weights": rows["total"],
+        "events": rows["event"],
         "texts": rows["text"],
     }
     if model.reads_text:
@@ -41,6 +50,35 @@ def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     }
     user = pa.table({"user": pa.array([0], pa.int32()), "user_id": pa.nulls(1, pa.string()), **columns})
     return with_row_columns(user)
+
+
+def _weighed(bundle: Bundle, rows: pa.Table) -> pa.Table:
+    """The rows that say something, with the columns that `settle_repeats` takes."""
+    trained = {event["name"]: event["weight"] for event in bundle.manifest["data"].get("events", [])}
+    codes = {name: code for code, name in enumerate(trained)}
+    given = bundle.options.get("events", {}) | trained
+    events = [event_key(name or "") for name in rows["event"].to_pylist()]
+    weights = {name: known_weight(name, given) for name in set(events)}
+    if unknown := sorted(name for name, weight in weights.items() if name and weight is None):
+        warnings.warn(
+            f"the model has no weight for the event {unknown[0][:60]!r}, which counts as a like of weight 1; "
+            "give it one with events= in training",
+            stacklevel=2,
+        )
+    of_events = [UNKNOWN_WEIGHT if weights[name] is None else weights[name] for name in events]
+    strength = (np.array(of_events, float) * rows["weight"].fill_null(1).to_numpy()).astype(np.float32)
+    ratings = rows["rating"].to_numpy()
+    rated = ~np.isnan(ratings)
+    columns = {name: rows[name] for name in ("item", "time", "text")} | {
+        "rating": pa.array(ratings.astype(np.float32), mask=~rated),
+        "liked": (strength > 0) & ~(ratings <= bundle.options["positive_above"]),
+        "verdict": rated | (strength < 0) | np.array([is_like(name) for name in events], bool),
+        "own_weight": np.abs(strength),
+        "event": pa.array([codes.get(name) for name in events], pa.int16()),
+        "split": np.zeros(len(rows), np.int8),
+        "tie": np.arange(len(rows)),
+    }
+    return pa.table(columns).filter(strength != 0)
 
 
 def with_vector(model: ItemModel, user: pa.Table) -> pa.Table:

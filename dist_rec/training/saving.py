@@ -15,7 +15,17 @@ from dist_rec.io.versions import begin_version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
-_DATA_KEYS = ("kind", "source", "fingerprint", "options", "headers", "positives", "supported", "catalogue")
+_DATA_KEYS = (
+    "kind",
+    "source",
+    "fingerprint",
+    "options",
+    "headers",
+    "positives",
+    "events",
+    "supported",
+    "catalogue",
+)
 
 
 @torch.no_grad()

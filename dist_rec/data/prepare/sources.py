@@ -9,6 +9,7 @@ from typing import Any
 from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions, PrepareConfig, subset
 from dist_rec.console import aligned, say
 from dist_rec.data.demo import demo_articles, demo_reviews
+from dist_rec.data.demo_shop import shop_catalogue, shop_events
 from dist_rec.data.events import checked_events
 from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.prepare.staging import Staging
@@ -31,7 +32,7 @@ from dist_rec.io.steps import (
 )
 from dist_rec.io.storage import Location, resolve_output, storage_root
 
-DEMOS = {"demo": None, "demo_articles": "articles"}
+DEMOS = {"demo": None, "demo_articles": "articles", "demo_shop": "reviews"}
 _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.* and train.* files",
@@ -219,8 +220,8 @@ def _build(source: Source, steps: Steps) -> Location:
     staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
     if source.kind == "reviews":
         write = write_reviews
-    tables = source.tables or _demo_tables(source.kind, steps.folder / "demo")
-    catalogue = tables.get("articles", source.catalogue)
+    tables = source.tables or _demo_tables(source, steps.folder / "demo")
+    catalogue = source.catalogue or tables.get("articles") or tables.get("items", [])
     body = with_catalogue(steps, staging, source.kind, catalogue, write(steps, staging, tables))
     # A name for the content, whatever its source was called. Runs use it to know their data again.
     whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
@@ -231,8 +232,11 @@ def _build(source: Source, steps: Steps) -> Location:
     return staging.result
 
 
-def _demo_tables(kind: str, folder: Location) -> dict[str, list[Location]]:
-    tables = demo_articles() if kind == "articles" else {"reviews": demo_reviews()}
+def _demo_tables(source: Source, folder: Location) -> dict[str, list[Location]]:
+    if source.name == "demo_shop":
+        tables = {"reviews": shop_events(), "items": shop_catalogue()}
+    else:
+        tables = demo_articles() if source.kind == "articles" else {"reviews": demo_reviews()}
     for name, table in tables.items():
         (folder / f"{name}.parquet").write_table(table)
     return {name: [folder / f"{name}.parquet"] for name in tables}

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
+from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained, VectorModel
@@ -22,10 +23,12 @@ from dist_rec.models.vectors import VectorLayout
 class UserBatch(NamedTuple):
     numbers: Tensor
     positives: ItemBags
+    weights: Tensor  # of the positives
 
     @classmethod
-    def of(cls, users: Histories) -> "UserBatch":
-        return cls(torch.tensor(users.numbers).long(), ItemBags.of(users.positives))
+    def of(cls, users: Histories, sizes: Sizes) -> "UserBatch":
+        weights = torch.from_numpy(relative_weights(users, sizes)[users.liked])
+        return cls(torch.tensor(users.numbers).long(), ItemBags.of(users.positives), weights)
 
 
 @dataclass
@@ -47,7 +50,7 @@ class Autoencoder(Trained, VectorModel):
     def vector_layout(cls, config: Any, sizes: Sizes) -> VectorLayout:
         return VectorLayout.with_bias(config.dim)
 
-    def summed(self, bags: ItemBags, values: Tensor | None = None) -> Tensor:
+    def summed(self, bags: ItemBags, values: Tensor) -> Tensor:
         return (
             F.embedding_bag(bags.items, self.first, bags.starts, mode="sum", per_sample_weights=values)
             + self.first_bias
@@ -60,7 +63,7 @@ class Autoencoder(Trained, VectorModel):
         return penalised_matrices(self, self.config.l2)
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> UserBatch:
-        return UserBatch.of(users)
+        return UserBatch.of(users, self.sizes)
 
     def queries(self, batch: UserBatch) -> Tensor:
         return self.head.queries(self.hidden(batch))
@@ -77,7 +80,7 @@ def penalised_matrices(model: Trained, l2: float) -> list[dict[str, Any]]:
 
 
 class AutoRec(Autoencoder):
-    """The user-based form. With implicit feedback every cell counts as observed."""
+    """The user-based form. With implicit feedback every cell counts as observed, and holds its weight."""
 
     Config = AutoRecConfig
 
@@ -86,11 +89,10 @@ class AutoRec(Autoencoder):
 
     def hidden(self, batch: UserBatch) -> Tensor:
         # A sigmoid less its midpoint. The head's bias makes it the same model, and Adam converges sooner.
-        return self.summed(batch.positives).sigmoid() - 0.5
+        return self.summed(batch.positives, batch.weights).sigmoid() - 0.5
 
     def forward(self, batch: UserBatch) -> Tensor:
-        ones = self.first.new_ones(len(batch.positives.items))
-        return self.head(self.hidden(batch), batch.positives, ones).square().sum()
+        return self.head(self.hidden(batch), batch.positives, batch.weights).square().sum()
 
 
 @dataclass
@@ -99,7 +101,7 @@ class CdaeConfig(AutoRecConfig):
 
 
 class Cdae(Autoencoder):
-    """With the logistic loss, over all items where the paper samples."""
+    """With the logistic loss, over all items where the paper samples. A positive's term has its weight."""
 
     Config = CdaeConfig
     learns_users = True
@@ -114,16 +116,16 @@ class Cdae(Autoencoder):
         self.head.out.bias.copy_(torch.from_numpy(shares).logit())
 
     def hidden(self, batch: UserBatch) -> Tensor:
-        kept = F.dropout(
-            self.first.new_ones(len(batch.positives.items)), self.config.corruption, self.training
-        )
+        kept = F.dropout(batch.weights, self.config.corruption, self.training)
         return (
             self.summed(batch.positives, kept) + self.users.index_select(0, batch.numbers)
         ).sigmoid() - 0.5
 
     def forward(self, batch: UserBatch) -> Tensor:
         logits = self.head.out(self.hidden(batch)).float()
-        return F.softplus(logits).sum() - batch.positives.cells_of(logits).sum()
+        liked = batch.positives.cells_of(logits)
+        unweighted = F.softplus(logits).sum() - liked.sum()
+        return unweighted + ((batch.weights - 1) * F.softplus(-liked)).sum()
 
 
 @dataclass
@@ -135,7 +137,7 @@ class VaeCfConfig(CdaeConfig):
 
 
 class VaeCf(Autoencoder):
-    """Mult-VAE: a multinomial likelihood and an annealed KL term."""
+    """Mult-VAE: a multinomial likelihood and an annealed KL term. Weights stand for counts."""
 
     Config = VaeCfConfig
     steps: Tensor
@@ -150,24 +152,23 @@ class VaeCf(Autoencoder):
     def vector_layout(cls, config: VaeCfConfig, sizes: Sizes) -> VectorLayout:
         return VectorLayout.with_bias(config.hidden_dim)
 
-    def latent(self, bags: ItemBags) -> tuple[Tensor, ...]:
+    def latent(self, batch: UserBatch) -> tuple[Tensor, ...]:
         """The posterior's mean and log variance."""
-        lengths = self.first.new_zeros(len(bags.starts)).index_add_(
-            0, bags.users, self.first.new_ones(len(bags.users))
-        )
-        values = F.dropout(lengths[bags.users].rsqrt(), self.config.corruption, self.training)
+        bags, weights = batch.positives, batch.weights
+        squares = self.first.new_zeros(len(bags.starts)).index_add_(0, bags.users, weights.square())
+        values = F.dropout(weights * squares[bags.users].rsqrt(), self.config.corruption, self.training)
         return self.posterior(self.summed(bags, values).tanh()).float().chunk(2, dim=1)
 
     def hidden(self, batch: UserBatch) -> Tensor:
-        return self.expand(self.latent(batch.positives)[0]).tanh()
+        return self.expand(self.latent(batch)[0]).tanh()
 
     def forward(self, batch: UserBatch) -> Tensor:
-        mean, log_variance = self.latent(batch.positives)
+        mean, log_variance = self.latent(batch)
         drawn = mean + torch.randn_like(mean) * (log_variance / 2).exp()
         likelihood = batch.positives.cells_of(self.head.out(self.expand(drawn).tanh()).float().log_softmax(1))
         divergence = (log_variance.exp() + mean.square() - 1 - log_variance).sum() / 2
         self.steps += 1
         return (
             self.config.beta * (self.steps / self.config.anneal_steps).clamp(max=1) * divergence
-            - likelihood.sum()
+            - (batch.weights * likelihood).sum()
         )

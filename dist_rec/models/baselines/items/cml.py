@@ -51,7 +51,7 @@ class Cml(Trained, VectorModel):
         shape = len(users), self.config.negatives
         drawn = rng.integers(self.sizes.items, size=shape) if rng else np.zeros((len(users), 0), np.int64)
         liked = users.positives.contains(np.arange(len(users))[:, None], drawn)
-        return CmlBatch(UserBatch.of(users), torch.from_numpy(drawn), torch.from_numpy(liked))
+        return CmlBatch(UserBatch.of(users, self.sizes), torch.from_numpy(drawn), torch.from_numpy(liked))
 
     def forward(self, batch: CmlBatch) -> Tensor:
         bags, users = batch.users.positives, _in_ball(self.users.index_select(0, batch.users.numbers))
@@ -65,7 +65,7 @@ class Cml(Trained, VectorModel):
         )
         # The share of drawn items inside the margin estimates the positive's rank, as in WARP.
         weights = torch.log1p((shortfall > 0).float().mean(1) * self.sizes.items)
-        loss = (weights * shortfall.relu().mean(1)).sum()
+        loss = (batch.users.weights * weights * shortfall.relu().mean(1)).sum()
         if self.config.covariance and len(users):
             points = torch.cat([users, positives])
             covariance = torch.cov(points.T, correction=0).reshape(self.config.dim, -1)

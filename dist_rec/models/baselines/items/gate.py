@@ -72,7 +72,7 @@ class Gate(Trained, VectorModel):
         return VectorLayout.with_bias(2 * config.dim, "user_bias")
 
     def initialise(self, data: TrainingData) -> None:
-        fans = positives_matrix(data).T.tocsr()
+        fans = positives_matrix(data).sign().T.tocsr()
         words = counts_matrix(item_documents(data, self.config.max_words), self.sizes.words + 1)
         similar = strongest_products(unit_rows(fans), unit_rows(fans).T.tocsr(), self.config.neighbours)
         near, near_real = Ragged(similar.indices, similar.indptr).padded()
@@ -113,7 +113,7 @@ class Gate(Trained, VectorModel):
         return F.pad(self.expand(own).tanh() + self.expand(around).tanh(), (0, 1), value=1.0)
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> UserBatch:
-        return UserBatch.of(users)
+        return UserBatch.of(users, self.sizes)
 
     def queries(self, batch: UserBatch) -> Tensor:
         return torch.cat([self.users, self.user_bias[:, None]], 1).index_select(0, batch.numbers)

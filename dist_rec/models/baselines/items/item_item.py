@@ -44,7 +44,7 @@ class ItemItem(Fitted, HistoryModel):
     counts: Tensor
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        counts = torch.tensor(data.item_counts()).float()
+        counts = torch.tensor(data.item_weights()).float()
         self.load_state_dict({"counts": counts, **self.solve(data)})
 
     @abstractmethod
@@ -96,8 +96,13 @@ class Ease(ItemItem):
         return {"weights": inverse.div_(-inverse.diagonal()).fill_diagonal_(0).contiguous()}
 
     def products(self, positives: csr_array) -> Tensor:
-        items, starts = copy_to_device(self.weights.device, positives.indices, positives.indptr[:-1])
-        return F.embedding_bag(items.long(), self.weights, starts.long(), mode="sum")
+        device = self.weights.device
+        items, starts, values = copy_to_device(
+            device, positives.indices, positives.indptr[:-1], positives.data
+        )
+        return F.embedding_bag(
+            items.long(), self.weights, starts.long(), mode="sum", per_sample_weights=values
+        )
 
 
 @dataclass
@@ -135,11 +140,14 @@ class Rp3Beta(ItemItem, ScoredOnHost):
 
     def solve(self, data: TrainingData) -> dict[str, Tensor]:
         def transitions(matrix: csr_array) -> csr_array:
-            return scaled_rows(matrix, np.maximum(np.diff(matrix.indptr), 1.0) ** -self.config.alpha)
+            """The walk takes a row's cells in proportion to their weights."""
+            totals, powers = matrix.sum(1, dtype=np.float64), matrix.copy()
+            powers.data **= self.config.alpha
+            return scaled_rows(powers, np.where(totals > 0, totals, 1) ** -self.config.alpha)
 
         positives = positives_matrix(data)
         to_items = transitions(positives)
-        to_items.data *= np.maximum(data.item_counts(), 1.0)[to_items.indices] ** -self.config.beta
+        to_items.data *= data.item_weights()[to_items.indices] ** -self.config.beta
         walk = strongest_products(transitions(positives.T.tocsr()), to_items, self.config.neighbours)
         parts = {"values": walk.data, "columns": walk.indices, "offsets": walk.indptr}
         return {name: torch.from_numpy(part) for name, part in parts.items()}

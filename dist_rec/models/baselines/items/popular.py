@@ -1,4 +1,4 @@
-"""The same list for everyone: the items with the most positives."""
+"""The same list for everyone: the items with the most positives, counted by their weights."""
 
 import numpy as np
 import torch
@@ -21,7 +21,7 @@ class Popular(Fitted, VectorModel):
         return VectorLayout({"popularity": 1}, ("popularity",))
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        self.register_buffer("counts", torch.tensor(data.item_counts()).float())
+        self.register_buffer("counts", torch.tensor(data.item_weights()).float())
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Tensor:
         return torch.ones(len(users), 1)

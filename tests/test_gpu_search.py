@@ -137,7 +137,7 @@ def test_ivfpq_rescores_on_the_gpu_if_the_vectors_fit(fits, gpu_copies, counting
 
 @pytest.mark.parametrize("kind", ["torch", "faiss", "ivf"])
 def test_a_search_makes_one_copy_and_one_sync(kind, gpu_copies, counting):
-    _, queries, excluded = data = generated(1000, 60)
+    _, queries, excluded = data = generated(1000, 200)
     index = opened(kind, "cuda", *data)
     with counting() as counts:
         index.search(queries, 10, excluded)

@@ -96,6 +96,18 @@ def test_top_k_of_tensors_equals_a_stable_sort(backend, device, k):
 
 
 @pytest.mark.parametrize("seed", range(5))
+def test_both_filters_of_candidates_agree(device, seed):
+    rng = np.random.default_rng(seed)
+    items = np.stack([rng.permutation(np.arange(-10, 40))[:30].clip(min=-1) for _ in range(9)])
+    scores = rng.integers(-2, 3, items.shape).astype(np.float32)
+    excluded = Ragged.from_lists([rng.permutation(40)[: 5 * row] for row in range(9)])
+    parts = [torch.tensor(part).to(device) for part in (items, scores, excluded.owners, excluded.values)]
+    found = selection.best_candidates(*parts[:2], 12, Exclusions(*parts[2:]))
+    expected = selection.best_of_few(items, scores, 12, excluded)
+    assert torch.equal(found.items.cpu(), expected.items) and torch.equal(found.scores.cpu(), expected.scores)
+
+
+@pytest.mark.parametrize("seed", range(5))
 def test_metrics_and_intervals_equal_their_definitions(seed):
     rng = np.random.default_rng(seed)
     lists = [rng.permutation(120)[: rng.integers(51)].tolist() for _ in range(40)]

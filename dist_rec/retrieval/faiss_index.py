@@ -17,9 +17,10 @@ from dist_rec.devices import copy_to_device
 from dist_rec.errors import DistRecError
 from dist_rec.retrieval.faiss_gpu import GPU_DEPTH, GpuIndex
 from dist_rec.retrieval.ranking import Ranking, without_padding
-from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
+from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates, best_of_few
 
 _BLOCK_RESULTS = 2**23
+_FEW_RESULTS = 2**11
 _OPENBLAS_KERNELS = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 
 
@@ -83,9 +84,11 @@ class FaissIndex:
 
     def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
         """The best `k` eligible items among each query's `depth` nearest."""
-        nearest = self.nearest(queries, depth)
-        scores, found, *pairs = copy_to_device(self.device, *nearest, excluded.owners, excluded.values)
-        return best_candidates(found, scores, k, Exclusions(*pairs))
+        scores, found = self.nearest(queries, depth)
+        if found.size <= _FEW_RESULTS:
+            return best_of_few(found, scores, k, excluded)
+        items, values, *pairs = copy_to_device(self.device, found, scores, excluded.owners, excluded.values)
+        return best_candidates(items, values, k, Exclusions(*pairs))
 
     def nearest(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
         index = self.gpu if self.gpu is not None and depth <= GPU_DEPTH else self.cpu

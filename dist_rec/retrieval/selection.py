@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from dist_rec.data.ragged import Ragged
 from dist_rec.devices import copy_to_host
 from dist_rec.retrieval.ranking import Ranking, without_padding
 
@@ -71,6 +72,15 @@ def best_candidates(items: Tensor, scores: Tensor, k: int, excluded: Exclusions)
         asked = (torch.arange(len(items), device=items.device)[:, None] << 32) + items
         ineligible |= pairs[torch.searchsorted(pairs, asked).clamp_(max=len(pairs) - 1)] == asked
     return TopK.of_keys(highest(_keys(scores.masked_fill(ineligible, -torch.inf), items.clamp(min=0)), k))
+
+
+def best_of_few(items: np.ndarray, scores: np.ndarray, k: int, excluded: Ragged) -> TopK:
+    """`best_candidates` in NumPy, whose calls cost less than torch's for a query or two on the host."""
+    eligible = (items >= 0) & ~excluded.contains(np.arange(len(items))[:, None], items)
+    scores = np.where(eligible, scores, np.float32(-np.inf))
+    order = np.lexsort((items, -scores))[:, :k]
+    parts = np.where(eligible, items, -1), scores
+    return TopK(*(torch.from_numpy(np.take_along_axis(part, order, 1)) for part in parts))
 
 
 def highest(keys: Tensor, k: int) -> Tensor:

@@ -26,7 +26,7 @@ USER, ITEM = "listener-0007", "jazz-03"
 
 
 def history_of(reviews_file):
-    rows = pq.read_table(reviews_file, filters=[("user_id", "=", USER), ("split", "=", "train")])
+    rows = pq.read_table(reviews_file, filters=[("user_id", "=", USER)])
     return rows.sort_by("timestamp").to_pylist()
 
 

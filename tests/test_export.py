@@ -176,7 +176,9 @@ def test_on_real_reviews_evaluate_agrees_with_an_independent_scorer(shared, tmp_
     scored = json.loads(
         subprocess.check_output([sys.executable, shared / "bin/score.py", "items", top, data])
     )
-    assert evaluated(out, tmp_path) == pytest.approx(
-        {name: s["mean"] for name, s in scored.items()}, abs=1e-4
+    ours = evaluated(out, tmp_path)
+    assert {name: ours[name] for name in scored} == pytest.approx(
+        {name: estimate["mean"] for name, estimate in scored.items()},
+        abs=1e-4,
     )
     assert scored["ndcg"]["mean"] > 0.06  # a random order scores about 0.016

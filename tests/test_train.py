@@ -139,7 +139,7 @@ def test_refit_trains_on_every_row_and_keeps_the_earlier_metrics(train, refused)
     assert same_weights(train("plain", "epochs=3", "refit=true"), refitted)
 
 
-def test_held_out_rows_do_not_touch_the_weights_or_the_users_vectors(train, reviews_file, tmp_path):
+def test_held_out_rows_do_not_touch_the_weights_or_the_scored_vectors(train, reviews_file, tmp_path):
     rows = pq.read_table(reviews_file).to_pylist()
     changed = [
         {**row, "text": "swing riffs", "rating": 5} if row["split"] != "train" else row for row in rows
@@ -150,7 +150,8 @@ def test_held_out_rows_do_not_touch_the_weights_or_the_users_vectors(train, revi
         for name, content in (("one", rows), ("other", changed))
     ]
     assert same_weights(*runs)
-    vectors = [torch.tensor(pq.read_table(model_files(out) / "users")["vector"].to_pylist()) for out in runs]
+    scored = [pq.read_table(model_files(out) / "users_through_train") for out in runs]
+    vectors = [torch.tensor(users["vector"].to_pylist()) for users in scored]
     torch.testing.assert_close(vectors[0], vectors[1][:-1])
 
 

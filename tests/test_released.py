@@ -1,5 +1,6 @@
 """What a release stored still opens. tests/fixtures/README.md says how each version's files were made."""
 
+import csv
 import json
 import shutil
 from pathlib import Path
@@ -10,6 +11,9 @@ from dist_rec import load
 from tests.helpers import manifest, metrics, model_files, run
 
 FIXTURES = Path(__file__).with_name("fixtures")
+RELEASE = FIXTURES / "f729663"
+ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+LIBRARIES = {"wrmf": "implicit", "wmd": "ot"}
 RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/expected.json"))
 
 
@@ -20,15 +24,17 @@ def test_there_are_fixtures_of_both_kinds():
     }
 
 
+def assert_same_answers(folder, answers):
+    model = load(folder, device="cpu")
+    for method, (question, listed) in answers.items():
+        found = getattr(model, method)(question, 5).to_list()
+        assert found == [row | {"score": pytest.approx(row["score"], abs=1e-3)} for row in listed]
+
+
 @pytest.mark.parametrize("name", RUNS)
 def test_a_stored_model_gives_the_lists_that_it_gave(name):
-    expected, model = (
-        json.loads((FIXTURES / name / "expected.json").read_text()),
-        load(FIXTURES / name, device="cpu"),
-    )
-    for method, (question, rows) in expected["answers"].items():
-        found = getattr(model, method)(question, 5).to_list()
-        assert found == [row | {"score": pytest.approx(row["score"], abs=1e-3)} for row in rows]
+    expected = json.loads((FIXTURES / name / "expected.json").read_text())
+    assert_same_answers(FIXTURES / name, expected["answers"])
 
 
 @pytest.mark.parametrize("name", RUNS)
@@ -45,3 +51,39 @@ def test_a_stored_checkpoint_goes_on_training_on_its_stored_data(name, tmp_path,
     assert "resuming after epoch 2" in capsys.readouterr().err
     assert [record["loss"] for record in metrics(out)["history"]][:2] == expected["losses"]
     assert metrics(out)["history"][2]["loss"] < expected["losses"][0]
+    # The stored model is kept as the version before the new one.
+    assert_same_answers(min((out / "model" / "versions").iterdir()), expected["answers"])
+
+
+@pytest.mark.parametrize("name", ANSWERS["models"])
+def test_each_kind_of_stored_model_gives_its_lists_and_its_metrics(name, tmp_path):
+    folder, expected = RELEASE / "models" / name, ANSWERS["models"][name]
+    if name in LIBRARIES:
+        pytest.importorskip(LIBRARIES[name])
+    assert_same_answers(folder, expected["answers"])
+    if not manifest(folder)["refitted"]:
+        run("evaluate", f"run={folder}", "device=cpu", f"out={tmp_path / 'test.json'}")
+        found = json.loads((tmp_path / "test.json").read_text())["test"]
+        for metric, estimate in expected["test"].items():
+            assert found[metric] == pytest.approx(estimate, abs=2e-3)
+
+
+@pytest.fixture
+def users_folder(tmp_path, monkeypatch):
+    """The working folder of a user of the release. Nothing that it prepared is left in the cache."""
+    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "work", ignore=shutil.ignore_patterns("models")))
+    return Path.cwd()
+
+
+def test_a_stored_search_and_comparison_are_reported(users_folder):
+    assert_same_answers("tuned", ANSWERS["tuned"]["answers"])
+    run("report", "run=compared", "out=report.html", "device=cpu")
+    figures = {figure["key"]: figure for figure in json.loads(Path("report.json").read_text())["figures"]}
+    reported = {model: ndcg for _, model, ndcg, _ in map(dict.values, figures["models"]["points"])}
+    assert reported == pytest.approx(
+        {row["model"]: float(row["ndcg"]) for row in rows("compared/results.csv")}
+    )
+
+
+def rows(file):
+    return list(csv.DictReader(Path(file).read_text().splitlines()))

@@ -2,9 +2,13 @@
 
 import os
 import sys
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
+
+from dist_rec.console import say
 
 HAS_NUMBA = find_spec("numba") is not None  # a bare GPU machine need not have it
 # Every fast-math flag but those that assume NaN away: a diverging run must still show.
@@ -30,6 +34,47 @@ if hasattr(os, "register_at_fork"):
 def can_run_parallel_kernels() -> bool:
     """Numba ends a forked process that uses its parent's OpenMP threads, even if it asks for only one."""
     return HAS_NUMBA and not _inherited_numba
+
+
+def njit(cache: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's decorator, but a cache that is unwritable, full or damaged only costs a compilation."""
+    import numba
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        kernel: Any = numba.njit(**options)(function)
+        if cache and not numba.config.DISABLE_JIT:
+            try:
+                kernel._cache = _forgiving_cache()(function)  # what Numba's own cache=True sets
+            except RuntimeError:  # Numba found no folder that it can write to
+                _say_uncached()
+        return kernel
+
+    return decorate
+
+
+@cache
+def _forgiving_cache() -> type:
+    from numba.core.caching import FunctionCache
+
+    class ForgivingCache(FunctionCache):
+        def load_overload(self, signature: Any, context: Any) -> Any:
+            try:
+                return super().load_overload(signature, context)
+            except Exception:  # a damaged entry can raise anything
+                with suppress(OSError):
+                    self.flush()
+                return None
+
+        def save_overload(self, signature: Any, compiled: Any) -> None:
+            with suppress(OSError):
+                super().save_overload(signature, compiled)
+
+    return ForgivingCache
+
+
+@cache
+def _say_uncached() -> None:
+    say("compiled kernels cannot be cached here; set NUMBA_CACHE_DIR to a writable folder to start faster")
 
 
 @cache

@@ -3,13 +3,17 @@
 `@hydra.main` is no use here: it refuses the positional MODEL.
 """
 
+import os
+import re
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
+from contextlib import chdir, nullcontext, suppress
+from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
+from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
@@ -58,17 +62,46 @@ def searchable_keys(model: ModelConfig) -> list[str]:
 
 def with_values(config: C, values: Mapping[str, Any]) -> C:
     """A checked copy of `config` with dotted keys replaced."""
-    node, keys = OmegaConf.structured(config), _key_types(config)
+    node, keys = OmegaConf.structured(escaped(config)), _key_types(config)
     for key, value in values.items():
         if key not in keys and not key.startswith(("columns.", "events.")):
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         try:
-            OmegaConf.update(node, key, value)
+            _assign(node, key, value)
         except OmegaConfBaseException as error:
             raise DistRecError(f"{key}={value}: {first_line(error)}") from error
     changed = OmegaConf.to_object(node)
     check(changed)
     return cast(C, changed)
+
+
+def escaped(value: Any) -> Any:
+    """A copy of a config, or of a value in it, in whose strings OmegaConf finds no interpolation."""
+    if isinstance(value, str):
+        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value)
+    if isinstance(value, dict):
+        return {key: escaped(entry) for key, entry in value.items()}
+    if isinstance(value, list):
+        return [escaped(entry) for entry in value]
+    if is_dataclass(value) and not isinstance(value, type):
+        return replace(value, **{entry.name: escaped(getattr(value, entry.name)) for entry in fields(value)})
+    return value
+
+
+def _assign(node: Any, key: str, value: Any) -> None:
+    """`${` starts an interpolation, as in `out=runs/${name}`, if that resolves and no such path exists."""
+    if isinstance(value, str) and "${" in value and not _names_a_path(value):
+        with suppress(OmegaConfBaseException):
+            OmegaConf.update(node, key, value, force_add=True)
+            OmegaConf.select(node, key)
+            return
+    OmegaConf.update(node, key, escaped(value), force_add=True)
+
+
+def _names_a_path(value: str) -> bool:
+    """Whether a local path exists as far as the last of its parts that holds `${`."""
+    head, mark, tail = value.rpartition("${")
+    return os.path.exists(os.path.expanduser(head + mark + tail.partition("/")[0]))
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -120,8 +153,14 @@ def _as_text(value: str) -> str:
 def _compose(schema: C, config_name: str, overrides: list[str]) -> C:
     ConfigStore.instance().store("schema", node=schema)
     try:
-        with initialize_config_dir(str(CONFIGS), version_base="1.3"):
-            config = OmegaConf.to_object(compose(config_name, overrides))
+        # Hydra would take every `${` for an interpolation, so those values are assigned afterwards.
+        # It also parses the name of the working directory.
+        elsewhere = chdir("/") if "${" in os.getcwd() else nullcontext()
+        with elsewhere, initialize_config_dir(str(CONFIGS), version_base="1.3"):
+            node = compose(config_name, [override for override in overrides if "${" not in override])
+        for later in OverridesParser.create().parse_overrides([one for one in overrides if "${" in one]):
+            _assign(node, later.key_or_group, later.value())
+        config = OmegaConf.to_object(node)
     except (HydraException, OmegaConfBaseException) as error:
         cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
         raise DistRecError(first_line(error) + cause) from error

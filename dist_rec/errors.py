@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
 
+_OUT_OF_MEMORY = "out of memory"
+
 
 class DistRecError(Exception):
     """A problem with the input, the settings or the machine. Commands print it as one line."""
@@ -45,13 +47,31 @@ def actionable(error: BaseException) -> DistRecError | None:
     """The error as one that users can act on, or None if it is a fault of ours."""
     if isinstance(error, DistRecError):
         return error
-    # torch raises a plain RuntimeError on a CPU, and a subclass of it on a GPU.
-    torch_memory = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory", str(error))
-    if torch_memory or isinstance(error, MemoryError):
-        return DistRecError(
-            f"out of memory; lower batch_size or the model's sizes ({first_line(error)[:160]})"
-        )
+    if _is_out_of_memory(error):
+        notes = [note for note in getattr(error, "__notes__", ()) if note.startswith(_OUT_OF_MEMORY)]
+        advice = notes[0] if notes else f"{_OUT_OF_MEMORY}; use a machine with more"
+        return DistRecError(f"{advice} ({first_line(error)[:160]})")
     return Interrupted(first_line(error)) if isinstance(error, OSError) else None
+
+
+@contextmanager
+def memory_advice(activity: str, remedy: str) -> Iterator[None]:
+    """Say what helps if the block, or the decorated function, runs out of memory. The innermost counts.
+
+    The advice is a note on the error, so it reaches the driver from a worker too.
+    """
+    try:
+        yield
+    except Exception as error:
+        if _is_out_of_memory(error):
+            error.add_note(f"{_OUT_OF_MEMORY} while {activity}; {remedy}")
+        raise
+
+
+def _is_out_of_memory(error: BaseException) -> bool:
+    # torch raises a plain RuntimeError on a CPU, and a subclass of it on a GPU. So does FAISS on a GPU.
+    said = isinstance(error, RuntimeError) and re.search("allocate memory|out of memory", str(error))
+    return bool(said) or isinstance(error, MemoryError)
 
 
 def first_line(error: BaseException) -> str:

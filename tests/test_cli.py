@@ -56,7 +56,7 @@ def test_help_for_a_model_shows_its_own_defaults(capsys):
         (["train", "tafa", "preset=polar_paper"], "is for polar, not tafa"),
         (
             ["train", "tafa", "model.encoder_dim=1000000000000", "device=cpu"],
-            "out of memory; lower batch_size",
+            "out of memory while building the model; lower its sizes",
         ),
         (["train", "tafa", "data="], "must be given a value"),
         (["tune", "tafa", "search.lr=[0,1]"], "lr=0.0: must be above 0"),

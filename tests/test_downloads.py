@@ -10,6 +10,7 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pyarrow.parquet as pq
 import pytest
 
+from dist_rec.data.read.downloads import data_file
 from tests.helpers import manifest, prepared_rows, run
 
 REVIEWS = [
@@ -32,6 +33,10 @@ def server(tmp_path, monkeypatch):
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             httpd.asked.append(self.path)
+            if httpd.statuses:
+                self.send_response(httpd.statuses.pop(0))
+                self.send_header("Retry-After", str(httpd.retry_after))
+                return self.end_headers()
             if self.path not in content:
                 return self.send_error(404)
             self.send_response(200)
@@ -44,6 +49,8 @@ def server(tmp_path, monkeypatch):
 
     with HTTPServer(("127.0.0.1", 0), Handler) as httpd:
         httpd.asked, httpd.missing = [], 0
+        httpd.statuses, httpd.retry_after, httpd.pauses = [], 0, []
+        monkeypatch.setattr("dist_rec.data.read.downloads.sleep", httpd.pauses.append)
         threading.Thread(target=httpd.serve_forever, args=(0.05,), daemon=True).start()
         monkeypatch.setenv("DIST_REC_MIRROR", f"http://127.0.0.1:{httpd.server_port}")
         monkeypatch.setenv("DIST_REC_DOWNLOADS", str(tmp_path / "downloads"))
@@ -62,9 +69,27 @@ def test_named_data_and_vectors_download_once(server, tmp_path):
 
 def test_a_broken_download_is_not_kept(server, refused, tmp_path):
     assert "404" in refused("prepare", "data=amazon_cds")
+    assert not server.pauses
     server.missing = 100
     assert "cannot download" in refused("prepare", "data=amazon_digital_music")
-    assert not list((tmp_path / "downloads").iterdir())
+    assert server.asked.count(AMAZON) == 6 and not list((tmp_path / "downloads").iterdir())
+
+
+@pytest.mark.parametrize("retry_after", [0, 30])
+def test_a_throttled_download_is_retried_with_backoff(server, retry_after):
+    server.statuses, server.retry_after = [429, 503, 500], retry_after
+    assert gzip.decompress(data_file("amazon_digital_music").read_bytes()).count(b"reviewerID") == 5
+    first, second, third = server.pauses
+    assert (first == second == third == 30) if retry_after else (1 <= first < second < third <= 6)
+
+
+def test_a_damaged_download_is_fetched_again(server, refused, tmp_path):
+    file = data_file("amazon_digital_music")
+    file.write_bytes(file.read_bytes()[:-20])
+    words = "prepare", "data=amazon_digital_music", f"out={tmp_path / 'out'}"
+    assert "was damaged, so it was removed" in refused(*words)
+    run(*words)
+    assert len(prepared_rows(tmp_path / "out")) == 5
 
 
 def test_yelp_takes_a_path_and_keeps_one_year(tmp_path, refused):

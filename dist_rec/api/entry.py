@@ -86,6 +86,7 @@ def _stored(data: Rows, kind: str) -> Location:
         key.update(contents[name])
     folder = storage_root() / "tables" / key.hexdigest()[:16]
     for name, content in contents.items():
-        if not (folder / f"{name}.parquet").exists():
-            (folder / f"{name}.parquet").write_bytes(content)
+        file = folder / f"{name}.parquet"
+        if not file.exists() or file.read_bytes() != memoryview(content).cast("B"):
+            file.write_bytes(content)
     return folder

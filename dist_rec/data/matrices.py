@@ -86,14 +86,3 @@ def strongest(matrix: csr_array, count: int) -> csr_array:
     return csr_array(
         (matrix.data[kept.values], matrix.indices[kept.values], kept.offsets), shape=matrix.shape
     )
-
-
-def strongest_products(left: csr_array, right: csr_array, count: int) -> csr_array:
-    """`left @ right` without its diagonal, cut to each row's `count` largest a block at a time."""
-    blocks = []
-    for start in range(0, left.shape[0], 1024):
-        block = left[start : start + 1024] @ right
-        block.data[block.indices == np.repeat(np.arange(block.shape[0]) + start, np.diff(block.indptr))] = 0
-        block.eliminate_zeros()
-        blocks.append(strongest(block, count))
-    return vstack(blocks, format="csr")

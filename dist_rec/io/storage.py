@@ -217,6 +217,12 @@ class Location:
         with self.reading() as stream:
             return parquet_with(stream, columns).read(columns)
 
+    def read_cached_table(self, columns: list[str] | None = None) -> pa.Table | None:
+        """For a table that can be made again: None if it is missing or damaged."""
+        with suppress(DistRecError):
+            return self.read_table(columns)
+        return None
+
     def write_table(self, table: pa.Table, row_group_size: int | None = None) -> None:
         # Nothing here filters by statistics, and dictionaries of texts or vectors only cost time.
         plain = {"use_dictionary": False, "write_statistics": False}

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from numba import njit
 from numpy import ndarray as Array
 from torch import Tensor
 
-from dist_rec.compiled import blas_pools
+from dist_rec.compiled import blas_pools, njit
 from dist_rec.retrieval.selection import Exclusions, TopK
 
 _QUERIES, _ITEMS, _RUN = 1024, 2048, 64

@@ -1,9 +1,11 @@
 """The loop's state on disk, as safetensors and JSON."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from dist_rec.errors import Interrupted
+from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.manifest import holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import Weights, read_tensors, write_tensors
@@ -40,22 +42,45 @@ class Checkpoints:
         return [child for child in self.folder.children() if child.name.startswith("epoch-")]
 
     def latest(self) -> Location | None:
-        return next((child for child in reversed(self._all()) if holds(child, "checkpoint")), None)
+        with self._naming_a_remedy():
+            return next((child for child in reversed(self._all()) if holds(child, "checkpoint")), None)
 
     def position(self) -> Position:
         latest = self.latest()
-        return Position(**read_manifest(latest, "checkpoint")["position"]) if latest else Position()
+        try:
+            return Position(**read_manifest(latest, "checkpoint")["position"]) if latest else Position()
+        except (KeyError, TypeError) as error:
+            raise self._damaged(f"the manifest of {latest} holds no position") from error
 
     def read(self, name: str) -> Weights:
         """One set of tensors of the latest checkpoint; empty if there is no checkpoint."""
         latest = self.latest()
-        return read_tensors(latest / f"{name}.safetensors") if latest else {}
+        with self._naming_a_remedy():
+            return read_tensors(latest / f"{name}.safetensors") if latest else {}
+
+    @contextmanager
+    def _naming_a_remedy(self) -> Iterator[None]:
+        try:
+            yield
+        except Interrupted:  # the store failed, and the checkpoint may well be whole
+            raise
+        except DistRecError as error:
+            raise self._damaged(str(error)) from error
+
+    def _damaged(self, fault: str) -> DistRecError:
+        """Nothing is deleted unasked: the user may have a copy, and hours of training in it."""
+        trials = self.folder.parent / "trials"  # `tune` copies its winner's checkpoint from there
+        folders = f"{self.folder} and {trials}/*/checkpoints" if trials.exists() else self.folder
+        return DistRecError(
+            f"{fault}; restore the checkpoint from a copy, or delete {folders} to train from the start"
+        )
 
     def _best(self, epoch: int) -> Location:
         return self.folder / f"best-{epoch:06d}.safetensors"
 
     def read_best(self, position: Position) -> Weights:
-        return read_tensors(self._best(position.best_epoch))
+        with self._naming_a_remedy():
+            return read_tensors(self._best(position.best_epoch))
 
     def save_best(self, epoch: int, weights: Weights) -> None:
         write_tensors(self._best(epoch), weights)

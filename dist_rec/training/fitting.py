@@ -3,12 +3,14 @@
 from time import monotonic
 from typing import cast
 
+from dist_rec.errors import memory_advice
 from dist_rec.models.base import Fitted
 from dist_rec.observer import Observer
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.task import Task
 
 
+@memory_advice("fitting the model in one piece", "lower its sizes (the model.* keys), or raise k_core")
 def fit_once(task: Task, checkpoints: Checkpoints, observer: Observer, validate: bool) -> Position:
     """The first rank fits. The others take its result, and share the scoring."""
     model = cast(Fitted, task.model)

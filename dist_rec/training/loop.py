@@ -12,7 +12,7 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 
 from dist_rec.devices import on_device, uses_bf16, without_tf32
-from dist_rec.errors import Diverged
+from dist_rec.errors import Diverged, memory_advice
 from dist_rec.models.base import Trained
 from dist_rec.observer import Observer
 from dist_rec.training.adam import DenseAdam, RowAdam
@@ -24,6 +24,7 @@ _STEPS_BETWEEN_CHECKS = 10  # reading the loss stalls a GPU, so it is not read a
 
 
 class Loop:
+    @memory_advice("setting up the optimiser", "lower the model's sizes (the model.* keys)")
     def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
         self.task, self.checkpoints, self.observer = task, checkpoints, observer
         self.model = cast(Trained, task.model)
@@ -58,6 +59,7 @@ class Loop:
         self.model.load_state_dict(self.checkpoints.read_best(at))
         self.model.eval()
 
+    @memory_advice("training", "lower batch_size, or else the model's sizes")
     def train_epoch(self) -> None:
         at, steps = self.position, self.task.steps
         self.model.train()

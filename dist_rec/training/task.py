@@ -12,6 +12,7 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.data.shards import Share
 from dist_rec.data.views import TrainingData
+from dist_rec.errors import memory_advice
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.base import Model
 from dist_rec.training.world import World
@@ -58,6 +59,7 @@ class Task(ABC):
         """Score this rank's share of a held-out split. `quick` may take a sample, and only the `goal`."""
 
     @torch.no_grad()
+    @memory_advice("scoring held-out rows", "lower the model's sizes, or raise k_core")
     def evaluate(self, split: str, quick: bool = False) -> Metrics:
         """Every rank calls this and gets the metrics over all of them."""
         self.model.eval()

@@ -124,7 +124,7 @@ def _scores(
 ) -> tuple[dict[str, np.ndarray], dict[str, float]]:
     """Each test user's metrics and a description of their lists, kept beside the run that they came from."""
     file = run / "scores" / f"{digest([results, ITEM_METRICS])}.parquet"
-    if not file.exists():
+    if file.read_cached_table() is None:
         bundle = Bundle.open(run)
         record = score(bundle, config, Record)
         popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()

@@ -6,8 +6,9 @@ from dataclasses import replace
 from dist_rec.config import DeviceOptions
 from dist_rec.data.prepare.sources import Source, is_prepared, prepare
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.read.downloads import DATA_SETS
+from dist_rec.data.read.downloads import DATA_SETS, require_whole_download
 from dist_rec.data.text.sentences import sentence_cache
+from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location, storage_root
 from dist_rec.workflows.hardware import executor_for, on_a_cluster
 
@@ -33,4 +34,9 @@ def prepare_on(
         inputs += [Location(source.options.vectors)] if source.options.vectors.startswith("/") else []
         outputs = [out or source.cached, *([sentence_cache()] if source.options.encoder else [])]
     with executor_for(options, inputs, [*outputs, *later]) as executor:
-        return prepare(source, out, executor)
+        try:
+            return prepare(source, out, executor)
+        except DistRecError as error:
+            if isinstance(source, Source) and source.name in DATA_SETS and "cannot read" in str(error):
+                require_whole_download(source.name)
+            raise

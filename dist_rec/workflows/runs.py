@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from dist_rec.composition import flatten
+from dist_rec.composition import escaped, flatten
 from dist_rec.config import DataOptions, DeviceOptions, TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError
@@ -80,7 +80,7 @@ def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any]) -> 
 
 
 def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
-    (run / name).write_bytes(OmegaConf.to_yaml(asdict(config)).encode())
+    (run / name).write_bytes(OmegaConf.to_yaml(escaped(asdict(config))).encode())
 
 
 def _holds_work(run: Location) -> bool:

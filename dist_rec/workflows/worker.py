@@ -7,6 +7,7 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
+from dist_rec.errors import memory_advice
 from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
 from dist_rec.observer import Observer
@@ -22,6 +23,7 @@ from dist_rec.training.world import World
 _STANDARD_TASKS: dict[str, type[Task]] = {"vectors": VectorTask, "history": HistoryTask, "pairs": ArticleTask}
 
 
+@memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
 def new_task(config: TrainConfig, data: Prepared, world: World, refit: bool = False) -> Task:
     """A freshly initialised model, the same on every rank, with this rank's view of the data."""
     require_visible(data.folder)

@@ -16,7 +16,7 @@ from dist_rec.data.text.sentences import BLOCK_TEXTS, sentence_vectors
 from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.data.text.vectors import TextSample, write_vocabulary
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
-from dist_rec.errors import DistRecError
+from dist_rec.errors import DistRecError, memory_advice
 from dist_rec.io.scratch import pick_scratch, read_scratch, write_scratch
 from dist_rec.io.steps import Resources, Steps
 
@@ -60,6 +60,7 @@ def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: in
     return Written(parts, digests, sizes, lengths, texts, words["report"])
 
 
+@memory_advice("preparing a shard", "lower shard_rows or cpus_per_worker")
 def _split_into_words(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, int]:
     """Text is cut up only once. Until there is a vocabulary, each shard numbers its words for itself."""
     rows = kind.rows(staging, shard)
@@ -73,6 +74,7 @@ def _split_into_words(staging: Staging, kind: TextKind, shard: int, resources: R
     return {"rows": len(rows), "documents": len(np.unique(documents))}
 
 
+@memory_advice("making word vectors", "lower max_vocabulary or vector_dim, or give vectors=none")
 def _choose_words(
     staging: Staging, kind: TextKind, shards: Sequence[int], documents: int, resources: Resources
 ) -> dict[str, Any]:
@@ -107,6 +109,7 @@ def _encode_sentences(staging: Staging, block: tuple[int, int, int], resources: 
     sentence_vectors(staging.options.encoder, texts, resources.device, staging.sentence_cache)
 
 
+@memory_advice("preparing a shard", "lower shard_rows or cpus_per_worker")
 def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, Any]:
     rows, tokens = _with_word_ids(staging, shard, Vocabulary.read(staging.result))
     rows, sentence_dim = rows.append_column("tokens", tokens.to_arrow(pa.int32())), 0

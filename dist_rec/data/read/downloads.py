@@ -1,12 +1,18 @@
 """Published files that go by a name. Each is downloaded once, from its publisher."""
 
+import gzip
 import os
+import random
+import shutil
 import zipfile
+import zlib
 from dataclasses import dataclass
+from time import sleep
 
 from dist_rec.console import Advance, progress, say
 from dist_rec.errors import DistRecError, first_line
 from dist_rec.io.storage import Location
+from dist_rec.io.temporary import temporary_folder
 
 _AMAZON = "https://snap.stanford.edu/data/amazon/productGraph/categoryFiles/reviews_{}_5.json.gz"
 _GLOVE = "https://nlp.stanford.edu/data/glove.{}.zip"
@@ -24,6 +30,10 @@ VECTORS = {
     **{f"glove.{size}.300d": _GLOVE.format(f"{size}.300d") for size in ("42B", "840B")},
 }
 
+_ATTEMPTS = 6  # the pauses between them double from about a second
+_LONGEST_PAUSE_SECONDS = 60
+_PASSING_STATUSES = (408, 429, 500, 502, 503, 504)
+
 
 def data_file(name: str) -> Location:
     """The file that a name stands for; anything else is a path."""
@@ -37,16 +47,24 @@ def vector_file(name: str) -> Location:
     if not text.exists():
         archive = _download(VECTORS[name])
         try:
-            with (
-                zipfile.ZipFile(archive.uri) as files,
-                files.open(text.name) as packed,
-                text.writing() as out,
-            ):
-                out.upload(packed)
-        except (zipfile.BadZipFile, KeyError) as error:
+            with temporary_folder(text.parent.uri) as scratch, zipfile.ZipFile(archive.uri) as files:
+                shutil.move(files.extract(text.name, scratch), text.uri)
+        except (zipfile.BadZipFile, zlib.error, EOFError, KeyError) as error:
             archive.delete()
             raise DistRecError(f"cannot unpack {archive}, so it was removed: {first_line(error)}") from error
     return text
+
+
+def require_whole_download(name: str) -> None:
+    """For a data set that could not be read: a damaged download would otherwise stay in the cache."""
+    file = data_file(name)
+    try:
+        with gzip.open(file.uri) as stream:
+            while stream.read(2**24):
+                pass
+    except (gzip.BadGzipFile, zlib.error, EOFError) as error:
+        file.delete()
+        raise DistRecError(f"{file} was damaged, so it was removed; run the command again") from error
 
 
 def _cache() -> Location:
@@ -83,10 +101,37 @@ def _download(url: str) -> Location:
     if not file.exists():
         say(f"downloading {url} to {file.parent}")
         pooch.get_logger().setLevel("WARNING")
-        try:
-            with progress() as advance:
-                fetch = pooch.HTTPDownloader(progressbar=_Bar(advance), chunk_size=2**16)
-                pooch.retrieve(url, None, file.name, file.parent.uri, downloader=fetch)
-        except OSError as error:
-            raise DistRecError(f"cannot download {url}: {first_line(error)[:200]}") from error
+        for attempt in range(_ATTEMPTS):
+            try:
+                _fetch(url, file)
+                break
+            except OSError as error:
+                cause = first_line(error)[:200]
+                if attempt == _ATTEMPTS - 1 or (pause := _pause_after(error, attempt)) is None:
+                    raise DistRecError(f"cannot download {url}: {cause}") from error
+                say(f"trying again in {pause:.0f} s after: {cause}")
+                sleep(pause)
     return file
+
+
+def _fetch(url: str, file: Location) -> None:
+    import pooch
+
+    os.makedirs(file.parent.uri, exist_ok=True)
+    with temporary_folder(file.parent.uri) as scratch, progress() as advance:
+        fetch = pooch.HTTPDownloader(progressbar=_Bar(advance), chunk_size=2**16)
+        os.replace(pooch.retrieve(url, None, file.name, scratch, downloader=fetch), file.uri)
+
+
+def _pause_after(error: OSError, attempt: int) -> float | None:
+    """The seconds to wait before the next attempt, or None if that would fail in the same way."""
+    from requests import exceptions
+
+    pause = 2**attempt * random.uniform(1, 1.5)
+    if isinstance(error, exceptions.HTTPError) and error.response is not None:
+        if error.response.status_code not in _PASSING_STATUSES:
+            return None
+        asked = error.response.headers.get("Retry-After", "")
+        return min(max(pause, int(asked) if asked.isdecimal() else 0), _LONGEST_PAUSE_SECONDS)
+    passing = exceptions.ConnectionError, exceptions.Timeout, exceptions.ChunkedEncodingError
+    return pause if isinstance(error, passing) and not isinstance(error, exceptions.SSLError) else None

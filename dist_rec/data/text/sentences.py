@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.prepared import Prepared, vector_column, vector_matrix
-from dist_rec.errors import CannotFit, first_line, needs_extra
+from dist_rec.errors import CannotFit, first_line, memory_advice, needs_extra
 from dist_rec.io.manifest import digest
 from dist_rec.io.storage import Location, storage_root
 
@@ -27,6 +27,7 @@ def encoder_identity(name: str) -> Any:
     return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
+@memory_advice("encoding sentences", "use a smaller encoder, or device=cpu")
 def sentence_vectors(
     name: str, column: pa.Array | pa.ChunkedArray, device: str, cache: Location | None = None
 ) -> np.ndarray:
@@ -35,8 +36,8 @@ def sentence_vectors(
     for start in range(0, len(texts), BLOCK_TEXTS):
         block = texts[start : start + BLOCK_TEXTS]
         file = cache and cache / f"{digest([identity, block])}.parquet"
-        if file and file.exists():
-            blocks.append(vector_matrix(file.read_table()["vector"]))
+        if file and (stored := file.read_cached_table(["vector"])):
+            blocks.append(vector_matrix(stored["vector"]))
             continue
         blocks.append(_load(name, digest(identity), device).encode(block, show_progress_bar=False))
         if file:

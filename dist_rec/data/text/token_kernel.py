@@ -5,9 +5,10 @@ letters and digits. Any other piece is kept whole, for Python to look at. Equal 
 """
 
 import numpy as np
-from numba import njit
 from numpy import ndarray as Array
 from numpy import uint64 as u64
+
+from dist_rec.compiled import njit
 
 _SPACE, _LETTER, _DIGIT, _MARK, _OPENING, _ODD = range(6)
 _CLASSES = np.full(256, _MARK, np.uint8)

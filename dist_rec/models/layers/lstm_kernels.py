@@ -9,11 +9,11 @@ halves the inputs of the three sigmoids, and sigmoid x = (1 + tanh(x / 2)) / 2.
 """
 
 import numpy as np
-from numba import njit, prange
+from numba import prange
 from numpy import float32 as f32
 from numpy import ndarray as Array
 
-from dist_rec.compiled import FAST_MATH
+from dist_rec.compiled import FAST_MATH, njit
 
 _TILE = 128
 _ONE, _HALF, _SATURATED = f32(1), f32(0.5), f32(9)

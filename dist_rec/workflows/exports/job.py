@@ -15,7 +15,7 @@ from dist_rec.console import first_rows
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.files import find_files
 from dist_rec.devices import local_device
-from dist_rec.errors import DistRecError
+from dist_rec.errors import DistRecError, memory_advice
 from dist_rec.io.scratch import read_scratch, write_scratch
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
@@ -73,6 +73,7 @@ class Job(ABC):
     @abstractmethod
     def blocks(self, part: int) -> Iterator[pa.Table]: ...
 
+    @memory_advice("reading the request and building the index", "give smaller files, or use index=ivfpq")
     def plan(self, resources: Resources) -> dict[str, Any]:
         self._use(resources)
         with self._reader(resources) as reader:
@@ -84,6 +85,7 @@ class Job(ABC):
     def part_file(self, part: int) -> Location:
         return self.result / f"part-{part:05d}.{self.suffix}"
 
+    @memory_advice("searching", "lower k, or use index=ivfpq")
     def write(self, part: int, resources: Resources) -> dict[str, Any]:
         self._use(resources)
         if not self.opened:

@@ -14,10 +14,10 @@ from dist_rec.data.matrices import (
     counts_matrix,
     item_documents,
     positives_matrix,
-    strongest_products,
     unit_rows,
 )
 from dist_rec.data.prepared import Sizes
+from dist_rec.data.products import strongest_products
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained, VectorModel

@@ -17,9 +17,9 @@ from dist_rec.data.matrices import (
     item_word_counts,
     positives_matrix,
     scaled_rows,
-    strongest_products,
     unit_rows,
 )
+from dist_rec.data.products import strongest_products
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device
 from dist_rec.errors import CannotFit

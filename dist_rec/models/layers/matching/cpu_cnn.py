@@ -11,12 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
-from numba import njit
 from numpy import float32 as f32
 from numpy import ndarray as Array
 from torch import Tensor
 
-from dist_rec.compiled import FAST_MATH, blas_pools
+from dist_rec.compiled import FAST_MATH, blas_pools, njit
 
 _WIDE = 32  # channels of the first two blocks
 _STRIP = 128  # cells that are transformed at a time

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 from dist_rec.errors import DistRecError
 
@@ -70,6 +70,8 @@ def subset(config: Any, part: type) -> dict[str, Any]:
 @dataclass
 class ReadOptions:
     """What a file cannot say of itself."""
+
+    as_format_1: ClassVar[bool] = False  # see data/prepare/format_1.py
 
     columns: dict[str, Any] = mapping("your headers, as columns.user_id=customer; or places from 0, if none")
     encoding: str | None = option(None, "of text files that are not UTF-8, such as cp1252 or utf-16")

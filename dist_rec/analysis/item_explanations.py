@@ -8,7 +8,10 @@ import pyarrow as pa
 import torch
 
 from dist_rec.analysis.pages import render
+from dist_rec.config import PrepareConfig
 from dist_rec.data.histories import Histories
+from dist_rec.data.prepare.format_1 import ITEM_COLUMNS, is_format_1
+from dist_rec.data.prepare.sources import Source, as_format_1, locate, prepare
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
@@ -66,15 +69,37 @@ class ItemExplanation:
 
 def training_data(bundle: Bundle, path: str | None) -> Prepared:
     """A model holds no review text, so explaining a known user reads it from the prepared data."""
-    folder = Location.of(path or bundle.manifest["prepared"])
-    if not holds(folder, "prepared"):
+    folder, fingerprint = (
+        Location.of(path or bundle.manifest["prepared"]),
+        bundle.manifest["data"]["fingerprint"],
+    )
+    if holds(folder, "prepared"):
+        data = Prepared.open(folder)
+    elif path and is_format_1(fingerprint) and (source := _raw_source(bundle, path)):
+        data = prepare(source)
+    else:
         raise DistRecError(
             f"the reviews are read from the prepared data, and {folder} is not that; give data="
         )
-    data = Prepared.open(folder)
-    if data.manifest["fingerprint"] != bundle.manifest["data"]["fingerprint"]:
-        raise DistRecError(f"{folder} is not the data that this model was trained on")
-    return data
+    if data.manifest["fingerprint"] == fingerprint or (is_format_1(fingerprint) and _is_alike(data, bundle)):
+        return data
+    advice = "; give data= its raw files" if is_format_1(fingerprint) else ""
+    raise DistRecError(f"{folder} is not the data that this model was trained on{advice}")
+
+
+def _raw_source(bundle: Bundle, path: str) -> Source | None:
+    """`prepare` writes format 2, which may read a model's raw files otherwise than they were read for it."""
+    return as_format_1(locate(PrepareConfig(data=path, **bundle.options), bundle.kind))
+
+
+def _is_alike(data: Prepared, bundle: Bundle) -> bool:
+    """Whether data of another format has the model's settings, sizes, numbering and counts."""
+    if data.manifest["version"] == 1 or data.kind != bundle.kind or data.sizes != bundle.sizes:
+        return False
+    tables = {"items": ITEM_COLUMNS, "vocabulary": ["word", "documents"]}
+    return bundle.options.items() <= data.manifest["options"].items() and all(
+        data.table(name, columns).equals(bundle.table(name, columns)) for name, columns in tables.items()
+    )
 
 
 @torch.no_grad()

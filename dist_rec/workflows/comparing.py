@@ -30,7 +30,7 @@ from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
 from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_tables
 from dist_rec.workflows.evaluating import score
-from dist_rec.workflows.preparing import prepare_on
+from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.search import Ledger, ranked
 from dist_rec.workflows.training import train
 from dist_rec.workflows.tuning import tune
@@ -47,7 +47,7 @@ def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
     source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
     with connected():
         place(config, config.workers, cluster_nodes())
-        data = prepare_on(config, source, later=[resolve_output(config.out or storage_root().uri)])
+        data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
         out = _open(config, data)

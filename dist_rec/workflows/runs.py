@@ -14,6 +14,7 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import MANIFEST, Location, resolve_output, storage_root
+from dist_rec.workflows.format_1_runs import unnamed_runs
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -61,6 +62,9 @@ def open_run(
     # A key that was added after the run began had its default there.
     defaults = flatten(asdict(type(config)(model=type(config.model)())))
     implied = {key: defaults[key] for key in fixed if key in defaults}
+    if not config.out and not run.exists():
+        earlier = (folder for folder, began in unnamed_runs(verb, settings) if implied | began == identity)
+        run = next(earlier, run)
     with lock_output(run):
         _adopt(run, identity, implied)
         run.delete_drafts()
@@ -69,7 +73,9 @@ def open_run(
 
 def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any]) -> None:
     claim(run, "run")
-    if holds(run, "run") and (earlier := implied | read_manifest(run, "run")["identity"]) != identity:
+    if holds(run, "run"):
+        if (earlier := implied | read_manifest(run, "run")["identity"]) == identity:
+            return  # the manifest stays, since an unnamed run is found by the keys that it began with
         if _holds_work(run):
             raise DistRecError(
                 f"out={run} holds a run with {_difference(earlier, identity)}; give another out="

@@ -14,9 +14,9 @@ from dist_rec.io.storage import Location
 from dist_rec.io.versions import current_version
 from dist_rec.models import model_class
 from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
-from dist_rec.workflows.preparing import prepare_on
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
 from dist_rec.workflows.worker import fit_and_save
 
@@ -26,7 +26,7 @@ def train(config: TrainConfig) -> tuple[Location, dict[str, Any]]:
     out, kind = check_out(config), model_class(config.name)
     source = locate(config, kind.kind, kind.reads_word_vectors(config.model))
     with launcher(config) as launch, ExitStack() as held:
-        data = prepare_on(config, source, later=[out])
+        data = data_for("train", config, source, later=[out])
         kind.check(config.model, data.sizes)
         config = with_data_options(config, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))

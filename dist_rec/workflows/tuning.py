@@ -24,9 +24,9 @@ from dist_rec.models import model_class
 from dist_rec.observer import Observer
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.world import World
+from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher, run_once
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
-from dist_rec.workflows.preparing import prepare_on
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.workflows.training import finished_results, record_results
@@ -43,7 +43,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
     source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model))
     with connected(), ExitStack() as held:
         place(config, config.workers, cluster_nodes())
-        data = prepare_on(config, source, later=[out])
+        data = data_for("tune", config, source, later=[out])
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
         kind.check(config.model, data.sizes)

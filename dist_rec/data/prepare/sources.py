@@ -11,6 +11,7 @@ from dist_rec.console import aligned, say
 from dist_rec.data.demo import demo_articles, demo_reviews
 from dist_rec.data.demo_shop import shop_catalogue, shop_events
 from dist_rec.data.events import checked_events
+from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
@@ -37,7 +38,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.* and train.* files",
 }
-_RECIPE = 7  # raise it when the same input prepares differently, so that caches are rebuilt
+_RECIPE = 8  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)
@@ -100,11 +101,25 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
     catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
+    return Source(name, kind, options, tables, _key(kind, options, tables, catalogue), catalogue)
+
+
+def as_format_1(source: Source | Prepared) -> Source | None:
+    """The same raw input, to be prepared as for format 1 or found in the cache of that format."""
+    if isinstance(source, Prepared) or not (options := format_1.Format1Options.of(source.options)):
+        return None
+    return replace(source, options=options, key=_key(source.kind, options, source.tables, []))
+
+
+def _key(
+    kind: str, options: DataOptions, tables: dict[str, list[Location]], catalogue: list[Location]
+) -> str:
     vectors = [] if options.vectors in ("corpus", "none") else find_files(vector_file(options.vectors))
     stamps = [file.stamp() for file in chain(*tables.values(), vectors, catalogue)]
     encoder = options.encoder and encoder_identity(options.encoder)
-    key = digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps, encoder])
-    return Source(name, kind, options, tables, key, catalogue)
+    if options.as_format_1:
+        return digest([1, format_1.RECIPE, kind, format_1.stored_options(asdict(options)), stamps, encoder])
+    return digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps, encoder])
 
 
 def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Location]]) -> list[Location]:
@@ -222,13 +237,22 @@ def _build(source: Source, steps: Steps) -> Location:
         write = write_reviews
     tables = source.tables or _demo_tables(source, steps.folder / "demo")
     catalogue = source.catalogue or tables.get("articles") or tables.get("items", [])
-    body = with_catalogue(steps, staging, source.kind, catalogue, write(steps, staging, tables))
+    body = write(steps, staging, tables)
+    if not source.options.as_format_1:
+        body = with_catalogue(steps, staging, source.kind, catalogue, body)
+    return finish_folder(staging, {"kind": source.kind, "source": source.name, "key": source.key} | body)
+
+
+def finish_folder(staging: Staging, body: dict[str, Any]) -> Location:
+    """Write the manifest of the staged folder. `body` has the `digests` of its shards."""
     # A name for the content, whatever its source was called. Runs use it to know their data again.
     whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
-    head = {"kind": source.kind, "source": source.name, "key": source.key, "options": body.pop("options")}
-    write_manifest(
-        staging.result, "prepared", head | {"fingerprint": digest(whole + body.pop("digests"))} | body
-    )
+    content = digest(whole + body.pop("digests"))
+    if staging.options.as_format_1:
+        body |= {"version": 1, "fingerprint": content, "options": format_1.stored_options(body["options"])}
+    else:
+        body |= {"fingerprint": f"{VERSIONS['prepared']}-{content}"}
+    write_manifest(staging.result, "prepared", body)
     return staging.result
 
 

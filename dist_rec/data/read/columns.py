@@ -46,6 +46,7 @@ class Columns:
     keeps_others: bool = False  # a block then has each further column too, named `{OTHER}{number}:{header}`
     also: Mapping[str, Sequence[str]] = field(default_factory=dict)  # headers that are likely in this table
     rejected: frozenset[str] = frozenset()  # guessed headers whose values did not fit
+    guesses: bool = True  # whether likely headers are taken
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -94,6 +95,8 @@ class Columns:
 
     def _names(self, column: str, given: Mapping[str, Any]) -> Iterable[str]:
         certain = (*given_headers(given.get(column)), column, *_ALIASES.get(column, ()))
+        if not self.guesses:
+            return () if column in ("event", "weight") else map(_plain, certain)
         return map(_plain, (*certain, *self.also.get(column, ()), *_LIKELY.get(column, "").split()))
 
 

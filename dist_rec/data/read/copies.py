@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from dist_rec.config import ReadOptions
 from dist_rec.data.read.failures import LONG_RECORD, LONG_ROW, MOST_LINE_BYTES, MOST_RECORD_BYTES
 
 _MOST_DECIMAL_DIGITS = 38  # DuckDB reads a wider decimal as a floating-point number
@@ -22,16 +23,16 @@ class Readable(NamedTuple):
     schema: pa.Schema | None = None  # of Parquet
 
 
-def readable(path: str, encoding: str | None, copy: Path) -> Readable | None:
+def readable(path: str, options: ReadOptions, copy: Path) -> Readable | None:
     """None for an empty file. `copy` is where the file may be written again."""
-    name = Path(path).name.lower()
+    name, encoding = Path(path).name.lower(), options.encoding
     unpacked_name = re.sub(r"\.(gz|zst)$", "", name)
     suffix = Path(unpacked_name).suffix
     if suffix in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz"):
         raise ValueError("give CSV, JSON or Parquet, plain or as .gz or .zst")
     # Warehouses export Parquet without an extension, or name it for the codec of its pages.
     if suffix in (".parquet", ".parq", ".pq") or _head(path).startswith(b"PAR1\x15"):
-        return _parquet(path, copy)
+        return _parquet(path, copy, keeps_digits=not options.as_format_1)
     is_json = suffix in (".json", ".jsonl", ".ndjson")
     if encoding or name != unpacked_name or _untidy(path, is_json):
         path = _plain_copy(path, encoding, is_json, copy)
@@ -46,10 +47,10 @@ def _head(path: str) -> bytes:
         return file.read(100)
 
 
-def _parquet(path: str, copy: Path) -> Readable:
+def _parquet(path: str, copy: Path, keeps_digits: bool) -> Readable:
     with pq.ParquetFile(path) as file:
         schema = file.schema_arrow.remove_metadata()
-        if not any(_is_wide(field.type) for field in schema):
+        if not (keeps_digits and any(_is_wide(field.type) for field in schema)):
             return Readable(path, "parquet", schema)
         schema = pa.schema(
             field.with_type(pa.string()) if _is_wide(field.type) else field for field in schema

@@ -41,7 +41,7 @@ def scans(
         origins: Files = {}
         for number, (file, path) in enumerate(zip(group, _on_disk(group, folder), strict=True)):
             with blaming({path: file}, NotTheTable):
-                if ready := readable(path, options.encoding, folder / f"{number}.copy"):
+                if ready := readable(path, options, folder / f"{number}.copy"):
                     found[ready.path] = ready
                     origins[ready.path] = file
         parquet, json, delimited = (

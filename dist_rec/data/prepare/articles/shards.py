@@ -109,6 +109,8 @@ def _load_articles(reader: Reader, files: Sequence[Location], which: str) -> dic
     joined = ", ".join(
         f"first({part} ORDER BY length(text) DESC, text) FILTER ({part} NOT NULL)" for part in parts
     )
+    if reader.options.as_format_1:
+        joined = "first(text ORDER BY length(text) DESC, text)"
     kept = work.value(
         f"""CREATE TABLE articles AS
         SELECT article_id,

@@ -8,6 +8,7 @@ from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS, TRAIN
+from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.interactions.merging import keep_earliest_split, merge_repeats
 from dist_rec.data.prepare.interactions.splits import assign_splits, split_dates, test_rows_are_later
 from dist_rec.data.prepare.interactions.weights import Weighing, weigh
@@ -54,7 +55,8 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     options = staging.options
     shards = _number(work, options.shard_rows)
     items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
-    (staging.result / "items.parquet").write_table(items.combine_chunks())
+    stored = items.select(format_1.ITEM_COLUMNS) if options.as_format_1 else items
+    (staging.result / "items.parquet").write_table(stored.combine_chunks())
     for number, shard in enumerate(shards):
         sql = "SELECT * EXCLUDE shard FROM sharded WHERE shard = ? ORDER BY origin"
         write_scratch(staging.file("plans", number), work.table(sql, shard))
@@ -143,11 +145,12 @@ def _clean(
 
 def keep_rows(work: Workspace, options: DataOptions, wanted: str, split: str) -> int:
     """Turn `weighed` into `kept`: the rows that meet the SQL condition `wanted` and say something."""
+    verdict = "true" if options.as_format_1 else "rating NOT NULL OR strength < 0 OR is_like"
     kept = work.value(
         f"""CREATE TABLE kept AS
         SELECT origin, user_id, user_hash, item_id, rating::FLOAT AS rating, time, event_code AS event, draw,
                strength > 0 AND coalesce(weighed.rating > ?, true) AS liked,
-               rating NOT NULL OR strength < 0 OR is_like AS verdict,
+               {verdict} AS verdict,
                abs(strength) AS own_weight, abs(strength) AS weight, ({split})::TINYINT AS split,
                {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie
         FROM weighed WHERE {wanted} AND strength <> 0""",

@@ -75,6 +75,8 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
     if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
         stored.remove("own_weight")
+    if staging.options.as_format_1:
+        stored = ["user", "user_id", "item", "liked", "split"]
     added = {"text": texts, "document": plan["user"], "counts": counts}
     rows = pa.table({name: plan[name] for name in stored} | added)
     order = chronological(plan["user"].to_numpy(), plan["time"], plan["item"], plan["precedence"].to_numpy())

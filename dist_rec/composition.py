@@ -19,8 +19,9 @@ from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from dist_rec.config import ModelConfig, TrainConfig, TuneConfig, check
+from dist_rec.config import ListOptions, ModelConfig, TrainConfig, TuneConfig, check
 from dist_rec.errors import DistRecError, first_line, nearest
+from dist_rec.rule_words import split_rule_words
 
 C = TypeVar("C")
 
@@ -32,7 +33,10 @@ CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 def compose_config(kind: type[C], words: Sequence[str]) -> C:
     """The config of a command that takes no MODEL."""
     schema = kind()
-    return _compose(schema, "schema", _overrides(words, _key_types(schema)))
+    rules, others = split_rule_words(words) if isinstance(schema, ListOptions) else ({}, words)
+    config = _compose(schema, "schema", _overrides(others, _key_types(schema)))
+    vars(config).update(rules)
+    return config
 
 
 def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Sequence[str]) -> C:

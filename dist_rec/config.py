@@ -228,7 +228,23 @@ class EvaluateConfig(ProtocolOptions, RunOptions):
 
 
 @dataclass
-class ExportConfig(RunOptions):
+class ListOptions:
+    """The rules of a list, which mean the same to `export` and to the Python API."""
+
+    where: dict[str, Any] = mapping("a filter on the catalogue, as where.brand=[A,B] where.price.max=20")
+    max_per: dict[str, Any] = mapping("the most entries that may share a value, as max_per.brand=2")
+    show: list[str] = field(default_factory=list, metadata={"help": "catalogue columns to add, as [title]"})
+    new_share: float = option(0.0, "share of the places that go to new items", at_least=0, at_most=1)
+    seen: str = option("hide", "keep: the items that a user has stay eligible", choices=("hide", "keep"))
+
+    @property
+    def given_rules(self) -> list[str]:
+        """The keys that differ from their defaults."""
+        return [key for key, default in vars(ListOptions()).items() if getattr(self, key) != default]
+
+
+@dataclass
+class ExportConfig(ListOptions, RunOptions):
     out: str | None = option(None, "a .parquet, .csv or .jsonl file, or a folder to hold shards")
     what: str = option("top_k", "what to write", choices=("top_k", "neighbours", "embeddings"))
     of: str | None = option(
@@ -237,7 +253,7 @@ class ExportConfig(RunOptions):
     format: str | None = option(
         None, "of a folder's shards; null is parquet", choices=("parquet", "csv", "jsonl")
     )
-    spreadsheet: bool = option(True, "in CSV, put ' before an id that a spreadsheet would take for a formula")
+    spreadsheet: bool = option(True, "in CSV, put ' before text that a spreadsheet would take for a formula")
     k: int = option(50, "entries in a list", at_least=1, at_most=MOST_K)
     users: str | None = option(None, "a file of the user_id to serve; null: all")
     unknown: str | None = option(

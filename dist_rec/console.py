@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _LOG_EVERY_SECONDS = 30
+_CELL_CHARACTERS = 80
 
 # No markup: ids and paths are users' text.
 _console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -52,7 +53,13 @@ def aligned(rows: Sequence[Sequence[object]]) -> str:
 def first_rows(blocks: Iterable[Any], count: int = 10) -> list[list[str]]:
     """Of some Arrow tables, for `aligned`."""
     rows = (row for block in blocks for row in block.slice(0, count).to_pylist())
-    return [
-        [f"{value:.4f}" if isinstance(value, float) else str(value or "") for value in row.values()]
-        for row in islice(rows, count)
-    ]
+    return [[_cell(value) for value in row.values()] for row in islice(rows, count)]
+
+
+def _cell(value: object) -> str:
+    """A catalogue's text may be long, and hold line ends or a terminal's control codes."""
+    if value is None or isinstance(value, float):
+        return "" if value is None else f"{value:.4f}"
+    text = "|".join(value) if isinstance(value, list) else str(value)
+    shortened = text if len(text) <= _CELL_CHARACTERS else f"{text[: _CELL_CHARACTERS - 3]}..."
+    return "".join(character if character.isprintable() else " " for character in shortened)

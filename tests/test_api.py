@@ -104,7 +104,8 @@ def test_mistakes_raise_our_error(ranker, call, message):
 def test_recommend_gives_the_exports_lists_in_the_order_asked(ranker, tmp_path):
     run("export", f"run={ranker}", f"out={tmp_path / 'top.parquet'}", "k=4")
     lists, model = exported_lists(tmp_path / "top.parquet"), load(ranker)
-    items = pq.read_table(model_files(ranker) / "items.parquet").sort_by([("train_positives", "descending")])
+    popular_now = [("all_recent", "descending"), ("all_positives", "descending")]
+    items = pq.read_table(model_files(ranker) / "items.parquet").sort_by(popular_now)
     found = model.recommend(["listener-0090", "nobody", "listener-0002", "listener-0090"], 4)
     assert listed(found) == [
         *lists["listener-0090"],
@@ -123,9 +124,7 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
     found = model.recommend_new(["jazz-00", "jazz-01", "jazz-01", "jazz-02", "gone"], 5)
     assert found.unknown == ["gone"] and sum(item.startswith("jazz") for item in listed(found)) >= 3
     assert not {"jazz-00", "jazz-01", "jazz-02"} & set(listed(found))
-    items = pq.read_table(model_files(ranker) / "items.parquet").to_pylist()
-    by_trend_and_popularity = sorted(items, key=lambda item: -sum(item["vector"][-2:]))
-    assert listed(model.recommend_new([], 5)) == [item["item_id"] for item in by_trend_and_popularity[:5]]
+    assert listed(model.recommend_new([], 5)) == listed(model.recommend("nobody", 5))
 
 
 @pytest.mark.parametrize("of", ["users", "items", "articles"])

@@ -10,11 +10,12 @@ import pyarrow as pa
 from dist_rec.analysis.pair_explanations import PairExplanation, explain_pair
 from dist_rec.api.base import Recommender
 from dist_rec.api.forking import fork_safe
-from dist_rec.api.values import Id, Ids, Results, as_ids, as_mapping, checked_k
+from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mapping, checked_k
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import Question
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
 
 SupportSet = Mapping[Id, float] | Ids  # articles with their labels, or just the liked ones
@@ -51,16 +52,20 @@ class ArticleRecommender(Recommender):
         allow: Ids | None = None,
         deny: Ids | None = None,
         unknown: Literal["skip", "fail"] = "skip",
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
     ) -> Results:
         """The `k` best articles for one article or several, from the corpus or from `candidates`.
 
-        `support` is one user's feedback, and personalises every list. A label of 0 is a dislike.
+        `support` is one user's feedback, and personalises every list. A label of 0 is a dislike. `where`,
+        `max_per` and `show` name the other columns of the articles' file, as docs/catalogue.md describes.
         """
         ids, labels = list(dict.fromkeys(as_ids(articles))), self._labels(support)
         strangers = self._items.unknown(dict.fromkeys([*ids, *labels]), unknown)
-        return Results(
-            self._ranked(self._items.known(ids), None, k, labels, candidates, allow, deny), strangers
-        )
+        rules = self._rules(where=where, max_per=max_per, show=show)
+        lists = self._ranked(self._items.known(ids), None, k, labels, candidates, rules, allow, deny)
+        return Results(lists, strangers)
 
     @fork_safe
     def related_to_text(
@@ -72,20 +77,34 @@ class ArticleRecommender(Recommender):
         candidates: Ids | None = None,
         allow: Ids | None = None,
         deny: Ids | None = None,
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
     ) -> Results:
         """`related`, for a title and abstract that are not in the catalogue."""
         if not isinstance(text, str):
             raise DistRecError(f"give one text, not a {type(text).__name__}")
         question, labels = self._server.question(text), self._labels(support)
-        lists = self._ranked(np.zeros(1, int), question, k, labels, candidates, allow, deny)
+        rules = self._rules(where=where, max_per=max_per, show=show)
+        lists = self._ranked(np.zeros(1, int), question, k, labels, candidates, rules, allow, deny)
         return Results(lists, self._items.unknown(labels, "skip"))
 
     @fork_safe
     def similar_articles(
-        self, articles: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip"
+        self,
+        articles: Ids,
+        k: int = 10,
+        *,
+        unknown: Literal["skip", "fail"] = "skip",
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
     ) -> Results:
         """Each article's `k` nearest by the cosine of their vectors alone, with no re-ranking."""
-        return self._similar("articles", self._items, articles, k, unknown)
+        rules = self._rules(where=where, max_per=max_per, show=show)
+        return self._similar("articles", self._items, articles, k, unknown, rules, allow, deny)
 
     @fork_safe
     def explain(
@@ -115,7 +134,8 @@ class ArticleRecommender(Recommender):
         weights = np.array(
             [label for name, label in labels.items() if name in self._items.places], np.float32
         )
-        listed, support = _for_each(queries, candidates), _for_each(queries, self._items.known(list(labels)))
+        listed = Ragged.repeated(candidates, len(queries))
+        support = Ragged.repeated(self._items.known(list(labels)), len(queries))
         return Lists(queries, listed, np.ones(len(listed.values)), support, np.tile(weights, len(queries)))
 
     def _ranked(
@@ -125,25 +145,21 @@ class ArticleRecommender(Recommender):
         k: int,
         labels: dict[str, float],
         candidates: Ids | None,
+        rules: ListRules,
         allow: Ids | None,
         deny: Ids | None,
     ) -> pa.Table:
-        server, k, tables = self._server, checked_k(k), [ARTICLE_LISTS.empty_table()]
-        (allowed, denied), given = (
-            self._filter(allow, deny),
-            np.unique(self._items.known(() if candidates is None else candidates)),
-        )
+        server, k, tables = self._server, checked_k(k), [rules.schema(ARTICLE_LISTS).empty_table()]
+        allowed, denied = self._filter(rules, allow, deny)
+        given = np.unique(self._items.known(() if candidates is None else candidates))
         for start in range(0, len(queries), _BLOCK_QUERIES):
             block = queries[start : start + _BLOCK_QUERIES]
-            lists, excluded = self._lists(block, labels, given), _for_each(block, denied)
+            lists, excluded = self._lists(block, labels, given), Ragged.repeated(denied, len(block))
             if candidates is None:
-                found = server.search(lists, self._kept(allowed, server.stages), excluded, k, question)
+                stages = self._kept("stages", lambda: server.stages(allowed), allowed)
+                found = server.search(lists, stages, excluded, k, question, rules.quotas)
             else:
-                found = server.rank(lists, allowed, excluded, k, question)
+                found = server.rank(lists, allowed, excluded, k, question, rules.quotas)
             nobody = pa.nulls(len(block), pa.string())
-            tables.append(server.listed(nobody if question else server.ids.take(block), nobody, found))
+            tables.append(server.listed(nobody if question else server.ids.take(block), nobody, found, rules))
         return pa.concat_tables(tables)
-
-
-def _for_each(queries: np.ndarray, articles: np.ndarray) -> Ragged:
-    return Ragged.from_lengths(np.tile(articles, len(queries)), np.full(len(queries), len(articles)))

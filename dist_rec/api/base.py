@@ -2,25 +2,27 @@
 
 import os
 import threading
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Hashable
 from copy import deepcopy
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
 from dist_rec.api.values import Ids, Numbering, Results, as_ids, checked_k
-from dist_rec.config import RunOptions, check
+from dist_rec.config import ListOptions, RunOptions, check
 from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError
 from dist_rec.retrieval.filters import Allowed, allowed_items
-from dist_rec.retrieval.ranking import Index
-from dist_rec.serving.neighbours import Neighbours
+from dist_rec.retrieval.rules import ListRules
+from dist_rec.serving.neighbours import Neighbours, NeighbourSearch
 from dist_rec.serving.searching import Searching
 from dist_rec.serving.snapshot import load_snapshot
 
 T = TypeVar("T")
 _CALIBRATED_K = 50
 _FEW_DENIED = 1000  # up to here, filtering each list is cheaper than a new index
+_KEPT_FILTERS = 4  # each holds a copy of its items' vectors
 
 
 class Recommender:
@@ -36,10 +38,10 @@ class Recommender:
             )
         self._device = local_device(options.device)
         self._searching = self._new_searching()
-        self._items = Numbering(self._bundle.ids("items"), self._noun)
+        self._items = Numbering(self._bundle.catalogue.ids, self._noun)
         self._building = threading.Lock()  # so that threads which need the same index build it once
-        self._opened: dict[bool, tuple[bytes, Any]] = {}
-        self._spaces: dict[str, tuple[Neighbours, Index]] = {}
+        self._unfiltered: dict[Hashable, Any] = {}
+        self._filtered: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}, {self.path!r})"
@@ -72,33 +74,49 @@ class Recommender:
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)
 
-    def _filter(self, allow: Ids | None, deny: Ids | None) -> tuple[Allowed, np.ndarray]:
+    def _rules(self, **keys: Any) -> ListRules:
+        given = {key: value for key, value in keys.items() if value is not None}
+        rules = ListRules.of(self._bundle.catalogue, ListOptions(**given))
+        for warning in rules.warnings:
+            warnings.warn(warning, stacklevel=4)
+        return rules
+
+    def _filter(self, rules: ListRules, allow: Ids | None, deny: Ids | None) -> tuple[Allowed, np.ndarray]:
         """The items to search, and those to leave out of every list."""
         denied = self._items.known(() if deny is None else deny)
         if allow is None and len(denied) <= _FEW_DENIED:
-            return None, denied
+            return rules.narrowed(None), denied
         allowed = None if allow is None else self._items.known(allow)
-        return allowed_items(len(self._items.places), allowed, denied), denied[:0]
+        return rules.narrowed(allowed_items(len(self._items.places), allowed, denied)), denied[:0]
 
-    def _kept(self, allowed: Allowed, build: Callable[[Allowed], T]) -> T:
-        """The search of the whole catalogue stays open, and so does that of the latest filter."""
-        whole = allowed is None
-        key = b"" if allowed is None else allowed.tobytes()
-        kept = self._opened.get(whole)
-        if kept is None or kept[0] != key:
+    def _kept(
+        self, name: str, build: Callable[[], T], allowed: Allowed = None, weight: float | None = None
+    ) -> T:
+        """Each search of the whole catalogue stays open, and so do the latest few under other settings."""
+        cache = self._unfiltered if allowed is None and weight is None else self._filtered
+        key = name, None if allowed is None else allowed.tobytes(), weight
+        if (kept := cache.get(key)) is None:
             with self._building:
-                kept = self._opened.get(whole)
-                if kept is None or kept[0] != key:
-                    kept = self._opened[whole] = key, build(allowed)
-        return kept[1]
+                if (kept := cache.get(key)) is None:
+                    kept = cache[key] = build()
+                if len(self._filtered) > _KEPT_FILTERS:
+                    del self._filtered[next(iter(self._filtered))]
+        return kept
 
-    def _similar(self, of: str, numbering: Numbering, given: Ids, k: int, unknown: str) -> Results:
+    def _similar(
+        self,
+        of: str,
+        numbering: Numbering,
+        given: Ids,
+        k: int,
+        unknown: str,
+        rules: ListRules,
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+    ) -> Results:
         ids = list(dict.fromkeys(as_ids(given)))
         strangers = numbering.unknown(ids, unknown)
-        if of not in self._spaces:
-            with self._building:
-                if of not in self._spaces:
-                    neighbours = Neighbours(self._bundle, of, self._new_searching())
-                    self._spaces[of] = neighbours, neighbours.index(None)
-        neighbours, index = self._spaces[of]
-        return Results(neighbours.serve(numbering.known(ids), index, checked_k(k)), strangers)
+        allowed, denied = self._filter(rules, allow, deny)
+        space = self._kept(of, lambda: Neighbours(self._bundle, of, self._new_searching()))
+        search = self._kept(f"nearest {of}", lambda: NeighbourSearch(space, allowed), allowed)
+        return Results(search.serve(numbering.known(ids), rules, checked_k(k), denied), strangers)

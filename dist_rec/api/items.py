@@ -1,12 +1,14 @@
 """A saved item model, in Python."""
 
+import math
 import os
 from collections.abc import Mapping
-from numbers import Integral
+from numbers import Integral, Real
 from typing import Literal, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.analysis.item_explanations import ItemExplanation, explain_item, training_data
 from dist_rec.api.base import Recommender
@@ -18,6 +20,8 @@ from dist_rec.api.values import (
     Numbering,
     Results,
     Rows,
+    Show,
+    Where,
     as_id,
     as_ids,
     as_mapping,
@@ -28,8 +32,11 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.columns import Columns
 from dist_rec.errors import DistRecError, first_line
 from dist_rec.models.base import ItemModel
+from dist_rec.retrieval.filters import Allowed
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_user, with_vector
+from dist_rec.serving.opening import refuse_foreign_keys
+from dist_rec.serving.recommending import Recommending
 
 _HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
 _BLOCK_USERS = 2048
@@ -65,10 +72,18 @@ class ItemRecommender(Recommender):
         deny: Ids | None = None,
         exclude: Mapping[Id, Ids] | None = None,
         unknown: Literal["popular", "skip", "fail"] = "popular",
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        new_share: float = 0.0,
+        seen: Literal["hide", "keep"] = "hide",
+        popularity: float | None = None,
     ) -> Results:
         """The top `k` items of one user or several, without any that they have.
 
-        `exclude` maps users to further items that each must not get.
+        `exclude` maps users to further items that each must not get. `where`, `max_per` and `show` name
+        columns of the catalogue, `new_share` keeps places for new items, and `seen="keep"` leaves the user's
+        own items eligible. docs/catalogue.md describes them. `popularity` replaces that of `load`.
         """
         ids, k = list(dict.fromkeys(as_ids(users))), checked_k(k)
         strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
@@ -77,8 +92,10 @@ class ItemRecommender(Recommender):
         own = as_mapping(
             exclude, "exclude must map users to their items; for items that nobody may get, use deny"
         )
-        allowed, denied = self._filter(allow, deny)
-        search, lists = self._kept(allowed, self._server.search), [ITEM_LISTS.empty_table()]
+        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
+        allowed, denied = self._filter(rules, allow, deny)
+        recommending = self._recommending(allowed, popularity)
+        lists = []
         for start in range(0, len(ids), _BLOCK_USERS):
             block = ids[start : start + _BLOCK_USERS]
             excluded = [np.concatenate([denied, self._items.known(own.get(name, ()))]) for name in block]
@@ -87,35 +104,65 @@ class ItemRecommender(Recommender):
                 "user": pa.array([self._users.places.get(name) for name in block], pa.int32()),
                 "excluded": pa.array(excluded, pa.list_(pa.int64())),
             }
-            lists.append(self._server.serve(pa.table(requests), search, allowed, k))
-        return Results(pa.concat_tables(lists), strangers)
+            lists.append(recommending.serve(pa.table(requests), rules, k))
+        return Results(pa.concat_tables(lists or [rules.schema(ITEM_LISTS).empty_table()]), strangers)
 
     @fork_safe
     def recommend_new(
-        self, history: Rows, k: int = 10, *, allow: Ids | None = None, deny: Ids | None = None
+        self,
+        history: Rows,
+        k: int = 10,
+        *,
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        new_share: float = 0.0,
+        seen: Literal["hide", "keep"] = "hide",
+        popularity: float | None = None,
     ) -> Results:
         """The top `k` items of a user whom the model has not seen, without retraining.
 
         `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`, `event`
         and `weight`. Unknown items are passed over, and listed in the result's `unknown`.
         """
-        user, strangers = self._new_user(history)
-        allowed, denied = self._filter(allow, deny)
-        excluded = Ragged.from_arrow(user["items"]).union(Ragged.from_lists([denied.tolist()]))
-        found = self._kept(allowed, self._server.search)(
-            with_vector(self._server.model, user), checked_k(k), excluded
-        )
-        return Results(self._server.listed(user["user_id"], found), strangers)
+        server, k = self._server, checked_k(k)
+        user, ids = self._new_user(history)
+        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
+        allowed, denied = self._filter(rules, allow, deny)
+        recommending = self._recommending(allowed, popularity)
+        own = self._items.known(ids)
+        unread = own[:0] if rules.keeps_seen else own[own >= server.scored_items]
+        excluded = Ragged.repeated(np.union1d(denied, unread), 1)
+        if len(user["items"][0]) or not server.knows_now:
+            found = recommending.for_users(with_vector(server.model, user), rules, k, excluded)
+        else:
+            found = recommending.for_strangers(rules, k, excluded)
+        return Results(recommending.listed(user["user_id"], found, rules), self._items.unknown(ids, "skip"))
 
     @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each user's `k` nearest users, by the cosine of their vectors."""
-        return self._similar("users", self._users, users, k, unknown)
+        return self._similar("users", self._users, users, k, unknown, self._rules())
 
     @fork_safe
-    def similar_items(self, items: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
-        """Each item's `k` nearest items, by the cosine of their vectors."""
-        return self._similar("items", self._items, items, k, unknown)
+    def similar_items(
+        self,
+        items: Ids,
+        k: int = 10,
+        *,
+        unknown: Literal["skip", "fail"] = "skip",
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        new_share: float = 0.0,
+    ) -> Results:
+        """Each item's `k` nearest items, by the cosine of their vectors, under the rules of `recommend`."""
+        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share)
+        return self._similar("items", self._items, items, k, unknown, rules, allow, deny)
 
     @fork_safe
     def explain(
@@ -126,6 +173,8 @@ class ItemRecommender(Recommender):
         A model that reads reviews takes a known user's from the prepared data: where that was in
         training, or else at `data`.
         """
+        if self._items.one(item) >= self._server.scored_items:
+            raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
             row = self._new_user(user)[0]
         else:
@@ -137,7 +186,17 @@ class ItemRecommender(Recommender):
             row = shards.take(np.array([self._users.one(str(user))]))
         return explain_item(self._server, self._on_cpu, row, self._items.one(item))
 
+    def _recommending(self, allowed: Allowed, popularity: float | None) -> Recommending:
+        if popularity is not None:
+            refuse_foreign_keys(self._bundle, ["popularity"])
+            if not (isinstance(popularity, Real) and math.isfinite(popularity)):
+                raise DistRecError(f"popularity={popularity}: must be a finite number")
+        return self._kept(
+            "lists", lambda: Recommending(self._server, allowed, popularity), allowed, popularity
+        )
+
     def _new_user(self, history: Rows) -> tuple[pa.Table, list[str]]:
+        """The user, with the rows of the items that the model scores, and all the ids of their history."""
         if isinstance(history, Mapping) and isinstance(history.get("item_id"), str | int):
             history = [history]
         is_table = hasattr(history, "columns") or isinstance(history, Mapping)
@@ -169,5 +228,5 @@ class ItemRecommender(Recommender):
             )
         except (pa.ArrowException, ValueError) as error:
             raise DistRecError(f"cannot read the history: {first_line(error)}") from error
-        user = new_user(self._bundle, self._server.model, rows.filter(rows["item"].is_valid()))
-        return user, self._items.unknown(dict.fromkeys(filter(None, ids)), "skip")
+        scored = rows.filter(pc.less(rows["item"], self._server.scored_items))
+        return new_user(self._bundle, self._server.model, scored), list(dict.fromkeys(filter(None, ids)))

@@ -1,6 +1,6 @@
 """What callers pass and get: ids, tables and results."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -14,6 +14,8 @@ from dist_rec.errors import DistRecError
 
 Id = str | int
 Ids = Id | Iterable[Id]
+Where = Mapping[str, Any]  # each column's value, values, or tests such as {"max": 6}
+Show = str | Sequence[str]
 Rows = Any  # a list of dicts, or a table that Arrow can take: its own, or a pandas or Polars DataFrame
 
 

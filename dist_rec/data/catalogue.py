@@ -1,6 +1,5 @@
 """What is known of each item apart from its rows. docs/catalogue.md describes the kinds of column."""
 
-from dataclasses import dataclass
 from typing import Literal, cast
 
 import numpy as np
@@ -14,68 +13,85 @@ Kind = Literal["text", "category", "list", "number", "date"]
 KIND = b"kind"  # the key in a field's metadata
 
 
-@dataclass(frozen=True)
 class Catalogue:
     """Row n is item n, and the items without rows come last. A missing value is null.
 
     The first column holds the ids. Data without a catalogue has no other.
     """
 
-    table: pa.Table
+    def __init__(self, table: pa.Table) -> None:
+        self.table = table
+        self.ids = one_chunk(table[0])
+        self.kinds = {
+            field.name: cast(Kind, field.metadata[KIND].decode()) for field in list(table.schema)[1:]
+        }
+        # A server asks for the same few columns with every request.
+        self._columns = {name: one_chunk(table[name]) for name in self.kinds}
+        self._groups: dict[str, tuple[Ragged, pa.Array]] = {}
+        self._members: dict[str, Ragged] = {}
 
     def __len__(self) -> int:
         return len(self.table)
-
-    @property
-    def ids(self) -> pa.Array:
-        return one_chunk(self.table[0])
-
-    @property
-    def kinds(self) -> dict[str, Kind]:
-        return {
-            field.name: cast(Kind, field.metadata[KIND].decode()) for field in list(self.table.schema)[1:]
-        }
 
     def named(self, *kinds: Kind) -> list[str]:
         """The columns of these kinds."""
         return [name for name, kind in self.kinds.items() if kind in kinds]
 
     def column(self, name: str) -> pa.Array:
-        return one_chunk(self.table[name])
+        return self._columns[name]
+
+    def has(self, name: str) -> bool:
+        return len(self._called(name)) == 1
 
     def find(self, name: str, key: str) -> str:
-        """The column that a user's `key` names. `release_date` also finds `Release Date`."""
-        if name in self.kinds:
-            return name
+        """The column that a user's `key` names."""
         if not self.kinds:
             raise DistRecError(f"{key} needs a catalogue, and this model has none; train it with items=FILE")
-        alike = [column for column in self.kinds if plain_name(column) == plain_name(name)]
-        if len(alike) != 1:
-            raise DistRecError(
-                f"{key}: the catalogue has no column {name!r}; the nearest is {nearest(name, self.kinds)!r}"
-            )
-        return alike[0]
+        if not self.has(name):
+            closest = nearest(name[:100], self.kinds)
+            raise DistRecError(f"{key}: the catalogue has no column {name!r}; the nearest is {closest!r}")
+        return self._called(name)[0]
+
+    def _called(self, name: str) -> list[str]:
+        """`release_date` also finds `Release Date`."""
+        if name in self.kinds:
+            return [name]
+        return [column for column in self.kinds if plain_name(column) == plain_name(name)]
+
+    def of_items(self, ids: pa.Array) -> "Catalogue":
+        """The rows of these ids, in their order. An id that it lacks has nulls."""
+        ids = ids.cast(self.ids.type)
+        return Catalogue(self.table.take(pc.index_in(ids, self.ids)).set_column(0, self.table.field(0), ids))
 
     def groups(self, name: str) -> tuple[Ragged, pa.Array]:
         """Each item's values in a column, as numbers into the distinct values, which are returned too.
 
         An item has none if its value is missing, and may have several in a column of lists.
         """
-        column = self.column(name)
-        if self.kinds[name] == "list":
-            values, lengths = column.flatten(), column.value_lengths().fill_null(0).to_numpy()
-        else:
-            values, lengths = column.drop_null(), column.is_valid().cast(pa.int64()).to_numpy()
-        encoded = values.dictionary_encode()
-        return Ragged.from_lengths(encoded.indices.to_numpy().astype(np.int64), lengths), encoded.dictionary
+        if name not in self._groups:
+            column = self.column(name)
+            if self.kinds[name] == "list":
+                values, lengths = column.flatten(), column.value_lengths().fill_null(0).to_numpy()
+            else:
+                values, lengths = column.drop_null(), column.is_valid().cast(pa.int64()).to_numpy()
+            encoded = values.dictionary_encode()
+            numbers = encoded.indices.to_numpy().astype(np.int64)
+            self._groups[name] = Ragged.from_lengths(numbers, lengths), encoded.dictionary
+        return self._groups[name]
+
+    def members(self, name: str) -> Ragged:
+        """The items of each of the `groups`."""
+        if name not in self._members:
+            groups = self.groups(name)[0]
+            items = groups.owners[np.argsort(groups.values, kind="stable")]
+            self._members[name] = Ragged.from_lengths(items, np.bincount(groups.values))
+        return self._members[name]
 
     def numbers(self, name: str) -> np.ndarray:
         """A column of numbers, or of dates in Unix seconds. A missing value is NaN."""
         column = self.column(name)
         if self.kinds[name] == "date":
-            column = pc.divide(
-                column.cast(pa.timestamp("us", "UTC")).cast(pa.int64()).cast(pa.float64(), False), 1e6
-            )
+            return column.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
     def texts(self) -> pa.Array:

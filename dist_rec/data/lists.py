@@ -28,6 +28,13 @@ class Lists:
     def __len__(self) -> int:
         return len(self.queries)
 
+    def take(self, rows: np.ndarray) -> "Lists":
+        labels = self.articles.with_values(self.labels).take(rows).values
+        support_labels = self.support.with_values(self.support_labels).take(rows).values
+        return Lists(
+            self.queries[rows], self.articles.take(rows), labels, self.support.take(rows), support_labels
+        )
+
     def with_support(self, keep: np.ndarray | bool) -> "Lists":
         keep = np.broadcast_to(keep, self.support_labels.shape)
         return replace(self, support=self.support.where(keep), support_labels=self.support_labels[keep])

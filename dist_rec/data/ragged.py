@@ -42,6 +42,10 @@ class Ragged:
         return cls(values, np.arange(len(values) + 1))
 
     @classmethod
+    def repeated(cls, values: np.ndarray, lists: int) -> "Ragged":
+        return cls.from_lengths(np.tile(values, lists), np.full(lists, len(values)))
+
+    @classmethod
     def from_lists(cls, lists: Sequence[Sequence[int]]) -> "Ragged":
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return cls.from_lengths(np.fromiter(chain.from_iterable(lists), np.int64), lengths)

@@ -1,6 +1,7 @@
 """Recognising what dist_rec wrote, so that it may be replaced and is never read as data."""
 
 import json
+import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -14,7 +15,9 @@ from dist_rec.io.storage import REQUESTS_AT_ONCE, Location, storage_root
 
 EXPORT_MARK = {b"dist_rec": b"export"}  # in a Parquet file's metadata
 _REPORT_MARK = b"dist_rec.report"
-_LIST_STARTS = (b'{"user_id":', b'{"query_id":', b'{"item_id":', b'{"article_id":')
+# The ids, the rank and the score, exactly as we write them; then any columns of the catalogue.
+_CSV_HEADER = re.compile(rb'("\w+_id",){2,3}"rank","score"(,".*")?$')
+_JSON_LINE = re.compile(rb'\{("\w+_id":(null|"([^"\\]|\\.)*"),){2,3}"rank":\d+,"score":')
 _CACHES = ("sentences", "tables", "downloads")  # the folders of the storage root that have no manifests
 _HEAD_BYTES = 2**14
 
@@ -26,9 +29,7 @@ def is_export(file: Location) -> bool:
         if suffix == "parquet":
             return EXPORT_MARK.items() <= (pq.read_schema(stream).metadata or {}).items()
         line = stream.read(_HEAD_BYTES).partition(b"\n")[0]
-        if suffix == "csv":
-            return line.endswith(b'_id","rank","score"')
-        return line.startswith(_LIST_STARTS) and list(json.loads(line))[-2:] == ["rank", "score"]
+        return (_CSV_HEADER if suffix == "csv" else _JSON_LINE).match(line) is not None
 
 
 def outputs_among(files: Sequence[Location], source: Location) -> set[Location]:

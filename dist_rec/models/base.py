@@ -227,6 +227,11 @@ class ItemModel(Model):
         """What its preference encoder makes of the users, if it has one apart from its query vectors."""
         return None
 
+    @property
+    def embeds_new_items(self) -> bool:
+        """Whether it has a `new_item_matrix`."""
+        return False
+
     def new_item_matrix(self, texts: ItemTexts) -> Tensor:
         """Rows for items that have text but no interaction."""
         raise DistRecError("this model cannot make a vector for a new item")

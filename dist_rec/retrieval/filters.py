@@ -22,6 +22,16 @@ def allowed_items(count: int, allow: np.ndarray | None, deny: np.ndarray | None)
     return np.flatnonzero(eligible)
 
 
+def first_items(allowed: Allowed, count: int) -> Allowed:
+    """Those of the allowed items that an index of the first `count` holds."""
+    return allowed if allowed is None else allowed[: np.searchsorted(allowed, count)]
+
+
+def only(allowed: Allowed, wanted: np.ndarray) -> np.ndarray:
+    """The allowed items that the mask `wanted` marks."""
+    return np.flatnonzero(wanted) if allowed is None else allowed[wanted[allowed]]
+
+
 def among(allowed: Allowed, build: Callable[[Any], Index]) -> Index:
     """`build(rows)` makes an index of those rows of the catalogue."""
     if allowed is None:

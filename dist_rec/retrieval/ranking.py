@@ -24,6 +24,14 @@ class Ranking(NamedTuple):
         items = reduce(Ragged.followed_by, (block.items for block in blocks))
         return cls(items, np.concatenate([block.scores for block in blocks]))
 
+    @classmethod
+    def merged(cls, parts: list[tuple[np.ndarray, "Ranking"]]) -> "Ranking":
+        """Each part has the lists of the numbered queries, in order. Together they cover all."""
+        if len(parts) == 1:
+            return parts[0][1]
+        queries, lists = zip(*parts, strict=True)
+        return cls.joined(list(lists)).take(np.argsort(np.concatenate(queries)))
+
     def take(self, queries: np.ndarray) -> "Ranking":
         return Ranking(self.items.take(queries), self.items.with_values(self.scores).take(queries).values)
 

@@ -11,9 +11,11 @@ from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
 from dist_rec.models.base import ArticleModel, Question
+from dist_rec.retrieval.filling import Quotas, fill_lists
 from dist_rec.retrieval.filters import Allowed, eligible
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, recommend
+from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, rank, recommend
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import sentences_for
 from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
@@ -66,27 +68,54 @@ class ArticleServer:
         excluded: Ragged,
         k: int,
         question: Question | None = None,
+        quotas: Quotas | None = None,
     ) -> Ranking:
         """With a `question`, the one list's own query is passed over."""
-        scorer, pool, asked = self.scorer(True), max(self.pool, k), None
+        scorer, asked = self.scorer(True), None
         if question:
             asked = [part for part in (question.vector, question.words) if part is not None]
             scorer = scorer._replace(query=lambda _, articles: question.score(articles, True))
-        return recommend(scorer, lists, propose(stages, lists, pool, scorer.dislike, excluded, asked), k)
+
+        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
+            own = lists.take(rows)
+            candidates = propose(stages, own, max(self.pool, depth), scorer.dislike, left_out, asked)
+            return recommend(scorer, own, candidates, depth)
+
+        found = fill_lists(best, k, excluded, len(self.ids), quotas, None)
+        # A further search may bring an article that outscores those of the first.
+        return found if quotas is None else rank(found.items, found.scores, k)
 
     def rank(
-        self, lists: Lists, allowed: Allowed, excluded: Ragged, k: int, question: Question | None = None
+        self,
+        lists: Lists,
+        allowed: Allowed,
+        excluded: Ragged,
+        k: int,
+        question: Question | None = None,
+        quotas: Quotas | None = None,
     ) -> Ranking:
         """The lists' own articles."""
-        scorer = self.scorer(False)
+        scorer, candidates = self.scorer(False), eligible(lists.articles, allowed, excluded)
         if question:
             scorer = scorer._replace(query=lambda _, articles: question.score(articles, False))
-        return recommend(scorer, lists, eligible(lists.articles, allowed, excluded), k)
+        if quotas is None:
+            return recommend(scorer, lists, candidates, k)
+        scored = recommend(scorer, lists, candidates, len(self.ids))
 
-    def listed(self, query_ids: pa.Array, user_ids: pa.Array | pa.ChunkedArray, found: Ranking) -> pa.Table:
+        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
+            items, scores = scored.take(rows)
+            kept = ~left_out.contains(items.owners, items.values)
+            return rank(items.where(kept), scores[kept], depth)
+
+        return fill_lists(best, k, excluded, len(self.ids), quotas, None)
+
+    def listed(
+        self, query_ids: pa.Array, user_ids: pa.Array | pa.ChunkedArray, found: Ranking, rules: ListRules
+    ) -> pa.Table:
         owners = found.items.owners
         columns = query_ids.take(owners), user_ids.take(owners), self.ids.take(found.items.values)
-        return pa.table([*columns, found.ranks.astype(np.int32), found.scores], schema=ARTICLE_LISTS)
+        lists = pa.table([*columns, found.ranks.astype(np.int32), found.scores], schema=ARTICLE_LISTS)
+        return rules.with_shown(lists, found.items.values)
 
 
 def own_rows(vectors: np.ndarray) -> tuple[np.ndarray, Ragged]:

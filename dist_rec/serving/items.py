@@ -1,4 +1,4 @@
-"""Top-K lists of a saved item model."""
+"""A saved item model's users and items, and its search."""
 
 from functools import cached_property
 from typing import cast
@@ -7,16 +7,19 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
+from scipy.sparse import csr_array
 
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.models.base import HistoryModel, ItemModel
-from dist_rec.retrieval.filters import Allowed, among
+from dist_rec.retrieval.filters import Allowed
+from dist_rec.retrieval.likeness import catalogue_features
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.retrieval.users import UserSearch, by_history, by_vector
 from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.newcomers import FEW_ROWS, fitted_rows
 from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
 
 ITEM_LISTS = pa.schema(
@@ -52,67 +55,105 @@ class ItemServer:
     def model(self) -> ItemModel:
         return cast(ItemModel, self.bundle.model(self.searching.device))
 
+    @property
+    def scored_items(self) -> int:
+        """The model scores the first so many items."""
+        return self.bundle.sizes.items + (len(self.new) if self.new else 0)
+
     @cached_property
+    def catalogue(self) -> Catalogue:
+        catalogue, known = self.bundle.catalogue, self.bundle.sizes.items
+        if not self.new:
+            return catalogue
+        new = one_chunk(self.new["item_id"]).cast(catalogue.ids.type)
+        others = catalogue.ids[known:].filter(pc.invert(pc.is_in(catalogue.ids[known:], new)))
+        return catalogue.of_items(pa.concat_arrays([catalogue.ids[:known], new, others]))
+
+    @property
     def ids(self) -> pa.Array:
-        known = self.bundle.ids("items")
-        return (
-            pa.concat_arrays([known, one_chunk(self.new["item_id"]).cast(known.type)]) if self.new else known
-        )
+        return self.catalogue.ids
 
     @cached_property
     def counts(self) -> np.ndarray:
-        """Each item's positives among the rows that the model saw."""
-        column = "all_positives" if self.bundle.refitted else "train_positives"
+        """Each scored item's positives among the rows that the model was fitted on."""
+        return self._counts("all_positives" if self.bundle.refitted else "train_positives")[
+            : self.scored_items
+        ]
+
+    @property
+    def knows_now(self) -> bool:
+        """Whether unknown users get what is popular now. A model of format 1 keeps the lists that it gave."""
+        return "query_rows" in self.bundle.manifest
+
+    @cached_property
+    def popular_now(self) -> list[np.ndarray]:
+        """What orders the items for an unknown user: their recent positives, then those of all time."""
+        if not self.knows_now:
+            return [np.pad(self.counts, (0, len(self.ids) - self.scored_items))]
+        rows = "train" if self.scored else "all"
+        recent, ever = self._counts(f"{rows}_recent"), self._counts(f"{rows}_positives")
+        return [recent, ever] if recent.any() else [ever]
+
+    def _counts(self, column: str) -> np.ndarray:
         counts = self.bundle.table("items", [column])[column].to_numpy().astype(np.float32)
         return np.pad(counts, (0, len(self.ids) - len(counts)))
+
+    @cached_property
+    def fitted_rows(self) -> np.ndarray:
+        return fitted_rows(self.bundle, len(self.ids))
+
+    @cached_property
+    def is_new(self) -> np.ndarray:
+        return self.fitted_rows < FEW_ROWS
+
+    @cached_property
+    def features(self) -> csr_array:
+        return catalogue_features(self.catalogue)
+
+    @cached_property
+    def appeal(self) -> np.ndarray:
+        """Each item's likeness to those that are popular now."""
+        taste = self.popular_now[0] @ self.features
+        return self.features @ (taste / max(np.linalg.norm(taste), 1e-12))
+
+    @property
+    def embeds_catalogue(self) -> bool:
+        """Whether the model can make an item's vector from the catalogue's words."""
+        has_words = self.catalogue.named("text") and self.bundle.model_class.has_vectors
+        return bool(has_words) and self.model.embeds_new_items
+
+    @cached_property
+    def median_popularity(self) -> float:
+        """What an item without rows is given."""
+        return torch.from_numpy(np.log1p(self.counts[: self.bundle.sizes.items])).median().item()
 
     @cached_property
     def vectors(self) -> np.ndarray:
         vectors = self.bundle.vectors("items")
         if self.new:
             vectors = np.concatenate([vectors, vector_matrix(self.new["vector"])])
-        if self.popularity is not None:
-            logs, known = np.log1p(self.counts), self.bundle.sizes.items
-            logs[known:] = torch.from_numpy(logs[:known]).median()
-            vectors[:, self.bundle.vector_layout.columns("popularity")] = self.popularity * logs[:, None]
+        return vectors if self.popularity is None else self._set_popularity(vectors, self.popularity)
+
+    def vectors_with(self, popularity: float | None) -> np.ndarray:
+        if popularity is None or popularity == self.popularity:
+            return self.vectors
+        return self._set_popularity(self.vectors.copy(), popularity)
+
+    def _set_popularity(self, vectors: np.ndarray, weight: float) -> np.ndarray:
+        logs = np.log1p(self.counts)
+        logs[self.bundle.sizes.items :] = self.median_popularity
+        vectors[:, self.bundle.vector_layout.columns("popularity")] = weight * logs[:, None]
         return vectors
 
-    def search(self, allowed: Allowed) -> UserSearch:
+    def search(self, allowed: Allowed, popularity: float | None = None) -> UserSearch:
+        """Of the items that the model scores, with no rule but `allowed`."""
         if not self.bundle.model_class.has_vectors:
             return by_history(cast(HistoryModel, self.model), self.last_split, allowed)
-        return by_vector(self.searching.open(self.vectors, allowed, self.sample))
+        return by_vector(self.searching.open(self.vectors_with(popularity), allowed, self.sample))
 
     def sample(self) -> tuple[np.ndarray, Ragged]:
         users = self.users.take(np.arange(min(SAMPLE_QUERIES, self.users.rows)))
         return vector_matrix(users["vector"]), Histories.from_table(users).items
-
-    def serve(self, requests: pa.Table, search: UserSearch, allowed: Allowed, k: int) -> pa.Table:
-        """Lists in the order of the `requests`: a `user_id`, its `user` number or null, and `excluded` items.
-
-        A user without a number gets the popular items.
-        """
-        excluded, unknown = Ragged.from_arrow(requests["excluded"]), pc.is_null(requests["user"]).to_numpy()
-        found = []
-        if len(rows := np.flatnonzero(~unknown)):
-            users = self.users.take(requests["user"].drop_null().to_numpy())
-            seen = Histories.from_table(users).before(self.scored)
-            found.append(
-                (rows, search(users, k, seen.union(excluded.take(rows)) if excluded.values.size else seen))
-            )
-        if len(rows := np.flatnonzero(unknown)):
-            popular = among(allowed, lambda items: TorchIndex(torch.from_numpy(self.counts[items, None])))
-            found.append((rows, popular.search(np.ones((len(rows), 1), np.float32), k, excluded.take(rows))))
-        lists = pa.concat_tables(
-            [
-                ITEM_LISTS.empty_table(),
-                *(self.listed(requests["user_id"].take(rows), ranking) for rows, ranking in found),
-            ]
-        )
-        if len(found) < 2:
-            return lists
-        return lists.take(
-            np.argsort(np.concatenate([rows[r.items.owners] for rows, r in found]), kind="stable")
-        )
 
     def listed(self, user_ids: pa.Array | pa.ChunkedArray, found: Ranking) -> pa.Table:
         columns = user_ids.take(found.items.owners), self.ids.take(found.items.values)

@@ -19,6 +19,17 @@ from dist_rec.errors import DistRecError
 from dist_rec.models.base import ItemModel
 from dist_rec.serving.bundle import Bundle
 
+FEW_ROWS = 5  # an item with fewer is new
+
+
+def fitted_rows(bundle: Bundle, items: int) -> np.ndarray:
+    """For each of the first `items`, how many users have it among the rows that the model was fitted on."""
+    rows = np.zeros(items, np.int64)
+    for table in bundle.shards("users").read(HISTORY_COLUMNS):
+        users = Histories.from_table(table).through("test" if bundle.refitted else "train")
+        np.add.at(rows, users.items.values, 1)
+    return rows
+
 
 def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     """One user as prepared data would hold them, with one row for each item.
@@ -96,6 +107,15 @@ def sentences_for(bundle: Bundle, texts: pa.Array | pa.ChunkedArray, device: tor
     if vectors.shape[1] != width:
         raise DistRecError(f"{encoder} is no longer the sentence encoder that this model was trained with")
     return vectors
+
+
+def embedded_items(bundle: Bundle, model: ItemModel, texts: pa.Array) -> np.ndarray:
+    """A vector for each text, as if that were all that is known of an item."""
+    sentences = sentences_for(bundle, texts, model.device) if model.reads_sentences else None
+    described = ItemTexts.of(
+        np.arange(len(texts)), bundle.vocabulary.encode(texts), sentences, bundle.sizes.words
+    )
+    return model.new_item_matrix(described).cpu().numpy()
 
 
 def new_items(

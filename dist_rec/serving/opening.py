@@ -1,9 +1,8 @@
 """Opening the model that `run=` names, for a command whose keys must suit it."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TypeVar
 
-from dist_rec.composition import with_values
 from dist_rec.config import RunOptions
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location, resolve_output
@@ -28,15 +27,14 @@ def open_saved(config: C) -> tuple[Bundle, C]:
     bundle = Bundle.open(find_run(config.run))
     values = asdict(config)
     defaults = asdict(type(config)())
-    _refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
+    refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
     if config.index not in ("auto", "faiss", "torch"):
         bundle.require_vectors()
-    return bundle, with_values(
-        config, {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
-    )
+    paths = {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
+    return bundle, replace(config, **paths)  # type: ignore[arg-type]
 
 
-def _refuse_foreign_keys(bundle: Bundle, given: list[str]) -> None:
+def refuse_foreign_keys(bundle: Bundle, given: list[str]) -> None:
     name = bundle.manifest["name"]
     for key in given:
         for kind, keys in _KEYS_OF_A_KIND.items():

@@ -115,7 +115,7 @@ def _all_cells(reader: Reader, files: Sequence[Location], columns: Columns) -> p
             for _, rows in blocks:
                 cells = {name: rows[name] for name in columns.names}
                 for name in rows.column_names:
-                    header = name.removeprefix(OTHER).partition(":")[2].strip()
+                    header = " ".join(name.removeprefix(OTHER).partition(":")[2].split())
                     # pandas writes its index as a column without a name.
                     is_index = header in ("", "Unnamed: 0", "__index_level_0__")
                     if name.startswith(OTHER) and not is_index:

@@ -231,6 +231,10 @@ class TafaRank(Blended, VectorModel):
             matrix[rows] = self._weighted([*parts, self.statistics["popularity"][rows, None]])
         return matrix
 
+    @property
+    def embeds_new_items(self) -> bool:
+        return self.from_item_text is not None
+
     def new_item_matrix(self, texts: ItemTexts) -> Tensor:
         """Rows for items that have text but no interaction. They get the median item's popularity."""
         if self.text is None or self.from_item_text is None:

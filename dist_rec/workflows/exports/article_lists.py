@@ -10,6 +10,7 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
 from dist_rec.workflows.exports.job import Job
 
@@ -21,6 +22,7 @@ _PART_LISTS, _BLOCK_LISTS = 2048, 256  # a list costs a hundred pair scores or m
 
 class ArticleLists(Job):
     inputs = ("candidates", "queries", "feedback", "allow", "deny", "exclude")
+    rule_keys = ("where", "max_per", "show")
     schema = ARTICLE_LISTS
     needs_plan = True
 
@@ -60,7 +62,7 @@ class ArticleLists(Job):
             raise DistRecError(f"{path}: {count:,} rows name an unknown article, and unknown=fail")
         if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
             raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
-        report |= self.read_filters(reader, "article_id", ids)
+        report |= self.read_filters(reader, "article_id", self.bundle.catalogue)
         report |= self.read_exclusions(reader, "article_id", f"{name}_lists")
         reader.work.run(
             f"""CREATE TABLE requests AS SELECT l.*, coalesce(excluded, []) AS excluded
@@ -69,7 +71,8 @@ class ArticleLists(Job):
         return self.keep_requests(reader, "requests"), report
 
     def open(self) -> None:
-        self.searching.k = max(self.config.k, self.config.pool)
+        self.rules = ListRules.of(self.bundle.catalogue, self.config)
+        self.searching.k = max(self.searching.k, self.config.pool)
         self.server, self.eligible = (
             ArticleServer(self.bundle, self.searching, self.config.pool),
             self.allowed(),
@@ -81,7 +84,7 @@ class ArticleLists(Job):
         for requests in self.in_blocks(self.requests(part)):
             lists, excluded = Lists.from_table(requests), Ragged.from_arrow(requests["excluded"])
             if self.config.candidates:
-                found = server.rank(lists, self.eligible, excluded, k)
+                found = server.rank(lists, self.eligible, excluded, k, quotas=self.rules.quotas)
             else:
-                found = server.search(lists, self.stages, excluded, k)
-            yield server.listed(server.ids.take(lists.queries), requests["user_id"], found)
+                found = server.search(lists, self.stages, excluded, k, quotas=self.rules.quotas)
+            yield server.listed(server.ids.take(lists.queries), requests["user_id"], found, self.rules)

@@ -46,9 +46,11 @@ def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], g
         is_csv = file.name.endswith(".csv")
         repeating = [name for name in schema.names if name != "score"]
         kind = pyarrow.csv.CSVWriter if is_csv else partial(pq.ParquetWriter, use_dictionary=repeating)
+        if is_csv:
+            schema = _for_csv(schema.empty_table(), guard).schema
         with kind(stream, schema.with_metadata(EXPORT_MARK)) as writer:
             for block in blocks:
-                writer.write_table(_guarded(block) if is_csv and guard else block)
+                writer.write_table(_for_csv(block, guard) if is_csv else block)
                 rows += len(block)
     return rows
 
@@ -63,17 +65,24 @@ def join_parts(parts: Sequence[Location], file: Location, schema: pa.Schema) -> 
             stream.write(content.partition(b"\n")[2] if number and file.name.endswith(".csv") else content)
 
 
-def _guarded(block: pa.Table) -> pa.Table:
-    def guard(ids: pa.ChunkedArray) -> pa.ChunkedArray:
-        risky = pc.and_not(pc.match_substring_regex(ids, _FORMULA), pc.match_substring_regex(ids, _NUMBER))
-        return pc.if_else(risky, pc.binary_join_element_wise("'", ids, ""), ids)
+def _for_csv(block: pa.Table, guard: bool) -> pa.Table:
+    """A list becomes `a|b`. Headers are guarded too, since a catalogue's are its owner's."""
+    columns = [pc.binary_join(c, "|") if pa.types.is_list(c.type) else c for c in block.columns]
+    if not guard:
+        return pa.table(columns, block.column_names)
+    columns = [_guarded(c) if c.type in (pa.string(), pa.large_string()) else c for c in columns]
+    return pa.table(columns, _guarded(pa.array(block.column_names)).to_pylist())
 
-    return pa.table([guard(c) if c.type == pa.string() else c for c in block.columns], schema=block.schema)
+
+def _guarded(texts: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    risky = pc.and_not(pc.match_substring_regex(texts, _FORMULA), pc.match_substring_regex(texts, _NUMBER))
+    return pc.if_else(risky, pc.utf8_replace_slice(texts, 0, 0, "'"), texts)
 
 
 def _json_lines(block: pa.Table) -> bytes:
     import duckdb
 
     with duckdb.connect() as db:
-        lines = db.register("block", block).execute("SELECT to_json(block) FROM block").fetchall()
+        # No header ends in a space, so none is taken for the table.
+        lines = db.register("block ", block).execute('SELECT to_json("block ") FROM "block "').fetchall()
     return "".join(f"{line}\n" for (line,) in lines).encode()

@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, cast
 
 import pyarrow as pa
 
-from dist_rec.data.histories import Histories
+from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.columns import NEW_ITEMS
 from dist_rec.io.scratch import read_scratch, write_scratch
 from dist_rec.models.base import ItemModel
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_items
+from dist_rec.serving.recommending import Recommending
 from dist_rec.workflows.exports.job import Job
 
 if TYPE_CHECKING:
@@ -19,6 +21,7 @@ if TYPE_CHECKING:
 
 class ItemLists(Job):
     inputs = ("users", "allow", "deny", "exclude", "new_items")
+    rule_keys = ("where", "max_per", "show", "new_share", "seen")
     schema = ITEM_LISTS
 
     @property
@@ -27,7 +30,7 @@ class ItemLists(Job):
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
         report = self._read_new_items(reader) if self.config.new_items else {}
-        report |= self.read_filters(reader, "item_id", self._server().ids)
+        report |= self.read_filters(reader, "item_id", self._server().catalogue)
         if not (self.config.users or self.config.exclude):
             return self.lists, report
         report |= self.read_users(reader, self.config.unknown or "popular")
@@ -51,15 +54,16 @@ class ItemLists(Job):
         return ItemServer(self.bundle, self.searching, self.config.popularity, new, self.config.split)
 
     def open(self) -> None:
-        self.server, self.eligible = self._server(), self.allowed()
-        self.search = self.server.search(self.eligible)
+        self.server = self._server()
+        self.rules = ListRules.of(self.server.catalogue, self.config)
+        self.recommending = Recommending(self.server, self.allowed())
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
-        k, split = min(self.config.k, len(self.server.ids)), self.config.split
+        recommending, rules, k = self.recommending, self.rules, self.config.k
         if self.config.users or self.config.exclude:
             for requests in self.in_blocks(self.requests(part)):
-                yield self.server.serve(requests, self.search, self.eligible, k)
+                yield recommending.serve(requests, rules, k)
         else:
             for users in self.in_blocks(self.server.users.take(self.numbers(part))):
-                found = self.search(users, k, Histories.from_table(users).before(split))
-                yield self.server.listed(users["user_id"], found)
+                found = recommending.for_users(users, rules, k, Ragged.empty(len(users)))
+                yield recommending.listed(users["user_id"], found, rules)

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,7 +12,8 @@ import pyarrow as pa
 import torch
 
 from dist_rec.config import ExportConfig
-from dist_rec.console import first_rows
+from dist_rec.console import first_rows, say
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.files import find_files
 from dist_rec.devices import local_device
@@ -19,7 +21,9 @@ from dist_rec.errors import DistRecError, memory_advice
 from dist_rec.io.scratch import read_scratch, write_scratch
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
+from dist_rec.retrieval.filling import search_depth
 from dist_rec.retrieval.filters import Allowed, allowed_items
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.searching import Searching
 from dist_rec.workflows.exports.files import write_lists
@@ -35,16 +39,25 @@ class Job(ABC):
     """A worker keeps its copy from part to part, and with it what it has loaded."""
 
     inputs: ClassVar[tuple[str, ...]]  # the keys of the files that it reads
+    rule_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `ListOptions` that it takes
     schema: pa.Schema
 
     def __init__(self, bundle: Bundle, config: ExportConfig, folder: Location, suffix: str) -> None:
         self.bundle, self.config, self.folder, self.suffix = bundle, config, folder, suffix
         self.result, self.opened = folder / "result", False
-        k = min(config.k, max(bundle.sizes.items, bundle.sizes.all_users))
+        self.items = bundle.sizes.items + bundle.sizes.items_without_rows
+        k = min(config.k, max(self.items, bundle.sizes.all_users))
         self.part_lists = max(1, min(PART_LISTS, _PART_ROWS // k))
         self.block_lists = max(1, min(2048, _BLOCK_ROWS // k))
         self.searching = Searching(config.index, config.recall, config.k, torch.device("cpu"), folder)
         self.check()
+        if config.given_rules:
+            # The workers are sent `bundle`, so the catalogue is read through a copy that keeps it here.
+            rules = ListRules.of(replace(bundle).catalogue, config)
+            self.schema = rules.schema(self.schema)
+            self.searching.k = search_depth(config.k, rules.quotas)
+            for warning in rules.warnings:
+                say(f"warning: {warning}")
 
     def check(self) -> None:  # noqa: B027
         """Refuse keys that do not go together, and settle what follows from the others."""
@@ -55,7 +68,7 @@ class Job(ABC):
 
     @property
     def needs_plan(self) -> bool:
-        return self.searching.approximate or any(getattr(self.config, key) for key in self.inputs)
+        return self.searching.approximate or any(getattr(self.config, key) for key in (*self.inputs, "where"))
 
     @property
     @abstractmethod
@@ -114,9 +127,9 @@ class Job(ABC):
         path = getattr(self.config, key)
         reader.load(f"{key}_raw", find_files(Location.of(path)) if path else [], columns)
 
-    def read_filters(self, reader: "Reader", column: str, ids: pa.Array) -> dict[str, int]:
-        """Create `catalogue(id, number)`, and keep which of its items `allow` and `deny` leave."""
-        work, numbers, report = reader.work, {}, {}
+    def read_filters(self, reader: "Reader", column: str, catalogue: Catalogue) -> dict[str, int]:
+        """Create `catalogue(id, number)`, and keep which of its items `allow`, `deny` and `where` leave."""
+        work, ids, numbers, report = reader.work, catalogue.ids, {}, {}
         work.append("catalogue", numbered(ids))
         for key in "allow", "deny":
             if getattr(self.config, key):
@@ -127,9 +140,11 @@ class Job(ABC):
                     found.drop_null().to_numpy(),
                     found.null_count,
                 )
-        if (allowed := allowed_items(len(ids), numbers.get("allow"), numbers.get("deny"))) is not None:
+        listed = allowed_items(len(ids), numbers.get("allow"), numbers.get("deny"))
+        if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
             if not len(allowed):
-                raise DistRecError(f"allow= and deny= leave none of the model's {len(ids):,} {column}s")
+                keys = "allow= and deny=" if listed is not None and not len(listed) else "the filters"
+                raise DistRecError(f"{keys} leave none of the model's {len(ids):,} {column}s")
             write_scratch(self.folder / "allowed.arrow", pa.table({"number": allowed}))
             report[f"of {len(ids):,} are eligible"] = len(allowed)
         return report
@@ -151,7 +166,7 @@ class Job(ABC):
         }
 
     def allowed(self) -> Allowed:
-        filtered = self.config.allow or self.config.deny
+        filtered = self.config.allow or self.config.deny or self.config.where
         return read_scratch(self.folder / "allowed.arrow")["number"].to_numpy().copy() if filtered else None
 
     def keep_requests(self, reader: "Reader", table: str) -> int:

@@ -39,6 +39,9 @@ def export(config: ExportConfig) -> Exported:
     for key in FILE_KEYS:
         if getattr(config, key, None) and key not in kind.inputs:
             raise DistRecError(f"{key}= does not go with what={config.what}")
+    for key in config.given_rules:
+        if key not in kind.rule_keys:
+            raise DistRecError(f"{key} does not go with what={config.what} of {bundle.kind}")
     if config.of and kind is not NeighbourLists:
         raise DistRecError("of= goes with what=neighbours")
     if config.split:

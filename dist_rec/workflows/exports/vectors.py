@@ -6,14 +6,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.prepared import vector_column
 from dist_rec.errors import DistRecError
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
 from dist_rec.retrieval.faiss_index import faiss_library
+from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.articles import own_rows
 from dist_rec.serving.items import ItemServer
-from dist_rec.serving.neighbours import Neighbours, neighbour_lists
+from dist_rec.serving.neighbours import Neighbours, NeighbourSearch, catalogue_of, neighbour_lists
 from dist_rec.serving.searching import write_index
 from dist_rec.workflows.exports.job import Job
 
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
 
 class NeighbourLists(Job):
     inputs = ("users", "allow", "deny")
+    rule_keys = ("where", "max_per", "show", "new_share")
 
     def check(self) -> None:
         kinds = ("items", "users") if self.bundle.kind == "reviews" else ("articles",)
@@ -33,16 +36,18 @@ class NeighbourLists(Job):
             raise DistRecError("users= goes with of=users")
         if self.config.unknown == "popular":
             raise DistRecError("unknown=popular is for users' items; an unknown user has no neighbours")
+        for key in self.config.given_rules:
+            if self.of == "users" or (self.of, key) == ("articles", "new_share"):
+                raise DistRecError(f"{key} does not go with the neighbours of {self.of}")
         self.bundle.require_vectors()
         self.schema = neighbour_lists(self.of)
 
     @property
     def lists(self) -> int:
-        return self.bundle.sizes.all_users if self.of == "users" else self.bundle.sizes.items
+        return self.bundle.sizes.all_users if self.of == "users" else self.items
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
-        ids = self.bundle.ids("users" if self.of == "users" else "items")
-        report = self.read_filters(reader, self.schema.names[0], ids)
+        report = self.read_filters(reader, self.schema.names[0], catalogue_of(self.bundle, self.of))
         if not self.config.users:
             return self.lists, report
         report |= self.read_users(reader, self.config.unknown or "skip")
@@ -52,12 +57,13 @@ class NeighbourLists(Job):
     def open(self) -> None:
         self.neighbours = Neighbours(self.bundle, self.of, self.searching)
         self.searching = self.neighbours.searching
-        self.index = self.neighbours.index(self.allowed())
+        self.rules = ListRules.of(self.neighbours.catalogue, self.config)
+        self.search = NeighbourSearch(self.neighbours, self.allowed())
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
         wanted = self.requests(part) if self.config.users else pa.table({"user": self.numbers(part)})
         for block in self.in_blocks(wanted):
-            yield self.neighbours.serve(block["user"].to_numpy(), self.index, self.config.k)
+            yield self.search.serve(block["user"].to_numpy(), self.rules, self.config.k)
 
 
 class Embeddings(Job):
@@ -77,7 +83,10 @@ class Embeddings(Job):
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
         column, ids = f"{self.of.removesuffix('s')}_id", self.bundle.ids("items")
-        report, allowed = self.read_filters(reader, column, ids), self.allowed()
+        report, allowed = (
+            self.read_filters(reader, column, Catalogue(pa.table({column: ids}))),
+            self.allowed(),
+        )
         server = (
             ItemServer(self.bundle, self.searching, self.config.popularity) if self.of == "items" else None
         )

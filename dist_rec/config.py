@@ -79,6 +79,7 @@ class ReadOptions:
     decimal: str | None = option(
         None, "the decimal mark, where numbers also have separators of thousands", choices=("point", "comma")
     )
+    numeric_ids: bool = option(False, "ids that are the same number, such as 7, 007 and 7.0, are the same id")
 
 
 @dataclass

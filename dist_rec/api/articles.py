@@ -36,8 +36,9 @@ class ArticleRecommender(Recommender):
         index: str = "auto",
         recall: float = 0.95,
         pool: int = 100,
+        numeric_ids: bool = False,
     ) -> None:
-        super().__init__(run, device=device, index=index, recall=recall, pool=pool)
+        super().__init__(run, device=device, index=index, recall=recall, pool=pool, numeric_ids=numeric_ids)
         self._searching.k = pool
         self._server = ArticleServer(self._bundle, self._searching, pool)
 

@@ -38,7 +38,7 @@ class Recommender:
             )
         self._device = local_device(options.device)
         self._searching = self._new_searching()
-        self._items = Numbering(self._bundle.catalogue.ids, self._noun)
+        self._items = Numbering(self._bundle.catalogue.ids, self._noun, self._options.numeric_ids)
         self._building = threading.Lock()  # so that threads which need the same index build it once
         self._unfiltered: dict[Hashable, Any] = {}
         self._filtered: dict[Hashable, Any] = {}

@@ -27,6 +27,7 @@ from dist_rec.api.values import (
     as_mapping,
     as_table,
     checked_k,
+    history_columns,
 )
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.columns import Columns
@@ -56,10 +57,13 @@ class ItemRecommender(Recommender):
         index: str = "auto",
         recall: float = 0.95,
         popularity: float | None = None,
+        numeric_ids: bool = False,
     ) -> None:
-        super().__init__(run, device=device, index=index, recall=recall, popularity=popularity)
+        super().__init__(
+            run, device=device, index=index, recall=recall, popularity=popularity, numeric_ids=numeric_ids
+        )
         self._server = ItemServer(self._bundle, self._searching, popularity)
-        self._users = Numbering(self._bundle.ids("users"), "user")
+        self._users = Numbering(self._bundle.ids("users"), "user", self._options.numeric_ids)
         self._on_cpu = cast(ItemModel, self._bundle.model())
 
     @fork_safe
@@ -205,10 +209,7 @@ class ItemRecommender(Recommender):
         ):
             history = {"item_id": pa.array(as_ids(history), pa.string())}
         table = as_table(history, "the history")
-        named = {
-            column: name for column, name in self._bundle.options["columns"].items() if isinstance(name, str)
-        }
-        columns = {name: table[place] for name, place in _HISTORY.match(table.column_names, named).items()}
+        columns = history_columns(table, _HISTORY, self._bundle)
         if missing := _HISTORY.missing(columns):
             raise DistRecError(f"the history has no column {missing}")
         ids, blank = (

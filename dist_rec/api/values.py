@@ -1,16 +1,21 @@
 """What callers pass and get: ids, tables and results."""
 
-from collections.abc import Iterable, Mapping, Sequence
+import warnings
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.config import MOST_K
 from dist_rec.console import aligned, first_rows
+from dist_rec.data.read.columns import Columns, names
+from dist_rec.data.read.spellings import Spellings, describe
 from dist_rec.errors import DistRecError
+from dist_rec.serving.bundle import Bundle
 
 Id = str | int
 Ids = Id | Iterable[Id]
@@ -74,13 +79,71 @@ def as_mapping(given: Any, what: str) -> dict[str, Any]:
 
 
 def as_table(rows: Rows, what: str) -> pa.Table:
+    """As in a file, NaN is a missing value, and a column may mix text and numbers."""
     try:
-        if not isinstance(rows, list | tuple):
-            return pa.table(rows)
-        keys = dict.fromkeys(key for row in rows for key in row.keys())  # noqa: SIM118 - a row may be no dict
-        return pa.table({key: pa.array([row.get(key) for row in rows], from_pandas=True) for key in keys})
+        if isinstance(rows, list | tuple):
+            keys = dict.fromkeys(key for row in rows for key in row.keys())  # noqa: SIM118 - a row may be no dict
+            rows = {key: [row.get(key) for row in rows] for key in keys}
+        if isinstance(rows, Mapping):
+            rows = {key: _as_column(values) for key, values in rows.items()}
+        elif hasattr(rows, "isetitem"):  # pandas, whose index Arrow keeps as a column
+            rows = rows.copy(deep=False)
+            for place, kind in enumerate(rows.dtypes):
+                if kind.name in ("object", "category") and (texts := _mixed(rows.iloc[:, place])) is not None:
+                    rows.isetitem(place, texts)
+        table = pa.table(rows)
     except (pa.ArrowException, TypeError, ValueError, AttributeError, OverflowError) as error:
         raise DistRecError(f"cannot take {what} as a table: {error}") from error
+    columns = [
+        pc.if_else(pc.is_nan(column), None, column) if column.type in (pa.float32(), pa.float64()) else column
+        for column in table.columns
+    ]
+    return pa.table(columns, names=table.column_names)
+
+
+def _as_column(values: Any) -> pa.Array | pa.ChunkedArray:
+    if isinstance(values, pa.Array | pa.ChunkedArray):
+        return values
+    values = list(values) if isinstance(values, Iterator) else values
+    texts = _mixed(values)
+    return pa.array(values, from_pandas=True) if texts is None else pa.array(texts, pa.string())
+
+
+def _mixed(values: Any) -> list[str | None] | None:
+    """The values as text, if no one type holds them all."""
+    try:
+        pa.array(values, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        return [_as_text(value) for value in values]
+    return None
+
+
+def _as_text(value: Any) -> str | None:
+    try:
+        return as_id(value)
+    except DistRecError:
+        return None if type(value).__name__ == "NaTType" else str(value)
+
+
+def history_columns(table: pa.Table, wanted: Columns, bundle: Bundle) -> dict[str, pa.ChunkedArray]:
+    """A history's columns, under their usual headers or those of the model's data.
+
+    A `score` is no rating unless it was one in training, since it may be that of an earlier result.
+    """
+    options, headers, trained = bundle.options, table.column_names, bundle.headers
+    given = {name: entry for name, entry in options["columns"].items() if isinstance(entry, str | list)}
+    columns = {}
+    for name, place in wanted.knowing(trained).match(headers, given).items():
+        is_guess = name in ("rating", "timestamp", "text") and wanted.is_guess(name, headers[place], given)
+        if not is_guess or names(headers[place], trained.get(name)):
+            columns[name] = table[place]
+    if (ratings := columns.get("rating")) is not None:
+        if pa.types.is_boolean(ratings.type):  # a verdict, whatever scale the model was trained on
+            columns["rating"] = pc.add(ratings.cast(pa.float64()), options["positive_above"])
+        elif options.get("unrated") is not None and pa.types.is_primitive(ratings.type):
+            numbers = ratings.cast(pa.float64())
+            columns["rating"] = pc.if_else(pc.equal(numbers, options["unrated"]), None, numbers)
+    return columns
 
 
 def checked_k(k: int) -> int:
@@ -89,21 +152,44 @@ def checked_k(k: int) -> int:
     return int(k)
 
 
-class Numbering:
-    """From ids to their numbers."""
+class _ByNumber(Mapping[str, int]):
+    """Places that any spelling of a number finds."""
 
-    def __init__(self, ids: pa.Array, noun: str) -> None:
-        self.places: Mapping[str, int] = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
+    def __init__(self, places: Mapping[str, int], spellings: Spellings) -> None:
+        self._places = places
+        self._spellings = spellings
+
+    def __getitem__(self, name: str) -> int:
+        return self._places[name if name in self._places else self._spellings.likely(name)]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+
+class Numbering:
+    """From ids to their numbers. With `numeric_ids`, a number may be spelled in any way."""
+
+    def __init__(self, ids: pa.Array, noun: str, numeric_ids: bool = False) -> None:
+        places = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
+        self._spellings = Spellings(ids)
+        self.places: Mapping[str, int] = _ByNumber(places, self._spellings) if numeric_ids else places
         self.noun = noun
 
     def one(self, given: Id) -> int:
         name = as_id(given) or ""
         if name not in self.places:
-            raise DistRecError(f"the model does not know the {self.noun} {name!r}")
+            raise DistRecError(f"the model does not know the {self.noun} {name!r}{self._misspelled([name])}")
         return self.places[name]
 
     def known(self, given: Ids) -> np.ndarray:
-        return np.array([self.places[name] for name in as_ids(given) if name in self.places], np.int64)
+        ids = as_ids(given)
+        numbers = [self.places[name] for name in ids if name in self.places]
+        if len(numbers) < len(ids):
+            self.unknown(ids, "skip")
+        return np.array(numbers, np.int64)
 
     def unknown(
         self, ids: Iterable[str], policy: str, policies: tuple[str, ...] = ("skip", "fail")
@@ -112,6 +198,17 @@ class Numbering:
         if policy not in policies:
             raise DistRecError(f"unknown={policy}: must be one of {', '.join(policies)}")
         strangers = [name for name in ids if name not in self.places]
+        hint = self._misspelled(strangers)
         if strangers and policy == "fail":
-            raise DistRecError(f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}")
+            raise DistRecError(f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}{hint}")
+        if hint:
+            # Python would remember every such text for good, and a server sees ever new ones.
+            warnings.warn_explicit(f"some {self.noun}s are unknown{hint}", UserWarning, __file__, 0, __name__)
         return strangers
+
+    def _misspelled(self, strangers: list[str]) -> str:
+        """The end of a message, if one of them is another spelling of a known number."""
+        for name in strangers:
+            if (known := self._spellings.likely(name)) in self.places:
+                return f": {describe(name, known)}. If they are the same, load with numeric_ids=True"
+        return ""

@@ -16,6 +16,7 @@ import torch
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.prepared import Sizes, vector_matrix
 from dist_rec.data.ragged import one_chunk
+from dist_rec.data.read.columns import given_headers
 from dist_rec.data.shards import Shards
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.data.views import QueryRows
@@ -96,6 +97,12 @@ class Bundle:
     def options(self) -> dict[str, Any]:
         """The settings that its data was prepared with."""
         return self.manifest["data"]["options"]
+
+    @property
+    def headers(self) -> dict[str, list[str]]:
+        """The headers that each column had in its data. Format 1 knows only those that `columns` gave."""
+        given = {column: given_headers(entry) for column, entry in self.options["columns"].items()}
+        return self.manifest["data"].get("headers", given)
 
     @cached_property
     def vocabulary(self) -> Vocabulary:

@@ -30,6 +30,8 @@ def open_saved(config: C) -> tuple[Bundle, C]:
     refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
     if config.index not in ("auto", "faiss", "torch"):
         bundle.require_vectors()
+    if bundle.options.get("numeric_ids"):
+        config = replace(config, numeric_ids=True)
     paths = {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
     return bundle, replace(config, **paths)  # type: ignore[arg-type]
 

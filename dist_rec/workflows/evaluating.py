@@ -121,12 +121,14 @@ def _judged(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Itera
         find_files(Location.of(path)) if path else [] for path in (config.judgments, config.feedback)
     )
     with workspace() as work:
-        reader = Reader(work, config)
+        reader = Reader(work, config, bundle.headers)
         for label, count in read_lists(
             reader, bundle.ids("items"), "judgments", load_judgments, judgments, feedback
         ).items():
             if count:
                 observer.on_message(f"{count:,} {label}")
         reader.finish()
+        for note in reader.notes:
+            observer.on_message(note)
         total = work.value("SELECT count(*) FROM judgments_lists")
         yield counted(work.blocks("judgments_lists", _BLOCK_LISTS), "queries", total, observer)

@@ -16,6 +16,7 @@ from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
 from dist_rec.data.read.headers import Misfit
+from dist_rec.data.read.spellings import ADVICE, Spellings, describe
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, quoted, workspace
 from dist_rec.errors import DistRecError, Interrupted
@@ -143,9 +144,15 @@ def _check_ids(file: Location, given: pa.ChunkedArray, numbered: pa.Array) -> li
         raise DistRecError(f"{file} has no row with an item_id")
     lacking = numbered.filter(pc.invert(pc.is_in(numbered, given.cast(pa.string()))))
     unused = given.filter(pc.invert(pc.is_in(given.cast(pa.string()), numbered)))
-    if 2 * len(lacking) <= len(numbered) or not len(unused):
+    known, absent = Spellings(lacking), set(lacking.to_pylist())
+    twin = (
+        next((name for name in unused.to_pylist() if known.likely(name) in absent), None) if absent else None
+    )
+    if not twin and (2 * len(lacking) <= len(numbered) or not len(unused)):
         return []
     spellings = f"it has ids such as {unused[0].as_py()!r}, and the rows such as {lacking[0].as_py()!r}"
+    if twin:
+        spellings = f"{describe(twin, known.likely(twin))}; {ADVICE}"
     if len(lacking) == len(numbered):
         raise DistRecError(f"{file} lists none of the items that have rows: {spellings}")
     return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} items that have rows: {spellings}"]

@@ -62,14 +62,10 @@ class Headers:
         """How a report names the rows that count as positives for want of a rating or label."""
         return "taken as positive: " + (f"blank {column}" if column in self.used else f"no {column} column")
 
-    def how_to_supply(self, column: str) -> str:
-        """The end of a message about a column that is needed and absent."""
-        if not self.unread:
-            return ""
-        doubts = "".join(
-            f". Note that {text}" for subject, text in self.warnings.items() if subject in self.unread
-        )
-        return f". Set columns.{column}= to its header, if it is one of {listed(self.unread)}{doubts}"
+    def hints(self) -> str:
+        """The end of an error about a column that is needed and absent."""
+        misfits = "".join(f"; {text}" for subject, text in self.warnings.items() if subject in self.unread)
+        return f" (not read: {listed(self.unread)}){misfits}" if self.unread else ""
 
 
 def listed(headers: list[str], separator: str = ", ") -> str:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.read.columns import FEEDBACK, JUDGMENTS, QUERIES
+from dist_rec.data.read.columns import FEEDBACK, JUDGMENTS, QUERIES, Columns
 from dist_rec.data.read.headers import Headers, Misfit
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace
@@ -33,7 +33,8 @@ def read_lists(
     reader.work.append(
         "articles", pa.table({"article_id": ids, "article": np.arange(len(ids), dtype=np.int32)})
     )
-    report = load(reader, name, files) | load_feedback(reader, feedback)
+    of_feedback = load_feedback(reader, feedback)
+    report = load(reader, name, files) | of_feedback
     total = group_lists(reader.work, name)
     if feedback:
         supported = reader.work.value(f"SELECT count(*) FROM {name}_lists WHERE len(support) > 0")
@@ -46,31 +47,42 @@ def read_lists(
 
 def load_judgments(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """Create `{name}_pairs(query, user_id, article, label)`. No label means 1; a repeat keeps its highest."""
-    raw, headers = reader.load(f"{name}_raw", files, JUDGMENTS, _check_guessed_labels)
-    return _keep_known(raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN) | _unlabelled(name, raw, headers)
+    raw, headers = _load(reader, f"{name}_raw", files, JUDGMENTS)
+    return _keep_known(reader, raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN) | _unlabelled(
+        name, raw, headers
+    )
 
 
 def load_candidates(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """The same table from pairs that need no label."""
     # An earlier export, given as candidates, has a `score` that is no label.
-    raw = reader.load(f"{name}_raw", files, JUDGMENTS.rejecting("score"), _check_guessed_labels)[0]
-    return _keep_known(raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN)
+    raw = _load(reader, f"{name}_raw", files, JUDGMENTS.rejecting("score"))[0]
+    return _keep_known(reader, raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN)
 
 
 def load_queries(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """Create `{name}_pairs` with one row, and no article, for each query and user."""
-    raw = reader.load(f"{name}_raw", files, QUERIES)[0]
+    raw = _load(reader, f"{name}_raw", files, QUERIES)[0]
     reader.work.run(f"ALTER TABLE {raw.name} ADD COLUMN label VARCHAR")
     keys = "article AS query, user_id, NULL::INT AS article"
-    return _keep_known(raw, name, f"{name}_pairs", keys, "JOIN articles ON article_id = query_id")
+    return _keep_known(reader, raw, name, f"{name}_pairs", keys, "JOIN articles ON article_id = query_id")
 
 
 def load_feedback(reader: Reader, files: Sequence[Location]) -> dict[str, int]:
     """Create `feedback(user_id, article, label)`, which is empty if there are no files."""
-    raw, headers = reader.load("feedback_raw", files, FEEDBACK, _check_guessed_labels)
+    raw, headers = _load(reader, "feedback_raw", files, FEEDBACK)
     raw.refuse("user_id", "user_id IS NULL AND article_id NOT NULL", "is empty")
-    report = _keep_known(raw, "feedback", "feedback", "user_id, article", "JOIN articles USING (article_id)")
+    report = _keep_known(
+        reader, raw, "feedback", "feedback", "user_id, article", "JOIN articles USING (article_id)"
+    )
+    if files:
+        reader.known["user_id"] = "SELECT user_id FROM feedback"
     return report | _unlabelled("feedback", raw, headers)
+
+
+def _load(reader: Reader, name: str, files: Sequence[Location], columns: Columns) -> tuple[Loaded, Headers]:
+    reader.known |= dict.fromkeys(["query_id", "article_id"], "SELECT article_id FROM articles")
+    return reader.load(name, files, columns, _check_guessed_labels)
 
 
 def _check_guessed_labels(raw: Loaded, headers: Headers) -> None:
@@ -87,11 +99,14 @@ def _check_guessed_labels(raw: Loaded, headers: Headers) -> None:
             raise Misfit(guessed, "label", f"none of its values is above 0; {advice}")
 
 
-def _keep_known(raw: Loaded, name: str, table: str, keys: str, joins: str) -> dict[str, int]:
+def _keep_known(reader: Reader, raw: Loaded, name: str, table: str, keys: str, joins: str) -> dict[str, int]:
     work, label = raw.work, f"coalesce({raw.number('label')}, 1)::FLOAT"
     known = work.value(f"SELECT count(*) FROM {raw.name} r {joins}")
     if raw.files and not known and table != "feedback":
-        raise DistRecError(f"{raw.files[0][0]}: none of its {raw.rows:,} rows names known articles only")
+        raise DistRecError(
+            f"{raw.files[0][0]}: none of its {raw.rows:,} rows names known articles only"
+            + (reader.misspelled or _unknown_example(raw))
+        )
     kept = work.value(
         f"CREATE TABLE {table} AS SELECT {keys}, max({label}) AS label FROM {raw.name} r {joins} GROUP BY ALL"
     )
@@ -100,6 +115,17 @@ def _keep_known(raw: Loaded, name: str, table: str, keys: str, joins: str) -> di
         f"{name} rows dropped: unknown article": raw.rows - known,
         f"{name} rows dropped: repeats": known - kept,
     }
+
+
+def _unknown_example(raw: Loaded) -> str:
+    ids = f"(SELECT unnest([*COLUMNS('^(query|article)_id$')]) AS article_id FROM {raw.name})"
+    given = raw.work.value(f"SELECT min(article_id) FROM {ids} ANTI JOIN articles USING (article_id)")
+    known = raw.work.value("SELECT min(article_id) FROM articles")
+    return (
+        f"; it has ids such as {given[:60]!r}, and the articles such as {known[:60]!r}"
+        if given and known
+        else ""
+    )
 
 
 def _unlabelled(name: str, raw: Loaded, headers: Headers) -> dict[str, int]:

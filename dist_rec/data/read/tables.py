@@ -13,9 +13,10 @@ from dist_rec.config import ReadOptions
 from dist_rec.data.read.cells import Check, as_number, boolean_as_digit, cell, checks, filled
 from dist_rec.data.read.columns import OTHER, Columns, check_mapping, given_headers, names, require_mapped
 from dist_rec.data.read.failures import NotTheTable, blaming
-from dist_rec.data.read.files import files_beside, hive_values
+from dist_rec.data.read.files import files_beside, hive_values, path_below
 from dist_rec.data.read.headers import Headers, Misfit, listed
 from dist_rec.data.read.scans import Scan, scans
+from dist_rec.data.read.spellings import match_known, shortest_sql
 from dist_rec.data.read.workspace import Workspace, literal, quoted
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
@@ -84,6 +85,9 @@ class Reader:
         self.trained_with = trained_with or {}
         self.seen = Headers()
         self.notes: list[str] = []  # what to tell the user of the tables that were loaded
+        # Once a column has a query of its known ids here, `load` looks for other spellings of them.
+        self.known: dict[str, str] = {}
+        self.misspelled = ""  # the latest warning of that, as the end of an error
 
     def load(
         self,
@@ -103,6 +107,12 @@ class Reader:
                 self.work.run(f"DROP TABLE {name}")
                 columns = columns.rejecting(misfit.header)
                 warnings[misfit.header] = str(misfit)
+        for column in headers.used:
+            if column in self.known and (
+                warning := match_known(self.work, name, column, self.known[column], self.options.numeric_ids)
+            ):
+                warnings[f"{column} spellings"] = f"{files[0]}: {warning}"
+                self.misspelled = f"; {warning}"
         headers.warnings |= warnings
         self.seen.add(headers)
         self.notes += headers.notes(name.removesuffix("_raw"))
@@ -116,7 +126,7 @@ class Reader:
                 self._places(scan, columns)
                 yield scan
         except NotTheTable as error:
-            raise DistRecError(f"{error}{self._better_file(files[0], columns)}") from error
+            raise DistRecError(f"{self._better_file(files[0], columns)}{error}") from error
 
     @contextmanager
     def blocks(
@@ -127,6 +137,9 @@ class Reader:
         places, folders = self._places(scan, columns)
         cells = {column: _folder_cell(scan, column, key) for column, key in folders.items()}
         cells |= {column: cell(scan, column, place, self.options) for column, place in places.items()}
+        if self.options.numeric_ids:  # articles keep the spelling of their own table
+            for column in (cells.keys() & {"user_id", "item_id"}) - self.known.keys():
+                cells[column] = shortest_sql(cells[column])
         tests = [test for name, place in places.items() for test in checks(scan, name, place, self.options)]
         headers = self._headers(scan, columns, places, folders)
         selected = [f'{cells.get(column, "NULL::VARCHAR")} AS "{column}"' for column in columns.names]
@@ -243,10 +256,11 @@ class Reader:
                     fitting.append(other)
             except NotTheTable:
                 continue
+        folder = file.uri.removesuffix(path_below(file))
         if not fitting:
-            return ". Every file of the folder is read; if they hold different tables, give one of them"
+            return f"{folder} is read as one table; if it holds several, give one of its files. "
         others = f" or {listed([other.name for other in fitting[1:]], ' or ')}" if fitting[1:] else ""
-        return f". Every file of the folder is read; if they hold different tables, give {fitting[0]}{others}"
+        return f"{folder} is read as one table; if it holds several, give one file: {fitting[0]}{others}. "
 
 
 def _other_cells(

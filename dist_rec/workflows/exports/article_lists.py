@@ -58,8 +58,12 @@ class ArticleLists(Job):
             Location.of(path).write_table(pa.table({"query_id": ids}))
         feedback = find_files(Location.of(config.feedback)) if config.feedback else []
         report = read_lists(reader, ids, name, load, find_files(Location.of(path)), feedback)
+        if not (config.candidates or config.queries):
+            reader.notes.clear()  # of a file that is not the user's
         if config.unknown == "fail" and (count := report[f"{name} rows dropped: unknown article"]):
-            raise DistRecError(f"{path}: {count:,} rows name an unknown article, and unknown=fail")
+            raise DistRecError(
+                f"{path}: {count:,} rows name an unknown article, and unknown=fail{reader.misspelled}"
+            )
         if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
             raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
         report |= self.read_filters(reader, "article_id", self.bundle.catalogue)

@@ -93,7 +93,7 @@ class Job(ABC):
             lists, report = self.read(reader)
         if self.searching.approximate:
             self.open()
-        return {"lists": lists, "report": report, "search": self.searching.facts}
+        return {"lists": lists, "report": report, "notes": reader.notes, "search": self.searching.facts}
 
     def part_file(self, part: int) -> Location:
         return self.result / f"part-{part:05d}.{self.suffix}"
@@ -119,7 +119,7 @@ class Job(ABC):
         from dist_rec.data.read.workspace import workspace
 
         with workspace(resources.threads) as work:
-            yield (reader := Reader(work, self.config))
+            yield (reader := Reader(work, self.config, self.bundle.headers))
             reader.finish()
 
     def load(self, reader: "Reader", key: str, columns: Columns) -> None:
@@ -131,6 +131,7 @@ class Job(ABC):
         """Create `catalogue(id, number)`, and keep which of its items `allow`, `deny` and `where` leave."""
         work, ids, numbers, report = reader.work, catalogue.ids, {}, {}
         work.append("catalogue", numbered(ids))
+        reader.known[column] = "SELECT id FROM catalogue"
         for key in "allow", "deny":
             if getattr(self.config, key):
                 self.load(reader, key, Columns((column,)))
@@ -144,7 +145,9 @@ class Job(ABC):
         if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
             if not len(allowed):
                 keys = "allow= and deny=" if listed is not None and not len(listed) else "the filters"
-                raise DistRecError(f"{keys} leave none of the model's {len(ids):,} {column}s")
+                raise DistRecError(
+                    f"{keys} leave none of the model's {len(ids):,} {column}s{reader.misspelled}"
+                )
             write_scratch(self.folder / "allowed.arrow", pa.table({"number": allowed}))
             report[f"of {len(ids):,} are eligible"] = len(allowed)
         return report
@@ -195,6 +198,7 @@ class Job(ABC):
         work = reader.work
         for block in self.bundle.shards("users").read(["user", "user_id"]):
             work.append("known", block)
+        reader.known["user_id"] = "SELECT user_id FROM known"
         if not self.config.users:
             work.run("CREATE VIEW wanted AS FROM known")
             return {}
@@ -206,7 +210,9 @@ class Job(ABC):
         strangers = "FROM wanted WHERE wanted.user IS NULL"
         count, first = (work.value(f"SELECT {what} {strangers}") for what in ("count(*)", "min(user_id)"))
         if count and unknown == "fail":
-            raise DistRecError(f"{self.config.users}: {count:,} users are unknown, such as {first!r}")
+            raise DistRecError(
+                f"{self.config.users}: {count:,} users are unknown, such as {first!r}{reader.misspelled}"
+            )
         if unknown == "skip":
             work.run(f"DELETE {strangers}")
         return {f"unknown users {'were skipped' if unknown == 'skip' else 'got the popular items'}": count}

@@ -75,6 +75,8 @@ def export(config: ExportConfig) -> Exported:
         plan: dict[str, Any] = {"lists": job.lists, "report": {}, "search": {}}
         if job.needs_plan:
             plan = steps.once("reading the request", job.plan, on_device=job.plans_on_device)
+        for note in plan.get("notes", []):
+            say(note)
         report = {label: count for label, count in plan["report"].items() if count}
         for label, count in report.items():
             say(f"{count:,} {label}")

@@ -103,7 +103,10 @@ def _load_articles(reader: Reader, files: Sequence[Location], which: str) -> dic
     work, (raw, headers) = reader.work, reader.load("articles_raw", files, ARTICLES)
     parts = ["title", "abstract"] if which == "both" else [which]
     if not set(headers.present) & set(parts):
-        raise DistRecError(f"{files[0]} has no column {' or '.join(parts)}{headers.how_to_supply(parts[-1])}")
+        raise DistRecError(
+            f"{files[0]} has no column {' or '.join(parts)}; "
+            f"name it with columns.{parts[-1]}={headers.hints()}"
+        )
     named = work.value("SELECT count(article_id) FROM articles_raw")
     # Titles and abstracts may come in separate files, so an article's other rows fill its gaps.
     joined = ", ".join(

@@ -16,6 +16,7 @@ from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
+from dist_rec.data.read.spellings import two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
@@ -45,7 +46,7 @@ def plan_reviews(
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
             "events": weighing.events,
-            "warnings": weighing.warnings,
+            "warnings": weighing.warnings + two_spellings(work, "kept"),
         }
         return found | write_plans(work, staging, report)
 
@@ -166,7 +167,7 @@ def _split_method(files: dict[Location, Headers], headers: Headers, options: Dat
         if "timestamp" not in headers.present:
             raise DistRecError(
                 f"a split by date needs a timestamp column, and {next(iter(files))} has none; "
-                "name it with columns.timestamp="
+                "name it with columns.timestamp=" + headers.hints()
             )
         return "dates"
     named = len(names := set(map(split_name, files))) > 1 and {"valid", "test"} & names
@@ -182,8 +183,8 @@ def _split_method(files: dict[Location, Headers], headers: Headers, options: Dat
         return "random"
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:
         raise DistRecError(
-            f"split_by={options.split_by} needs a {needed} column; {next(iter(files))} has none"
-            + headers.how_to_supply(needed)
+            f"split_by={options.split_by} needs a {needed} column; {next(iter(files))} has none; "
+            f"name it with columns.{needed}=" + headers.hints()
         )
     return options.split_by
 

@@ -7,6 +7,7 @@ import json
 import random
 import resource
 from datetime import UTC, datetime
+from decimal import Decimal
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -50,6 +51,11 @@ def moment(form):
     return {"timestamp": lambda seconds: datetime.fromtimestamp(seconds, UTC).strftime(form)}
 
 
+def parquet(**columns):
+    pq.write_table(pa.table(columns), sink := io.BytesIO())
+    return sink.getvalue()
+
+
 PLACES = [f"columns.{name}={place}" for place, name in enumerate(HEADERS)]
 SAVED = {
     "semicolons and decimal commas": (
@@ -88,6 +94,22 @@ SAVED = {
     "zstd": ("a.csv.zst", pa.compress(delimited().encode(), "zstd", asbytes=True)),
     "a JSON array": ("a.json", json.dumps(ROWS, indent=2)),
     "JSON lines with a byte-order mark": ("a.jsonl", "\ufeff" + "\r\n".join(map(json.dumps, ROWS))),
+    "JSON lines named only .gz": ("part_0.gz", gzip.compress("\n".join(map(json.dumps, ROWS)).encode())),
+    "JSON with many optional keys, and nested ones that differ by case": (
+        "a.jsonl",
+        "\n".join(
+            json.dumps(row | {f"key{n}": 1, "style": {"Size": 1, "size": 2}}) for n, row in enumerate(ROWS)
+        ),
+    ),
+    "Parquet without an extension": ("export-0", parquet(**pa.Table.from_pylist(ROWS).to_pydict())),
+    "quotes escaped by a backslash": (
+        "a.csv",
+        delimited(doublequote=False, escapechar="\\", quoting=csv.QUOTE_ALL),
+    ),
+    "well-known headers": (
+        "a.csv",
+        delimited(headers=["CustomerID", "sku", "Score", "created_at", "comment"]),
+    ),
     "milliseconds": ("a.csv", delimited(change={"timestamp": lambda seconds: seconds * 1000})),
     "ISO times": ("a.csv", delimited(change=moment("%Y-%m-%dT%H:%M:%SZ"))),
     "day first": ("a.csv", delimited(change=moment("%d/%m/%Y %H:%M:%S")), "date_format=%d/%m/%Y %H:%M:%S"),
@@ -179,9 +201,16 @@ def test_integer_ids_in_one_file_match_the_same_ids_as_text_in_another(tmp_path)
     assert exported_lists(tmp_path / "top") == {"7": ["3"], str(big): ["1"]}
 
 
-def parquet(**columns):
-    pq.write_table(pa.table(columns), sink := io.BytesIO())
-    return sink.getvalue()
+def test_ids_that_are_long_or_decimal_numbers_keep_their_digits(tmp_path):
+    wide = pa.array(map(Decimal, ["5", "0", "120", "2.50"]), pa.decimal256(76, 38))
+    files = {
+        saved(tmp_path / "a.parquet.gzip", parquet(user_id=wide, item_id=[1] * 4)): ["5", "0", "120", "2.5"],
+        saved(tmp_path / "a.jsonl", json.dumps({"user_id": 10**24 + 1, "item_id": 1})): [str(10**24 + 1)],
+    }
+    for file, ids in files.items():
+        with workspace() as work:
+            Reader(work, ReadOptions()).load("found", [Location.of(file)], REVIEWS)
+            assert work.table("FROM found")["user_id"].to_pylist() == ids
 
 
 TOP = "user_id,item_id,timestamp,text\n"

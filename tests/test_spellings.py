@@ -1,0 +1,124 @@
+"""Ids that a tool took for numbers, the headers that a model knows, and tables in memory."""
+
+import random
+from decimal import Decimal
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import dist_rec
+from dist_rec.api.values import as_table
+from dist_rec.data.read.spellings import Spellings, shortest, shortest_sql
+from dist_rec.data.read.workspace import workspace
+from tests.helpers import exported_lists, prepared_rows, run, write_csv
+from tests.test_headers import article_folder
+
+ROWS = [
+    {"Shopper": f"{user}.0", "sku": f"00{item}", "score": 5 if (user + item) % 3 else 1}
+    for user in range(1, 13)
+    for item in random.Random(user).sample(range(1, 10), 4)
+]
+
+
+@pytest.fixture(scope="module")
+def shop(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shop")
+    data = write_csv(folder / "rows.csv", ROWS)
+    run("train", "ease", f"data={data}", "columns.user_id=Shopper", f"out={folder / 'run'}")
+    return folder / "run"
+
+
+def test_two_ids_share_their_shortest_spelling_only_if_they_are_one_number():
+    rng = random.Random(0)
+    ids = [
+        rng.choice(["", "0", "00"])
+        + str(rng.choice([0, 1, 10, 101]))
+        + rng.choice(["", ".0", ".10", ".1", ".01"])
+        for _ in range(80)
+    ]
+    assert all((shortest(a) == shortest(b)) == (Decimal(a) == Decimal(b)) for a in ids for b in ids)
+    assert all(Decimal(Spellings(pa.array(ids)).likely(shortest(name))) == Decimal(name) for name in ids)
+    assert [shortest(name) for name in ("007x", "1.2.0", "1e5", "")] == ["007x", "1.2.0", "1e5", ""]
+    with workspace() as work:
+        work.append("ids", pa.table({"id": ids}))
+        assert work.table(f"SELECT {shortest_sql('id')} FROM ids")[0].to_pylist() == list(map(shortest, ids))
+
+
+def test_two_spellings_in_the_rows_stay_apart_until_the_key_joins_them(tmp_path, capsys):
+    data = write_csv(
+        tmp_path / "a.csv", [{"user_id": "17", "item_id": "a"}, {"user_id": "17.0", "item_id": "b"}]
+    )
+    for key, users in ("false", {"17", "17.0"}), ("true", {"17"}):
+        run("prepare", f"data={data}", f"out={tmp_path / key}", "vectors=none", f"numeric_ids={key}")
+        assert {row["user_id"] for row in prepared_rows(tmp_path / key)} == users
+        assert ("'17' and '17.0'" in capsys.readouterr().err) == (key == "false")
+
+
+def test_an_export_knows_its_runs_headers_and_shows_both_spellings(shop, tmp_path, capsys):
+    (tmp_path / "users.csv").write_text("Shopper\n3\n")
+    (tmp_path / "deny.json").write_text("[1, 2, 3, 4]")
+    words = "export", f"run={shop}", f"users={tmp_path / 'users.csv'}", f"deny={tmp_path / 'deny.json'}"
+    run(*words, f"out={tmp_path / 'top.parquet'}")
+    said = capsys.readouterr().err
+    assert "user_id from Shopper" in said and "numeric_ids=true" in said
+    assert "'3' is given and '3.0' is known" in said and "'1' is given and '001' is known" in said
+    assert list(exported_lists(tmp_path / "top.parquet")) == ["3"]
+    run(*words, f"out={tmp_path / 'top.parquet'}", "numeric_ids=true")
+    had = {row["sku"] for row in ROWS if row["Shopper"] == "3.0"}
+    lists = exported_lists(tmp_path / "top.parquet")
+    assert list(lists) == ["3.0"] and set(lists["3.0"]) == {f"00{item}" for item in range(5, 10)} - had
+
+
+def test_the_api_shows_both_spellings_and_can_join_them(shop):
+    model, joined = dist_rec.load(shop), dist_rec.load(shop, numeric_ids=True)
+    with pytest.warns(UserWarning, match="'1' is given and '001' is known"):
+        model.recommend("3.0", deny=[1])
+    with pytest.warns(UserWarning, match=r"'3' is given and '3\.0' is known"):
+        assert model.recommend(3).unknown == ["3"]
+    expected = model.recommend("3.0", deny=["001", "002"]).table.drop_columns("user_id")
+    assert joined.recommend(3, deny=[1, "2.0"]).table.drop_columns("user_id") == expected
+
+
+def test_articles_keep_their_own_spelling(refused, tmp_path):
+    ids = "0704.0010", "0704.0020", "0704.0025"
+    words = article_folder(tmp_path / "in", ids, source=[704.001] * 2, target=[704.002, 704.0025])
+    words += ("columns.article_id=[key,target]",)
+    assert "'704.002' is given and '0704.0020' is known" in refused("prepare", *words)
+    run("prepare", *words, "numeric_ids=true", f"out={tmp_path / 'out'}")
+    counts = pq.read_table(tmp_path / "out/items.parquet").to_pylist()
+    assert {row["article_id"]: row["all_positives"] for row in counts} == dict(
+        zip(ids, (0, 1, 1), strict=True)
+    )
+    other = article_folder(tmp_path / "other", ids)
+    assert "such as 'a', and the articles such as '0704.0010'" in refused("prepare", *other, words[-1])
+
+
+def test_a_history_is_read_as_the_training_data_was(shop):
+    model = dist_rec.load(shop)
+
+    def scores(**columns):
+        return model.recommend_new({"sku": ["001", "002"], **columns}).to_list()
+
+    liked, mixed = scores(), scores(rating=[5, 1])
+    assert liked != mixed
+    assert scores(score=[5, 1]) == scores(rating=[True, False]) == mixed
+    assert scores(rating=[5.0, float("nan")]) == scores(rating=pa.array([5.0, float("nan")])) == liked
+    assert scores(label=["a", "b"], time=["noon", "night"]) == liked
+
+
+def test_a_table_in_memory_may_mix_types():
+    columns = {
+        "user_id": [7, "a", 8.0, None],
+        "note": [1.5, "x", {"a": 1}, float("nan")],
+        "big": [10**25] * 4,
+    }
+    frame = pd.DataFrame(columns)
+    for rows in columns, frame, frame.to_dict("records"):
+        assert as_table(rows, "rows").to_pydict() == {
+            "user_id": ["7", "a", "8", None],
+            "note": ["1.5", "x", "{'a': 1}", None],
+            "big": [str(10**25)] * 4,
+        }
+    assert frame["user_id"][0] == 7  # the caller's own is left alone

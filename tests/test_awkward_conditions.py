@@ -173,7 +173,7 @@ def test_a_damaged_kernel_cache_is_rebuilt(import_kernel, tmp_path, suffix):
 
 def test_every_kernel_uses_that_decorator():
     sources = {file.name: file.read_text() for file in (ROOT / "dist_rec").rglob("*.py")}
-    users = [text for text in sources.values() if "@njit" in text]
+    users = [text for text in sources.values() if "njit(" in text]
     assert users and not [text for text in users if "numba import njit" in text]
 
 

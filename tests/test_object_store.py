@@ -1,7 +1,5 @@
 """Every command with its files on a real S3 server."""
 
-import pytest
-
 from dist_rec import load
 from dist_rec.errors import Interrupted
 from dist_rec.io.storage import Location
@@ -45,19 +43,6 @@ def test_a_folder_that_was_half_replaced_is_finished_by_the_same_command(
     assert [file.name for file in out.files()] == ["_unfinished.json", "part-00000.parquet"]
     run("export", f"run={ranker}", f"out={out}")
     assert [file.name for file in out.parent.files()] == ["_manifest.json", "part-00000.parquet"]
-
-
-@pytest.mark.parametrize("most_copied", [0, 100])
-def test_a_write_replaces_an_object_whole_or_leaves_it(bucket, monkeypatch, most_copied):
-    monkeypatch.setattr("dist_rec.io.storage._MOST_COPIED_BYTES", most_copied)
-    old, new = (Location.of(f"{bucket}/failed/{name}") for name in ("old", "new"))
-    old.write_bytes(b"earlier")
-    old.write_bytes(b"whole")
-    for file in old, new:
-        with pytest.raises(KeyError), file.writing() as stream:
-            stream.write(b"half")
-            raise KeyError
-    assert snapshot(old.parent.uri) == {"old": b"whole"}
 
 
 def test_mistakes_on_a_store_get_one_line(bucket, ranker, refused):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 import shutil
 import tempfile
 import threading
@@ -227,6 +228,31 @@ def test_our_outputs_in_the_data_folder_are_not_read_as_data(likes, monkeypatch,
     assert "files that dist_rec wrote" in capsys.readouterr().err
     for named in "top.csv", "shards", "top.*":
         assert locate(PrepareConfig(data=str(folder / named))).tables["reviews"]
+
+
+def test_an_export_into_the_folder_of_its_request_gives_the_same_lists_again(popular, tmp_path):
+    write_csv(tmp_path / "sold_out.csv", [{"item_id": "jazz-01"}])
+    words = "export", f"run={popular}", f"deny={tmp_path}", f"out={tmp_path / 'top.csv'}", "k=2"
+    run(*words)
+    first = snapshot(tmp_path)
+    run(*words)
+    assert snapshot(tmp_path) == first
+
+
+@pytest.mark.parametrize("verb, module", [("evaluate", "evaluating.score"), ("report", "reporting.render")])
+def test_a_file_that_arrives_during_an_evaluation_survives(
+    popular, tmp_path, monkeypatch, refused, verb, module
+):
+    real = pkgutil.resolve_name(f"dist_rec.workflows.{module}")
+
+    def arriving(*arguments, **options):
+        out.write_text('"mine"')
+        return real(*arguments, **options)
+
+    out = tmp_path / {"evaluate": "scores.json", "report": "report.html"}[verb]
+    monkeypatch.setattr(f"dist_rec.workflows.{module}", arriving)
+    assert "give another" in refused(verb, f"run={popular}", f"out={out}")
+    assert snapshot(tmp_path) == {out.name: b'"mine"'}
 
 
 def test_a_run_named_like_a_table_is_not_read_as_one(article_folder, popular, tmp_path):

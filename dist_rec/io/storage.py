@@ -265,22 +265,6 @@ class Location:
             raise DistRecError(f"{self} is a whole bucket; give a folder in it")
         return self.parent / f".{self.name}.partial"
 
-    def replace_with(self, staged: "Location") -> None:
-        """Put a finished folder or local file here. On a store `staged` stays whole until its copy is."""
-        if self.is_local and not staged.is_folder():
-            staged.move_to(self)
-        elif self.is_local:
-            old = staged.parent / f"{staged.name}.old"
-            old.delete()
-            if self.exists():
-                os.rename(os.path.realpath(self.uri), old.uri)
-            os.rename(staged.uri, os.path.realpath(self.uri))
-            old.delete()
-        else:
-            self.delete()
-            staged.copy_folder_to(self)
-            staged.delete()
-
     def digest(self) -> str:
         content = hashlib.sha256()
         with self.reading() as stream:

@@ -114,7 +114,7 @@ class _Lists:
 
 @cache
 def _compiled_fill() -> Callable[..., Array]:
-    from numba import njit
+    from dist_rec.compiled import njit
 
     return njit(nogil=True, cache=True)(_fill)
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from dist_rec.config import EvaluateConfig
 from dist_rec.data.lists import Lists
-from dist_rec.data.read.files import find_files
+from dist_rec.data.read.files import find_inputs
 from dist_rec.data.read.judgments import load_judgments, read_lists
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
@@ -48,14 +48,20 @@ def evaluate(config: EvaluateConfig) -> Metrics:
         )
     if config.out and not config.out.endswith(".json"):
         raise DistRecError(f"out={config.out}: give a .json file")
-    if config.out and (out := resolve_output(config.out)).exists() and out.info().size:
+    if config.out:
+        _check_target(resolve_output(config.out))
+    metrics = score(bundle, config, Tally).metrics()
+    if config.out:
+        _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile
+        out.write_json({config.scored: metrics})
+    return metrics
+
+
+def _check_target(out: Location) -> None:
+    if out.exists() and out.info().size:
         earlier = out.read_json()
         if not (isinstance(earlier, dict) and list(earlier) in (["valid"], ["test"], ["judgments"])):
             raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
-    metrics = score(bundle, config, Tally).metrics()
-    if config.out:
-        resolve_output(config.out).write_json({config.scored: metrics})
-    return metrics
 
 
 def score(bundle: Bundle, config: EvaluateConfig, new_tally: type[T]) -> T:
@@ -118,7 +124,7 @@ def _judged(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Itera
         yield counted(shards.read(), "queries", shards.rows, observer)
         return
     judgments, feedback = (
-        find_files(Location.of(path)) if path else [] for path in (config.judgments, config.feedback)
+        find_inputs(path, config.out) if path else [] for path in (config.judgments, config.feedback)
     )
     with workspace() as work:
         reader = Reader(work, config, bundle.headers)

@@ -58,9 +58,7 @@ def report(config: ReportConfig) -> Location:
     if not page.name.endswith(".html"):
         raise DistRecError(f"out={config.out}: give a .html file")
     numbers = page.parent / f"{page.name.removesuffix('.html')}.json"
-    for file in page, numbers:
-        if file.exists() and _MARK.encode() not in (file.read_bytes()[:100] or _MARK.encode()):
-            raise DistRecError(f"{file} exists and is not a report; give another out=")
+    _check_targets(page, numbers)
     if holds(run, "comparison"):
         if not (run / "results.json").exists():
             raise DistRecError(f"run={run} has no results yet; run its command again to finish it")
@@ -70,9 +68,16 @@ def report(config: ReportConfig) -> Location:
     with console_observer() as console:
         found = run_once(partial(_gather, run, data, config.sample), config, [run], console)
     html = render("report", **vars(found))
+    _check_targets(page, numbers)  # a file may have arrived there meanwhile
     numbers.write_json({"format": _MARK, **_plain(found)})
     page.write_bytes(html.replace("\n", f"\n<!-- {_MARK} -->\n", 1).encode())
     return page
+
+
+def _check_targets(*files: Location) -> None:
+    for file in files:
+        if file.exists() and _MARK.encode() not in (file.read_bytes()[:100] or _MARK.encode()):
+            raise DistRecError(f"{file} exists and is not a report; give another out=")
 
 
 def _gather(run: Location, data: str | None, sample: int, world: World, observer: Observer) -> ReportPage:

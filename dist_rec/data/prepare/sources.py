@@ -128,7 +128,8 @@ def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Loc
         return []
     if kind == "articles":
         raise DistRecError("items= is for reviews; the articles' own file may have any further columns")
-    files = find_files(Location.of(options.items))
+    source = Location.of(options.items)
+    files = _without_outputs({"items": find_files(source)}, source)["items"]
     uris = {file.uri for file in files}
     if rows := [file for file in tables.get("reviews", []) if file.uri not in uris]:
         tables["reviews"] = rows

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location
+from dist_rec.io.storage import Location, resolve_output
 
 _HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
@@ -42,6 +42,13 @@ def find_files(source: Location) -> list[Location]:
     if not (visible := [file for file in found if not _HIDDEN.search(file.below)]):
         raise DistRecError(f"{source}: no files found")
     return list(visible)
+
+
+def find_inputs(path: str, out: str | None) -> list[Location]:
+    """`find_files`, without what an earlier call of the same command wrote to an `out` among them."""
+    files = find_files(Location.of(path))
+    others = [file for file in files if not (out and f"{file}/".startswith(f"{resolve_output(out)}/"))]
+    return others or files
 
 
 def path_below(file: Location) -> str:

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.read.files import find_files
+from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 from dist_rec.retrieval.rules import ListRules
@@ -56,8 +56,8 @@ class ArticleLists(Job):
         if not (path := config.candidates or config.queries):
             path = str(reader.work.scratch / "every_article.parquet")
             Location.of(path).write_table(pa.table({"query_id": ids}))
-        feedback = find_files(Location.of(config.feedback)) if config.feedback else []
-        report = read_lists(reader, ids, name, load, find_files(Location.of(path)), feedback)
+        feedback = find_inputs(config.feedback, config.out) if config.feedback else []
+        report = read_lists(reader, ids, name, load, find_inputs(path, config.out), feedback)
         if not (config.candidates or config.queries):
             reader.notes.clear()  # of a file that is not the user's
         if config.unknown == "fail" and (count := report[f"{name} rows dropped: unknown article"]):

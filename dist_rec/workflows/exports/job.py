@@ -15,7 +15,7 @@ from dist_rec.config import ExportConfig
 from dist_rec.console import first_rows, say
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.read.columns import Columns
-from dist_rec.data.read.files import find_files
+from dist_rec.data.read.files import find_inputs
 from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError, memory_advice
 from dist_rec.io.scratch import read_scratch, write_scratch
@@ -125,7 +125,7 @@ class Job(ABC):
     def load(self, reader: "Reader", key: str, columns: Columns) -> None:
         """Read the file that a key names into the table `{key}_raw`, which is empty if it names none."""
         path = getattr(self.config, key)
-        reader.load(f"{key}_raw", find_files(Location.of(path)) if path else [], columns)
+        reader.load(f"{key}_raw", find_inputs(path, self.config.out) if path else [], columns)
 
     def read_filters(self, reader: "Reader", column: str, catalogue: Catalogue) -> dict[str, int]:
         """Create `catalogue(id, number)`, and keep which of its items `allow`, `deny` and `where` leave."""

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from dist_rec.config import DeviceOptions, ExportConfig
 from dist_rec.console import say
-from dist_rec.data.read.files import find_files
+from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import digest, write_manifest
 from dist_rec.io.steps import remove_abandoned_steps, steps_towards
@@ -50,7 +50,7 @@ def export(config: ExportConfig) -> Exported:
         file
         for key in kind.inputs
         if (path := getattr(config, key))
-        for file in find_files(Location.of(path))
+        for file in find_inputs(path, config.out)
     ]
     settings = asdict(config) | dict.fromkeys(entry.name for entry in fields(DeviceOptions))
     name = f"{bundle.manifest['name']}-{digest([bundle.folder.uri, settings])[:8]}"

@@ -75,6 +75,26 @@ def users_folder(tmp_path, monkeypatch):
     return Path.cwd()
 
 
+@pytest.mark.parametrize("name", ANSWERS["killed"])
+def test_a_killed_run_on_a_raw_file_is_found_without_out_and_goes_on(name, users_folder, monkeypatch, capsys):
+    expected = ANSWERS["killed"][name]
+    monkeypatch.setenv("DIST_REC_STORAGE", str(users_folder))
+    (users_folder / "killed").rename(runs := users_folder / "runs")
+    run(*expected["words"])
+    assert "resuming after epoch 2" in capsys.readouterr().err
+    losses = [record["loss"] for record in metrics(runs / expected["folder"])["history"]]
+    assert losses == pytest.approx(expected["losses"], rel=1e-3)
+
+
+def test_a_run_of_the_release_is_not_taken_for_one_with_a_newer_key_set(users_folder, monkeypatch, capsys):
+    monkeypatch.setenv("DIST_REC_STORAGE", str(users_folder))
+    (users_folder / "killed").rename(runs := users_folder / "runs")
+    (users_folder / "items.csv").write_text("item_id,title\njazz-01,Blue\n")
+    run(*ANSWERS["killed"]["random"]["words"], "items=items.csv")
+    assert "resuming" not in capsys.readouterr().err
+    assert len(list(runs.iterdir())) == len(ANSWERS["killed"]) + 1
+
+
 def test_a_stored_search_and_comparison_are_reported(users_folder):
     assert_same_answers("tuned", ANSWERS["tuned"]["answers"])
     run("report", "run=compared", "out=report.html", "device=cpu")

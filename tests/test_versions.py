@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from dist_rec import DistRecError, load
+from dist_rec import DistRecError, fit, load
 from dist_rec.data import shards
 from dist_rec.io import versions
 from dist_rec.io.storage import Location
@@ -105,6 +105,13 @@ def test_no_call_of_a_loaded_model_depends_on_its_files(fixture, harm, request, 
     model = load(copy := shutil.copytree(original / "model", tmp_path / "model"))
     harm(copy)
     assert every_call(model) == every_call(load(original))
+
+
+def test_a_loaded_model_holds_its_catalogue(tmp_path):
+    rows = [{"user_id": user, "item_id": item, "split": "train"} for user, item in ("ax", "bx", "by")]
+    model = fit("popular", rows, items=[{"item_id": "y", "title": "Blue"}], out=tmp_path / "run")
+    shutil.rmtree(tmp_path / "run")
+    assert [row["title"] for row in model.recommend("a", show=["title"]).to_list()] == ["Blue"]
 
 
 def test_retraining_changes_only_the_models_that_are_loaded_afterwards(prepared, ranker, tmp_path):

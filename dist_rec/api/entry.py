@@ -3,6 +3,7 @@
 import hashlib
 import os
 from collections.abc import Mapping
+from datetime import date
 from inspect import signature
 from typing import Any
 
@@ -65,13 +66,13 @@ def fit(
 
 
 def _plain(value: Any) -> Any:
-    return (
-        os.fspath(value)
-        if isinstance(value, os.PathLike)
-        else value.item()
-        if isinstance(value, np.generic)
-        else value
-    )
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, np.datetime64):
+        return str(value)
+    if isinstance(value, date):
+        return value.isoformat()
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def _stored(data: Rows, kind: str) -> Location:

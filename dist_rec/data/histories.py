@@ -15,16 +15,20 @@ SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
 
 
 def chronological(
-    users: np.ndarray, times: pa.ChunkedArray, items: pa.ChunkedArray, precedence: np.ndarray | None = None
+    users: np.ndarray,
+    times: pa.ChunkedArray,
+    items: pa.ChunkedArray,
+    precedence: np.ndarray | None = None,
+    places: np.ndarray | None = None,
 ) -> np.ndarray:
     """The order of rows in their users' histories. A row without a time is oldest.
 
-    Equal times go by a hash of the item alone, so that a new user with the same rows gets the same order.
-    Repeats of one item and time go by their `precedence`.
+    Equal times go by their `places`, if given, and then by a hash of the item alone, so that a new user with
+    the same rows gets the same order. Repeats of one item and time go by their `precedence`.
     """
     mixed = items.to_numpy().astype(np.uint32) * np.uint32(0x9E3779B1)
-    keys = [mixed, times.fill_null(-np.inf).to_numpy(), users]
-    return np.lexsort([precedence, *keys] if precedence is not None and precedence.any() else keys)
+    keys = [users, times.fill_null(-np.inf).to_numpy(), places, mixed, precedence]
+    return np.lexsort([key for key in reversed(keys) if key is not None])
 
 
 @dataclass(frozen=True)

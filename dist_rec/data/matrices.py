@@ -46,7 +46,7 @@ def positives_matrix(data: TrainingData) -> csr_array:
     """`weighted_positives` of the users that the model may see."""
     sizes = data.sizes
     blocks = [weighted_positives(users, sizes) for users in data.all_histories()]
-    return vstack(blocks, format="csr")[: data.user_count]
+    return vstack(blocks, format="csr")[: data.user_span]
 
 
 def item_word_counts(data: TrainingData) -> csr_array:

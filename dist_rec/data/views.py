@@ -53,8 +53,16 @@ class TrainingData(Prepared):
 
     @property
     def user_count(self) -> int:
-        """The users who have a row here. They are the first of the table."""
+        """The users who have a row here."""
         return self.sizes.all_users if self.is_refit else self.sizes.users
+
+    @property
+    def user_span(self) -> int:
+        """The first users of the table, as far as the last who has a row here.
+
+        It is `user_count` until rows are added. New users then follow some who have only held-out rows.
+        """
+        return self.sizes.all_users if self.is_refit else self.manifest.get("user_span", self.sizes.users)
 
     def item_counts(self, recent: bool = False) -> np.ndarray:
         """Each item's positives among these rows, or among the newest of them."""

@@ -11,6 +11,7 @@ from scipy.sparse import csr_array
 
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import Histories
+from dist_rec.data.prepare.format_1 import is_format_1
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.models.base import HistoryModel, ItemModel
@@ -87,11 +88,14 @@ class ItemServer:
 
     @cached_property
     def popular_now(self) -> list[np.ndarray]:
-        """What orders the items for an unknown user: their recent positives, then those of all time."""
+        """What orders the items for an unknown user: the weight of their recent positives, then of all."""
         if not self.knows_now:
             return [np.pad(self.counts, (0, len(self.ids) - self.scored_items))]
         rows = "train" if self.scored else "all"
-        recent, ever = self._counts(f"{rows}_recent"), self._counts(f"{rows}_positives")
+        if is_format_1(self.bundle.manifest["data"]["fingerprint"]):
+            recent, ever = self._counts(f"{rows}_recent"), self._counts(f"{rows}_positives")
+        else:
+            recent, ever = self._counts(f"{rows}_recent_weight"), self._counts(f"{rows}_weight")
         return [recent, ever] if recent.any() else [ever]
 
     def _counts(self, column: str) -> np.ndarray:

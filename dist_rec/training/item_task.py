@@ -30,7 +30,7 @@ class ItemTask(Task):
     def __init__(self, model: ItemModel, data: TrainingData, config: TrainConfig, world: World) -> None:
         super().__init__(model, data, config, world)
         self.everyone = self.first_users(None)
-        self.training = self.first_users(data.user_count)
+        self.training = self.first_users(data.user_span)
         self.sample = self.validation_sample(config.valid_sample) if config.valid_sample else self.everyone
 
     def first_users(self, most: int | None) -> Share:

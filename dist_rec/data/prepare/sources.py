@@ -195,8 +195,6 @@ def _introduced(prepared: Prepared) -> Prepared:
     """Say which header served as what, with the warnings. Data of format 1 does not record that."""
     for note in prepared.manifest.get("notes", []):
         say(note)
-    for warning in prepared.manifest.get("warnings", []):
-        say(f"warning: {warning}")
     return prepared
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from dist_rec.config import DataOptions
+from dist_rec.data.prepared import Prepared
 from dist_rec.io.storage import Location
 
 
@@ -11,6 +12,7 @@ class Staging:
     folder: Location
     options: DataOptions
     sentence_cache: Location
+    earlier: Prepared | None = None  # the data that rows are being added to
 
     @property
     def result(self) -> Location:

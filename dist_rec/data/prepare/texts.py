@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.prepared import typical, vector_column
+from dist_rec.data.prepared import typical, vector_column, vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.shards import Part, write_part
 from dist_rec.data.text.sentences import BLOCK_TEXTS, sentence_vectors
 from dist_rec.data.text.tokens import tokenize_column
-from dist_rec.data.text.vectors import TextSample, write_vocabulary
+from dist_rec.data.text.vectors import TextSample, write_grown_vocabulary, write_vocabulary
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
 from dist_rec.errors import DistRecError, memory_advice
 from dist_rec.io.scratch import pick_scratch, read_scratch, write_scratch
@@ -44,7 +44,7 @@ def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: in
     split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
     documents = sum(shard["documents"] for shard in split)
     words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, documents))
-    if staging.options.encoder:
+    if staging.options.encoder and not staging.earlier:
         if not words["sizes"]["words"]:
             raise DistRecError(f"encoder={staging.options.encoder} needs review text, and the data has none")
         blocks = [
@@ -53,7 +53,8 @@ def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: in
             for start in range(0, shard["rows"], BLOCK_TEXTS)
         ]
         steps.each("encoding sentences", partial(_encode_sentences, staging), blocks, on_device=True)
-    written = steps.each("writing shards", partial(_write_shard, staging, kind), numbers)
+    encodes = bool(staging.options.encoder and staging.earlier)  # added rows are few, and wait until now
+    written = steps.each("writing shards", partial(_write_shard, staging, kind), numbers, on_device=encodes)
     lengths, texts = (np.sum([shard[name] for shard in written], axis=0) for name in ("lengths", "written"))
     sizes = words["sizes"] | {"sentence_dim": written[0]["sentence_dim"], "typical_words": typical(lengths)}
     parts, digests = [Part(*shard["part"]) for shard in written], [shard["digest"] for shard in written]
@@ -84,6 +85,16 @@ def _choose_words(
             work.append("counts", read_scratch(staging.file("words", shard)))
         totals = work.table("SELECT word, sum(documents)::BIGINT AS n FROM counts GROUP BY word HAVING n > 1")
     vocabulary = most_used(totals["word"], totals["n"], options.max_vocabulary, kind.most_share * documents)
+    if staging.earlier and staging.earlier.sizes.words:
+        vocabulary = Vocabulary.read(staging.earlier.folder).grown(vocabulary, options.max_vocabulary)
+        dim = write_grown_vocabulary(
+            staging.result, vocabulary, staging.earlier.table("vocabulary")["vector"]
+        )
+        added = {
+            "words": len(vocabulary.words),
+            "new words": len(vocabulary.words) - staging.earlier.sizes.words,
+        }
+        return {"sizes": {"words": len(vocabulary.words), "vector_dim": dim}, "report": added}
     for shard in shards if options.vectors == "corpus" else ():
         rows, tokens = _with_word_ids(staging, shard, vocabulary)
         if not sample.offer(tokens.take(np.flatnonzero(rows["counts"].to_numpy()))):
@@ -113,10 +124,9 @@ def _encode_sentences(staging: Staging, block: tuple[int, int, int], resources: 
 def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, Any]:
     rows, tokens = _with_word_ids(staging, shard, Vocabulary.read(staging.result))
     rows, sentence_dim = rows.append_column("tokens", tokens.to_arrow(pa.int32())), 0
-    if encoder := staging.options.encoder:
-        vectors = sentence_vectors(encoder, rows["text"], resources.device, staging.sentence_cache).astype(
-            np.float16
-        )
+    if staging.options.encoder:
+        vectors = _sentences(staging, rows, resources)
+        rows = rows.select([name for name in rows.column_names if name != "sentence"])
         rows, sentence_dim = rows.append_column("sentence", vector_column(vectors)), vectors.shape[1]
     part = write_part(
         staging.result / kind.folder, f"part-{shard:05d}.parquet", kind.table(rows).combine_chunks()
@@ -130,6 +140,23 @@ def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resour
         "lengths": _histogram(tokens.lengths[counts]),
         "written": _histogram(written),
     }
+
+
+def _sentences(staging: Staging, rows: pa.Table, resources: Resources) -> np.ndarray:
+    """Each row's sentence vector. A row of earlier data has its own already."""
+
+    def encoded(texts: pa.ChunkedArray) -> np.ndarray:
+        assert staging.options.encoder
+        return sentence_vectors(staging.options.encoder, texts, resources.device, staging.sentence_cache)
+
+    if "sentence" not in rows.column_names:
+        return encoded(rows["text"]).astype(np.float16)
+    new = rows["sentence"].is_null().to_numpy()
+    vectors = np.empty((len(rows), rows["sentence"].type.list_size), np.float16)
+    vectors[~new] = vector_matrix(rows["sentence"].drop_null())
+    if new.any():
+        vectors[new] = encoded(rows["text"].filter(new))
+    return vectors
 
 
 def _histogram(counts: np.ndarray) -> list[int]:

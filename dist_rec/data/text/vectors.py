@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.console import say
-from dist_rec.data.prepared import vector_column
+from dist_rec.data.prepared import vector_column, vector_matrix
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.downloads import vector_file
 from dist_rec.data.text.vocabulary import Vocabulary
@@ -53,6 +53,22 @@ def write_vocabulary(
     }
 
 
+def write_grown_vocabulary(out: Location, vocabulary: Vocabulary, earlier: pa.ChunkedArray) -> int:
+    """The first words keep their `earlier` vectors, and the others get noise. Returns the vectors' width."""
+    known = vector_matrix(earlier)
+    vectors = _noise_like(known, len(vocabulary.words))
+    vectors[: len(known)] = known
+    (out / "vocabulary.parquet").write_table(
+        vocabulary.to_table().append_column("vector", vector_column(vectors))
+    )
+    return vectors.shape[1]
+
+
+def _noise_like(known: np.ndarray, rows: int) -> np.ndarray:
+    noise = np.random.default_rng(0).standard_normal((rows, known.shape[1]), np.float32)
+    return known.mean(0) + noise * known.std(0)
+
+
 def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: int) -> tuple[np.ndarray, int]:
     """A row for each id, and the number of words that the source covered.
 
@@ -67,8 +83,7 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
     known = np.stack(list(found.values()))
     if not np.isfinite(known).all():
         raise DistRecError(f"vectors={source} holds values that are not finite")
-    shape = len(vocabulary.words) + 1, known.shape[1]
-    vectors = known.mean(0) + np.random.default_rng(0).standard_normal(shape, np.float32) * known.std(0)
+    vectors = _noise_like(known, len(vocabulary.words) + 1)
     vectors[list(found)] = known
     vectors[0] = 0
     return vectors, len(found)

@@ -42,6 +42,12 @@ class Vocabulary:
     def ids(self) -> dict[str, int]:
         return {word: number for number, word in enumerate(self.words, 1)}
 
+    def grown(self, wanted: "Vocabulary", size: int) -> "Vocabulary":
+        """These words under their ids, and then the other `wanted` ones until there are `size`."""
+        new = [word for word in wanted.words if word not in self.ids][: max(0, size - len(self.words))]
+        documents = dict(zip(self.words + wanted.words, self.documents + wanted.documents, strict=True))
+        return Vocabulary(self.words + new, [documents[word] for word in self.words + new])
+
     def encode(self, texts: pa.Array | pa.ChunkedArray) -> Ragged:
         return self.renumber(*tokenize_column(texts))
 

@@ -1,4 +1,4 @@
-"""The second step for reviews: clean rows, their splits and numbers, and each shard's list of them.
+"""The second step for reviews: clean rows and their splits.
 
 It runs on one worker, out of core, and sees no text.
 """
@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 from dist_rec.config import DataOptions
-from dist_rec.data.histories import SPLITS, TRAIN
-from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.interactions.merging import keep_earliest_split, merge_repeats
+from dist_rec.data.prepare.interactions.numbering import IN_TRAINING, write_plans
 from dist_rec.data.prepare.interactions.splits import assign_splits, split_dates, test_rows_are_later
 from dist_rec.data.prepare.interactions.weights import Weighing, weigh
 from dist_rec.data.prepare.staging import Staging
@@ -20,14 +19,9 @@ from dist_rec.data.read.spellings import two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
-from dist_rec.io.scratch import read_scratch, write_scratch
+from dist_rec.io.scratch import read_scratch
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
-
-_RECENT_SHARE = 1 / 8  # of the dated rows
-# The rows that stand for their user and item in training, and when every row is read.
-_IN_TRAINING = f"split = {TRAIN} AND replaced > {TRAIN}"
-_IN_ALL = f"replaced = {NEVER}"
 
 
 def plan_reviews(
@@ -46,54 +40,9 @@ def plan_reviews(
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
             "events": weighing.events,
-            "warnings": weighing.warnings + two_spellings(work, "kept"),
+            "notes": weighing.notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
         }
         return found | write_plans(work, staging, report)
-
-
-def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> dict[str, Any]:
-    """From the table `kept`, write the items and the shards' plans; return the counts."""
-    options = staging.options
-    shards = _number(work, options.shard_rows)
-    items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
-    stored = items.select(format_1.ITEM_COLUMNS) if options.as_format_1 else items
-    (staging.result / "items.parquet").write_table(stored.combine_chunks())
-    for number, shard in enumerate(shards):
-        sql = "SELECT * EXCLUDE shard FROM sharded WHERE shard = ? ORDER BY origin"
-        write_scratch(staging.file("plans", number), work.table(sql, shard))
-
-    def count(table: str, condition: str = "true") -> int:
-        return work.value(f"SELECT count(*) FROM {table} WHERE {condition}")
-
-    def scored(split: int) -> int:
-        """The positives of items that their user had no row of in an earlier split."""
-        earlier = f"(FROM sharded WHERE split < {split} AND replaced = {split}) USING (user, item)"
-        return count(f"sharded ANTI JOIN {earlier}", f"liked AND split = {split} AND replaced > {split}")
-
-    users, everyone = count("users", "trains"), count("users")
-    report = report | {
-        "rows kept": count("sharded"),
-        f"positives (rated above {options.positive_above:g}, or unrated)": count("sharded", "liked"),
-        **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
-        "users": everyone,
-        "users without a training row": everyone - users,
-        "users who have every item": count("users", f"items = {len(items)}"),
-        "items": len(items),
-        "items without a training positive": count("items", "train_positives = 0"),
-    }
-    return {
-        "shards": len(shards),
-        "sizes": {
-            "users": users,
-            "all_users": everyone,
-            "items": len(items),
-            "rows": count("sharded", _IN_TRAINING),
-            "disliked": count("sharded", f"NOT liked AND {_IN_TRAINING}"),
-            "mean_weight": float(items["train_weight"].to_numpy().sum(dtype=float) / scored(TRAIN)),
-        },
-        "positives": {name: scored(code) for name, code in SPLITS.items()},
-        "report": report,
-    }
 
 
 def _clean(
@@ -140,7 +89,7 @@ def _clean(
     report |= assign_splits(work, method, options, has_repeats=not merge_first)
     if not merge_first:
         report[repeats] = merge_repeats(work, options.repeats)
-    _require_positives(work, options)
+    require_positives(work, options)
     return report, method
 
 
@@ -217,11 +166,11 @@ def _keep_core(work: Workspace, k: int) -> int:
     return dropped
 
 
-def _require_positives(work: Workspace, options: DataOptions) -> None:
+def require_positives(work: Workspace, options: DataOptions) -> None:
     if not work.value("SELECT count(*) FROM kept WHERE split = 0"):
         raise DistRecError("the split leaves no training rows")
-    if not work.value(f"SELECT count(*) FROM kept WHERE liked AND {_IN_TRAINING}"):
-        highest = work.value(f"SELECT max(rating) FROM kept WHERE {_IN_TRAINING}")
+    if not work.value(f"SELECT count(*) FROM kept WHERE liked AND {IN_TRAINING}"):
+        highest = work.value(f"SELECT max(rating) FROM kept WHERE {IN_TRAINING}")
         if highest is None or highest > options.positive_above:
             raise DistRecError(
                 "every training row is a dislike; give the events weights above 0 with events="
@@ -230,51 +179,3 @@ def _require_positives(work: Workspace, options: DataOptions) -> None:
             f"no training row is rated above positive_above={options.positive_above:g} "
             f"(the highest rating is {highest:g}); lower positive_above"
         )
-
-
-def _number(work: Workspace, shard_rows: int) -> list[int]:
-    """Number the users and items, turn `kept` into `sharded`, and return the shards' numbers.
-
-    Users go in hash order, so any range of them is a random sample. Those with no training row come
-    last, where training never reaches them.
-    """
-    work.run(
-        f"""CREATE TABLE items AS
-        SELECT item_id, (row_number() OVER (ORDER BY item_id) - 1)::INT AS item, {_item_statistics()}
-        FROM kept GROUP BY item_id"""
-    )
-    work.run(
-        f"""CREATE TABLE users AS
-        SELECT user_id, items, trains, (row_number() OVER hashed - 1)::INT AS user,
-               ((sum(rows) OVER hashed - rows) // ?)::INT AS shard
-        FROM (SELECT user_id, any_value(user_hash) AS user_hash, count(*) AS rows,
-                     count(*) FILTER ({_IN_ALL}) AS items, min(split) = {TRAIN} AS trains
-              FROM kept GROUP BY user_id)
-        WINDOW hashed AS (ORDER BY NOT trains, user_hash, user_id ROWS UNBOUNDED PRECEDING)""",
-        shard_rows,
-    )
-    work.run(
-        """CREATE TABLE sharded AS
-        SELECT shard, users.user, user_id, item, liked, split, time, rating, weight, own_weight, event,
-               replaced, precedence, origin
-        FROM kept JOIN users USING (user_id) JOIN items USING (item_id) ORDER BY shard"""
-    )
-    work.run("DROP TABLE kept")
-    return work.table("SELECT DISTINCT shard FROM users ORDER BY shard")["shard"].to_pylist()
-
-
-def _item_statistics() -> str:
-    """SQL for the number and the weight of an item's positives: of all time, and among the newest rows."""
-    since = f"SELECT quantile_disc(time, {1 - _RECENT_SHARE}) FROM kept"
-    train, every = f"liked AND {_IN_TRAINING}", f"liked AND {_IN_ALL}"
-    columns = [
-        ("train_positives", "train_weight", train),
-        ("all_positives", "all_weight", every),
-        ("train_recent", "train_recent_weight", f"{train} AND time >= ({since} WHERE {_IN_TRAINING})"),
-        ("all_recent", "all_recent_weight", f"{every} AND time >= ({since} WHERE {_IN_ALL})"),
-    ]
-    # Threads add in any order. Rounding to single precision hides the difference.
-    return ", ".join(
-        f"count(*) FILTER ({rows}) AS {count}, coalesce(fsum(weight) FILTER ({rows}), 0)::FLOAT AS {weight}"
-        for count, weight, rows in columns
-    )

@@ -163,8 +163,7 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
     typed = block.work.table(
         f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
                nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
-               hash(text) AS text_hash, md5_number_lower(user_id) AS user_hash,
-               md5_number_lower(concat_ws(chr(31), '{options.split_seed}', user_id, item_id)) AS draw
+               hash(text) AS text_hash, {id_hashes(options)}
         FROM {block.name}"""
     )
     # A cell that could not be read became null, as a blank one did.
@@ -180,6 +179,12 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
         )
         block.refuse("timestamp", f"{as_number('timestamp')} BETWEEN 1e-9 AND 1e8", problem)
     return typed
+
+
+def id_hashes(options: DataOptions) -> str:
+    """SQL for `user_hash`, which orders the users, and `draw`, which settles ties between pairs."""
+    pair = f"concat_ws(chr(31), '{options.split_seed}', user_id, item_id)"
+    return f"md5_number_lower(user_id) AS user_hash, md5_number_lower({pair}) AS draw"
 
 
 def _seconds(options: DataOptions) -> tuple[str, str]:

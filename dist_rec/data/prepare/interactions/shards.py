@@ -21,6 +21,7 @@ from dist_rec.io.storage import Location
 
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
 _VECTOR_DIM = 64
+EARLIER_CHUNKS = 2**30  # where the numbers of the chunks that hold the rows of `Staging.earlier` begin
 # Each list of the `users` table, with the column of a shard's rows that it is made of.
 LISTS = {
     "items": "item",
@@ -43,8 +44,8 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
     read = read_files(steps, staging, tables["reviews"])
     staging = replace(staging, options=read.options)
     plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
-    found = {"options": asdict(read.options), "headers": read.headers.used, "notes": read.notes}
-    return write_users(steps, staging, plan) | found
+    found = {"options": asdict(read.options), "headers": read.headers.used}
+    return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
 
 
 def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[str, Any]:
@@ -68,19 +69,26 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     origins = plan["origin"].to_numpy()
     chunks, starts = np.unique(origins >> 32, return_index=True)
     places = zip(chunks.tolist(), np.split(origins & 0xFFFFFFFF, starts[1:]), strict=True)
-    texts = pa.concat_tables(pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)[
-        "text"
-    ]
+    picked = (pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)
+    texts = pa.concat_tables(picked, promote_options="default")  # earlier rows bring their `sentence`
     counts = (plan["split"].to_numpy() == TRAIN) & (plan["replaced"].to_numpy() > TRAIN)
     stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
     if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
         stored.remove("own_weight")
     if staging.options.as_format_1:
         stored = ["user", "user_id", "item", "liked", "split"]
-    added = {"text": texts, "document": plan["user"], "counts": counts}
-    rows = pa.table({name: plan[name] for name in stored} | added)
-    order = chronological(plan["user"].to_numpy(), plan["time"], plan["item"], plan["precedence"].to_numpy())
-    return rows.take(order)
+    added = dict(zip(texts.column_names, texts.columns, strict=True))
+    rows = pa.table(
+        {name: plan[name] for name in stored} | added | {"document": plan["user"], "counts": counts}
+    )
+    # Among equal times, earlier rows keep their order and come first. Format 1 has an order and no times.
+    earlier = (
+        np.where(origins >> 32 >= EARLIER_CHUNKS, origins, np.iinfo(np.int64).max)
+        if staging.earlier
+        else None
+    )
+    users, precedence = plan["user"].to_numpy(), plan["precedence"].to_numpy()
+    return rows.take(chronological(users, plan["time"], plan["item"], precedence, earlier))
 
 
 def _by_user(rows: pa.Table) -> pa.Table:

@@ -7,6 +7,7 @@ import pyarrow as pa
 
 from dist_rec.config import DataOptions
 from dist_rec.data.events import UNKNOWN_WEIGHT, event_key, is_like, known_weight
+from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.errors import DistRecError
 
@@ -20,7 +21,7 @@ _EVENT_TYPES = pa.schema(
 class Weighing(NamedTuple):
     events: list[dict[str, Any]]  # each type's `name` and `weight`, in the order of their codes
     weighted: bool  # whether either column is read
-    warnings: list[str]
+    notes: list[str]  # for every use of the data to print
 
 
 def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any]] = ()) -> Weighing:
@@ -38,7 +39,16 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any
                ({strength})::FLOAT AS strength
         FROM raw LEFT JOIN event_types USING (event)"""
     )
-    return Weighing(events, bool(events) or has_weights, warnings)
+    notes = []
+    if events:
+        weights = [f"{event['name']} {event['weight']:g}" for event in events]
+        notes.append(
+            f"event weights: {listed(weights)} (events= sets them; below 0 is a dislike, 0 is dropped)"
+        )
+    if has_weights:
+        lowest, highest = work.value("SELECT [min(weight), max(weight)] FROM raw")
+        notes.append(f"weights run from {lowest:g} to {highest:g} (columns.weight=null ignores them)")
+    return Weighing(events, bool(events) or has_weights, notes + [f"warning: {text}" for text in warnings])
 
 
 def _event_types(
@@ -61,12 +71,14 @@ def _event_types(
         weights[name] = UNKNOWN_WEIGHT if weight is None else weight
     if unknown:
         warnings.append(
-            f"these events are not well known, and count as likes of weight 1: {_some(unknown)}; "
-            f"give their weights as events={{{unknown[0][:40]}:2}}, where below 0 is a dislike"
+            f"these events are not well known, and count as likes of weight 1: {listed(unknown)}; "
+            "give their weights as events={NAME:WEIGHT}, or ignore the column with columns.event=null"
         )
     if unused := sorted(options.events.keys() - weights.keys()):
-        found = f"its events are {_some(list(weights))}" if weights else "name its column with columns.event="
-        warnings.append(f"events= names {_some(unused)}, which the data does not have; {found}")
+        found = (
+            f"its events are {listed(list(weights))}" if weights else "name its column with columns.event="
+        )
+        warnings.append(f"events= names {listed(unused)}, which the data does not have; {found}")
     codes = {name: code for code, name in enumerate(weights)}
     keys = [event_key(spelling) for spelling in spellings]
     columns = [spellings, [codes[key] for key in keys], [weights[key] for key in keys], [*map(is_like, keys)]]
@@ -89,8 +101,3 @@ def _weights_are_usable(work: Workspace, options: DataOptions, warnings: list[st
             "rest; their logarithms may serve better"
         )
     return True
-
-
-def _some(names: Sequence[str]) -> str:
-    shown = ", ".join(name[:40] for name in names[:8])
-    return shown + (f" and {len(names) - 8:,} more" if len(names) > 8 else "")

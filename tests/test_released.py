@@ -107,3 +107,20 @@ def test_a_stored_search_and_comparison_are_reported(users_folder):
 
 def rows(file):
     return list(csv.DictReader(Path(file).read_text().splitlines()))
+
+
+@pytest.mark.ray
+def test_a_stored_search_and_comparison_go_on_from_their_ledgers(users_folder, capsys):
+    from dist_rec.distributed.cluster import connected
+
+    trials, table = rows("tuned/leaderboard.csv"), rows("compared/results.csv")
+    with connected():
+        run(*ANSWERS["compared"]["words"], "out=compared")
+        run(*ANSWERS["tuned"]["words"], "out=tuned")
+        assert "trials to run" not in capsys.readouterr().err
+        assert_same_answers("tuned", ANSWERS["tuned"]["answers"])
+        run(*ANSWERS["tuned"]["words"], "out=tuned", "trials=3")
+    assert "1 trials to run" in capsys.readouterr().err
+    assert [row for row in rows("tuned/leaderboard.csv") if row["trial"] != "2"] == trials
+    for row, before in zip(rows("compared/results.csv"), table, strict=True):
+        assert row.items() >= before.items()

@@ -36,6 +36,7 @@ def main(arguments: list[str]) -> None:
         ["catch_up", *music, *device],
         ["tune_overhead", *instruments, *device],
         ["prepare_speed"],
+        ["prepare_speed", "files"],
         ["workers", "tafa", *ratebeer, *vectors],
     ]
     if "device=cuda" in device:

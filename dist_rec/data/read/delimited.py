@@ -40,7 +40,10 @@ class Layout(NamedTuple):
             max_line_size = {MOST_LINE_BYTES}"""
 
 
-def layout_of(work: Workspace, path: str, columns: Columns, options: ReadOptions) -> Layout:
+def layout_of(
+    work: Workspace, path: str, columns: Columns, options: ReadOptions, earlier: dict[tuple[str, ...], Layout]
+) -> Layout:
+    """`earlier` holds layouts by the lines down to their header, which thousands of files may share."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         head = content[:_HEAD_BYTES].decode("utf-8-sig", "replace")
         # DuckDB drops a last line that is too long without a word.
@@ -49,7 +52,13 @@ def layout_of(work: Workspace, path: str, columns: Columns, options: ReadOptions
         may_escape = content.find(b'\\"') >= 0
     if "\0" in head[:8] or head.startswith("\ufffd\ufffd"):  # as UTF-16 begins
         raise ValueError(NOT_UTF8)
-    layout = _find_header(head, columns, options)
+    lines = head.split("\n", _HEAD_ROWS)
+    layout = next((known for top, known in earlier.items() if tuple(lines[: len(top)]) == top), None)
+    if layout is None:
+        layout = _find_header(head, columns, options)
+        top = tuple(lines[: layout.rows_above + 1])
+        if layout.has_header and not any(line.count('"') % 2 for line in top):  # so that each line is a row
+            earlier[top] = layout
     if options.quotes is False:
         return layout
     layout = layout._replace(quote='"', escape='"')
@@ -73,10 +82,10 @@ def _escapes_by_backslash(work: Workspace, path: str, layout: Layout) -> bool:
 def _find_header(head: str, columns: Columns, options: ReadOptions) -> Layout:
     """The header is the first row that some delimiter splits into the required columns."""
 
-    def rows(delimiter: str, depth: int = _HEAD_ROWS) -> Iterator[tuple[int, list[str]]]:
+    def rows(delimiter: str) -> Iterator[tuple[int, list[str]]]:
         quoting: Any = csv.QUOTE_NONE if options.quotes is False else csv.QUOTE_MINIMAL
         text = io.StringIO(head.replace(delimiter, "\x1f"), newline="")
-        for above, row in enumerate(islice(csv.reader(text, delimiter="\x1f", quoting=quoting), depth)):
+        for above, row in enumerate(islice(csv.reader(text, delimiter="\x1f", quoting=quoting), _HEAD_ROWS)):
             if any(row):
                 yield above, [cell.replace("\x1f", delimiter) for cell in row]
 
@@ -91,15 +100,12 @@ def _find_header(head: str, columns: Columns, options: ReadOptions) -> Layout:
             delimiter = max(fitting, key=lambda one: fitting[one])
             return Layout(delimiter, 0, tuple(map(str, range(fitting[delimiter]))), False)
         raise ValueError(f"its rows do not all split into the {max(places) + 1} columns that columns= needs")
-    for depth in 1, _HEAD_ROWS:  # most files begin with their header, and there may be thousands of them
-        found = [
-            (len(columns.required) - len(matched.keys() & columns.required), above, -len(row), delimiter, row)
-            for delimiter in _DELIMITERS
-            for above, row in rows(delimiter, depth)
-            for matched in [columns.match(row, options.columns)]
-        ]
-        if found and not min(found)[0]:
-            break
+    found = [
+        (len(columns.required) - len(matched.keys() & columns.required), above, -len(row), delimiter, row)
+        for delimiter in _DELIMITERS
+        for above, row in rows(delimiter)
+        for matched in [columns.match(row, options.columns)]
+    ]
     if not found:
         raise ValueError("it is empty")
     missing, above, _, delimiter, headers = min(found)

@@ -3,6 +3,7 @@
 import glob
 import re
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
@@ -13,6 +14,7 @@ from dist_rec.io.storage import Location, resolve_output
 _HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
 _HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
+_REQUESTS_AT_ONCE = 16  # to an object store
 _GROUP_BYTES = 2**26  # of files, which may be compressed
 
 
@@ -64,12 +66,15 @@ def file_groups(files: Sequence[Location]) -> list[list[Location]]:
     """The files that are read together. A group ends with the file that makes it large."""
     groups: list[list[Location]] = []
     size = _GROUP_BYTES
-    for file in files:
+    with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
+        is_local = all(file.is_local for file in files)
+        infos = list(map(Location.info, files) if is_local else threads.map(Location.info, files))
+    for file, info in zip(files, infos, strict=True):
         if size >= _GROUP_BYTES:
             groups.append([])
             size = 0
         groups[-1].append(file)
-        size += file.info().size
+        size += info.size
     return groups
 
 

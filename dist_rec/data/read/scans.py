@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 from dist_rec.config import ReadOptions
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.copies import Readable, readable
-from dist_rec.data.read.delimited import layout_of
+from dist_rec.data.read.delimited import Layout, layout_of
 from dist_rec.data.read.failures import MOST_RECORD_BYTES, NotTheTable, blaming
 from dist_rec.data.read.files import file_groups, hive_values
 from dist_rec.data.read.workspace import Workspace, file_list, literal
@@ -101,12 +101,12 @@ def _json(work: Workspace, files: Files, columns: Columns, options: ReadOptions)
             GROUP BY file_index ORDER BY file_index"""
         ).fetchall()
     paths = list(files)
-    keys = {paths[index]: own or [] for index, own in found}
+    keys = {paths[index]: tuple(own or ()) for index, own in found}
     wanted = {
-        path: tuple(own[place] for place in columns.match(own, options.columns).values()) if own else None
-        for path, own in keys.items()
+        own: tuple(own[place] for place in columns.match(own, options.columns).values()) if own else None
+        for own in set(keys.values())
     }
-    for matched, alike in _alike(files, wanted):
+    for matched, alike in _alike(files, {path: wanted[own] for path, own in keys.items()}):
         if matched is None and len(columns.required) == 1:  # a plain list of ids
             source = _renamed(f"read_json_objects({_json_arguments(alike)})", [0])
             yield Scan(alike, list(columns.required), ["JSON"], partial(_whole, source))
@@ -131,9 +131,10 @@ def _whole(source: str, places: Sequence[int]) -> str:
 
 def _delimited(work: Workspace, files: Files, columns: Columns, options: ReadOptions) -> Iterator[Scan]:
     layouts = {}
+    earlier: dict[tuple[str, ...], Layout] = {}
     for path, file in files.items():
         with blaming({path: file}, NotTheTable):
-            layouts[path] = layout_of(work, path, columns, options)
+            layouts[path] = layout_of(work, path, columns, options, earlier)
     for layout, alike in _alike(files, layouts):
         yield Scan(
             alike, list(layout.headers), [], partial(_whole, layout.source(list(alike))), layout.delimiter

@@ -119,8 +119,11 @@ class DataOptions(ReadOptions):
 @dataclass
 class DeviceOptions:
     device: str = option("auto", "auto takes GPUs where there are any", choices=("auto", "cpu", "cuda"))
-    gpus_per_worker: float | None = option(None, "GPUs that a worker reserves; null is 1 on cuda", at_least=0)
+    gpus_per_worker: float | None = option(
+        None, "GPUs that a worker reserves; null is 1 on cuda, or a share for small trials", at_least=0
+    )
     cpus_per_worker: int | None = option(None, "threads of a worker; null shares the cores out", at_least=1)
+    wait_minutes: float | None = option(None, "longest wait for a cluster's workers; null: no limit", above=0)
 
     def wanted_device(self) -> str:
         """`device`, with `auto` settled by `gpus_per_worker` if that is given."""
@@ -279,3 +282,10 @@ class ReportConfig(DeviceOptions):
     out: str = option("report.html", "the page; its numbers go to a .json file beside it")
     data: str | None = option(None, "the prepared data, for the texts, if it has moved since training")
     sample: int = option(20_000, "most users or queries that are analysed", at_least=10)
+
+
+@dataclass
+class DoctorConfig:
+    out: str | None = option(None, "the storage root to try; null is DIST_REC_STORAGE")
+    device: str = option("auto", "cuda requires a GPU; cpu leaves GPUs out", choices=("auto", "cpu", "cuda"))
+    wait_minutes: float | None = option(20.0, "longest wait for a cluster's nodes; null: no limit", above=0)

@@ -24,6 +24,10 @@ class Interrupted(DistRecError):
     """A disk or a worker failed. What was finished is kept, for the same command to go on from."""
 
 
+class NoWorkers(Interrupted):
+    """The cluster gave no workers within `wait_minutes`."""
+
+
 @contextmanager
 def needs_extra(extra: str) -> Iterator[None]:
     """Wrap the imports of an optional library."""

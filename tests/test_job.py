@@ -1,96 +1,119 @@
-"""`ray job submit` against a real head node, and the package installed from a wheel."""
+"""`ray job submit` against a real cluster, and the package installed from a wheel."""
 
 import os
 import re
 import secrets
-import signal
 import subprocess
 import sys
 import tempfile
-import time
+import threading
+from dataclasses import dataclass
 from pathlib import Path
+from subprocess import PIPE, STDOUT
 
 import pytest
 
-from tests.helpers import ROOT, SMALL_TAFA, exported_lists, free_port, metrics
+from dist_rec.io.storage import Location
+from tests.helpers import ROOT, SMALL_TAFA, exported_lists, free_port
 
 RAY = str(Path(sys.executable).with_name("ray"))
 
 
+# In a process of its own, since Ray reads its authentication settings once. A line on stdin kills a node.
+CLUSTER = """
+import os, sys
+from ray.cluster_utils import Cluster
+
+noticing = {"health_check_initial_delay_ms": 0, "health_check_period_ms": 1000}
+dashboard = {"include_dashboard": True, "dashboard_port": int(sys.argv[1])}
+cluster = Cluster(True, head_node_args={"num_cpus": 0, "_system_config": noticing, **dashboard})
+# If the nodes shared a folder, losing one would take the driver's working directory with it.
+workers = [cluster.add_node(num_cpus=1, temp_dir=f"{os.environ['RAY_TMPDIR']}/{n}") for n in range(2)]
+print("up", flush=True)
+for _ in sys.stdin:
+    cluster.remove_node(workers.pop(), allow_graceful=False)
+    print("killed", flush=True)
+cluster.shutdown()
+"""
+
+
+@dataclass
+class Jobs:
+    cluster: subprocess.Popen
+    submit_command: list[str]
+    env: dict[str, str]
+    storage: Location
+
+    def submit(self, verb, *words, on_line=lambda line: None):
+        """Run a job to its end, and return its log."""
+        job = [*self.submit_command, "--", "python", "-m", f"dist_rec.{verb}", *words]
+        log = ""
+        with subprocess.Popen(job, env=self.env, stdout=PIPE, stderr=STDOUT, text=True) as client:
+            limit = threading.Timer(1200, client.kill)
+            limit.start()
+            try:
+                for line in client.stdout:
+                    log += line
+                    on_line(line)
+            finally:
+                limit.cancel()
+        assert client.returncode == 0, log
+        return log
+
+    def kill_a_node(self):
+        print(file=self.cluster.stdin, flush=True)
+        assert "killed\n" in self.cluster.stdout
+
+
 @pytest.fixture(scope="module")
-def submit(tmp_path_factory):
-    """Submit to a head node with token authentication, from a working directory that Ray uploads."""
+def jobs(gcs_bucket, tmp_path_factory):
+    """A head without CPUs and two worker nodes, with token authentication and storage on GCS."""
     pytest.importorskip("ray")
-    storage, project, port = (
-        tmp_path_factory.mktemp("shared"),
-        tmp_path_factory.mktemp("project"),
-        free_port(),
-    )
+    project, port, storage = tmp_path_factory.mktemp("project"), free_port(), f"{gcs_bucket}/jobs"
     (project / "notes.txt").write_text("uploaded")
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:  # short: Ray's socket paths live under it
         env = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "DIST_REC_STORAGE": str(storage),
+            "PYTHONUNBUFFERED": "1",
+            "DIST_REC_STORAGE": storage,
             "RAY_TMPDIR": scratch,
+            "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S": "0",
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
-        start = [RAY, "start", "--head", "--block", "--num-cpus=2", "--disable-usage-stats"]
-        start += [f"--port={free_port()}", f"--dashboard-port={port}"]
-        log = Path(scratch) / "head.log"
-        with open(log, "w") as output:
-            head = subprocess.Popen(
-                start,
-                env=env | {"PYTHONUNBUFFERED": "1"},
-                stdout=output,
-                stderr=output,
-                start_new_session=True,
-            )
-
-        def call(verb, *words):
-            job = [
-                RAY,
-                "job",
-                "submit",
-                f"--address=http://127.0.0.1:{port}",
-                f"--working-dir={project}",
-                "--",
-            ]
-            job += ["python", "-m", f"dist_rec.{verb}", *words]
-            result = subprocess.run(job, env=env, capture_output=True, text=True, timeout=500)
-            assert result.returncode == 0, result.stdout + result.stderr
-            return result.stdout
-
-        try:
-            deadline = time.monotonic() + 120
-            while "Ray runtime started" not in log.read_text():
-                assert head.poll() is None and time.monotonic() < deadline, log.read_text()
-                time.sleep(0.5)
-            call.storage = storage
-            yield call
-        finally:
-            os.killpg(head.pid, signal.SIGTERM)
-            head.wait(60)
+        start = [sys.executable, "-c", CLUSTER, str(port)]
+        submit = [RAY, "job", "submit", f"--address=http://127.0.0.1:{port}", f"--working-dir={project}"]
+        with subprocess.Popen(start, env=env, stdin=PIPE, stdout=PIPE, text=True) as cluster:
+            assert "up\n" in cluster.stdout
+            yield Jobs(cluster, submit, env, Location.of(storage))
+            cluster.communicate(timeout=120)
 
 
 @pytest.mark.ray
-def test_a_tune_job_says_where_its_results_are_and_they_outlive_it(submit):
-    log = submit("tune", "tafa", "trials=2", "epochs=2", "cpus_per_worker=2", *SMALL_TAFA)
-    out = Path(re.search(r"^results: (.+)$", log, re.MULTILINE)[1])
-    assert out.is_relative_to(submit.storage) and metrics(out)["epochs_run"] == 2
+def test_a_tune_job_outlives_a_node_and_its_results_outlive_it(jobs, tmp_path):
+    pytest.importorskip("faiss")
 
-    submit("export", f"run={out.relative_to(submit.storage)}", "out=lists/top.parquet", "k=3")
-    assert len(exported_lists(submit.storage / "lists" / "top.parquet")) == 600
+    def kill_a_node(line):
+        if line.startswith("2 trials to run, 2 at a time"):
+            jobs.kill_a_node()
+
+    log = jobs.submit("tune", "tafa", "trials=2", "epochs=2", *SMALL_TAFA, on_line=kill_a_node)
+    assert "\n2 trials to run, 2 at a time" in log and "\n[2/2]" in log
+    run = re.search(rf"^results: {jobs.storage}/(.+)$", log, re.MULTILINE)[1]
+    assert (jobs.storage / run / "metrics.json").read_json()["epochs_run"] == 2
+
+    assert "FAISS" in jobs.submit("export", f"run={run}", "index=faiss", "out=lists/top.parquet", "k=3")
+    (jobs.storage / "lists" / "top.parquet").copy_to(Location.of(tmp_path / "top.parquet"))
+    assert len(exported_lists(tmp_path / "top.parquet")) == 600
 
 
 @pytest.mark.ray
-def test_a_tune_job_searches_polars_alpha_and_beta(submit, prepared_articles):
-    submit(
-        "tune", "polar", f"data={prepared_articles}", "trials=2", "epochs=1", "cpus_per_worker=2", "out=polar"
-    )
-    assert "model.alpha,model.beta" in (submit.storage / "polar" / "leaderboard.csv").read_text()
-    assert metrics(submit.storage / "polar")["test"]["one_shot_ndcg@3"]["mean"] > 0.4
+def test_a_tune_job_searches_polars_alpha_and_beta(jobs, prepared_articles):
+    jobs.submit("tune", "polar", f"data={prepared_articles}", "trials=2", "epochs=1", "out=polar")
+    out = jobs.storage / "polar"
+    assert b"model.alpha,model.beta" in (out / "leaderboard.csv").read_bytes()
+    assert (out / "metrics.json").read_json()["test"]["one_shot_ndcg@3"]["mean"] > 0.4
 
 
 def test_a_wheel_trains_and_exports_away_from_the_checkout(prepared, tmp_path):

@@ -107,7 +107,8 @@ def test_asha_cuts_trials_of_two_workers_without_deadlock(prepared, tmp_path):
 
 
 def test_a_spent_time_budget_still_leaves_a_model(prepared, tmp_path):
-    run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "minutes=0.0001")
+    one_at_a_time = f"cpus_per_worker={ray.cluster_resources()['CPU']:.0f}"
+    run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "minutes=0.0001", one_at_a_time)
     assert [(row["epochs"], row["status"]) for row in leaderboard(tmp_path)] == [("1", "cut short")]
     run("train", "tafa", f"data={prepared}", f"out={tmp_path / 'direct'}", *SMALL_TAFA, "epochs=1")
     assert same_weights(tmp_path, tmp_path / "direct")

@@ -2,12 +2,13 @@
 
 import json
 import logging
+import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import ray
 from omegaconf import OmegaConf
@@ -15,8 +16,10 @@ from omegaconf import OmegaConf
 from dist_rec.config import DeviceOptions
 from dist_rec.errors import DistRecError
 
+Options = TypeVar("Options", bound=DeviceOptions)
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
 _MOST_CPUS_BESIDE_A_GPU = 8
+_GPU_SHARES = 1.0, 0.5, 0.25
 
 
 @contextmanager
@@ -57,8 +60,11 @@ class Nodes:
         return cls(node["Resources"].get("CPU", 0), node["Resources"].get("GPU", 0))
 
     def hold(self, cpus: int, gpus: float) -> int:
-        each = min(self.cpus // cpus, self.gpus / gpus + 1e-9) if gpus else self.cpus // cpus
-        return self.count * int(each)
+        if 0 < gpus < 1:  # a share cannot straddle two GPUs
+            by_gpus = self.gpus * int(1 / gpus + 1e-9)
+        else:
+            by_gpus = self.gpus // gpus if gpus else math.inf
+        return self.count * int(min(self.cpus // cpus, by_gpus))
 
 
 @dataclass(frozen=True)
@@ -70,6 +76,7 @@ class Placement:
     gpus: float
     slots: int
     replaced: bool = field(default=False, compare=False)
+    wait_minutes: float | None = field(default=None, compare=False)
 
     @property
     def resources(self) -> dict[str, float]:
@@ -142,4 +149,35 @@ def place(options: DeviceOptions, workers: int, nodes: list[Nodes], wanted: int 
             f"workers={workers}, each with {cpus} CPU and {gpus:g} GPU, can never be placed: the cluster "
             f"holds at most {slots(cpus)} ({all_cpus:g} CPUs and {all_gpus:g} GPUs in all)"
         )
-    return Placement("cuda" if gpus else "cpu", cpus, gpus, slots(cpus), nodes[0].replaced)
+    device = "cuda" if gpus else "cpu"
+    return Placement(device, cpus, gpus, slots(cpus), nodes[0].replaced, options.wait_minutes)
+
+
+def without_gpus(options: Options, nodes: list[Nodes], wanted: int, fits_head: bool) -> Options:
+    """The options for `wanted` workers that need no GPU, sized to start no GPU node for its cores.
+
+    Where the only other node is a head that is too small for the work, they share one GPU node.
+    """
+    options = replace(options, device="cpu", gpus_per_worker=None)
+    if options.cpus_per_worker or not any(kind.gpus and kind.replaced for kind in nodes):
+        return options
+    plain = [kind for kind in nodes if not kind.gpus and kind.hold(1, 0)]
+    if sum(kind.count for kind in plain) < (1 if fits_head else 2):
+        plain = [replace(max(nodes, key=lambda kind: kind.cpus), count=1)]
+    return replace(options, cpus_per_worker=place(options, 1, plain, wanted).cpus)
+
+
+def sharing_gpus(options: Options, nodes: list[Nodes], wanted: int) -> Options:
+    """The options for `wanted` small workers, each with the largest share of a GPU that lets all run at once.
+
+    They are fitted on the GPUs that are there or, where nodes start on demand, on those of one node.
+    """
+    if options.gpus_per_worker is not None or options.device == "cpu" or not any(k.gpus for k in nodes):
+        return options
+    if nodes[0].replaced:
+        nodes = [replace(max(nodes, key=lambda kind: kind.gpus), count=1)]
+
+    def at_once(share: float) -> int:
+        return min(wanted, sum(kind.hold(options.cpus_per_worker or 1, share) for kind in nodes))
+
+    return replace(options, gpus_per_worker=max(_GPU_SHARES, key=at_once))  # a tie goes to the larger share

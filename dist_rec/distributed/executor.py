@@ -5,42 +5,93 @@ Actors, not tasks: one keeps its GPU and what it has loaded from piece to piece.
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import ray
 
 from dist_rec.config import DeviceOptions
+from dist_rec.console import say
 from dist_rec.distributed.cluster import Placement, cluster_nodes, place
-from dist_rec.distributed.nodes import room_left
+from dist_rec.distributed.waiting import POLL_SECONDS, is_alive, wait_for
 from dist_rec.errors import Interrupted, actionable, first_line
 from dist_rec.io.steps import Resources
 
 S = TypeVar("S")
 _RESTARTS = 3  # of each actor
-_PATIENCE_SECONDS = 60  # after which it is checked that a node is left to wait for
 
 
 class _Worker:
-    def __init__(self, work: Callable[[Any, Resources], None], resources: Resources) -> None:
-        self.work, self.resources = work, resources
+    def __init__(self) -> None:
+        self.source: Any = None
 
     def ready(self) -> bool:
         return False
 
-    def run(self, piece: Any) -> bool:
-        self.work(piece, self.resources)
+    def run(self, stored_work: list[Any], piece: Any, resources: Resources) -> bool:
+        """The reference to the work comes in a list, or Ray would fetch a new copy for each piece."""
+        if stored_work != self.source:
+            self.work = ray.get(stored_work[0])
+            self.source = stored_work
+        self.work(piece, resources)
         return True
 
 
-@dataclass(frozen=True)
 class ClusterExecutor:
-    options: DeviceOptions
+    """Keeps a CPU step's actors for the next, until `close`: one takes longer to start than a small step."""
+
+    def __init__(self, options: DeviceOptions) -> None:
+        self.options = options
+        self.idle: list[Any] = []
+        self.idle_placement: Placement | None = None
 
     def run(
         self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
     ) -> Iterator[None]:
         placement = self._place(len(inputs), on_device)
+        resources = Resources(placement.device, placement.cpus)
+        stored_work = [ray.put(work)]
+        wait = wait_for(1, placement, say)
+        # A piece goes only to an actor that has started, so none waits for a node that is still booting.
+        busy = {one.ready.remote(): one for one in self._workers(placement, len(inputs))}
+        waiting, left = deque(inputs), len(inputs)
+        try:
+            while left:
+                ended, _ = ray.wait(list(busy), timeout=POLL_SECONDS)
+                if not ended:
+                    alive = [is_alive(one) for one in busy.values()]
+                    if not all(alive):
+                        self.close()  # an actor whose node was lost may be waiting for an idle one's place
+                    wait.update(waiting=not any(alive))
+                    continue
+                wait.update(waiting=False)
+                worked = result_of(ended[0])
+                one = busy.pop(ended[0])
+                if waiting:
+                    busy[one.run.remote(stored_work, waiting.popleft(), resources)] = one
+                elif placement.gpus:
+                    ray.kill(one)
+                else:
+                    self.idle.append(one)
+                if worked:
+                    left -= 1
+                    yield
+        finally:
+            for one in busy.values():
+                ray.kill(one)
+
+    def close(self) -> None:
+        while self.idle:
+            ray.kill(self.idle.pop())
+
+    def _workers(self, placement: Placement, pieces: int) -> list[Any]:
+        count = min(placement.slots, pieces)
+        workers = []
+        if placement == self.idle_placement:
+            workers = [one for one in self.idle if is_alive(one)][:count]
+            self.idle = [one for one in self.idle if one not in workers]
+        self.close()
+        self.idle_placement = placement
         actor_class = ray.remote(_Worker).options(
             num_cpus=placement.cpus,
             num_gpus=placement.gpus,
@@ -48,26 +99,7 @@ class ClusterExecutor:
             max_task_retries=_RESTARTS,
             scheduling_strategy="SPREAD",
         )
-        resources = Resources(placement.device, placement.cpus)
-        workers = [actor_class.remote(work, resources) for _ in range(min(placement.slots, len(inputs)))]
-        # A piece goes only to an actor that has started, so none waits for a node that is still booting.
-        busy, waiting, left = {one.ready.remote(): one for one in workers}, deque(inputs), len(inputs)
-        try:
-            while left:
-                if not (ended := ray.wait(list(busy), timeout=_PATIENCE_SECONDS)[0]):
-                    room_left(placement)
-                    continue
-                one, worked = busy.pop(ended[0]), result_of(ended[0])
-                if waiting:
-                    busy[one.run.remote(waiting.popleft())] = one
-                else:
-                    ray.kill(one)  # an actor whose node was lost may be waiting for its place
-                if worked:
-                    left -= 1
-                    yield
-        finally:
-            for one in workers:
-                ray.kill(one)
+        return workers + [actor_class.remote() for _ in range(count - len(workers))]
 
     def _place(self, pieces: int, on_device: bool) -> Placement:
         options = self.options if on_device else replace(self.options, device="cpu", gpus_per_worker=None)

@@ -14,6 +14,7 @@ import torch
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.nodes import room_left
 from dist_rec.distributed.relay import relayed
+from dist_rec.distributed.waiting import await_room
 from dist_rec.errors import Interrupted, actionable, first_line
 from dist_rec.io.storage import Location, not_shared
 from dist_rec.observer import Observer
@@ -37,14 +38,17 @@ def run_on_workers(
     each and resume by name whatever the config, and its restarts wait for ever for a node that is gone.
     """
     os.environ.setdefault("RAY_TRAIN_HEALTH_CHECK_INTERVAL_S", "0.5")
-    os.environ.setdefault(
-        "RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0"
-    )  # one more process, whose news nobody reads
+    # One more process, whose news nobody reads.
+    os.environ.setdefault("RAY_TRAIN_ENABLE_PREEMPTION_WATCHER", "0")
+    # A library's long call may hold the GIL, and so miss every health check. A dead worker is noticed anyway.
+    os.environ.setdefault("RAY_TRAIN_WORKER_HEALTH_CHECK_TIMEOUT_S", str(7 * 24 * _HOUR))
     logging.getLogger("ray.train").setLevel(logging.ERROR)
     losses: list[float] = []
     while True:
         try:
-            return _attempt(work, workers, placement, scratch, observer)
+            # Ray Train cannot tell a node that is booting from one that will never come, so the wait is ours.
+            if await_room(workers, placement, observer.on_message):
+                return _attempt(work, workers, placement, scratch, observer)
         except ray.train.TrainingFailedError as error:
             failures = list(getattr(error, "worker_failures", {}).values())
             # If one rank met a problem that users can act on, the others only lost their peer.
@@ -53,7 +57,7 @@ def run_on_workers(
             if "Unable to set up cluster storage" in str(error):
                 raise not_shared(scratch.parent, "of a worker") from error
             if type(getattr(error, "controller_failure", None)).__name__ == "WorkerGroupStartupTimeoutError":
-                observer.on_message(f"waiting for the cluster to have room for {workers} workers")
+                observer.on_message(f"the room for {workers} workers was lost before they started")
             elif len(losses := [*(at for at in losses if at > time.time() - _HOUR), time.time()]) > restarts:
                 if not any(hasattr(failure, "health_check_failure") for failure in failures):
                     raise

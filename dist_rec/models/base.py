@@ -68,6 +68,7 @@ class Model(nn.Module, ABC):
     kind: ClassVar[str]  # the kind of prepared data that it learns from
     needs_text: ClassVar[bool] = False
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
+    fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
     scoring: ClassVar[str]  # `vectors`, `history` or `pairs`; it picks the standard task
     has_vectors: ClassVar[bool] = True  # that an index can search
     serving_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `export` and `evaluate` that only it takes
@@ -179,6 +180,8 @@ class Blended(Trained):
 
 class Fitted(Model):
     """Learns in one call, in closed form or in a library. Its state is buffers of any shape."""
+
+    fits_on_gpu = False
 
     learns_by_gradient = False
 

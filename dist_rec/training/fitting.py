@@ -21,8 +21,9 @@ def fit_once(task: Task, checkpoints: Checkpoints, observer: Observer, validate:
         model.to(world.device)
         return position
     start = monotonic()
-    if world.leads:
-        model.fit(task.data, task.config.seed)
+    with world.waiting_for_first():
+        if world.leads:
+            model.fit(task.data, task.config.seed)
     model.load_state_dict(world.from_first(dict(model.state_dict())))
     model.to(world.device)
     record = {"epoch": 1, "refit": task.data.is_refit, "seconds": monotonic() - start, "best_epoch": 1}

@@ -1,6 +1,9 @@
 """This process's place among the workers, and its device."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import TypeVar, cast
 
 import numpy as np
@@ -8,6 +11,7 @@ import torch
 import torch.distributed as dist
 
 T = TypeVar("T")
+_LONGEST_WAIT = timedelta(days=7)
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,20 @@ class World:
 
     def barrier(self) -> None:
         self.any(False)
+
+    @contextmanager
+    def waiting_for_first(self) -> Iterator[None]:
+        """The ranks leave the block together, even if the first outlasts the collectives' timeout."""
+        if self.size == 1:
+            yield
+            return
+        patient = dist.new_group(timeout=_LONGEST_WAIT)
+        token = torch.zeros(1, device=self.device)
+        dist.all_reduce(token, group=patient)  # NCCL connects at first use, under the usual timeout
+        yield
+        dist.all_reduce(token, group=patient)
+        token.cpu()  # on a GPU the call only queues the wait
+        dist.destroy_process_group(patient)
 
     def from_first(self, value: T) -> T:
         values = [value]

@@ -18,9 +18,9 @@ from dist_rec.config import (
 )
 from dist_rec.console import say
 from dist_rec.data.prepare.sources import locate
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
-from dist_rec.errors import DistRecError, actionable, first_line
+from dist_rec.errors import DistRecError, NoWorkers, actionable, first_line
 from dist_rec.evaluation.comparison import Record
 from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.io.locks import lock_output
@@ -33,6 +33,7 @@ from dist_rec.workflows.evaluating import score
 from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.search import Ledger, ranked
 from dist_rec.workflows.training import train
+from dist_rec.workflows.trial_hardware import hardware_for
 from dist_rec.workflows.tuning import tune
 
 
@@ -46,7 +47,8 @@ def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
         claim(resolve_output(config.out), "comparison")
     source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
     with connected():
-        place(config, config.workers, cluster_nodes())
+        for name in names:
+            place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
         data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
@@ -55,6 +57,8 @@ def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
         for name in names:
             try:
                 results[name] = _result(name, config, data, out)
+            except NoWorkers:  # or each later model would wait as long again
+                raise
             except Exception as error:  # whatever became of one model, the others' hours are not lost
                 failures[name] = first_line(actionable(error) or error)
                 say(f"{name} failed: {failures[name]}")
@@ -102,14 +106,16 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
     best = ranked([entry for entry in Ledger(run).entries() if "status" in entry])[0]
 
     runs = [(run, first)]
+    retrain = hardware_for(TrainConfig(**subset(search, TrainConfig)), name, data.sizes, config.workers)
     slow = config.slow_minutes is not None and first["train_seconds"] > 60 * config.slow_minutes
     for seed in range(1, config.seeds if kind.seeded and not slow else 1):
         # A winner that the time budget cut short gets no longer under another seed.
         epochs = best["epochs"] if best["status"] == "cut short" else search.epochs
         again = {"seed": seed, "epochs": epochs, "out": f"{out}/{name}/trial-{best['trial']}-seed-{seed}"}
-        runs.append(train(with_values(TrainConfig(**subset(search, TrainConfig)), best["values"] | again)))
+        runs.append(train(with_values(retrain, best["values"] | again)))
 
-    scored = [_scores(folder, results, EvaluateConfig(**shared)) for folder, results in runs]
+    evaluate = hardware_for(EvaluateConfig(**shared), name, data.sizes, 1)
+    scored = [_scores(folder, results, evaluate) for folder, results in runs]
     return Result(
         values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},
         described={key: float(np.mean([described[key] for _, described in scored])) for key in scored[0][1]},

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from dist_rec.config import DeviceOptions, TrainConfig
@@ -55,7 +55,8 @@ def executor_for(
 
     with connected():
         require_shared(inputs, outputs)
-        yield ClusterExecutor(options)
+        with closing(ClusterExecutor(options)) as executor:
+            yield executor
 
 
 @contextmanager

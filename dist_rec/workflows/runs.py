@@ -51,6 +51,7 @@ def open_run(
 ) -> Iterator[Location]:
     """Create the RUN, or accept an earlier one that the same command began. Others wait for the block."""
     settings = flatten(asdict(config))
+    del settings["wait_minutes"]  # a longer wait must find the same unnamed run
     fixed = {
         key: value
         for key, value in settings.items()

@@ -16,6 +16,7 @@ from dist_rec.io.storage import Location
 from dist_rec.models import model_class
 
 GridPoint = dict[str, Any]
+_CLIMB_ROUNDS = 3
 
 
 class Grid:
@@ -36,6 +37,13 @@ class Grid:
         self.size = math.prod(map(len, self.axes.values()))
         self.budget = min(self.size, config.trials or self.size)  # the trials to run
         self.climbs, self.seed = config.sampler == "climb", config.seed
+
+    @property
+    def most_at_once(self) -> int:
+        """Climbing learns only from finished trials, so it keeps most of its budget back for later rounds."""
+        if not self.climbs or self.budget == self.size:
+            return self.budget
+        return min(self.budget, max(2, math.ceil(self.budget / _CLIMB_ROUNDS)))
 
     def next_point(self, tried: list[GridPoint], finished: list[dict[str, Any]]) -> GridPoint:
         """The config's own values first. After that, when climbing, an untried neighbour of the best

@@ -1,7 +1,6 @@
 """`tune`: search a grid on validation rows, and leave the best trial as the RUN's model."""
 
 import math
-import time
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -16,6 +15,7 @@ from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.devices import local_device
 from dist_rec.distributed.cluster import Placement, cluster_nodes, connected, place
+from dist_rec.distributed.stopwatch import Stopwatch
 from dist_rec.distributed.train import run_on_workers
 from dist_rec.distributed.tune import ReportScore, run_trials
 from dist_rec.errors import CannotFit, DistRecError, Diverged, Interrupted, actionable
@@ -30,6 +30,7 @@ from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.workflows.training import finished_results, record_results
+from dist_rec.workflows.trial_hardware import hardware_for, place_trials
 from dist_rec.workflows.worker import fit, fit_and_save, new_task
 
 
@@ -42,7 +43,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
     )  # may need vectors
     source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model))
     with connected(), ExitStack() as held:
-        place(config, config.workers, cluster_nodes())
+        place(hardware_for(config, config.name, Sizes(), config.workers), config.workers, cluster_nodes())
         data = data_for("tune", config, source, later=[out])
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
@@ -66,42 +67,53 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
 
 def _search_until_done(config: TuneConfig, data: Prepared, run: Location, grid: Grid) -> list[dict[str, Any]]:
     """A trial that lost its worker goes on from its checkpoint in the next round."""
-    for left in reversed(range(config.restarts + 1)):
-        placement = place(config, config.workers, cluster_nodes(), wanted=grid.budget * config.workers)
-        entries, crashes = _search(config, data, run, grid, placement)
+    restarts, may_share = config.restarts, True
+    # The minutes are those of the whole search, so a command that is run again does not spend them twice.
+    spent = max((entry.get("elapsed", 0) for entry in Ledger(run).entries()), default=0)
+    clock = Stopwatch(spent, limit=60 * (config.minutes or math.inf))
+    while True:
+        placement = place_trials(config, data.sizes, cluster_nodes(), grid.most_at_once, may_share)
+        entries, crashes = _search(config, data, run, grid, placement, clock)
         if not crashes:
             break
+        if 0 < placement.gpus < 1 and config.gpus_per_worker is None and any(map(_out_of_memory, crashes)):
+            say("trials that shared a GPU ran out of memory; they go on with a whole one each")
+            may_share = False
+            continue
         problem = actionable(getattr(crashes[0], "cause", crashes[0]))
-        if problem or not left:
+        if problem or not restarts:
             if not entries or isinstance(problem, Interrupted):
                 raise problem or crashes[0]
             say(f"{len(crashes)} trials crashed, and a rerun tries them again: {problem or crashes[0]}")
             break
+        restarts -= 1
     return entries
 
 
+def _out_of_memory(crash: BaseException) -> bool:
+    """cuBLAS and cuDNN have words of their own for it."""
+    return any(words in str(crash) for words in ("out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"))
+
+
 def _search(
-    config: TuneConfig, data: Prepared, run: Location, grid: Grid, placement: Placement
+    config: TuneConfig, data: Prepared, run: Location, grid: Grid, placement: Placement, clock: Stopwatch
 ) -> tuple[list[dict[str, Any]], list[BaseException]]:
     """The finished trials, and the crashes."""
     ledger, budget = Ledger(run), grid.budget
     begun = ledger.entries()
     entries = [entry for entry in begun if "status" in entry]
     unfinished = [entry["trial"] for entry in begun if "status" not in entry]
-    # The minutes are those of the whole search, so a command that is run again does not spend them twice.
-    spent = max((entry["elapsed"] for entry in entries), default=0)
-    start = time.time() - spent
-    deadline = start + 60 * (config.minutes or math.inf)
-    if not unfinished and (len(begun) >= budget or (entries and time.time() > deadline)):
+    if not unfinished and (len(begun) >= budget or (entries and clock.expired)):
         return entries, []
     say(f"tuning {config.name} in {run}")
-    at_once = placement.slots // config.workers
-    say(f"{max(budget, len(begun)) - len(entries)} trials to run, {at_once} at a time")
+    at_once = min(grid.most_at_once, placement.slots // config.workers)
+    sharing = f", each on {placement.gpus:g} of a GPU" if 0 < placement.gpus < 1 else ""
+    say(f"{max(budget, len(begun)) - len(entries)} trials to run, {at_once} at a time{sharing}")
 
     def next_trial() -> int | None:
         if unfinished:
             return unfinished.pop(0)
-        if len(begun) >= budget or (begun and time.time() > deadline):
+        if len(begun) >= budget or (begun and clock.expired):
             return None
         begun.append({"trial": len(begun), "values": grid.next_point([e["values"] for e in begun], entries)})
         ledger.write(begun[-1])
@@ -111,6 +123,8 @@ def _search(
         if "status" not in (entry := ledger.read(number)):
             say(f"trial {number} crashed")
             return
+        entry["elapsed"] = clock.seconds
+        ledger.write(entry)
         entries.append(entry)
         outcome = f"valid {entry['goal']} {entry['score']:.4f}, " if "score" in entry else ""
         values = " ".join(f"{key}={shown(value)}" for key, value in entry["values"].items())
@@ -119,13 +133,15 @@ def _search(
             (ledger.folder(loser["trial"]) / "checkpoints").delete()
 
     crashes = run_trials(
-        partial(_trial, config, data, ledger, placement, start),
+        # A trial may wait behind the others for any time. `run_trials` limits the wait of the whole search.
+        partial(_trial, config, data, ledger, replace(placement, wait_minutes=None)),
         next_trial,
         finished,
         workers=config.workers,
+        at_once=at_once,
         placement=placement,
         asha=(config.epochs, config.grace_epochs) if config.scheduler == "asha" else None,
-        deadline=deadline,
+        clock=clock,
         scratch=run / ".ray",
     )
     return entries, crashes
@@ -156,7 +172,6 @@ def _trial(
     data: Prepared,
     ledger: Ledger,
     placement: Placement,
-    start: float,
     number: int,
     report: ReportScore,
 ) -> None:
@@ -177,7 +192,7 @@ def _trial(
                 observer = Logged(reporter, events)
                 run_on_workers(work, config.workers, placement, config.restarts, folder / ".ray", observer)
     except (Diverged, CannotFit) as error:
-        ledger.write(entry | {"status": f"failed: {error}", "elapsed": time.time() - start})
+        ledger.write(entry | {"status": f"failed: {error}"})
         return
     at = Checkpoints(folder / "checkpoints").position()
     cut = reporter.stopped and at.epoch < config.epochs and "loss" in at.best
@@ -188,7 +203,7 @@ def _trial(
         "valid": at.best["valid"],
         "status": "cut short" if cut else "complete",
     }
-    ledger.write(entry | outcome | progress | {"elapsed": time.time() - start})
+    ledger.write(entry | outcome | progress)
 
 
 def _promote_best_trial(
@@ -201,6 +216,7 @@ def _promote_best_trial(
     (run / "checkpoints").delete()
     (Ledger(run).folder(best["trial"]) / "checkpoints").copy_folder_to(run / "checkpoints")
     work = partial(fit_and_save, replace(winner, epochs=best["epochs"]), data, run)
+    config = hardware_for(config, config.name, data.sizes, config.workers)
     with launcher(config) as launch, console_observer() as console:
         # Starting Ray Train for one worker would take longer than this work usually does.
         results = (

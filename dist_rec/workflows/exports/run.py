@@ -53,6 +53,7 @@ def export(config: ExportConfig) -> Exported:
         for file in find_inputs(path, config.out)
     ]
     settings = asdict(config) | dict.fromkeys(entry.name for entry in fields(DeviceOptions))
+    del settings["wait_minutes"]  # an unnamed export keeps the name that it has without this key
     name = f"{bundle.manifest['name']}-{digest([bundle.folder.uri, settings])[:8]}"
     default = (
         storage_root() / "exports" / (name if kind is Embeddings else f"{name}.{config.format or 'parquet'}")

@@ -78,6 +78,7 @@ class SentenceEncoder(CosineModel):
 
     Config = SentenceEncoderConfig
     seeded = False
+    fits_on_gpu = True
     reads_raw_text = True
 
     def fit(self, data: TrainingData, seed: int) -> None:

@@ -17,7 +17,7 @@ from dist_rec.models import MODELS
 from dist_rec.workflows.search import Grid
 from tests.helpers import ROOT, run, run_process
 
-VERBS = ["prepare", "train", "tune", "evaluate", "export", "compare", "report"]
+VERBS = ["prepare", "train", "tune", "evaluate", "export", "compare", "report", "doctor"]
 LAYERS = ["data", "models", "retrieval", "evaluation", "training", "serving", "analysis"]
 LAYERS += ["distributed", "workflows", "api"]
 SIZES = Sizes(users=10, items=10, words=10, vector_dim=4, typical_reviews=2, typical_words=2)

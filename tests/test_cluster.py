@@ -6,7 +6,10 @@ import os
 import re
 import signal
 import tempfile
+import time
 from contextlib import chdir, redirect_stderr, suppress
+from datetime import timedelta
+from pathlib import Path
 
 import pytest
 import torch
@@ -56,6 +59,13 @@ def unbroken_main(rank, prepared, out):
     config, data = model_command_config(TrainConfig, TRAIN[1:]), Prepared.open(Location.of(prepared))
     results = fit_and_save(config, data, Location.of(out), World.current(torch.device("cpu")), Quiet())
     Location.of(out / "metrics.json").write_json(results)
+
+    torch.distributed.distributed_c10d._set_pg_timeout(timedelta(seconds=0.2))
+    with World.current(torch.device("cpu")).waiting_for_first():
+        if rank == 0:
+            time.sleep(1)
+            (out / "fitted").touch()
+    (out / f"rank {rank} waited").write_text(str((out / "fitted").exists()))
 
 
 @pytest.fixture(scope="module")
@@ -108,6 +118,54 @@ def test_a_path_that_only_the_driver_sees_is_refused_at_once(
     for words in commands:
         assert f"does not see {private}/" in refused(*words)
     assert snapshot(tmp_path).keys() == {"mine.csv"}
+
+
+def test_ranks_wait_for_a_fit_that_outlasts_their_collectives_timeout(unbroken):
+    assert (unbroken / "rank 1 waited").read_text() == "True"
+
+
+GPU_NODES_THAT_NEVER_COME = '[{"CPU": 1, "count": 2}, {"CPU": 48, "GPU": 4, "count": 8}]'
+
+
+@pytest.mark.parametrize("verb", ["train", "tune", "export", "evaluate"])
+def test_a_command_whose_nodes_never_come_says_why_and_gives_up(
+    verb, prepared, ranker, refused, tmp_path, monkeypatch
+):
+    from dist_rec.distributed import waiting
+    from dist_rec.distributed.stopwatch import Stopwatch
+
+    def refusing(self, *args, real=waiting.Wait.__init__):
+        """The autoscaler's part: the line that Ray logs when the cloud refuses a launch."""
+        real(self, *args)
+        with open(Path(ray._private.worker._global_node.get_logs_dir_path()) / "monitor.log", "a") as log:
+            print(f"INFO -- Failed to launch 1 nodes of type gpu: VcpuLimitExceeded for {verb}", file=log)
+
+    def stopped(self, running, real=Stopwatch.update):
+        real(self, running)
+        assert self.seconds == 0
+
+    monkeypatch.setattr(waiting.Wait, "__init__", refusing)
+    monkeypatch.setattr(Stopwatch, "update", stopped)
+    monkeypatch.setenv("DIST_REC_NODES", GPU_NODES_THAT_NEVER_COME)
+    trains = verb in ("train", "tune")
+    words = ("tafa", f"data={prepared}", f"out={tmp_path}") if trains else (f"run={ranker}",)
+    error = refused(verb, *words, "wait_minutes=0.01")
+    assert "waiting for a worker with 8 CPU and 1 GPU" in error
+    assert f"VcpuLimitExceeded for {verb}. Ask the cloud for a higher quota" in error
+    deadline = time.monotonic() + 60  # a request that is left behind would still start a node
+    while any(group["state"] != "REMOVED" for group in ray.util.placement_group_table().values()) or any(
+        actor["State"] == "PENDING_CREATION" for actor in ray._private.state.actors().values()
+    ):
+        assert time.monotonic() < deadline
+        time.sleep(0.1)
+
+
+def test_doctor_checks_every_node_and_adds_up_between_them(bucket, capsys):
+    run("doctor", f"out={bucket}/root")
+    report = capsys.readouterr().out
+    assert re.search(r"^nodes \S+, \S+ \(1 CPU\)\n  ok +versions", report, re.MULTILINE)
+    assert report.count("wrote, listed, read and deleted") == 2 and "gloo adds up over 3 nodes" in report
+    assert not Location.of(f"{bucket}/root").children()
 
 
 def test_the_nodes_prepare_on_a_store_what_one_process_does(
@@ -192,3 +250,9 @@ def test_a_killed_node_leaves_the_others_to_finish(
     assert (found["world_size"], found["epochs_run"]) == (1, 3)
     assert found["history"][0]["loss"] == expected["history"][0]["loss"]
     assert found["test"]["ndcg"] == pytest.approx(expected["test"]["ndcg"], rel=0.1)
+
+    from dist_rec.distributed.cluster import Placement
+    from dist_rec.distributed.waiting import await_room
+
+    # A trial that was sized before the loss does not wait for the node either.
+    assert not await_room(2, Placement("cpu", cpus=1, gpus=0, slots=2), print)

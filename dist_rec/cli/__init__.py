@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from dist_rec.cli import compare, evaluate, export, prepare, report, train, tune
+from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, train, tune
 from dist_rec.errors import nearest
 
 COMMANDS = {
@@ -14,6 +14,7 @@ COMMANDS = {
     "export": export.COMMAND,
     "compare": compare.COMMAND,
     "report": report.COMMAND,
+    "doctor": doctor.COMMAND,
 }
 
 

@@ -1,0 +1,1 @@
+"""`doctor`: whether the machines are ready for work."""

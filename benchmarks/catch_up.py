@@ -29,7 +29,7 @@ def main(words: list[str], folder: str) -> None:
         if not searching:
             data = prepare(locate(config, "reviews", word_vectors=False))
         task = new_task(config, data, this_process(config))
-        searching += seconds(lambda: task.model.fit(data, False, 0))  # noqa: B023
+        searching += seconds(lambda: task.model.fit(task.data, seed=0))  # noqa: B023
         task.model.to(task.world.device)
         best = max(best, task.validation()["score"])
     start, loop = perf_counter(), fresh_loop("tafa_rank", words)

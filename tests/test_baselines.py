@@ -19,18 +19,18 @@ from tests.helpers import prepared_rows, task_for
 
 def fitted(name, folder, *words):
     task = task_for(name, folder, *words)
-    task.model.fit(task.data, False, seed=0)
+    task.model.fit(task.data, seed=0)
     return task
 
 
 @pytest.fixture(scope="module")
 def data(prepared):
-    return Prepared.open(Location.of(prepared))
+    return TrainingData.of(Prepared.open(Location.of(prepared)))
 
 
 @pytest.fixture(scope="module")
 def positives(data):
-    return positives_matrix(TrainingData.of(data))
+    return positives_matrix(data)
 
 
 def test_whole_data_views_hold_exactly_the_training_rows(prepared, data, positives):
@@ -43,9 +43,9 @@ def test_whole_data_views_hold_exactly_the_training_rows(prepared, data, positiv
         sum(r["liked"] for r in rows if r["item_id"] == item) for item in ids
     ]
     texts = [[words.index(w) for row in rows if row["item_id"] == item for w in row["words"]] for item in ids]
-    documents = item_documents(data, False, words=30)
+    documents = item_documents(data, words=30)
     assert [documents[n].tolist() for n in range(len(ids))] == [text[:30] for text in texts]
-    assert (item_word_counts(data, False) != counts_matrix(Ragged.from_lists(texts), len(words))).nnz == 0
+    assert (item_word_counts(data) != counts_matrix(Ragged.from_lists(texts), len(words))).nnz == 0
 
 
 def test_ease_is_a_ridge_regression_of_each_item_on_the_others(prepared, positives):
@@ -63,7 +63,7 @@ def test_ease_is_a_ridge_regression_of_each_item_on_the_others(prepared, positiv
 
 def test_ease_with_text_adds_scikit_learns_tf_idf_gram_matrix(prepared, data, positives):
     text = pytest.importorskip("sklearn.feature_extraction.text")
-    words = text.TfidfTransformer(sublinear_tf=True).fit_transform(item_word_counts(data, False)).toarray()
+    words = text.TfidfTransformer(sublinear_tf=True).fit_transform(item_word_counts(data)).toarray()
     inverse = np.linalg.inv((positives.T @ positives).toarray() + 5 * words @ words.T + 7 * np.eye(96))
     model = fitted("ease_text", prepared, "model.l2=7", "model.text_weight=5").model
     assert model.weights.numpy() == pytest.approx(np.eye(96) - inverse / inverse.diagonal(), abs=1e-5)
@@ -71,7 +71,7 @@ def test_ease_with_text_adds_scikit_learns_tf_idf_gram_matrix(prepared, data, po
 
 def test_ease_refuses_a_huge_catalogue_before_it_reads_or_allocates():
     with pytest.raises(CannotFit, match="EASE on 5,000,000 items needs 372,529 GiB"):
-        Ease(EaseConfig(), Sizes(users=1, items=5_000_000)).solve(None, False)
+        Ease(EaseConfig(), Sizes(users=1, items=5_000_000)).solve(None)
 
 
 @pytest.mark.parametrize("neighbours", [96, 4])

@@ -13,6 +13,7 @@ import torch
 
 from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
 from dist_rec.data.histories import Histories
+from dist_rec.evaluation.items import ITEM_METRICS
 from tests.helpers import (
     SMALL_TAFA,
     exported_lists,
@@ -177,8 +178,7 @@ def test_on_real_reviews_evaluate_agrees_with_an_independent_scorer(shared, tmp_
         subprocess.check_output([sys.executable, shared / "bin/score.py", "items", top, data])
     )
     ours = evaluated(out, tmp_path)
-    assert {name: ours[name] for name in scored} == pytest.approx(
-        {name: estimate["mean"] for name, estimate in scored.items()},
-        abs=1e-4,
+    assert {name: ours[name] for name in ITEM_METRICS} == pytest.approx(
+        {name: scored[name]["mean"] for name in ITEM_METRICS}, abs=1e-4
     )
     assert scored["ndcg"]["mean"] > 0.06  # a random order scores about 0.016

@@ -287,5 +287,5 @@ def test_a_user_without_history_gets_popular_items_even_if_validation_prefers_un
     ]
     rows += [{"user_id": u, "item_id": f"new-{u % 5}", "split": "valid"} for u in range(41)]
     train_one_epoch(rows, tmp_path)
-    run("export", f"run={tmp_path / 'run'}", f"out={tmp_path / 'top.parquet'}", "k=3")
+    run("export", f"run={tmp_path / 'run'}", f"out={tmp_path / 'top.parquet'}", "k=3", "split=valid")
     assert exported_lists(tmp_path / "top.parquet")["40"] == ["old-0", "old-1", "old-2"]

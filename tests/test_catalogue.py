@@ -107,6 +107,32 @@ def test_columns_are_typed_without_losing_a_value(header, cells, kind, values):
     assert (typed and (typed[0], typed[1].to_pylist())) == (kind and (kind, values))
 
 
+@pytest.mark.parametrize(
+    ("decimal", "cells", "values"),
+    [
+        ("point", ["1,200", "1,234,567.5", "1234.567"], [1200, 1234567.5, 1234.567]),
+        ("comma", ["1.200", "1,200", "1234.567"], [1200, 1.2, 1234.567]),
+    ],
+)
+def test_decimal_settles_separators_of_thousands(decimal, cells, values):
+    with workspace() as work:
+        assert typed_column(work, "n", pa.array(cells), DataOptions(decimal=decimal))[1].to_pylist() == values
+
+
+def test_a_column_that_is_nearly_numbers_or_dates_gets_a_warning(rows, tmp_path, capsys):
+    lines = ["id;price;added;sold;zip;size", "a;$5;01/02/2020;1,200;01234;S", "b;$7.50;03/04/2020;15;10115;M"]
+    (tmp_path / "items.csv").write_text("\n".join(lines))
+    prepared_with(rows, tmp_path / "items.csv", tmp_path / "out")
+    warnings = [line for line in capsys.readouterr().err.splitlines() if "taken as text" in line]
+    expected = (
+        ("price", "'$5'", "units"),
+        ("added", "'01/02/2020'", "date_format="),
+        ("sold", "'1,200'", "decimal="),
+    )
+    for warning, parts in zip(warnings, expected, strict=True):
+        assert all(part in warning for part in parts)
+
+
 def test_the_catalogue_is_part_of_the_fingerprint_and_its_order_is_not(rows, tmp_path):
     def fingerprint(*lines):
         (tmp_path / "items.csv").write_text("\n".join(["item_id,price,brand", *lines]))

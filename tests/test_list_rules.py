@@ -293,6 +293,18 @@ def test_export_gives_the_lists_of_the_api(models, tmp_path, index):
     assert exported["neighbour_id"] == model.similar_items(["i02", "i91"], 4, **rules).table["neighbour_id"]
 
 
+@pytest.mark.parametrize(("name", "crossings"), [("tafa_rank", (2, 2)), ("ease", (2, 1))])
+def test_the_rules_cross_to_a_gpu_equally_often_for_any_block(models, counting, name, crossings):
+    """Once for the model's search, and once for that of the new items, unless that goes by likeness."""
+    rules = {"where": {"price.not": 5}, "max_per": {"label": 2}, "new_share": 0.2, "show": "title"}
+    model, users = dist_rec.load(models[name].path, device="cuda"), [f"u{n}" for n in range(USERS)]
+    assert ids(model.recommend(users, 5, **rules)) == ids(models[name].recommend(users, 5, **rules))
+    for block in users[:3], users:
+        with counting() as counts:
+            model.recommend(block, 5, **rules)
+        assert (counts.copies_to_device, counts.syncs.total()) == crossings, str(counts)
+
+
 def test_new_items_may_describe_items_of_the_catalogue(models, tmp_path):
     (tmp_path / "new.csv").write_text(f"item_id,text\ni92,{WORDS[0]}\nextra,{WORDS[0]}\n")
     words = f"run={models['tafa_rank'].path}", f"new_items={tmp_path}/new.csv", f"out={tmp_path}/top.parquet"

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import KIND, Catalogue
-from dist_rec.data.prepare.column_types import typed_column
+from dist_rec.data.prepare.column_types import nearly_typed, typed_column
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
@@ -23,8 +23,6 @@ from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
 
-_ITEMS = Columns(("item_id",), keeps_others=True)
-
 
 def with_catalogue(
     steps: Steps, staging: Staging, kind: str, files: Sequence[Location], body: dict[str, Any]
@@ -32,25 +30,35 @@ def with_catalogue(
     """Add the catalogue to a folder whose items are numbered, and to the `body` of its manifest."""
     if not files:
         return body
-    written = steps.once("reading the catalogue", partial(_write, staging, kind, files))
+    written = steps.once("reading the catalogue", partial(_write, staging, kind, files, body["headers"]))
     # A title is part of its article's text, and so of the fingerprint already.
     adds_content = kind == "reviews" or written["kinds"].keys() - {"title"}
+    columns = ", ".join(f"{name} ({kind})" for name, kind in written["kinds"].items())
+    notes = [f"catalogue: {columns}"] if columns else []
+    notes += [f"warning: {warning}" for warning in written["warnings"]]
     return body | {
         "catalogue": written["kinds"],
         "sizes": body["sizes"] | {"items_without_rows": written["without_rows"]},
-        "notes": body["notes"] + [f"warning: {warning}" for warning in written["warnings"]],
+        "notes": body["notes"] + notes,
         "report": body["report"] | written["report"],
         "digests": body["digests"] + ([written["digest"]] if adds_content else []),
     }
 
 
-def _write(staging: Staging, kind: str, files: Sequence[Location], resources: Resources) -> dict[str, Any]:
+def _write(
+    staging: Staging,
+    kind: str,
+    files: Sequence[Location],
+    headers: dict[str, list[str]],
+    resources: Resources,
+) -> dict[str, Any]:
+    """`headers` are those that the rows' files had for each column."""
     options, warnings = staging.options, []
     id_column = "item_id" if kind == "reviews" else "article_id"
     numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
     with workspace(resources.threads) as work:
         if kind == "reviews":
-            entries, report = _one_for_each_id(work, _item_cells(work, files, options))
+            entries, report = _one_for_each_id(work, _item_cells(work, files, options, headers))
             warnings += _check_ids(files[0], entries["item_id"], numbered)
         else:
             entries, report = _one_for_each_id(work, _article_cells(work, files, options, warnings))[0], {}
@@ -63,6 +71,7 @@ def _write(staging: Staging, kind: str, files: Sequence[Location], resources: Re
             if typed := typed_column(work, header, one_chunk(entries[header]), options):
                 field = pa.field(header, typed[1].type, metadata={KIND: typed[0]})
                 table = table.append_column(field, typed[1].take(places))
+                warnings += filter(None, [nearly_typed(header, typed[1])])
             else:
                 left_out.append(header)
     (file := staging.result / "catalogue.parquet").write_table(table)
@@ -78,10 +87,13 @@ def _write(staging: Staging, kind: str, files: Sequence[Location], resources: Re
     }
 
 
-def _item_cells(work: Workspace, files: Sequence[Location], options: DataOptions) -> pa.Table:
+def _item_cells(
+    work: Workspace, files: Sequence[Location], options: DataOptions, headers: dict[str, list[str]]
+) -> pa.Table:
     # Places describe the rows' files, and a catalogue needs a header.
     named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
-    return _cells(Reader(work, replace(options, columns=named)), files, _ITEMS)
+    columns = Columns(("item_id",), keeps_others=True, also={"item_id": ("id",)}).knowing(headers)
+    return _cells(Reader(work, replace(options, columns=named)), files, columns)
 
 
 def _article_cells(

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Kind, plain_name
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.read.cells import as_number, filled
+from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
@@ -22,6 +22,19 @@ _THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # or three decimals: it cannot be told
 _ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d.*"
 _BRACKETED = r"(?s)\[.*\]"
 _RECORDS = r"(?s)[\[\s]*\{.*\}[\]\s]*|\[\]"
+# What looks like a date or a number, what is plainly one, and the way from the first to the second.
+_NEAR_MISSES = [
+    (
+        r"\d\d?[-./ ](\d\d?|[A-Za-z]{3,9})[-./ ]\d\d(\d\d)?\b.*|[A-Za-z]{3,9} \d\d?, \d{4}\b.*",
+        _ISO_DATE,
+        "if it is dates, say how they are written with date_format=, such as %d/%m/%Y",
+    ),
+    (
+        r"[-+\x{2212}(]?\p{Sc}?\s?[1-9][\d.,'\p{Zs}]*(\p{Sc}|%|\))?|\p{Sc}?0[.,]\d+\s?(\p{Sc}|%)?",
+        r"-?(0|[1-9]\d{0,14})(\.\d+)?",
+        "if it is numbers, write them without units, and set decimal=point or decimal=comma if need be",
+    ),
+]
 _LONGEST_CATEGORY = 100  # characters, on average
 _LONGEST_NUMBER_LIST = 32  # on average; longer ones are vectors
 _LIST_ENTRY = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,\[\]][^,\[\]]*)""", re.DOTALL)
@@ -43,6 +56,23 @@ def typed_column(
     return found and (found[0], found[1].take(encoded.indices))
 
 
+def nearly_typed(header: str, values: pa.Array) -> str | None:
+    """Why a column of text or categories that is mostly numbers or dates was not read as such."""
+    if values.type != pa.large_string() or plain_name(header) in _TEXT_HEADERS or _CODE_HEADER.search(header):
+        return None
+    cells = values.drop_null()
+
+    def fitting(*patterns: str) -> pa.Array:
+        return pc.match_substring_regex(cells, f"^({'|'.join(patterns)})$")
+
+    for loose, strict, advice in _NEAR_MISSES:
+        if (pc.mean(fitting(loose, strict)).as_py() or 0) >= 0.8:
+            odd = cells.filter(pc.invert(fitting(strict)))
+            example = min(odd.to_pylist() or cells.to_pylist())[:60]
+            return f"the catalogue's column {header} is taken as text, since it holds {example!r}; {advice}"
+    return None
+
+
 def _typed_values(
     work: Workspace, header: str, encoded: pa.DictionaryArray, options: DataOptions
 ) -> tuple[Kind, pa.Array] | None:
@@ -56,7 +86,7 @@ def _typed_values(
         moments = _all_read(work, f"try_strptime(cell, {literal(options.date_format)})::TIMESTAMPTZ")
         if moments is not None and not _is_years(moments):
             return "date", _days_if_whole(moments)
-    if (numbers := _numbers(work)) is not None:
+    if (numbers := _numbers(work, options)) is not None:
         return ("category", numbers.cast(cells.type)) if _CODE_HEADER.search(header) else ("number", numbers)
     if (moments := _all_read(work, "try_cast(cell AS TIMESTAMPTZ)", _ISO_DATE)) is not None:
         return "date", _days_if_whole(moments)
@@ -83,12 +113,17 @@ def _all_read(work: Workspace, reading: str, pattern: str = "(?s).*") -> pa.Arra
     return values if values.null_count < len(values) else None
 
 
-def _numbers(work: Workspace) -> pa.Array | None:
-    numbers = _all_read(work, as_number("cell"), _NUMBER)
-    if numbers is None:
+def _numbers(work: Workspace, options: DataOptions) -> pa.Array | None:
+    """A comma is a decimal mark, unless it may separate thousands. Then only `decimal=` can tell."""
+    plain = without_thousands("cell", "true", options)
+    readable = f"regexp_full_match({plain}, {literal(_NUMBER)})"
+    if options.decimal == "point":
+        readable += f" AND NOT contains({plain}, ',')"
+    numbers = _all_read(work, f"CASE WHEN {readable} THEN try_cast(replace({plain}, ',', '.') AS DOUBLE) END")
+    if numbers is None or not pc.all(pc.is_finite(numbers)).as_py():
         return None
-    with_comma = "FROM distinct_cells WHERE contains(cell, ',')"
-    if work.value(f"SELECT bool_and(regexp_full_match(cell, ?)) {with_comma}", _THOUSANDS):
+    ambiguous = "SELECT bool_and(regexp_full_match(cell, ?)) FROM distinct_cells WHERE contains(cell, ',')"
+    if not options.decimal and work.value(ambiguous, _THOUSANDS):
         return None
     is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
     return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers

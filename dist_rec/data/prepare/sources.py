@@ -268,10 +268,7 @@ def _demo_tables(source: Source, folder: Location) -> dict[str, list[Location]]:
 def _summary(prepared: Prepared) -> str:
     """What was kept and dropped."""
     report: dict[str, Any] = prepared.manifest["report"]
-    lines = aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
-    if kinds := prepared.manifest.get("catalogue"):
-        lines += "\n  catalogue columns: " + ", ".join(f"{name} ({kind})" for name, kind in kinds.items())
-    return lines
+    return aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
 
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:

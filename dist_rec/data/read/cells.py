@@ -12,6 +12,7 @@ MOST_TEXT_CHARACTERS = 500_000
 _NUMBERS = ("rating", "label", "weight")
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
 _BOOLEANS = {"1": ("true", "t", "yes", "y"), "0": ("false", "f", "no", "n")}
+_THOUSANDS = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"  # or three decimals
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53, "JSON": 2**53}
 
 
@@ -65,7 +66,7 @@ def without_thousands(text: str, is_text: str, options: ReadOptions) -> str:
     separator, mark = (",", ".") if options.decimal == "point" else (".", ",")
     grouped = rf"\s*[-+]?[1-9]\d{{0,2}}([{separator} ]\d{{3}})+([{mark}]\d*)?\s*"
     plain = f"regexp_replace({text}, '[{separator} ]', '', 'g')"
-    return f"CASE WHEN {is_text} AND {text} ~ '{grouped}' THEN {plain} ELSE {text} END"
+    return f"CASE WHEN {is_text} AND regexp_full_match({text}, '{grouped}') THEN {plain} ELSE {text} END"
 
 
 def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterator[Check]:
@@ -80,7 +81,7 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
     if is_id and kind in _EXACT_BELOW:
         rounded = f"abs(try_cast({value} AS DOUBLE)) >= {_EXACT_BELOW[kind]}"
         if kind == "JSON":  # its integers may have any length
-            rounded += f" AND c{place}::VARCHAR ~ '-?\\d+[.eE].*'"
+            rounded += f" AND regexp_full_match(c{place}::VARCHAR, '-?\\d+[.eE].*')"
         problem = "was saved as a floating-point number, and has lost digits; save ids as text or integers"
         yield Check(column, rounded, problem)
     if is_id and scan.delimiter and not isinstance(options.columns.get(column), int):
@@ -92,7 +93,7 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
         )
         yield Check(column, f"contains({value}, chr(10)) AND contains({value}, chr(9))", problem)
     if column in _NUMBERS and not options.decimal:
-        ambiguous = f"contains({value}, ',') AND {value} ~ '\\s*[-+]?[1-9]\\d{{0,2}},\\d{{3}}\\s*'"
+        ambiguous = f"contains({value}, ',') AND regexp_full_match({value}, '{_THOUSANDS}')"
         problem = (
             "is read with a decimal comma; set decimal=point if commas separate thousands, else decimal=comma"
         )

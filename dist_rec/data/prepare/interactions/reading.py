@@ -202,6 +202,6 @@ def _seconds(options: DataOptions) -> tuple[str, str]:
     scaled = f"n / CASE {' '.join(units)} ELSE 1e9 END"
     if options.as_format_1:
         scaled = "n / CASE WHEN n < 1e11 THEN 1 WHEN n < 1e14 THEN 1e3 WHEN n < 1e17 THEN 1e6 ELSE 1e9 END"
-    iso = r"CASE WHEN timestamp ~ '\s*\d{4}\D.*' THEN epoch(try_cast(timestamp AS TIMESTAMPTZ)) END"
+    iso = r"CASE WHEN timestamp ~ '^\s*\d{4}\D.*' THEN epoch(try_cast(timestamp AS TIMESTAMPTZ)) END"
     problem = "is neither Unix time nor an ISO date; say what it is with date_format=, such as %d/%m/%Y"
     return f"coalesce([{scaled} FOR n IN [{as_number('timestamp')}]][1], {iso})", problem

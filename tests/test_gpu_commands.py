@@ -16,7 +16,17 @@ from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 from dist_rec.workflows.exports.item_lists import ItemLists
-from tests.helpers import SMALL_POLAR, SMALL_TAFA, Quiet, exported_lists, metrics, run, task_for, write_csv
+from tests.helpers import (
+    SMALL_POLAR,
+    SMALL_TAFA,
+    Quiet,
+    exported_lists,
+    metrics,
+    model_files,
+    run,
+    task_for,
+    write_csv,
+)
 
 pytestmark = pytest.mark.gpu
 DEVICES = "cuda", "cpu"
@@ -135,7 +145,7 @@ def test_a_filtered_export_crosses_equally_often_for_each_block(
     name, crossings, block_users, on_gpu, counting, monkeypatch, tmp_path
 ):
     folder, blocks, counted = on_gpu(name), ItemLists.blocks, []
-    items = pq.read_table(folder / "model" / "items.parquet")["item_id"].to_pylist()
+    items = pq.read_table(model_files(folder) / "items.parquet")["item_id"].to_pylist()
     tables = {
         "users": [{"user_id": user} for user in USERS],
         "allow": [{"item_id": item} for item in items[::2]],

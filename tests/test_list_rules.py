@@ -19,7 +19,7 @@ from dist_rec.errors import DistRecError
 from dist_rec.retrieval import filling
 from dist_rec.retrieval.conditions import matching
 from dist_rec.rule_words import split_rule_words
-from tests.helpers import run
+from tests.helpers import ROOT, run
 
 GENRES = ["jazz", "folk", "metal (NWOBHM)", "x' OR '1'='1"]
 WORDS = ["saxophone swing brass", "banjo ballad fiddle", "riff amplifier thrash", "techno synth beat"]
@@ -236,6 +236,15 @@ def test_unknown_users_get_what_is_popular_now(models):
         assert found[0]["item_id"] == "i10"
         assert found[0]["score"] == sum(row["item_id"] == "i10" for row in ROWS)
         assert ids(model.recommend_new([], 5)) == [row["item_id"] for row in found]
+
+
+def test_a_model_of_the_release_keeps_its_popular_items_and_takes_the_rules_that_need_no_catalogue():
+    folder = ROOT / "tests/fixtures/v1/tafa_rank/model"
+    model, items = dist_rec.load(folder, device="cpu"), pq.read_table(folder / "items.parquet")
+    by_all_time = items.sort_by([("train_positives", "descending")])["item_id"].to_pylist()
+    assert ids(model.recommend("stranger", len(items))) == by_all_time
+    user = pq.read_table(folder / "users")["user_id"][0].as_py()
+    assert sorted(ids(model.recommend(user, 999, seen="keep", new_share=0.5))) == sorted(by_all_time)
 
 
 def test_popularity_is_set_for_one_call(models):

@@ -1,6 +1,7 @@
 """What is known of each item apart from its rows. docs/catalogue.md describes the kinds of column."""
 
 from typing import Literal, cast
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -106,6 +107,16 @@ class Catalogue:
                 parts.append(column.cast(text))
         joined = pc.binary_join_element_wise(*parts, pa.scalar("\n", text), null_handling="skip")
         return pc.utf8_trim_whitespace(joined)
+
+
+def one_spelling(texts: pa.Array) -> pa.Array:
+    """So that values which look the same are the same, in the catalogue and in a filter."""
+    texts = texts.cast(pa.large_string())
+    beyond_ascii = pc.invert(pc.string_is_ascii(texts)).fill_null(False)
+    composed = [
+        normalize("NFC", text).replace("\xa0", " ") for text in texts.filter(beyond_ascii).to_pylist()
+    ]
+    return pc.utf8_trim_whitespace(pc.replace_with_mask(texts, beyond_ascii, pa.array(composed, texts.type)))
 
 
 def plain_name(header: str) -> str:

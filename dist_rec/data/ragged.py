@@ -129,7 +129,8 @@ class Ragged:
 
     def union(self, other: "Ragged") -> "Ragged":
         """List by list, the values that either holds, each once and in order."""
-        keys = np.union1d(self._keys(), other._keys())
+        keys = np.sort(np.concatenate([self._keys(), other._keys()]))
+        keys = keys[np.diff(keys, prepend=-1) > 0]  # `np.unique` hashes, which is many times slower
         return Ragged.from_lengths(keys & 0xFFFFFFFF, np.bincount(keys >> 32, minlength=len(self)))
 
     def _keys(self) -> np.ndarray:

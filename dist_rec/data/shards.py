@@ -119,8 +119,9 @@ class HeldShards(Shards):
         return _take_from_blocks(self._blocks.__getitem__, self._starts, rows)
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        added = [name for name in columns or () if name in ROW_COLUMNS]
         for block in self._blocks:
-            yield block if columns is None else block.select(columns)
+            yield block if columns is None else with_row_columns(block, added).select(columns)
 
 
 def _take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.data.catalogue import Catalogue
+from dist_rec.data.catalogue import Catalogue, one_spelling
 from dist_rec.errors import DistRecError, nearest
 
 _TESTS = ("min", "max", "not")
@@ -91,7 +91,7 @@ def _having(catalogue: Catalogue, key: str, column: str, values: list[Any]) -> t
         if pa.types.is_boolean(distinct.type):
             texts = [text.lower() for text in texts]
         asked = pa.array([text.encode(errors="replace") for text in texts], pa.large_string())
-        places = pc.index_in(asked, distinct.cast(pa.large_string()))
+        places = pc.index_in(one_spelling(asked), distinct.cast(pa.large_string()))
         wanted, known = np.zeros(len(distinct), bool), places.is_valid().to_numpy(zero_copy_only=False)
         wanted[places.drop_null().to_numpy()] = True
     found = groups.where(wanted[groups.values]).lengths > 0

@@ -73,10 +73,19 @@ class _Lists:
 
     def extend(self, rows: Array, found: Ranking, depth: int, excluded: Ragged) -> Array:
         """Go on with the numbered lists, and return those that need further candidates."""
+        if self.new and self.new.places:
+            return self._take(rows, found, self.new.search(rows, depth, excluded), depth)
+        nothing = Ranking(Ragged.empty(len(rows)), np.zeros(0, np.float32))
+        unfinished = self._take(rows, found, nothing, depth)
+        # Opening the search of the new items is slow, so it waits for a list that has run out of others.
+        ran_out = np.flatnonzero((self.items[rows, -1] < 0) & ~np.isin(rows, unfinished))
+        if not (self.new and len(ran_out)):
+            return unfinished
+        fresh = self.new.search(rows[ran_out], depth, excluded.take(ran_out))
+        return np.union1d(unfinished, self._take(rows[ran_out], nothing.take(ran_out), fresh, depth))
+
+    def _take(self, rows: Array, found: Ranking, fresh: Ranking, depth: int) -> Array:
         groups, places = self.quotas.groups, self.new.places if self.new else 0
-        fresh = Ranking(Ragged.empty(len(rows)), np.zeros(0, np.float32))
-        if self.new and (places or (found.items.lengths < depth).any()):
-            fresh = self.new.search(rows, depth, excluded)
         is_new = self.new.is_new() if self.new and places else np.zeros(len(groups), bool)
         both = Ranking.joined([found, fresh])
         items, scores = self.items[rows], self.scores[rows]

@@ -3,13 +3,14 @@
 import json
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
-from dist_rec.data.catalogue import Kind, plain_name
+from dist_rec.data.catalogue import Kind, one_spelling, plain_name
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
@@ -17,8 +18,8 @@ from dist_rec.data.read.workspace import Workspace, literal
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
 _CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
 # Digits with a leading zero, or more of them than a float holds, are a code.
-_NUMBER = r"[-+]?((0|[1-9]\d{0,14})([.,]\d+)?|\.\d+)([eE][-+]?\d+)?"
-_THOUSANDS = r"[-+]?[1-9]\d{0,2},\d{3}"  # or three decimals: it cannot be told
+_NUMBER = r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]?\d+)?"
+_SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|N/A)$"
 _ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d.*"
 _BRACKETED = r"(?s)\[.*\]"
 _RECORDS = r"(?s)[\[\s]*\{.*\}[\]\s]*|\[\]"
@@ -30,7 +31,8 @@ _NEAR_MISSES = [
         "if it is dates, say how they are written with date_format=, such as %d/%m/%Y",
     ),
     (
-        r"[-+\x{2212}(]?\p{Sc}?\s?[1-9][\d.,'\p{Zs}]*(\p{Sc}|%|\))?|\p{Sc}?0[.,]\d+\s?(\p{Sc}|%)?",
+        r"[-+\x{2212}(]?\p{Sc}?\s?[1-9\x{FF11}-\x{FF19}][\p{Nd}.,\x{FF0E}'\p{Zs}]*(\p{Sc}|%|\))?"
+        r"|\p{Sc}?0[.,]\d+\s?(\p{Sc}|%)?",
         r"-?(0|[1-9]\d{0,14})(\.\d+)?",
         "if it is numbers, write them without units, and set decimal=point or decimal=comma if need be",
     ),
@@ -47,8 +49,9 @@ def typed_column(
 
     A column is of a kind only if all its cells are, so no value is ever lost as unreadable.
     """
-    cells = pc.utf8_trim_whitespace(cells.cast(pa.large_string()))
-    encoded = pc.if_else(pc.equal(cells, ""), None, cells).dictionary_encode()
+    cells = one_spelling(cells)
+    is_missing = pc.or_(pc.equal(cells, ""), pc.match_substring_regex(cells, _SPREADSHEET_ERROR))
+    encoded = pc.if_else(is_missing, None, cells).dictionary_encode()
     if not len(encoded.dictionary):
         return None
     work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
@@ -66,7 +69,7 @@ def nearly_typed(header: str, values: pa.Array) -> str | None:
         return pc.match_substring_regex(cells, f"^({'|'.join(patterns)})$")
 
     for loose, strict, advice in _NEAR_MISSES:
-        if (pc.mean(fitting(loose, strict)).as_py() or 0) >= 0.8:
+        if (pc.mean(fitting(loose, strict)).as_py() or 0) > 0.5:
             odd = cells.filter(pc.invert(fitting(strict)))
             example = min(odd.to_pylist() or cells.to_pylist())[:60]
             return f"the catalogue's column {header} is taken as text, since it holds {example!r}; {advice}"
@@ -114,19 +117,26 @@ def _all_read(work: Workspace, reading: str, pattern: str = "(?s).*") -> pa.Arra
 
 
 def _numbers(work: Workspace, options: DataOptions) -> pa.Array | None:
-    """A comma is a decimal mark, unless it may separate thousands. Then only `decimal=` can tell."""
-    plain = without_thousands("cell", "true", options)
-    readable = f"regexp_full_match({plain}, {literal(_NUMBER)})"
-    if options.decimal == "point":
-        readable += f" AND NOT contains({plain}, ',')"
-    numbers = _all_read(work, f"CASE WHEN {readable} THEN try_cast(replace({plain}, ',', '.') AS DOUBLE) END")
-    if numbers is None or not pc.all(pc.is_finite(numbers)).as_py():
+    """Without `decimal=`, a column with commas must mean the same under each mark that fits it."""
+    marks = [options.decimal or "point"]
+    if not options.decimal and work.table("FROM distinct_cells WHERE contains(cell, ',') LIMIT 1"):
+        marks.append("comma")
+    readings = [_with_decimal_mark(work, replace(options, decimal=mark)) for mark in marks]
+    fitting = [numbers for numbers in readings if numbers is not None]
+    if not fitting or fitting[0] != fitting[-1] or not pc.all(pc.is_finite(fitting[0])).as_py():
         return None
-    ambiguous = "SELECT bool_and(regexp_full_match(cell, ?)) FROM distinct_cells WHERE contains(cell, ',')"
-    if not options.decimal and work.value(ambiguous, _THOUSANDS):
-        return None
+    numbers = fitting[0]
     is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
     return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
+
+
+def _with_decimal_mark(work: Workspace, options: DataOptions) -> pa.Array | None:
+    plain = without_thousands("cell", "true", options)
+    if options.decimal == "comma":
+        plain = f"replace({plain}, ',', '.')"
+    return _all_read(
+        work, f"CASE WHEN regexp_full_match({plain}, '{_NUMBER}') THEN try_cast({plain} AS DOUBLE) END"
+    )
 
 
 def _is_years(moments: pa.Array) -> bool:

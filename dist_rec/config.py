@@ -87,7 +87,7 @@ class DataOptions(ReadOptions):
     """The settings that decide what prepared data holds."""
 
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
-    date_format: str | None = option(None, "of times that are neither Unix nor ISO, such as %d/%m/%Y")
+    date_format: str | None = option(None, "of times that are neither Unix nor ISO: %d/%m/%Y, or spreadsheet")
     positive_above: float | None = option(None, "a rating above this is a positive; null is 3, or 0 for 0/1")
     unrated: float | None = option(None, "a rating that means not rated, such as 0 or -1")
     events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")

@@ -193,7 +193,7 @@ def test_a_weight_column_that_holds_something_else_is_passed_over_unless_it_is_n
 ):
     rows = table("u a 2 \n u b 1.2kg", "weight")
     assert set(signed(prepare(rows)).values()) == {1}
-    assert "not all numbers" in capsys.readouterr().err
+    assert "the header 'weight' is not read" in capsys.readouterr().err
     source = write_csv(tmp_path / "named.csv", rows)
     assert "weight '1.2kg' is not a number" in refused("prepare", f"data={source}", "columns.weight=weight")
 

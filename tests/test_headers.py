@@ -140,6 +140,19 @@ def test_unix_times_keep_their_order_in_any_unit_up_to_the_year_9999(read):
     assert read(table(timestamp=[time * 1000 for time in seconds]))[0]["time"] == seconds
 
 
+@pytest.mark.parametrize(("value", "form"), [(45301, "spreadsheet"), (20240110, "%Y%m%d")])
+def test_a_date_that_passes_for_seconds_gets_a_warning_with_its_format(read, value, form):
+    assert f"set date_format={form}" in read(table(timestamp=[value]))[2]
+    rows, _, notes = read(table(timestamp=[value]), date_format=form)
+    assert rows["time"] == [1_704_844_800] and "warning" not in notes
+
+
+def test_a_european_sheet_with_totals_keeps_its_scale_and_points_out_its_thousands(read, tmp_path):
+    (tmp_path / "a.csv").write_text("user_id;item_id;rating;weight\nu;a;1;1.200\nu;b;1;2,5\nTotal;;2;\n")
+    _, above, notes = read(tmp_path / "a.csv")
+    assert above == 0 and "'1.200' is read with a decimal point; set decimal=comma" in notes
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_rows_cut_into_files_of_any_formats_read_as_they_do_in_one(read, tmp_path, seed):
     rng = random.Random(seed)

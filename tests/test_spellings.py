@@ -56,6 +56,11 @@ def test_two_spellings_in_the_rows_stay_apart_until_the_key_joins_them(tmp_path,
         assert ("'17' and '17.0'" in capsys.readouterr().err) == (key == "false")
 
 
+def test_ids_that_all_end_in_a_zero_decimal_are_pointed_out(shop, capsys):
+    run("prepare", f"data={shop.parent / 'rows.csv'}", "columns.user_id=Shopper", "vectors=none")
+    assert "'1.0' is known and '1' is not" in capsys.readouterr().err
+
+
 def test_an_export_knows_its_runs_headers_and_shows_both_spellings(shop, tmp_path, capsys):
     (tmp_path / "users.csv").write_text("Shopper\n3\n")
     (tmp_path / "deny.json").write_text("[1, 2, 3, 4]")

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Mapping
 from typing import Any
 
@@ -24,7 +25,7 @@ _USUAL_WEIGHTS = {name: weight for weight, names in _USUAL.items() for name in n
 
 def event_key(name: object) -> str:
     """`Add To Cart`, `add_to_cart` and `addtocart` are one type. A code such as -1 keeps its sign."""
-    return re.sub(r"[\s_]|(?<=\w)-", "", str(name)).casefold()
+    return re.sub(r"[\s_]|(?<=\w)-", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
 def known_weight(name: str, given: Mapping[str, float]) -> float | None:

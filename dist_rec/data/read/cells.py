@@ -84,6 +84,12 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
             rounded += f" AND regexp_full_match(c{place}::VARCHAR, '-?\\d+[.eE].*')"
         problem = "was saved as a floating-point number, and has lost digits; save ids as text or integers"
         yield Check(column, rounded, problem)
+    if column in _NUMBERS and not options.decimal and scan.delimiter == ";":  # as where commas are decimal
+        ambiguous = f"regexp_full_match({value}, '\\s*[-+]?[1-9]\\d{{0,2}}\\.\\d{{3}}\\s*')"
+        problem = (
+            "is read with a decimal point; set decimal=comma if points separate thousands, else decimal=point"
+        )
+        yield Check(column, ambiguous, problem, only_warns=True)
     if is_id and scan.delimiter and not isinstance(options.columns.get(column), int):
         repeated = f"{value} = {literal(scan.headers[place].strip())}"
         yield Check(column, repeated, "repeats the header; remove that line")

@@ -25,8 +25,17 @@ def shortest_sql(text: str) -> str:
 
 
 def two_spellings(work: "Workspace", table: str) -> list[str]:
-    """Warnings if a table's users or items have one number in two spellings."""
-    return _clashes(work, table, "user_id") + _clashes(work, table, "item_id")
+    """Warnings if a table's users or items have one number in two spellings, or all end in `.0`."""
+    warnings = []
+    for column in "user_id", "item_id":
+        if work.table(f"FROM {table} WHERE NOT suffix({column}, '.0') LIMIT 1"):
+            warnings += _clashes(work, table, column)
+        elif shortest(first := work.value(f"SELECT min({column}) FROM {table}")) != first:
+            warnings.append(
+                f"every {column} ends in .0, as pandas writes integers with gaps, so {first!r} is known and "
+                f"{shortest(first)!r} is not; {ADVICE}"
+            )
+    return warnings
 
 
 def _clashes(work: "Workspace", table: str, column: str) -> list[str]:

@@ -13,10 +13,11 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS
-from dist_rec.data.prepare.interactions import verdicts
+from dist_rec.data.prepare.interactions import times, verdicts
 from dist_rec.data.prepare.interactions.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.cells import as_number, filled
@@ -24,8 +25,7 @@ from dist_rec.data.read.columns import REVIEWS, Columns
 from dist_rec.data.read.files import file_groups, split_name
 from dist_rec.data.read.headers import Headers, Misfit
 from dist_rec.data.read.tables import Loaded, Reader
-from dist_rec.data.read.workspace import literal, workspace
-from dist_rec.errors import DistRecError
+from dist_rec.data.read.workspace import workspace
 from dist_rec.io.scratch import write_scratch
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
@@ -33,7 +33,6 @@ from dist_rec.threads import ahead
 
 _CHUNK_BYTES = 2**27
 _CHUNKS_OF_A_TASK = 2**16
-_YEAR_9999 = 253_370_764_800, 253_402_387_200  # in seconds, to its end in any time zone
 # NaN where a cell is filled with something else.
 _WEIGHT = f"""CASE WHEN {filled("weight")} THEN
     CASE WHEN abs({as_number("weight")}) < 1e30 THEN {as_number("weight")} ELSE 'NaN'::DOUBLE END END"""
@@ -70,6 +69,7 @@ def _gathered(
     files: Sequence[Location], results: list[dict[str, Any]], misfits: dict[str, str], options: DataOptions
 ) -> Read:
     everyones = Headers(warnings=dict(misfits))
+    moments: list[float] = []
     by_uri: dict[str, Headers] = {}
     scales: dict[str, list[Scale]] = {}
     for scan in (scan for result in results for scan in result["scans"]):
@@ -77,6 +77,7 @@ def _gathered(
         headers.warnings |= misfits
         everyones.add(headers)
         by_uri |= dict.fromkeys(scan["files"], headers)
+        moments += [moment for moment in scan["times"] if moment is not None]
         for scale in scan["scales"]:
             scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
     notes, overall = everyones.notes("review"), None
@@ -86,6 +87,8 @@ def _gathered(
             if header in scales:
                 verdicts.check_guess(header, Scale.covering(scales[header]), overall, options)
         notes += verdicts.notes(next(iter(scales)), overall, options)
+    if moments:
+        notes += times.notes(min(moments), max(moments), options)
     return Read(
         chunks=[number for result in results for number in result["chunks"]],
         files={file: by_uri.get(file.uri, Headers()) for file in files},
@@ -118,25 +121,26 @@ def _read_group(
 def _typed_chunks(
     reader: Reader, files: Sequence[Location], columns: Columns, scans: list[dict[str, Any]]
 ) -> Generator[pa.Table, None, None]:
-    """Adds to `scans` the files, headers and scales of each scan."""
+    """Adds to `scans` the files, headers, scales and extreme times of each scan."""
     held: list[pa.Table] = []
     named: dict[str | None, list[Location]] = {}
     for file in files:
         named.setdefault(split_name(file), []).append(file)
     for split, own in named.items():
         for scan in reader.scans(own, columns):
-            scales = []
+            scales, moments = [], []
             with reader.blocks(scan, columns) as (headers, blocks):
                 for block, rows in blocks:
                     typed = _typed(block, headers, split, cast(DataOptions, reader.options))
                     if scale := Scale.of(typed):
                         scales.append(scale)
+                    moments += pc.min_max(typed["time"]).as_py().values()
                     held.append(typed.append_column("text", rows["text"]))
                     if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
                         yield pa.concat_tables(held)
                         held.clear()
             uris = [file.uri for file in scan.files.values()]
-            scans.append({"files": uris, "headers": asdict(headers), "scales": scales})
+            scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
     if held:
         yield pa.concat_tables(held)
 
@@ -157,7 +161,7 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
         block.refuse(
             "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
         )
-    rating, (seconds, problem) = as_number("rating"), _seconds(options)
+    rating, (seconds, problem) = as_number("rating"), times.seconds(options)
     if options.unrated is not None:
         rating = f"nullif({rating}, {options.unrated!r})"
     typed = block.work.table(
@@ -169,7 +173,7 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
     # A cell that could not be read became null, as a blank one did.
     if typed["rating"].null_count:
         block.number("rating")
-    if "weight" in options.columns:
+    if "weight" in headers.used:
         block.refuse("weight", f"isnan({_WEIGHT})", "is not a number")
     if typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
@@ -185,23 +189,3 @@ def id_hashes(options: DataOptions) -> str:
     """SQL for `user_hash`, which orders the users, and `draw`, which settles ties between pairs."""
     pair = f"concat_ws(chr(31), '{options.split_seed}', user_id, item_id)"
     return f"md5_number_lower(user_id) AS user_hash, md5_number_lower({pair}) AS draw"
-
-
-def _seconds(options: DataOptions) -> tuple[str, str]:
-    """SQL for the time in seconds, and the complaint where that fails."""
-    if form := options.date_format:
-        if "%" not in form:
-            raise DistRecError(f"date_format={form}: write it with codes, such as %d/%m/%Y")
-        return f"epoch(try_strptime(trim(timestamp), {literal(form)}))", f"does not fit date_format={form}"
-    # A number's size tells its unit: 1e11 seconds is the year 5138. Databases write "never" as the year 9999.
-    first, last = _YEAR_9999
-    units = (
-        f"WHEN abs(n) < 1e11 * {unit} OR n / {unit} BETWEEN {first} AND {last} THEN {unit}"
-        for unit in ("1", "1e3", "1e6")
-    )
-    scaled = f"n / CASE {' '.join(units)} ELSE 1e9 END"
-    if options.as_format_1:
-        scaled = "n / CASE WHEN n < 1e11 THEN 1 WHEN n < 1e14 THEN 1e3 WHEN n < 1e17 THEN 1e6 ELSE 1e9 END"
-    iso = r"CASE WHEN timestamp ~ '^\s*\d{4}\D.*' THEN epoch(try_cast(timestamp AS TIMESTAMPTZ)) END"
-    problem = "is neither Unix time nor an ISO date; say what it is with date_format=, such as %d/%m/%Y"
-    return f"coalesce([{scaled} FOR n IN [{as_number('timestamp')}]][1], {iso})", problem

@@ -21,7 +21,10 @@ class Scale(NamedTuple):
 
     @classmethod
     def of(cls, rows: pa.Table) -> "Scale | None":
-        """Of rows with a `rating` and a `split`; None if none is rated."""
+        """Of the rows that have a user and an item, as a line of totals has not; None if none is rated."""
+        rows = rows.select(["rating", "split"]).filter(
+            pc.and_(rows["user_id"].is_valid(), rows["item_id"].is_valid())
+        )
         ratings = rows["rating"]
         if ratings.null_count == len(ratings):
             return None

@@ -87,11 +87,10 @@ def _event_types(
 
 
 def _weights_are_usable(work: Workspace, options: DataOptions, warnings: list[str]) -> bool:
-    """A column that is called `weight` may be something else, such as `1.2 kg`, which is NaN here."""
     if not work.value("SELECT count(weight) FROM raw"):
         return False
-    if work.value("SELECT bool_or(isnan(weight)) OR bool_and(coalesce(weight, 1) = 0) FROM raw"):
-        warnings.append("the weight column is not all numbers, or is all 0, so it is not read")
+    if work.value("SELECT bool_and(coalesce(weight, 1) = 0) FROM raw"):
+        warnings.append("the weight column is all 0, so it is not read")
         return False
     sql = "SELECT [median(abs(weight)), max(abs(weight))] FROM raw WHERE weight <> 0"
     median, highest = work.value(sql)

@@ -15,7 +15,7 @@ import pytest
 
 from dist_rec.config import ReadOptions
 from dist_rec.data.demo import demo_reviews
-from dist_rec.data.read.columns import REVIEWS
+from dist_rec.data.read.columns import REVIEWS, Columns
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.io.storage import Location
@@ -199,6 +199,13 @@ def test_integer_ids_in_one_file_match_the_same_ids_as_text_in_another(tmp_path)
     pq.write_table(pa.table({"user_id": [7, big]}), tmp_path / "users.parquet")
     run("export", f"run={tmp_path / 'run'}", f"out={tmp_path / 'top'}", f"users={tmp_path / 'users.parquet'}")
     assert exported_lists(tmp_path / "top") == {"7": ["3"], str(big): ["1"]}
+
+
+def test_a_plain_list_keeps_an_id_that_is_a_likely_header(tmp_path):
+    file = saved(tmp_path / "users.txt", "ann\nuser\nbob\n")
+    with workspace() as work:
+        Reader(work, ReadOptions()).load("found", [Location.of(file)], Columns(("user_id",)))
+        assert work.table("FROM found")["user_id"].to_pylist() == ["ann", "user", "bob"]
 
 
 def test_ids_that_are_long_or_decimal_numbers_keep_their_digits(tmp_path):

@@ -5,6 +5,7 @@ import glob
 import io
 import mmap
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -100,11 +101,13 @@ def _find_header(head: str, columns: Columns, options: ReadOptions) -> Layout:
             delimiter = max(fitting, key=lambda one: fitting[one])
             return Layout(delimiter, 0, tuple(map(str, range(fitting[delimiter]))), False)
         raise ValueError(f"its rows do not all split into the {max(places) + 1} columns that columns= needs")
+    # Far down a plain list, `user` is somebody's id.
+    certain = replace(columns, guesses=False)
     found = [
         (len(columns.required) - len(matched.keys() & columns.required), above, -len(row), delimiter, row)
         for delimiter in _DELIMITERS
         for above, row in rows(delimiter)
-        for matched in [columns.match(row, options.columns)]
+        for matched in [(certain if above and len(row) == 1 else columns).match(row, options.columns)]
     ]
     if not found:
         raise ValueError("it is empty")

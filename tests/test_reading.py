@@ -320,7 +320,7 @@ def cap_memory():
             "a.jsonl.zst",
             '{"user_id":"u","item_id":' + "[" * 10**6 + "]" * 10**6 + "}\n",
             "",
-            "more than 128 levels",
+            "holds many values",
         ),
     ],
     ids=["a line", "a record", "nesting"],

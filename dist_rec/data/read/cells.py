@@ -35,8 +35,11 @@ def filled(column: str) -> str:
 
 def as_text(scan: Scan, place: int) -> str:
     """SQL for the cells at a place of the scan's source."""
-    if _kind(scan, place) == "JSON":  # Python writes a missing value as NaN
-        return f"(CASE WHEN c{place}::VARCHAR <> 'NaN' THEN c{place} ->> '$' END)"
+    if _kind(scan, place) == "JSON":
+        # Only strings are parsed, as a nested value takes much memory. Python writes a missing value as NaN.
+        raw = f"c{place}::VARCHAR"
+        return f"""(CASE WHEN prefix({raw}, '"') THEN c{place} ->> '$'
+                         WHEN {raw} NOT IN ('NaN', 'null') THEN {raw} END)"""
     return f"c{place}::VARCHAR"
 
 

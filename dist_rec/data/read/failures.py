@@ -48,8 +48,6 @@ def _cause(error: Exception, path: str) -> str:
         return place + LONG_ROW
     if "maximum_object_size" in text:
         return LONG_RECORD
-    if "recursion depth" in text:
-        return "a record is nested more than 128 levels deep"
     if "unterminated quote" in text:
         return f"{place}a quote is left open; if the file does not quote its cells, set quotes=false"
     if counts := re.search(r"Expected Number of Columns: (\d+) Found: (\d+)", text):

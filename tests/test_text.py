@@ -7,9 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from dist_rec.data.ragged import Ragged
 from dist_rec.data.text.tokens import tokenize, tokenize_column
 from dist_rec.data.text.vectors import TextSample, word_vectors
-from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary
+from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts
 from dist_rec.errors import DistRecError
 
 VOCABULARY = Vocabulary(["amp", "paris", "missing"], [2, 2, 2])
@@ -63,6 +64,30 @@ def test_the_column_tokenizer_equals_the_plain_one(seed, monkeypatch):
     assert found == [tokenize(text or "") for text in texts[seed % 2 :]]
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_the_compiled_counts_and_ids_of_words_equal_the_plain_ones(seed, monkeypatch):
+    rng, words = np.random.default_rng(seed), pa.array(["paris", "unknown", "amp", "rare"])
+    lengths = rng.choice([0, 1, 3, 2 * MAX_TOKENS], 40)
+    values = rng.choice(4, lengths.sum(), p=[0.4, 0.3, 0.299, 0.001]).astype(np.int32)
+    tokens, texts, documents = (
+        Ragged.from_lengths(values, lengths),
+        rng.permutation(40)[:30],
+        rng.integers(9, size=30),
+    )
+
+    def results():
+        ids = VOCABULARY.renumber(tokens, words)
+        return (
+            ids.values.tolist(),
+            ids.offsets.tolist(),
+            document_counts(tokens, texts, documents, 4).tolist(),
+        )
+
+    plain = results()
+    monkeypatch.setattr("dist_rec.data.text.vocabulary._WORTH_COMPILING", 0)
+    assert results() == plain
+
+
 def test_encoding_drops_unknown_words_and_caps_the_length():
     encoded = VOCABULARY.encode(pa.array(["Paris has an amp", None, "amp " * 600]))
     assert [encoded[0].tolist(), encoded[1].tolist(), len(encoded[2])] == [[2, 1], [], MAX_TOKENS]
@@ -85,6 +110,7 @@ def test_vector_files(tmp_path, name):
     [
         ("amp 1 2\nparis 3\n", "line 2"),
         ("other 1 2\n", "none of the data's 3 words"),
+        ("amp 1 two\n", "two"),
         ("amp 1 nan\n", "not finite"),
     ],
 )

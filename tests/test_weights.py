@@ -96,6 +96,17 @@ def test_an_autoencoders_loss_is_that_of_the_weighted_matrix(name, shop, x):
     assert model(batch).item() == pytest.approx(expected.item(), rel=1e-4)
 
 
+def test_tafa_rank_weighs_its_input_its_targets_and_popularity(shop, x):
+    words = "model.dim=4", "model.disliked_input=0", "model.disliked_target=0", "model.hidden=0"
+    task = task_for("tafa_rank", shop, *words)
+    users = next(task.data.all_histories())
+    cells = x[users.items.owners, users.items.values]
+    batch = task.model.batch(users, np.random.default_rng(0))
+    assert batch.weights.numpy() == pytest.approx(cells, rel=1e-5)
+    assert batch.targets.weights.numpy() == pytest.approx(cells[cells > 0], rel=1e-5)
+    assert task.model.statistics["popularity"].numpy() == pytest.approx(np.log1p(x.sum(0)), rel=1e-5)
+
+
 def test_tafa_stays_as_published(shop):
     task = task_for("tafa", shop, "model.encoder_dim=4")
     users = next(task.data.all_histories())

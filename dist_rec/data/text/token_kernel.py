@@ -20,6 +20,7 @@ _CLASSES[[ord("&"), *range(128, 256)]] = _ODD
 _CASES = np.array([range(256), list(bytes(range(256)).lower())], np.uint8)  # as it is, and lower
 _WORD_BYTES = _CASES[1] * np.isin(_CLASSES, (_LETTER, _DIGIT))  # lower case, and 0 for any other
 _HASHED = u64(1 << 63)  # set in every key but those that are a short word's own bytes
+_SPREAD = u64(0x9E3779B97F4A7C15)
 
 
 @njit(cache=True)
@@ -50,6 +51,13 @@ def scan(text: Array, offsets: Array, most: int) -> tuple[Array, Array, Array, A
             while last < stop and _WORD_BYTES[text[u64(last)]]:
                 key = (key << u64(8)) | u64(_WORD_BYTES[text[u64(last)]])
                 last += 1
+            if 0 < last - at <= 8 and last < stop and text[u64(last)] == 32:
+                # Most are short and known, and stand before a space.
+                first = ((key * _SPREAD) >> u64(32)) & u64(2 * most - 1)
+                if slots[first, 0] == key:
+                    tokens[u64(count)] = slots[first, 1] - u64(1)
+                    count, at = count + 1, last + 1
+                    continue
             end, odd, after = last, False, 0
             while end < stop:
                 kind = _CLASSES[text[u64(end)]]
@@ -70,7 +78,7 @@ def scan(text: Array, offsets: Array, most: int) -> tuple[Array, Array, Array, A
                         key = (key ^ u64(_CASES[case, text[place]])) * u64(0x100000001B3)
                     key |= _HASHED
                 # This is written out here: a function would cost more in reference counts than it does.
-                slot = np.int64((key * u64(0x9E3779B97F4A7C15)) >> u64(32)) & (2 * most - 1)
+                slot = np.int64((key * _SPREAD) >> u64(32)) & (2 * most - 1)
                 while size:
                     number, same = np.int64(slots[slot, 1]) - 1, slots[slot, 0] == key
                     if number < 0:

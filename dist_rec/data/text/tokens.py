@@ -61,6 +61,11 @@ def tokenize_column(texts: pa.Array | pa.ChunkedArray) -> tuple[Ragged, pa.Array
     return of_entries.take(tokens.values).regroup(tokens.offsets), encoded.dictionary
 
 
+def load_kernel() -> None:
+    """Do now what the first large column would wait for."""
+    _scanned(pa.array(["word"], pa.large_string()))
+
+
 def _scanned(texts: pa.Array) -> tuple[Ragged, pa.Array]:
     from dist_rec.data.text.token_kernel import scan
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.console import say
 from dist_rec.data.prepared import vector_column, vector_matrix
@@ -102,7 +103,7 @@ def _fit_skip_gram(sample: TextSample, words: int, dim: int) -> dict[int, np.nda
 
 
 def _read_file(file: Location, vocabulary: Vocabulary) -> dict[int, np.ndarray]:
-    found: dict[int, np.ndarray] = {}
+    found: dict[int, Any] = {}
     with file.reading() as raw:
         stream = io.BufferedReader(pa.input_stream(raw, "gzip" if file.name.endswith(".gz") else None))
         binary = file.name.removesuffix(".gz").endswith(".bin")
@@ -110,10 +111,15 @@ def _read_file(file: Location, vocabulary: Vocabulary) -> dict[int, np.ndarray]:
             # Cased files list `Paris` and `paris`; the lower-case form wins, else the first.
             number = vocabulary.ids.get(word.lower())
             if number and (word == word.lower() or number not in found):
-                found[number] = (
-                    np.frombuffer(numbers, "<f4") if binary else np.array(numbers.split(" "), np.float32)
-                )
-    return dict(sorted(found.items()))
+                found[number] = numbers
+        if not (ids := sorted(found)):
+            return {}
+        if binary:
+            values = np.frombuffer(b"".join(found[number] for number in ids), "<f4")
+        else:
+            cells = pc.split_pattern(pa.array([found[number] for number in ids], pa.large_string()), " ")
+            values = cells.flatten().cast(pa.float64()).to_numpy().astype(np.float32)
+    return dict(zip(ids, values.reshape(len(ids), -1), strict=True))
 
 
 def _text_entries(stream: io.BufferedReader) -> Iterator[tuple[str, Any]]:

@@ -13,6 +13,7 @@ from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.io.storage import Location
 
 MAX_TOKENS = 512  # stored for each text; models read a prefix
+_WORTH_COMPILING = 2**20  # tokens
 
 # English function words, and what contractions leave behind. Negations stay: they carry opinion.
 STOP_WORDS = frozenset(
@@ -53,6 +54,11 @@ class Vocabulary:
 
     def renumber(self, tokens: Ragged, words: pa.Array | pa.ChunkedArray) -> Ragged:
         """Texts that are numbers into `words`, as ids."""
+        if len(tokens.values) >= _WORTH_COMPILING:
+            from dist_rec.data.text.word_kernels import known_ids
+
+            places = pc.index_in(words, pa.array(self.words, words.type)).fill_null(-1).to_numpy()
+            return Ragged(*known_ids(*_read_only(tokens.values, tokens.offsets, places + 1), MAX_TOKENS))
         ids = np.array([self.ids.get(word, 0) for word in words.to_pylist()], np.int32)[tokens.values]
         return tokens.with_values(ids).where(ids > 0).first(MAX_TOKENS)
 
@@ -64,6 +70,12 @@ class Vocabulary:
 
 def document_counts(tokens: Ragged, texts: np.ndarray, documents: np.ndarray, words: int) -> np.ndarray:
     """In how many documents each word stands. The text `texts[i]` is part of `documents[i]`."""
+    if len(tokens.values) >= _WORTH_COMPILING:
+        from dist_rec.data.text.word_kernels import count_documents
+
+        order = np.argsort(documents, kind="stable")
+        grouped = texts[order], documents[order].astype(np.int32)
+        return count_documents(*_read_only(tokens.values, tokens.offsets), *grouped, words)
     uses = csr_array(
         (np.ones(len(tokens.values), bool), tokens.values, tokens.offsets.astype(np.int32)),
         (len(tokens), words),
@@ -74,6 +86,14 @@ def document_counts(tokens: Ragged, texts: np.ndarray, documents: np.ndarray, wo
         (len(texts), len(tokens)),
     )
     return np.bincount((parts @ uses).indices, minlength=words)
+
+
+def _read_only(*arrays: np.ndarray) -> list[np.ndarray]:
+    """Arrow's arrays are, and Numba would compile a kernel for each kind."""
+    views = [array.view() for array in arrays]
+    for view in views:
+        view.flags.writeable = False
+    return views
 
 
 def most_used(words: pa.ChunkedArray, documents: pa.ChunkedArray, size: int, ceiling: float) -> Vocabulary:

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from dist_rec.data.histories import Histories
+from dist_rec.data.matrices import relative_weights
+from dist_rec.data.prepared import Sizes
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.review_encoder import ReviewBatch
 from dist_rec.models.tafa_rank.config import TafaRankConfig
@@ -32,13 +34,17 @@ class RankBatch(NamedTuple):
     chances: Tensor | None = None  # of each of those to be in a sampled step
 
 
-def hide(users: Histories, config: TafaRankConfig, rng: np.random.Generator) -> tuple[Histories, Targets]:
+def hide(
+    users: Histories, config: TafaRankConfig, sizes: Sizes, rng: np.random.Generator
+) -> tuple[Histories, Targets]:
     """A hidden item takes its review along. A user with nothing left visible has no target."""
     mean, owners = config.hidden, users.items.owners
     shares = mean + _HIDDEN_SPREAD * min(mean, 1 - mean) * rng.uniform(-1, 1, len(users))
     hidden = rng.random(len(owners)) < shares[owners]
     visible = users.where(~hidden)
-    weights = np.where(users.liked, 1, config.disliked_target).astype(np.float32)
+    weights = np.where(users.liked, 1, config.disliked_target).astype(np.float32) * relative_weights(
+        users, sizes
+    )
     wanted = (weights > 0) & (hidden & (visible.items.lengths > 0)[owners] if mean else True)
     masked, targets = (ItemBags.of(users.items.where(keep)) for keep in (~hidden & (mean > 0), wanted))
     return visible, Targets(masked, targets, torch.from_numpy(weights[wanted]), ItemBags.of(users.positives))

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
+from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
@@ -106,14 +107,14 @@ class TafaRank(Blended, VectorModel):
 
     @torch.no_grad()
     def initialise(self, data: TrainingData) -> None:
-        counts = data.item_counts()
+        counts = data.item_weights()
         self.statistics.keep(popularity=torch.from_numpy(np.log1p(counts)).float())
         if self.config.trend:
-            recent = data.item_counts(recent=True)
+            recent = data.item_weights(recent=True)
             expected = counts * (recent.sum() / counts.sum())
             self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
         if self.nce_head is not None:
-            self.statistics.keep(nce=nce_targets(counts, data.user_count, "released", 1))
+            self.statistics.keep(nce=nce_targets(data.item_counts(), data.user_count, "released", 1))
         if self.lstm is not None:
             self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
 
@@ -137,13 +138,14 @@ class TafaRank(Blended, VectorModel):
         return self.text is not None and len(self.text.centre) > 0
 
     def input_weights(self, users: Histories) -> np.ndarray:
-        return np.where(users.liked, 1, self.config.disliked_input).astype(np.float32)
+        verdicts = np.where(users.liked, 1, self.config.disliked_input).astype(np.float32)
+        return verdicts * relative_weights(users, self.sizes)
 
     def batch(
         self, users: Histories, rng: np.random.Generator | None, common: np.random.Generator | None = None
     ) -> RankBatch:
         """`common` draws the negatives, which cost the least to exchange if all ranks have the same."""
-        visible, targets = (users, None) if rng is None else hide(users, self.config, rng)
+        visible, targets = (users, None) if rng is None else hide(users, self.config, self.sizes, rng)
         bags = None if self.from_user_text is None else Reviews.of(visible)
         sequences = None
         if self.lstm is not None:

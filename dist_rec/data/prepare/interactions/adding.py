@@ -20,7 +20,7 @@ from dist_rec.data.prepare.catalogue import with_catalogue
 from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
-from dist_rec.data.prepare.interactions.reading import id_hashes, read_files
+from dist_rec.data.prepare.interactions.reading import USER_HASH, draw, read_files
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS, LISTS, write_users
 from dist_rec.data.prepare.interactions.splits import split_dates
 from dist_rec.data.prepare.interactions.weights import weigh
@@ -175,7 +175,8 @@ def _join(work: Workspace, options: DataOptions, events: list[dict[str, Any]]) -
     likes = [code for code, event in enumerate(events) if is_like(event["name"])]
     work.run(
         f"""CREATE TABLE old AS
-        SELECT origin, user_id, item_id, {id_hashes(options)}, rating, time, event, liked, split,
+        SELECT origin, user_id, item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
+               rating, time, event, liked, split,
                rating NOT NULL OR NOT liked OR coalesce(event IN ?::SMALLINT[], false) AS verdict,
                own_weight, own_weight AS weight, {NEVER} AS replaced, 0 AS precedence,
                (stored.replaced <= split)::UBIGINT AS tie

@@ -20,18 +20,20 @@ from dist_rec.data.histories import SPLITS
 from dist_rec.data.prepare.interactions import times, verdicts
 from dist_rec.data.prepare.interactions.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.cells import as_number, filled
 from dist_rec.data.read.columns import REVIEWS, Columns
 from dist_rec.data.read.files import file_groups, split_name
 from dist_rec.data.read.headers import Headers, Misfit
 from dist_rec.data.read.tables import Loaded, Reader
-from dist_rec.data.read.workspace import workspace
+from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.io.scratch import write_scratch
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
 from dist_rec.threads import ahead
 
-_CHUNK_BYTES = 2**27
+USER_HASH = "md5_number_lower(user_id)"  # SQL
+_CHUNK_BYTES = 2**26
 _CHUNKS_OF_A_TASK = 2**16
 # NaN where a cell is filled with something else.
 _WEIGHT = f"""CASE WHEN {filled("weight")} THEN
@@ -106,12 +108,13 @@ def _read_group(
     scans: list[dict[str, Any]] = []
     with (
         workspace(resources.threads) as work,
+        workspace() as hashing,  # on this thread, while another reads on
         closing(_typed_chunks(Reader(work, staging.options), task[1], columns, scans)) as tables,
         closing(ahead(tables, 1)) as ready,
     ):
         try:
             for number, rows in enumerate(ready, task[0] * _CHUNKS_OF_A_TASK):
-                _write_chunk(staging, number, rows)
+                _write_chunk(staging, number, _with_hashes(hashing, rows, staging.options))
                 chunks.append(number)
         except Misfit as misfit:
             return {"misfit": [misfit.header, str(misfit)]}
@@ -145,6 +148,17 @@ def _typed_chunks(
         yield pa.concat_tables(held)
 
 
+def _with_hashes(work: Workspace, rows: pa.Table, options: DataOptions) -> pa.Table:
+    """MD5 is slow, so each user's is worked out once."""
+    users = one_chunk(rows["user_id"]).dictionary_encode()
+    work.db.register("users", pa.table({"user_id": users.dictionary}))
+    work.db.register("pairs", rows.select(["user_id", "item_id"]))
+    rows = rows.append_column(
+        "user_hash", work.table(f"SELECT {USER_HASH} FROM users")[0].take(users.indices)
+    )
+    return rows.append_column("draw", work.table(f"SELECT {draw(options)} FROM pairs")[0])
+
+
 def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
     rows = rows.take(np.argsort(rows["user_hash"].fill_null(0).to_numpy()))
     write_scratch(staging.file("texts", number), rows.select(["text"]), for_picking=True)
@@ -167,7 +181,7 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
     typed = block.work.table(
         f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
                nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
-               hash(text) AS text_hash, {id_hashes(options)}
+               hash(text) AS text_hash
         FROM {block.name}"""
     )
     # A cell that could not be read became null, as a blank one did.
@@ -185,7 +199,6 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
     return typed
 
 
-def id_hashes(options: DataOptions) -> str:
-    """SQL for `user_hash`, which orders the users, and `draw`, which settles ties between pairs."""
-    pair = f"concat_ws(chr(31), '{options.split_seed}', user_id, item_id)"
-    return f"md5_number_lower(user_id) AS user_hash, md5_number_lower({pair}) AS draw"
+def draw(options: DataOptions) -> str:
+    """SQL for the hash of a user and item, which settles ties between pairs."""
+    return f"md5_number_lower(concat_ws(chr(31), '{options.split_seed}', user_id, item_id))"

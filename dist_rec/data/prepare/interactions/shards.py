@@ -1,6 +1,7 @@
 """Reviews to the prepared folder: one row for each user."""
 
 from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -15,8 +16,9 @@ from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, write_text_shards
 from dist_rec.data.prepared import Sizes, typical
 from dist_rec.data.ragged import offsets_of, one_chunk
+from dist_rec.data.text.tokens import load_kernel
 from dist_rec.io.scratch import pick_scratch, read_scratch
-from dist_rec.io.steps import Steps
+from dist_rec.io.steps import Steps, ThisProcess
 from dist_rec.io.storage import Location
 
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
@@ -43,7 +45,11 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
     """Write the folder's files and return the body of its manifest."""
     read = read_files(steps, staging, tables["reviews"])
     staging = replace(staging, options=read.options)
-    plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
+    with ThreadPoolExecutor(1) as spare:
+        # Numba takes a second to load, and splitting the rows leaves a core idle about as long.
+        if isinstance(steps.executor, ThisProcess) and "text" in read.headers.used and len(read.chunks) > 2:
+            spare.submit(load_kernel)
+        plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
     found = {"options": asdict(read.options), "headers": read.headers.used}
     return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
 

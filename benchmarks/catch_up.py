@@ -15,7 +15,6 @@ from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepare.sources import locate, prepare
 from dist_rec.io.storage import Location
-from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.hardware import this_process
 from dist_rec.workflows.worker import new_task
 
@@ -33,10 +32,8 @@ def main(words: list[str], folder: str) -> None:
         task.model.to(task.world.device)
         best = max(best, task.validation()["score"])
     start, loop = perf_counter(), fresh_loop("tafa_rank", words)
-    loop.checkpoints, loop.observer.on_epoch = (
-        Checkpoints(Location(folder)),
-        lambda record: record["score"] < best,
-    )
+    loop.checkpoints.folder = Location(folder)
+    loop.observer.on_epoch = lambda record: record.get("score", 0) < best
     loop.run(loop.config.epochs, validate=True)
     taken, at = perf_counter() - start, loop.position
     print(f"to a validation NDCG of {best:.4f}, {data.sizes.users:,} users")

@@ -10,14 +10,13 @@ from functools import partial
 from time import perf_counter
 
 from benchmarks.timing import compare, fresh_loop, seconds
-from dist_rec.devices import on_device
 from dist_rec.training.loop import Loop
 
 
 def epoch(loop: Loop, waits: list[float]) -> None:
     loop.model.train()
     start = perf_counter()
-    for step in on_device(loop.task.batches(0), loop.world.device):
+    for step in loop.task.batches(0):
         waits.append(perf_counter() - start)
         loop.step(*step)
         start = perf_counter()

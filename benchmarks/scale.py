@@ -43,7 +43,6 @@ def prepare(folder: Path, words: list[str]) -> dict[str, float]:
 
 def train(folder: Path, words: list[str]) -> dict[str, float]:
     from benchmarks.timing import fresh_loop, synchronise
-    from dist_rec.devices import on_device
     from dist_rec.training.saving import save_bundle
 
     start = perf_counter()
@@ -51,11 +50,11 @@ def train(folder: Path, words: list[str]) -> dict[str, float]:
     found = {"users": loop.model.sizes.all_users, "items": loop.model.sizes.items}
     found |= {"statistics before training, s": perf_counter() - start, "statistics, peak GB": peak_gb()}
     times, rows, start = [], [], perf_counter()
-    for batch, count in islice(on_device(loop.task.batches(0), loop.world.device), STEPS):
+    for batch, count in islice(loop.task.batches(0), STEPS):
         loop.step(batch, count)
         synchronise()
         times.append(-start + (start := perf_counter()))
-        rows.append(len(batch.rows))
+        rows.append(len(batch.users.rows.numbers))
     held = [loop.model.tensors(), loop.optimizer.moments, loop.row_optimizer.moments, loop.average.tensors()]
     model, peak = sum(value.nbytes for tensors in held for value in tensors.values()) / 1e9, peak_gb()
     found |= {"a step, ms": 1000 * statistics.mean(times), "item rows in a step": statistics.mean(rows)}

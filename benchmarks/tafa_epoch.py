@@ -14,7 +14,6 @@ from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
 from benchmarks.timing import compare, fresh_loop
 from dist_rec.data.histories import Histories
 from dist_rec.io.storage import Location
-from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 
 
@@ -22,7 +21,7 @@ def operations(loop: Loop) -> float:
     """Of the matrix products of an epoch, without padding. The backward pass has two for each forward one."""
     config, sizes, total = loop.model.config, loop.model.sizes, 0
     state, fused = 2 * config.lstm_dim, config.fusion_dim
-    for batch, users in loop.task.batches(0):
+    for batch, users in loop.task.host_batches(0):
         words, reviews = (len(part.values) for part in batch.reviews[:2]) if batch.reviews else (0, 0)
         total += words * state * (4 * (sizes.vector_dim + config.lstm_dim) + state)
         total += reviews * state * (4 * (state + config.lstm_dim) + state)
@@ -55,7 +54,8 @@ def main(words: list[str]) -> None:
     compare(title, ways, rounds=int(os.environ.get("ROUNDS", 3)), operations=operations(loop))
     loop.position.step = 0
     with tempfile.TemporaryDirectory() as folder:
-        loop.checkpoints, loop.observer.on_epoch = Checkpoints(Location(folder)), lambda record: True
+        loop.checkpoints.folder = Location(folder)
+        loop.observer.on_epoch = lambda record: True
         loop.run(epochs=4, validate=True)
     whole = min(np.diff([record["seconds"] for record in loop.position.history]))
     print(f"  {'with validation, checkpoint':<28}{whole:8.2f} s")

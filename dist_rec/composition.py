@@ -49,8 +49,10 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
         keys |= {f"search.{key}": list for key in searchable_keys(model)}
         groups.append(f"search={name}")
     config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": name}))
+    given = {word.partition("=")[0].lstrip("+") for word in words}
+    if "scale_batch" not in given and given & {"batch_size", "lr", "search.batch_size", "search.lr"}:
+        config.scale_batch = False
     if isinstance(config, TuneConfig):
-        given = {word.partition("=")[0] for word in words}
         # A key that the user fixed is not searched.
         config.search = {
             key: values

@@ -166,8 +166,21 @@ class TrainConfig(ProtocolOptions, PrepareConfig):
     valid_sample: int | None = option(
         None, "users or queries that each epoch is validated on; null: all", at_least=1
     )
+    validate_every: int | None = option(
+        None,
+        "epochs between validations; null spaces them out if they would take most of the time",
+        at_least=1,
+    )
     batch_size: int = option(100, "users or queries in a step, over all workers", at_least=1)
     lr: float = option(1e-3, "Adam's learning rate", above=0)
+    scale_batch: bool = option(
+        False, "grow batch_size and lr with the data and the workers; giving either of them turns it off"
+    )
+    lr_schedule: str = option(
+        "constant", "how the rate decays over `epochs`", choices=("constant", "linear", "cosine")
+    )
+    warmup_steps: int = option(0, "steps over which the rate rises from 0", at_least=0)
+    clip_norm: float | None = option(None, "most norm of all gradients together; null: no limit", above=0)
     averaging: float = option(0.0, "decay of a moving average of the weights; 0: none", at_least=0, below=1)
     seed: int = option(0, "seed of the initial weights, the order and dropout", at_least=0, below=2**32)
     refit: bool = option(False, "end by training on all rows; the metrics stay those from before")

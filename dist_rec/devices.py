@@ -67,6 +67,11 @@ def copy_to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
     ]
 
 
+def seeded(generator: torch.Generator, *counters: int) -> torch.Generator:
+    """Draws that depend on these counters alone are the same in a resumed run as in an unbroken one."""
+    return generator.manual_seed(int(np.random.SeedSequence(counters).generate_state(1)[0]))
+
+
 def local_device(name: str) -> torch.device:
     """The device that `device=` means in this process."""
     if name == "cuda" and not torch.cuda.is_available():

@@ -19,12 +19,12 @@ from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import write_tensors
 from dist_rec.models import MODELS
 from dist_rec.models.base import Trained
-from dist_rec.models.tafa_rank import task as rank_task
+from dist_rec.models.tafa_rank import statistics
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 from dist_rec.workflows.worker import fit, fit_and_save
-from tests.helpers import SMALL_RANK, SMALL_TAFA, Quiet, manifest, model_files, run, task_for, write_csv
+from tests.helpers import SMALL_TAFA, Quiet, manifest, model_files, run, task_for, write_csv
 
 # How 41 users, the last of whom wrote nothing, are divided between two ranks.
 DIVISIONS = {"even": 20, "uneven": 3, "one rank has no review": 40, "one rank has no user": 41}
@@ -49,7 +49,6 @@ def gradients_and_metrics(prepared, folder, world):
 def keep_gradients(prepared, folder, world):
     gradients, metrics = gradients_and_metrics(prepared, folder, world)
     write_tensors(Location.of(folder / f"{world.rank}.safetensors"), gradients)
-    write_tensors(Location.of(folder / f"gradients.{world.rank}"), sampled_gradients(prepared, folder, world))
     (folder / f"{world.rank}.json").write_text(json.dumps(metrics))
 
 
@@ -84,25 +83,6 @@ def test_two_ranks_give_one_ranks_gradient_and_metrics(prepared, kept):
 SAMPLED = "model.negatives=20", "model.tied=false", "model.nce=0.01"
 
 
-def sampled_gradients(prepared, folder, world):
-    """The users hide nothing and all rows are drawn, so that only the exchange can make ranks differ."""
-    words = (
-        "model.negatives=3000",
-        "model.hidden=0",
-        "model.text_only=0",
-        "model.tied=false",
-        "precision=fp32",
-    )
-    task = task_for("tafa_rank", prepared, *SMALL_RANK, *words, world=world)
-    loop = Loop(task, Checkpoints(Location.of(folder / "none")), Quiet())
-    users = pa.concat_tables(task.data.shards("users").read())[:41]
-    mine = users if world.size == 1 else (users[:3], users[3:])[world.rank]
-    batch = task.step_batch(mine, *map(np.random.default_rng, (world.rank, 7)))
-    loop.backward(next(on_device([batch], world.device)), len(users))
-    gradients = loop.row_optimizer.gradients()
-    return {f"{name} {part}": value for name, pair in gradients.items() for part, value in enumerate(pair)}
-
-
 def both_ranks_main(rank, folders, folder):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder / 'rendezvous'}", rank=rank, world_size=2)
@@ -116,14 +96,17 @@ def both_ranks_main(rank, folders, folder):
         task = task_for(name, folders[MODELS[name].kind], "batch_size=64", *words, world=world)
         assert fit(task, out / case, Quiet(), epochs=1).epoch == 1
         task.finish()
-        write_tensors(out / f"{case}-{rank}.safetensors", task.model.tensors())
+        replicated = {
+            key: value for key, value in task.model.tensors().items() if not task.sharding.holds(key)
+        }
+        write_tensors(out / f"{case}-{rank}.safetensors", replicated)
     for case in FEW_USERS:
         config = model_command_config(TrainConfig, ["tafa_rank", "epochs=2", "model.negatives=2"])
         (out / case / MANIFEST).write_json({})
         results = fit_and_save(config, Prepared.open(Location.of(folders[case])), out / case, world, Quiet())
         (out / case / f"{rank}.json").write_json(results)
     keep_gradients(folders["reviews"], folder, world)
-    rank_task._TEXT_BLOCK_CELLS = 2000
+    statistics._TEXT_BLOCK_CELLS = 2000
     write_tensors(
         out / f"blocks.{rank}", task_for("tafa_rank", folders["reviews"], world=world).model.text.state_dict()
     )
@@ -166,22 +149,15 @@ def test_two_ranks_find_the_statistics_that_one_does(prepared, both_ranks, monke
     both = safetensors.torch.load_file(both_ranks / "tafa_rank-0.safetensors")
     alone = task_for("tafa_rank", prepared).model.tensors()
     for left, right in (
-        ("statistics.neighbour_inputs", "statistics.neighbour_items"),
+        ("statistics.neighbour_inputs", "statistics.neighbour_inputs"),
         ("text.words", "text.items"),
     ):
         torch.testing.assert_close(*(side[left] @ side[right].T for side in (both, alone)), atol=2e-3, rtol=0)
-    monkeypatch.setattr(rank_task, "_TEXT_BLOCK_CELLS", 2000)
+    monkeypatch.setattr(statistics, "_TEXT_BLOCK_CELLS", 2000)
     in_blocks = task_for("tafa_rank", prepared).model.text.state_dict()
     torch.testing.assert_close(safetensors.torch.load_file(both_ranks / "blocks.1"), dict(in_blocks))
     alike = [(items @ items.T).flatten() for items in (in_blocks["items"], alone["text.items"])]
     assert 0.8 < np.corrcoef(*alike)[0, 1] < 0.9999
-
-
-def test_exchanging_touched_rows_gives_one_ranks_gradient(prepared, kept):
-    alone = sampled_gradients(prepared, kept, World(torch.device("cpu")))
-    for rank in range(2):
-        found = safetensors.torch.load_file(kept / f"gradients.{rank}")
-        torch.testing.assert_close(found, alone, rtol=1e-3, atol=1e-5)
 
 
 @pytest.mark.parametrize("case", FEW_USERS)

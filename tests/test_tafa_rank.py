@@ -12,33 +12,44 @@ from scipy.sparse import csr_array
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.ragged import Ragged
+from dist_rec.devices import moved_to
 from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.layers.spectrum import leading_axes
-from dist_rec.models.tafa_rank.batch import Targets
-from dist_rec.models.tafa_rank.neighbours import neighbour_tables
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.rows import LocalRows
+from dist_rec.models.layers.spectrum import SparseRows, leading_axes
+from dist_rec.models.tafa_rank.batch import Negatives, Step, Users
+from dist_rec.models.tafa_rank.neighbours import fit_neighbours
 from dist_rec.models.tafa_rank.softmax import ranking_loss, unit
+from dist_rec.models.tafa_rank.text import Reviews
 from tests.helpers import SMALL_RANK, exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
-
-def bags_of(cells):
-    return ItemBags.of(Ragged.from_lists([np.flatnonzero(row) for row in cells]))
+CPU = torch.device("cpu")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize("seed", range(4))
-def test_the_ranking_loss_is_a_masked_softmax(seed, device):
+@pytest.mark.parametrize("sampled", [False, True])
+@pytest.mark.parametrize("seed", range(3))
+def test_the_ranking_loss_is_a_masked_softmax(seed, sampled, device):
     rng = np.random.default_rng(seed)
-    roles = rng.choice(3, (7, 11))
+    roles = rng.choice(4, (7, 11))  # no row, visible, a target, or padding that names the item
     roles[0], roles[1] = 1, 0  # one user sees every item, and one has nothing
     inputs = [torch.tensor(rng.normal(0, 2, (n, 5))).float().to(device).requires_grad_() for n in roles.shape]
-    weights = torch.tensor(rng.random((roles == 2).sum())).float().to(device)
-    masked, targets = (ItemBags(*(t.to(device) for t in bags_of(roles == role))) for role in (1, 2))
-    biases, chances = torch.tensor(rng.random((2, 11))).float().to(device)
-    fast = ranking_loss(*inputs, biases, Targets(masked, targets, weights, targets), chances)
-    cells = torch.from_numpy(roles).to(device)
-    logits = (inputs[0] @ inputs[1].T + biases - chances.log() * (cells != 2)).masked_fill(cells == 1, -1e9)
-    plain = -(logits.log_softmax(1)[cells == 2] * weights).sum()
-    found, expected = ([loss, *torch.autograd.grad(3 * loss, inputs)] for loss in (fast, plain))
+    entries, role = (
+        ItemBags.of(Ragged.from_lists(list(map(np.flatnonzero, roles)))),
+        torch.tensor(roles[roles > 0]),
+    )
+    targets = torch.tensor(rng.random(len(role))).float() * (role == 2)
+    biases, chances = torch.tensor(rng.random((2, 11))).float()
+    drawn = torch.tensor([0, 3, 4, 8]) if sampled else torch.arange(11)
+    negatives = Negatives(drawn, chances[drawn]) if sampled else None
+    step = Step(Users(LocalRows(slice(None)), entries, None, None), targets, role < 3, None, None, negatives)
+    fast = ranking_loss(*inputs, biases.to(device), moved_to(device, step))
+
+    corrections = torch.full((11,), -1e9).index_copy(0, drawn, -chances[drawn].log() * sampled)
+    cells, weights = torch.from_numpy(roles), targets[role == 2]
+    logits = (inputs[0] @ inputs[1].T).cpu() + biases + corrections * (cells != 2)
+    plain = -(logits.masked_fill(cells == 1, -1e9).log_softmax(1)[cells == 2] * weights).sum()
+    found, expected = ([loss.cpu(), *torch.autograd.grad(3 * loss, inputs)] for loss in (fast, plain))
     torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
@@ -60,7 +71,7 @@ def test_unit_rows_have_the_gradient_of_a_plain_division():
 def test_the_leading_axes_are_those_of_a_full_decomposition(shape):
     rng = np.random.default_rng(0)
     rows = rng.normal(size=shape) * 0.8 ** np.arange(shape[1])
-    values, axes = leading_axes(csr_array(rows.astype(np.float32)), 6)
+    values, axes = leading_axes(SparseRows.of(csr_array(rows), CPU), 6)
     exact, vectors = (part[..., -6:] for part in np.linalg.eigh(rows.T @ rows))
     assert axes.shape == (shape[1], 6)
     assert (axes * values @ axes.T).numpy() == pytest.approx(vectors * exact @ vectors.T, abs=1e-2)
@@ -68,7 +79,9 @@ def test_the_leading_axes_are_those_of_a_full_decomposition(shape):
 
 def test_at_full_rank_the_neighbour_score_is_a_ridge_regression():
     cells = (np.random.default_rng(0).random((200, 30)) < 0.2).astype(np.float32)
-    inputs, items = neighbour_tables(csr_array(cells), 30, lambda part: part)
+    inputs, shrinkage, scales = fit_neighbours(SparseRows.of(csr_array(cells), CPU), 30, Partition(30))
+    items = inputs * shrinkage * scales
+    assert items.square().sum(1).mean().item() == pytest.approx(1)
     by_item = np.maximum(cells.sum(0), 1) ** -0.25
     damped = cells * by_item * np.maximum(cells.sum(1, keepdims=True), 1) ** -0.25
     gram = damped.T @ damped
@@ -81,19 +94,22 @@ def test_at_full_rank_the_neighbour_score_is_a_ridge_regression():
 @pytest.mark.parametrize("seed", range(3))
 def test_a_hidden_item_and_its_review_leave_the_input(prepared, seed):
     task = task_for("tafa_rank", prepared, *SMALL_RANK)
-    users = Histories.from_table(pa.concat_tables(task.training.in_order())).through("train")
-    batch = task.model.batch(users, np.random.default_rng(seed))
+    table = pa.concat_tables(task.training.in_order())
+    users, step = Histories.from_table(table).through("train"), task.batch(table, np.random.default_rng(seed))
+    entries, visible = step.users.entries, step.users.weights > 0
+    assert not (visible & (step.targets > 0)).any() and torch.equal(step.known, visible | (step.targets > 0))
+    assert 0.4 < visible.float().mean() < 0.6
 
-    def pairs(bags):
-        return list(zip(bags.users.tolist(), bags.items.tolist(), strict=True))
-
-    every = pairs(ItemBags.of(users.items))
-    visible, targets = pairs(batch.visible), pairs(batch.targets.items)
-    assert visible == pairs(batch.targets.masked) and not set(visible) & set(targets)
-    assert 0.4 < len(visible) / len(every) < 0.6
-    rows = np.array([every.index(pair) for pair in visible])
-    assert batch.bags.words.items.tolist() == users.tokens.take(rows).values.tolist()
-    assert batch.weights.tolist() == [1 if liked else 0.5 for liked in users.liked[rows]]
+    # In a single step there is no padding, and users come by falling length.
+    rows = users.items.with_values(np.arange(len(visible))).take(
+        np.argsort(-users.items.lengths, kind="stable")
+    )
+    assert entries.items.tolist() == users.items.values[rows.values].tolist()
+    shown = users.rearranged(rows.where(visible.numpy()))
+    assert step.users.weights[visible].tolist() == [1 if liked else 0.5 for liked in shown.liked]
+    vectors = task.model.text.of_reviews(Reviews.of(shown))
+    written = torch.stack([part.sum(0) for part in vectors.split(shown.items.lengths.tolist())])
+    torch.testing.assert_close(step.users.written, written, atol=5e-3, rtol=2e-3)
 
 
 def test_held_out_rows_reach_no_weight_and_test_rows_no_blend(reviews_file, tmp_path):
@@ -156,10 +172,10 @@ def test_every_part_can_be_switched_and_all_that_remain_learn(prepared, switch):
 def test_the_served_vectors_give_the_scores_that_training_uses(prepared):
     untrained_parts = "model.neighbour_dim=0", "model.user_text=false", "model.trend=false"
     task = task_for("tafa_rank", prepared, *SMALL_RANK, *untrained_parts)
-    model, users = task.model.eval(), Histories.from_table(next(task.training.in_order())).through("train")
-    batch = model.batch(users, np.random.default_rng(0))
-    served = ranking_loss(model.queries(batch), model.item_matrix(), torch.zeros(96), batch.targets)
-    assert served.item() == pytest.approx(model(batch).item(), rel=1e-5)
+    model = task.model.eval()
+    step = task.batch(next(task.training.in_order()), np.random.default_rng(0))
+    served = ranking_loss(model.queries(step.users), model.item_matrix(), torch.zeros(96), step)
+    assert served.item() == pytest.approx(model(step).item(), rel=1e-5)
 
 
 def test_split_by_time_the_model_follows_what_is_rising(tmp_path):

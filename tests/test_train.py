@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from dist_rec.data.demo import demo_reviews
-from dist_rec.devices import on_device
 from dist_rec.io.storage import Location
 from dist_rec.threads import ahead
 from dist_rec.training.adam import DenseAdam
@@ -200,12 +199,12 @@ def test_a_gpu_step_does_not_wait_for_the_host(prepared, tmp_path):
     task = task_for("tafa", prepared, *SMALL_TAFA, world=World(local_device("cuda")))
     loop = Loop(task, Checkpoints(Location.of(tmp_path)), Quiet())
     loop.train_epoch()
-    batch, count = next(on_device(task.batches(0), task.world.device))
+    batch, count = next(task.batches(0))
     assert batch.positives.items.is_cuda
     torch.cuda.set_sync_debug_mode("error")
     try:
         loop.backward(batch, count)
-        loop.optimizer.step()
+        loop.optimizer.step(0.01)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -257,12 +256,13 @@ def test_a_users_vector_does_not_depend_on_the_batch_that_it_is_scored_in(prepar
 def test_our_adam_steps_as_torchs_does(prepared):
     ours, theirs = (task_for("tafa", prepared, *SMALL_TAFA, "model.dropout=0") for _ in range(2))
     steps = (
-        DenseAdam(ours.model, 0.01, {}),
+        DenseAdam(ours.model, {}),
         torch.optim.Adam(theirs.model.parameter_groups(), 0.01, fused=True),
     )
     for batch, _ in ours.batches(0):
-        for task, optimizer in zip((ours, theirs), steps, strict=True):
+        for task in ours, theirs:
             task.model.zero_grad()
             task.model(batch).backward()
-            optimizer.step()
+        steps[0].step(0.01)
+        steps[1].step()
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict(), atol=0, rtol=0)

@@ -1,7 +1,7 @@
 """A table stored as Parquet shards, and the share of it that one rank reads."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -52,6 +52,25 @@ class Piece:
         return table.slice(self.start, self.rows)
 
 
+def read_pieces(pieces: Sequence[Piece], columns: Sequence[str] | None) -> Iterator[pa.Table]:
+    """In order. A few are decoded at once."""
+    with ThreadPoolExecutor(_READERS) as threads:
+        for first in range(0, len(pieces), _READERS):
+            yield from threads.map(lambda piece: piece.read(columns), pieces[first : first + _READERS])
+
+
+def regrouped(tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+    """The tables joined into blocks of at least so many rows, apart from the last. None is empty."""
+    held: list[pa.Table] = []
+    for table in filter(len, tables):
+        held.append(table)
+        if sum(map(len, held)) >= rows:
+            yield pa.concat_tables(held)
+            held = []
+    if held:
+        yield pa.concat_tables(held)
+
+
 class Shards:
     def __init__(
         self,
@@ -96,11 +115,9 @@ class Shards:
         return table
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        """The whole table, a row group at a time. A few are decoded at once."""
-        pieces = self.pieces(0, self.rows)
-        with self.guard(), ThreadPoolExecutor(_READERS) as threads:
-            for first in range(0, len(pieces), _READERS):
-                yield from threads.map(lambda piece: piece.read(columns), pieces[first : first + _READERS])
+        """The whole table, a row group at a time."""
+        with self.guard():
+            yield from read_pieces(self.pieces(0, self.rows), columns)
 
 
 class HeldShards(Shards):
@@ -165,7 +182,13 @@ class Share:
         return self._cache[piece]
 
     def in_order(self) -> Iterator[pa.Table]:
+        if len(self.pieces) > _WINDOW_GROUPS:
+            return read_pieces(self.pieces, self.columns)
         return map(self._read, self.pieces)
+
+    def no_rows(self) -> pa.Table:
+        """An empty table with the share's columns."""
+        return self._read((self.pieces or self._any_piece)[0]).slice(0, 0)
 
     def steps(self, batch_size: int) -> int:
         return math.ceil(self.total / batch_size)
@@ -177,7 +200,7 @@ class Share:
         """
         order = rng.permutation(len(self.pieces))
         windows = (order[first : first + _WINDOW_GROUPS] for first in range(0, len(order), _WINDOW_GROUPS))
-        held = self._read((self.pieces or self._any_piece)[0]).slice(0, 0)
+        held = self.no_rows()
         steps = self.steps(batch_size)
         for step in range(steps):
             low, high = step * self.total // steps, (step + 1) * self.total // steps

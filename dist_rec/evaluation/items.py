@@ -1,7 +1,12 @@
 """The TAFA paper's metrics and those of next-item papers, over the whole catalogue."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.ragged import Ragged
@@ -22,28 +27,48 @@ ITEM_METRICS = [
 ]
 
 
-def ranking_metrics(ranking: Ranking, wanted: Ragged) -> np.ndarray:
-    """A row of `ITEM_METRICS` for each user; every user must want something.
+class Answers(NamedTuple):
+    """The items that a block of users want. Every user must want something."""
 
-    Lists end at `DEPTH`, but NDCG's ideal list holds all that the user wants, as in the authors' code.
-    The ideal list of `ndcg@k` ends at k, as in the next-item tables.
-    """
-    owners, sought = ranking.items.owners, wanted.lengths
-    hits = np.zeros((len(wanted), DEPTH))
-    hits[owners, ranking.ranks - 1] = wanted.contains(owners, ranking.items.values)
-    found = hits.cumsum(1)
-    discounts = 1 / np.log2(np.arange(max(DEPTH, sought.max(initial=0))) + 2)
-    gains = (hits * discounts[:DEPTH]).cumsum(1)
-    ideal = discounts.cumsum()
-    return np.column_stack(
-        [
-            gains[:, -1] / ideal[sought - 1],
-            *(gains[:, k - 1] / ideal[np.minimum(sought, k) - 1] for k in _NDCG_CUTOFFS),
-            found[np.arange(len(wanted)), np.minimum(sought, DEPTH) - 1] / sought,
+    keys: Tensor  # sorted; a user's place in the high half, and an item in the low one
+    counts: Tensor
+    ideal_gains: Tensor  # of a list that begins with all that the user wants
+
+    @classmethod
+    def of(cls, wanted: Ragged) -> "Answers":
+        counts = wanted.lengths
+        ideal = (1 / np.log2(np.arange(counts.max(initial=0)) + 2)).cumsum()[counts - 1]
+        return cls(*map(torch.from_numpy, (np.sort((wanted.owners << 32) + wanted.values), counts, ideal)))
+
+    def hits(self, listed: Tensor) -> Tensor:
+        """Which of the [users, places] items are wanted. Padding is -1."""
+        asked = (torch.arange(len(listed), device=listed.device)[:, None] << 32) + listed
+        return self.keys[torch.searchsorted(self.keys, asked).clamp_(max=len(self.keys) - 1)] == asked
+
+    def metrics(self, listed: Tensor) -> Tensor:
+        """A row of `ITEM_METRICS` for each user.
+
+        Lists end at `DEPTH`, but NDCG's ideal list holds all that the user wants, as in the authors' code.
+        The ideal list of `ndcg@k` ends at k, as in the next-item tables.
+        """
+        hits = F.pad(self.hits(listed).double(), (0, DEPTH - listed.shape[1]))
+        counts, found = self.counts, hits.cumsum(1)
+        discounts = 1 / torch.arange(2, DEPTH + 2, dtype=torch.float64, device=hits.device).log2()
+        gains, ideal = (hits * discounts).cumsum(1), discounts.cumsum(0)
+        columns = [
+            gains[:, -1] / self.ideal_gains,
+            *(gains[:, k - 1] / ideal[counts.clamp(max=k) - 1] for k in _NDCG_CUTOFFS),
+            found.gather(1, counts.clamp(max=DEPTH)[:, None] - 1)[:, 0] / counts,
             *(found[:, k - 1] / k for k in _PRECISION_CUTOFFS),
-            *(found[:, k - 1] / sought for k in _RECALL_CUTOFFS),
+            *(found[:, k - 1] / counts for k in _RECALL_CUTOFFS),
         ]
-    )
+        return torch.stack(columns, dim=1)
+
+
+def ranking_metrics(ranking: Ranking, wanted: Ragged) -> np.ndarray:
+    """`Answers.metrics` for lists that are on the host."""
+    items, real = ranking.items.padded(DEPTH)
+    return Answers.of(wanted).metrics(torch.from_numpy(np.where(real, items, -1))).numpy()
 
 
 def with_a_positive(users: pa.Table, split: str) -> pa.Table:

@@ -146,6 +146,11 @@ class Trained(Model):
 
     learns_by_gradient = True
 
+    @property
+    def uses_every_weight(self) -> bool:
+        """In every step. Otherwise DDP must look for unused ones, which costs a collective and a sync."""
+        return False
+
     @abstractmethod
     def forward(self, batch: Any) -> Tensor:
         """The loss summed over the batch, which may be empty. The loop divides by the global count."""

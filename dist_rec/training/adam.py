@@ -8,8 +8,7 @@ from torch.optim.adam import adam
 
 from dist_rec.io.tensors import Weights
 from dist_rec.models.base import Trained
-from dist_rec.models.layers.rows import sparse_tables
-from dist_rec.training.world import World
+from dist_rec.models.layers.rows import RowGradient, sparse_tables
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's
 _SETTINGS: dict[str, Any] = {
@@ -23,10 +22,14 @@ _PARTS = "mean", "square", "steps"
 
 
 class DenseAdam:
-    """torch's fused step without its Optimizer class, which takes seconds to import a compiler."""
+    """torch's fused Adam, or AdamW in a group with `decoupled_weight_decay`.
 
-    def __init__(self, model: Trained, lr: float, saved: Weights) -> None:
-        self.groups, self.lr = model.parameter_groups(), lr
+    It calls the function that `torch.optim.Adam` wraps: the class imports a compiler, which adds two seconds
+    to every run.
+    """
+
+    def __init__(self, model: Trained, saved: Weights) -> None:
+        self.groups = model.parameter_groups()
         self.names = {weight: name for name, weight in model.named_parameters()}
         self.moments = {
             key: saved.get(key, blank).to(weight.device, copy=True)
@@ -37,59 +40,55 @@ class DenseAdam:
         }
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, lr: float) -> None:
         for group in self.groups:
             weights = [weight for weight in group["params"] if weight.grad is not None]
             means, squares, steps = (
                 [self.moments[f"{self.names[w]}.{part}"] for w in weights] for part in _PARTS
             )
-            rate, decay = self.lr * group.get("lr_scale", 1), group.get("weight_decay", 0)
+            rate, decay = lr * group.get("lr_scale", 1), group.get("weight_decay", 0)
             tensors = weights, [weight.grad for weight in weights], means, squares, list[Tensor](), steps
-            adam(*tensors, fused=True, lr=rate, weight_decay=decay, **_SETTINGS)
+            decoupled = group.get("decoupled_weight_decay", False)
+            adam(
+                *tensors,
+                fused=True,
+                lr=rate,
+                weight_decay=decay,
+                decoupled_weight_decay=decoupled,
+                **_SETTINGS,
+            )
 
 
 class RowAdam:
-    """It follows torch's SparseAdam: the moments of a row stand still while it is not touched."""
+    """Adam without momentum and with one second moment for a row, so it keeps 8 bytes a row.
 
-    def __init__(self, model: torch.nn.Module, lr: float, world: World, saved: Weights) -> None:
-        self.tables, self.lr, self.world = sparse_tables(model), lr, world
-        self.moments = {
-            key: saved[key].to(world.device, copy=True) if key in saved else torch.zeros_like(table.weight)
-            for name, table in self.tables.items()
-            for key in (f"{name}.mean", f"{name}.square")
-        }
+    A row that a step does not touch has a zero gradient, as it would under dense Adam. Its moment decays
+    all the same, but catches up only at the row's next touch: `stamps` says when the last one was.
+    """
 
-    def gradients(self) -> dict[str, tuple[Tensor, Tensor]]:
-        """For each table, the rows that any rank touched and their gradient, as DDP's mean over the ranks.
-
-        The ranks gather each other's row numbers, then reduce just those rows. NCCL can do both, and as
-        the ranks draw the same negatives, the bytes do not grow with their number.
-        """
-        found = {}
+    def __init__(self, model: torch.nn.Module, saved: Weights, steps_done: int) -> None:
+        self.tables = sparse_tables(model)
+        self.moments: Weights = {}
         for name, table in self.tables.items():
-            assert table.touched is not None
-            (numbers, rows), table.touched = table.touched, None
-            slopes = torch.zeros_like(rows) if rows.grad is None else rows.grad
-            if self.world.size > 1:
-                mine, numbers = numbers, self.world.joined(numbers).unique()
-                everyones = slopes.new_zeros(len(numbers), slopes.shape[1])
-                everyones.index_copy_(0, torch.searchsorted(numbers, mine), slopes)
-                slopes = self.world.add_up(everyones).div_(self.world.size)
-            found[name] = numbers, slopes
-        return found
+            rows, device = len(table.weight), table.weight.device
+            squares = saved.get(f"{name}.square", torch.zeros(rows))
+            if squares.dim() == 2:  # format 1 kept one for each weight
+                squares = squares.mean(1)
+            stamps = saved.get(f"{name}.stamps", torch.full((rows,), steps_done, dtype=torch.int32))
+            self.moments[f"{name}.square"] = squares.to(device, copy=True)
+            self.moments[f"{name}.stamps"] = stamps.to(device, copy=True)
 
     @torch.no_grad()
-    def step(self, gradients: dict[str, tuple[Tensor, Tensor]], number: int) -> None:
-        """`number` counts the steps from 1."""
-        rate = self.lr * (1 - _BETAS[1] ** number) ** 0.5 / (1 - _BETAS[0] ** number)
-        for name, (numbers, slopes) in gradients.items():
-            means, squares = self.moments[f"{name}.mean"], self.moments[f"{name}.square"]
-            mean = means.index_select(0, numbers).lerp_(slopes, 1 - _BETAS[0])
-            square = (
-                squares.index_select(0, numbers).mul_(_BETAS[1]).addcmul_(slopes, slopes, value=1 - _BETAS[1])
-            )
-            means.index_copy_(0, numbers, mean)
-            squares.index_copy_(0, numbers, square)
-            self.tables[name].weight.index_add_(
-                0, numbers, mean.div_(square.sqrt_().add_(_EPSILON)), alpha=-rate
-            )
+    def step(self, name: str, gradient: RowGradient, lr: float, number: int) -> Tensor:
+        """Update some rows of one table, and return their change. `number` counts the steps from 1."""
+        rows, beta = gradient.rows, _BETAS[1]
+        squares, stamps = self.moments[f"{name}.square"], self.moments[f"{name}.stamps"]
+        fresh = torch.linalg.vector_norm(gradient.values, dim=1).square_() / gradient.values.shape[1]
+        square = (squares[rows] * beta ** (number - stamps[rows])).add_(fresh, alpha=1 - beta)
+        squares.index_copy_(0, rows, square)
+        stamps.index_fill_(0, rows, number)
+        rates = -lr / square.div(1 - beta**number).sqrt_().add_(_EPSILON)
+        change = gradient.values * rates[:, None]
+        weight = self.tables[name].weight
+        weight.index_copy_(0, rows, weight.index_select(0, rows).add_(change))
+        return change

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from dist_rec.io.tensors import Weights
-from dist_rec.models.layers.rows import sparse_tables
+from dist_rec.models.layers.rows import read_rows, sparse_tables
 
 _BLOCK_CELLS = 2**22
 
@@ -16,15 +17,16 @@ _BLOCK_CELLS = 2**22
 class WeightAverage:
     """With `decay` 0 it keeps nothing and changes nothing.
 
-    A row of a sparse table is constant between the steps that touch it, so its average catches up only
-    then. `clock` adds up the logarithms of the steps' decays, and a row's stamp is when it last caught up.
+    Of a sparse table it keeps the average less the live weight. Half precision is enough for that offset,
+    where it would lose the small steps of the average itself. Between the steps that touch a row, its
+    offset only shrinks, so it catches up only then: `clock` adds up the logarithms of the steps' decays,
+    and a row's stamp is the clock at its last touch.
     """
 
     def __init__(self, model: torch.nn.Module, decay: float, saved: Weights) -> None:
-        self.decay, tables = decay, sparse_tables(model) if decay else {}
-        frozen = {
-            name for name, weight in model.named_parameters() if not weight.requires_grad
-        } - tables.keys()
+        self.decay = decay
+        self.tables = sparse_tables(model) if decay else {}
+        frozen = {name for name, weight in model.named_parameters() if not weight.requires_grad}
         state = model.state_dict() if decay else {}
         self.live = {
             name: value for name, value in state.items() if value.is_floating_point() and name not in frozen
@@ -33,23 +35,31 @@ class WeightAverage:
             name: saved.get(name, value).to(value.device, copy=True) for name, value in self.live.items()
         }
         self.clock = saved["clock"].item() if "clock" in saved else 0.0
-        self.stamps = {
-            name: saved.get(f"{name}.stamps", torch.zeros(len(table.weight), dtype=torch.float64)).to(
-                table.weight.device, copy=True
-            )
-            for name, table in tables.items()
-        }
+        self.offsets: Weights = {}
+        self.stamps: Weights = {}
+        for name, table in self.tables.items():
+            weight = table.weight.detach()
+            self.offsets[name] = torch.zeros_like(weight, dtype=torch.float16)
+            if name in saved:  # format 1 kept the average itself
+                self.offsets[name].copy_(saved[name].to(weight.device) - weight)
+            elif f"{name}.offset" in saved:
+                self.offsets[name].copy_(saved[f"{name}.offset"])
+            stamps = saved.get(f"{name}.stamps", torch.full((len(weight),), self.clock, dtype=torch.float64))
+            self.stamps[name] = stamps.to(weight.device, copy=True)
 
     def tensors(self) -> Weights:
+        offsets = {f"{name}.offset": value for name, value in self.offsets.items()}
         stamps = {f"{name}.stamps": value for name, value in self.stamps.items()}
-        return self.values | stamps | {"clock": torch.tensor(self.clock, dtype=torch.float64)}
+        return self.values | offsets | stamps | {"clock": torch.tensor(self.clock, dtype=torch.float64)}
 
-    def catch_up(self, name: str, rows: Tensor) -> None:
-        """Call this before these rows of a sparse table change."""
-        if name in self.stamps:
-            kept = (self.clock - self.stamps[name][rows]).exp().float()[:, None]
-            live, old = (tensors[name].index_select(0, rows) for tensors in (self.live, self.values))
-            self.values[name].index_copy_(0, rows, live.lerp_(old, kept))
+    def _offsets_now(self, name: str, rows: Tensor | slice) -> Tensor:
+        kept = (self.clock - self.stamps[name][rows]).exp().float()
+        return read_rows(self.offsets[name], rows).mul_(kept[:, None])
+
+    def follow(self, name: str, rows: Tensor, change: Tensor) -> None:
+        """These rows of a sparse table have just changed."""
+        if name in self.tables:
+            self.offsets[name].index_copy_(0, rows, self._offsets_now(name, rows).sub_(change).half())
             self.stamps[name].index_fill_(0, rows, self.clock)
 
     def update(self, steps_done: int) -> None:
@@ -57,19 +67,20 @@ class WeightAverage:
         decay = min(self.decay, steps_done / (steps_done + 9))
         self.clock += math.log(decay or 1)
         for name, value in self.values.items():
-            if name not in self.stamps:
-                value.lerp_(self.live[name], 1 - decay)
+            value.lerp_(self.live[name], 1 - decay)
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        for name, stamps in self.stamps.items():
-            for rows in torch.arange(len(stamps), device=stamps.device).split(2**14):
-                self.catch_up(name, rows)
+        """A sparse table's `weight` stays the live one. Its rows are shifted as they are read."""
+        for name, table in self.tables.items():
+            table.shift = partial(self._offsets_now, name)
         self._swap()
         try:
             yield
         finally:
             self._swap()
+            for table in self.tables.values():
+                table.shift = None
 
     def _swap(self) -> None:
         for name, value in self.values.items():

@@ -7,8 +7,10 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from scipy.optimize import minimize
+from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
+from dist_rec.devices import moved_to
 from dist_rec.training.world import World
 
 _CAUTION = 0.5  # log-likelihood that moving a weight by one standard deviation of its score must gain
@@ -20,9 +22,9 @@ _MOST_RELEVANT, _MOST_RIVALS = 16, 128  # of one list, whose comparisons would g
 class Judged(NamedTuple):
     """Each relevant entry of some lists, against the entries of its list that have a lower label."""
 
-    margins: np.ndarray  # [comparisons, scores]: the other entry's scores less the relevant one's
-    rivals: np.ndarray  # for each relevant entry, how many comparisons it has
-    shares: np.ndarray  # for each relevant entry, its share of its list's labels
+    margins: Tensor  # [comparisons, scores]: the other entry's scores less the relevant one's
+    rivals: Tensor  # for each relevant entry, how many comparisons it has
+    shares: Tensor  # for each relevant entry, its share of its list's labels
 
     @classmethod
     def of(cls, lists: Ragged, scores: np.ndarray, labels: np.ndarray) -> "Judged":
@@ -34,14 +36,27 @@ class Judged(NamedTuple):
         others = others.where(labels[others.values] < gains[others.owners])
         others = others.take(np.arange(len(others)), first=_MOST_RIVALS)
         margins = scores[others.values] - scores[relevant[others.owners]]
-        return cls(margins, others.lengths, gains / np.bincount(owners, gains)[owners])
+        shares = gains / np.bincount(owners, gains)[owners]
+        return cls(*map(torch.from_numpy, (margins, others.lengths, shares)))
+
+    @classmethod
+    def of_matrix(cls, scores: Tensor, relevant: Tensor, real: Tensor) -> "Judged":
+        """`of`, on the device, for [lists, entries, scores] with labels of 0 and 1, and padding."""
+        owners, places = (relevant & (relevant.cumsum(1) <= _MOST_RELEVANT)).nonzero().T
+        others = real & ~relevant
+        others = (others & (others.cumsum(1) <= _MOST_RIVALS))[owners]
+        margins = (scores[owners] - scores[owners, places][:, None])[others]
+        return cls(margins, others.sum(1), 1 / relevant.sum(1).clamp(max=_MOST_RELEVANT)[owners].double())
 
 
 def shared_blend(
     world: World, mine: Iterable[Judged], start: np.ndarray, signed: np.ndarray | None = None
 ) -> np.ndarray:
     """One blend for every rank, from the lists of all."""
-    parts = list(chain.from_iterable(world.gather_on_first(list(mine))))
+    parts = list(mine)
+    if world.size > 1:
+        parts = list(chain.from_iterable(world.gather_on_first(moved_to(torch.device("cpu"), parts))))
+    parts = moved_to(world.device, parts)
     return world.from_first(fit_blend(parts, start, np.zeros(len(start), bool) if signed is None else signed))
 
 
@@ -54,24 +69,34 @@ def fit_blend(parts: list[Judged], start: np.ndarray, signed: np.ndarray) -> np.
     """
     if not any(len(part.margins) for part in parts):
         return start
-    margins, rivals, shares = (torch.from_numpy(np.concatenate(c)) for c in zip(*parts, strict=True))
+    margins, rivals, shares = map(torch.cat, zip(*parts, strict=True))
     owners, spreads = torch.repeat_interleave(rivals), margins.double().square().mean(0).sqrt()
-    varies = (spreads > 1e-6).numpy()
+    scales = spreads.cpu().numpy()
+    varies = scales > 1e-6
     if not varies[0]:
         return start
-    margins, scales = (margins / spreads)[:, varies].T.contiguous(), spreads.numpy()[varies]
-    usual = torch.from_numpy(start[varies] * scales)
-    usual *= _USUAL_SPREAD / (usual @ margins).square().mean().sqrt().clamp(min=1e-12)
+    scales = scales[varies]
+    margins = torch.stack(
+        [margins[:, column] / spreads[column : column + 1] for column in np.flatnonzero(varies)]
+    )
 
-    @torch.enable_grad()
-    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
-        weights = torch.tensor(values, requires_grad=True)
-        odds = margins.new_zeros(len(shares)).index_add(0, owners, (weights @ margins).clamp(max=500).exp())
-        total = (shares * odds.log1p()).sum() + _CAUTION * (weights - usual).square().sum()
-        return total.item(), torch.autograd.grad(total, weights)[0].numpy()
+    def on_device(weights: np.ndarray) -> Tensor:
+        return torch.from_numpy(weights).to(margins.device)
+
+    usual = start[varies] * scales
+    usual *= _USUAL_SPREAD / max(1e-12, (on_device(usual) @ margins).square().mean().sqrt().item())
+
+    def cost(weights: np.ndarray) -> tuple[float, np.ndarray]:
+        """The comparisons stay on the device. Only the weights go there, and the gradient back."""
+        each = (on_device(weights) @ margins).clamp_(max=500).exp_()
+        odds = margins.new_zeros(len(shares)).index_add_(0, owners, each)
+        slopes = margins @ each.mul_((shares / (1 + odds))[owners])
+        loss, *gradient = torch.cat([(shares * odds.log1p()).sum()[None], slopes]).tolist()
+        moved = weights - usual
+        return loss + _CAUTION * moved @ moved, np.array(gradient) + 2 * _CAUTION * moved
 
     bounds = [(_LEAST_FIRST, None), *((None if free else 0, None) for free in signed[varies][1:])]
-    found = minimize(cost, usual.numpy(), jac=True, bounds=bounds, options={"maxfun": 60, "ftol": 1e-7}).x
+    found = minimize(cost, usual, jac=True, bounds=bounds, options={"maxfun": 60, "ftol": 1e-7}).x
     weights = start.astype(np.float64)
     weights[varies] = found / scales
     return weights

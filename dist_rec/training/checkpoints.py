@@ -1,14 +1,20 @@
 """The loop's state on disk, as safetensors and JSON."""
 
+import sys
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import pairwise
 from typing import Any
+
+import torch
 
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.manifest import holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import Weights, read_tensors, write_tensors
+from dist_rec.models.layers.partition import Partition
 
 _OURS = ("epoch-", "best-", ".")
 
@@ -22,11 +28,59 @@ class Position:
     loss_sum: float = 0.0  # over those steps
     seconds: float = 0.0
     best_epoch: int = 0
+    batch_scale: int = 1  # what `scale_batch` multiplied the batch by
     history: list[dict[str, Any]] = field(default_factory=list)
 
     @property
     def best(self) -> dict[str, Any]:
         return self.history[self.best_epoch - 1]
+
+
+@dataclass(frozen=True)
+class Sharding:
+    """The tensors whose rows are divided among the ranks. `NAME.anything` is divided as `NAME` is."""
+
+    partition: Partition
+    names: frozenset[str]
+
+    def holds(self, key: str) -> bool:
+        return key in self.names or key.rpartition(".")[0] in self.names
+
+
+UNSHARDED = Sharding(Partition(0), frozenset())
+_BOUNDS = "row_bounds"  # in a set's main file, if its sharded tensors lie in a file for each rank
+
+
+def _write_set(folder: Location, name: str, tensors: Weights, sharding: Sharding) -> None:
+    partition = sharding.partition
+    if sharding.names:
+        rows = {key: value for key, value in tensors.items() if sharding.holds(key)}
+        write_tensors(_rows_file(folder, name, partition.own.start, partition.own.stop), rows)
+        tensors = {key: value for key, value in tensors.items() if key not in rows}
+        tensors[_BOUNDS] = torch.tensor(partition.bounds)
+    if partition.rank == 0:
+        write_tensors(folder / f"{name}.safetensors", tensors)
+
+
+def _read_set(folder: Location, name: str, sharding: Sharding) -> Weights:
+    """This rank's rows, however many ranks wrote them."""
+    tensors = read_tensors(folder / f"{name}.safetensors")
+    own = sharding.partition.own if sharding.names else slice(0, sys.maxsize)
+    if _BOUNDS not in tensors:
+        return {
+            key: value[own] if sharding.holds(key) and value.dim() else value
+            for key, value in tensors.items()
+        }
+    parts = defaultdict(list)
+    for start, stop in pairwise(tensors.pop(_BOUNDS).tolist()):
+        if start < own.stop and own.start < stop:
+            for key, value in read_tensors(_rows_file(folder, name, start, stop)).items():
+                parts[key].append(value[max(0, own.start - start) : own.stop - start])
+    return tensors | {key: torch.cat(values) for key, values in parts.items()}
+
+
+def _rows_file(folder: Location, name: str, start: int, stop: int) -> Location:
+    return folder / f"{name}.rows-{start}-{stop}.safetensors"
 
 
 class Checkpoints:
@@ -52,11 +106,11 @@ class Checkpoints:
         except (KeyError, TypeError) as error:
             raise self._damaged(f"the manifest of {latest} holds no position") from error
 
-    def read(self, name: str) -> Weights:
+    def read(self, name: str, sharding: Sharding = UNSHARDED) -> Weights:
         """One set of tensors of the latest checkpoint; empty if there is no checkpoint."""
         latest = self.latest()
         with self._naming_a_remedy():
-            return read_tensors(latest / f"{name}.safetensors") if latest else {}
+            return _read_set(latest, name, sharding) if latest else {}
 
     @contextmanager
     def _naming_a_remedy(self) -> Iterator[None]:
@@ -75,26 +129,38 @@ class Checkpoints:
             f"{fault}; restore the checkpoint from a copy, or delete {folders} to train from the start"
         )
 
-    def _best(self, epoch: int) -> Location:
-        return self.folder / f"best-{epoch:06d}.safetensors"
-
-    def read_best(self, position: Position) -> Weights:
+    def read_best(self, position: Position, sharding: Sharding = UNSHARDED) -> Weights:
         with self._naming_a_remedy():
-            return read_tensors(self._best(position.best_epoch))
+            return _read_set(self.folder, _best_name(position.best_epoch), sharding)
 
-    def save_best(self, epoch: int, weights: Weights) -> None:
-        write_tensors(self._best(epoch), weights)
+    def save_best(self, epoch: int, weights: Weights, sharding: Sharding = UNSHARDED) -> None:
+        _write_set(self.folder, _best_name(epoch), weights, sharding)
 
     def save(self, position: Position, sets: dict[str, Weights]) -> None:
-        target = self.folder / f"epoch-{position.epoch:06d}-step-{position.step:09d}"
-        target.delete()  # what a killed worker left of it
+        """`write` and `complete`, for a checkpoint that one rank writes."""
+        self.write(position, sets)
+        self.complete(position)
+
+    def write(self, position: Position, sets: dict[str, Weights], sharding: Sharding = UNSHARDED) -> None:
+        target = self._target(position)
         try:
             for name, tensors in sets.items():
-                write_tensors(target / f"{name}.safetensors", tensors)
-            write_manifest(target, "checkpoint", {"position": asdict(position)})
+                _write_set(target, name, tensors, sharding)
         except Interrupted:
             target.delete()  # on a full disk, it holds the room that a second try needs
             raise
+
+    def complete(self, position: Position) -> None:
+        """Once every rank has written its part, one makes it the latest checkpoint."""
+        target, best = self._target(position), f"{_best_name(position.best_epoch)}."
+        write_manifest(target, "checkpoint", {"position": asdict(position)})
         for other in self.folder.children():
-            if other not in (target, self._best(position.best_epoch)) and other.name.startswith(_OURS):
+            if other != target and other.name.startswith(_OURS) and not other.name.startswith(best):
                 other.delete()
+
+    def _target(self, position: Position) -> Location:
+        return self.folder / f"epoch-{position.epoch:06d}-step-{position.step:09d}"
+
+
+def _best_name(epoch: int) -> str:
+    return f"best-{epoch:06d}"

@@ -1,26 +1,31 @@
 """Training and scoring an item model on users' histories."""
 
-from abc import abstractmethod
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import torch
+from torch import Tensor
 
 from dist_rec.config import TrainConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import vector_column
-from dist_rec.data.shards import Share
+from dist_rec.data.shards import Share, regrouped
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import on_device
-from dist_rec.evaluation.items import ITEM_METRICS, score_users, with_a_positive
+from dist_rec.devices import copy_to_device, moved_to
+from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, Answers, left_out, score_users, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import HistoryModel, ItemModel, VectorModel, finite
-from dist_rec.retrieval.torch_index import TorchIndex
-from dist_rec.retrieval.users import UserSearch, by_history, by_vector
+from dist_rec.models.layers.partition import Partition
+from dist_rec.retrieval.selection import Exclusions
+from dist_rec.retrieval.sharded_index import ShardedIndex
+from dist_rec.retrieval.users import by_history
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
+
+_MOST_KEPT_USERS = 2**15  # of a validation sample that stays on the device between epochs
 
 
 class ItemTask(Task):
@@ -51,31 +56,28 @@ class ItemTask(Task):
             passed += len(table)
         return self.everyone
 
-    def encoded(self, tables: Iterable[pa.Table], last_split: str) -> Iterator[pa.Table]:
-        """Each non-empty block of users as a saved model holds it, read up to `last_split`."""
-        return (table.select(HISTORY_COLUMNS) for table in filter(len, tables))
-
-    @abstractmethod
-    def search(self, last_split: str) -> UserSearch: ...
-
-    def tally(self, split: str, quick: bool) -> Tally:
-        last_split = self.data.query_rows.last_split(split)
-        search = self.search(last_split)
-        share = self.sample if quick else self.everyone
-        tally = Tally(ITEM_METRICS)
-        for users in self.encoded((with_a_positive(table, split) for table in share.in_order()), last_split):
-            score_users(tally, search, users, split, self.config.hide)
-        return tally
-
-    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
-        return {"users": self.encoded(self.everyone.in_order(), self.data.query_rows.served)}
-
 
 class HistoryTask(ItemTask):
     model: HistoryModel
 
-    def search(self, last_split: str) -> UserSearch:
-        return by_history(self.model, last_split)
+    def tally(self, split: str, quick: bool) -> Tally:
+        search = by_history(self.model, self.data.query_rows.last_split(split))
+        tally = Tally(ITEM_METRICS)
+        for table in (self.sample if quick else self.everyone).in_order():
+            if len(users := with_a_positive(table, split)):
+                score_users(tally, search, users, split, self.config.hide)
+        return tally
+
+    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
+        return {"users": (table.select(HISTORY_COLUMNS) for table in self.everyone.in_order())}
+
+
+class ScoredUsers(NamedTuple):
+    """A block of users who have a positive in a held-out split, on the device."""
+
+    encode: Callable[[], Tensor]  # their vectors under the model's present weights
+    excluded: Exclusions
+    answers: Answers
 
 
 class VectorTask(ItemTask):
@@ -84,32 +86,81 @@ class VectorTask(ItemTask):
     def batch(self, rows: pa.Table, rng: np.random.Generator | None) -> Any:
         return self.model.batch(self.data.histories(rows), rng)
 
-    def encoded(self, tables: Iterable[pa.Table], last_split: str) -> Iterator[pa.Table]:
-        for table in filter(len, tables):
-            vectors = finite(self.user_vectors(table, last_split)).cpu().numpy()
-            yield table.select(HISTORY_COLUMNS).append_column("vector", vector_column(vectors))
+    @property
+    def scored_at_once(self) -> int:
+        """Users. A GPU needs many to be kept busy."""
+        return 2**10 if self.world.device.type == "cpu" else 2**13
 
-    def user_vectors(self, users: pa.Table, last_split: str) -> torch.Tensor:
+    def blocks(self, tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+        return regrouped(tables, rows)
+
+    def encoder(self, users: pa.Table, last_split: str) -> Callable[[], Tensor]:
+        """Encodes these users, read up to `last_split`. Their batches are copied to the device only once."""
+        model = self.model
         size = max(128, self.config.batch_size // self.world.size)
         slices = (users.slice(start, size) for start in range(0, len(users), size))
-        blocks = (Histories.from_table(block).through(last_split) for block in slices)
+        blocks = [Histories.from_table(block).through(last_split) for block in slices]
         if last_split != self.data.last_split:
-            return torch.cat([self.model.new_queries(block) for block in blocks])
-        batches = on_device((self.model.batch(block, None) for block in blocks), self.world.device)
-        return torch.cat([self.model.queries(batch) for batch in batches])
+            return lambda: torch.cat([model.new_queries(block) for block in blocks])
+        batches = [moved_to(self.world.device, model.batch(block, None)) for block in blocks]
+        return lambda: torch.cat([model.queries(batch) for batch in batches])
 
-    def search(self, last_split: str) -> UserSearch:
-        return by_vector(TorchIndex(finite(self.model.item_matrix())))
+    def index(self) -> ShardedIndex:
+        items = finite(self.model.item_matrix())
+        return ShardedIndex(items.__getitem__, items.shape[1], Partition(len(items)))
+
+    def scored_users(self, share: Share, split: str) -> Iterator[ScoredUsers]:
+        device, last_split = self.world.device, self.data.query_rows.last_split(split)
+        tables = (with_a_positive(table, split) for table in share.in_order())
+        for table in self.blocks(tables, self.scored_at_once):
+            users = Histories.from_table(table)
+            hidden = left_out(users, split, self.config.hide)
+            yield ScoredUsers(
+                self.encoder(table, last_split),
+                Exclusions(*copy_to_device(device, hidden.owners, hidden.values)),
+                moved_to(device, Answers.of(users.liked_in(split))),
+            )
+
+    @cached_property
+    def _kept_sample(self) -> list[ScoredUsers]:
+        return list(self.scored_users(self.sample, "valid"))
+
+    def tally(self, split: str, quick: bool) -> Tally:
+        share = self.sample if quick else self.everyone
+        is_kept = (
+            quick
+            and split == "valid"
+            and min(self.config.valid_sample or share.total, share.total) <= _MOST_KEPT_USERS
+        )
+        index = self.index()
+        sums = torch.zeros(3, len(ITEM_METRICS), dtype=torch.float64, device=self.world.device)
+        for users in self._kept_sample if is_kept else self.scored_users(share, split):
+            values = users.answers.metrics(index.top_k(finite(users.encode()), DEPTH, users.excluded).items)
+            sums += torch.stack([torch.ones_like(values), values, values.square()]).sum(1)
+        tally = Tally(ITEM_METRICS)
+        tally.sums = sums.cpu().numpy()
+        return tally
+
+    def encoded(self, last_split: str) -> Iterator[pa.Table]:
+        """This rank's users as a saved model holds them, read up to `last_split`."""
+        for table in self.blocks(self.everyone.in_order(), 1):
+            vectors = finite(self.encoder(table, last_split)()).cpu().numpy()
+            if len(table):
+                yield table.select(HISTORY_COLUMNS).append_column("vector", vector_column(vectors))
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         """A model holds no text to encode users from, so it keeps the vectors that score each split too."""
-        tables = super().saved_tables()
+        tables = {"users": self.encoded(self.data.query_rows.served)}
         for split in "valid", "test":
             if self.data.scorable(split) and not self.data.is_refit:
                 last_split = self.data.query_rows.last_split(split)
-                tables[f"users_through_{last_split}"] = self.encoded(self.everyone.in_order(), last_split)
+                tables[f"users_through_{last_split}"] = self.encoded(last_split)
         return tables
 
+    def saved_item_vectors(self) -> Tensor:
+        return self.model.item_matrix().detach().cpu()
+
     def saved_items(self) -> pa.Table:
-        vectors = self.model.item_matrix().detach().cpu().numpy()
-        return super().saved_items().append_column("vector", vector_column(vectors))
+        vectors = self.saved_item_vectors().numpy()
+        items = super().saved_items()
+        return items.append_column("vector", vector_column(vectors)) if self.world.leads else items

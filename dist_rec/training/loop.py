@@ -11,88 +11,135 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_rec.devices import on_device, uses_bf16, without_tf32
+from dist_rec.devices import uses_bf16, without_tf32
 from dist_rec.errors import Diverged, memory_advice
+from dist_rec.io.tensors import Weights
 from dist_rec.models.base import Trained
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.rows import read_rows
 from dist_rec.observer import Observer
 from dist_rec.training.adam import DenseAdam, RowAdam
 from dist_rec.training.averaging import WeightAverage
+from dist_rec.training.batch_size import batch_advice, batch_scale, scaled
+from dist_rec.training.checkpoint_writer import CheckpointWriter, host_copy
 from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.schedules import clip_gradients, learning_rate
 from dist_rec.training.task import Task
+from dist_rec.training.world import World
 
-_STEPS_BETWEEN_CHECKS = 10  # reading the loss stalls a GPU, so it is not read at every step
+_STEPS_BETWEEN_CHECKS = {"cpu": 10, "cuda": 100}  # reading the loss stalls a GPU
 
 
 class Loop:
     @memory_advice("setting up the optimiser", "lower the model's sizes (the model.* keys)")
     def __init__(self, task: Task, checkpoints: Checkpoints, observer: Observer) -> None:
-        self.task, self.checkpoints, self.observer = task, checkpoints, observer
+        self.task = task
+        self.checkpoints = checkpoints
+        self.observer = observer
         self.model = cast(Trained, task.model)
-        self.config = task.config
         self.world = task.world
-        self.position, moments = checkpoints.position(), checkpoints.read("optimizer")
-        if weights := checkpoints.read("weights"):
+        self.position = checkpoints.position()
+        if not (self.position.epoch or self.position.step):  # a resumed run keeps its batch, on any workers
+            self.position.batch_scale = batch_scale(task)
+        self.config = task.config = scaled(task.config, self.position.batch_scale)
+        if weights := checkpoints.read("weights", task.sharding):
             self.model.load_state_dict(weights)
-        self.optimizer = DenseAdam(self.model, self.config.lr, moments)
-        self.row_optimizer = RowAdam(self.model, self.config.lr, self.world, moments)
-        self.average = WeightAverage(self.model, self.config.averaging, checkpoints.read("average"))
+        del weights
+        moments = checkpoints.read("optimizer", task.sharding)
+        self.optimizer = DenseAdam(self.model, moments)
+        self.row_optimizer = RowAdam(self.model, moments, self._steps_done)
+        del moments
+        self.average = WeightAverage(
+            self.model, self.config.averaging, checkpoints.read("average", task.sharding)
+        )
         self.bf16 = uses_bf16(self.config.precision, self.world.device)
         self.replica: torch.nn.Module = self.model
-        if self.world.size > 1 and any(weight.requires_grad for weight in self.model.parameters()):
+        if self.world.size > 1 and not task.sharding.names:
             self.replica = _replicated(self.model)
         self.world.barrier()  # every rank has read the checkpoint before the first may prune it
-        self._clock = self._saved_at = monotonic()
+        self.writer = CheckpointWriter(checkpoints, task.sharding, self.world)
+        self._clock = monotonic()
+
+    @property
+    def _steps_done(self) -> int:
+        return self.position.epoch * self.task.steps + self.position.step
 
     def run(self, epochs: int, validate: bool) -> None:
         """Train up to `epochs`, and leave the best epoch's weights in the model."""
-        at, patience = self.position, self.config.patience or math.inf
+        at = self.position
         if at.epoch or at.step:
             self._say(f"resuming after epoch {at.epoch}" + (f", step {at.step}" if at.step else ""))
-        while at.epoch < epochs and at.epoch - at.best_epoch < patience:
+        for message in batch_advice(self.task, at.batch_scale):
+            self._say(message)
+        try:
+            self._train(epochs, validate)
+        except BaseException:
+            self.writer.abandon()
+            raise
+        self.writer.wait()
+        self.model.load_state_dict(self.checkpoints.read_best(at, self.task.sharding))
+        self.model.eval()
+
+    def _train(self, epochs: int, validate: bool) -> None:
+        at, patience = self.position, self.config.patience or math.inf
+        every = self.config.validate_every or self.task.epochs_between_validations
+
+        def is_last(epoch: int) -> bool:
+            return epoch >= epochs or epoch - at.best_epoch >= patience
+
+        while not is_last(at.epoch):
             self.train_epoch()
             self._agree_on_statistics()
+            epoch = at.epoch + 1
             with self.average.applied():
-                record = self._close_epoch(validate)
-            self._save()
+                record = self._close_epoch(validate, epoch == 1 or epoch % every == 0 or is_last(epoch))
+            is_saved = self.world.any(self._is_late) or not self.world.any(not self.writer.is_worthwhile)
+            if is_saved or is_last(epoch):
+                self._save()
             if self.world.any(self.world.leads and not self.observer.on_epoch(record)):
+                if not (is_saved or is_last(epoch)):
+                    self._save()
                 break
-        self.model.load_state_dict(self.checkpoints.read_best(at))
-        self.model.eval()
 
     @memory_advice("training", "lower batch_size, or else the model's sizes")
     def train_epoch(self) -> None:
         at, steps = self.position, self.task.steps
         self.model.train()
         unread = torch.zeros((), device=self.world.device)
+        between_checks = _STEPS_BETWEEN_CHECKS[self.world.device.type]
         with _without_denormals():
-            for batch, count in on_device(self.task.batches(at.epoch, at.step), self.world.device):
+            for batch, count in self.task.batches(at.epoch, at.step):
                 unread += self.step(batch, count)
-                if at.step % _STEPS_BETWEEN_CHECKS == 0 or at.step == steps:
+                if at.step % between_checks == 0 or at.step == steps:
                     self._check(unread.item())
                     unread.zero_()
 
-    def step(self, batch: Any, count: int) -> torch.Tensor:
+    def step(self, batch: Any, count: float) -> torch.Tensor:
         self._seed_step()
         loss = self.backward(batch, count)
+        gradients = self.task.row_gradients(batch)
+        if self.config.clip_norm:
+            clip_gradients(
+                self.model, gradients.values(), self.task.sharding.partition, self.config.clip_norm
+            )
+        lr = learning_rate(self.config, self._steps_done, self.task.steps)
         self.position.step += 1
-        done, gradients = (
-            self.position.epoch * self.task.steps + self.position.step,
-            self.row_optimizer.gradients(),
-        )
-        for name, (rows, _) in gradients.items():
-            self.average.catch_up(name, rows)
-        self.optimizer.step()
-        self.row_optimizer.step(gradients, done)
-        self.average.update(done)
+        self.optimizer.step(lr)
+        for name, table in self.row_optimizer.tables.items():
+            change = self.row_optimizer.step(name, gradients[table], lr, self._steps_done)
+            self.average.follow(name, gradients[table].rows, change)
+        self.average.update(self._steps_done)
         return loss
 
-    def backward(self, batch: Any, count: int) -> torch.Tensor:
+    def backward(self, batch: Any, count: float) -> torch.Tensor:
         """Leave the gradient of the mean loss over the step's `count` examples; return this rank's part."""
         self.model.zero_grad()
         with nullcontext() if self.bf16 else without_tf32:
             with torch.autocast(self.world.device.type, torch.bfloat16, enabled=self.bf16):
                 loss = self.replica(batch) / count
             (loss * self.world.size).backward()  # DDP averages over ranks, and these parts must add
+        if self.task.sharding.names:
+            _average_gradients(self.model, self.world)
         return loss.detach()
 
     def _seed_step(self) -> None:
@@ -103,14 +150,18 @@ class Loop:
         if self.world.device.type == "cuda":
             torch.cuda.manual_seed(seed)
 
+    @property
+    def _is_late(self) -> bool:
+        return monotonic() - self.writer.saved_at >= 60 * self.config.checkpoint_minutes
+
     def _check(self, loss: float) -> None:
         """All ranks agree that the loss is finite, and whether a checkpoint is due."""
         at = self.position
-        late = monotonic() - self._saved_at >= 60 * self.config.checkpoint_minutes
-        total, due = self.world.sum([loss, late])
+        total, due = self.world.sum([loss, self._is_late])
         if not math.isfinite(total):
             raise self._diverged("the loss is NaN or infinite")
         at.loss_sum += float(total)
+        self.writer.poll()
         if self.world.leads:
             self.observer.on_progress(f"epoch {at.epoch + 1}", at.step, self.task.steps)
         if due and at.step < self.task.steps:
@@ -131,13 +182,15 @@ class Loop:
 
     def _require_finite_weights(self) -> None:
         """A step can ruin the weights after its own loss was finite. Those must reach no checkpoint."""
-        if not torch.stack([weight.detach().sum() for weight in self.model.parameters()]).isfinite().all():
+        sums = torch.stack([weight.detach().sum().float() for weight in self.model.parameters()])
+        if self.world.any(not sums.isfinite().all()):
             raise self._diverged("the weights are NaN or infinite")
 
     def _diverged(self, what: str) -> Diverged:
         return Diverged(f"{what} in epoch {self.position.epoch + 1}; try less than lr={self.config.lr:g}")
 
-    def _close_epoch(self, validate: bool) -> dict[str, Any]:
+    def _close_epoch(self, validate: bool, is_due: bool) -> dict[str, Any]:
+        """Without validation rows the latest epoch is the best, and with them the best that was validated."""
         at = self.position
         self._require_finite_weights()
         record: dict[str, Any] = {
@@ -145,13 +198,12 @@ class Loop:
             "loss": at.loss_sum / at.step,
             "refit": self.task.data.is_refit,
         }
-        if validate:
+        if validate and is_due:
             record |= self.task.validation()
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
-        if not (validate and at.best_epoch) or record["score"] > at.best["score"]:
+        if not (validate and at.best_epoch) or (is_due and record["score"] > at.best["score"]):
             at.best_epoch = at.epoch
-            if self.world.leads:
-                self.checkpoints.save_best(at.epoch, self.model.state_dict())
+            self.writer.keep_best(at.epoch, self._weights_in_use)
         self._tick()
         at.history.append(record | {"seconds": at.seconds, "best_epoch": at.best_epoch})
         return at.history[-1]
@@ -161,30 +213,51 @@ class Loop:
         self.position.seconds += now - self._clock
         self._clock = now
 
+    def _weights_in_use(self) -> Weights:
+        """A copy on the host, with the average of the sparse tables if that is applied."""
+        weights = host_copy(self.model.state_dict())
+        for name, table in self.average.tables.items():
+            for rows in Partition(len(table.weight)).own_blocks():
+                weights[name][rows] = read_rows(table, rows)
+        return weights
+
     def _save(self) -> None:
         self._tick()
-        if self.world.leads:
-            moments = self.optimizer.moments | self.row_optimizer.moments
-            sets = {
-                "weights": self.model.state_dict(),
-                "average": self.average.tensors(),
-                "optimizer": moments,
-            }
-            self.checkpoints.save(self.position, sets)
-        self._saved_at = monotonic()
+        sets = {
+            "weights": self.model.state_dict(),
+            "average": self.average.tensors(),
+            "optimizer": self.optimizer.moments | self.row_optimizer.moments,
+        }
+        self.writer.save(self.position, sets)
 
     def _say(self, message: str) -> None:
         if self.world.leads:
             self.observer.on_message(message)
 
 
-def _replicated(model: torch.nn.Module) -> DistributedDataParallel:
+def _replicated(model: Trained) -> DistributedDataParallel:
     # torch 2.13 deprecates `broadcast_buffers`, but its successor still copies every buffer at the start.
     with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        # A rank whose batch has no review leaves the review encoder unused.
         return DistributedDataParallel(
-            model, find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True
+            model,
+            find_unused_parameters=not model.uses_every_weight,
+            broadcast_buffers=False,
+            gradient_as_bucket_view=True,
         )
+
+
+def _average_gradients(model: Trained, world: World) -> None:
+    """Of the few dense weights beside sharded tables, in one collective.
+
+    DDP would copy the first rank's tables over the others. It also reorders its buckets after the first step,
+    so that a run which resumed on three or more ranks would round differently.
+    """
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    if weights:
+        own = [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+        means = world.add_up(torch.cat([gradient.flatten() for gradient in own])).div_(world.size)
+        for weight, mean in zip(weights, means.split([weight.numel() for weight in weights]), strict=True):
+            weight.grad = mean.view_as(weight)
 
 
 @contextmanager

@@ -38,7 +38,7 @@ def save_bundle(task: Task, folder: Location, metrics: dict[str, Any] | None = N
             name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
             for name, blocks in task.saved_tables().items()
         }
-        manifest = _write_unsharded(task, draft) if world.leads else {}
+        manifest = _write_unsharded(task, draft)
     except Exception:
         if world.leads:
             draft.delete()
@@ -49,13 +49,19 @@ def save_bundle(task: Task, folder: Location, metrics: dict[str, Any] | None = N
 
 
 def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
-    """Returns what the manifest says of the model."""
-    (draft / "items.parquet").write_table(task.saved_items(), ROW_GROUP)
+    """Returns, on the first rank, what the manifest says of the model."""
+    items = task.saved_items()
+    if task.world.leads:
+        (draft / "items.parquet").write_table(items, ROW_GROUP)
+    del items
+    weights = task.saved_weights()
+    if not task.world.leads:
+        return {}
     (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
     if "catalogue" in task.data.manifest:
         (task.data.folder / "catalogue.parquet").copy_to(draft / "catalogue.parquet")
     return {
-        "weights": write_tensors(draft / "weights.safetensors", task.model.tensors()),
+        "weights": write_tensors(draft / "weights.safetensors", weights),
         "prepared": task.data.folder.uri,
         "name": task.config.name,
         "config": asdict(task.model.config),

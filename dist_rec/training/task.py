@@ -12,10 +12,16 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.data.shards import Share
 from dist_rec.data.views import TrainingData
+from dist_rec.devices import on_device
 from dist_rec.errors import memory_advice
 from dist_rec.evaluation.tally import Metrics, Tally
+from dist_rec.io.tensors import Weights
 from dist_rec.models.base import Model
+from dist_rec.models.layers.rows import RowGradient, RowTable
+from dist_rec.training.checkpoints import UNSHARDED
 from dist_rec.training.world import World
+
+_FULL_BATCH = 100  # of a model that reads the text of each example
 
 
 class Task(ABC):
@@ -23,6 +29,7 @@ class Task(ABC):
 
     goal: ClassVar[str]  # the validation metric that early stopping and tuning follow
     training: Share
+    sharding = UNSHARDED
 
     def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.model = model
@@ -38,8 +45,20 @@ class Task(ABC):
     def steps(self) -> int:
         return self.training.steps(self.config.batch_size)
 
-    def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, int]]:
-        """This rank's batch for each step from `start` on, with the step's examples over all ranks."""
+    @property
+    def full_batch(self) -> int:
+        """The examples that keep one worker busy in a step."""
+        return _FULL_BATCH
+
+    @property
+    def epochs_between_validations(self) -> int:
+        return 1
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
+        """For each step from `start` on: this rank's batch, on its device, and all ranks' examples."""
+        return on_device(self.host_batches(epoch, start), self.world.device)
+
+    def host_batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
         seeds = [self.config.seed, self.world.rank, epoch]
         steps = enumerate(self.training.shuffled(self.config.batch_size, np.random.default_rng(seeds)))
         for step, (rows, count) in islice(steps, start, None):
@@ -49,6 +68,10 @@ class Task(ABC):
     def step_batch(self, rows: pa.Table, rng: np.random.Generator, common: np.random.Generator) -> Any:
         """`common` draws the same on every rank."""
         return self.batch(rows, rng)
+
+    def row_gradients(self, batch: Any) -> dict[RowTable, RowGradient]:
+        """After the backward pass: those of the sparse tables, for this rank's rows."""
+        return {}
 
     def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
         """Host tensors for the model's `forward`. Only a model that learns by gradient asks for them."""
@@ -80,6 +103,10 @@ class Task(ABC):
     @abstractmethod
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         """This rank's share of each of the saved model's sharded tables."""
+
+    def saved_weights(self) -> Weights:
+        """Every rank calls this and `saved_items`. Only the first rank's are whole."""
+        return self.model.tensors()
 
     def saved_items(self) -> pa.Table:
         return self.data.table("items")

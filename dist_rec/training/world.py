@@ -48,14 +48,6 @@ class World:
         if self.size > 1:
             dist.broadcast(values, src=0)
 
-    def joined(self, numbers: torch.Tensor) -> torch.Tensor:
-        """Every rank's numbers, none of them negative, one rank after another."""
-        dist.all_reduce(longest := numbers.new_full((1,), len(numbers)), dist.ReduceOp.MAX)
-        padded = torch.nn.functional.pad(numbers, (0, int(longest) - len(numbers)), value=-1)
-        dist.all_gather(parts := [torch.empty_like(padded) for _ in range(self.size)], padded)
-        everyones = torch.cat(parts)
-        return everyones[everyones >= 0]
-
     def any(self, flag: bool) -> bool:
         return bool(self.sum([flag])[0])
 

@@ -27,6 +27,7 @@ _FREE_KEYS = {
     "workers",
     "precision",
     "checkpoint_minutes",
+    "scale_batch",  # a checkpoint records what it did
     "restarts",
     "refit",
     *_BUDGET,

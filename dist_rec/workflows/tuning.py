@@ -162,7 +162,7 @@ class _Reporter:
     def on_progress(self, label: str, done: int, total: int) -> None: ...
 
     def on_epoch(self, record: dict[str, Any]) -> bool:
-        self.best = max(self.best, record["score"])
+        self.best = max(self.best, record.get("score", self.best))
         self.stopped = not self.report(record["epoch"], self.best)
         return not self.stopped
 

@@ -1,11 +1,11 @@
 """`tafa_rank` assembled. docs/tafa_rank.md gives the formulas."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
@@ -18,19 +18,26 @@ from dist_rec.models.base import Blended, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import nce_targets
 from dist_rec.models.layers.fusion import LateFusion
+from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
-from dist_rec.models.layers.rows import RowTable
-from dist_rec.models.layers.spectrum import Total
-from dist_rec.models.tafa_rank.batch import RankBatch, hide, narrowed
+from dist_rec.models.layers.rows import LocalRows, Rows, RowTable, Table
+from dist_rec.models.tafa_rank.batch import Step, Users
 from dist_rec.models.tafa_rank.config import TafaRankConfig
-from dist_rec.models.tafa_rank.neighbours import half_normalised, neighbour_tables
+from dist_rec.models.tafa_rank.neighbours import half_normalised
 from dist_rec.models.tafa_rank.softmax import nce_loss, ranking_loss, unit
 from dist_rec.models.tafa_rank.text import Reviews, TextSpace
 from dist_rec.models.vectors import VectorLayout
 
 _START = 0.1  # standard deviation of the initial weights
+_ITEM_TABLES = {
+    "free.weight",
+    "inputs.weight",
+    "nce_head.weight",
+    "text.items",
+    "statistics.neighbour_inputs",
+    "statistics.neighbour_scales",
+}
 _USUAL_WEIGHTS = {"learned": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
-_BLOCK_ITEMS = 2**14
 
 
 class TafaRank(Blended, VectorModel):
@@ -43,11 +50,9 @@ class TafaRank(Blended, VectorModel):
     def __init__(self, config: TafaRankConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
         dim, worded = config.dim, sizes.words > 0
-        self.drawn = config.drawn(sizes)
-        self.free = RowTable(torch.randn(sizes.items, dim).mul_(_START), self.drawn > 0)
-        self.inputs = (
-            None if config.tied else RowTable(torch.randn(sizes.items, dim).mul_(_START), self.drawn > 0)
-        )
+        self.partition = Partition(sizes.items)  # which rows of the item tables are here
+        self.free = RowTable(dim)
+        self.inputs = None if config.tied else RowTable(dim)
         self.text, self.from_item_text, self.from_user_text = None, None, None
         if worded and (config.item_text or config.user_text):
             self.text = TextSpace(sizes, config.text_dim, sizes.sentence_dim * config.sentences)
@@ -61,7 +66,7 @@ class TafaRank(Blended, VectorModel):
             self.fusion = LateFusion(self.lstm.dim, dim, dim, "released") if config.fusion else None
             self.from_lstm = nn.Linear(dim if config.fusion else self.lstm.dim, dim, bias=False)
             nn.init.zeros_(self.from_lstm.weight)
-        self.nce_head = RowTable(torch.zeros(sizes.items, dim + 1), self.drawn > 0) if config.nce else None
+        self.nce_head = RowTable(dim + 1) if config.nce else None
 
         self.widths = self.vector_layout(config, sizes).widths
         self.parts = list(self.widths)
@@ -118,16 +123,33 @@ class TafaRank(Blended, VectorModel):
         if self.lstm is not None:
             self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
 
-    @torch.no_grad()
-    def measure(self, interactions: csr_array, total: Total) -> None:
-        """Take what needs a pass over the users: `interactions` are this rank's."""
-        if rank := self.widths.get("neighbours"):
-            inputs, items = neighbour_tables(interactions, rank, total)
-            self.statistics.keep(neighbour_inputs=inputs, neighbour_items=items)
-        owners = total(np.bincount(interactions.indices, minlength=self.sizes.items).astype(np.float32))
-        self.owned = owners / max(1, self.sizes.users)  # on the host, for the prefetch thread
+    def fill_tables(self, partition: Partition, sparse: bool, unowned: Tensor, seed: int) -> None:
+        """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
+        self.partition = partition
+
+        def random_rows(table: int) -> Tensor:
+            return partition.random_rows(self.config.dim, seed, table).mul_(_START).to(self.device)
+
         # An item that nobody has yet must start from its text alone, not from noise.
-        self.free.weight[torch.from_numpy(owners == 0)] = 0
+        self.free.fill(random_rows(1).masked_fill_(unowned[partition.own, None], 0), sparse)
+        if self.inputs is not None:
+            self.inputs.fill(random_rows(2), sparse)
+        if self.nce_head is not None:
+            self.nce_head.fill(self.blend.new_zeros(partition.own_count, self.config.dim + 1), sparse)
+
+    def item_tables(self) -> dict[str, Tensor]:
+        """Those of `tensors` that have a row for each of this rank's items."""
+        return {name: value for name, value in self.tensors().items() if name in _ITEM_TABLES}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, weight in self.named_parameters():
+            if name in _ITEM_TABLES:
+                weight.data = torch.empty_like(tensors[name])
+        super().restore(tensors)
+
+    @property
+    def uses_every_weight(self) -> bool:
+        return self.lstm is None
 
     @property
     def reads_text(self) -> bool:
@@ -138,46 +160,57 @@ class TafaRank(Blended, VectorModel):
         return self.text is not None and len(self.text.centre) > 0
 
     def input_weights(self, users: Histories) -> np.ndarray:
-        verdicts = np.where(users.liked, 1, self.config.disliked_input).astype(np.float32)
-        return verdicts * relative_weights(users, self.sizes)
+        return self._row_weights(users, self.config.disliked_input)
 
-    def batch(
-        self, users: Histories, rng: np.random.Generator | None, common: np.random.Generator | None = None
-    ) -> RankBatch:
-        """`common` draws the negatives, which cost the least to exchange if all ranks have the same."""
-        visible, targets = (users, None) if rng is None else hide(users, self.config, self.sizes, rng)
-        bags = None if self.from_user_text is None else Reviews.of(visible)
+    def target_weights(self, users: Histories) -> np.ndarray:
+        return self._row_weights(users, self.config.disliked_target)
+
+    def _row_weights(self, users: Histories, disliked: float) -> np.ndarray:
+        return np.where(users.liked, 1, disliked).astype(np.float32) * relative_weights(users, self.sizes)
+
+    def batch(self, users: Histories, rng: np.random.Generator | None) -> Users:
+        """For `queries`. It names only the users' items, so one user costs little in a large catalogue."""
+        numbers, places = np.unique(users.items.values, return_inverse=True)
         sequences = None
         if self.lstm is not None:
-            sequences = ReviewBatch.of(visible, self.sizes.typical_reviews, self.sizes.typical_words)
-        weights = torch.from_numpy(self.input_weights(visible))
-        batch = RankBatch(ItemBags.of(visible.items), weights, bags, sequences, targets)
-        if rng is None:  # so that one user costs little in a large catalogue
-            return narrowed(batch, np.unique(visible.items.values))
-        if not self.drawn:
-            return batch
-        # An item is in the softmax if it is drawn, or if one of the batch's other users has it.
-        rows = np.union1d(users.items.values, (common or rng).integers(self.sizes.items, size=self.drawn))
-        undrawn = (1 - 1 / self.sizes.items) ** self.drawn
-        chances = 1 - undrawn * (1 - self.owned[rows].clip(max=1).astype(float)) ** max(0, len(users) - 1)
-        return narrowed(batch, rows)._replace(chances=torch.from_numpy(chances).float())
-
-    def _table(self, rows: Tensor | slice) -> Tensor:
-        free = self.free.rows(rows)
-        if self.text is None or self.from_item_text is None:
-            return free
-        if self.training and self.config.text_only:
-            free = free * (torch.rand(len(free), 1, device=free.device) >= self.config.text_only)
-        return free + self.text.items[rows] @ self.from_item_text
-
-    def _summed(self, batch: RankBatch, table: Tensor) -> tuple[Tensor, Tensor | None]:
-        """Each user's unit vector before the review encoder, and their reviews' sum in the text space."""
-        summed, written = (
-            _sum_rows(table if self.inputs is None else self.inputs.rows(batch.rows), batch),
-            None,
+            sequences = ReviewBatch.of(users, self.sizes.typical_reviews, self.sizes.typical_words)
+        return Users(
+            rows=LocalRows(torch.from_numpy(numbers).long()),
+            entries=ItemBags.of(users.items.with_values(places)),
+            weights=torch.from_numpy(self.input_weights(users)),
+            sequences=sequences,
+            reviews=None if self.from_user_text is None else Reviews.of(users),
         )
-        if self.text is not None and self.from_user_text is not None and batch.bags is not None:
-            written = self.text.of_users(batch.bags, len(summed))
+
+    def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
+        """All that is needed of some items, in one exchange. `items` adds their text to their free vector."""
+        tables: dict[str, Table] = {"free": self.free}
+        if self.inputs is not None:
+            tables["inputs"] = self.inputs
+        if self.text is not None and self.from_item_text is not None:
+            tables["text"] = self.text.items
+        if with_nce and self.nce_head is not None:
+            tables["nce"] = self.nce_head
+        if with_neighbours and "neighbours" in self.widths:
+            tables["neighbours"] = self.statistics["neighbour_inputs"]
+        found = rows.read(tables)
+        items = found["free"]
+        if self.from_item_text is not None:
+            if self.training and self.config.text_only:
+                items = items * (torch.rand(len(items), 1, device=items.device) >= self.config.text_only)
+            items = items + found["text"] @ self.from_item_text
+        return found | {"items": items}
+
+    def _summed(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Each user's unit vector before the review encoder, and their reviews' sum in the text space."""
+        summed = _sum_rows(rows.get("inputs", rows["items"]), users)
+        written = users.written
+        if self.text is not None and users.reviews is not None:
+            vectors = self.text.of_reviews(users.reviews)
+            written = vectors.new_zeros(len(summed), self.text.dim).index_add_(
+                0, users.entries.users, vectors
+            )
+        if written is not None and self.from_user_text is not None:
             summed = summed + written @ self.from_user_text
         return unit(summed), written
 
@@ -185,53 +218,61 @@ class TafaRank(Blended, VectorModel):
         if self.lstm is None:
             return []
         batch = self.batch(user, None)
-        preference = self._summed(batch, self._table(batch.rows))[0] * self.config.dim**0.5
+        preference = self._summed(batch, self._read(batch.rows))[0] * self.config.dim**0.5
         return self.lstm.attention(user, self.sizes.typical_reviews, self.sizes.typical_words, preference)
 
-    def _encode(self, batch: RankBatch, table: Tensor) -> tuple[Tensor, Tensor | None]:
-        user, written = self._summed(batch, table)
+    def _encode(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        user, written = self._summed(users, rows)
         if self.lstm is None or self.from_lstm is None:
             return user, written
         preference = user * self.config.dim**0.5  # TAFA's layers expect entries of about 1
-        read = self.lstm(batch.sequences, preference)
+        read = self.lstm(users.sequences, preference)
         if self.fusion is not None:
-            read = self.fusion(read, preference, ReviewBatch.silent(batch.sequences, preference))
+            read = self.fusion(read, preference, ReviewBatch.silent(users.sequences, preference))
         return unit(user + self.from_lstm(read) / self.config.dim**0.5), written
 
-    def forward(self, batch: RankBatch) -> Tensor:
-        assert batch.targets is not None
-        table, positives = self._table(batch.rows), batch.targets.positives
-        user = self._encode(batch, table)[0]
-        biases = self.config.popularity * self.statistics["popularity"][batch.rows]
-        loss = ranking_loss(user / self.config.temperature, unit(table), biases, batch.targets, batch.chances)
+    def forward(self, batch: Step) -> Tensor:
+        numbers = batch.users.rows.numbers
+        rows = self._read(batch.users.rows, with_nce=True)
+        user = self._encode(batch.users, rows)[0]
+        biases = self.config.popularity * self.statistics["popularity"][numbers]
+        loss = ranking_loss(user / self.config.temperature, unit(rows["items"]), biases, batch)
         if self.nce_head is not None:
-            predicted = F.pad(user, (0, 1), value=1.0) @ self.nce_head.rows(batch.rows).T
-            wanted = self.statistics["nce"][batch.rows][positives.items]
-            loss = loss + self.config.nce * nce_loss(predicted.float(), positives, wanted, batch.chances)
+            wanted = self.statistics["nce"][numbers]
+            loss = loss + self.config.nce * nce_loss(
+                F.pad(user, (0, 1), value=1.0), rows["nce"], wanted, batch
+            )
         return loss
 
-    def queries(self, batch: RankBatch) -> Tensor:
-        user, written = self._encode(batch, self._table(batch.rows))
+    def queries(self, batch: Users) -> Tensor:
+        rows = self._read(batch.rows, with_neighbours=True)
+        user, written = self._encode(batch, rows)
         parts = [user / self.config.temperature]
         if "neighbours" in self.widths:
-            parts.append(half_normalised(_sum_rows(self.statistics["neighbour_inputs"][batch.rows], batch)))
+            parts.append(half_normalised(_sum_rows(rows["neighbours"], batch)))
         if "text" in self.widths and written is not None:
             parts.append(unit(written))
         return F.pad(torch.cat(parts, dim=1), (0, 1 + self.config.trend), value=1.0)
 
     def item_matrix(self) -> Tensor:
-        matrix = self.blend.new_empty(self.sizes.items, sum(self.widths.values()))
-        for start in range(0, len(matrix), _BLOCK_ITEMS):
-            rows = slice(start, start + _BLOCK_ITEMS)
-            parts = [unit(self._table(rows))]
-            if "neighbours" in self.widths:
-                parts.append(self.statistics["neighbour_items"][rows])
-            if "text" in self.widths and self.text is not None:
-                parts.append(self.text.items[rows])
-            if self.config.trend:
-                parts.append(self.statistics["trend"][rows, None])
-            matrix[rows] = self._weighted([*parts, self.statistics["popularity"][rows, None]])
-        return matrix
+        return self.item_block(slice(0, self.partition.own_count))
+
+    def item_block(self, block: slice) -> Tensor:
+        """The vectors of some of this rank's items, which are numbered from 0."""
+        rows = self._read(LocalRows(block), with_neighbours=True)
+        parts = [unit(rows["items"])]
+        if "neighbours" in self.widths:
+            parts.append(self._neighbour_vectors(rows["neighbours"], block))
+        if "text" in self.widths:
+            parts.append(rows["text"])
+        for bias in ("trend", "popularity") if self.config.trend else ("popularity",):
+            parts.append(self.statistics[bias][self.partition.own][block, None])
+        return self._weighted(parts)
+
+    def _neighbour_vectors(self, inputs: Tensor, block: slice) -> Tensor:
+        if hasattr(self.statistics, "neighbour_items"):  # format 1 stored them
+            return self.statistics["neighbour_items"][block]
+        return (inputs * self.statistics["neighbour_filter"]).mul_(self.statistics["neighbour_scales"][block])
 
     @property
     def embeds_new_items(self) -> bool:
@@ -252,9 +293,12 @@ class TafaRank(Blended, VectorModel):
         return self._weighted([parts[name] for name in self.parts])
 
     def _weighted(self, parts: list[Tensor]) -> Tensor:
-        return torch.cat([part * weight for part, weight in zip(parts, self.blend, strict=True)], dim=1)
+        weights = [
+            weight.expand(width) for weight, width in zip(self.blend, self.widths.values(), strict=True)
+        ]
+        return torch.cat(parts, dim=1).mul_(torch.cat(weights))
 
 
-def _sum_rows(table: Tensor, batch: RankBatch) -> Tensor:
-    bags = batch.visible
-    return F.embedding_bag(bags.items, table, bags.starts, mode="sum", per_sample_weights=batch.weights)
+def _sum_rows(table: Tensor, users: Users) -> Tensor:
+    entries = users.entries
+    return F.embedding_bag(entries.items, table, entries.starts, mode="sum", per_sample_weights=users.weights)

@@ -4,13 +4,13 @@ It is a low-rank ridge regression of each item on the others. A softmax multipli
 user's items and this adds it up, so the two make different mistakes.
 """
 
-import numpy as np
+from typing import NamedTuple
+
 import torch
-from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.data.matrices import scaled_rows
-from dist_rec.models.layers.spectrum import Total, leading_axes
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.spectrum import SparseRows, leading_axes
 
 _SHORTEST = 1e-12
 _DAMPING = 0.25  # power of a user's or item's count that its interactions are divided by
@@ -18,21 +18,39 @@ _USUAL_ITEMS = 9  # so many unrelated items add up to a length of about 1
 _RIDGE_AXIS = 20  # the penalty is this axis's eigenvalue, which makes it free of the data's scale
 
 
-def neighbour_tables(interactions: csr_array, rank: int, total: Total) -> tuple[Tensor, Tensor]:
-    """Rows that add up to a user's vector, and the items' vectors, whose mean squared length is 1."""
-    item_scale = (np.maximum(total(interactions.sum(0)), 1) ** -_DAMPING).astype(np.float32)
-    rows = scaled_rows(interactions, np.maximum(interactions.sum(1), 1) ** -_DAMPING)
-    rows.data *= item_scale[rows.indices]
-    values, axes = leading_axes(rows, rank, total)
-    ridge, scale = values[min(_RIDGE_AXIS, rank - 1)], torch.from_numpy(item_scale)[:, None]
-    items = (axes * (values / (values + ridge).clamp(min=1e-12))).div_(scale)
-    return _normalised(axes.mul_(scale)).div_(_USUAL_ITEMS**0.5), _normalised(half_normalised(items))
+class Neighbours(NamedTuple):
+    """An item's vector is `inputs * filter * scales`, and their mean squared length is 1."""
+
+    inputs: Tensor  # [items, axes]: rows that add up to a user's vector
+    filter: Tensor  # [axes]
+    scales: Tensor  # [items, 1]
+
+
+def fit_neighbours(interactions: SparseRows, count: int, partition: Partition) -> Neighbours:
+    """From this rank's users, for this rank's items. It overwrites the values of `interactions`."""
+    item_scales = partition.total(interactions.column_sums()).clamp(min=1) ** -_DAMPING
+    user_scales = interactions.row_sums().clamp(min=1) ** -_DAMPING
+    interactions.values.mul_(user_scales[interactions.rows]).mul_(item_scales[interactions.columns])
+    values, axes = leading_axes(interactions, count, partition)
+    ridge = values[min(_RIDGE_AXIS, count - 1)]
+    shrinkage = values / (values + ridge).clamp(min=_SHORTEST)
+
+    def mean(squares: Tensor) -> Tensor:
+        return (partition.total(squares.sum()[None]) / partition.rows).clamp(min=_SHORTEST**2)
+
+    own_scales = item_scales[partition.own, None]
+    inputs = axes.mul_(own_scales)
+    inputs.div_((_USUAL_ITEMS * mean(_lengths(inputs).square())).sqrt())
+    lengths = torch.cat([_lengths(block * shrinkage) for block in inputs.split(2**14)]) / own_scales.square()
+    # As in `half_normalised`.
+    scales = (own_scales.square() * (lengths * mean(lengths)).sqrt()).clamp(min=_SHORTEST).reciprocal()
+    return Neighbours(inputs, shrinkage, scales)
 
 
 def half_normalised(rows: Tensor) -> Tensor:
     """In place, halfway to unit length: long histories and popular items count for more, but not in full."""
-    return rows.div_(torch.linalg.vector_norm(rows, dim=1, keepdim=True).sqrt().clamp(min=_SHORTEST))
+    return rows.div_(_lengths(rows).sqrt().clamp(min=_SHORTEST))
 
 
-def _normalised(rows: Tensor) -> Tensor:
-    return rows.div_(torch.linalg.vector_norm(rows, dim=1).square().mean().sqrt().clamp(min=_SHORTEST))
+def _lengths(rows: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(rows, dim=1, keepdim=True)

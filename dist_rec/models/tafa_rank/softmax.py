@@ -1,58 +1,91 @@
-"""The ranking loss: a softmax over the catalogue, or a sample of it, without each user's visible items."""
+"""The losses, over the catalogue or a sample of it. Their shapes do not depend on the data."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.tafa_rank.batch import Targets
+from dist_rec.models.tafa_rank.batch import Step
 
 _SHORTEST = 1e-2
+_MASKED = -1e9
 
 
-class _MaskedSoftmax(torch.autograd.Function):
-    """Works in place on the one users x items matrix, where autograd would make five."""
+class _MaskedLogSumExp(torch.autograd.Function):
+    """Each user's log-sum-exp of the logits that are not masked, and the logits of the `cells`.
+
+    It works in place on the one users x items matrix, where autograd would make five.
+    """
 
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, items: Tensor, biases: Tensor, *cells: Tensor) -> Tensor:
-        masked, targets, weights, drops = cells
-        logits = (queries @ items.T).float().add_(biases)
-        flat, owners = logits.view(-1), targets // len(items)
-        flat.index_add_(0, targets, drops, alpha=-1)
-        flat.index_fill_(0, masked, torch.finfo(logits.dtype).min)
-        logits.sub_(logits.amax(1, keepdim=True))
-        chosen = flat.index_select(0, targets)
-        sums = logits.exp_().sum(1)
-        masses = sums.new_zeros(len(sums)).index_add_(0, owners, weights)
-        logits.mul_((masses / sums)[:, None])
-        flat.index_add_(0, targets, weights, alpha=-1)  # `logits` is now its own gradient
-        ctx.save_for_backward(queries, items, logits)
-        ctx.products = torch.get_autocast_dtype(items.device.type) if _mixed(items) else logits.dtype
-        return (masses * sums.log()).sum() - (weights * chosen).sum()
+    def forward(
+        ctx: Any, queries: Tensor, items: Tensor, biases: Tensor, cells: Tensor, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        products = queries @ items.T
+        logits = products.float().add_(biases)
+        flat = logits.view(-1)
+        chosen = flat.index_select(0, cells)
+        flat.index_add_(0, cells, masked.float(), alpha=_MASKED)
+        highest = logits.amax(1, keepdim=True)
+        sums = logits.sub_(highest).exp_().sum(1)
+        ctx.save_for_backward(queries, items, logits, sums, cells)
+        ctx.precision = products.dtype
+        return highest[:, 0] + sums.log(), chosen
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        queries, items, slopes = (tensor.to(ctx.products) for tensor in ctx.saved_tensors)
-        return (slopes @ items) * grads[0], slopes.T @ (queries * grads[0]), *[None] * 5
+        queries, items, slopes, sums, cells = ctx.saved_tensors
+        slopes.mul_((grads[0] / sums)[:, None]).view(-1).index_add_(0, cells, grads[1])
+        queries, items, slopes = (tensor.to(ctx.precision) for tensor in (queries, items, slopes))
+        return slopes @ items, slopes.T @ queries, None, None, None
 
 
-def _mixed(tensor: Tensor) -> bool:
-    return torch.is_autocast_enabled(tensor.device.type)
+def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> Tensor:
+    """The weighted sum of the targets' negative log-probabilities, in a softmax without the visible items.
 
-
-def ranking_loss(
-    queries: Tensor, items: Tensor, biases: Tensor, wanted: Targets, chances: Tensor | None = None
-) -> Tensor:
-    """The weighted sum of the targets' negative log-probabilities. No target may be masked.
-
-    If `items` are a sample, `chances` is each one's of being in it. An item then counts for 1 / chance of
-    its like, which keeps the softmax's sum unbiased. A user's own targets are always there, and count once.
+    `items` and `biases` are those of the batch's rows. Sampled logits get the logQ correction. A user's
+    own targets are always in their softmax, and count once.
     """
-    lifts = torch.zeros_like(biases) if chances is None else -chances.log()
-    masked, targets = (bags.places(len(items)) for bags in (wanted.masked, wanted.items))
-    drops = lifts[wanted.items.items]
-    return _MaskedSoftmax.apply(queries, items, biases + lifts, masked, targets, wanted.weights, drops)
+    entries, negatives = step.users.entries, step.negatives
+    if negatives is None:
+        others, own = _MaskedLogSumExp.apply(queries, items, biases, entries.places(len(items)), step.known)
+    else:
+        cells, is_drawn = _drawn_cells(step)
+        corrected = biases[negatives.places] - negatives.chances.log()
+        drawn = items.index_select(0, negatives.places)
+        others = _MaskedLogSumExp.apply(queries, drawn, corrected, cells, step.known & is_drawn)[0]
+        own = _entry_products(queries, items, step) + biases[entries.items]
+    wanted = own.masked_fill(step.targets == 0, 2 * _MASKED)
+    highest = others.detach().scatter_reduce(0, entries.users, wanted.detach(), "amax")
+    sums = (others - highest).exp().index_add(0, entries.users, (wanted - highest[entries.users]).exp())
+    return (step.targets * ((highest + sums.log()).index_select(0, entries.users) - own)).sum()
+
+
+def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:
+    """Squared errors from `wanted` at the positives and from 0 elsewhere. A sample is weighted."""
+    own = _entry_products(users, head, step)
+    columns, weights = head, torch.ones_like(head[:, 0])
+    own_weights = torch.ones_like(own)
+    if step.negatives is not None:
+        columns, weights = head.index_select(0, step.negatives.places), step.negatives.chances.reciprocal()
+        cells, is_drawn = _drawn_cells(step)
+        own_weights = weights[cells % len(weights)] * is_drawn
+    from_zero = ((users @ columns.T).float().square() * weights).sum(1)
+    mended = (own - wanted[step.users.entries.items]).square() - own.square() * own_weights
+    return (from_zero * step.present).sum() + (mended * step.liked).sum()
+
+
+def _drawn_cells(step: Step) -> tuple[Tensor, Tensor]:
+    """Each entry's cell in the flat users x negatives matrix, and whether its item was drawn at all."""
+    assert step.negatives is not None
+    entries, places = step.users.entries, step.negatives.places
+    columns = torch.searchsorted(places, entries.items).clamp_(max=len(places) - 1)
+    return entries.users * len(places) + columns, places[columns] == entries.items
+
+
+def _entry_products(users: Tensor, items: Tensor, step: Step) -> Tensor:
+    entries = step.users.entries
+    return (users.index_select(0, entries.users) * items.index_select(0, entries.items)).sum(1)
 
 
 class _Unit(torch.autograd.Function):
@@ -75,11 +108,3 @@ class _Unit(torch.autograd.Function):
 def unit(rows: Tensor) -> Tensor:
     """Zero stays zero. The floor keeps the gradient of such a row within bounds."""
     return _Unit.apply(rows.float())
-
-
-def nce_loss(predicted: Tensor, positives: ItemBags, wanted: Tensor, chances: Tensor | None) -> Tensor:
-    """Squared errors from `wanted` at the positives and from 0 elsewhere, with a sample weighed as above."""
-    weights = predicted.new_ones(predicted.shape[1]) if chances is None else chances.reciprocal()
-    own = positives.cells_of(predicted)
-    mended = (own - wanted).square() - own.square() * weights[positives.items]
-    return (predicted.square() * weights).sum() + mended.sum()

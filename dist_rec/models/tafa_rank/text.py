@@ -2,33 +2,39 @@
 
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.matrices import unit_rows
 from dist_rec.data.prepared import Sizes
-from dist_rec.devices import copy_to_device
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.layers.spectrum import leading_axes
-
-_BLOCK_ITEMS = 2**14
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.spectrum import SparseRows, leading_axes
 
 
 class Reviews(NamedTuple):
-    words: ItemBags  # a bag for each review
-    writers: Tensor  # each review's place in the batch of users
+    """A review for each row of a block of users. It may have no word."""
+
+    words: Tensor
+    offsets: Tensor
     sentences: Tensor | None
 
     @classmethod
     def of(cls, users: Histories) -> "Reviews":
         assert users.tokens is not None
-        sentences = None if users.sentences is None else torch.from_numpy(users.sentences)
-        return cls(ItemBags.of(users.tokens), torch.from_numpy(users.items.owners), sentences)
+        sentences = None if users.sentences is None else torch.tensor(users.sentences)
+        words, offsets = users.tokens.values, users.tokens.offsets
+        return cls(
+            torch.tensor(words, dtype=torch.int32), torch.tensor(offsets, dtype=torch.int32), sentences
+        )
+
+    def counts(self, about: Tensor, items: int, words: int) -> SparseRows:
+        """How often each item's reviews use each word. `about` numbers each review's item from 0."""
+        keys = torch.repeat_interleave(about * words, self.offsets.diff(), output_size=len(self.words))
+        cells, counts = keys.add_(self.words).unique(return_counts=True)
+        offsets = torch.searchsorted(cells, torch.arange(items + 1, device=cells.device) * words)
+        return SparseRows((cells % words).int(), counts.float(), offsets.int(), words)
 
 
 class TextSpace(nn.Module):
@@ -39,48 +45,44 @@ class TextSpace(nn.Module):
         self.dim = dim + sentence_dim
         self.words = nn.Parameter(torch.zeros(sizes.words + 1, dim), False)
         self.centre = nn.Parameter(torch.zeros(sentence_dim), False)
-        self.items = nn.Parameter(torch.zeros(sizes.items, self.dim), False)
+        self.items = nn.Parameter(torch.zeros(0, self.dim), False)  # this rank's, once they are measured
 
-    def fit_words(self, texts: ItemTexts) -> None:
-        counts = _sublinear(texts.counts)
-        items = np.bincount(counts.indices, minlength=counts.shape[1])  # that use each word
-        rarity = (np.log((1 + counts.shape[0]) / (1 + items)) * (items > 1)).astype(np.float32)
-        counts.data *= rarity[counts.indices]
+    def fit_words(self, counts: SparseRows) -> None:
+        """From the word counts of some items."""
+        users = torch.bincount(counts.columns, minlength=counts.width)  # the items that use each word
+        rarity = ((1 + counts.height) / (1 + users)).log() * (users > 1)
+        weights = _sublinear(counts).values * rarity[counts.columns]
+        lengths = counts._replace(values=weights.square()).row_sums().sqrt().clamp(min=1e-12)
+        unit_rows = counts._replace(values=weights / lengths[counts.rows])
         # The first axis is what all texts have in common.
-        axes = leading_axes(unit_rows(counts), self.words.shape[1] + 1)[1][:, 1:]
-        self.words.copy_(axes * torch.from_numpy(rarity)[:, None])
+        axes = leading_axes(unit_rows, self.words.shape[1] + 1)[1][:, 1:]
+        self.words.copy_(axes * rarity[:, None])
 
-    def add(self, texts: ItemTexts, encoded: Tensor) -> None:
-        """Until `finish`, `items` holds sums. `encoded` counts each item's sentence vectors."""
-        for start in range(0, len(texts.items), _BLOCK_ITEMS):
-            rows = slice(start, start + _BLOCK_ITEMS)
-            numbers = torch.from_numpy(texts.items[rows]).to(self.items.device, torch.long)
-            sums = [
-                self._latent(texts.counts[rows]),
-                torch.from_numpy(texts.sentence_sums[rows]).to(self.items),
-            ]
-            self.items.index_add_(0, numbers, torch.cat(sums, dim=1))
-            encoded.index_add_(0, numbers, torch.from_numpy(texts.texts[rows]).to(encoded))
+    def sums(self, counts: SparseRows, sentences: Tensor | None, about: Tensor) -> Tensor:
+        """For each item of `counts`: its latent vector, its summed sentence vectors, and their number."""
+        latent = _sublinear(counts).times(self.words)
+        summed = latent.new_zeros(counts.height, len(self.centre) + 1)
+        if sentences is not None:
+            summed.index_add_(0, about, torch.cat([sentences.float(), sentences.any(1, keepdim=True)], dim=1))
+        return torch.cat([latent, summed], dim=1)
 
-    def finish(self, encoded: Tensor) -> None:
-        sentences = self.items[:, self.words.shape[1] :].div_(encoded.clamp(min=1)[:, None])
-        self.centre.copy_(sentences.sum(0) / encoded.count_nonzero().clamp(min=1))
-        for block in self.items.split(_BLOCK_ITEMS):
-            block.copy_(self._joined(*block.split([self.words.shape[1], len(self.centre)], dim=1)))
+    def item_vectors(self, sums: Tensor, partition: Partition) -> Tensor:
+        """From the total `sums` of this rank's items, which it overwrites."""
+        latent, sentences, encoded = sums.split([self.words.shape[1], len(self.centre), 1], dim=1)
+        sentences.div_(encoded.clamp(min=1))
+        totals = partition.total(torch.cat([sentences.sum(0), (encoded > 0).sum(0)]))
+        self.centre.copy_(totals[:-1] / totals[-1].clamp(min=1))
+        for rows in partition.own_blocks():
+            sums[rows, :-1] = self._joined(latent[rows], sentences[rows])
+        return sums[:, :-1]
 
     def of_items(self, texts: ItemTexts) -> Tensor:
-        return self._joined(self._latent(texts.counts), torch.from_numpy(texts.sentences))
+        latent = _sublinear(SparseRows.of(texts.counts, self.words.device)).times(self.words)
+        return self._joined(latent, torch.from_numpy(texts.sentences))
 
-    def _latent(self, counts: csr_array) -> Tensor:
-        parts = counts.indices, counts.indptr[:-1], _sublinear(counts).data
-        words, starts, weights = copy_to_device(self.words.device, *parts)
-        return F.embedding_bag(words, self.words, starts, mode="sum", per_sample_weights=weights)
-
-    def of_users(self, reviews: Reviews, users: int) -> Tensor:
-        """The sum of each user's reviews' vectors."""
-        latent = F.embedding_bag(reviews.words.items, self.words, reviews.words.starts, mode="sum")
-        vectors = self._joined(latent, reviews.sentences)
-        return vectors.new_zeros(users, self.dim).index_add_(0, reviews.writers, vectors)
+    def of_reviews(self, reviews: Reviews) -> Tensor:
+        latent = F.embedding_bag(reviews.words, self.words, reviews.offsets[:-1], mode="sum")
+        return self._joined(latent, reviews.sentences)
 
     def _joined(self, latent: Tensor, sentences: Tensor | None) -> Tensor:
         """Unit vectors, or zero where there is no text."""
@@ -91,5 +93,5 @@ class TextSpace(nn.Module):
         return F.normalize(torch.cat([F.normalize(latent), F.normalize(centred)], dim=1))
 
 
-def _sublinear(counts: csr_array) -> csr_array:
-    return csr_array((1 + np.log(counts.data), counts.indices, counts.indptr), shape=counts.shape)
+def _sublinear(counts: SparseRows) -> SparseRows:
+    return counts._replace(values=1 + counts.values.log())

@@ -62,6 +62,11 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
     return cast(C, config)
 
 
+def given_keys(words: Sequence[str]) -> list[str]:
+    """The keys that the user set, as against those that a default, a model or a preset did."""
+    return [word.partition("=")[0].lstrip("+") for word in words if "=" in word]
+
+
 def searchable_keys(model: ModelConfig) -> list[str]:
     return ["lr", "batch_size", "averaging", *(f"model.{entry.name}" for entry in fields(model))]
 

@@ -238,6 +238,9 @@ class EvaluateConfig(ProtocolOptions, RunOptions):
     scope: str = option(
         "candidates", "articles: rank the judged ones, or search for them", choices=("candidates", "corpus")
     )
+    lists: str | None = option(
+        None, "another system's lists, to score beside the run's: user_id, item_id, and rank or score"
+    )
 
     @property
     def scored(self) -> str:

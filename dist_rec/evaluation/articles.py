@@ -44,6 +44,23 @@ def ndcgs(ranking: Ranking, lists: Lists) -> np.ndarray:
     return found[best[:, 0] > 0] / best[best[:, 0] > 0]
 
 
+def recalls(found: Ragged, lists: Lists) -> np.ndarray:
+    """The share of its positives that were found, for each list that has one."""
+    positives = lists.articles.where(lists.labels > 0)
+    scored = positives.lengths > 0
+    hits = found.where(positives.contains(found.owners, found.values))
+    return hits.lengths[scored] / positives.lengths[scored]
+
+
+def ranking_values(ranking: Ranking, lists: Lists, searched: bool) -> dict[str, np.ndarray]:
+    """The metrics that need only the ranking: of a corpus search, or else of the lists' own articles."""
+    values = dict(zip(_NDCGS, ndcgs(ranking, lists).T, strict=True))
+    if not searched:
+        return values
+    found = {f"recall@{k}": recalls(ranking.items.first(k), lists) for k in (10, 50)}
+    return {"ndcg@10": values["ndcg@10"], **found}
+
+
 def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None) -> None:
     """Rank each list's own articles.
 
@@ -79,23 +96,17 @@ def score_search(
     feedback: bool,
 ) -> None:
     """Search the whole corpus for each list's positives."""
-    positives = lists.articles.where(lists.labels > 0)
-    scored = positives.lengths > 0
-
-    def recall(found: Ragged) -> np.ndarray:
-        hits = found.where(positives.contains(found.owners, found.values))
-        return hits.lengths[scored] / positives.lengths[scored]
 
     def add(prefix: str, lists: Lists) -> None:
         candidates = propose(stages, lists, pool, scorer.dislike)
         ranking = recommend(scorer, lists, candidates, 50)
-        recalls = [recall(ranking.items.take(np.arange(len(lists)), first=k)) for k in (10, 50)]
-        values = np.column_stack([ndcgs(ranking, lists)[:, -1], *recalls, recall(candidates)])
+        ranked = ranking_values(ranking, lists, searched=True)
+        values = np.column_stack([*ranked.values(), recalls(candidates, lists)])
         tally.add(values, [prefix + name for name in _CORPUS])
 
     add("", plain := lists.with_support(False))
     proposed = propose(stages[:1], plain, max(CUTOFFS), 0)
-    tally.add(ndcgs(Ranking(proposed, np.zeros(len(proposed.values))), lists)[:, -1:], ["embedding_ndcg@10"])
+    tally.add(ndcgs(Ranking.in_order(proposed), lists)[:, -1:], ["embedding_ndcg@10"])
     if feedback:
         add("one_shot_", lists.without_answers())
 

@@ -5,10 +5,25 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtr
 
-from dist_rec.evaluation.tally import Tally
+from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.retrieval.ranking import Ranking
 
 TOP = 10  # entries of each list that coverage, novelty and popularity describe
+Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none
+
+
+class Means:
+    """Tallies of metrics that need not be known beforehand, nor cover the same users."""
+
+    def __init__(self) -> None:
+        self.tallies: dict[str, Tally] = {}
+
+    def add(self, values: Values) -> None:
+        for name, column in values.items():
+            self.tallies.setdefault(name, Tally([name])).add(column[~np.isnan(column), None])
+
+    def metrics(self) -> Metrics:
+        return {name: found for tally in self.tallies.values() for name, found in tally.metrics().items()}
 
 
 class Record(Tally):
@@ -25,31 +40,60 @@ class Record(Tally):
             self.blocks.setdefault(name, []).append(column)
 
     def saw(self, ranking: Ranking) -> None:
-        counts = np.bincount(ranking.items.values[ranking.ranks <= TOP], minlength=len(self.listed))
-        counts[: len(self.listed)] += self.listed
+        self._count(np.bincount(ranking.items.values[ranking.ranks <= TOP]))
+
+    def extend(self, later: "Record") -> None:
+        for name in later.blocks:
+            self.add(later.values(name)[:, None], [name])
+        self._count(later.listed)
+
+    def _count(self, listed: np.ndarray) -> None:
+        counts = np.pad(self.listed, (0, max(0, len(listed) - len(self.listed))))
+        counts[: len(listed)] += listed
         self.listed = counts
 
     def values(self, name: str) -> np.ndarray:
         return np.concatenate(self.blocks[name])
 
     def described(self, popularity: np.ndarray) -> dict[str, float]:
-        """`popularity` is each item's training positives. Novelty is in bits, with counts smoothed by 1."""
+        """`popularity` is each item's training positives."""
         shares, of_listed = self.listed / self.listed.sum(), popularity[: len(self.listed)]
-        surprise = -np.log2((of_listed + 1) / (popularity.sum() + len(popularity)))
         return {
             "coverage": np.count_nonzero(self.listed) / len(popularity),
-            "novelty": float(shares @ surprise),
+            "novelty": float(shares @ surprise(popularity)[: len(self.listed)]),
             "popularity": float(shares @ of_listed),
         }
+
+
+def surprise(popularity: np.ndarray) -> np.ndarray:
+    """Each item's novelty in bits, from its training positives smoothed by 1."""
+    return -np.log2((popularity + 1) / (popularity.sum() + len(popularity)))
+
+
+def differences_of(one: Values, other: Values) -> Values:
+    return {name: column - other[name] for name, column in one.items()}
+
+
+def paired_tests(differences: Metrics) -> Metrics:
+    """Each mean difference with `p`, which is what `paired_p` gives for the values themselves."""
+    return {
+        name: found | {"p": _t_test(found["mean"], found["ci95"] / 1.96 * found["n"] ** 0.5, found["n"])}
+        for name, found in differences.items()
+    }
 
 
 def paired_p(one: np.ndarray, other: np.ndarray) -> float:
     """The two-sided p-value of Student's paired t-test."""
     differences = one - other
-    if len(differences) < 2 or not differences.any():
+    return _t_test(differences.mean(), differences.std(), len(differences)) if len(differences) else 1.0
+
+
+def _t_test(mean: float, deviation: float, count: float) -> float:
+    """`deviation` is that of the values themselves, without Bessel's correction."""
+    if count < 2 or not mean:
         return 1.0
-    error = differences.std(ddof=1) / len(differences) ** 0.5
-    return float(2 * stdtr(len(differences) - 1, -abs(differences.mean()) / error)) if error else 0.0
+    error = deviation / (count - 1) ** 0.5
+    return float(2 * stdtr(count - 1, -abs(mean) / error)) if error else 0.0
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

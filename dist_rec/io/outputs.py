@@ -1,10 +1,8 @@
 """Recognising what dist_rec wrote, so that it may be replaced and is never read as data."""
 
-import json
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from functools import cache
 
 import pyarrow.parquet as pq
@@ -18,6 +16,8 @@ _REPORT_MARK = b"dist_rec.report"
 # The ids, the rank and the score, exactly as we write them; then any columns of the catalogue.
 _CSV_HEADER = re.compile(rb'("\w+_id",){2,3}"rank","score"(,".*")?$')
 _JSON_LINE = re.compile(rb'\{("\w+_id":(null|"([^"\\]|\\.)*"),){2,3}"rank":\d+,"score":')
+# How the file of `evaluate` begins: a split, then its first metric with an interval.
+_EVALUATION = re.compile(rb'\{\s*"(valid|test|judgments)":\s*\{\s*"[\w@]+":\s*\{\s*"mean":[^,]+,\s*"ci95":')
 _CACHES = ("sentences", "tables", "downloads")  # the folders of the storage root that have no manifests
 _HEAD_BYTES = 2**14
 
@@ -67,19 +67,11 @@ def _is_output_file(file: Location) -> bool:
             return False
         with file.reading() as stream:
             head = stream.read(_HEAD_BYTES)
-        return _REPORT_MARK in head[:100] or _is_evaluation(head)
+        return _REPORT_MARK in head[:100] or _EVALUATION.match(head) is not None
     except Interrupted:
         raise
     except DistRecError:  # the reader of the data says what is wrong with it
         return False
-
-
-def _is_evaluation(content: bytes) -> bool:
-    """Whether this is the file of `evaluate`: one split's metrics, each with its interval."""
-    with suppress(ValueError, AttributeError, TypeError):
-        [(split, metrics)] = json.loads(content).items()
-        return split in ("valid", "test", "judgments") and all("ci95" in value for value in metrics.values())
-    return False
 
 
 def _suffix(file: Location) -> str:

@@ -20,6 +20,11 @@ class Ranking(NamedTuple):
         return np.arange(len(self.scores)) - self.items.offsets[self.items.owners] + 1
 
     @classmethod
+    def in_order(cls, items: Ragged) -> "Ranking":
+        """Lists that have an order and no scores."""
+        return cls(items, np.zeros(len(items.values), np.float32))
+
+    @classmethod
     def joined(cls, blocks: list["Ranking"]) -> "Ranking":
         items = reduce(Ragged.followed_by, (block.items for block in blocks))
         return cls(items, np.concatenate([block.scores for block in blocks]))

@@ -21,7 +21,6 @@ from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, NoWorkers, actionable, first_line
-from dist_rec.evaluation.comparison import Record
 from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
@@ -29,7 +28,7 @@ from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
 from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_tables
-from dist_rec.workflows.evaluating import score
+from dist_rec.workflows.evaluating import record_scores
 from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.search import Ledger, ranked
 from dist_rec.workflows.training import train
@@ -132,8 +131,9 @@ def _scores(
     file = run / "scores" / f"{digest([results, ITEM_METRICS])}.parquet"
     if file.read_cached_table() is None:
         bundle = Bundle.open(run)
-        record = score(bundle, config, Record)
+        record = record_scores(bundle, config)
         popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()
+        popularity = np.pad(popularity, (0, bundle.sizes.items_without_rows))
         columns = {name: [record.values(name)] for name in record.metrics()}
         file.write_table(pa.table(columns | {"described": [record.described(popularity)]}))
     table = file.read_table()

@@ -9,7 +9,7 @@ from dist_rec.data.read.workspace import literal
 
 MOST_ID_CHARACTERS = 1000
 MOST_TEXT_CHARACTERS = 500_000
-_NUMBERS = ("rating", "label", "weight")
+_NUMBERS = ("rating", "label", "weight", "rank", "score")
 _BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
 _BOOLEANS = {"1": ("true", "t", "yes", "y"), "0": ("false", "f", "no", "n")}
 _THOUSANDS = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"  # or three decimals

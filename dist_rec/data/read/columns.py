@@ -16,7 +16,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "rating": ("overall", "stars"),
     "timestamp": ("unixReviewTime", "date"),
     "text": ("reviewText", "review_text", "review", "description"),
-    **dict.fromkeys(["event", "weight"], ()),
+    **dict.fromkeys(["event", "weight", "rank", "score"], ()),
     **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
 }
 
@@ -30,6 +30,8 @@ _LIKELY: dict[str, str] = {
     "text": "review_body comment body content summary",
     "event": "event event_type event_name behavior_type interaction_type",
     "weight": "weight",
+    "rank": "position ranking",
+    "score": "prediction predicted_rating predicted_score similarity",
     "query_id": "citing_id citing_corpus_id citing query",
     "article_id": "cited_id cited_corpus_id cited paper_id doc_id corpus_id",
     "label": "relevance score rating",

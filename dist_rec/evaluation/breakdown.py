@@ -1,0 +1,100 @@
+"""What `evaluate` says of item lists beyond their accuracy over all users. docs/evaluating.md defines it."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.matrices import counts_matrix, unit_rows
+from dist_rec.data.ragged import Ragged
+from dist_rec.evaluation.comparison import TOP, Values, surprise
+from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
+from dist_rec.retrieval.ranking import Ranking
+
+GROUPS = ("known_users", "new_users", "known_items", "new_items")
+# Diversity costs a list its items' features, which may be thousands, so it is measured on samples.
+DIVERSITY_LISTS = 10_000
+LIKENESS_USERS = 20_000
+_DIVERSITY_BLOCK = 256
+
+
+@dataclass(frozen=True)
+class ItemFacts:
+    """What is known of every item of the catalogue, whichever system made the lists."""
+
+    positives: np.ndarray  # among the training rows
+    is_known: np.ndarray  # whether it has a training row
+    features: Mapping[str, csr_array]  # for each measure of diversity, unit rows whose products are cosines
+
+    @classmethod
+    def of(cls, users: Iterable[Histories], items: int, catalogue: csr_array | None) -> "ItemFacts":
+        """`users` are all of them, in their random order. `catalogue` has the items' features, if any."""
+        positives, is_known, sample = np.zeros(items, np.int64), np.zeros(items, bool), Ragged.empty(0)
+        for block in users:
+            training = block.through("train")
+            liked = training.positives
+            is_known[training.items.values] = True
+            np.add.at(positives, liked.values, 1)
+            if (room := LIKENESS_USERS - len(sample)) > 0:
+                sample = sample.followed_by(liked.take(np.arange(min(room, len(liked)))))
+        features = {"diversity": unit_rows(counts_matrix(sample, items).T.tocsr())}
+        if catalogue is not None:
+            features["catalogue_diversity"] = catalogue
+        return cls(positives, is_known, features)
+
+    def top(self, ranking: Ranking) -> Ragged:
+        """The entries that coverage, novelty and diversity describe. An unknown id is not among them."""
+        top = ranking.items.first(TOP)
+        return top.where(top.values < len(self.positives))
+
+    def values(self, ranking: Ranking, users: Histories, split: str, earlier: int) -> Values:
+        """Every metric but coverage, for a block of users that follows `earlier` scored users."""
+        wanted, top = users.liked_in(split), self.top(ranking)
+        accuracy = ranking_metrics(ranking, wanted)
+        values = dict(zip(ITEM_METRICS, accuracy.T, strict=True))
+        values["novelty"] = _mean(
+            np.bincount(top.owners, surprise(self.positives)[top.values], len(top)), top.lengths
+        )
+        for name, features in self.features.items():
+            values[name] = _diversity(top, features, DIVERSITY_LISTS - earlier)
+        has_rows = users.through("train").items.lengths[:, None] > 0
+        is_known = self.is_known[wanted.values]
+        groups = {
+            "known_users": np.where(has_rows, accuracy, np.nan),
+            "new_users": np.where(has_rows, np.nan, accuracy),
+            "known_items": _accuracy_on(ranking, wanted.where(is_known)),
+            "new_items": _accuracy_on(ranking, wanted.where(~is_known)),
+        }
+        for group, table in groups.items():
+            values |= {f"{group}_{name}": column for name, column in zip(ITEM_METRICS, table.T, strict=True)}
+        return values
+
+
+def _accuracy_on(ranking: Ranking, wanted: Ragged) -> np.ndarray:
+    """`ranking_metrics`, with NaN for the users who want nothing."""
+    table = np.full((len(wanted), len(ITEM_METRICS)), np.nan)
+    if len(users := np.flatnonzero(wanted.lengths)):
+        table[users] = ranking_metrics(ranking.take(users), wanted.take(users))
+    return table
+
+
+def _diversity(lists: Ragged, features: csr_array, most: int) -> np.ndarray:
+    """1 less the mean cosine of two entries of a list, for the first `most` lists."""
+    values = np.full(len(lists), np.nan)
+    has_features = np.diff(features.indptr) > 0
+    count = min(most, len(lists))
+    for start in range(0, count, _DIVERSITY_BLOCK):
+        numbers = np.arange(start, min(start + _DIVERSITY_BLOCK, count))
+        block = lists.take(numbers)
+        # The square of a sum of unit rows is their number, plus the cosine of every ordered pair.
+        sums = counts_matrix(block, features.shape[0]) @ features
+        squares = csr_array((np.square(sums.data, dtype=np.float64), sums.indices, sums.indptr), sums.shape)
+        cosines = squares.sum(1) - block.where(has_features[block.values]).lengths
+        values[numbers] = 1 - _mean(cosines, block.lengths * (block.lengths - 1))
+    return values
+
+
+def _mean(totals: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    return np.divide(totals, counts, out=np.full(len(totals), np.nan), where=counts > 0)

@@ -1,0 +1,1 @@
+"""The work of `evaluate`, for each kind of data."""

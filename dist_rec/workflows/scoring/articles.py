@@ -1,0 +1,151 @@
+"""Scoring queries' lists on judgments: the model's own, and those of a file."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.config import EvaluateConfig
+from dist_rec.data.lists import Lists
+from dist_rec.data.read.files import find_inputs
+from dist_rec.data.read.judgments import load_judgments, read_lists
+from dist_rec.data.read.rankings import GivenLists
+from dist_rec.data.read.tables import Reader
+from dist_rec.data.read.workspace import workspace
+from dist_rec.errors import DistRecError
+from dist_rec.evaluation.articles import (
+    ARTICLE_METRICS,
+    CORPUS_METRICS,
+    ranking_values,
+    score_lists,
+    score_search,
+    support_source,
+)
+from dist_rec.evaluation.comparison import Means, Record, differences_of
+from dist_rec.io.storage import Location
+from dist_rec.observer import Observer
+from dist_rec.retrieval.ranking import Ranking
+from dist_rec.serving.articles import ArticleServer
+from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.searching import Searching, described
+from dist_rec.training.world import World
+from dist_rec.workflows.observers import counted
+from dist_rec.workflows.scoring.results import Results, compared_results
+
+_BLOCK_LISTS = 256
+
+
+class _Judged(NamedTuple):
+    tables: Iterator[pa.Table]
+    given: GivenLists | None  # those of `lists`
+
+
+def record_articles(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Record:
+    record = _new_record(config)
+    with _judged(bundle, config, [], observer) as judged:
+        for _, block in _blocks(bundle, config, judged.tables, world, observer):
+            record.extend(block)
+    return record
+
+
+def evaluate_articles(
+    bundle: Bundle, config: EvaluateConfig, files: Sequence[Location], world: World, observer: Observer
+) -> Results:
+    """`files` are those of `lists`, if it was given."""
+    run, given, differences = Means(), Means(), Means()
+    with _judged(bundle, config, files, observer) as judged:
+        counts = Counter(judged.given.counts if judged.given else {})
+        for table, block in _blocks(bundle, config, judged.tables, world, observer):
+            ours = {name: block.values(name) for name in block.names if name in block.blocks}
+            run.add(ours)
+            if judged.given:
+                lists = Lists.from_table(table)
+                ranking = _given_ranking(judged.given, table, config.scope, counts)
+                theirs = ranking_values(ranking, lists, searched=config.scope == "corpus")
+                given.add(theirs)
+                differences.add(differences_of(theirs, ours))
+    if not files:
+        return {config.scored: run.metrics()}
+    return compared_results(config.scored, given.metrics(), run.metrics(), differences, counts, observer)
+
+
+def _given_ranking(given: GivenLists, table: pa.Table, scope: str, counts: Counter[str]) -> Ranking:
+    lists = Lists.from_table(table)
+    listed = given.take(lists.queries, table["user_id"] if "user_id" in table.column_names else None)
+    is_scored = lists.articles.where(lists.labels > 0).lengths > 0
+    counts["queries have no list, and score 0"] += int((is_scored & (listed.lengths == 0)).sum())
+    is_judged = lists.articles.contains(listed.owners, listed.values)
+    is_query = (listed.values == lists.queries[listed.owners]) & ~is_judged
+    counts["rows dropped: the query itself"] += int(is_query.sum())
+    if scope == "candidates":
+        is_other = ~is_judged & ~is_query & (listed.values != given.unknown)
+        label = "rows count as misses: not judged (if the lists come from a search, set scope=corpus)"
+        counts[label] += int(np.count_nonzero(is_other))
+    return Ranking.in_order(listed.where(~is_query))
+
+
+def _new_record(config: EvaluateConfig) -> Record:
+    return Record(CORPUS_METRICS if config.scope == "corpus" else ARTICLE_METRICS)
+
+
+def _blocks(
+    bundle: Bundle, config: EvaluateConfig, tables: Iterator[pa.Table], world: World, observer: Observer
+) -> Iterator[tuple[pa.Table, Record]]:
+    """Each block of judged lists, with the model's scores on them."""
+    support = support_source(bundle.manifest["data"], config.split)
+    if config.judgments:
+        support = "feedback" if config.feedback else "divided"
+    searching = Searching(config.index, config.recall, config.pool, world.device)
+    server = ArticleServer(bundle, searching, config.pool)
+    searches, graded = config.scope == "corpus", False
+    stages = server.stages(None) if searches else []
+    for table in tables:
+        lists, record = Lists.from_table(table), _new_record(config)
+        if searches:
+            score_search(record, server.scorer(True), stages, lists, config.pool, support == "feedback")
+        else:
+            score_lists(record, server.scorer(False), lists, support)
+        graded |= bool((lists.labels != lists.labels[lists.articles.offsets[lists.articles.owners]]).any())
+        yield table, record
+    if not (searches or graded):
+        raise DistRecError("every list has just one label, so any order would score 1; use scope=corpus")
+    if searching.facts:
+        observer.on_message(described(searching.facts))
+
+
+@contextmanager
+def _judged(
+    bundle: Bundle, config: EvaluateConfig, files: Sequence[Location], observer: Observer
+) -> Iterator[_Judged]:
+    """The judged lists of a split or of a user's file, and the ranked lists in `files`."""
+    with workspace() as work:
+        reader = Reader(work, config, bundle.headers)
+        if config.judgments:
+            total = _read_judgments(reader, bundle, config, observer)
+            tables = work.blocks("judgments_lists", _BLOCK_LISTS)
+        else:
+            shards = bundle.shards(config.split)
+            tables, total = shards.read(), shards.rows
+        given = GivenLists.of_queries(reader, files, bundle.ids("items")) if files else None
+        if given and not (config.judgments and work.value("SELECT count(user_id) FROM judgments_lists")):
+            given.ignore_users()
+        if config.judgments or files:
+            reader.finish()
+        for note in reader.notes:
+            observer.on_message(note)
+        yield _Judged(counted(tables, "queries", total, observer), given)
+
+
+def _read_judgments(reader: Reader, bundle: Bundle, config: EvaluateConfig, observer: Observer) -> int:
+    """Create `judgments_lists`, and return their number."""
+    judgments, feedback = (
+        find_inputs(path, config.out) if path else [] for path in (config.judgments, config.feedback)
+    )
+    report = read_lists(reader, bundle.ids("items"), "judgments", load_judgments, judgments, feedback)
+    for label, count in report.items():
+        if count:
+            observer.on_message(f"{count:,} {label}")
+    return reader.work.value("SELECT count(*) FROM judgments_lists")

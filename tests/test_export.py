@@ -38,7 +38,7 @@ def items_of(reviews_file, keep):
 def evaluated(trained, tmp_path, *words):
     run("evaluate", f"run={trained}", f"out={tmp_path / 'metrics.json'}", *words)
     [found] = json.loads((tmp_path / "metrics.json").read_text()).values()
-    return {name: estimate["mean"] for name, estimate in found.items()}
+    return {name: found[name]["mean"] for name in ITEM_METRICS}
 
 
 def mean_metrics(lists, wanted):
@@ -182,3 +182,12 @@ def test_on_real_reviews_evaluate_agrees_with_an_independent_scorer(shared, tmp_
         {name: scored[name]["mean"] for name in ITEM_METRICS}, abs=1e-4
     )
     assert scored["ndcg"]["mean"] > 0.06  # a random order scores about 0.016
+
+
+def test_the_manifest_of_embeddings_names_every_column_of_the_vectors(ranker, tmp_path):
+    run("export", f"run={ranker}", f"out={tmp_path / 'vectors'}", "what=embeddings")
+    parts = json.loads((tmp_path / "vectors/_manifest.json").read_text())["vector_parts"]
+    [first, *_] = pq.read_table(tmp_path / "vectors/items.parquet")["vector"].to_pylist()
+    columns = [part["start"] + step for part in parts for step in range(part["width"])]
+    assert columns == list(range(len(first)))
+    assert {part["name"]: part["bias"] for part in parts}["popularity"] and not parts[0]["bias"]

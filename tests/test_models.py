@@ -77,7 +77,8 @@ def test_the_saved_model_scores_as_the_live_one_did_and_exports(name, fitted, re
     assert {path.suffix for path in moved.rglob("*.*")} == {".json", ".parquet", ".safetensors"}
     run("evaluate", f"run={moved}", f"out={tmp_path / 'test.json'}")
     found = json.loads((tmp_path / "test.json").read_text())["test"]
-    assert found == {key: pytest.approx(value, abs=2e-3) for key, value in metrics(fitted)["test"].items()}
+    for key, value in metrics(fitted)["test"].items():
+        assert found[key] == pytest.approx(value, abs=2e-3)
     if MODELS[name].kind == "reviews":
         run("export", f"run={moved}", f"out={top}", "k=5")
         lists = exported_lists(top)

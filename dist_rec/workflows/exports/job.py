@@ -95,6 +95,10 @@ class Job(ABC):
             self.open()
         return {"lists": lists, "report": report, "notes": reader.notes, "search": self.searching.facts}
 
+    def described(self) -> dict[str, Any]:
+        """What the manifest of a folder says of this kind of export, beside the counts."""
+        return {}
+
     def part_file(self, part: int) -> Location:
         return self.result / f"part-{part:05d}.{self.suffix}"
 

@@ -101,6 +101,16 @@ class Embeddings(Job):
         self._write_index(vectors)
         return self.lists, report | {f"{self.of} and their index": len(ids)}
 
+    def described(self) -> dict[str, Any]:
+        if self.of == "articles":
+            return {}
+        layout = self.bundle.vector_layout
+        parts = [
+            {"name": name, "start": layout.columns(name).start, "width": width, "bias": name in layout.biases}
+            for name, width in layout.widths.items()
+        ]
+        return {"vector_parts": parts}
+
     def _write_index(self, vectors: np.ndarray) -> None:
         """Searched as it is, the file must have the recall that was measured."""
         faiss, settings = faiss_library(), self.searching.facts.get("settings", {})

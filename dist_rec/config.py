@@ -227,6 +227,10 @@ class RunOptions(ReadOptions, DeviceOptions):
     pool: int = option(100, "articles: candidates that a corpus search re-ranks", at_least=1, at_most=MOST_K)
     popularity: float | None = option(None, "tafa_rank: weight of log popularity; null keeps the fitted one")
 
+    @property
+    def is_exact(self) -> bool:
+        return self.index in ("auto", "faiss", "torch")
+
 
 @dataclass
 class EvaluateConfig(ProtocolOptions, RunOptions):

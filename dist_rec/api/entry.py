@@ -58,7 +58,7 @@ def fit(
     config = with_values(compose_model_config(TrainConfig, name, kind.Config(), preset), values)
     try:
         config.data = os.fspath(data) if isinstance(data, str | os.PathLike) else _stored(data, kind.kind).uri
-        return load(train(config)[0].uri, device=config.device)
+        return load(train(config, list(values))[0].uri, device=config.device)
     except (OSError, MemoryError, RuntimeError) as error:
         if problem := actionable(error):
             raise problem from error

@@ -14,12 +14,12 @@ from dist_rec.errors import DistRecError
 
 
 def _run(words: list[str]) -> None:
-    from dist_rec.composition import compose_config
+    from dist_rec.composition import compose_config, given_keys
 
     config = compose_config(CompareConfig, words)
     from dist_rec.workflows.comparing import compare
 
-    out, table = compare(config)
+    out, table = compare(config, given_keys(words))
     print(table.for_terminal(), end="\n\n")
     print(f"results: {out}")
     if table.failures:

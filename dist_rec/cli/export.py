@@ -17,13 +17,13 @@ from dist_rec.config import ExportConfig
 
 
 def _run(words: list[str]) -> None:
-    from dist_rec.composition import compose_config
+    from dist_rec.composition import compose_config, given_keys
 
     config = compose_config(ExportConfig, words)
     from dist_rec.console import aligned
     from dist_rec.workflows.exports.run import export
 
-    out, rows, first = export(config)
+    out, rows, first = export(config, given_keys(words))
     if first:
         print(aligned(first), end="\n\n")
     print(f"wrote {rows:,} rows: {out}")

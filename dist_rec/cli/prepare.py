@@ -12,13 +12,16 @@ from dist_rec.config import PrepareConfig
 
 
 def _run(words: list[str]) -> None:
-    from dist_rec.composition import compose_config
+    from dist_rec.composition import compose_config, given_keys
     from dist_rec.data.prepare.sources import locate
     from dist_rec.io.storage import resolve_output
+    from dist_rec.workflows.idle_keys import idle_in_data, warn_of_idle_keys
     from dist_rec.workflows.preparing import prepare_on
 
     config = compose_config(PrepareConfig, words)
-    data = prepare_on(config, locate(config), resolve_output(config.out) if config.out else None)
+    source = locate(config)
+    data = prepare_on(config, source, resolve_output(config.out) if config.out else None)
+    warn_of_idle_keys(given_keys(words), idle_in_data(config, source, data))
     print(f"prepared data: {data.folder}")
 
 

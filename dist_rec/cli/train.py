@@ -16,9 +16,10 @@ from dist_rec.config import TrainConfig
 
 
 def _run(words: list[str]) -> None:
+    from dist_rec.composition import given_keys
     from dist_rec.workflows.training import train
 
-    run, results = train(model_command_config(TrainConfig, words))
+    run, results = train(model_command_config(TrainConfig, words), given_keys(words))
     print(metrics_table({split: results[split] for split in ("valid", "test")}))
     print(f"results: {run}")
 

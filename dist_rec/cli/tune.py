@@ -15,10 +15,11 @@ from dist_rec.config import TuneConfig
 
 def _run(words: list[str]) -> None:
     config = model_command_config(TuneConfig, words)
+    from dist_rec.composition import given_keys
     from dist_rec.console import aligned
     from dist_rec.workflows.tuning import tune
 
-    run, results, leaderboard = tune(config)
+    run, results, leaderboard = tune(config, given_keys(words))
     print(aligned(leaderboard[:11]), end="\n\n")
     print(metrics_table({split: results[split] for split in ("valid", "test")}))
     print(f"results: {run}")

@@ -28,7 +28,7 @@ def open_saved(config: C) -> tuple[Bundle, C]:
     values = asdict(config)
     defaults = asdict(type(config)())
     refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
-    if config.index not in ("auto", "faiss", "torch"):
+    if not config.is_exact:
         bundle.require_vectors()
     if bundle.options.get("numeric_ids"):
         config = replace(config, numeric_ids=True)

@@ -1,5 +1,6 @@
 """`compare`: tune each model under one budget, retrain it with several seeds, and table the test scores."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -30,13 +31,14 @@ from dist_rec.serving.bundle import Bundle
 from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_tables
 from dist_rec.workflows.evaluating import record_scores
 from dist_rec.workflows.format_1_runs import data_for
+from dist_rec.workflows.idle_keys import idle_in_comparison, warn_of_idle_keys
 from dist_rec.workflows.search import Ledger, ranked
 from dist_rec.workflows.training import train
 from dist_rec.workflows.trial_hardware import hardware_for
 from dist_rec.workflows.tuning import tune
 
 
-def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
+def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Location, ComparisonTable]:
     """Returns the folder and the table, in which a model that failed has its cause."""
     names = list(dict.fromkeys(config.models))
     kinds = {model_class(name).kind for name in names}
@@ -51,6 +53,7 @@ def compare(config: CompareConfig) -> tuple[Location, ComparisonTable]:
         data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
+        warn_of_idle_keys(given, idle_in_comparison(config, source, data))
         out = _open(config, data)
         results, failures = {}, {}
         for name in names:

@@ -11,6 +11,7 @@ from dist_rec.io.storage import Location, resolve_output
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.opening import open_saved
 from dist_rec.workflows.hardware import run_once
+from dist_rec.workflows.idle_keys import idle_in_evaluation, warn_of_idle_keys
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.scoring.articles import evaluate_articles, record_articles
 from dist_rec.workflows.scoring.items import evaluate_items, record_items
@@ -30,6 +31,7 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> Results:
         raise DistRecError(f"out={config.out}: give a .json file")
     if config.out:
         _check_target(resolve_output(config.out))
+    warn_of_idle_keys(given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors))
     results = score(bundle, config)
     if config.out:
         _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile

@@ -27,6 +27,7 @@ from dist_rec.serving.searching import Searching
 from dist_rec.training.world import World
 from dist_rec.workflows import comparison_table
 from dist_rec.workflows.hardware import run_once
+from dist_rec.workflows.idle_keys import warn_of_idle_keys
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.search import Ledger, leaderboard, ranked
 
@@ -62,8 +63,8 @@ def report(config: ReportConfig) -> Location:
     if holds(run, "comparison"):
         if not (run / "results.json").exists():
             raise DistRecError(f"run={run} has no results yet; run its command again to finish it")
-    else:
-        Bundle.open(run)
+    elif Bundle.open(run).kind == "articles" and config.data:
+        warn_of_idle_keys(["data"], {"data": "it is for the texts of reviews"})
     data = config.data and Location.of(config.data).uri
     with console_observer() as console:
         found = run_once(partial(_gather, run, data, config.sample), config, [run], console)

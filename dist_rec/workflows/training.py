@@ -1,5 +1,6 @@
 """`train`: from a SOURCE to a RUN."""
 
+from collections.abc import Collection
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -16,18 +17,23 @@ from dist_rec.models import model_class
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher
+from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
 from dist_rec.workflows.worker import fit_and_save
 
 
-def train(config: TrainConfig) -> tuple[Location, dict[str, Any]]:
-    """Train, or go on training; return the RUN and the content of its metrics.json."""
+def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, dict[str, Any]]:
+    """Train, or go on training; return the RUN and the content of its metrics.json.
+
+    `given` are the keys that the user set.
+    """
     out, kind = check_out(config), model_class(config.name)
     source = locate(config, kind.kind, kind.reads_word_vectors(config.model))
     with launcher(config) as launch, ExitStack() as held:
         data = data_for("train", config, source, later=[out])
         kind.check(config.model, data.sizes)
+        warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}

@@ -1,6 +1,7 @@
 """`tune`: search a grid on validation rows, and leave the best trial as the RUN's model."""
 
 import math
+from collections.abc import Collection
 from contextlib import ExitStack
 from dataclasses import asdict, replace
 from functools import partial
@@ -26,6 +27,7 @@ from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.world import World
 from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher, run_once
+from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
@@ -34,7 +36,7 @@ from dist_rec.workflows.trial_hardware import hardware_for, place_trials
 from dist_rec.workflows.worker import fit, fit_and_save, new_task
 
 
-def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]:
+def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dict[str, Any], list[list[Any]]]:
     """Search, or go on searching; return the RUN, the content of its metrics.json and the leaderboard."""
     out, kind = check_out(config), model_class(config.name)
     Grid(config, Sizes())  # a bad grid is refused before Ray starts
@@ -48,6 +50,7 @@ def tune(config: TuneConfig) -> tuple[Location, dict[str, Any], list[list[Any]]]
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
         kind.check(config.model, data.sizes)
+        warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         grid = Grid(config, data.sizes)
         run = held.enter_context(open_run("tune", config, data))

@@ -1,5 +1,6 @@
 """`export` from start to end. The driver holds only counts."""
 
+from collections.abc import Collection
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
@@ -18,6 +19,7 @@ from dist_rec.workflows.exports.item_lists import ItemLists
 from dist_rec.workflows.exports.job import Job
 from dist_rec.workflows.exports.vectors import Embeddings, NeighbourLists
 from dist_rec.workflows.hardware import executor_for
+from dist_rec.workflows.idle_keys import idle_in_export, warn_of_idle_keys
 
 _JOBS: dict[str, type[Job]] = {
     "reviews": ItemLists,
@@ -33,7 +35,7 @@ class Exported(NamedTuple):
     first: list[list[str]]  # a header and the first rows; empty if there are none to show
 
 
-def export(config: ExportConfig) -> Exported:
+def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
     bundle, config = open_saved(config)
     kind = _JOBS[bundle.kind if config.what == "top_k" else config.what]
     for key in FILE_KEYS:
@@ -64,6 +66,8 @@ def export(config: ExportConfig) -> Exported:
         raise DistRecError("what=embeddings writes Parquet files and an index; give a folder as out=")
     if single and config.format not in (None, single):
         raise DistRecError(f"format={config.format} contradicts out={out}")
+    suffix, has_vectors = single or config.format or "parquet", bundle.model_class.has_vectors
+    warn_of_idle_keys(given, idle_in_export(config, bundle.kind, has_vectors, bool(files), suffix))
 
     if not config.out:
         remove_abandoned_steps(out.parent)
@@ -72,7 +76,7 @@ def export(config: ExportConfig) -> Exported:
         executor_for(config, [bundle.folder, *files], [out]) as executor,
         steps_towards(out, key, executor) as steps,
     ):
-        job = kind(bundle, config, steps.folder, single or config.format or "parquet")
+        job = kind(bundle, config, steps.folder, suffix)
         plan: dict[str, Any] = {"lists": job.lists, "report": {}, "search": {}}
         if job.needs_plan:
             plan = steps.once("reading the request", job.plan, on_device=job.plans_on_device)
@@ -94,7 +98,8 @@ def export(config: ExportConfig) -> Exported:
             write_manifest(
                 result,
                 "export",
-                {"what": config.what, "rows": rows, "report": report, "search": search or {}},
+                {"what": config.what, "rows": rows, "report": report, "search": search or {}}
+                | job.described(),
             )
         elif len(parts) == 1:
             result = job.part_file(0)

@@ -1,0 +1,69 @@
+"""A key that was given and has no effect gets a warning, and the command goes on."""
+
+import re
+
+import pytest
+
+import dist_rec
+from dist_rec.cli.command import model_command_config
+from dist_rec.composition import compose_config
+from dist_rec.config import CompareConfig, TrainConfig, TuneConfig
+from dist_rec.data.prepared import Prepared
+from dist_rec.io.storage import Location
+from dist_rec.workflows.idle_keys import idle_in_comparison, idle_in_training
+from tests.helpers import run, write_csv
+
+
+@pytest.fixture
+def warned(capsys):
+    """Run a command, if there are words; return the keys that were warned of."""
+
+    def call(*words):
+        if words:
+            capsys.readouterr()
+            run(*words)
+        return set(re.findall(r"^warning: (\S+)= has no effect: ", capsys.readouterr().err, re.MULTILINE))
+
+    return call
+
+
+def test_data_keys_of_another_kind_or_of_absent_columns(article_folder, tmp_path, warned):
+    words = "split_by=time", "k_core=3", "encoding=cp1252", "vectors=none", "article_text=title"
+    assert warned("prepare", f"data={article_folder}", *words) == {"split_by", "k_core", "encoding"}
+    pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 7, "item_id": n % 9} for n in range(40)])
+    words = "article_text=title", "positive_above=2", "max_vocabulary=9", "k_core=2", "encoding=cp1252"
+    assert warned("prepare", f"data={pairs}", *words) == {"article_text", "positive_above", "max_vocabulary"}
+
+
+def test_train_evaluate_and_export_warn_only_of_what_was_given(prepared, tmp_path, warned):
+    train, saved = ("train", "ease", f"data={prepared}", f"out={tmp_path / 'run'}"), f"run={tmp_path / 'run'}"
+    words = "lr=0.001", "seed=0", "shard_rows=100000", "hide=seen"  # defaults, but given all the same
+    assert warned(*train, *words) == {"lr", "seed", "shard_rows"}
+    assert warned(*train) == set()
+    dist_rec.fit("ease", prepared, out=tmp_path / "run", lr=0.001)
+    assert warned() == {"lr"}
+    words = "recall=0.9", "index=torch", "columns.user_id=who"
+    assert warned("evaluate", saved, "split=valid", *words) == {"recall", "index", "columns.user_id"}
+    words = "unknown=skip", "spreadsheet=false", "k=3"
+    assert warned("export", saved, f"out={tmp_path / 'top.csv'}", *words) == {"unknown"}
+    assert warned("export", saved, f"out={tmp_path / 'top.jsonl'}", *words) == {"unknown", "spreadsheet"}
+
+
+def test_a_models_own_keys_count_if_any_trial_uses_them(prepared):
+    data = Prepared.open(Location.of(prepared))
+
+    def idle(kind, *words):
+        return idle_in_training(model_command_config(kind, list(words)), data, data).keys()
+
+    assert "model.lstm_dim" in idle(TrainConfig, "tafa_base")
+    assert not {"model.lstm_dim", "lr", "seed", "hide"} & idle(TrainConfig, "tafa")
+    assert {"search.model.lstm_dim", "grace_epochs"} <= idle(TuneConfig, "tafa_base", "scheduler=none")
+    assert "model.lstm_dim" not in idle(TuneConfig, "tafa_base", "search.model.reviews=[false,true]")
+    assert "search.lr" in idle(TuneConfig, "ease")
+
+
+def test_a_comparisons_keys_count_if_any_model_uses_them(prepared):
+    data = Prepared.open(Location.of(prepared))
+    for models, expected in ("[popular,ease]", {"epochs", "seeds"}), ("[ease,tafa]", set()):
+        idle = idle_in_comparison(compose_config(CompareConfig, [f"models={models}"]), data, data)
+        assert idle.keys() & {"epochs", "seeds"} == expected

@@ -2,32 +2,42 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from itertools import islice
 from time import monotonic
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _LOG_EVERY_SECONDS = 30
 _CELL_CHARACTERS = 80
 
-# No markup: ids and paths are users' text.
-_console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
 Advance = Callable[[str, int, int], None]
 
 
+@cache
+def _console() -> "Console":
+    """Made at the first message, so that the models and the loop can be imported without rich."""
+    from rich.console import Console
+
+    # No markup: ids and paths are users' text.
+    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
 def say(message: str) -> None:
-    _console.print(message)
+    _console().print(message)
 
 
 @contextmanager
 def progress() -> Iterator[Advance]:
     """Yield `advance(label, done, total)`: a bar on a terminal, an occasional line in a job's log."""
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+
+    console = _console()
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    live = _console.is_terminal
-    with Progress(*columns, TimeRemainingColumn(), console=_console, transient=True, disable=not live) as bar:
+    live = console.is_terminal
+    with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=not live) as bar:
         task = bar.add_task("", visible=False)
         logged = monotonic()
 

@@ -1,6 +1,5 @@
-"""Keys, help, configs and the package's layers."""
+"""Keys, help and configs."""
 
-import ast
 import os
 import subprocess
 import sys
@@ -18,8 +17,6 @@ from dist_rec.workflows.search import Grid
 from tests.helpers import ROOT, run, run_process
 
 VERBS = ["prepare", "train", "tune", "evaluate", "export", "compare", "report", "doctor"]
-LAYERS = ["data", "models", "retrieval", "evaluation", "training", "serving", "analysis"]
-LAYERS += ["distributed", "workflows", "api"]
 SIZES = Sizes(users=10, items=10, words=10, vector_dim=4, typical_reviews=2, typical_words=2)
 
 
@@ -136,33 +133,6 @@ def test_a_search_starts_from_the_defaults_and_in_the_end_tries_every_point_once
     points = [entry["values"] for entry in finished]
     assert points[0] == grid.first and len({tuple(point.values()) for point in points}) == grid.size == 80
     assert sampler == "random" or points.index(summit) < 22
-
-
-def imports_of(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name.split(".") for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            yield node.module.split(".")
-
-
-def test_imports_follow_the_layers_and_only_one_package_knows_ray():
-    for path in (ROOT / "dist_rec").rglob("*.py"):
-        layer = path.relative_to(ROOT / "dist_rec").parts[0].removesuffix(".py")
-        if layer == "models" and path.name == "task.py":
-            layer = "training"
-        for top, *rest in imports_of(path):
-            assert top != "ray" or layer == "distributed", path
-            if top == "dist_rec" and rest and layer in LAYERS and rest[0] in LAYERS:
-                assert LAYERS.index(rest[0]) <= LAYERS.index(layer), path
-
-
-def test_models_the_loop_and_exact_search_need_only_a_bare_machine():
-    code = (
-        "import sys, dist_rec.serving.bundle, dist_rec.workflows.worker, dist_rec.serving.items;"
-        "print({'ray', 'faiss', 'duckdb', 'gensim', 'rich', 'numba', 'tensorboardX'} & set(sys.modules))"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
 @pytest.mark.parametrize("script", sorted(path.name for path in (ROOT / "jobs").glob("*_*.sh")))

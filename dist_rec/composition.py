@@ -5,7 +5,7 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import chdir, nullcontext, suppress
 from dataclasses import fields, is_dataclass, replace
 from pathlib import Path
@@ -49,8 +49,8 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
         keys |= {f"search.{key}": list for key in searchable_keys(model)}
         groups.append(f"search={name}")
     config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": name}))
-    given = {word.partition("=")[0].lstrip("+") for word in words}
-    if "scale_batch" not in given and given & {"batch_size", "lr", "search.batch_size", "search.lr"}:
+    given = given_keys(words)
+    if fixes_the_batch(given):
         config.scale_batch = False
     if isinstance(config, TuneConfig):
         # A key that the user fixed is not searched.
@@ -65,6 +65,12 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
 def given_keys(words: Sequence[str]) -> list[str]:
     """The keys that the user set, as against those that a default, a model or a preset did."""
     return [word.partition("=")[0].lstrip("+") for word in words if "=" in word]
+
+
+def fixes_the_batch(given: Collection[str]) -> bool:
+    """A batch or a rate that the user chose is not scaled, unless they ask for that too."""
+    chosen = ("batch_size", "lr", "search.batch_size", "search.lr")
+    return "scale_batch" not in given and any(key in given for key in chosen)
 
 
 def searchable_keys(model: ModelConfig) -> list[str]:

@@ -1,13 +1,14 @@
 """A key that was given and has no effect gets a warning, and the command goes on."""
 
 import re
+from dataclasses import fields
 
 import pytest
 
 import dist_rec
 from dist_rec.cli.command import model_command_config
 from dist_rec.composition import compose_config
-from dist_rec.config import CompareConfig, TrainConfig, TuneConfig
+from dist_rec.config import CompareConfig, PrepareConfig, TrainConfig, TuneConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.io.storage import Location
 from dist_rec.workflows.idle_keys import idle_in_comparison, idle_in_training
@@ -60,6 +61,17 @@ def test_a_models_own_keys_count_if_any_trial_uses_them(prepared):
     assert {"search.model.lstm_dim", "grace_epochs"} <= idle(TuneConfig, "tafa_base", "scheduler=none")
     assert "model.lstm_dim" not in idle(TuneConfig, "tafa_base", "search.model.reviews=[false,true]")
     assert "search.lr" in idle(TuneConfig, "ease")
+
+
+def test_every_key_of_training_is_idle_for_a_model_that_is_fitted_in_one_call_or_known_not_to_be(prepared):
+    data = Prepared.open(Location.of(prepared))
+    keys = {key.name for key in fields(TrainConfig)} - {key.name for key in fields(PrepareConfig)}
+    ease, rank = (
+        idle_in_training(model_command_config(TrainConfig, [name, "workers=2"]), data, data).keys()
+        for name in ("ease", "tafa_rank")
+    )
+    assert keys - ease == {"name", "model", "hide", "workers", "restarts", "valid_sample", "refit"}
+    assert not keys & rank and "encoder" in ease - rank
 
 
 def test_a_comparisons_keys_count_if_any_model_uses_them(prepared):

@@ -15,7 +15,7 @@ from dist_rec.api.articles import ArticleRecommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows, as_table
-from dist_rec.composition import compose_model_config, flatten, with_values
+from dist_rec.composition import compose_model_config, fixes_the_batch, flatten, with_values
 from dist_rec.config import TrainConfig
 from dist_rec.errors import DistRecError, actionable
 from dist_rec.io.storage import Location, storage_root
@@ -56,6 +56,8 @@ def fit(
     kind, values = model_class(name), {key: _plain(value) for key, value in flatten(settings).items()}
     preset = [f"preset={values.pop('preset')}"] if "preset" in values else []
     config = with_values(compose_model_config(TrainConfig, name, kind.Config(), preset), values)
+    if fixes_the_batch(values):
+        config.scale_batch = False
     try:
         config.data = os.fspath(data) if isinstance(data, str | os.PathLike) else _stored(data, kind.kind).uri
         return load(train(config, list(values))[0].uri, device=config.device)

@@ -90,6 +90,11 @@ class Model(nn.Module, ABC):
         return False
 
     @classmethod
+    def may_read_sentences(cls) -> bool:
+        """Under any config."""
+        return cls.reads_sentences is not Model.reads_sentences
+
+    @classmethod
     def task_class(cls) -> type | None:
         """Its own `Task`, or None for the standard one. Import it here: serving must not load training."""
         return None

@@ -28,7 +28,8 @@ Idle = dict[str, str]
 _OF_RATINGS = ("positive_above", "unrated")
 _OF_ROWS = (*_OF_RATINGS, "events", "repeats", "year", "k_core", "split_by", "valid_from", "test_from")
 _OF_WORDS = ("vectors", "vector_dim")
-_OF_GRADIENTS = ("lr", "batch_size", "epochs", "patience", "averaging", "precision", "checkpoint_minutes")
+_OF_STEPS = ("lr", "lr_schedule", "warmup_steps", "batch_size", "scale_batch", "clip_norm", "precision")
+_OF_EPOCHS = ("epochs", "patience", "validate_every", "averaging", "checkpoint_minutes", "grace_epochs")
 _OF_FILES = tuple(entry.name for entry in fields(ReadOptions))
 
 
@@ -81,10 +82,12 @@ def idle_in_training(config: TrainConfig, source: Source | Prepared, data: Prepa
         idle[f"model.{key}"] = f"{config.name} does not use it with this data and these settings"
     if config.vectors != "none" and not any(map(kind.reads_word_vectors, models)):
         idle |= _because(f"{config.name} reads no word vectors with these settings", *_OF_WORDS)
+    if not kind.may_read_sentences():
+        idle["encoder"] = f"{config.name} does not read the data's sentence vectors"
     if not data.scorable("valid"):
-        idle |= _because("no validation row is a positive", "patience", "valid_sample")
+        idle |= _because("no validation row is a positive", "patience", "valid_sample", "validate_every")
     if not kind.learns_by_gradient:
-        idle |= _because(f"{config.name} is fitted in one call", *_OF_GRADIENTS, "grace_epochs")
+        idle |= _because(f"{config.name} is fitted in one call", *_OF_STEPS, *_OF_EPOCHS)
     idle |= _idle_protocol(data)
     if isinstance(config, TuneConfig):
         if config.scheduler == "none":

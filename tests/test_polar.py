@@ -58,10 +58,11 @@ def test_scores_equal_the_plain_models(prepared_articles, variant, way, monkeypa
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("is_padded", [False, True])
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
 def test_loss_gradients_and_running_statistics_equal_the_plain_models(
-    prepared_articles, variant, swapped, device
+    prepared_articles, variant, swapped, is_padded, device
 ):
     task = unsettled(prepared_articles, *variant)
     model, numbers = task.model, some_articles(task, 9)
@@ -70,9 +71,10 @@ def test_loss_gradients_and_running_statistics_equal_the_plain_models(
         padded(task.corpus, numbers.ravel(), model.terms), model.config.loss == "hinge", swapped
     )
     batch = model.batch(task.corpus, Triples(*numbers, np.zeros(9, np.float32)), np.random.default_rng(0))
-    found = (
-        model.to(device)(map_tensors(lambda tensor: tensor.to(device), batch._replace(swapped=swapped))) / 9
-    )
+    if is_padded:
+        batch = task.pair_batch(model, torch.from_numpy(numbers), batch.worse_labels, None)
+    batch = batch._replace(swapped=torch.tensor(swapped) if is_padded else swapped)
+    found = model.to(device)(map_tensors(lambda tensor: tensor.to(device), batch)) / 9
     torch.testing.assert_close(found.cpu(), expected)
 
     found.backward(), expected.backward()

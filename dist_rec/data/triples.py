@@ -7,7 +7,7 @@ import numpy as np
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 
-_TRIES_BY_POPULARITY, _TRIES = 4, 24
+TRIES_BY_POPULARITY, TRIES = 4, 24
 
 
 class Triples(NamedTuple):
@@ -31,8 +31,8 @@ class NegativeSampler:
     ) -> np.ndarray:
         """For each of `owners`, an article that is neither that list's query nor in it, if one turns up."""
         drawn, waiting = np.zeros(len(owners), np.int64), np.arange(len(owners))
-        for attempt in range(_TRIES):
-            if attempt < _TRIES_BY_POPULARITY:
+        for attempt in range(TRIES):
+            if attempt < TRIES_BY_POPULARITY:
                 drawn[waiting] = self.by_popularity(len(waiting), rng)
             else:
                 drawn[waiting] = rng.integers(len(self.cumulative), size=len(waiting))

@@ -1,34 +1,46 @@
 """Training and scoring a pair scorer on judged lists of articles."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import torch
+from torch import Tensor
 
 from dist_rec.config import TrainConfig
+from dist_rec.data.device_ragged import DeviceRagged
+from dist_rec.data.device_triples import DeviceLists, DeviceSampler, DeviceTriples
 from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.shards import Shards, Share
+from dist_rec.data.shards import Shards, Share, regrouped
 from dist_rec.data.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.views import TrainingData
+from dist_rec.devices import seeded
 from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists, support_source
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import ArticleModel
 from dist_rec.models.layers.pairs import PairNetwork
+from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
 _COLUMNS = ["query", "articles", "labels", "support", "support_labels", "near"]
 _LONG_ENOUGH = 20_000  # triples in an epoch
+_GROWTH_ON_DEVICE = 6  # a list's bytes there, with its sorted keys, over its bytes in Arrow
+_DRAWN_BYTES = 400  # for each list, while an epoch's examples are drawn
+_SCORED_LISTS = {"cpu": 1, "cuda": 2**13}  # at a time, at least; each block costs a GPU a copy and a sync
 
 
 class ArticleTask(Task):
     """An epoch draws one triple from each list. With few lists it passes over them several times."""
 
     goal = "ndcg@10"  # the steadiest of the cutoffs
+    lists_class = DeviceLists
     model: ArticleModel
 
     def __init__(self, model: ArticleModel, data: TrainingData, config: TrainConfig, world: World) -> None:
@@ -42,6 +54,60 @@ class ArticleTask(Task):
         lists, positives = data.shards("train").rows, data.manifest["positives"]["train"]
         passes = max(1, min(_LONG_ENOUGH, positives) // lists)
         self.training = Share(Shards(data.folder, parts * passes), _COLUMNS, world.rank, world.size)
+        # A CPU gains more from batches that have no padding.
+        self.draws_on_device = world.device.type != "cpu"
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
+        return self._device_batches(epoch, start) if self.draws_on_device else super().batches(epoch, start)
+
+    def _device_batches(self, epoch: int, start: int) -> Iterator[tuple[Any, float]]:
+        """A few lists come twice to make all steps equally wide, since padding would skew the batch norms."""
+        seed, ranks = self.config.seed, self.world.size
+        width = math.ceil(self.training.total / (self.steps * ranks))
+        generator = torch.Generator(self.world.device)
+        for lists, steps in self._resident.epoch(np.random.default_rng([seed, epoch]), start):
+            counters = seed, self.world.rank, epoch, steps.start
+            rows = lists.deal(len(steps), width, seeded(generator, *counters, 0))
+            triples = lists.triples(rows, self.model.config.near_negatives, self.device_sampler, generator)
+            batch_of = self.plan(lists, rows, triples, generator)
+            for step in range(max(0, start - steps.start), len(steps)):
+                yield batch_of(step, seeded(generator, *counters, step + 1)), width * ranks
+
+    def plan(
+        self, lists: Any, rows: Tensor, triples: DeviceTriples, generator: torch.Generator
+    ) -> Callable[[int, torch.Generator], Any]:
+        """What makes the batch of each of a block's steps. `rows` is [steps, width]."""
+        model = cast(PairNetwork, self.model)
+        return lambda step, generator: self.pair_batch(
+            model, triples.articles[:, step], triples.worse_labels[step], generator
+        )
+
+    def pair_batch(
+        self, network: PairNetwork, articles: Tensor, worse_labels: Tensor, generator: torch.Generator
+    ) -> Any:
+        words = self.device_corpus.padded(articles.flatten(), network.terms)
+        return network.padded_batch(words.unflatten(0, articles.shape), worse_labels, generator)
+
+    @cached_property
+    def device_corpus(self) -> DeviceRagged:
+        return DeviceRagged.of(self.corpus, self.world.device)
+
+    @cached_property
+    def device_sampler(self) -> DeviceSampler:
+        return DeviceSampler(self.data.item_counts(), self.world.device)
+
+    @cached_property
+    def _resident(self) -> ResidentShare[DeviceLists]:
+        """The lists are in hash order, so the first tell the size of all."""
+        sample = next(self.data.shards("train").read(_COLUMNS))
+        per_list = _GROWTH_ON_DEVICE * sample.nbytes // len(sample) + _DRAWN_BYTES
+        return ResidentShare(
+            self.training, self.steps, per_list * self.training.total, self._load, self.world
+        )
+
+    def _load(self, tables: Iterable[pa.Table], steps: int) -> DeviceLists:
+        table = pa.concat_tables(list(tables) or [self.training.no_rows()])
+        return self.lists_class(Lists.from_table(table), Ragged.from_arrow(table["near"]), self.world.device)
 
     def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
         return cast(PairNetwork, self.model).batch(self.corpus, self.triples(rows, rng), rng)
@@ -54,11 +120,15 @@ class ArticleTask(Task):
         """Lists are in hash order, so the first `most` are a random sample."""
         return Share(self.data.shards(split), _COLUMNS, self.world.rank, self.world.size, most)
 
+    def held_out_lists(self, split: str, most: int | None) -> Iterator[Lists]:
+        tables = regrouped(self.held_out(split, most).in_order(), _SCORED_LISTS[self.world.device.type])
+        return map(Lists.from_table, tables)
+
     def tally(self, split: str, quick: bool) -> Tally:
         support = None if quick else support_source(self.data.manifest, split)
         tally, score = Tally(ARTICLE_METRICS), self.model.scorer(self.corpus)
-        for table in self.held_out(split, self.config.valid_sample if quick else None).in_order():
-            score_lists(tally, score, Lists.from_table(table), support)
+        for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
+            score_lists(tally, score, lists, support)
         return tally
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:

@@ -25,6 +25,13 @@ class Attention(nn.Module):
         weighted = self.weights(states, layout, context)[:, None] * states
         return states.new_zeros(layout.widths[0], states.shape[1]).index_add(0, layout.columns, weighted)
 
+    def of_padded(self, states: Tensor, lengths: Tensor, context: Tensor | None = None) -> Tensor:
+        """`forward` for [steps, sequences, dim]. An empty sequence gives zero."""
+        hidden = self.hidden(states) if context is None else self.hidden(states) + context
+        beyond = torch.arange(len(states), device=states.device)[:, None] >= lengths.clamp(min=1)
+        scores = self.score(hidden.tanh()).squeeze(2).float().masked_fill(beyond, -torch.inf)
+        return ((scores.softmax(0) * (lengths > 0))[..., None] * states).sum(0)
+
     def weights(self, states: Tensor, layout: Packed, context: Tensor | None = None) -> Tensor:
         hidden = self.hidden(states)
         if context is not None:

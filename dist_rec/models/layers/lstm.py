@@ -5,7 +5,7 @@ recurrence, and each distinct row is projected only once.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import reduce
 from typing import Any
 
@@ -35,8 +35,28 @@ class BiLstm(nn.LSTM):
 
     def library_states(self, rows: Tensor, layout: Packed) -> Tensor:
         packed = PackedSequence(rows.index_select(0, layout.values), torch.tensor(layout.widths))
-        with nullcontext() if self.training else without_tf32:  # in training, `precision` decides
+        with self._precision():
             return self(packed)[0].data
+
+    def padded_states(self, inputs: Tensor, lengths: Tensor) -> Tensor:
+        """The states of [steps, sequences, dim], with `lengths` on the device. Those of padding mean nothing.
+
+        cuDNN reads lengths only from the host. Without them, the reverse direction would start in the
+        padding, so it gets a second copy of each sequence, rolled to end at the last step. Both copies go
+        through one call, which keeps the weights in cuDNN's buffer and the number of serial steps the same.
+        """
+        (steps, count, _), size = inputs.shape, self.hidden_size
+        numbers = torch.arange(steps, device=inputs.device)[:, None]
+
+        def rolled(values: Tensor, by: Tensor) -> Tensor:
+            return values.gather(0, ((numbers + by) % steps)[..., None].expand_as(values))
+
+        with torch.autocast(inputs.device.type, enabled=False), self._precision():
+            states = self(torch.cat([inputs, rolled(inputs, lengths)], 1).float())[0]
+        return torch.cat([states[:, :count, :size], rolled(states[:, count:, size:], -lengths)], 2)
+
+    def _precision(self) -> AbstractContextManager[None]:
+        return nullcontext() if self.training else without_tf32  # in training, `precision` decides
 
     def cpu_states(self, rows: Tensor, layout: Packed) -> Tensor:
         halved = torch.tensor([0.5, 0.5, 1.0, 0.5]).repeat_interleave(self.hidden_size)

@@ -68,6 +68,10 @@ class PairNetwork(Trained, ArticleModel):
     def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> Any:
         """Host tensors for `forward`. Runs on the prefetch thread."""
 
+    @abstractmethod
+    def padded_batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> Any:
+        """A batch on the device. `words` is [3, triples, terms], with zeros beyond an article's end."""
+
     def loss(self, scores: Tensor, worse_labels: Tensor) -> Tensor:
         """`scores` are those of the triples' better articles, then of their worse ones."""
         better, worse = scores.float().chunk(2)
@@ -76,8 +80,8 @@ class PairNetwork(Trained, ArticleModel):
         return (F.softplus(-better) + F.softplus(torch.where(worse_labels > 0, -worse, worse))).sum() / 2
 
     def no_loss(self) -> Tensor:
-        """The loss of an empty batch. DDP needs a gradient from every rank."""
-        return 0 * list(self.parameters())[-1].sum()
+        """The loss of an empty batch. DDP needs every weight's gradient from every rank."""
+        return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
 
     def embedding(self, corpus: Ragged) -> np.ndarray:
         tables = self._search_tables or (whitened(self.words, self.documents), self.idf.cpu())

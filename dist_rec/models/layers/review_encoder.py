@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
@@ -11,6 +12,14 @@ from dist_rec.data.packing import Packed, pack
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.attention import Attention
 from dist_rec.models.layers.lstm import BiLstm
+
+
+class PaddedReviews(NamedTuple):
+    """A batch's reviews in a shape that does not depend on their lengths."""
+
+    words: Tensor  # [words, reviews] ids, in which 0 is padding; a review may be all padding
+    reviews: Tensor  # [reviews, users]: each user's, oldest first, by their columns in `words`
+    counts: Tensor  # of each user's reviews
 
 
 class ReviewBatch(NamedTuple):
@@ -30,8 +39,10 @@ class ReviewBatch(NamedTuple):
         return cls(words, reviews, torch.from_numpy(writers)[reviews.order])
 
     @staticmethod
-    def silent(batch: "ReviewBatch | None", users: Tensor) -> Tensor:
+    def silent(batch: "ReviewBatch | PaddedReviews | None", users: Tensor) -> Tensor:
         """For each row of `users`, whether that user has no review."""
+        if isinstance(batch, PaddedReviews):
+            return batch.counts == 0
         silent = torch.ones(len(users), dtype=torch.bool, device=users.device)
         return silent if batch is None else silent.index_fill_(0, batch.writers, False)
 
@@ -53,8 +64,10 @@ class ReviewEncoder(nn.Module):
         self.early_fusion = nn.Linear(preference_dim, 2 * dim, bias=False) if preference_dim else None
         self.dim = 2 * dim
 
-    def forward(self, batch: ReviewBatch | None, preference: Tensor) -> Tensor:
+    def forward(self, batch: ReviewBatch | PaddedReviews | None, preference: Tensor) -> Tensor:
         """s_u for each user of the batch; zero for one without reviews."""
+        if isinstance(batch, PaddedReviews):
+            return self._of_padded(batch, preference)
         summary = torch.zeros(len(preference), self.dim, device=preference.device)
         if batch is None:
             return summary
@@ -66,6 +79,14 @@ class ReviewEncoder(nn.Module):
             self.review_lstm.states(reviews, batch.reviews), batch.reviews, context
         )
         return summary.index_copy(0, batch.writers, writers)
+
+    def _of_padded(self, batch: PaddedReviews, preference: Tensor) -> Tensor:
+        lengths = (batch.words > 0).sum(0)
+        states = self.word_lstm.padded_states(F.embedding(batch.words, self.words, padding_idx=0), lengths)
+        reviews = F.embedding(batch.reviews, self.word_attention.of_padded(states, lengths))
+        context = None if self.early_fusion is None else self.early_fusion(preference)
+        states = self.review_lstm.padded_states(reviews, batch.counts)
+        return self.review_attention.of_padded(states, batch.counts, context)
 
     def attention(
         self, user: Histories, max_reviews: int, max_words: int, preference: Tensor

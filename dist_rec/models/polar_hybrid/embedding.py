@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from dist_rec.data.matrices import unit_rows
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
+from dist_rec.devices import copy_to_device
 from dist_rec.models.layers.word_vectors import whitened, word_weights
 
 _START = 0.05  # standard deviation of the columns that the given word vectors do not fill
@@ -29,6 +30,12 @@ class Bags(NamedTuple):
         )
         articles, words, starts = indices
         return cls(articles, words, starts, torch.from_numpy(unit_rows(counts).data.astype(np.float32)))
+
+    def sent_to(self, device: torch.device) -> "Bags":
+        """In one copy."""
+        if device.type == "cpu":
+            return self
+        return Bags(*copy_to_device(device, *(part.numpy() for part in self)))
 
 
 class ArticleEmbedding(nn.Module):

@@ -9,7 +9,7 @@ from dist_rec.data.matrices import counts_matrix
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
 
-_MOST_SUPPORT = 3
+MOST_SUPPORT = 3
 
 
 class Episodes(NamedTuple):
@@ -18,6 +18,18 @@ class Episodes(NamedTuple):
     masked: np.ndarray  # [queries, candidates]: neither the answer nor known to be worse than it
     support: Ragged
     support_weights: np.ndarray
+
+
+def known_positives(lists: Lists) -> Ragged:
+    return lists.articles.where(lists.labels > 0).union(lists.support.where(lists.support_labels > 0))
+
+
+def support_pool(lists: Lists) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """What support sets are drawn from: the number of each entry's list, its article and its label."""
+    own = (lists.support.lengths == 0)[lists.articles.owners]
+    owners = np.concatenate([lists.support.owners, lists.articles.owners[own]])
+    values = np.concatenate([lists.support.values, lists.articles.values[own]])
+    return owners, values, np.concatenate([lists.support_labels, lists.labels[own].clip(max=1)])
 
 
 def draw_episodes(
@@ -35,21 +47,17 @@ def draw_episodes(
     """
     count = len(lists)
     candidates = np.concatenate([triples.better, triples.worse, drawn])
-    known = lists.articles.where(lists.labels > 0).union(lists.support.where(lists.support_labels > 0))
-    masked = counts_matrix(known, articles)[:, candidates].toarray() > 0
+    masked = counts_matrix(known_positives(lists), articles)[:, candidates].toarray() > 0
     masked |= candidates == triples.queries[:, None]
     everyone = np.arange(count)
     masked[everyone, count + everyone] &= triples.worse_labels == 0  # a lower grade is a fair rival
     masked[everyone, everyone] = False
 
-    own = (lists.support.lengths == 0)[lists.articles.owners]
-    owners = np.concatenate([lists.support.owners, lists.articles.owners[own]])
-    values = np.concatenate([lists.support.values, lists.articles.values[own]])
-    labels = np.concatenate([lists.support_labels, lists.labels[own].clip(max=1)])
+    owners, values, labels = support_pool(lists)
     eligible = np.flatnonzero((values != triples.queries[owners]) & (values != triples.better[owners]))
     eligible = eligible[np.lexsort((rng.random(len(eligible)), owners[eligible]))]
     shuffled = Ragged.from_lengths(eligible, np.bincount(owners[eligible], minlength=count))
-    wanted = rng.integers(1, _MOST_SUPPORT + 1, count) * (rng.random(count) < share)
+    wanted = rng.integers(1, MOST_SUPPORT + 1, count) * (rng.random(count) < share)
     places = np.arange(len(eligible)) - shuffled.offsets[shuffled.owners]
     chosen = shuffled.where(places < wanted[shuffled.owners])
     episode = Lists(

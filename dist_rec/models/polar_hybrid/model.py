@@ -37,7 +37,7 @@ _USUAL_WEIGHTS = {
     "popularity": 0.0,
     "unlinked": 0.0,
 }
-_BLOCK = 2**13  # articles at a time
+_BLOCK = {"cpu": 2**13, "cuda": 2**18}  # articles at a time
 
 
 class HybridBatch(NamedTuple):
@@ -82,6 +82,10 @@ class PolarHybrid(Blended, ArticleModel):
     @property
     def reads_sentences(self) -> bool:
         return "sentences" in self.parts
+
+    @property
+    def uses_every_weight(self) -> bool:
+        return True
 
     @classmethod
     def idle_keys(cls, config: PolarHybridConfig, sizes: Sizes) -> set[str]:
@@ -185,9 +189,10 @@ class PolarHybrid(Blended, ArticleModel):
     def own_vectors(self, corpus: Ragged, sentences: Tensor | None = None) -> Tensor:
         rarity = idf(torch.from_numpy(self.statistics.on_host("documents")), self.sizes.items).numpy()
         sentences = self._sentences() if sentences is None else sentences
-        blocks = np.split(np.arange(len(corpus)), range(_BLOCK, len(corpus), _BLOCK))
-        bags = (Bags(*(part.to(self.device) for part in Bags.of(corpus, block, rarity))) for block in blocks)
-        return finite(torch.cat([self.encoder(block, sentences) for block in bags])).cpu()
+        size = _BLOCK[self.device.type]
+        blocks = np.split(np.arange(len(corpus)), range(size, len(corpus), size))
+        bags = (Bags.of(corpus, block, rarity).sent_to(self.device) for block in blocks)
+        return finite(torch.cat([self.encoder(block, sentences) for block in bags]).cpu())
 
     def _views(self, corpus: Ragged) -> Views:
         """The catalogue's. A loaded model, whose weights cannot change, works them out only once."""
@@ -197,7 +202,8 @@ class PolarHybrid(Blended, ArticleModel):
         links = [
             tables.as_matrix(self.statistics, name) for name in ("linked", "groups") if self.config.links
         ]
-        views = self._viewed(corpus, own, own, self._sentences(), *links)
+        sentences = self.statistics.on_host("sentences") if self.reads_sentences else None
+        views = self._viewed(corpus, own, own, sentences, *links)
         self._kept = None if self.encoder.words.requires_grad else views
         return views
 
@@ -206,7 +212,7 @@ class PolarHybrid(Blended, ArticleModel):
         tokens: Ragged,
         own: Tensor,
         catalogue: Tensor,
-        sentences: Tensor | None,
+        sentences: np.ndarray | None,
         linked: csr_array | None = None,
         groups: csr_array | None = None,
     ) -> Views:
@@ -217,7 +223,7 @@ class PolarHybrid(Blended, ArticleModel):
             (own if around is None else F.normalize(own + around)).numpy(),
             self._tf_idf(tokens) if self.config.lexical else None,
             groups,
-            None if sentences is None else sentences.cpu().numpy(),
+            sentences,
         )
 
     def embedding(self, corpus: Ragged) -> np.ndarray:
@@ -267,7 +273,8 @@ class PolarHybrid(Blended, ArticleModel):
             alike = csr_array((own.numpy() @ known.own.T).clip(min=0))
             stand_ins = strongest(alike, self.config.stand_ins).sign()
             links = [stand_ins, tables.borrowed_groups(known.groups, stand_ins)]
-        asked = self._viewed(tokens, own, torch.from_numpy(known.own), centred, *links)
+        on_host = None if centred is None else centred.cpu().numpy()
+        asked = self._viewed(tokens, own, torch.from_numpy(known.own), on_host, *links)
         scorers = self.part_scorers(corpus, asked)
         return Question(
             asked.embedding,

@@ -1,7 +1,9 @@
 """Training `polar_hybrid` on episodes, and fitting its blends on validation lists."""
 
-from collections.abc import Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from itertools import chain
 from typing import Any
 
@@ -9,16 +11,19 @@ import numpy as np
 import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
+from torch import Tensor
 
 from dist_rec.config import RunOptions, TrainConfig
+from dist_rec.data.device_triples import DeviceTriples
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import PairScorer
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.articles import support_source
-from dist_rec.models.polar_hybrid.episodes import draw_episodes
+from dist_rec.models.polar_hybrid.device_episodes import CatalogueBags, EpisodeLists
+from dist_rec.models.polar_hybrid.episodes import MOST_SUPPORT, draw_episodes
 from dist_rec.models.polar_hybrid.graph import Graph
-from dist_rec.models.polar_hybrid.model import USES, PolarHybrid
+from dist_rec.models.polar_hybrid.model import USES, HybridBatch, PolarHybrid
 from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, query_scores, support_scores
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.training.article_task import ArticleTask
@@ -26,12 +31,13 @@ from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.world import World
 
 _BLEND_LISTS = 2048
-_BLOCK = 1024  # articles whose stand-ins are searched for at once
+_BLOCK = {"cpu": 2**10, "cuda": 2**13}  # articles whose stand-ins are searched for at once
 _LEAST_SUPPORT = 0.1  # of the query's weights, so that feedback always has an effect
 _RIVALS = 24  # sampled from a search's candidates
 
 
 class PolarHybridTask(ArticleTask):
+    lists_class = EpisodeLists
     model: PolarHybrid
 
     def __init__(self, model: PolarHybrid, data: TrainingData, config: TrainConfig, world: World) -> None:
@@ -47,6 +53,34 @@ class PolarHybridTask(ArticleTask):
             lists, triples, drawn, config.episodes, config.dislike, len(self.corpus), rng
         )
         return self.model.batch(self.corpus, episodes, rng)
+
+    def plan(
+        self, lists: EpisodeLists, rows: Tensor, triples: DeviceTriples, generator: torch.Generator
+    ) -> Callable[[int, torch.Generator], HybridBatch]:
+        config, polar, (steps, width) = self.model.config, self.model.polar, rows.shape
+        drawn = self.device_sampler.by_popularity((steps, config.negatives), generator)
+        support, weights = lists.support(rows, triples, config.episodes, config.dislike, generator)
+        candidates = torch.cat([*triples.articles[1:], drawn], 1)
+        articles = torch.cat([triples.articles[0], candidates, support.flatten(1)], 1)
+        capacity = self._bags.capacity(articles)
+        owners = torch.arange(width * MOST_SUPPORT, device=rows.device) // MOST_SUPPORT
+        for_cnn = math.ceil(width * config.cnn_share)
+
+        def batch(step: int, generator: torch.Generator) -> HybridBatch:
+            labels, pairs = triples.worse_labels[step], None
+            if polar is not None:
+                pairs = self.pair_batch(
+                    polar, triples.articles[:, step, :for_cnn], labels[:for_cnn], generator
+                )
+            bags = self._bags.of(articles[step], capacity)
+            masked = lists.masked(rows[step], candidates[step], labels)
+            return HybridBatch(bags, owners, weights[step].flatten(), masked, pairs)
+
+        return batch
+
+    @cached_property
+    def _bags(self) -> CatalogueBags:
+        return CatalogueBags(self.corpus, self.model.rarity, self.world.device)
 
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:
@@ -81,13 +115,14 @@ class PolarHybridTask(ArticleTask):
             alike = found.items.where(found.scores > 0)  # none, for an article without text
             return np.stack([numbers[alike.owners], alike.values]).astype(np.int32)
 
-        blocks = np.split(alone, range(_BLOCK, len(alone), _BLOCK))[self.world.rank :: self.world.size]
+        size = _BLOCK[self.world.device.type]
+        blocks = np.split(alone, range(size, len(alone), size))[self.world.rank :: self.world.size]
         found = chain.from_iterable(self.world.gather([nearest(block) for block in blocks]))
         rows, columns = np.concatenate(list(found), axis=1)
         return csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(count, count))
 
     def _valid(self) -> list[Lists]:
-        return [Lists.from_table(table) for table in self.held_out("valid", _BLEND_LISTS).in_order()]
+        return list(self.held_out_lists("valid", _BLEND_LISTS))
 
     def _searched(self, blocks: Iterable[Lists]) -> Iterator[Lists]:
         """Each list's positives that a corpus search finds, among a sample of the rest that it finds."""

@@ -14,7 +14,7 @@ from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import Head, nce_targets
 from dist_rec.models.layers.fusion import LateFusion
-from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
+from dist_rec.models.layers.review_encoder import Attended, PaddedReviews, ReviewBatch, ReviewEncoder
 from dist_rec.models.tafa.config import TafaConfig
 from dist_rec.models.tafa.preference import PreferenceEncoder
 from dist_rec.models.vectors import VectorLayout
@@ -24,7 +24,10 @@ _PAPER_L2 = 0.01
 
 class TafaBatch(NamedTuple):
     positives: ItemBags
-    reviews: ReviewBatch | None
+    reviews: ReviewBatch | PaddedReviews | None
+    # In a padded batch these are 1 for what is real, and 0 for the rest.
+    real_positives: Tensor | None = None
+    real_users: Tensor | None = None
 
 
 class Tafa(Trained, VectorModel):
@@ -80,16 +83,27 @@ class Tafa(Trained, VectorModel):
             return {"lstm_dim", "fusion_dim", "max_reviews", "max_words", "fusion", "fusion_value"}
         return set() if config.fusion else {"fusion_dim", "fusion_value"}
 
+    @classmethod
+    def task_class(cls) -> type:
+        from dist_rec.models.tafa.task import TafaTask
+
+        return TafaTask
+
+    @property
+    def uses_every_weight(self) -> bool:
+        return True
+
     @property
     def reads_text(self) -> bool:
         return self.reviews is not None
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> TafaBatch:
-        reviews = ReviewBatch.of(users, *self._limits) if self.reads_text else None
+        reviews = ReviewBatch.of(users, *self.limits) if self.reads_text else None
         return TafaBatch(ItemBags.of(users.positives), reviews)
 
     @property
-    def _limits(self) -> tuple[int, int]:
+    def limits(self) -> tuple[int, int]:
+        """How many reviews of a user are read, and how many words of a review."""
         return (
             self.config.max_reviews or self.sizes.typical_reviews,
             self.config.max_words or self.sizes.typical_words,
@@ -98,14 +112,14 @@ class Tafa(Trained, VectorModel):
     def attention(self, user: Histories) -> list[Attended]:
         if self.reviews is None:
             return []
-        return self.reviews.attention(user, *self._limits, self.preference(ItemBags.of(user.positives)))
+        return self.reviews.attention(user, *self.limits, self.preference(ItemBags.of(user.positives)))
 
     @torch.no_grad()
     def preference_vectors(self, users: Histories) -> np.ndarray:
         return self.preference(moved_to(self.device, ItemBags.of(users.positives))).cpu().numpy()
 
     def fused(self, batch: TafaBatch) -> Tensor:
-        preference = self.preference(batch.positives)
+        preference = self.preference(batch.positives, batch.real_positives)
         if self.reviews is None:
             return preference
         reviews = self.reviews(batch.reviews, preference)
@@ -116,10 +130,17 @@ class Tafa(Trained, VectorModel):
     def forward(self, batch: TafaBatch) -> Tensor:
         fused, positives = self.fused(batch), batch.positives
         targets = self.nce_target[positives.items]
-        distances = self.mse_head(fused, positives, torch.ones_like(targets))
+        ones = torch.ones_like(targets) if batch.real_positives is None else batch.real_positives
+        heads = [self.mse_head(fused, positives, ones)]
         if self.nce_head is not None:
-            distances = torch.cat([distances, self.nce_head(fused, positives, targets)])
-        return distances.sum() if self.config.loss == "paper" else distances.square().sum() / self.sizes.items
+            heads.append(self.nce_head(fused, positives, ones * targets))
+        distances = torch.stack(heads)
+        if batch.real_users is not None:
+            distances = distances * batch.real_users
+        loss = distances.sum() if self.config.loss == "paper" else distances.square().sum() / self.sizes.items
+        if self.reviews is not None and batch.reviews is None:  # DDP needs every weight's gradient
+            loss = loss + 0 * torch.stack([weight.sum() for weight in self.reviews.parameters()]).sum()
+        return loss
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         """The gradient of lambda x w^2 is 2 lambda x w, which is Adam's coupled weight decay."""

@@ -18,8 +18,9 @@ class PreferenceEncoder(nn.Module):
         self.second = nn.Linear(dim, dim) if layers == 2 else None
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, bags: ItemBags) -> Tensor:
-        kept = self.dropout(self.weight.new_ones(len(bags.items)))
+    def forward(self, bags: ItemBags, values: Tensor | None = None) -> Tensor:
+        """`values` are 1 for the real entries of padded bags, and 0 for the rest."""
+        kept = self.dropout(self.weight.new_ones(len(bags.items)) if values is None else values)
         summed = F.embedding_bag(bags.items, self.weight, bags.starts, mode="sum", per_sample_weights=kept)
         encoded = F.relu(summed + self.bias)
         return encoded if self.second is None else F.relu(self.second(encoded))

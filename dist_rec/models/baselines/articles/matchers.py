@@ -51,6 +51,9 @@ class Matcher(PairNetwork):
             torch.from_numpy(triples.worse_labels),
         )
 
+    def padded_batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> PairBatch:
+        return PairBatch(words[0].repeat(2, 1), words[1:].flatten(0, 1), worse_labels)
+
     def forward(self, batch: PairBatch) -> Tensor:
         if not len(batch.worse_labels):
             return self.no_loss()

@@ -84,15 +84,13 @@ class MatchCnn(nn.Module):
 def fill_in_tiles(
     features: Tensor,
     encoded: Tensor,
-    sides: np.ndarray,
+    sides: np.ndarray | Tensor,
     reached: np.ndarray,
     folded: list[tuple[Tensor, Tensor]],
 ) -> None:
     """Write the `reached` rows and columns of each pair's last maps. `sides` number `encoded`'s rows."""
-    (lefts, rights), step = (
-        torch.from_numpy(sides).to(encoded.device),
-        tile_pairs(encoded.shape[1], encoded.device),
-    )
+    lefts, rights = torch.as_tensor(sides)
+    step = tile_pairs(encoded.shape[1], encoded.device)
     for tile in (slice(first, first + step) for first in range(0, len(features), step)):
         rows, columns = reached[:, tile].max(1).tolist()
         # One cell more, which takes the harm of the cut edge.

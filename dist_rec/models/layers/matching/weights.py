@@ -4,7 +4,7 @@ The matching matrix times the attention matrix is one product of two such articl
 encoded once however many pairs it stands in.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -49,3 +49,27 @@ class LocalWeights(nn.Module):
             norm.train(self.training and len(vectors) > 1)  # one token has no variance
             hidden = F.relu(norm(layer(hidden)))
         return self.out(hidden).flatten().sigmoid() + self.alpha
+
+    def of_padded(self, vectors: Tensor, real: Tensor) -> Tensor:
+        """The same for [articles, terms, dim], which is zero where it is not `real`."""
+        means = vectors.sum(1, keepdim=True) / real.sum(1).clamp(min=1)[:, None, None]
+        hidden = (vectors - means).flatten(0, 1)
+        for layer, norm in zip(self.layers, self.norms, strict=True):
+            hidden = layer(hidden)
+            hidden = F.relu(_norm_of_real(norm, hidden, real.view(-1, 1)) if self.training else norm(hidden))
+        return self.out(hidden).view(real.shape).sigmoid() + self.alpha
+
+
+def _norm_of_real(norm: Any, rows: Tensor, real: Tensor) -> Tensor:
+    """A training batch norm whose statistics leave out the padding."""
+    rows, count = rows.float(), real.sum()
+    mean = (rows * real).sum(0) / count.clamp(min=1)
+    variance = ((rows - mean).square() * real).sum(0) / count.clamp(min=1)
+    varies = count > 1  # otherwise the running statistics serve, and stay as they are
+    mean = torch.where(varies, mean, norm.running_mean)
+    variance = torch.where(varies, variance, norm.running_var)
+    with torch.no_grad():
+        norm.running_mean.lerp_(mean, norm.momentum)
+        norm.running_var.lerp_(variance * torch.where(varies, count / (count - 1), 1), norm.momentum)
+        norm.num_batches_tracked += varies
+    return torch.addcmul(norm.bias, rows - mean, norm.weight * torch.rsqrt(variance + norm.eps))

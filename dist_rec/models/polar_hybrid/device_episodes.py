@@ -1,0 +1,88 @@
+"""What `episodes.py` draws, and the bags of its articles, on a device and in one shape for all steps."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_rec.data.device_ragged import DeviceRagged, DeviceSets, with_spare
+from dist_rec.data.device_triples import DeviceLists, DeviceTriples
+from dist_rec.data.lists import Lists
+from dist_rec.data.matrices import unit_rows
+from dist_rec.data.ragged import Ragged
+from dist_rec.devices import copy_to_device
+from dist_rec.models.layers.word_vectors import word_weights
+from dist_rec.models.polar_hybrid.embedding import Bags
+from dist_rec.models.polar_hybrid.episodes import MOST_SUPPORT, known_positives, support_pool
+
+_CAPACITY_STEPS = 16  # the room for a step's words is rounded up, so that most epochs have the same
+
+
+class EpisodeLists(DeviceLists):
+    def __init__(self, lists: Lists, near: Ragged, device: torch.device) -> None:
+        super().__init__(lists, near, device)
+        self.known = DeviceSets(DeviceRagged.of(known_positives(lists), device))
+        owners, values, labels = support_pool(lists)
+        order = np.argsort(owners, kind="stable")
+        values_on_device, self.pool_labels, lengths = copy_to_device(
+            device,
+            with_spare(values[order]),
+            with_spare(labels[order]),
+            np.bincount(owners, minlength=len(lists)),
+        )
+        self.pool = DeviceRagged.from_lengths(values_on_device, lengths)
+
+    def support(
+        self, rows: Tensor, triples: DeviceTriples, share: float, dislike: float, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """[*rows, 3] support articles and their weights. A place that is not used has the weight 0."""
+        device, owners = rows.device, self.pool.owners
+        noise = torch.randint(2**32, owners.shape, generator=generator, device=device)
+        shuffled = ((owners << 32) + noise).argsort(stable=True)
+        shuffled = torch.cat([shuffled, shuffled.new_full((1,), len(shuffled))])
+        # Two more than are needed, since the query and its answer may be among them.
+        places, real = self.pool.places(rows[..., None], torch.arange(MOST_SUPPORT + 2, device=device))
+        articles, labels = self.pool.values[shuffled[places]].long(), self.pool_labels[shuffled[places]]
+        eligible = real & (articles != triples.articles[:2, ..., None]).all(0)
+
+        wanted = torch.randint(1, MOST_SUPPORT + 1, rows.shape, generator=generator, device=device)
+        wanted *= torch.rand(rows.shape, generator=generator, device=device) < share
+        chosen = eligible & (eligible.cumsum(-1) <= wanted[..., None])
+        weights = labels.masked_fill(labels == 0, -dislike) * chosen / chosen.sum(-1, True).clamp(min=1)
+        first = (~chosen).byte().argsort(dim=-1, stable=True)[..., :MOST_SUPPORT]
+        return articles.gather(-1, first), weights.gather(-1, first)
+
+    def masked(self, rows: Tensor, candidates: Tensor, worse_labels: Tensor) -> Tensor:
+        """One step's `Episodes.masked`."""
+        masked = self.known.contains(rows[:, None], candidates) | (candidates == self.queries[rows, None])
+        masked.diagonal(len(rows)).logical_and_(worse_labels == 0)  # a lower grade is a fair rival
+        masked.diagonal().fill_(False)
+        return masked
+
+
+class CatalogueBags:
+    """Every article's distinct words, with their weights."""
+
+    def __init__(self, corpus: Ragged, rarity: np.ndarray, device: torch.device) -> None:
+        matrix = unit_rows(word_weights(corpus, rarity))
+        words, self.weights, lengths = copy_to_device(
+            device, with_spare(matrix.indices), with_spare(matrix.data), np.diff(matrix.indptr)
+        )
+        self.words = DeviceRagged.from_lengths(words, lengths)
+
+    def capacity(self, steps: Tensor) -> int:
+        """Room for the words of any row of article numbers. This syncs."""
+        needed = int(self.words.lengths[steps].sum(1).max())
+        unit = max(1, 2 ** needed.bit_length() // _CAPACITY_STEPS)
+        return -(-needed // unit) * unit
+
+    def of(self, articles: Tensor, capacity: int) -> Bags:
+        """Bags of `capacity` words in all. The padding is spread over them: a GPU sums a bag in sequence."""
+        lengths, device = self.words.lengths[articles], articles.device
+        padding = (capacity - lengths.sum() + torch.arange(len(articles), device=device)) // len(articles)
+        widths = lengths + padding
+        starts = widths.cumsum(0) - widths
+        owners = torch.repeat_interleave(widths, output_size=capacity)
+        places, _ = self.words.places(
+            articles[owners], torch.arange(capacity, device=device) - starts[owners]
+        )
+        return Bags(articles, self.words.values[places].long(), starts, self.weights[places])

@@ -83,6 +83,14 @@ def local_device(name: str) -> torch.device:
     return torch.device("cuda", torch.cuda.current_device())
 
 
+def has_room(device: torch.device, size: int) -> bool:
+    """Whether so many bytes leave half of a GPU's free memory to work in. The host is taken to have room."""
+    if device.type == "cpu":
+        return True
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return size <= (torch.cuda.mem_get_info(device)[0] + cached) // 2
+
+
 def uses_bf16(precision: str, device: torch.device) -> bool:
     native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
     return precision == "bf16" or (precision == "auto" and native)

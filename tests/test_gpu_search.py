@@ -6,14 +6,16 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 
 from dist_rec import load
 from dist_rec.data.ragged import Ragged
-from dist_rec.retrieval import faiss_gpu
+from dist_rec.retrieval import faiss_gpu, sharded_index
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.serving.searching import Searching
+from tests.helpers import run
 
 faiss = pytest.importorskip("faiss")
 pytestmark = pytest.mark.gpu
@@ -142,3 +144,55 @@ def test_a_search_makes_one_copy_and_one_sync(kind, gpu_copies, counting):
     with counting() as counts:
         index.search(queries, 10, excluded)
     assert (counts.copies_to_device, counts.syncs.total()) == (1, 1), str(counts)
+
+
+def shrink_the_gpu(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (0, 2**30))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: 0)
+    monkeypatch.setattr(sharded_index, "_BLOCK_CELLS", 1000)
+
+
+@pytest.mark.parametrize("kind", ["auto", "faiss", "torch"])
+@pytest.mark.parametrize("k", [10, 2000])
+def test_vectors_that_do_not_fit_are_searched_shard_by_shard(kind, k, gpu_copies, counting, monkeypatch):
+    items, queries, excluded = generated(1001, 30)
+    items, queries = items.round(), queries.round()  # exact products, and many ties across shards
+    whole = TorchIndex(torch.from_numpy(items)).search(queries, k, excluded)
+    shrink_the_gpu(monkeypatch)
+    with counting() as opening:
+        index = opened(kind, "cuda", items, queries, excluded)
+    with counting() as searching:
+        found = index.search(queries, k, excluded)
+    assert (opening.bytes_to_device, gpu_copies) == (0, [])
+    assert searching.copies_to_device == 1 + 9  # the queries, and shards of 125 items
+    assert found.items.offsets.tolist() == whole.items.offsets.tolist()
+    assert found.items.values.tolist() == whole.items.values.tolist()
+    assert found.scores.tolist() == whole.scores.tolist()
+
+
+def test_an_ivf_index_that_does_not_fit_stays_on_the_host(gpu_copies, monkeypatch):
+    _, queries, excluded = data = generated(1000, 40)
+    shrink_the_gpu(monkeypatch)
+    found, on_cpu = (opened("ivf", device, *data).search(queries, 10, excluded) for device in ("cuda", "cpu"))
+    assert found.items.values.tolist() == on_cpu.items.values.tolist() and not gpu_copies
+
+
+def test_export_and_the_api_give_the_same_lists_from_shards(ranker, tmp_path, monkeypatch, capsys):
+    def lists(name):
+        run("export", f"run={ranker}", f"out={tmp_path / name}.parquet", "device=cuda", "k=5")
+        model = load(ranker, device="cuda")
+        known = model.recommend(["listener-0003", "listener-0004"], 40).table
+        items = known["item_id"].to_pylist()
+        tables = [
+            pq.read_table(f"{tmp_path / name}.parquet"),
+            known,
+            model.recommend("listener-0003", 5, deny=items[:3]).table,
+            model.recommend_new(items[:3], 5).table,
+        ]
+        return [table["item_id"].to_pylist() for table in tables], model._server.model.device.type
+
+    whole, device = lists("whole")
+    assert device == "cuda" and "shard by shard" not in "".join(capsys.readouterr())
+    shrink_the_gpu(monkeypatch)
+    assert lists("sharded") == (whole, "cpu")
+    assert "shard by shard" in "".join(capsys.readouterr())

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
-from dist_rec.devices import copy_to_device
+from dist_rec.devices import copy_to_device, has_room
 from dist_rec.retrieval.faiss_gpu import GPU_DEPTH
 from dist_rec.retrieval.faiss_index import FaissIndex, faiss_library
 from dist_rec.retrieval.ranking import Ranking, without_padding
@@ -79,12 +79,12 @@ class ApproximateIndex(FaissIndex):
         self.coded = hasattr(self.inner, "pq")
         self._set(effort)
         movable = not self.graph and self.inner.nprobe <= GPU_DEPTH  # a GPU has no HNSW
+        movable = movable and (self.coded or has_room(device, items.nbytes))
         super().__init__(index, device if movable else _CPU)
         self.items = torch.from_numpy(items)
         if self.coded and self.gpu is not None:
             # Codes are also for catalogues whose vectors outgrow the GPU. Those are rescored on the host.
-            free_bytes, _ = torch.cuda.mem_get_info(self.device)
-            if items.nbytes > free_bytes // 2:
+            if not has_room(self.device, items.nbytes):
                 self.device = _CPU
             self.items = self.items.to(self.device)
         self.exact = TorchIndex(self.items)

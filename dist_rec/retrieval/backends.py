@@ -2,8 +2,10 @@
 
 import torch
 
+from dist_rec.devices import has_room
 from dist_rec.retrieval.faiss_index import faiss_device, flat_index
 from dist_rec.retrieval.ranking import Index
+from dist_rec.retrieval.sharded_index import StreamedIndex
 from dist_rec.retrieval.torch_index import TorchIndex
 
 
@@ -11,8 +13,14 @@ def build_index(items: torch.Tensor, backend: str, device: torch.device) -> tupl
     """An index over `items`, and words that say where it searches."""
     if backend != "torch":
         place = faiss_device(device)
-        if place.type == "cuda":
+        if place.type == "cuda" and has_room(place, items.nbytes):
             return flat_index(items.cpu().numpy(), place), f"FAISS on {place}"
-        if backend == "faiss":
+        if backend == "faiss" and place.type == "cpu":
             return flat_index(items.cpu().numpy(), place), "FAISS on the CPU"
-    return TorchIndex(items.to(device)), f"torch on {device}"
+    index = torch_index(items, device)
+    return index, f"torch on {device}" + (", shard by shard" if isinstance(index, StreamedIndex) else "")
+
+
+def torch_index(items: torch.Tensor, device: torch.device) -> Index:
+    """Items that do not fit on the device stay on the host."""
+    return TorchIndex(items.to(device)) if has_room(device, items.nbytes) else StreamedIndex(items, device)

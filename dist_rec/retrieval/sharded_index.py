@@ -2,14 +2,18 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.partition import Partition
+from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
-from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.retrieval.torch_index import TorchIndex, search_on_device
 
 _BLOCK_CELLS = 2**26
+_STREAMED_QUERIES = 2**15  # that share one copy of the items to the device
 
 
 class ShardedIndex:
@@ -71,6 +75,19 @@ class ShardedIndex:
             found = [torch.embedding(items, some) @ (block[:, :, None] * of_part) for block, some in blocks]
             scores += torch.cat(found) * (rows == listed - first)[:, :, None]
         return partition.total(scores).split(lengths)[partition.rank]
+
+
+class StreamedIndex:
+    """The items stay on the host. Each search copies them to the device, a shard at a time."""
+
+    def __init__(self, items: Tensor, device: torch.device) -> None:
+        self._device = device
+        self._shards = ShardedIndex(
+            lambda rows: items[rows].to(device), items.shape[1], Partition(len(items))
+        )
+
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
+        return search_on_device(self._shards.top_k, self._device, _STREAMED_QUERIES, queries, k, excluded)
 
 
 def _merged(lists: list[TopK], k: int) -> TopK:

@@ -1,5 +1,7 @@
 """Exact search as tiles of a matrix product, on a CPU or a GPU."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -24,12 +26,7 @@ class TorchIndex:
         self.items = items.detach().float()
 
     def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        blocks = []
-        for rows in np.split(np.arange(len(queries)), range(_COPIED_QUERIES, len(queries), _COPIED_QUERIES)):
-            hidden = excluded.take(rows)
-            block, *pairs = copy_to_device(self.items.device, queries[rows], hidden.owners, hidden.values)
-            blocks.append(self.top_k(block, k, Exclusions(*pairs)).ranking())
-        return Ranking.joined(blocks)
+        return search_on_device(self.top_k, self.items.device, _COPIED_QUERIES, queries, k, excluded)
 
     @torch.no_grad()
     def top_k(self, queries: Tensor, k: int, excluded: Exclusions) -> TopK:
@@ -77,3 +74,20 @@ class TorchIndex:
             keys = best_keys(tile, k, start)
             best = highest(torch.cat([best, keys], 1), k) if start else keys
         return best
+
+
+def search_on_device(
+    top_k: Callable[[Tensor, int, Exclusions], TopK],
+    device: torch.device,
+    at_once: int,
+    queries: np.ndarray,
+    k: int,
+    excluded: Ragged,
+) -> Ranking:
+    """`top_k` of queries on the host, with one copy each way for `at_once` of them."""
+    blocks = []
+    for rows in np.split(np.arange(len(queries)), range(at_once, len(queries), at_once)):
+        hidden = excluded.take(rows)
+        block, *pairs = copy_to_device(device, queries[rows], hidden.owners, hidden.values)
+        blocks.append(top_k(block, k, Exclusions(*pairs)).ranking())
+    return Ranking.joined(blocks)

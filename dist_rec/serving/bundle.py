@@ -20,6 +20,7 @@ from dist_rec.data.read.columns import given_headers
 from dist_rec.data.shards import Shards
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.data.views import QueryRows
+from dist_rec.devices import has_room
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import MANIFEST, Location
@@ -154,7 +155,9 @@ class Bundle:
         with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
         model.restore(weights)
-        return model.eval().requires_grad_(False).to(device)
+        # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
+        fits = has_room(device, sum(value.nbytes for value in weights.values()))
+        return model.eval().requires_grad_(False).to(device if fits else CPU)
 
     def shards(self, name: str) -> Shards:
         return Shards(self.version.folder / name, self.manifest["shards"][name], self._reading)

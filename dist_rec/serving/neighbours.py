@@ -12,13 +12,13 @@ from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.matrices import counts_matrix, unit_rows
 from dist_rec.data.ragged import Ragged
+from dist_rec.retrieval.backends import torch_index
 from dist_rec.retrieval.faiss_index import has_faiss
 from dist_rec.retrieval.filling import NewItems, fill_lists
 from dist_rec.retrieval.filters import Allowed, among, first_items, only
 from dist_rec.retrieval.likeness import catalogue_features, likeness_index
 from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.rules import ListRules
-from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.serving.articles import own_rows
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import FEW_ROWS, fitted_rows
@@ -136,4 +136,4 @@ class NeighbourSearch:
         if space.has_features:
             return likeness_index(space.features, new)
         device = space.searching.device
-        return among(new, lambda items: TorchIndex(torch.from_numpy(space.vectors[items]).to(device)))
+        return among(new, lambda items: torch_index(torch.from_numpy(space.vectors[items]), device))

@@ -12,12 +12,12 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import counts_matrix, unit_rows
 from dist_rec.data.ragged import Ragged, spans
 from dist_rec.models.base import HistoryModel
+from dist_rec.retrieval.backends import torch_index
 from dist_rec.retrieval.filling import NewItems, Search, fill_lists
 from dist_rec.retrieval.filters import Allowed, among, first_items, only
 from dist_rec.retrieval.likeness import likeness_index
 from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.rules import ListRules
-from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.retrieval.users import UserSearch, by_history, by_vector
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import embedded_items
@@ -123,7 +123,7 @@ class Recommending:
             if self.popularity is not None:
                 columns = server.bundle.vector_layout.columns("popularity")
                 vectors[unread, columns] = self.popularity * server.median_popularity
-        return TorchIndex(torch.from_numpy(vectors).to(server.searching.device))
+        return torch_index(torch.from_numpy(vectors), server.searching.device)
 
     def _likeness_index(self) -> Index:
         appeal = csr_array(self.server.appeal[:, None])

@@ -44,7 +44,7 @@ class ItemLists(Job):
     def _read_new_items(self, reader: "Reader") -> dict[str, int]:
         self.load(reader, "new_items", NEW_ITEMS)
         rows = reader.work.table("FROM new_items_raw WHERE item_id NOT NULL")
-        model = cast(ItemModel, self.bundle.model().to(self.searching.device))
+        model = cast(ItemModel, self.bundle.model(self.searching.device))
         items, report = new_items(self.bundle, model, rows, str(self.config.new_items))
         write_scratch(self.folder / "new_items.arrow", items)
         return report

@@ -17,19 +17,28 @@ from dist_rec.io.storage import storage_root
 from dist_rec.models import model_class
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
+from dist_rec.training.task import Task
 from dist_rec.training.world import World
 from dist_rec.workflows.hardware import this_process
 from dist_rec.workflows.observers import ConsoleObserver
 from dist_rec.workflows.worker import new_task
 
 
-def fresh_loop(model: str, words: list[str], world: World | None = None) -> Loop:
-    """The product's own loop, set up by the keys of `train`. It writes no checkpoint."""
+def fresh_task(model: str, words: list[str], world: World | None = None) -> Task:
+    """The product's own task, set up by the keys of `train`."""
     config = model_command_config(TrainConfig, [model, *words, "checkpoint_minutes=1e9"])
     kind = model_class(model)
     data = prepare(locate(config, kind.kind, kind.reads_word_vectors(config.model)))
-    task = new_task(config, data, world or this_process(config))
+    return new_task(config, data, world or this_process(config))
+
+
+def loop_of(task: Task) -> Loop:
+    """Its steps write no checkpoint."""
     return Loop(task, Checkpoints(storage_root() / "no-checkpoints"), ConsoleObserver(lambda *_: None))
+
+
+def fresh_loop(model: str, words: list[str], world: World | None = None) -> Loop:
+    return loop_of(fresh_task(model, words, world))
 
 
 def synchronise() -> None:

@@ -1,4 +1,4 @@
-"""Training steps on two one-core workers beside one, and a projection to 8 and 64 GPUs.
+"""Training steps on two one-core workers beside one.
 
 python -m benchmarks.workers MODEL data=SOURCE [key=value ...]
 
@@ -14,14 +14,10 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.timing import fresh_loop
-from dist_rec.console import aligned
-from dist_rec.models.layers.rows import sparse_tables
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 
 STEPS = 20
-# Assumed, not measured: a GPU against one core, and the 40 Gbit/s between the nodes of cluster/aws.yaml.
-GPU_SPEEDUP, LINK_BYTES_A_SECOND, HOP_SECONDS = 50, 5e9, 30e-6
 
 
 def batches(loop: Loop, steps: int) -> list:
@@ -50,38 +46,6 @@ def rank_main(rank: int, model: str, words: list[str], folder: str, alone: float
     dist.destroy_process_group()
 
 
-def project(loop: Loop, step_seconds: float) -> None:
-    """Each GPU takes one worker's batch. A ring all-reduce sends the bytes about twice, in 2 (n - 1) hops."""
-    start, drawn = perf_counter(), [batch for batch, _ in batches(loop, 64)]
-    host = (perf_counter() - start) / len(drawn)
-    compute = (step_seconds - host) / GPU_SPEEDUP
-    dense = sum(weight.nbytes for weight in loop.model.parameters() if weight.requires_grad)
-    row_bytes = sum(table.weight[0].nbytes for table in sparse_tables(loop.model).values())
-    rows = [["GPUs", "MB a step", "host ms", "GPU ms", "exchange ms", "users/s", "bound by"]]
-    for gpus in 1, 8, 64:
-        # All ranks draw one batch's negatives; each adds the items of its own users.
-        own = [
-            part
-            for batch in drawn[:gpus]
-            if row_bytes
-            for part in (batch.rows[batch.visible.items], batch.rows[batch.targets.items.items])
-        ]
-        size = dense + (row_bytes and row_bytes * len(torch.cat([drawn[0].rows, *own]).unique()))
-        exchange = 2 * (gpus - 1) * (size / gpus / LINK_BYTES_A_SECOND + HOP_SECONDS)
-        costs = {"building batches": host, "the GPU": compute, "the exchange": exchange}
-        rate = gpus * loop.config.batch_size / max(host, compute + exchange)
-        rows.append(
-            [
-                gpus,
-                f"{size / 1e6:.1f}",
-                *(f"{1000 * c:.1f}" for c in costs.values()),
-                f"{rate:,.0f}",
-                max(costs, key=costs.get),
-            ]
-        )
-    print(f"a projection, from a step of {1000 * step_seconds:.0f} ms on one core\n{aligned(rows)}")
-
-
 def main(model: str, *words: str) -> None:
     torch.set_num_threads(1)
     loop = fresh_loop(model, [*words, "device=cpu"])
@@ -89,7 +53,6 @@ def main(model: str, *words: str) -> None:
     print(f"{model} training steps of {size} users\n  {'one worker':<28}{alone:8.0f} users/s", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(rank_main, (model, [*words, "device=cpu"], folder, alone, size), nprocs=2)
-    project(loop, loop.task.training.total / loop.task.steps / alone)
 
 
 if __name__ == "__main__":

@@ -210,3 +210,8 @@ def test_ids_may_come_as_pandas_holds_them(ranker, trained_polar):
     forms = liked, iter(liked), pd.Series(liked), pd.Series(1, liked)
     results = [articles.related("climate-012", 3, support=form) for form in forms]
     assert results == results[:1] * 4 and results[0] != articles.related("climate-012", 3)
+
+
+def test_fit_keeps_a_rate_that_it_is_given(prepared, tmp_path):
+    dist_rec.fit("tafa_rank", prepared, out=tmp_path, epochs=1, lr=0.01, model={"dim": 4, "text_dim": 4})
+    assert "scale_batch: false" in (tmp_path / "config.yaml").read_text()

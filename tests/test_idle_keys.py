@@ -33,6 +33,7 @@ def test_data_keys_of_another_kind_or_of_absent_columns(article_folder, tmp_path
     assert warned("prepare", f"data={article_folder}", *words) == {"split_by", "k_core", "encoding"}
     pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 7, "item_id": n % 9} for n in range(40)])
     words = "article_text=title", "positive_above=2", "max_vocabulary=9", "k_core=2", "encoding=cp1252"
+    words += ("vectors=none",)
     assert warned("prepare", f"data={pairs}", *words) == {"article_text", "positive_above", "max_vocabulary"}
 
 

@@ -65,7 +65,8 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
         if "timestamp" not in headers and "catalogue" not in data.manifest:
             idle["date_format"] = "the data has no times"
     if not data.sizes.words:
-        idle |= _because("the data has no text", *_OF_WORDS, "max_vocabulary")
+        vectors = () if options.vectors == "none" else _OF_WORDS
+        idle |= _because("the data has no text", *vectors, "max_vocabulary")
     return idle
 
 

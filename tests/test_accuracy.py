@@ -10,7 +10,7 @@ def validation_means(name, data, out, **keys):
 
 def test_tafa_rank_on_reviews_of_instruments(shared, tmp_path):
     found = validation_means("tafa_rank", shared / "data/reviews/instruments.parquet", tmp_path, epochs=8)
-    assert found["ndcg"] > 0.15  # three seeds gave 0.159 to 0.162, and wrmf 0.129
+    assert found["ndcg"] > 0.15  # two seeds gave 0.159 and 0.162, and wrmf 0.129
 
 
 def test_polar_hybrid_on_citeulike(shared, tmp_path):

@@ -1,6 +1,8 @@
 """The catalogue, from users' files to the saved model."""
 
+import io
 import json
+import sys
 from datetime import date, datetime
 
 import numpy as np
@@ -134,6 +136,61 @@ def test_a_column_that_is_nearly_numbers_or_dates_gets_a_warning(rows, tmp_path,
     )
     for warning, parts in zip(warnings, expected, strict=True):
         assert all(part in warning for part in parts)
+
+
+def test_a_category_that_is_typed_in_several_ways_is_one(rows, tmp_path, capsys):
+    brands = [
+        "Acme Co",
+        "ACME  CO.",
+        "Acme Co",
+        "Ａｃｍｅ Co",
+        "Zenith",
+        "",
+        "Zenith",
+        "Zenith",
+        "Zenith",
+        "Zenith",
+    ]
+    tags = ["red|Red|big", "red|big", "", *["big|BIG"] * 7]
+    columns = {"brand": brands, "tags": tags, "unit": ["mW", "MW"] * 5, "shop_id": ["xyZ", "xyz"] * 5}
+    pd.DataFrame({"item_id": list("abcdefghij"), **columns}).to_csv(tmp_path / "items.csv")
+    found = prepared_with(rows, tmp_path / "items.csv", tmp_path / "out").catalogue().table.to_pydict()
+    assert found["brand"] == [*["Acme Co"] * 4, "Zenith", None, *["Zenith"] * 4]
+    assert found["tags"][:4] == [["red", "big"], ["red", "big"], None, ["big"]]
+    assert (found["unit"], found["shop_id"]) == (columns["unit"], columns["shop_id"])
+    assert "brand, 'ACME  CO.' is read as 'Acme Co', and likewise 1 more" in capsys.readouterr().err
+
+
+def test_a_spreadsheets_days_are_dates_under_a_header_of_dates_if_the_user_says_so(rows, tmp_path, capsys):
+    lines = ["id,launched,soldAt,cents,release_year", "a,45301,45301.5,45301,2020", "b,,45302,30000,2021"]
+    (items := tmp_path / "items.csv").write_text("\n".join(lines))
+    assert set(prepared_with(rows, items, tmp_path / "out").catalogue().kinds.values()) == {"number"}
+    warned = [line.split()[4] for line in capsys.readouterr().err.splitlines() if "=spreadsheet" in line]
+    assert warned == ["launched", "soldAt"]
+    table = prepared_with(rows, items, tmp_path / "out", "date_format=spreadsheet").catalogue().table
+    assert list(table.to_pylist()[0].values()) == [
+        "a",
+        date(2024, 1, 10),
+        datetime(2024, 1, 10, 12),
+        45301,
+        2020,
+    ]
+    assert table["launched"][1].as_py() is None and "warning" not in capsys.readouterr().err
+
+
+def test_a_line_of_totals_is_no_item_unless_it_has_rows(tmp_path, capsys):
+    (rows := tmp_path / "rows.csv").write_text("user_id,item_id\nu,a\nu,sum\nv,a\n")
+    (items := tmp_path / "items.csv").write_text("id,price\na,1\nsum,2\ntotal recall,3\nGrand Total,$6\n")
+    catalogue = prepared_with(rows, items, tmp_path / "out").catalogue()
+    assert catalogue.table.to_pydict() == {"item_id": ["a", "sum", "total recall"], "price": [1, 2, 3]}
+    assert "'Grand Total' is taken as a line of totals" in capsys.readouterr().err
+
+
+def test_a_title_that_the_locale_cannot_show_is_escaped_on_the_terminal(rows, tmp_path, monkeypatch):
+    model = dist_rec.fit("popular", rows, items=pd.DataFrame(ENTRIES), out=tmp_path / "run")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(shown := io.BytesIO(), "ascii", write_through=True))
+    run("export", f"run={model.path}", "show=[title]", "seen=keep", f"out={tmp_path / 'top.csv'}")
+    assert rb"Cr\xe8me" in shown.getvalue() and "Crème" in (tmp_path / "top.csv").read_text("utf-8")
 
 
 def test_the_catalogue_is_part_of_the_fingerprint_and_its_order_is_not(rows, tmp_path):

@@ -11,6 +11,7 @@ from dist_rec.config import DataOptions
 from dist_rec.data.prepare.interactions.reading import read_files
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.files import find_files
+from dist_rec.errors import DistRecError
 from dist_rec.io.scratch import read_scratch
 from dist_rec.io.steps import ThisProcess, steps_towards
 from dist_rec.io.storage import Location
@@ -145,6 +146,18 @@ def test_a_date_that_passes_for_seconds_gets_a_warning_with_its_format(read, val
     assert f"set date_format={form}" in read(table(timestamp=[value]))[2]
     rows, _, notes = read(table(timestamp=[value]), date_format=form)
     assert rows["time"] == [1_704_844_800] and "warning" not in notes
+
+
+@pytest.mark.parametrize("form", ["spreadsheet", "%d/%m/%Y"])
+def test_a_format_that_is_meant_for_the_catalogue_leaves_unix_and_iso_times_alone(read, form):
+    times = [1_704_844_800, 1_704_844_800_000, "2024-01-10"]
+    assert read(table(timestamp=times), date_format=form)[0]["time"] == [1_704_844_800] * 3
+
+
+@pytest.mark.parametrize(("value", "form"), [("2024-01-31", "%Y-%d-%m"), (131320241200, "%d%m%Y%H%M")])
+def test_a_time_that_could_have_been_in_the_format_must_be(read, value, form):
+    with pytest.raises(DistRecError, match="does not fit date_format"):
+        read(table(timestamp=[value]), date_format=form)
 
 
 def test_a_european_sheet_with_totals_keeps_its_scale_and_points_out_its_thousands(read, tmp_path):

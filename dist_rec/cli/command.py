@@ -3,6 +3,7 @@
 Commands import the heavy libraries only after this has dealt with `--help`.
 """
 
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -81,6 +82,8 @@ def _key_lines(config: Any, prefix: str = "") -> list[str]:
 
 
 def _guarded(action: Callable[[], None]) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # an id or a title may be beyond the locale
     try:
         action()
     except Exception as error:

@@ -11,7 +11,8 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import KIND, Catalogue
-from dist_rec.data.prepare.column_types import nearly_typed, typed_column
+from dist_rec.data.prepare.category_spellings import merge_spellings
+from dist_rec.data.prepare.column_types import holds_codes, nearly_typed, typed_column
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
@@ -22,6 +23,8 @@ from dist_rec.data.read.workspace import Workspace, quoted, workspace
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
+
+_TOTAL = r"(?i)^\s*((grand|sub)[ -]?)?(totals?|sum)\s*:?\s*$"
 
 
 def with_catalogue(
@@ -53,12 +56,13 @@ def _write(
     resources: Resources,
 ) -> dict[str, Any]:
     """`headers` are those that the rows' files had for each column."""
-    options, warnings = staging.options, []
+    options, warnings = staging.options, list[str]()
     id_column = "item_id" if kind == "reviews" else "article_id"
     numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
     with workspace(resources.threads) as work:
         if kind == "reviews":
-            entries, report = _one_for_each_id(work, _item_cells(work, files, options, headers))
+            cells = _without_totals(_item_cells(work, files, options, headers), numbered, warnings)
+            entries, report = _one_for_each_id(work, cells)
             warnings += _check_ids(files[0], entries["item_id"], numbered)
         else:
             entries, report = _one_for_each_id(work, _article_cells(work, files, options, warnings))[0], {}
@@ -69,9 +73,12 @@ def _write(
         table, left_out = pa.table({id_column: ids}), []
         for header in entries.column_names[1:]:
             if typed := typed_column(work, header, one_chunk(entries[header]), options):
-                field = pa.field(header, typed[1].type, metadata={KIND: typed[0]})
-                table = table.append_column(field, typed[1].take(places))
-                warnings += filter(None, [nearly_typed(header, typed[1])])
+                (column_kind, values), merged = typed, None
+                if column_kind in ("category", "list") and not holds_codes(header):
+                    values, merged = merge_spellings(header, values)
+                field = pa.field(header, values.type, metadata={KIND: column_kind})
+                table = table.append_column(field, values.take(places))
+                warnings += filter(None, [merged, nearly_typed(header, values)])
             else:
                 left_out.append(header)
     (file := staging.result / "catalogue.parquet").write_table(table)
@@ -135,6 +142,15 @@ def _all_cells(reader: Reader, files: Sequence[Location], columns: Columns) -> p
                         cells[header if header not in cells else f"{header}_2"] = rows[name]
                 tables.append(pa.table(cells))
     return pa.concat_tables(tables, promote_options="permissive")
+
+
+def _without_totals(cells: pa.Table, numbered: pa.Array, warnings: list[str]) -> pa.Table:
+    """A spreadsheet's line of totals would be listed as a new item. An id that has rows is an item."""
+    ids = cells[0].cast(pa.string())
+    is_total = pc.and_not(pc.match_substring_regex(ids, _TOTAL), pc.is_in(ids, numbered)).fill_null(False)
+    if totals := ids.filter(is_total).to_pylist():
+        warnings.append(f"the catalogue's row {min(totals)!r} is taken as a line of totals, and left out")
+    return cells.filter(pc.invert(is_total))
 
 
 def _one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[str, int]]:

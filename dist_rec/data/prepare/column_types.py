@@ -11,12 +11,19 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Kind, one_spelling, plain_name
+from dist_rec.data.prepare.interactions.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
 _CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
+# Only its header tells a column of dates that are written as numbers from one of prices.
+_DATE_HEADER = re.compile(
+    r"(?i:date|time|launch|releas|publish|creat|modif|added|expir|since|until"
+    r"|(^|[\W_])(at|on|day|from|start|end)$)|[a-z](At|On)$"
+)
+_LAST_SPREADSHEET_DAY = 2_958_465  # in the year 9999
 # Digits with a leading zero, or more of them than a float holds, are a code.
 _NUMBER = r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]?\d+)?"
 _SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|N/A)$"
@@ -60,8 +67,10 @@ def typed_column(
 
 
 def nearly_typed(header: str, values: pa.Array) -> str | None:
-    """Why a column of text or categories that is mostly numbers or dates was not read as such."""
-    if values.type != pa.large_string() or plain_name(header) in _TEXT_HEADERS or _CODE_HEADER.search(header):
+    """Why a column that looks like numbers or dates was not read as such."""
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        return _may_be_dates(header, values)
+    if values.type != pa.large_string() or plain_name(header) in _TEXT_HEADERS or holds_codes(header):
         return None
     cells = values.drop_null()
 
@@ -74,6 +83,30 @@ def nearly_typed(header: str, values: pa.Array) -> str | None:
             example = min(odd.to_pylist() or cells.to_pylist())[:60]
             return f"the catalogue's column {header} is taken as text, since it holds {example!r}; {advice}"
     return None
+
+
+def holds_codes(header: str) -> bool:
+    return bool(_CODE_HEADER.search(header))
+
+
+def _may_be_dates(header: str, numbers: pa.Array) -> str | None:
+    middle = pc.quantile(numbers)[0].as_py()
+    for lowest, highest, what, form in LOOKALIKES:
+        if _DATE_HEADER.search(header) and lowest <= middle <= highest:
+            advice = f"if they are {what}, set date_format={form}"
+            return f"the catalogue's column {header} is taken as numbers, such as {middle:.0f}; {advice}"
+    return None
+
+
+def _spreadsheet_dates(work: Workspace, header: str, days: pa.Array) -> pa.Array | None:
+    """A year or a duration may stand under such a header too, but is far smaller."""
+    lowest, highest, *_ = LOOKALIKES[0]
+    fits = lowest <= pc.quantile(days)[0].as_py() <= highest and pc.min(days).as_py() > 0
+    if not (_DATE_HEADER.search(header) and fits and pc.max(days).as_py() <= _LAST_SPREADSHEET_DAY):
+        return None
+    work.db.register("spreadsheet_days", pa.table({"days": days}))
+    moments = work.table(f"SELECT to_timestamp({days_as_seconds('days')}) FROM spreadsheet_days")
+    return _days_if_whole(one_chunk(moments[0]))
 
 
 def _typed_values(
@@ -90,7 +123,10 @@ def _typed_values(
         if moments is not None and not _is_years(moments):
             return "date", _days_if_whole(moments)
     if (numbers := _numbers(work, options)) is not None:
-        return ("category", numbers.cast(cells.type)) if _CODE_HEADER.search(header) else ("number", numbers)
+        if holds_codes(header):
+            return "category", numbers.cast(cells.type)
+        dates = _spreadsheet_dates(work, header, numbers) if options.date_format == "spreadsheet" else None
+        return ("number", numbers) if dates is None else ("date", dates)
     if (moments := _all_read(work, "try_cast(cell AS TIMESTAMPTZ)", _ISO_DATE)) is not None:
         return "date", _days_if_whole(moments)
     truth = "CASE lower(cell) WHEN 'true' THEN true WHEN 'false' THEN false END"

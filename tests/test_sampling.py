@@ -19,7 +19,8 @@ from tests.helpers import SMALL_RANK, Quiet, metrics, run, task_for
 
 
 def test_sampling_begins_by_itself_only_on_a_large_catalogue():
-    assert [TafaRankConfig().drawn(Sizes(items=items)) for items in (32_768, 32_769)] == [0, 8192]
+    drawn = [TafaRankConfig().drawn(Sizes(items=items)) for items in (8192, 8193, 40_000, 10**6)]
+    assert drawn == [0, 1024, 5000, 8192]
     assert TafaRankConfig(negatives=0).drawn(Sizes(items=10**6)) == 0
 
 

@@ -142,6 +142,16 @@ def test_a_sharded_checkpoint_resumes_on_one_rank(prepared, four_ranks, tmp_path
     assert resumed["valid"]["ndcg"]["mean"] == pytest.approx(unbroken["valid"]["ndcg"]["mean"], abs=0.02)
 
 
+def test_a_run_that_began_with_the_whole_softmax_resumes_with_a_sampled_one(prepared, tmp_path):
+    """The first release sampled only beyond 32,768 items, so its runs on fewer come back sampled."""
+    train(prepared, tmp_path, [*RANDOM, "model.negatives=0", "epochs=2"], ALONE)
+    before = results(tmp_path)
+    train(prepared, tmp_path, RANDOM, ALONE)
+    after = results(tmp_path)
+    assert after["history"][:2] == before["history"] and after["epochs_run"] == 3
+    assert after["history"][2]["score"] > 0.95 * before["history"][1]["score"]
+
+
 def counted_main(rank, prepared, folder):
     import pretend_gpu
 

@@ -9,7 +9,7 @@ from typing import Any
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import MANIFEST, Location, is_draft
 
-VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 1, "model": 2, "export": 1, "comparison": 1}
+VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 2, "model": 2, "export": 1, "comparison": 1}
 # While an output is being replaced, this journal lists the files of both the old one and the new one.
 UNFINISHED = "_unfinished.json"
 # These kinds are replaced whole, and their manifests list their files. Under a manifest without the

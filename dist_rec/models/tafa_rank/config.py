@@ -6,7 +6,7 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.prepared import Sizes
 
 _MOST_NEIGHBOUR_DIM, _MOST_NEIGHBOUR_CELLS, _ITEMS_PER_AXIS = 1024, 2**28, 7
-_MOST_UNSAMPLED, _USUAL_NEGATIVES = 2**15, 2**13
+_MOST_UNSAMPLED, _MOST_NEGATIVES, _ITEMS_PER_NEGATIVE = 2**13, 2**13, 8
 
 
 @dataclass
@@ -21,7 +21,7 @@ class TafaRankConfig(ModelConfig):
     disliked_target: float = option(0.3, "weight of a low-rated item as a target", at_least=0)
     negatives: int | None = option(
         None,
-        "items drawn for a step's softmax; 0 takes all, and null draws 8,192 beyond 32,768 items",
+        "items drawn for a step's softmax; 0 takes all, and null draws an eighth of a large catalogue",
         at_least=0,
     )
     tied: bool = option(True, "one item table for the encoder and the decoder")
@@ -47,9 +47,11 @@ class TafaRankConfig(ModelConfig):
 
     def drawn(self, sizes: Sizes) -> int:
         """0 if the softmax is over the whole catalogue."""
-        return (
-            _USUAL_NEGATIVES * (sizes.items > _MOST_UNSAMPLED) if self.negatives is None else self.negatives
-        )
+        if self.negatives is not None:
+            return self.negatives
+        if sizes.items <= _MOST_UNSAMPLED:
+            return 0
+        return min(_MOST_NEGATIVES, sizes.items // _ITEMS_PER_NEGATIVE)
 
     def neighbours(self, sizes: Sizes) -> int:
         usual = min(_MOST_NEIGHBOUR_DIM, _MOST_NEIGHBOUR_CELLS // sizes.items, sizes.items // _ITEMS_PER_AXIS)

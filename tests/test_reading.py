@@ -303,7 +303,7 @@ def test_it_is_refused_with_the_cause_and_nothing_is_written(refused, tmp_path, 
 
 
 def cap_memory():
-    resource.setrlimit(resource.RLIMIT_DATA, (1500 * 2**20,) * 2)
+    resource.setrlimit(resource.RLIMIT_DATA, (1000 * 2**20,) * 2)
 
 
 @pytest.mark.parametrize(
@@ -325,8 +325,11 @@ def cap_memory():
     ],
     ids=["a line", "a record", "nesting"],
 )
-def test_input_past_the_limits_is_refused_under_a_memory_cap(tmp_path, name, start, filler, message):
+def test_input_past_the_limits_is_refused_under_a_memory_cap(
+    tmp_path, monkeypatch, name, start, filler, message
+):
     """The first two files unpack to 2 GB."""
+    monkeypatch.setenv("ARROW_DEFAULT_MEMORY_POOL", "system")  # mimalloc reserves 1 GB that it never touches
     frames = [pa.compress(part.encode(), "zstd", asbytes=True) for part in (start, filler * 2**24)]
     source = saved(tmp_path / name, frames[0] + frames[1] * 128 * len(filler))
     result = run_process(

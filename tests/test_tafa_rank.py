@@ -17,6 +17,7 @@ from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.rows import LocalRows
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
+from dist_rec.models.tafa_rank import text
 from dist_rec.models.tafa_rank.batch import Negatives, Step, Users
 from dist_rec.models.tafa_rank.neighbours import fit_neighbours
 from dist_rec.models.tafa_rank.softmax import ranking_loss, unit
@@ -305,3 +306,21 @@ def test_a_user_without_history_gets_popular_items_even_if_validation_prefers_un
     train_one_epoch(rows, tmp_path)
     run("export", f"run={tmp_path / 'run'}", f"out={tmp_path / 'top.parquet'}", "k=3", "split=valid")
     assert exported_lists(tmp_path / "top.parquet")["40"] == ["old-0", "old-1", "old-2"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("at_once", "words"), [(3, 6), (100, 6), (100, 2**29)])
+def test_words_counted_for_a_few_items_at_a_time_equal_a_plain_count(monkeypatch, device, at_once, words):
+    monkeypatch.setattr(text, "_COUNTED_ITEMS", at_once)
+    rng = np.random.default_rng(0)
+    about = rng.integers(10, size=30)
+    written = [rng.integers(words - 5, words, rng.integers(4)).tolist() for _ in about]
+    parts = [
+        Reviews(torch.tensor(part.values).int(), torch.tensor(part.offsets).int(), None)
+        for part in map(Ragged.from_lists, (written[:7], [], written[7:]))
+    ]
+    reviews, owners = moved_to(torch.device(device), (Reviews.joined(parts), torch.tensor(about)))
+    counts = reviews.counts(owners, 11, words)
+    cells = zip(counts.rows.tolist(), counts.columns.tolist(), strict=True)
+    plain = Counter((item, word) for item, review in zip(about, written, strict=True) for word in review)
+    assert counts.height == 11 and dict(zip(cells, counts.values.tolist(), strict=True)) == plain

@@ -41,7 +41,9 @@ def fit_neighbours(interactions: SparseRows, count: int, partition: Partition) -
     own_scales = item_scales[partition.own, None]
     inputs = axes.mul_(own_scales)
     inputs.div_((_USUAL_ITEMS * mean(_lengths(inputs).square())).sqrt())
-    lengths = torch.cat([_lengths(block * shrinkage) for block in inputs.split(2**14)]) / own_scales.square()
+    lengths = torch.empty_like(own_scales)
+    for rows in partition.own_blocks():  # a list of small results would keep the blocks' memory from reuse
+        lengths[rows] = _lengths(inputs[rows] * shrinkage) / own_scales[rows].square()
     # As in `half_normalised`.
     scales = (own_scales.square() * (lengths * mean(lengths)).sqrt()).clamp(min=_SHORTEST).reciprocal()
     return Neighbours(inputs, shrinkage, scales)

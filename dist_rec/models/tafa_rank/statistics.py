@@ -4,11 +4,10 @@ import math
 from collections.abc import Iterator
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
-from dist_rec.data.histories import HISTORY_COLUMNS
+from dist_rec.data.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.ragged import offsets_of
 from dist_rec.data.shards import Share, read_pieces
 from dist_rec.data.views import TrainingData
@@ -78,6 +77,7 @@ def _text_sums(text: TextSpace, data: TrainingData, users: int, partition: Parti
                 text.fit_words(counts)
             partition.from_first(text.words.data)
         partition.add(sums, items, text.sums(counts, reviews.sentences, about))
+        del counts  # before the next are made
     return sums
 
 
@@ -91,9 +91,14 @@ def _review_blocks(
         columns.append("sentences")
     cells = sizes.rows * (sizes.typical_words + sentence_dim // 8)
     step = max(1, _TEXT_BLOCK_CELLS * sizes.users // max(1, cells))
+    no_users = shards.pieces(0, 1)[0].read(columns)[:0]
     for turn in range(math.ceil(users / (step * partition.ranks))):
         start = (turn * partition.ranks + partition.rank) * step
-        tables = list(read_pieces(shards.pieces(start, min(start + step, users)), columns))
-        block = data.histories(pa.concat_tables(tables or [shards.pieces(0, 1)[0].read(columns)[:0]]))
-        del tables
-        yield torch.tensor(block.items.values, dtype=torch.int64), Reviews.of(block)
+        pieces = shards.pieces(start, min(start + step, users))
+        yield _joined(map(data.histories, read_pieces(pieces, columns) if pieces else [no_users]))
+
+
+def _joined(blocks: Iterator[Histories]) -> tuple[Tensor, Reviews]:
+    """Held-out rows are dropped from small blocks, since that takes many times their memory."""
+    items, reviews = zip(*((block.items.values, Reviews.of(block)) for block in blocks), strict=True)
+    return torch.from_numpy(np.concatenate(items)).long(), Reviews.joined(reviews)

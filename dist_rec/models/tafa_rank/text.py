@@ -1,5 +1,6 @@
 """Reviews and items as fixed vectors in one space: latent TF-IDF, beside any sentence vectors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -11,6 +12,8 @@ from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
+
+_COUNTED_ITEMS = 2**15  # at a time, since finding distinct cells takes many times their memory
 
 
 class Reviews(NamedTuple):
@@ -29,12 +32,31 @@ class Reviews(NamedTuple):
             torch.tensor(words, dtype=torch.int32), torch.tensor(offsets, dtype=torch.int32), sentences
         )
 
+    @classmethod
+    def joined(cls, parts: Sequence["Reviews"]) -> "Reviews":
+        lengths = torch.cat([part.offsets.diff() for part in parts])
+        sentences = [part.sentences for part in parts if part.sentences is not None]
+        return cls(
+            torch.cat([part.words for part in parts]),
+            _offsets(lengths),
+            torch.cat(sentences) if sentences else None,
+        )
+
     def counts(self, about: Tensor, items: int, words: int) -> SparseRows:
         """How often each item's reviews use each word. `about` numbers each review's item from 0."""
-        keys = torch.repeat_interleave(about * words, self.offsets.diff(), output_size=len(self.words))
-        cells, counts = keys.add_(self.words).unique(return_counts=True)
-        offsets = torch.searchsorted(cells, torch.arange(items + 1, device=cells.device) * words)
-        return SparseRows((cells % words).int(), counts.float(), offsets.int(), words)
+        owners = torch.repeat_interleave(about.int(), self.offsets.diff(), output_size=len(self.words))
+        step = min(_COUNTED_ITEMS, 2**31 // words - 1)  # so that a cell's number fits in int32
+        parts = []
+        for first in range(0, max(1, items), step):
+            places = ((owners >= first) & (owners < first + step)).nonzero()[:, 0]
+            keys = owners[places].sub_(first).mul_(words).add_(self.words[places])
+            cells, counts = keys.unique(return_counts=True)
+            bounds = (
+                torch.arange(min(step, items - first) + 1, dtype=torch.int32, device=cells.device) * words
+            )
+            parts.append((cells % words, counts.float(), torch.searchsorted(cells, bounds).diff()))
+        columns, values, lengths = map(torch.cat, zip(*parts, strict=True))
+        return SparseRows(columns, values, _offsets(lengths), words)
 
 
 class TextSpace(nn.Module):
@@ -91,6 +113,10 @@ class TextSpace(nn.Module):
         sentences = sentences.to(self.centre)
         centred = (sentences - self.centre) * sentences.any(1, keepdim=True)
         return F.normalize(torch.cat([F.normalize(latent), F.normalize(centred)], dim=1))
+
+
+def _offsets(lengths: Tensor) -> Tensor:
+    return F.pad(lengths.cumsum(0), (1, 0)).int()
 
 
 def _sublinear(counts: SparseRows) -> SparseRows:

@@ -6,10 +6,10 @@ usage: python -m benchmarks.rank_ablation SEEDS data=SOURCE [key=value ...]
 import sys
 import tempfile
 from statistics import mean
-from typing import Any
 
 import torch
 
+from benchmarks.timing import Silent
 from dist_rec.cli.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepare.sources import locate, prepare
@@ -34,15 +34,6 @@ SWITCHES = [
 ]
 
 
-class _Silent:
-    def on_message(self, message: str) -> None: ...
-
-    def on_progress(self, label: str, done: int, total: int) -> None: ...
-
-    def on_epoch(self, record: dict[str, Any]) -> bool:
-        return True
-
-
 def main(seeds: int, words: list[str]) -> None:
     data = prepare(locate(model_command_config(TrainConfig, ["tafa_rank", *words]), "reviews"))
     for switch in SWITCHES:
@@ -51,7 +42,7 @@ def main(seeds: int, words: list[str]) -> None:
             config = model_command_config(TrainConfig, ["tafa_rank", *words, *changed, f"seed={seed}"])
             with tempfile.TemporaryDirectory() as folder:
                 task = new_task(config, data, World(torch.device("cpu")))
-                ends.append(fit(task, Location.of(folder), _Silent(), config.epochs))
+                ends.append(fit(task, Location.of(folder), Silent(), config.epochs))
         score, seconds = (
             mean(end.best["score"] for end in ends),
             mean(end.seconds / end.epoch for end in ends),

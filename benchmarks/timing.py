@@ -4,6 +4,7 @@ import io
 from collections.abc import Callable
 from contextlib import redirect_stderr, redirect_stdout
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +23,15 @@ from dist_rec.training.world import World
 from dist_rec.workflows.hardware import this_process
 from dist_rec.workflows.observers import ConsoleObserver
 from dist_rec.workflows.worker import new_task
+
+
+class Silent:
+    def on_message(self, message: str) -> None: ...
+
+    def on_progress(self, label: str, done: int, total: int) -> None: ...
+
+    def on_epoch(self, record: dict[str, Any]) -> bool:
+        return True
 
 
 def fresh_task(model: str, words: list[str], world: World | None = None) -> Task:

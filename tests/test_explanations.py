@@ -88,8 +88,8 @@ def test_a_known_users_reviews_come_from_the_data_that_was_trained_on(
     trained, prepared, prepared_articles, tmp_path
 ):
     moved = shutil.copytree(trained / "model", tmp_path / "model")
-    manifest = json.loads((moved / "_manifest.json").read_text())
-    (moved / "_manifest.json").write_text(json.dumps(manifest | {"prepared": str(tmp_path / "gone")}))
+    file = model_files(moved) / "_manifest.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"prepared": str(tmp_path / "gone")}))
     for data, message in (
         (None, "give data="),
         (prepared_articles, "not the data that this model was trained on"),

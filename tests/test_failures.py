@@ -57,15 +57,15 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-@pytest.mark.parametrize("free", [0, 40_000])
+@pytest.mark.parametrize("room", [0, 0.4, 0.7])
 def test_a_full_disk_stops_training_with_one_line_and_it_goes_on_later(
-    prepared, unbroken, small_disk, refused, free
+    prepared, unbroken, small_disk, refused, room
 ):
     disk, leave = small_disk
     words = "train", "tafa_rank", f"data={prepared}", f"out={disk / 'run'}", *SAMPLED
     run(*words, "epochs=1")
     before = snapshot(disk / "run" / "checkpoints"), snapshot(disk / "run" / "model")
-    leave(free)
+    leave(int(room * sum(map(len, before[0].values()))))  # for part of the next checkpoint
     assert "No space left on device" in refused(*words)
     assert (snapshot(disk / "run" / "checkpoints"), snapshot(disk / "run" / "model")) == before
     leave(2**23)
@@ -154,7 +154,7 @@ def test_two_exports_to_one_place_leave_one_of_them_whole(ranker, tmp_path, monk
 
 
 @pytest.mark.parametrize(
-    "file, column", [("items.parquet", "train_recent"), ("users/part-00000.parquet", "liked")]
+    "file, column", [("items.parquet", "train_recent_weight"), ("users/part-00000.parquet", "liked")]
 )
 def test_prepared_data_that_lost_a_column_is_refused(prepared, refused, tmp_path, file, column):
     data = shutil.copytree(prepared, tmp_path / "data")

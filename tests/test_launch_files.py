@@ -115,6 +115,7 @@ def test_the_aws_head_may_make_each_call_of_rays_autoscaler(tmp_path, monkeypatc
     from ray.autoscaler._private.aws import node_provider
 
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray writes an SSH key there
+    monkeypatch.delenv("AWS_ENDPOINT_URL", raising=False)  # the S3 server of other tests
     monkeypatch.setenv("MOTO_EC2_LOAD_DEFAULT_AMIS", "false")
     monkeypatch.setattr(node_provider, "TAG_BATCH_DELAY", 0)
     config = launcher("aws")

@@ -101,9 +101,11 @@ def test_tafa_rank_weighs_its_input_its_targets_and_popularity(shop, x):
     task = task_for("tafa_rank", shop, *words)
     users = next(task.data.all_histories())
     cells = x[users.items.owners, users.items.values]
-    batch = task.model.batch(users, np.random.default_rng(0))
-    assert batch.weights.numpy() == pytest.approx(cells, rel=1e-5)
-    assert batch.targets.weights.numpy() == pytest.approx(cells[cells > 0], rel=1e-5)
+    assert task.model.batch(users, None).weights.numpy() == pytest.approx(cells, rel=1e-5)
+    step = task.batch(next(task.training.in_order()), np.random.default_rng(0))
+    for weights in step.users.weights, step.targets:
+        by_item = np.bincount(step.users.entries.items, weights, minlength=x.shape[1])
+        assert by_item == pytest.approx(x.sum(0), rel=1e-5)
     assert task.model.statistics["popularity"].numpy() == pytest.approx(np.log1p(x.sum(0)), rel=1e-5)
 
 

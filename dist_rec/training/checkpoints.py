@@ -142,21 +142,31 @@ class Checkpoints:
         self.complete(position)
 
     def write(self, position: Position, sets: dict[str, Weights], sharding: Sharding = UNSHARDED) -> None:
-        target = self._target(position)
-        try:
+        with self._undone_on_failure(position):
             for name, tensors in sets.items():
-                _write_set(target, name, tensors, sharding)
-        except Interrupted:
-            target.delete()  # on a full disk, it holds the room that a second try needs
-            raise
+                _write_set(self._target(position), name, tensors, sharding)
 
     def complete(self, position: Position) -> None:
         """Once every rank has written its part, one makes it the latest checkpoint."""
         target, best = self._target(position), f"{_best_name(position.best_epoch)}."
-        write_manifest(target, "checkpoint", {"position": asdict(position)})
+        with self._undone_on_failure(position):
+            write_manifest(target, "checkpoint", {"position": asdict(position)})
         for other in self.folder.children():
             if other != target and other.name.startswith(_OURS) and not other.name.startswith(best):
                 other.delete()
+
+    @contextmanager
+    def _undone_on_failure(self, position: Position) -> Iterator[None]:
+        """On a full disk, half a checkpoint holds the room that a second try needs."""
+        try:
+            yield
+        except Interrupted:
+            self._target(position).delete()
+            if position.best_epoch != self.position().best_epoch:
+                for file in self.folder.children():
+                    if file.name.startswith(f"{_best_name(position.best_epoch)}."):
+                        file.delete()
+            raise
 
     def _target(self, position: Position) -> Location:
         return self.folder / f"epoch-{position.epoch:06d}-step-{position.step:09d}"

@@ -94,11 +94,15 @@ def kill_a_training_node(cluster):
 
 
 def after_second_epoch(monkeypatch, action):
-    """The workers wait for the driver's answer there, so the run cannot end first."""
+    """The workers wait for the driver's answer there, so the run cannot end first.
+
+    That epoch's checkpoint is still being written, so the epoch may be reported again. It acts only once.
+    """
+    actions = [action]
 
     def on_epoch(self, record, real=ConsoleObserver.on_epoch):
-        if record["epoch"] == 2:
-            action()
+        if record["epoch"] == 2 and actions:
+            actions.pop()()
         return real(self, record)
 
     monkeypatch.setattr(ConsoleObserver, "on_epoch", on_epoch)
@@ -220,7 +224,7 @@ def test_the_same_command_goes_on_after_a_killed_driver(twice_killed):
 
 
 def test_a_killed_worker_is_restarted_from_the_last_checkpoint(twice_killed):
-    assert "resuming after epoch 2\n" in twice_killed[1].partition("restarting")[2]
+    assert re.search(r"resuming after epoch (1, step 20|2)\n", twice_killed[1].partition("restarting")[2])
     assert (twice_killed[0] / "metrics.json").read_json()["world_size"] == 2
 
 

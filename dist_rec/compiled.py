@@ -2,10 +2,12 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
+from hashlib import sha256
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from dist_rec.console import say
@@ -33,11 +35,28 @@ if hasattr(os, "register_at_fork"):
 
 def can_run_parallel_kernels() -> bool:
     """Numba ends a forked process that uses its parent's OpenMP threads, even if it asks for only one."""
-    return HAS_NUMBA and not _inherited_numba
+    is_compiled = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"  # their vector type has no Python twin
+    return HAS_NUMBA and is_compiled and not _inherited_numba
 
 
-def njit(cache: bool = False, **options: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Numba's decorator, but a cache that is unwritable, full or damaged only costs a compilation."""
+def parallel_lanes() -> int:
+    """Set Numba to torch's number of threads. Returns an even number of lanes to divide the work into."""
+    import numba
+    import torch
+
+    threads = torch.get_num_threads()
+    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+    torch.set_num_threads(threads)  # Numba may share torch's OpenMP, and resets its count when it starts
+    return max(2, threads // 2 * 2)
+
+
+def njit(
+    cache: bool = False, includes: Sequence[str] = (), **options: Any
+) -> Callable[[Callable[..., Any]], Any]:
+    """Numba's decorator, but a cache that is unwritable, full or damaged only costs a compilation.
+
+    Numba notices a change only to the function's own file. `includes` names the others that it has code from.
+    """
     import numba
 
     def decorate(function: Callable[..., Any]) -> Any:
@@ -45,6 +64,7 @@ def njit(cache: bool = False, **options: Any) -> Callable[[Callable[..., Any]], 
         if cache and not numba.config.DISABLE_JIT:
             try:
                 kernel._cache = _forgiving_cache()(function)  # what Numba's own cache=True sets
+                kernel._cache.included = tuple(map(_file_digest, includes))
             except RuntimeError:  # Numba found no folder that it can write to
                 _say_uncached()
         return kernel
@@ -52,11 +72,20 @@ def njit(cache: bool = False, **options: Any) -> Callable[[Callable[..., Any]], 
     return decorate
 
 
+def _file_digest(path: str) -> str:
+    return sha256(Path(path).read_bytes()).hexdigest()
+
+
 @cache
 def _forgiving_cache() -> type:
     from numba.core.caching import FunctionCache
 
     class ForgivingCache(FunctionCache):
+        included: tuple[str, ...] = ()
+
+        def _index_key(self, signature: Any, codegen: Any) -> Any:
+            return *super()._index_key(signature, codegen), *self.included
+
         def load_overload(self, signature: Any, context: Any) -> Any:
             try:
                 return super().load_overload(signature, context)

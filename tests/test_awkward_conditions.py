@@ -161,6 +161,18 @@ def test_kernels_run_where_no_cache_can_be_written(import_kernel, tmp_path, monk
     assert kernel(2) == 4 and kernel.stats.cache_path is None
 
 
+def test_a_kernel_is_compiled_again_when_a_file_that_it_includes_changes(import_kernel, tmp_path):
+    source, included = tmp_path / "kernel.py", tmp_path / "included.py"
+    source.write_text(source.read_text().replace("cache=True", f"cache=True, includes=[{str(included)!r}]"))
+    hits = []
+    for content in "old", "old", "new":
+        included.write_text(content)
+        kernel = import_kernel()
+        assert kernel(2) == 4
+        hits.append(kernel.stats.cache_hits.total())
+    assert hits == [0, 1, 0]
+
+
 @pytest.mark.parametrize("suffix", ["nbi", "nbc"])
 def test_a_damaged_kernel_cache_is_rebuilt(import_kernel, tmp_path, suffix):
     assert import_kernel()(2) == 4

@@ -12,6 +12,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.packing import pack
 from dist_rec.data.ragged import Ragged
 from dist_rec.devices import map_tensors
+from dist_rec.models.layers.attention import Attention
 from dist_rec.models.layers.decoder import nce_targets
 from dist_rec.models.layers.lstm import BiLstm
 from tests.helpers import SMALL_TAFA, task_for
@@ -129,3 +130,29 @@ def test_the_cpu_lstm_saturates_and_passes_nan_on():
     found = lstm.cpu_states(rows, layout)
     torch.testing.assert_close(found, lstm.library_states(rows, layout), equal_nan=True, rtol=0, atol=2e-6)
     assert found[200].isnan().all()
+
+
+@pytest.mark.parametrize(("inputs", "dim", "threads"), [(50, 64, 2), (16, 40, 5), (70, 16, 1)])
+def test_the_cpu_kernels_equal_torch_at_full_widths_and_leave_nothing_behind(inputs, dim, threads):
+    """Each batch finds the memory of the one before, and two wait for their gradients at once."""
+    torch.set_num_threads(threads)
+    torch.manual_seed(dim)
+    rng, table = np.random.default_rng(dim), torch.randn(200, inputs, requires_grad=True)
+    lstm, attention = BiLstm(inputs, dim), Attention(2 * dim)
+    weights = [table, *lstm.parameters(), *attention.parameters()]
+
+    def pooled(layouts, path, context):
+        states = [(path(table[layout.distinct], layout), layout) for layout in layouts]
+        return torch.cat([attention(*pair, context) for pair in states])
+
+    for counts in [140], [3, 66]:
+        lengths = [rng.integers(1, 7, count) for count in counts]
+        layouts = [pack(Ragged.from_lengths(rng.integers(200, size=part.sum()), part)) for part in lengths]
+        found = pooled(layouts, lstm.cpu_states, None)
+        expected = pooled(layouts, lstm.library_states, torch.zeros(140, 2 * dim))  # a context means torch
+        probe = torch.randn_like(expected)
+        torch.testing.assert_close(found, expected)
+        gradients = (torch.autograd.grad(one, weights, probe) for one in (found, expected))
+        torch.testing.assert_close(*gradients, rtol=1e-4, atol=2e-5)
+        with torch.no_grad():
+            assert torch.equal(pooled(layouts, lstm.cpu_states, None), found)

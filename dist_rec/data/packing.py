@@ -24,6 +24,12 @@ class Packed(NamedTuple):
     starts: Tensor  # where each sequence begins in `by_sequence`
     order: Tensor  # the sequences as they were given, longest first
 
+    def softmax(self, scores: Tensor) -> Tensor:
+        """Of a score for each cell, within each sequence."""
+        steps, sequences = len(self.widths), self.widths[0]
+        grid = scores.new_full((steps * sequences,), -torch.inf).index_copy(0, self.grid, scores)
+        return grid.view(steps, sequences).softmax(0).flatten().index_select(0, self.grid)
+
 
 def pack(sequences: Ragged) -> Packed:
     """Lay out sequences, of which there is at least one and none is empty."""
@@ -31,11 +37,10 @@ def pack(sequences: Ragged) -> Packed:
     lengths = sequences.lengths[order]
     widths = len(lengths) - np.cumsum(np.bincount(lengths))[:-1]
     steps, columns = np.repeat(np.arange(len(widths)), widths), spans(np.zeros_like(widths), widths)
-    distinct, values = np.unique(
-        sequences.values[sequences.offsets[order][columns] + steps], return_inverse=True
-    )
+    distinct, values = _renumbered(sequences.values[sequences.offsets[order][columns] + steps])
     mirror = offsets_of(widths)[lengths[columns] - 1 - steps] + columns
-    by_sequence = np.argsort(columns, kind="stable")
+    by_sequence = np.empty_like(columns)
+    by_sequence[offsets_of(lengths)[columns] + steps] = np.arange(len(columns))
     arrays = (
         distinct,
         values,
@@ -46,4 +51,15 @@ def pack(sequences: Ragged) -> Packed:
         offsets_of(lengths)[:-1],
         order,
     )
-    return Packed(widths.tolist(), *(torch.from_numpy(array.astype(np.int64)) for array in arrays))
+    return Packed(
+        widths.tolist(), *(torch.from_numpy(array.astype(np.int64, copy=False)) for array in arrays)
+    )
+
+
+def _renumbered(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique` with its inverse, for numbers of a table's rows. Marking them is faster than sorting."""
+    occurs = np.zeros(values.max() + 1, bool)
+    occurs[values] = True
+    distinct, places = np.flatnonzero(occurs), np.empty(len(occurs), np.int64)
+    places[distinct] = np.arange(len(distinct))
+    return distinct, places[values]

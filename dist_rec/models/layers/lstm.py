@@ -1,28 +1,25 @@
 """A bidirectional LSTM over packed sequences of rows of a table.
 
-A GPU runs it in cuDNN. On a CPU torch has no fused kernel for packed input, so `lstm_kernels` runs the
-recurrence, and each distinct row is projected only once.
+A GPU runs it in cuDNN. On a CPU torch has no fused kernel for packed input, so `cpu_lstm` runs it.
 """
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from functools import reduce
-from typing import Any
+from contextlib import AbstractContextManager, nullcontext
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
-from dist_rec.compiled import blas_pools, can_run_parallel_kernels
+from dist_rec.compiled import can_run_parallel_kernels
 from dist_rec.data.packing import Packed
-from dist_rec.data.ragged import offsets_of
 from dist_rec.devices import without_tf32
 
 
 class BiLstm(nn.LSTM):
     def __init__(self, inputs: int, dim: int) -> None:
         super().__init__(inputs, dim, bidirectional=True)
+        self._spare: list[np.ndarray] = []  # memory that one step of training leaves to the next
 
     def states(self, table: Tensor, layout: Packed) -> Tensor:
         """Both directions' states at each cell, whose input is the row of `table` that it names."""
@@ -59,54 +56,10 @@ class BiLstm(nn.LSTM):
         return nullcontext() if self.training else without_tf32  # in training, `precision` decides
 
     def cpu_states(self, rows: Tensor, layout: Packed) -> Tensor:
-        halved = torch.tensor([0.5, 0.5, 1.0, 0.5]).repeat_interleave(self.hidden_size)
+        from dist_rec.models.layers.cpu_lstm import lstm_states
 
-        def both(name: str) -> Tensor:
-            """[direction, input, gate], scaled as the kernels expect."""
-            pair = torch.stack([getattr(self, f"{name}_l0"), getattr(self, f"{name}_l0_reverse")])
-            return pair.view(2, len(halved), -1).mT * halved
+        return lstm_states(self, rows, layout, self._spare)
 
-        projected = torch.baddbmm(
-            both("bias_ih") + both("bias_hh"), rows.expand(2, -1, -1), both("weight_ih")
-        )
-        return _Recurrence.apply(projected.contiguous(), both("weight_hh").contiguous(), layout)
-
-
-class _Recurrence(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, projected: Tensor, recurrent: Tensor, layout: Packed) -> Tensor:
-        cells, size = len(layout.values), recurrent.shape[1]
-        ctx.recurrent, ctx.projected_shape = recurrent.numpy(force=True), projected.shape[1:]
-        ctx.layout = layout.values.numpy(), layout.mirror.numpy(), offsets_of(np.array(layout.widths))
-        ctx.saved = tuple(np.empty((2, cells, width), np.float32) for width in (4 * size, size, size))
-        out = np.empty((cells, 2, size), np.float32)
-        with _kernels() as (kernels, lanes):
-            kernels.forward(projected.numpy(force=True), ctx.recurrent, ctx.layout, ctx.saved, out, lanes)
-        return torch.from_numpy(out.reshape(cells, -1))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        d_out = grads[0].contiguous().unflatten(1, (2, -1)).numpy()
-        with _kernels() as (kernels, lanes):
-            sums = [
-                np.zeros((lanes, *shape), np.float32)
-                for shape in (ctx.projected_shape, ctx.recurrent.shape[1:])
-            ]
-            kernels.backward(ctx.recurrent, ctx.layout, ctx.saved, d_out, *sums)
-        del ctx.saved
-        return *(reduce(torch.add, torch.from_numpy(part).split(2)) for part in sums), None
-
-
-@contextmanager
-def _kernels() -> Iterator[tuple[Any, int]]:
-    """The kernels, set to use torch's number of threads, and how many lanes to divide the work into."""
-    import numba
-
-    from dist_rec.models.layers import lstm_kernels
-
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)  # Numba may share torch's OpenMP, and resets its count when it starts
-    with blas_pools().limit(limits=1):  # each lane calls BLAS for itself
-        yield lstm_kernels, max(2, threads // 2 * 2)
+    def train(self, mode: bool = True) -> Self:
+        self._spare.clear()
+        return super().train(mode)

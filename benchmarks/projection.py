@@ -49,6 +49,7 @@ from dist_rec.workflows import worker
 
 GPUS = 1, 8, 64
 WARMING_ROWS, SMALL_ROWS = 5000, 200_000
+TRAINING_SHARE = 0.8  # the small form's is less, since more of its pairs repeat
 STEP_ROWS, STEP_WORDS, COUNTED_STEPS = 2_000_000, 2, 2  # a step's rows must not exhaust the items
 LOADING, WRITING = ("loading", next(iter(PHASES["loading"]))), [("checkpoints", write) for write in WRITES]
 PARTS = [(phase, function) for phase, laws in PHASES.items() for function in laws]
@@ -194,8 +195,9 @@ class Projection:
     def __init__(self, folder: Path, rows: int, gpus: int, assumed: Assumptions) -> None:
         self.assumed = assumed
         forms = [str(prepared(folder, size)) for size in (WARMING_ROWS, SMALL_ROWS)]
-        data, config = TrainingData.of(Prepared.open(Location.of(forms[-1]))), config_of()
-        self.shape = shape_of(data, replace(config, epochs=assumed.epochs), rows / SMALL_ROWS, gpus)
+        data = TrainingData.of(Prepared.open(Location.of(forms[-1])))
+        config = config_of(f"epochs={assumed.epochs}")
+        self.shape = shape_of(data, config, rows / SMALL_ROWS, round(TRAINING_SHARE * rows), gpus)
         # The small run's own steps are not used, so they are cheap ones.
         keys = [
             "epochs=1",
@@ -205,7 +207,7 @@ class Projection:
         ]
         ranks = min(gpus, 2)
         self.operator = operator_seconds(forms[0]) + assumed.launch_us / 1e6
-        self.small = shape_of(data, config_of(*keys), 1, ranks)
+        self.small = shape_of(data, config_of(*keys), 1, data.sizes.rows, ranks)
         self.counted = counted(folder, ranks, count_run, assumed, forms, keys)
         step_data = str(prepared(folder, STEP_ROWS, STEP_WORDS))
         self.step = counted(folder, ranks, count_step, assumed, step_data, self.shape.batch // gpus)

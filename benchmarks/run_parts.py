@@ -34,6 +34,7 @@ class Shape:
 
     gpus: int
     rows: int  # of training
+    users: int
     items: int
     neighbours: int  # the width of that score
     batch: int
@@ -47,10 +48,10 @@ class Shape:
     checkpoints: float = 1
 
 
-def shape_of(small: TrainingData, config: TrainConfig, growth: float, gpus: int) -> Shape:
-    """For `growth` times the users, items and rows. It asks a task that has no tables."""
-    names = "users", "all_users", "items", "rows"
-    sizes = replace(small.sizes, **{name: round(growth * getattr(small.sizes, name)) for name in names})
+def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int, gpus: int) -> Shape:
+    """For `growth` times the users and items, and so many training rows. It asks a task without tables."""
+    grown = {name: round(growth * getattr(small.sizes, name)) for name in ("users", "all_users", "items")}
+    sizes = replace(small.sizes, rows=rows, **grown)
     positives = {split: growth * count for split, count in small.manifest["positives"].items()}
     data = replace(small, manifest=small.manifest | {"sizes": asdict(sizes), "positives": positives})
     model = TafaRank(config.model, sizes)
@@ -65,6 +66,7 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, gpus: int)
     return Shape(
         gpus=gpus,
         rows=sizes.rows,
+        users=sizes.users,
         items=sizes.items,
         neighbours=neighbours,
         batch=task.config.batch_size,
@@ -97,7 +99,7 @@ def own_items(run: Shape) -> float:
 
 def undivided(run: Shape) -> float:
     """It grows with the data, and more GPUs do not help, or are not assumed to."""
-    return run.rows
+    return run.users
 
 
 STEP = Loop, "step"
@@ -160,7 +162,7 @@ PHASES: dict[str, dict[Function, Law]] = {
         (TafaRankTask, "evaluate"): own_rows,
         (TafaRankTask, "index"): own_items,
         (ShardedIndex, "top_k"): undivided,
-        SEARCH: lambda run: run.rows * own_items(run),
+        SEARCH: lambda run: run.users * own_items(run),
     },
     "saving": {(worker, "save_bundle"): own_rows, (saving, "_write_unsharded"): undivided},
 }

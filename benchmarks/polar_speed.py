@@ -59,7 +59,7 @@ def main(words: list[str]) -> None:
         model.train()
         for batch in on_device((model.batch(task.corpus, triples, rng) for triples in steps), device):
             loop.backward(batch, len(batch.worse_labels))
-            loop.optimizer.step()
+            loop.optimizer.step(loop.config.lr)
 
     pairs = 2 * sum(len(triples.queries) for triples in steps)
     ways = {"plain POLAR": plain_training, "polar": tuned_training}

@@ -6,10 +6,9 @@ python -m benchmarks.tune_overhead data=reviews.parquet
 import sys
 import tempfile
 
-from benchmarks.timing import fresh_loop, quietly, seconds
+from benchmarks.timing import Silent, fresh_loop, quietly, seconds
 from dist_rec.config import shown
 from dist_rec.io.storage import Location
-from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.search import Ledger
 
 
@@ -25,10 +24,8 @@ def main(words: list[str], folder: Location) -> None:
             loop = fresh_loop(
                 "tafa_rank", words + [f"{key}={shown(value)}" for key, value in trial["values"].items()]
             )
-            loop.checkpoints, loop.observer.on_epoch = (
-                Checkpoints(folder / str(trial["trial"])),
-                lambda record: True,
-            )
+            loop.checkpoints.folder = folder / str(trial["trial"])
+            loop.observer = Silent()
             loop.run(loop.config.epochs, validate=True)
 
     looped = seconds(plain)

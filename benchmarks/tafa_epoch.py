@@ -23,7 +23,9 @@ def operations(loop: Loop) -> float:
     state, fused = 2 * config.lstm_dim, config.fusion_dim
     for batch, users in loop.task.host_batches(0):
         words, reviews = (len(part.values) for part in batch.reviews[:2]) if batch.reviews else (0, 0)
-        total += words * state * (4 * (sizes.vector_dim + config.lstm_dim) + state)
+        distinct = len(batch.reviews.words.distinct) if batch.reviews else 0  # each is projected once
+        total += distinct * state * 4 * sizes.vector_dim
+        total += words * state * (4 * config.lstm_dim + state)
         total += reviews * state * (4 * (state + config.lstm_dim) + state)
         total += users * (
             config.encoder_dim * (state + fused) + fused * (state + 2 * fused + 2 * sizes.items)

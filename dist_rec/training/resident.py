@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Generic, TypeVar
 
 import numpy as np
@@ -65,7 +66,7 @@ class ResidentShare(Generic[T]):
         if self._device.type == "cpu":  # a thread would only take a core from the model
             yield from loaded
         else:
-            yield from ahead(loaded, 1, start=lambda: torch.cuda.set_device(self._device))
+            yield from ahead(loaded, 1, start=partial(torch.cuda.set_device, torch.cuda.current_device()))
 
     def _part(self, count: int, block: int) -> range:
         return range(block * count // self._blocks, (block + 1) * count // self._blocks)

@@ -212,7 +212,8 @@ def test_the_nodes_export_what_one_process_does_though_a_worker_is_killed(
 def twice_killed(bucket, prepared):
     """A run on the store loses its driver inside the first epoch, and then a worker after the second."""
     words = *TRAIN, f"data={prepared}", f"out={bucket}/run"
-    run_until_killed("dist_rec.workflows.observers:ConsoleObserver.on_progress", "args[2] == 20", *words)
+    # Step 10's checkpoint is sure to be complete only once step 20's has begun.
+    run_until_killed("dist_rec.workflows.observers:ConsoleObserver.on_progress", "args[2] == 25", *words)
     with pytest.MonkeyPatch.context() as patch, redirect_stderr(said := io.StringIO()):
         after_second_epoch(patch, lambda: os.kill(living("RayTrainWorker")[0]["Pid"], signal.SIGKILL))
         run(*words)

@@ -41,7 +41,7 @@ from dist_rec.console import aligned
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
 from dist_rec.io.storage import MANIFEST, Location
-from dist_rec.models.tafa_rank import statistics
+from dist_rec.models.layers.ranking import statistics
 from dist_rec.training import checkpoint_writer
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World

@@ -9,20 +9,20 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.data.shards import Shards, Share
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_rank import statistics
-from dist_rec.models.tafa_rank import task as rank_task
-from dist_rec.models.tafa_rank.feed import Feed
-from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.models.tafa_rank.task import TafaRankTask
-from dist_rec.models.tafa_rank.text import TextSpace
+from dist_rec.models.layers.ranking import statistics
+from dist_rec.models.layers.ranking.feed import Feed
+from dist_rec.models.layers.ranking.network import RankingNetwork
+from dist_rec.models.layers.ranking.text import TextSpace
 from dist_rec.retrieval import sharded_index
 from dist_rec.retrieval.sharded_index import ShardedIndex
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.training import blending, resident, saving
+from dist_rec.training import ranking_task as rank_task
 from dist_rec.training.batch_size import batch_scale, scaled
 from dist_rec.training.checkpoint_writer import CheckpointWriter
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
+from dist_rec.training.ranking_task import RankingTask
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 from dist_rec.workflows import worker
@@ -54,8 +54,8 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
     sizes = replace(small.sizes, rows=rows, **grown)
     positives = {split: growth * count for split, count in small.manifest["positives"].items()}
     data = replace(small, manifest=small.manifest | {"sizes": asdict(sizes), "positives": positives})
-    model = TafaRank(config.model, sizes)
-    task = object.__new__(TafaRankTask)
+    model = RankingNetwork(config.model, sizes)
+    task = object.__new__(RankingTask)
     Task.__init__(task, model, data, config, World(torch.device("cuda", 0), 0, gpus))
     task.drawn = model.config.drawn(sizes)
     task.training = Share(Shards(data.folder, [("users", sizes.users)]), [], 0, gpus)
@@ -112,8 +112,8 @@ CALLERS = (
     STEP,
     MAKING_A_STEP,
     SEARCH,
-    (TafaRank, "item_block"),
-    (TafaRankTask, "index"),
+    (RankingNetwork, "item_block"),
+    (RankingTask, "index"),
     (ShardedIndex, "part_scores"),
     (blending, "fit_blend"),
 )
@@ -123,8 +123,8 @@ PHASES: dict[str, dict[Function, Law]] = {
     "setting up": {
         (worker, "fit_and_save"): undivided,
         (worker, "new_task"): undivided,
-        (TafaRank, "__init__"): once,
-        (TafaRankTask, "validation_sample"): once,
+        (RankingNetwork, "__init__"): once,
+        (RankingTask, "validation_sample"): once,
         (Loop, "__init__"): own_items,
     },
     "statistics": {
@@ -142,12 +142,12 @@ PHASES: dict[str, dict[Function, Law]] = {
         MAKING_A_STEP: lambda run: run.epochs * run.steps,
     },
     "validation, blend": {
-        (TafaRankTask, "validation"): lambda run: run.validations,
-        (TafaRankTask, "evaluate"): lambda run: run.validations,
+        (RankingTask, "validation"): lambda run: run.validations,
+        (RankingTask, "evaluate"): lambda run: run.validations,
         (blending, "fit_blend"): lambda run: run.validations,
-        (TafaRankTask, "scored_users"): once,
-        (TafaRankTask, "index"): lambda run: run.validations * own_items(run),
-        (TafaRank, "item_block"): lambda run: run.validations * own_items(run),
+        (RankingTask, "scored_users"): once,
+        (RankingTask, "index"): lambda run: run.validations * own_items(run),
+        (RankingNetwork, "item_block"): lambda run: run.validations * own_items(run),
         SEARCH: lambda run: run.validations * own_items(run),
         (ShardedIndex, "part_scores"): lambda run: run.validations * run.item_blocks,
     },
@@ -159,8 +159,8 @@ PHASES: dict[str, dict[Function, Law]] = {
         **dict.fromkeys(WRITES, lambda run: run.weights),  # only the last is waited for
     },
     "scoring every user": {
-        (TafaRankTask, "evaluate"): own_rows,
-        (TafaRankTask, "index"): own_items,
+        (RankingTask, "evaluate"): own_rows,
+        (RankingTask, "index"): own_items,
         (ShardedIndex, "top_k"): undivided,
         SEARCH: lambda run: run.users * own_items(run),
     },

@@ -19,7 +19,7 @@ from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import write_tensors
 from dist_rec.models import MODELS
 from dist_rec.models.base import Trained
-from dist_rec.models.tafa_rank import statistics
+from dist_rec.models.layers.ranking import statistics
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.world import World

@@ -8,9 +8,9 @@ import torch
 from dist_rec.data.prepared import Sizes
 from dist_rec.io.storage import Location
 from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.ranking.config import RankingConfig
+from dist_rec.models.layers.ranking.negatives import STRIDE, NegativeSampler
 from dist_rec.models.layers.rows import RowGradient, RowTable, distinct, read_rows
-from dist_rec.models.tafa_rank.config import TafaRankConfig
-from dist_rec.models.tafa_rank.negatives import STRIDE, NegativeSampler
 from dist_rec.training.adam import RowAdam
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.checkpoints import Checkpoints
@@ -19,9 +19,9 @@ from tests.helpers import SMALL_RANK, Quiet, metrics, run, task_for
 
 
 def test_sampling_begins_by_itself_only_on_a_large_catalogue():
-    drawn = [TafaRankConfig().drawn(Sizes(items=items)) for items in (8192, 8193, 40_000, 10**6)]
+    drawn = [RankingConfig().drawn(Sizes(items=items)) for items in (8192, 8193, 40_000, 10**6)]
     assert drawn == [0, 1024, 5000, 8192]
-    assert TafaRankConfig(negatives=0).drawn(Sizes(items=10**6)) == 0
+    assert RankingConfig(negatives=0).drawn(Sizes(items=10**6)) == 0
 
 
 @pytest.mark.parametrize("count", [1, 7, 39, 40, 99])

@@ -15,13 +15,13 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.devices import moved_to
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.ranking import text
+from dist_rec.models.layers.ranking.batch import Negatives, Step, Users
+from dist_rec.models.layers.ranking.neighbours import fit_neighbours
+from dist_rec.models.layers.ranking.softmax import ranking_loss, unit
+from dist_rec.models.layers.ranking.text import Reviews
 from dist_rec.models.layers.rows import LocalRows
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
-from dist_rec.models.tafa_rank import text
-from dist_rec.models.tafa_rank.batch import Negatives, Step, Users
-from dist_rec.models.tafa_rank.neighbours import fit_neighbours
-from dist_rec.models.tafa_rank.softmax import ranking_loss, unit
-from dist_rec.models.tafa_rank.text import Reviews
 from tests.helpers import SMALL_RANK, exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
 CPU = torch.device("cpu")

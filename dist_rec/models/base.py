@@ -69,7 +69,7 @@ class Model(nn.Module, ABC):
     needs_text: ClassVar[bool] = False
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
-    scoring: ClassVar[str]  # `vectors`, `history` or `pairs`; it picks the standard task
+    scoring: ClassVar[str]  # `vectors`, `ranking`, `history` or `pairs`; it picks the standard task
     has_vectors: ClassVar[bool] = True  # that an index can search
     serving_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `export` and `evaluate` that only it takes
     learns_by_gradient: ClassVar[bool]

@@ -16,11 +16,17 @@ from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
 from dist_rec.training.item_task import HistoryTask, VectorTask
 from dist_rec.training.loop import Loop
+from dist_rec.training.ranking_task import RankingTask
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 
-_STANDARD_TASKS: dict[str, type[Task]] = {"vectors": VectorTask, "history": HistoryTask, "pairs": ArticleTask}
+_STANDARD_TASKS: dict[str, type[Task]] = {
+    "vectors": VectorTask,
+    "ranking": RankingTask,
+    "history": HistoryTask,
+    "pairs": ArticleTask,
+}
 
 
 @memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")

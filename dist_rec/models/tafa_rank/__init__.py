@@ -1,1 +1,1 @@
-"""Our extension of TAFA: its parts under a ranking objective, with item text and a closed-form score."""
+"""`tafa_rank`: TAFA trained to rank."""

@@ -13,17 +13,17 @@ from dist_rec.data.shards import Share, read_pieces
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.ranking.neighbours import fit_neighbours
+from dist_rec.models.layers.ranking.network import RankingNetwork
+from dist_rec.models.layers.ranking.text import Reviews, TextSpace
 from dist_rec.models.layers.spectrum import SparseRows
-from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.models.tafa_rank.neighbours import fit_neighbours
-from dist_rec.models.tafa_rank.text import Reviews, TextSpace
 from dist_rec.threads import ahead
 
 _TEXT_BLOCK_CELLS = 2**24  # words, about
 
 
 @torch.no_grad()
-def measure(model: TafaRank, data: TrainingData, users: Share, sparse: bool, seed: int) -> None:
+def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: bool, seed: int) -> None:
     """Give the model its item tables. Each rank reads its own `users`, and works on its own items.
 
     `sparse` tables stay sharded, with their statistics in half precision. Others are joined on every rank.
@@ -52,7 +52,7 @@ def measure(model: TafaRank, data: TrainingData, users: Share, sparse: bool, see
     model.fill_tables(partition if sparse else Partition(model.sizes.items), sparse, unowned, seed)
 
 
-def _interactions(model: TafaRank, data: TrainingData, users: Share) -> SparseRows:
+def _interactions(model: RankingNetwork, data: TrainingData, users: Share) -> SparseRows:
     items, weights, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.float32)], [np.zeros(0, np.int64)]
     for block in map(data.histories, read_pieces(users.pieces, HISTORY_COLUMNS)):
         items.append(block.items.values)

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from dist_rec.models.tafa_rank.batch import Step
+from dist_rec.models.layers.ranking.batch import Step
 
 _SHORTEST = 1e-2
 _MASKED = -1e9

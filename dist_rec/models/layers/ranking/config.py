@@ -10,7 +10,7 @@ _MOST_UNSAMPLED, _MOST_NEGATIVES, _ITEMS_PER_NEGATIVE = 2**13, 2**13, 8
 
 
 @dataclass
-class TafaRankConfig(ModelConfig):
+class RankingConfig(ModelConfig):
     dim: int = option(256, "width of the learned vectors", at_least=1)
     temperature: float = option(0.2, "the cosine is divided by this", above=0)
     popularity: float = option(0.6, "weight of log popularity in training; the blend refits it", at_least=0)

@@ -17,12 +17,12 @@ from dist_rec.data.shards import regrouped
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device, moved_to, seeded
 from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.ranking.batch import Negatives, Step, Users
+from dist_rec.models.layers.ranking.negatives import STRIDE, NegativeSampler
+from dist_rec.models.layers.ranking.network import RankingNetwork
+from dist_rec.models.layers.ranking.text import Reviews
 from dist_rec.models.layers.review_encoder import ReviewBatch
 from dist_rec.models.layers.rows import LocalRows, Rows, SampledRows
-from dist_rec.models.tafa_rank.batch import Negatives, Step, Users
-from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.models.tafa_rank.negatives import STRIDE, NegativeSampler
-from dist_rec.models.tafa_rank.text import Reviews
 
 _HIDDEN_SPREAD = 0.8  # users' hidden shares vary, so that training sees histories of many lengths
 _COPIED_USERS = 2**14
@@ -42,7 +42,7 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, model: TafaRank, data: TrainingData, drawn: int) -> None:
+    def __init__(self, model: RankingNetwork, data: TrainingData, drawn: int) -> None:
         """`drawn` is the number of negatives, or 0 for the whole catalogue."""
         self.model = model
         self.data = data

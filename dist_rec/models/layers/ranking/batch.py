@@ -5,9 +5,9 @@ from typing import NamedTuple
 from torch import Tensor
 
 from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.ranking.text import Reviews
 from dist_rec.models.layers.review_encoder import ReviewBatch
 from dist_rec.models.layers.rows import Rows
-from dist_rec.models.tafa_rank.text import Reviews
 
 
 class Users(NamedTuple):

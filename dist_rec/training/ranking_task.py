@@ -16,11 +16,11 @@ from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.io.tensors import Weights
 from dist_rec.models.base import finite
+from dist_rec.models.layers.ranking.batch import Step
+from dist_rec.models.layers.ranking.feed import Block, Feed
+from dist_rec.models.layers.ranking.network import RankingNetwork
+from dist_rec.models.layers.ranking.statistics import measure
 from dist_rec.models.layers.rows import RowGradient, RowTable, SampledRows, ShardedRows
-from dist_rec.models.tafa_rank.batch import Step
-from dist_rec.models.tafa_rank.feed import Block, Feed
-from dist_rec.models.tafa_rank.model import TafaRank
-from dist_rec.models.tafa_rank.statistics import measure
 from dist_rec.retrieval.sharded_index import ShardedIndex
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
@@ -36,10 +36,10 @@ _MOST_UNVALIDATED_EPOCHS = 4
 _FULL_BATCH = {"cpu": 256, "cuda": 8192}
 
 
-class TafaRankTask(VectorTask):
-    model: TafaRank
+class RankingTask(VectorTask):
+    model: RankingNetwork
 
-    def __init__(self, model: TafaRank, data: TrainingData, config: TrainConfig, world: World) -> None:
+    def __init__(self, model: RankingNetwork, data: TrainingData, config: TrainConfig, world: World) -> None:
         super().__init__(model, data, config, world)
         self.drawn = model.config.drawn(data.sizes) if data.sizes.items >= world.size else 0
         measure(model, data, self.training, self.drawn > 0, config.seed)

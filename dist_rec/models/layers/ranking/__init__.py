@@ -1,0 +1,1 @@
+"""The network of `tafa_rank`, which `tafa_next` builds on."""

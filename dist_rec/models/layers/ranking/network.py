@@ -1,0 +1,298 @@
+"""`tafa_rank` assembled. docs/tafa_rank.md gives the formulas."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.item_texts import ItemTexts
+from dist_rec.data.matrices import relative_weights
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.views import TrainingData
+from dist_rec.errors import DistRecError
+from dist_rec.models.base import Blended, VectorModel
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.decoder import nce_targets
+from dist_rec.models.layers.fusion import LateFusion
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.ranking.batch import Step, Users
+from dist_rec.models.layers.ranking.config import RankingConfig
+from dist_rec.models.layers.ranking.neighbours import half_normalised
+from dist_rec.models.layers.ranking.softmax import nce_loss, ranking_loss, unit
+from dist_rec.models.layers.ranking.text import Reviews, TextSpace
+from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
+from dist_rec.models.layers.rows import LocalRows, Rows, RowTable, Table
+from dist_rec.models.vectors import VectorLayout
+
+_START = 0.1  # standard deviation of the initial weights
+_ITEM_TABLES = {
+    "free.weight",
+    "inputs.weight",
+    "nce_head.weight",
+    "text.items",
+    "statistics.neighbour_inputs",
+    "statistics.neighbour_scales",
+}
+_USUAL_WEIGHTS = {"learned": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
+
+
+class RankingNetwork(Blended, VectorModel):
+    """A user's vector and an item's are each a row of parts. The blend's weights are on the item's."""
+
+    Config = RankingConfig
+    config: RankingConfig
+    scoring = "ranking"
+
+    def __init__(self, config: RankingConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes)
+        dim, worded = config.dim, sizes.words > 0
+        self.partition = Partition(sizes.items)  # which rows of the item tables are here
+        self.free = RowTable(dim)
+        self.inputs = None if config.tied else RowTable(dim)
+        self.text, self.from_item_text, self.from_user_text = None, None, None
+        if worded and (config.item_text or config.user_text):
+            self.text = TextSpace(sizes, config.text_dim, sizes.sentence_dim * config.sentences)
+            if config.item_text:
+                self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * _START)
+            if config.user_text:
+                self.from_user_text = nn.Parameter(torch.zeros(self.text.dim, dim))
+        self.lstm, self.fusion, self.from_lstm = None, None, None
+        if worded and config.lstm:
+            self.lstm = ReviewEncoder(sizes.words, sizes.vector_dim, config.lstm_dim, dim * config.fusion)
+            self.fusion = LateFusion(self.lstm.dim, dim, dim, "released") if config.fusion else None
+            self.from_lstm = nn.Linear(dim if config.fusion else self.lstm.dim, dim, bias=False)
+            nn.init.zeros_(self.from_lstm.weight)
+        self.nce_head = RowTable(dim + 1) if config.nce else None
+
+        self.widths = self.vector_layout(config, sizes).widths
+        self.parts = list(self.widths)
+        self.blend = nn.Parameter(self.usual_blend(), False)
+
+    @classmethod
+    def reads_word_vectors(cls, config: RankingConfig) -> bool:
+        return config.lstm
+
+    @classmethod
+    def vector_layout(cls, config: RankingConfig, sizes: Sizes) -> VectorLayout:
+        matches_text = sizes.words and config.item_text and config.user_text
+        widths = {
+            "learned": config.dim,
+            "neighbours": config.neighbours(sizes),
+            "text": config.text_dim + sizes.sentence_dim * config.sentences if matches_text else 0,
+            "trend": 1 if config.trend else 0,
+            "popularity": 1,
+        }
+        return VectorLayout({part: width for part, width in widths.items() if width}, ("trend", "popularity"))
+
+    @classmethod
+    def wants_text(cls, config: RankingConfig) -> bool:
+        return config.item_text
+
+    @classmethod
+    def idle_keys(cls, config: RankingConfig, sizes: Sizes) -> set[str]:
+        idle = set() if config.lstm and sizes.words else {"lstm_dim", "fusion"}
+        idle |= set() if sizes.disliked else {"disliked_input", "disliked_target"}
+        return idle | (set() if sizes.words else {"text_dim", "item_text", "text_only", "user_text", "lstm"})
+
+    def usual_blend(self) -> Tensor:
+        return torch.tensor([_USUAL_WEIGHTS.get(part, self.config.popularity) for part in self.parts])
+
+    def described_blend(self) -> dict[str, Any]:
+        return dict(zip(self.parts, self.blend.tolist(), strict=True))
+
+    @torch.no_grad()
+    def initialise(self, data: TrainingData) -> None:
+        counts = data.item_weights()
+        self.statistics.keep(popularity=torch.from_numpy(np.log1p(counts)).float())
+        if self.config.trend:
+            recent = data.item_weights(recent=True)
+            expected = counts * (recent.sum() / counts.sum())
+            self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
+        if self.nce_head is not None:
+            self.statistics.keep(nce=nce_targets(data.item_counts(), data.user_count, "released", 1))
+        if self.lstm is not None:
+            self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
+
+    def fill_tables(self, partition: Partition, sparse: bool, unowned: Tensor, seed: int) -> None:
+        """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
+        self.partition = partition
+
+        def random_rows(table: int) -> Tensor:
+            return partition.random_rows(self.config.dim, seed, table).mul_(_START).to(self.device)
+
+        # An item that nobody has yet must start from its text alone, not from noise.
+        self.free.fill(random_rows(1).masked_fill_(unowned[partition.own, None], 0), sparse)
+        if self.inputs is not None:
+            self.inputs.fill(random_rows(2), sparse)
+        if self.nce_head is not None:
+            self.nce_head.fill(self.blend.new_zeros(partition.own_count, self.config.dim + 1), sparse)
+
+    def item_tables(self) -> dict[str, Tensor]:
+        """Those of `tensors` that have a row for each of this rank's items."""
+        return {name: value for name, value in self.tensors().items() if name in _ITEM_TABLES}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, weight in self.named_parameters():
+            if name in _ITEM_TABLES:
+                weight.data = torch.empty_like(tensors[name])
+        super().restore(tensors)
+
+    @property
+    def uses_every_weight(self) -> bool:
+        return self.lstm is None
+
+    @property
+    def reads_text(self) -> bool:
+        return self.from_user_text is not None or self.lstm is not None
+
+    @property
+    def reads_sentences(self) -> bool:
+        return self.text is not None and len(self.text.centre) > 0
+
+    def input_weights(self, users: Histories) -> np.ndarray:
+        return self._row_weights(users, self.config.disliked_input)
+
+    def target_weights(self, users: Histories) -> np.ndarray:
+        return self._row_weights(users, self.config.disliked_target)
+
+    def _row_weights(self, users: Histories, disliked: float) -> np.ndarray:
+        return np.where(users.liked, 1, disliked).astype(np.float32) * relative_weights(users, self.sizes)
+
+    def batch(self, users: Histories, rng: np.random.Generator | None) -> Users:
+        """For `queries`. It names only the users' items, so one user costs little in a large catalogue."""
+        numbers, places = np.unique(users.items.values, return_inverse=True)
+        sequences = None
+        if self.lstm is not None:
+            sequences = ReviewBatch.of(users, self.sizes.typical_reviews, self.sizes.typical_words)
+        return Users(
+            rows=LocalRows(torch.from_numpy(numbers).long()),
+            entries=ItemBags.of(users.items.with_values(places)),
+            weights=torch.from_numpy(self.input_weights(users)),
+            sequences=sequences,
+            reviews=None if self.from_user_text is None else Reviews.of(users),
+        )
+
+    def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
+        """All that is needed of some items, in one exchange. `items` adds their text to their free vector."""
+        tables: dict[str, Table] = {"free": self.free}
+        if self.inputs is not None:
+            tables["inputs"] = self.inputs
+        if self.text is not None and self.from_item_text is not None:
+            tables["text"] = self.text.items
+        if with_nce and self.nce_head is not None:
+            tables["nce"] = self.nce_head
+        if with_neighbours and "neighbours" in self.widths:
+            tables["neighbours"] = self.statistics["neighbour_inputs"]
+        found = rows.read(tables)
+        items = found["free"]
+        if self.from_item_text is not None:
+            if self.training and self.config.text_only:
+                items = items * (torch.rand(len(items), 1, device=items.device) >= self.config.text_only)
+            items = items + found["text"] @ self.from_item_text
+        return found | {"items": items}
+
+    def _summed(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        """Each user's unit vector before the review encoder, and their reviews' sum in the text space."""
+        summed = _sum_rows(rows.get("inputs", rows["items"]), users)
+        written = users.written
+        if self.text is not None and users.reviews is not None:
+            vectors = self.text.of_reviews(users.reviews)
+            written = vectors.new_zeros(len(summed), self.text.dim).index_add_(
+                0, users.entries.users, vectors
+            )
+        if written is not None and self.from_user_text is not None:
+            summed = summed + written @ self.from_user_text
+        return unit(summed), written
+
+    def attention(self, user: Histories) -> list[Attended]:
+        if self.lstm is None:
+            return []
+        batch = self.batch(user, None)
+        preference = self._summed(batch, self._read(batch.rows))[0] * self.config.dim**0.5
+        return self.lstm.attention(user, self.sizes.typical_reviews, self.sizes.typical_words, preference)
+
+    def _encode(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
+        user, written = self._summed(users, rows)
+        if self.lstm is None or self.from_lstm is None:
+            return user, written
+        preference = user * self.config.dim**0.5  # TAFA's layers expect entries of about 1
+        read = self.lstm(users.sequences, preference)
+        if self.fusion is not None:
+            read = self.fusion(read, preference, ReviewBatch.silent(users.sequences, preference))
+        return unit(user + self.from_lstm(read) / self.config.dim**0.5), written
+
+    def forward(self, batch: Step) -> Tensor:
+        numbers = batch.users.rows.numbers
+        rows = self._read(batch.users.rows, with_nce=True)
+        user = self._encode(batch.users, rows)[0]
+        biases = self.config.popularity * self.statistics["popularity"][numbers]
+        loss = ranking_loss(user / self.config.temperature, unit(rows["items"]), biases, batch)
+        if self.nce_head is not None:
+            wanted = self.statistics["nce"][numbers]
+            loss = loss + self.config.nce * nce_loss(
+                F.pad(user, (0, 1), value=1.0), rows["nce"], wanted, batch
+            )
+        return loss
+
+    def queries(self, batch: Users) -> Tensor:
+        rows = self._read(batch.rows, with_neighbours=True)
+        user, written = self._encode(batch, rows)
+        parts = [user / self.config.temperature]
+        if "neighbours" in self.widths:
+            parts.append(half_normalised(_sum_rows(rows["neighbours"], batch)))
+        if "text" in self.widths and written is not None:
+            parts.append(unit(written))
+        return F.pad(torch.cat(parts, dim=1), (0, 1 + self.config.trend), value=1.0)
+
+    def item_matrix(self) -> Tensor:
+        return self.item_block(slice(0, self.partition.own_count))
+
+    def item_block(self, block: slice) -> Tensor:
+        """The vectors of some of this rank's items, which are numbered from 0."""
+        rows = self._read(LocalRows(block), with_neighbours=True)
+        parts = [unit(rows["items"])]
+        if "neighbours" in self.widths:
+            parts.append(self._neighbour_vectors(rows["neighbours"], block))
+        if "text" in self.widths:
+            parts.append(rows["text"])
+        for bias in ("trend", "popularity") if self.config.trend else ("popularity",):
+            parts.append(self.statistics[bias][self.partition.own][block, None])
+        return self._weighted(parts)
+
+    def _neighbour_vectors(self, inputs: Tensor, block: slice) -> Tensor:
+        if hasattr(self.statistics, "neighbour_items"):  # format 1 stored them
+            return self.statistics["neighbour_items"][block]
+        return (inputs * self.statistics["neighbour_filter"]).mul_(self.statistics["neighbour_scales"][block])
+
+    @property
+    def embeds_new_items(self) -> bool:
+        return self.from_item_text is not None
+
+    def new_item_matrix(self, texts: ItemTexts) -> Tensor:
+        """Rows for items that have text but no interaction. They get the median item's popularity."""
+        if self.text is None or self.from_item_text is None:
+            raise DistRecError("new_items= needs a model that read its items' reviews, and this one did not")
+        written = self.text.of_items(texts)
+        parts = {
+            "learned": unit(written @ self.from_item_text),
+            "neighbours": written.new_zeros(len(written), self.widths.get("neighbours", 0)),
+            "text": written,
+            "trend": written.new_zeros(len(written), 1),
+            "popularity": self.statistics["popularity"].median().expand(len(written), 1),
+        }
+        return self._weighted([parts[name] for name in self.parts])
+
+    def _weighted(self, parts: list[Tensor]) -> Tensor:
+        weights = [
+            weight.expand(width) for weight, width in zip(self.blend, self.widths.values(), strict=True)
+        ]
+        return torch.cat(parts, dim=1).mul_(torch.cat(weights))
+
+
+def _sum_rows(table: Tensor, users: Users) -> Tensor:
+    entries = users.entries
+    return F.embedding_bag(entries.items, table, entries.starts, mode="sum", per_sample_weights=users.weights)

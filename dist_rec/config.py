@@ -100,8 +100,8 @@ class DataOptions(ReadOptions):
     k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
     split_by: str = option(
         "auto",
-        "how rows are held out; auto takes the split column if there is one, else random",
-        choices=("auto", "random", "time", "leave_last_out", "column"),
+        "how rows are held out; auto and latest take a split column if there is one, else random and time",
+        choices=("auto", "latest", "random", "time", "leave_last_out", "column"),
     )
     valid_from: str | None = option(None, "a date such as 2024-11-01, from which rows validate")
     test_from: str | None = option(None, "a date from which rows test")

@@ -1,6 +1,6 @@
 """A prepared folder, opened for reading. docs/formats.md describes its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,10 @@ class Sizes:
     typical_words: int = 0  # of a text, at the 85th percentile
     grades: int = 0  # distinct positive labels among the training judgments
     items_without_rows: int = 0  # that only the catalogue lists. They are numbered after the `items`
+    # These follow from the rest of the manifest, of which format 1 has less.
+    dated: bool = field(default=False, compare=False)  # whether the rows came with times
+    events: int = field(default=0, compare=False)  # kinds of event
+    catalogue_columns: int = field(default=0, compare=False)
 
 
 def typical(histogram: np.ndarray) -> int:
@@ -62,7 +66,13 @@ class Prepared:
 
     @property
     def sizes(self) -> Sizes:
-        return Sizes(**self.manifest["sizes"])
+        manifest = self.manifest
+        derived = {
+            "dated": "timestamp" in manifest.get("headers", ()),
+            "events": len(manifest.get("events", ())),
+            "catalogue_columns": len(manifest.get("catalogue", ())),
+        }
+        return Sizes(**manifest["sizes"] | derived)
 
     def scorable(self, split: str) -> bool:
         """Whether the split holds a positive."""

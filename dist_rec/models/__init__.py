@@ -10,7 +10,8 @@ from dist_rec.models.baselines.items.autoencoders import AutoRec, Cdae, VaeCf
 from dist_rec.models.baselines.items.cml import Cml
 from dist_rec.models.baselines.items.gate import Gate
 from dist_rec.models.baselines.items.item_item import Ease, EaseText, Rp3Beta
-from dist_rec.models.baselines.items.popular import Popular
+from dist_rec.models.baselines.items.popular import Popular, RecentPopular
+from dist_rec.models.baselines.items.sasrec import SasRec
 from dist_rec.models.baselines.items.tarmf import Tarmf
 from dist_rec.models.baselines.items.wrmf import Wrmf
 from dist_rec.models.polar.model import Polar
@@ -27,6 +28,8 @@ MODELS: dict[str, type[Model]] = {
     "tafa_base_review": Tafa,
     "tafa_base_nce_review": Tafa,
     "popular": Popular,
+    "recent_popular": RecentPopular,
+    "sasrec": SasRec,
     "autorec": AutoRec,
     "cdae": Cdae,
     "vaecf": VaeCf,

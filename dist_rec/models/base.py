@@ -67,6 +67,8 @@ class Model(nn.Module, ABC):
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     kind: ClassVar[str]  # the kind of prepared data that it learns from
     needs_text: ClassVar[bool] = False
+    predicts_next: ClassVar[bool] = False  # if so, `split_by=auto` holds out the latest rows
+    scores_whole_catalogue: ClassVar[bool] = False  # the items without rows too
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
     scoring: ClassVar[str]  # `vectors`, `ranking`, `history` or `pairs`; it picks the standard task

@@ -46,7 +46,8 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
         raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
     if config.out:
         claim(resolve_output(config.out), "comparison")
-    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
+    latest = any(model_class(name).predicts_next for name in names)
+    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)), latest)
     with connected():
         for name in names:
             place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
@@ -95,7 +96,7 @@ def _open(config: CompareConfig, data: Prepared) -> Location:
 
 def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
     kind, shared = model_class(name), subset(config, DeviceOptions) | subset(config, ProtocolOptions)
-    search = compose_model_config(TuneConfig, name, kind.Config(), [])
+    search = compose_model_config(TuneConfig, name, kind.Config(), ["refit=false"])
     budget: dict[str, Any] = {
         "trials": config.trials,
         "minutes": config.minutes,

@@ -29,7 +29,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
     `given` are the keys that the user set.
     """
     out, kind = check_out(config), model_class(config.name)
-    source = locate(config, kind.kind, kind.reads_word_vectors(config.model))
+    source = locate(config, kind.kind, kind.reads_word_vectors(config.model), kind.predicts_next)
     with launcher(config) as launch, ExitStack() as held:
         data = data_for("train", config, source, later=[out])
         kind.check(config.model, data.sizes)

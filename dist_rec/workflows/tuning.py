@@ -43,7 +43,7 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
     switches = any(
         isinstance(flatten(asdict(config))[key], bool) for key in config.search
     )  # may need vectors
-    source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model))
+    source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model), kind.predicts_next)
     with connected(), ExitStack() as held:
         place(hardware_for(config, config.name, Sizes(), config.workers), config.workers, cluster_nodes())
         data = data_for("tune", config, source, later=[out])

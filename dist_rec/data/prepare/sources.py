@@ -57,11 +57,13 @@ class Source:
         return storage_root() / "prepared" / self.key
 
 
-def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = True) -> Source | Prepared:
+def locate(
+    config: PrepareConfig, kind: str | None = None, word_vectors: bool = True, latest: bool = False
+) -> Source | Prepared:
     """Find what `config.data` names. This is quick, so commands do it before they start anything.
 
     `kind` is what the model needs, and makes `demo` stand for that kind's demo. Without
-    `word_vectors`, none are fitted.
+    `word_vectors`, none are fitted. With `latest`, that is what `split_by=auto` means for raw data.
     """
     name, options = config.data, DataOptions(**subset(config, DataOptions))
     check_mapping(options.columns)
@@ -79,13 +81,15 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
         options = replace(options, vectors=Location.of(options.vectors).uri)
     if options.items:
         options = replace(options, items=Location.of(options.items).uri)
-    source = _find(name, options, kind, word_vectors)
+    source = _find(name, options, kind, word_vectors, latest)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
     return source
 
 
-def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool) -> Source | Prepared:
+def _find(
+    name: str, options: DataOptions, kind: str | None, word_vectors: bool, latest: bool
+) -> Source | Prepared:
     tables: dict[str, list[Location]] = {}
     if name in DEMOS:
         kind = DEMOS[name] or kind or "reviews"
@@ -101,6 +105,8 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
     catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
+    if options.split_by == "auto" and latest:
+        options = replace(options, split_by="latest")
     return Source(name, kind, options, tables, _key(kind, options, tables, catalogue), catalogue)
 
 

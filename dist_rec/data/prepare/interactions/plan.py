@@ -53,7 +53,7 @@ def _clean(
     for own in files.values():
         headers.add(own)
     require_mapped(options.columns, headers.mapped)
-    method = _split_method(files, headers, options)
+    method = _split_method(files, headers, options, bool(work.value("SELECT min(time) < max(time) FROM raw")))
     read, wanted = work.value("SELECT count(*) FROM raw"), "user_id NOT NULL AND item_id NOT NULL"
     identified = work.value(f"SELECT count(*) FROM raw WHERE {wanted}")
     if not identified:
@@ -110,7 +110,9 @@ def keep_rows(work: Workspace, options: DataOptions, wanted: str, split: str) ->
     return kept
 
 
-def _split_method(files: dict[Location, Headers], headers: Headers, options: DataOptions) -> str:
+def _split_method(
+    files: dict[Location, Headers], headers: Headers, options: DataOptions, has_times: bool
+) -> str:
     """Files named train, valid and test stand for a split column."""
     if options.valid_from or options.test_from:
         if "timestamp" not in headers.present:
@@ -120,7 +122,7 @@ def _split_method(files: dict[Location, Headers], headers: Headers, options: Dat
             )
         return "dates"
     named = len(names := set(map(split_name, files))) > 1 and {"valid", "test"} & names
-    if options.split_by in ("auto", "column") and (named or "split" in headers.present):
+    if options.split_by in ("auto", "latest", "column") and (named or "split" in headers.present):
         for file, own in files.items():
             if own.present and "split" not in own.present and not split_name(file):
                 raise DistRecError(
@@ -128,7 +130,9 @@ def _split_method(files: dict[Location, Headers], headers: Headers, options: Dat
                     "rename it or set split_by"
                 )
         return "column"
-    if options.split_by in ("auto", "random"):
+    if options.split_by == "latest" and has_times:
+        return "time"
+    if options.split_by in ("auto", "latest", "random"):
         return "random"
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:
         raise DistRecError(

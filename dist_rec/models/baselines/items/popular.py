@@ -1,12 +1,15 @@
 """The same list for everyone: the items with the most positives, counted by their weights."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.config import ModelConfig
+from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
+from dist_rec.data.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Fitted, VectorModel
 from dist_rec.models.vectors import VectorLayout
@@ -31,3 +34,21 @@ class Popular(Fitted, VectorModel):
 
     def item_matrix(self) -> Tensor:
         return self.counts[:, None]
+
+
+@dataclass
+class RecentPopularConfig(ModelConfig):
+    half_life: float = option(0.05, "a positive counts half once this share of the rows is newer", above=0)
+
+
+class RecentPopular(Popular):
+    Config = RecentPopularConfig
+    predicts_next = True
+
+    @classmethod
+    def idle_keys(cls, config: RecentPopularConfig, sizes: Sizes) -> set[str]:
+        return set() if sizes.dated else {"half_life"}
+
+    def fit(self, data: TrainingData, seed: int) -> None:
+        counts = Timeline(data).faded_counts([self.config.half_life])[:, 0]
+        self.register_buffer("counts", torch.from_numpy(counts).float())

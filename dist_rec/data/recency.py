@@ -1,0 +1,39 @@
+"""How popular each item is now: its positives, each fading with its age."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from dist_rec.data.matrices import relative_weights
+from dist_rec.data.views import TrainingData
+
+
+class Timeline:
+    """The rows that a model may see, each with its age as the share of those rows that are newer.
+
+    That needs no unit of time, and a few wrong dates change little. A row without a time is oldest.
+    """
+
+    def __init__(self, data: TrainingData) -> None:
+        blocks = [
+            (users.items.values, users.times, relative_weights(users, data.sizes) * users.liked)
+            for users in data.all_histories()
+        ]
+        self._count = data.sizes.items
+        self._items, times, self._weights = map(np.concatenate, zip(*blocks, strict=True))
+        self.times, places, counts = np.unique(
+            np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True
+        )
+        self.ages_at_times = 1 - counts.cumsum() / len(times)
+        self._ages = self.ages_at_times[places]
+
+    def faded_counts(self, half_lives: Sequence[float]) -> np.ndarray:
+        """[items, half-lives]. A half-life is a share of the rows too."""
+        faded = (self._weights * 0.5 ** (self._ages / half_life) for half_life in half_lives)
+        return np.stack([np.bincount(self._items, weights, self._count) for weights in faded], axis=1)
+
+    def item_ages(self) -> np.ndarray:
+        """The age of each item's first row, or 0 if it has none."""
+        ages = np.zeros(self._count)
+        np.maximum.at(ages, self._items, self._ages)
+        return ages

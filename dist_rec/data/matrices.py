@@ -81,8 +81,18 @@ def read_corpus(shards: Shards) -> Ragged:
 def strongest(matrix: csr_array, count: int) -> csr_array:
     """Keep each row's `count` largest entries."""
     places = Ragged(np.arange(matrix.nnz), matrix.indptr.astype(np.int64))
-    order = places.with_values(np.lexsort((matrix.indices, -matrix.data, places.owners)))
+    places = places.where(_may_be_strongest(places, matrix.data, count))
+    cells = places.values
+    order = places.with_values(cells[np.lexsort((matrix.indices[cells], -matrix.data[cells], places.owners))])
     kept = order.take(np.arange(len(order)), first=count)
     return csr_array(
         (matrix.data[kept.values], matrix.indices[kept.values], kept.offsets), shape=matrix.shape
     )
+
+
+def _may_be_strongest(rows: Ragged, values: np.ndarray, count: int) -> np.ndarray:
+    """Which entries reach their row's `count`-th. Sorting one key is many times faster than sorting three."""
+    bits = (values.astype(np.float32) + 0).view(np.int32)  # the sum turns -0.0 into 0.0
+    keys = (rows.owners << 32) - (bits ^ ((bits >> 31) & (2**31 - 1)))
+    last = rows.offsets[:-1] + np.minimum(rows.lengths, count) - 1
+    return keys <= np.repeat(np.append(np.sort(keys), 0)[last], rows.lengths)

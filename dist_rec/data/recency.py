@@ -21,11 +21,15 @@ class Timeline:
         ]
         self._count = data.sizes.items
         self._items, times, self._weights = map(np.concatenate, zip(*blocks, strict=True))
-        self.times, places, counts = np.unique(
+        self._times, places, counts = np.unique(
             np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True
         )
-        self.ages_at_times = 1 - counts.cumsum() / len(times)
-        self._ages = self.ages_at_times[places]
+        self._shares = counts.cumsum() / len(times)
+        self._ages = 1 - self._shares[places]
+
+    def marks(self, count: int) -> np.ndarray:
+        """Times that cut the rows into `count` equal parts. Each is that of its part's last row."""
+        return self._times[np.searchsorted(self._shares, np.arange(1, count + 1) / count)]
 
     def faded_counts(self, half_lives: Sequence[float]) -> np.ndarray:
         """[items, half-lives]. A half-life is a share of the rows too."""

@@ -1,13 +1,16 @@
 """Which rows a model is fitted on, and which rows a query reads. The two are separate."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.prepared import Prepared
+from dist_rec.data.shards import regrouped
+
+_LARGE_BLOCK = 2**15
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,19 @@ class TrainingData(Prepared):
     @classmethod
     def of(cls, data: Prepared, refit: bool = False) -> "TrainingData":
         return cls(data.folder, data.manifest, "test" if refit else "train")
+
+    def with_whole_catalogue(self) -> "TrainingData":
+        """The same data, in which the catalogue's items without rows are items like the others."""
+        sizes = {"items": self.sizes.items + self.sizes.items_without_rows, "items_without_rows": 0}
+        return replace(self, manifest=self.manifest | {"sizes": self.manifest["sizes"] | sizes})
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        table = super().table(name, columns)
+        if name != "items" or len(table) == self.sizes.items:
+            return table
+        ids = super().table("catalogue", ["item_id"])[0][len(table) :]
+        added = [ids if column == "item_id" else np.zeros(len(ids), int) for column in table.column_names]
+        return pa.concat_tables([table, pa.table(added, table.column_names).cast(table.schema)])
 
     @property
     def is_refit(self) -> bool:
@@ -82,3 +98,7 @@ class TrainingData(Prepared):
 
     def all_histories(self, *extra_columns: str) -> Iterator[Histories]:
         return map(self.histories, self.shards("users").read([*HISTORY_COLUMNS, *extra_columns]))
+
+    def large_histories(self) -> Iterator[Histories]:
+        """`all_histories`, for work that has a cost for each block as large as the catalogue."""
+        return map(self.histories, regrouped(self.shards("users").read(HISTORY_COLUMNS), _LARGE_BLOCK))

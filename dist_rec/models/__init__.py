@@ -17,9 +17,11 @@ from dist_rec.models.baselines.items.wrmf import Wrmf
 from dist_rec.models.polar.model import Polar
 from dist_rec.models.polar_hybrid.model import PolarHybrid
 from dist_rec.models.tafa.model import Tafa
+from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_rank.model import TafaRank
 
 MODELS: dict[str, type[Model]] = {
+    "tafa_next": TafaNext,
     "tafa_rank": TafaRank,
     "polar_hybrid": PolarHybrid,
     "tafa": Tafa,

@@ -6,7 +6,7 @@ needs to know which model it has.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -22,8 +22,9 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import Scorer
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import moved_to
+from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.errors import CannotFit, DistRecError, Diverged
+from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.vectors import VectorLayout
 
 if TYPE_CHECKING:
@@ -220,6 +221,7 @@ class ItemModel(Model):
     kind = "reviews"
     # Whether a user's vector is a weight, not worked out from their rows.
     learns_users: ClassVar[bool] = False
+    may_rerank: ClassVar[bool] = False  # if not, its vectors are served without loading it
 
     @property
     def reads_text(self) -> bool:
@@ -241,6 +243,11 @@ class ItemModel(Model):
     def preference_vectors(self, users: Histories) -> np.ndarray | None:
         """What its preference encoder makes of the users, if it has one apart from its query vectors."""
         return None
+
+    @property
+    def reranks(self) -> bool:
+        """Whether it is `Reranked`, and has its second stage."""
+        return False
 
     @property
     def embeds_new_items(self) -> bool:
@@ -297,15 +304,61 @@ class VectorModel(ItemModel):
         target = item_vector()
         whole = self.user_vectors(user)[0]
         taste = self.vector_layout(self.config, self.sizes).taste_columns
-        count = len(user.liked)
-        step = max(1, _EXPLAINED_ROWS // max(1, count))
         effects = [np.zeros(0, np.float32)]
-        for start in range(0, len(rows), step):
-            left_out = rows[start : start + step]
-            kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
-            without = user.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))
+        for without in _without_each(user, rows):
             effects.append((whole - self.user_vectors(without))[:, taste] @ target[taste])
         return float(whole @ target), np.concatenate(effects)
+
+
+class Reranked(VectorModel):
+    """Its vectors only propose. docs/tafa_next.md describes the second stage, which orders."""
+
+    may_rerank = True
+    reranker: Reranker
+
+    @property
+    @abstractmethod
+    def pool(self) -> int:
+        """How many candidates the vectors propose."""
+
+    @abstractmethod
+    def evidence(self, users: Histories) -> Evidence: ...
+
+    @abstractmethod
+    def candidate_features(
+        self, evidence: Evidence, candidates: Ragged, part_scores: np.ndarray
+    ) -> np.ndarray:
+        """The re-ranker's input. `part_scores` has a column for each part of the vectors."""
+
+    @torch.no_grad()
+    def reranked(self, scores: np.ndarray, features: np.ndarray) -> np.ndarray:
+        return finite(self.reranker(*copy_to_device(self.device, scores, features))).cpu().numpy()
+
+    def row_effects(
+        self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        if not self.reranks:
+            return super().row_effects(user, rows, item, item_vector)
+        target, layout = item_vector(), self.vector_layout(self.config, self.sizes)
+        starts = [layout.columns(part).start for part in layout.widths]
+
+        def scores(users: Histories) -> np.ndarray:
+            parts = np.add.reduceat(self.user_vectors(users) * target, starts, axis=1)
+            listed = Ragged.singles(np.full(len(users), item))
+            return self.reranked(parts.sum(1), self.candidate_features(self.evidence(users), listed, parts))
+
+        found = np.concatenate([scores(users) for users in (user, *_without_each(user, rows))])
+        return float(found[0]), found[0] - found[1:]
+
+
+def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
+    """Blocks of copies of one user, each of which lacks one of the numbered rows."""
+    count = len(user.liked)
+    step = max(1, _EXPLAINED_ROWS // max(1, count))
+    for start in range(0, len(rows), step):
+        left_out = rows[start : start + step]
+        kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
+        yield user.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))
 
 
 class HistoryModel(ItemModel):

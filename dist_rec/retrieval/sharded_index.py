@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.partition import Partition
+from dist_rec.models.vectors import part_scores
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
 from dist_rec.retrieval.torch_index import TorchIndex, search_on_device
@@ -65,16 +67,16 @@ class ShardedIndex:
         """[queries, listed, parts]: each listed item's score, split by ranges of columns. Padding gets 0."""
         partition = self._partition
         lengths = partition.lengths(queries)
+        places = listed.shape[1]
+        if partition.ranks > 1:
+            most = int(partition.largest(listed.new_full((1,), places)))
+            listed = F.pad(listed, (0, most - places), value=-1)
         queries, listed = partition.joined(queries, lengths), partition.joined(listed, lengths)
-        of_part = torch.block_diag(*(queries.new_ones(width, 1) for width in widths))
         scores = queries.new_zeros(*listed.shape, len(widths))
-        step = 2 if queries.is_cpu else 256  # on a CPU, the listed items' rows should stay in cache
         for first, items in self._blocks():
             rows = (listed - first).clamp_(0, len(items) - 1)
-            blocks = zip(queries.split(step), rows.split(step), strict=True)
-            found = [torch.embedding(items, some) @ (block[:, :, None] * of_part) for block, some in blocks]
-            scores += torch.cat(found) * (rows == listed - first)[:, :, None]
-        return partition.total(scores).split(lengths)[partition.rank]
+            scores += part_scores(queries, items, rows, widths) * (rows == listed - first)[:, :, None]
+        return partition.total(scores).split(lengths)[partition.rank][:, :places]
 
 
 class StreamedIndex:

@@ -11,13 +11,14 @@ from scipy.sparse import csr_array
 
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import Histories
+from dist_rec.data.likeness import catalogue_features
 from dist_rec.data.prepare.format_1 import is_format_1
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
-from dist_rec.models.base import HistoryModel, ItemModel
+from dist_rec.models.base import HistoryModel, ItemModel, Reranked
 from dist_rec.retrieval.filters import Allowed
-from dist_rec.retrieval.likeness import catalogue_features
-from dist_rec.retrieval.ranking import Ranking
+from dist_rec.retrieval.ranking import Index, Ranking
+from dist_rec.retrieval.reranking import in_two_stages
 from dist_rec.retrieval.users import UserSearch, by_history, by_vector
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import FEW_ROWS, fitted_rows
@@ -153,7 +154,18 @@ class ItemServer:
         """Of the items that the model scores, with no rule but `allowed`."""
         if not self.bundle.model_class.has_vectors:
             return by_history(cast(HistoryModel, self.model), self.last_split, allowed)
-        return by_vector(self.searching.open(self.vectors_with(popularity), allowed, self.sample))
+        vectors = self.vectors_with(popularity)
+        return self.by_index(self.searching.open(vectors, allowed, self.sample), vectors, allowed)
+
+    def by_index(self, index: Index, vectors: np.ndarray, allowed: Allowed) -> UserSearch:
+        """`index` holds the `allowed` ones of the items' `vectors`."""
+        if not self.reranks:
+            return by_vector(index)
+        return in_two_stages(cast(Reranked, self.model), index, vectors, allowed, self.last_split)
+
+    @property
+    def reranks(self) -> bool:
+        return cast(type[ItemModel], self.bundle.model_class).may_rerank and self.model.reranks
 
     def sample(self) -> tuple[np.ndarray, Ragged]:
         users = self.users.take(np.arange(min(SAMPLE_QUERIES, self.users.rows)))

@@ -39,7 +39,9 @@ def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     rows = _weighed(bundle, rows)
     settled = settle_repeats(rows, rows["item"].to_numpy(), bundle.options.get("repeats", "strongest"))
     rows = rows.append_column("total", pa.array(settled.weights)).filter(settled.replaced == NEVER)
-    rows = rows.take(chronological(np.zeros(len(rows)), rows["time"], rows["item"]))
+    # A model that reads the order takes rows without a time in the order that they were given in.
+    places = rows["tie"].to_numpy() * rows["time"].is_null().to_numpy() * model.predicts_next
+    rows = rows.take(chronological(np.zeros(len(rows)), rows["time"], rows["item"], places=places))
     lists = {
         "items": rows["item"].cast(pa.int32()),
         "liked": rows["liked"],

@@ -104,6 +104,10 @@ class Recommending:
     def _new_search(self) -> UserSearch:
         """Always exact. Without a catalogue, only the model knows anything of a new item."""
         server = self.server
+        if server.reranks:
+            return server.by_index(
+                among(self._new, self._vector_index), server.vectors_with(self.popularity), self._new
+            )
         if server.catalogue.kinds and not server.embeds_catalogue:
             return partial(self._by_likeness, self._likeness_index())
         if not server.bundle.model_class.has_vectors:

@@ -7,7 +7,6 @@ from torch import Tensor
 from torch.optim.adam import adam
 
 from dist_rec.io.tensors import Weights
-from dist_rec.models.base import Trained
 from dist_rec.models.layers.rows import RowGradient, sparse_tables
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's
@@ -28,8 +27,8 @@ class DenseAdam:
     to every run.
     """
 
-    def __init__(self, model: Trained, saved: Weights) -> None:
-        self.groups = model.parameter_groups()
+    def __init__(self, model: torch.nn.Module, saved: Weights, groups: list[dict[str, Any]]) -> None:
+        self.groups = groups
         self.names = {weight: name for name, weight in model.named_parameters()}
         self.moments = {
             key: saved.get(key, blank).to(weight.device, copy=True)

@@ -46,7 +46,7 @@ class Loop:
             self.model.load_state_dict(weights)
         del weights
         moments = checkpoints.read("optimizer", task.sharding)
-        self.optimizer = DenseAdam(self.model, moments)
+        self.optimizer = DenseAdam(self.model, moments, self.model.parameter_groups())
         self.row_optimizer = RowAdam(self.model, moments, self._steps_done)
         del moments
         self.average = WeightAverage(

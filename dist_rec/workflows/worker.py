@@ -34,8 +34,10 @@ def new_task(config: TrainConfig, data: Prepared, world: World, refit: bool = Fa
     """A freshly initialised model, the same on every rank, with this rank's view of the data."""
     require_visible(data.folder)
     torch.manual_seed(config.seed)
-    model = model_class(config.name)(config.model, data.sizes)
-    shown = TrainingData.of(data, refit)
+    kind, shown = model_class(config.name), TrainingData.of(data, refit)
+    if kind.scores_whole_catalogue:
+        shown = shown.with_whole_catalogue()
+    model = kind(config.model, shown.sizes)
     model.initialise(shown)
     task_class = model.task_class() or _STANDARD_TASKS[model.scoring]
     return task_class(model.to(world.device), shown, config, world)

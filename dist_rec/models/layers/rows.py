@@ -67,6 +67,21 @@ class LocalRows(NamedTuple):
         return {name: read_rows(table, self.numbers) for name, table in tables.items()}
 
 
+class OwnRows(NamedTuple):
+    """A block of this rank's rows, which it numbers from 0."""
+
+    block: slice
+    partition: Partition
+
+    @property
+    def numbers(self) -> slice:
+        first = self.partition.own.start
+        return slice(first + self.block.start, first + self.block.stop)
+
+    def read(self, tables: Mapping[str, Table]) -> dict[str, Tensor]:
+        return LocalRows(self.block).read(tables)
+
+
 class ShardedRows(NamedTuple):
     """Sorted rows of sharded tables, for queries. All ranks must read at the same time."""
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dist_rec.config import EvaluateConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.likeness import catalogue_features
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.rankings import GivenLists
 from dist_rec.data.read.tables import Reader
@@ -18,7 +19,6 @@ from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_met
 from dist_rec.evaluation.tally import Metrics
 from dist_rec.io.storage import Location
 from dist_rec.observer import Observer
-from dist_rec.retrieval.likeness import catalogue_features
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer

@@ -19,6 +19,7 @@ class Users(NamedTuple):
     sequences: ReviewBatch | None  # for the review encoder
     reviews: Reviews | None = None  # of a query's entries
     written: Tensor | None = None  # in training instead: the sum of each user's visible reviews' vectors
+    details: Tensor | None = None  # [entries, `detail_count`]; zeros for padding
 
 
 class Negatives(NamedTuple):
@@ -37,3 +38,4 @@ class Step(NamedTuple):
     liked: Tensor  # whether it is a positive, for the NCE head
     present: Tensor  # for each user: false if the slot is padding
     negatives: Negatives | None  # None: the softmax is over the whole catalogue
+    row_targets: Tensor | None = None  # each entry's weight as a target, whether it is hidden or not

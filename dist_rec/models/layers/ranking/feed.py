@@ -37,6 +37,7 @@ class Block(NamedTuple):
     input_weights: Tensor
     target_weights: Tensor
     liked: Tensor
+    details: Tensor | None
     review_vectors: Tensor | None  # in half precision
     histories: Histories | None  # on the host, for the review encoder, whose packing needs lengths there
 
@@ -51,7 +52,7 @@ class Feed:
     @property
     def row_bytes(self) -> int:
         projection = self.model.from_user_text
-        return 16 + (0 if projection is None else 2 * len(projection))
+        return 16 + 4 * self.model.detail_count + (0 if projection is None else 2 * len(projection))
 
     @torch.no_grad()
     def load(self, tables: Iterable[pa.Table], steps: int) -> Block:
@@ -60,11 +61,14 @@ class Feed:
         lengths, kept = [np.zeros(0, np.int64)], []
         columns: list[list[Tensor]] = []
         vectors: list[Tensor] = []
+        details: list[Tensor] = []
         for table in regrouped(tables, _COPIED_USERS):
             users = self.data.histories(table)
             lengths.append(users.items.lengths)
             arrays = users.items.values, model.input_weights(users), model.target_weights(users), users.liked
             columns.append(copy_to_device(device, *arrays))
+            if model.detail_count:
+                details += copy_to_device(device, model.row_details(users))
             if text is not None:
                 vectors.append(text.of_reviews(moved_to(device, Reviews.of(users))).half())
             if model.lstm is not None:
@@ -78,6 +82,9 @@ class Feed:
             input_weights=inputs,
             target_weights=targets,
             liked=liked.bool(),
+            details=torch.cat([*details, inputs.new_zeros(1, model.detail_count)])
+            if model.detail_count
+            else None,
             review_vectors=None
             if text is None
             else torch.cat([*vectors, text.words.new_zeros(1, text.dim).half()]),
@@ -116,7 +123,8 @@ class Feed:
         slots, starts = block.dealer.slots, block.dealer.slot_starts
         entries, real = block.dealer.rows_of(users, generator)
         visible, wanted = self._hide(real, slots, len(users), generator)
-        targets = block.target_weights[entries] * wanted
+        row_targets = block.target_weights[entries]
+        targets = row_targets * wanted
         items = block.items[entries].long()
         rows: Rows = LocalRows(slice(None))
         negatives = None
@@ -139,9 +147,16 @@ class Feed:
             weights=block.input_weights[entries] * visible,
             sequences=self._sequences(block, entries, visible),
             written=written,
+            details=None if block.details is None else block.details[entries] * real[:, None],
         )
         return Step(
-            inputs, targets, visible | (targets > 0), block.liked[entries] & real, real[starts], negatives
+            inputs,
+            targets,
+            visible | (targets > 0),
+            block.liked[entries] & real,
+            real[starts],
+            negatives,
+            row_targets,
         )
 
     def _hide(

@@ -1,7 +1,7 @@
 """`tafa_rank` assembled. docs/tafa_rank.md gives the formulas."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -25,19 +25,11 @@ from dist_rec.models.layers.ranking.neighbours import half_normalised
 from dist_rec.models.layers.ranking.softmax import nce_loss, ranking_loss, unit
 from dist_rec.models.layers.ranking.text import Reviews, TextSpace
 from dist_rec.models.layers.review_encoder import Attended, ReviewBatch, ReviewEncoder
-from dist_rec.models.layers.rows import LocalRows, Rows, RowTable, Table
+from dist_rec.models.layers.rows import LocalRows, OwnRows, Rows, RowTable, Table
 from dist_rec.models.vectors import VectorLayout
 
-_START = 0.1  # standard deviation of the initial weights
-_ITEM_TABLES = {
-    "free.weight",
-    "inputs.weight",
-    "nce_head.weight",
-    "text.items",
-    "statistics.neighbour_inputs",
-    "statistics.neighbour_scales",
-}
-_USUAL_WEIGHTS = {"learned": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
+START = 0.1  # standard deviation of the initial weights
+_USUAL_WEIGHTS = {"learned": 1.0, "sequence": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
 
 
 class RankingNetwork(Blended, VectorModel):
@@ -46,6 +38,10 @@ class RankingNetwork(Blended, VectorModel):
     Config = RankingConfig
     config: RankingConfig
     scoring = "ranking"
+    item_table_names: ClassVar[frozenset[str]] = frozenset(
+        {"free.weight", "inputs.weight", "nce_head.weight", "text.items"}
+        | {"statistics.neighbour_inputs", "statistics.neighbour_scales"}
+    )
 
     def __init__(self, config: RankingConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
@@ -57,7 +53,7 @@ class RankingNetwork(Blended, VectorModel):
         if worded and (config.item_text or config.user_text):
             self.text = TextSpace(sizes, config.text_dim, sizes.sentence_dim * config.sentences)
             if config.item_text:
-                self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * _START)
+                self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * START)
             if config.user_text:
                 self.from_user_text = nn.Parameter(torch.zeros(self.text.dim, dim))
         self.lstm, self.fusion, self.from_lstm = None, None, None
@@ -117,12 +113,14 @@ class RankingNetwork(Blended, VectorModel):
         if self.lstm is not None:
             self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
 
-    def fill_tables(self, partition: Partition, sparse: bool, unowned: Tensor, seed: int) -> None:
+    def fill_tables(
+        self, data: TrainingData, partition: Partition, sparse: bool, unowned: Tensor, seed: int
+    ) -> None:
         """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
         self.partition = partition
 
         def random_rows(table: int) -> Tensor:
-            return partition.random_rows(self.config.dim, seed, table).mul_(_START).to(self.device)
+            return partition.random_rows(self.config.dim, seed, table).mul_(START).to(self.device)
 
         # An item that nobody has yet must start from its text alone, not from noise.
         self.free.fill(random_rows(1).masked_fill_(unowned[partition.own, None], 0), sparse)
@@ -133,11 +131,11 @@ class RankingNetwork(Blended, VectorModel):
 
     def item_tables(self) -> dict[str, Tensor]:
         """Those of `tensors` that have a row for each of this rank's items."""
-        return {name: value for name, value in self.tensors().items() if name in _ITEM_TABLES}
+        return {name: value for name, value in self.tensors().items() if name in self.item_table_names}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         for name, weight in self.named_parameters():
-            if name in _ITEM_TABLES:
+            if name in self.item_table_names:
                 weight.data = torch.empty_like(tensors[name])
         super().restore(tensors)
 
@@ -162,6 +160,14 @@ class RankingNetwork(Blended, VectorModel):
     def _row_weights(self, users: Histories, disliked: float) -> np.ndarray:
         return np.where(users.liked, 1, disliked).astype(np.float32) * relative_weights(users, self.sizes)
 
+    @property
+    def detail_count(self) -> int:
+        """The further numbers that a batch holds of each row."""
+        return 0
+
+    def row_details(self, users: Histories) -> np.ndarray:
+        return np.zeros((len(users.liked), 0), np.float32)
+
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Users:
         """For `queries`. It names only the users' items, so one user costs little in a large catalogue."""
         numbers, places = np.unique(users.items.values, return_inverse=True)
@@ -174,26 +180,35 @@ class RankingNetwork(Blended, VectorModel):
             weights=torch.from_numpy(self.input_weights(users)),
             sequences=sequences,
             reviews=None if self.from_user_text is None else Reviews.of(users),
+            details=torch.from_numpy(self.row_details(users)) if self.detail_count else None,
         )
 
-    def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
-        """All that is needed of some items, in one exchange. `items` adds their text to their free vector."""
+    def _tables(self) -> dict[str, Table]:
         tables: dict[str, Table] = {"free": self.free}
         if self.inputs is not None:
             tables["inputs"] = self.inputs
         if self.text is not None and self.from_item_text is not None:
             tables["text"] = self.text.items
+        return tables
+
+    def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
+        """All that is needed of some items, in one exchange."""
+        tables = self._tables()
         if with_nce and self.nce_head is not None:
             tables["nce"] = self.nce_head
         if with_neighbours and "neighbours" in self.widths:
             tables["neighbours"] = self.statistics["neighbour_inputs"]
         found = rows.read(tables)
-        items = found["free"]
+        return found | self._item_vectors(found, rows.numbers)
+
+    def _item_vectors(self, rows: Mapping[str, Tensor], numbers: Tensor | slice) -> dict[str, Tensor]:
+        """`items` adds their text to their free vector."""
+        items = rows["free"]
         if self.from_item_text is not None:
             if self.training and self.config.text_only:
                 items = items * (torch.rand(len(items), 1, device=items.device) >= self.config.text_only)
-            items = items + found["text"] @ self.from_item_text
-        return found | {"items": items}
+            items = items + rows["text"] @ self.from_item_text
+        return {"items": items}
 
     def _summed(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         """Each user's unit vector before the review encoder, and their reviews' sum in the text space."""
@@ -228,40 +243,50 @@ class RankingNetwork(Blended, VectorModel):
     def forward(self, batch: Step) -> Tensor:
         numbers = batch.users.rows.numbers
         rows = self._read(batch.users.rows, with_nce=True)
+        return self._loss(batch, rows, self.config.popularity * self.statistics["popularity"][numbers])
+
+    def _loss(self, batch: Step, rows: Mapping[str, Tensor], biases: Tensor) -> Tensor:
         user = self._encode(batch.users, rows)[0]
-        biases = self.config.popularity * self.statistics["popularity"][numbers]
         loss = ranking_loss(user / self.config.temperature, unit(rows["items"]), biases, batch)
         if self.nce_head is not None:
-            wanted = self.statistics["nce"][numbers]
+            wanted = self.statistics["nce"][batch.users.rows.numbers]
             loss = loss + self.config.nce * nce_loss(
                 F.pad(user, (0, 1), value=1.0), rows["nce"], wanted, batch
             )
         return loss
 
     def queries(self, batch: Users) -> Tensor:
-        rows = self._read(batch.rows, with_neighbours=True)
+        parts = self._user_parts(batch, self._read(batch.rows, with_neighbours=True))
+        tastes = torch.cat([parts[name] for name in self.parts if name in parts], dim=1)
+        return F.pad(tastes, (0, 1 + self.config.trend), value=1.0)
+
+    def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         user, written = self._encode(batch, rows)
-        parts = [user / self.config.temperature]
+        parts = {"learned": user / self.config.temperature}
         if "neighbours" in self.widths:
-            parts.append(half_normalised(_sum_rows(rows["neighbours"], batch)))
+            parts["neighbours"] = half_normalised(_sum_rows(rows["neighbours"], batch))
         if "text" in self.widths and written is not None:
-            parts.append(unit(written))
-        return F.pad(torch.cat(parts, dim=1), (0, 1 + self.config.trend), value=1.0)
+            parts["text"] = unit(written)
+        return parts
 
     def item_matrix(self) -> Tensor:
         return self.item_block(slice(0, self.partition.own_count))
 
     def item_block(self, block: slice) -> Tensor:
         """The vectors of some of this rank's items, which are numbered from 0."""
-        rows = self._read(LocalRows(block), with_neighbours=True)
-        parts = [unit(rows["items"])]
+        rows = self._read(OwnRows(block, self.partition), with_neighbours=True)
+        parts = self._item_parts(rows, block)
+        return self._weighted([parts[name] for name in self.parts])
+
+    def _item_parts(self, rows: Mapping[str, Tensor], block: slice) -> dict[str, Tensor]:
+        parts = {"learned": unit(rows["items"])}
         if "neighbours" in self.widths:
-            parts.append(self._neighbour_vectors(rows["neighbours"], block))
+            parts["neighbours"] = self._neighbour_vectors(rows["neighbours"], block)
         if "text" in self.widths:
-            parts.append(rows["text"])
+            parts["text"] = rows["text"]
         for bias in ("trend", "popularity") if self.config.trend else ("popularity",):
-            parts.append(self.statistics[bias][self.partition.own][block, None])
-        return self._weighted(parts)
+            parts[bias] = self.statistics[bias][self.partition.own][block, None]
+        return parts
 
     def _neighbour_vectors(self, inputs: Tensor, block: slice) -> Tensor:
         if hasattr(self.statistics, "neighbour_items"):  # format 1 stored them

@@ -49,14 +49,14 @@ def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: boo
         sums = _text_sums(model.text, data, users.total, partition)
         model.text.items = nn.Parameter(kept(model.text.item_vectors(sums, partition)), False)
         del sums
-    model.fill_tables(partition if sparse else Partition(model.sizes.items), sparse, unowned, seed)
+    model.fill_tables(data, partition if sparse else Partition(model.sizes.items), sparse, unowned, seed)
 
 
 def _interactions(model: RankingNetwork, data: TrainingData, users: Share) -> SparseRows:
     items, weights, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.float32)], [np.zeros(0, np.int64)]
     for block in map(data.histories, read_pieces(users.pieces, HISTORY_COLUMNS)):
         items.append(block.items.values)
-        weights.append(model.input_weights(block))
+        weights.append(model.input_weights(block).clip(min=0))
         lengths.append(block.items.lengths)
     arrays = np.concatenate(items), np.concatenate(weights), offsets_of(np.concatenate(lengths))
     columns, values, offsets = copy_to_device(model.device, *arrays)

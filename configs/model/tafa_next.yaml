@@ -1,0 +1,10 @@
+# @package _global_
+# The architecture's defaults are in dist_rec/models/tafa_next/config.py.
+lr: 0.006
+batch_size: 256
+scale_batch: true
+epochs: 60
+patience: 4
+averaging: 0.999
+valid_sample: 8192
+refit: true

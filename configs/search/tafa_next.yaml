@@ -1,0 +1,14 @@
+# @package _global_
+# Keys that have no effect on the data are passed over. Trials are judged by their vectors, before re-ranking.
+trials: 20
+grace_epochs: 6
+search:
+  model:
+    dim: [128, 256, 512]
+    temperature: [0.07, 0.1, 0.15, 0.2, 0.27]
+    popularity: [0.1, 0.35, 0.6, 0.85]
+    hidden: [0.15, 0.3, 0.5, 0.7]
+    disliked_target: [0, 0.3, 0.7, 1]
+    sequence_dim: [64, 128, 256]
+    sequence_temperature: [0.07, 0.1, 0.14, 0.2]
+    dropout: [0.1, 0.25, 0.4, 0.55]

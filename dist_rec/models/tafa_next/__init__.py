@@ -1,0 +1,1 @@
+"""`tafa_next`: what a user will want next."""

@@ -1,0 +1,34 @@
+"""`tafa_next`'s hyperparameters, beside those of `tafa_rank`."""
+
+from dataclasses import dataclass
+
+from dist_rec.config import option
+from dist_rec.data.prepared import Sizes
+from dist_rec.models.layers.ranking.config import RankingConfig
+
+
+@dataclass
+class TafaNextConfig(RankingConfig):
+    sequence_dim: int = option(128, "width of the transformer over the latest rows; 0: none", at_least=0)
+    sequence_temperature: float = option(0.1, "its cosine is divided by this", above=0)
+    window: int = option(16, "a user's latest rows that it reads", at_least=1)
+    dropout: float = option(0.4, "of its input; inside it, half of this", at_least=0, below=1)
+
+    times: bool = option(True, "read the rows' order and times")
+    verdicts: bool = option(True, "read ratings and event types, and count a strong dislike against")
+    catalogue: bool = option(True, "read the catalogue")
+    catalogue_dim: int = option(256, "directions of the catalogue that item vectors read", at_least=0)
+
+    rerank: bool = option(True, "order the candidates with a network fitted on validation rows")
+    transitions: bool = option(True, "propose and score by which items follow which")
+    cooccurrence: bool = option(True, "propose and score by which items the same users have")
+    pool: int = option(100, "candidates that the vectors propose", at_least=1)
+
+    def reads_times(self, sizes: Sizes) -> bool:
+        return self.times and sizes.dated
+
+    def reads_catalogue(self, sizes: Sizes) -> bool:
+        return self.catalogue and sizes.catalogue_columns > 0
+
+    def sequence_width(self, sizes: Sizes) -> int:
+        return self.sequence_dim if self.reads_times(sizes) else 0

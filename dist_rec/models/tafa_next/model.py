@@ -1,0 +1,240 @@
+"""`tafa_next` assembled. docs/tafa_next.md describes its parts."""
+
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.likeness import catalogue_features
+from dist_rec.data.matrices import relative_weights
+from dist_rec.data.prepared import Sizes
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.views import TrainingData
+from dist_rec.errors import CannotFit
+from dist_rec.models.base import Reranked
+from dist_rec.models.layers.bags import ItemBags
+from dist_rec.models.layers.causal import last_rows
+from dist_rec.models.layers.partition import Partition
+from dist_rec.models.layers.ranking.batch import Step, Users
+from dist_rec.models.layers.ranking.network import START, RankingNetwork
+from dist_rec.models.layers.ranking.softmax import ranking_loss, unit
+from dist_rec.models.layers.reranker import Evidence, Reranker
+from dist_rec.models.layers.rows import RowTable, Table
+from dist_rec.models.layers.spectrum import SparseRows, leading_axes
+from dist_rec.models.tafa_next.config import TafaNextConfig
+from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
+from dist_rec.models.tafa_next.signals import Plan, Signals, UserSignals
+from dist_rec.models.tafa_next.verdicts import RatingScale, signs
+from dist_rec.models.vectors import VectorLayout
+
+_SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
+_SIGNALS = "signals."
+
+
+class TafaNext(RankingNetwork, Reranked):
+    Config = TafaNextConfig
+    config: TafaNextConfig
+    serving_keys = ("popularity",)
+    predicts_next = True
+    scores_whole_catalogue = True
+    item_table_names: ClassVar[frozenset[str]] = RankingNetwork.item_table_names | {
+        "in_sequence.weight",
+        "catalogue_vectors",
+    }
+
+    def __init__(self, config: TafaNextConfig, sizes: Sizes) -> None:
+        super().__init__(config, sizes)
+        width = config.sequence_width(sizes)
+        self.sequence, self.in_sequence = None, None
+        if width:
+            self.sequence = SequenceEncoder(width, config.window, sizes.events, config.dropout)
+            self.in_sequence = RowTable(width)
+        self.catalogue_vectors, self.from_catalogue = None, None
+        if config.reads_catalogue(sizes) and config.catalogue_dim:
+            # A frozen parameter, not a statistic, since learned weights depend on its very axes.
+            self.catalogue_vectors = nn.Parameter(torch.zeros(0, config.catalogue_dim), False)
+            self.from_catalogue = nn.Parameter(torch.randn(config.catalogue_dim, config.dim + width) * START)
+        self.plan = Plan.of(config, sizes)
+        self.signals: Signals | None = None
+        self.reranker = Reranker(len(self.parts) + self.plan.width)
+        self.fit_report: dict[str, Any] = {}
+
+    @classmethod
+    def check(cls, config: TafaNextConfig, sizes: Sizes) -> None:
+        if config.sequence_dim % HEADS:
+            raise CannotFit(f"model.sequence_dim={config.sequence_dim}: must be a multiple of {HEADS}")
+
+    @classmethod
+    def task_class(cls) -> type:
+        from dist_rec.models.tafa_next.task import TafaNextTask
+
+        return TafaNextTask
+
+    @classmethod
+    def vector_layout(cls, config: Any, sizes: Sizes) -> VectorLayout:
+        layout, width = super().vector_layout(config, sizes), config.sequence_width(sizes)
+        widths = {"learned": config.dim} | ({"sequence": width} if width else {}) | layout.widths
+        return VectorLayout(widths, layout.biases)
+
+    @classmethod
+    def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
+        reasons = [
+            (not sizes.dated, {"times"}),
+            (not config.reads_times(sizes), {"sequence_dim", "transitions"}),
+            (not config.sequence_width(sizes), {"sequence_temperature", "window", "dropout"}),
+            (not sizes.catalogue_columns, {"catalogue"}),
+            (not config.reads_catalogue(sizes), {"catalogue_dim"}),
+            (not config.rerank, {"transitions", "cooccurrence", "pool"}),
+        ]
+        idle = super().idle_keys(config, sizes).union(*(keys for applies, keys in reasons if applies))
+        return idle - {"text_only"} if config.reads_catalogue(sizes) else idle
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        slow = set() if self.sequence is None else set(self.sequence.block.parameters())
+        weights = [weight for weight in self.parameters() if weight.requires_grad]
+        groups = [
+            {"params": [weight for weight in weights if weight not in slow]},
+            {"params": [weight for weight in weights if weight in slow], "lr_scale": _SEQUENCE_RATE},
+        ]
+        return [group for group in groups if group["params"]]
+
+    @torch.no_grad()
+    def initialise(self, data: TrainingData) -> None:
+        super().initialise(data)
+        self.statistics.keep(rating_scale=torch.tensor(RatingScale.of(data), dtype=torch.float64))
+
+    def fill_tables(
+        self, data: TrainingData, partition: Partition, sparse: bool, unowned: Tensor, seed: int
+    ) -> None:
+        super().fill_tables(data, partition, sparse, unowned, seed)
+        self.statistics.keep(has_rows=~unowned)
+        if self.in_sequence is not None:
+            rows = partition.random_rows(self.config.sequence_dim, seed, 3).mul_(START).to(self.device)
+            self.in_sequence.fill(rows, sparse)
+        if self.catalogue_vectors is not None:
+            features = catalogue_features(data.catalogue())
+            shared = np.flatnonzero(np.bincount(features.indices, minlength=features.shape[1]) > 1)
+            own = SparseRows.of(features[partition.own][:, shared], self.device)
+            vectors = torch.zeros(own.height, self.config.catalogue_dim, device=self.device)
+            if len(shared):
+                columns = Partition(len(shared), partition.rank, partition.ranks)
+                vectors = unit(
+                    own.times(columns.joined(leading_axes(own, vectors.shape[1], columns)[1].contiguous()))
+                )
+            self.catalogue_vectors.data = vectors.bfloat16() if sparse else vectors
+
+    @property
+    def rating_scale(self) -> RatingScale:
+        return RatingScale(*self.statistics.on_host("rating_scale").tolist())
+
+    def input_weights(self, users: Histories) -> np.ndarray:
+        weights = super().input_weights(users)
+        return weights * signs(self.rating_scale.grades(users)) if self.config.verdicts else weights
+
+    @property
+    def detail_count(self) -> int:
+        return 0 if self.sequence is None else DETAILS
+
+    def row_details(self, users: Histories) -> np.ndarray:
+        grades = self.rating_scale.grades(users) if self.config.verdicts else None
+        return row_details(users, grades, relative_weights(users, self.sizes))
+
+    def _tables(self) -> dict[str, Table]:
+        own = {"sequence": self.in_sequence, "catalogue": self.catalogue_vectors}
+        return super()._tables() | {name: table for name, table in own.items() if table is not None}
+
+    def _item_vectors(self, rows: Mapping[str, Tensor], numbers: Tensor | slice) -> dict[str, Tensor]:
+        """An item without rows is known by its text alone, and so is a random share in training."""
+        if self.from_catalogue is None and self.from_item_text is None:
+            return {"items": rows["free"]}
+        is_known = self.statistics["has_rows"][numbers, None]
+        if self.training and self.config.text_only:
+            is_known = is_known & (torch.rand(is_known.shape, device=self.device) >= self.config.text_only)
+        vectors = {"items": rows["free"] * is_known}
+        if self.from_item_text is not None:
+            vectors["items"] = vectors["items"] + rows["text"] @ self.from_item_text
+        if self.from_catalogue is not None:
+            projected = rows["catalogue"] @ self.from_catalogue
+            vectors["items"] = vectors["items"] + projected[:, : self.config.dim]
+            if self.sequence is not None:
+                vectors["sequence"] = rows["sequence"] * is_known + projected[:, self.config.dim :]
+        return vectors
+
+    def _states(self, users: Users, items: Tensor) -> Tensor:
+        assert self.sequence is not None and users.details is not None
+        states = self.sequence(items.index_select(0, users.entries.items), users.entries.users, users.details)
+        return unit(states) / self.config.sequence_temperature
+
+    def _loss(self, batch: Step, rows: Mapping[str, Tensor], biases: Tensor) -> Tensor:
+        loss = super()._loss(batch, rows, biases)
+        if self.sequence is None:
+            return loss
+        items = unit(rows["sequence"])
+        return loss + ranking_loss(self._states(batch.users, items), items, biases, _next_items(batch))
+
+    def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        parts = super()._user_parts(batch, rows)
+        if self.sequence is not None:
+            parts["sequence"] = last_rows(self._states(batch, unit(rows["sequence"])), batch.entries.starts)
+        return parts
+
+    def _item_parts(self, rows: Mapping[str, Tensor], block: slice) -> dict[str, Tensor]:
+        parts = super()._item_parts(rows, block)
+        return parts if self.sequence is None else parts | {"sequence": unit(rows["sequence"])}
+
+    @property
+    def embeds_new_items(self) -> bool:
+        """It scores every item of its catalogue already."""
+        return False
+
+    @property
+    def pool(self) -> int:
+        return self.config.pool
+
+    @property
+    def reranks(self) -> bool:
+        return self.signals is not None
+
+    def evidence(self, users: Histories) -> Evidence:
+        assert self.signals is not None
+        return UserSignals(self.signals, users, self.input_weights(users))
+
+    def candidate_features(
+        self, evidence: Evidence, candidates: Ragged, part_scores: np.ndarray
+    ) -> np.ndarray:
+        """The popularity part is left out, so that `popularity=` adds to the final score and does no more."""
+        scores = part_scores.copy()
+        scores[:, -1] = self.statistics.on_host("popularity")[candidates.values]
+        return np.concatenate([scores, evidence.features(candidates)], axis=1)
+
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"reranker": self.fit_report}
+
+    def fitted_on_validation(self) -> dict[str, Tensor]:
+        return super().fitted_on_validation() | dict(self.reranker.named_parameters("reranker"))
+
+    def tensors(self) -> dict[str, Tensor]:
+        arrays = {} if self.signals is None else self.signals.arrays
+        return super().tensors() | {
+            _SIGNALS + name: torch.from_numpy(array) for name, array in arrays.items()
+        }
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        arrays = {n.removeprefix(_SIGNALS): t.numpy() for n, t in tensors.items() if n.startswith(_SIGNALS)}
+        self.signals = Signals(self.plan, arrays) if arrays else None
+        super().restore({name: value for name, value in tensors.items() if not name.startswith(_SIGNALS)})
+
+
+def _next_items(batch: Step) -> Step:
+    """The step in which each entry is a query of its own, whose one target is its user's next entry."""
+    users = batch.users
+    assert users.details is not None and batch.row_targets is not None
+    owners, every = users.entries.users, torch.arange(len(users.weights), device=users.weights.device)
+    goes_on = F.pad((owners[1:] == owners[:-1]) & (users.details[1:, IS_REAL] > 0), (0, 1))
+    targets = batch.row_targets.roll(-1) * goes_on
+    entries = ItemBags(every, users.entries.items.roll(-1), every)
+    return batch._replace(users=users._replace(entries=entries), targets=targets, known=targets > 0)

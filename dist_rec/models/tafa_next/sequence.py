@@ -1,0 +1,76 @@
+"""A one-layer transformer over a user's latest rows, their times and their verdicts."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from dist_rec.data.histories import Histories
+from dist_rec.models.layers.causal import CausalBlock, causal_mask, in_chunks, rows_back
+from dist_rec.models.tafa_next.verdicts import signs
+
+HEADS = 2
+# The columns of a batch's `details`. Those of a padding entry are all 0.
+IS_REAL, MINUTES, EVENT, SIGN, LIKED, GRADE, WEIGHT = range(DETAILS := 7)
+_SPANS = 24  # of time, each twice as long as the one before; the last begins at 16 years
+_START = 0.1  # standard deviation of the initial embeddings
+
+
+def seconds_before_last(users: Histories) -> np.ndarray:
+    """How long before its user's last row each row was. A missing time is taken to be that row's."""
+    last = users.times[users.items.offsets[users.items.owners + 1] - 1]
+    return np.nan_to_num(last - users.times).clip(0, 1e12)
+
+
+def row_details(users: Histories, grades: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
+    """Without `grades`, every row is a plain like."""
+    details = np.zeros((len(users.liked), DETAILS), np.float32)
+    details[:, [IS_REAL, SIGN]] = 1
+    details[:, MINUTES] = seconds_before_last(users) / 60
+    if grades is not None:
+        details[:, EVENT:] = np.stack(
+            [users.events + 1, signs(grades), users.liked, grades, np.log(weights)], 1
+        )
+    return details
+
+
+class SequenceEncoder(nn.Module):
+    """Attention knows a row by how many rows and how much time lie between it and the latest."""
+
+    def __init__(self, dim: int, window: int, events: int, dropout: float) -> None:
+        super().__init__()
+        self.window = window
+        self.gaps = nn.Parameter(torch.randn(_SPANS + 1, dim) * _START)
+        self.events = nn.Parameter(torch.zeros(events + 1, dim))
+        self.verdicts = nn.Parameter(torch.zeros(DETAILS - LIKED, dim))
+        self.dropout = nn.Dropout(dropout)
+        self.by_rows = nn.Parameter(torch.zeros(window, HEADS))
+        self.by_time = nn.Parameter(torch.zeros(_SPANS, HEADS))
+        self.block = CausalBlock(dim, HEADS, 2 * dim, dropout / 2)
+        self.last = nn.LayerNorm(dim)
+
+    def forward(self, items: Tensor, users: Tensor, details: Tensor) -> Tensor:
+        """For each row, its user's state just after it. `items` are the rows' unit vectors."""
+        minutes = details[:, MINUTES]
+        is_first = users != F.pad(users, (1, 0), value=-1)[:-1]
+        gaps = _span(F.pad(minutes, (1, 0))[:-1] - minutes).masked_fill(is_first, _SPANS)
+        rows = (
+            items * (details[:, SIGN, None] * items.shape[1] ** 0.5)
+            + F.embedding(gaps, self.gaps)
+            + F.embedding(details[:, EVENT].long(), self.events)
+            + details[:, LIKED:] @ self.verdicts
+        )
+        return self.last(self.block(self.dropout(rows), self._bias(users, minutes)))
+
+    def _bias(self, users: Tensor, minutes: Tensor) -> Tensor:
+        own, others = in_chunks(minutes, self.window)
+        back = rows_back(self.window, users.device).clamp(0, self.window - 1)
+        spans = _span(others[:, None, :] - own[:, :, None])
+        by_time = torch.stack(
+            [head.index_select(0, spans.flatten()).view_as(spans) for head in self.by_time.T], 1
+        )
+        return by_time + F.embedding(back, self.by_rows).permute(2, 0, 1) + causal_mask(users, self.window)
+
+
+def _span(minutes: Tensor) -> Tensor:
+    return (minutes.clamp(min=0) + 1).log2().long().clamp(max=_SPANS - 1)

@@ -1,0 +1,75 @@
+"""`tafa_next`'s second stage: counted and fitted once, after the vectors' best epoch is known."""
+
+from collections.abc import Iterator
+from itertools import chain
+
+import numpy as np
+import torch
+
+from dist_rec.data.histories import Histories
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.shards import Share
+from dist_rec.devices import copy_to_device
+from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
+from dist_rec.evaluation.tally import Tally
+from dist_rec.models.base import finite
+from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.signals import Signals
+from dist_rec.retrieval.reranking import Candidates
+from dist_rec.retrieval.selection import Exclusions
+from dist_rec.training.ranking_task import RankingTask
+from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+
+_MOST_FITTED_USERS = 2**15
+
+
+class TafaNextTask(RankingTask):
+    model: TafaNext
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        model, world = self.model, self.world
+        if not model.config.rerank:
+            return
+        with world.waiting_for_first():
+            arrays = Signals.measure(model.plan, self.data, model.rating_scale).arrays if world.leads else {}
+        model.signals = Signals(model.plan, world.from_first(arrays))
+        if not self.validates:
+            return
+        lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists()))))
+        if world.leads:
+            model.fit_report = fit_reranker(model.reranker, lists, self.config.seed)
+        for weight in model.reranker.parameters():
+            world.take_first(weight)
+
+    def _judged_lists(self) -> Iterator[JudgedLists]:
+        for wanted, candidates in self._candidates(self.validation_sample(_MOST_FITTED_USERS), "valid"):
+            lists = candidates.items
+            gains = wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths)[lists.owners]
+            yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)
+
+    def _candidates(self, share: Share, split: str) -> Iterator[tuple[Ragged, Candidates]]:
+        """For blocks of users who have a positive in `split`: those positives, and their candidates."""
+        model, device = self.model, self.world.device
+        index, widths = self.index(), list(model.widths.values())
+        last_split = self.data.query_rows.last_split(split)
+        tables = (with_a_positive(table, split) for table in share.in_order())
+        for table in self.blocks(tables, self.scored_at_once):
+            users = Histories.from_table(table)
+            hidden = left_out(users, split, self.config.hide)
+            queries = finite(self.encoder(table, last_split)())
+            excluded = Exclusions(*copy_to_device(device, hidden.owners, hidden.values))
+            found = index.top_k(queries, max(DEPTH, model.pool), excluded).ranking().items
+            evidence = model.evidence(users.through(last_split))
+            found = found.union(evidence.proposals(None, hidden))
+            parts = index.part_scores(queries, torch.from_numpy(found.padded()[0]).to(device), widths)
+            if len(users):
+                yield users.liked_in(split), Candidates.of(model, evidence, found, parts)
+
+    def tally(self, split: str, quick: bool) -> Tally:
+        if not self.model.reranks:
+            return super().tally(split, quick)
+        tally = Tally(ITEM_METRICS)
+        for wanted, candidates in self._candidates(self.everyone, split):
+            tally.add(ranking_metrics(candidates.best(self.model, DEPTH), wanted))
+        return tally

@@ -91,8 +91,11 @@ def has_room(device: torch.device, size: int) -> bool:
     return size <= (torch.cuda.mem_get_info(device)[0] + cached) // 2
 
 
-def uses_bf16(precision: str, device: torch.device) -> bool:
-    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+def uses_bf16(precision: str, device: torch.device, also_on_cpu: bool = False) -> bool:
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = also_on_cpu and torch.cpu._is_avx512_bf16_supported()
     return precision == "bf16" or (precision == "auto" and native)
 
 

@@ -153,6 +153,7 @@ class Trained(Model):
     """Learns by gradient, in the one loop."""
 
     learns_by_gradient = True
+    gains_from_cpu_bf16: ClassVar[bool] = False  # if so, `precision=auto` takes it on a CPU that has it
 
     @property
     def uses_every_weight(self) -> bool:

@@ -3,8 +3,6 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from torch import Tensor
 
 
 @dataclass(frozen=True)
@@ -36,11 +34,3 @@ class VectorLayout:
         """The columns of every part that is no bias."""
         is_taste = [name not in self.biases for name in self.widths]
         return np.flatnonzero(np.repeat(is_taste, list(self.widths.values())))
-
-
-def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
-    """[queries, listed, parts]: the products of each query with its `listed` items, split by parts."""
-    of_part = torch.block_diag(*(queries.new_ones(width, 1) for width in widths))
-    step = 2 if queries.is_cpu else 256  # on a CPU, the listed items' rows should stay in cache
-    blocks = zip(queries.split(step), listed.split(step), strict=True)
-    return torch.cat([torch.embedding(items, some) @ (block[:, :, None] * of_part) for block, some in blocks])

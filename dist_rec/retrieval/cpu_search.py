@@ -45,6 +45,27 @@ def best_on_cpu(items: Tensor, queries: Tensor, k: int, excluded: Exclusions) ->
     return TopK(torch.from_numpy(found), torch.from_numpy(best))
 
 
+def part_scores_on_cpu(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
+    scores = torch.zeros(*listed.shape, len(widths))
+    arrays = [tensor.contiguous().numpy() for tensor in (queries, items, listed.long(), scores)]
+    _part_products(*arrays, np.cumsum([0, *widths]))
+    return scores
+
+
+@njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
+def _part_products(queries: Array, items: Array, listed: Array, scores: Array, bounds: Array) -> None:
+    for row, place in np.ndindex(listed.shape):
+        if listed[row, place] < 0:
+            continue
+        for part in range(len(bounds) - 1):
+            query = queries[row, bounds[part] : bounds[part + 1]]
+            item = items[listed[row, place], bounds[part] : bounds[part + 1]]
+            total = np.float32(0)
+            for column in range(len(query)):
+                total += query[column] * item[column]
+            scores[row, place, part] = total
+
+
 @njit(nogil=True, cache=True)
 def _offer(scores: Array, start: int, hidden: Array, bounds: Array, best: Array, found: Array) -> None:
     """Each row of `best` and `found` is a heap with its worst entry first.

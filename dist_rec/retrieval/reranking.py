@@ -12,8 +12,8 @@ from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.base import Reranked
 from dist_rec.models.layers.reranker import Evidence
-from dist_rec.models.vectors import part_scores
 from dist_rec.retrieval.filters import Allowed
+from dist_rec.retrieval.part_scores import part_scores
 from dist_rec.retrieval.ranking import Index, Ranking, without_padding
 from dist_rec.retrieval.selection import TopK, best_keys
 from dist_rec.retrieval.users import UserSearch

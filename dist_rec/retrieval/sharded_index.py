@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.partition import Partition
-from dist_rec.models.vectors import part_scores
+from dist_rec.retrieval.part_scores import part_scores
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
 from dist_rec.retrieval.torch_index import TorchIndex, search_on_device
@@ -74,8 +74,8 @@ class ShardedIndex:
         queries, listed = partition.joined(queries, lengths), partition.joined(listed, lengths)
         scores = queries.new_zeros(*listed.shape, len(widths))
         for first, items in self._blocks():
-            rows = (listed - first).clamp_(0, len(items) - 1)
-            scores += part_scores(queries, items, rows, widths) * (rows == listed - first)[:, :, None]
+            rows = torch.where(listed < first + len(items), listed - first, -1)
+            scores += part_scores(queries, items, rows, widths)
         return partition.total(scores).split(lengths)[partition.rank][:, :places]
 
 

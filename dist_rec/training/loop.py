@@ -52,7 +52,7 @@ class Loop:
         self.average = WeightAverage(
             self.model, self.config.averaging, checkpoints.read("average", task.sharding)
         )
-        self.bf16 = uses_bf16(self.config.precision, self.world.device)
+        self.bf16 = uses_bf16(self.config.precision, self.world.device, self.model.gains_from_cpu_bf16)
         self.replica: torch.nn.Module = self.model
         if self.world.size > 1 and not task.sharding.names:
             self.replica = _replicated(self.model)

@@ -16,12 +16,11 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import CannotFit
 from dist_rec.models.base import Reranked
-from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.causal import last_rows
 from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.ranking.batch import Step, Users
 from dist_rec.models.layers.ranking.network import START, RankingNetwork
-from dist_rec.models.layers.ranking.softmax import ranking_loss, unit
+from dist_rec.models.layers.ranking.softmax import one_target_loss, unit
 from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.layers.rows import RowTable, Table
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
@@ -41,6 +40,7 @@ class TafaNext(RankingNetwork, Reranked):
     serving_keys = ("popularity",)
     predicts_next = True
     scores_whole_catalogue = True
+    gains_from_cpu_bf16 = True
     item_table_names: ClassVar[frozenset[str]] = RankingNetwork.item_table_names | {
         "in_sequence.weight",
         "catalogue_vectors",
@@ -174,7 +174,8 @@ class TafaNext(RankingNetwork, Reranked):
         if self.sequence is None:
             return loss
         items = unit(rows["sequence"])
-        return loss + ranking_loss(self._states(batch.users, items), items, biases, _next_items(batch))
+        states = self._states(batch.users, items)
+        return loss + one_target_loss(states, items, biases, *_next_items(batch), batch.negatives)
 
     def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         parts = super()._user_parts(batch, rows)
@@ -229,12 +230,10 @@ class TafaNext(RankingNetwork, Reranked):
         super().restore({name: value for name, value in tensors.items() if not name.startswith(_SIGNALS)})
 
 
-def _next_items(batch: Step) -> Step:
-    """The step in which each entry is a query of its own, whose one target is its user's next entry."""
+def _next_items(batch: Step) -> tuple[Tensor, Tensor]:
+    """For each entry, the item of its user's next entry, and that one's weight as a target."""
     users = batch.users
     assert users.details is not None and batch.row_targets is not None
-    owners, every = users.entries.users, torch.arange(len(users.weights), device=users.weights.device)
+    owners = users.entries.users
     goes_on = F.pad((owners[1:] == owners[:-1]) & (users.details[1:, IS_REAL] > 0), (0, 1))
-    targets = batch.row_targets.roll(-1) * goes_on
-    entries = ItemBags(every, users.entries.items.roll(-1), every)
-    return batch._replace(users=users._replace(entries=entries), targets=targets, known=targets > 0)
+    return users.entries.items.roll(-1), batch.row_targets.roll(-1) * goes_on

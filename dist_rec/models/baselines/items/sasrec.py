@@ -15,6 +15,8 @@ from dist_rec.errors import CannotFit
 from dist_rec.models.base import Trained, VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.causal import CausalBlock, causal_mask, last_rows
+from dist_rec.models.layers.ranking.batch import Negatives
+from dist_rec.models.layers.ranking.softmax import one_target_loss
 from dist_rec.models.vectors import VectorLayout
 
 _START = 0.02  # standard deviation of the initial embeddings
@@ -41,6 +43,7 @@ class SasRec(Trained, VectorModel):
     Config = SasRecConfig
     config: SasRecConfig
     predicts_next = True
+    gains_from_cpu_bf16 = True
 
     def __init__(self, config: SasRecConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
@@ -73,7 +76,9 @@ class SasRec(Trained, VectorModel):
             targets = torch.from_numpy(read.values[rows > read.offsets[owners]]).long()
             read = read.where(rows + 1 < read.offsets[owners + 1])
             if 0 < self.config.negatives < self.sizes.items:
-                negatives = torch.from_numpy(rng.choice(self.sizes.items, self.config.negatives, False))
+                negatives = torch.from_numpy(
+                    np.sort(rng.choice(self.sizes.items, self.config.negatives, False))
+                )
         places = read.offsets[read.owners + 1] - 1 - np.arange(len(read.values))
         return Sequences(ItemBags.of(read), torch.from_numpy(places), targets, negatives)
 
@@ -89,12 +94,11 @@ class SasRec(Trained, VectorModel):
     def forward(self, batch: Sequences) -> Tensor:
         assert batch.targets is not None
         states = self._states(batch)
-        if batch.negatives is None:
-            return F.cross_entropy(states @ self.items.T, batch.targets, reduction="sum")
-        own = (states * F.embedding(batch.targets, self.items)).sum(1)
-        others = states @ F.embedding(batch.negatives, self.items).T
-        others = others.masked_fill(batch.targets[:, None] == batch.negatives, -1e4)
-        return F.softplus(others.logsumexp(1) - own).sum()
+        negatives = None
+        if batch.negatives is not None:  # all are as likely, and the published loss has no correction
+            negatives = Negatives(batch.negatives, states.new_ones(len(batch.negatives)))
+        biases, weights = states.new_zeros(len(self.items)), states.new_ones(len(states))
+        return one_target_loss(states, self.items, biases, batch.targets, weights, negatives)
 
     def queries(self, batch: Sequences) -> Tensor:
         return last_rows(self._states(batch), batch.entries.starts)

@@ -32,6 +32,7 @@ SMALL_TAFA = [
     "device=cpu",
 ]
 SMALL_RANK = ["model.dim=16", "model.text_dim=12", "batch_size=40", "lr=0.02", "device=cpu"]
+SMALL_NEXT = [*SMALL_RANK, "model.sequence_dim=16", "model.catalogue_dim=8", "model.dropout=0.1"]
 SMALL_POLAR = ["epochs=3", "patience=null", "device=cpu"]
 
 

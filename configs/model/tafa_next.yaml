@@ -4,7 +4,9 @@ lr: 0.006
 batch_size: 256
 scale_batch: true
 epochs: 60
-patience: 4
+patience: 8
 averaging: 0.999
 valid_sample: 8192
 refit: true
+model:
+  temperature: null

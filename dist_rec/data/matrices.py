@@ -80,9 +80,9 @@ def read_corpus(shards: Shards) -> Ragged:
 
 def strongest(matrix: csr_array, count: int) -> csr_array:
     """Keep each row's `count` largest entries."""
-    places = Ragged(np.arange(matrix.nnz), matrix.indptr.astype(np.int64))
-    places = places.where(_may_be_strongest(places, matrix.data, count))
-    cells = places.values
+    offsets = matrix.indptr.astype(np.int64)
+    cells = np.flatnonzero(matrix.data >= np.repeat(_least_kept(matrix, count), np.diff(offsets)))
+    places = Ragged(cells, np.searchsorted(cells, offsets))
     order = places.with_values(cells[np.lexsort((matrix.indices[cells], -matrix.data[cells], places.owners))])
     kept = order.take(np.arange(len(order)), first=count)
     return csr_array(
@@ -90,9 +90,9 @@ def strongest(matrix: csr_array, count: int) -> csr_array:
     )
 
 
-def _may_be_strongest(rows: Ragged, values: np.ndarray, count: int) -> np.ndarray:
-    """Which entries reach their row's `count`-th. Sorting one key is many times faster than sorting three."""
-    bits = (values.astype(np.float32) + 0).view(np.int32)  # the sum turns -0.0 into 0.0
-    keys = (rows.owners << 32) - (bits ^ ((bits >> 31) & (2**31 - 1)))
-    last = rows.offsets[:-1] + np.minimum(rows.lengths, count) - 1
-    return keys <= np.repeat(np.append(np.sort(keys), 0)[last], rows.lengths)
+def _least_kept(matrix: csr_array, count: int) -> np.ndarray:
+    """Each row's `count`-th largest entry. Finding that is many times faster than sorting the row."""
+    least, offsets = np.full(matrix.shape[0], -np.inf, matrix.dtype), matrix.indptr.tolist()
+    for row in np.flatnonzero(np.diff(matrix.indptr) > count).tolist():
+        least[row] = np.partition(matrix.data[offsets[row] : offsets[row + 1]], -count)[-count]
+    return least

@@ -16,28 +16,40 @@ class Timeline:
 
     def __init__(self, data: TrainingData) -> None:
         blocks = [
-            (users.items.values, users.times, relative_weights(users, data.sizes) * users.liked)
+            (
+                users.items.values,
+                users.times,
+                relative_weights(users, data.sizes) * users.liked,
+                users.items.lengths[users.items.owners].astype(np.float32),
+            )
             for users in data.all_histories()
         ]
         self._count = data.sizes.items
-        self._items, times, self._weights = map(np.concatenate, zip(*blocks, strict=True))
-        self._times, places, counts = np.unique(
-            np.nan_to_num(times, nan=-np.inf), return_inverse=True, return_counts=True
-        )
+        self._items, times, self.likes, self.user_rows = map(np.concatenate, zip(*blocks, strict=True))
+        self.times = np.nan_to_num(times, nan=-np.inf)
+        self._distinct, places, counts = np.unique(self.times, return_inverse=True, return_counts=True)
         self._shares = counts.cumsum() / len(times)
         self._ages = 1 - self._shares[places]
 
     def marks(self, count: int) -> np.ndarray:
         """Times that cut the rows into `count` equal parts. Each is that of its part's last row."""
-        return self._times[np.searchsorted(self._shares, np.arange(1, count + 1) / count)]
+        return self._distinct[np.searchsorted(self._shares, np.arange(1, count + 1) / count)]
 
-    def faded_counts(self, half_lives: Sequence[float]) -> np.ndarray:
-        """[items, half-lives]. A half-life is a share of the rows too."""
-        faded = (self._weights * 0.5 ** (self._ages / half_life) for half_life in half_lives)
-        return np.stack([np.bincount(self._items, weights, self._count) for weights in faded], axis=1)
+    def totals(self, weights: np.ndarray) -> np.ndarray:
+        """For each item, the sum of its rows' `weights`."""
+        return np.bincount(self._items, weights, self._count)
+
+    def faded(self, weights: np.ndarray | float, half_lives: Sequence[float]) -> np.ndarray:
+        """[items, half-lives]: `totals`, with old rows counting less. A half-life is a share of the rows."""
+        return np.stack([self.totals(weights * 0.5 ** (self._ages / half)) for half in half_lives], axis=1)
 
     def item_ages(self) -> np.ndarray:
         """The age of each item's first row, or 0 if it has none."""
         ages = np.zeros(self._count)
         np.maximum.at(ages, self._items, self._ages)
         return ages
+
+
+def ages_by_marks(marks: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """The ages of any times, as a `Timeline` with these marks would give them. A missing time is now."""
+    return 1 - np.searchsorted(marks, times, "right") / len(marks)

@@ -176,10 +176,9 @@ def _fill(
                 if best == best_end and new == new_end:
                     break
                 items[row, place] = found[new if wants_new and new < new_end else best]
-                if best < best_end:
-                    scores[row, place] = found_scores[best]
-                else:
-                    scores[row, place] = min(found_scores[new], scores[row, place - 1] if place else np.inf)
+                # A later search in two stages may find a better item than an earlier one did.
+                score = found_scores[best if best < best_end else new]
+                scores[row, place] = min(score, scores[row, place - 1] if place else np.inf)
             count(items[row, place], 1)
             new_items += int(is_new[items[row, place]])
         for item in items[row]:

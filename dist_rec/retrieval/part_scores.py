@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from dist_rec.compiled import HAS_NUMBA
+
 _FEWEST_COMPILED = 256  # queries; fewer do not repay loading the kernel
 
 
 def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
     """[queries, listed, parts]. A negative entry of `listed` is padding, and gets 0."""
-    if queries.is_cpu and len(queries) >= _FEWEST_COMPILED:
+    if queries.is_cpu and HAS_NUMBA and len(queries) >= _FEWEST_COMPILED:
         from dist_rec.retrieval.cpu_search import part_scores_on_cpu
 
         return part_scores_on_cpu(queries, items, listed, widths)

@@ -10,13 +10,14 @@ from scipy.sparse import csr_array, hstack, vstack
 
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.likeness import catalogue_features
 from dist_rec.data.matrices import counts_matrix, unit_rows
 from dist_rec.data.ragged import Ragged
 from dist_rec.retrieval.backends import torch_index
 from dist_rec.retrieval.faiss_index import has_faiss
 from dist_rec.retrieval.filling import NewItems, fill_lists
 from dist_rec.retrieval.filters import Allowed, among, first_items, only
-from dist_rec.retrieval.likeness import catalogue_features, likeness_index
+from dist_rec.retrieval.likeness import likeness_index
 from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.articles import own_rows

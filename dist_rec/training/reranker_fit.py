@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.reranker import Reranker
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 12, 200, 2000, 10
-_LR, _WEIGHT_DECAY = 0.01, 0.1
-_HELD_OUT = 6  # one list in so many picks the step to stop at
+_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 12, 200, 1000, 10
+_LR = 0.01
+_PRIOR_LISTS, _MOST_DECAY = 1500, 4  # the weight decay is 1 for so many lists, and less for more
+_FOLDS = 6  # each member has another, to pick the step to stop at
 _FEWEST_LISTS = 60
 _ABSENT = -1e4
 
@@ -36,49 +37,67 @@ class JudgedLists(NamedTuple):
         return cls(lists.lengths[is_kept], scores[entries], features[entries], gains[entries])
 
 
-@torch.enable_grad()
-def fit_reranker(reranker: Reranker, parts: Sequence[JudgedLists], seed: int) -> dict[str, Any]:
-    """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that.
+class _Padded(NamedTuple):
+    """[lists, longest]."""
 
-    It keeps the weights under which some held-out lists were likeliest, and those may be the blank ones.
-    """
-    lists = sum(len(part.lengths) for part in parts)
-    if lists < _FEWEST_LISTS:
-        return {"lists": lists, "steps": 0}
-    scores, features, gains = _padded(reranker, parts)
-    generator = torch.Generator().manual_seed(seed)
-    order = torch.randperm(lists, generator=generator).to(scores.device)
-    held, fitted = order[: lists // _HELD_OUT], order[lists // _HELD_OUT :]
-    live = deepcopy(reranker)
-    weights = [weight.requires_grad_() for layer in live.children() for weight in layer.parameters()]
-    optimizer = DenseAdam(
-        live, {}, [{"params": weights, "weight_decay": _WEIGHT_DECAY, "decoupled_weight_decay": True}]
-    )
+    scores: Tensor
+    features: Tensor  # standardised
+    gains: Tensor
 
-    def loss(rows: Tensor) -> Tensor:
-        return -((scores[rows] + live.correction(features[rows])).log_softmax(1) * gains[rows]).sum()
+    def loss(self, member: nn.Module, lists: Tensor) -> Tensor:
+        scores, features, gains = (tensor.index_select(0, lists) for tensor in self)
+        return -((scores + member(features)).log_softmax(1) * gains).sum()
 
     @torch.no_grad()
-    def held_out_loss() -> float:
-        return float(sum(map(loss, held.split(4 * _LISTS_IN_A_STEP))) / gains[held].sum())
+    def mean_loss(self, member: nn.Module, lists: Tensor) -> float:
+        total = sum(self.loss(member, some) for some in lists.split(4 * _LISTS_IN_A_STEP))
+        return float(total / self.gains[lists].sum())
 
+
+def fit_reranker(reranker: Reranker, parts: Sequence[JudgedLists], seed: int) -> dict[str, Any]:
+    """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that."""
+    lists = sum(len(part.lengths) for part in parts)
+    if lists < _FEWEST_LISTS:
+        return {"lists": lists}
+    padded = _padded(reranker, parts)
+    generator = torch.Generator().manual_seed(seed)
+    folds = torch.randperm(lists, generator=generator).to(padded.scores.device).tensor_split(_FOLDS)
+    losses = []
+    for number, member in enumerate(reranker.members):
+        fitted = torch.cat(folds[:number] + folds[number + 1 :])
+        losses.append(_fit_member(member, padded, fitted, folds[number], generator))
+    before, after = np.mean(losses, axis=0).tolist()
+    return {"lists": lists, "held_out_loss": {"before": before, "after": after}}
+
+
+@torch.enable_grad()
+def _fit_member(
+    member: nn.Module, padded: _Padded, fitted: Tensor, held: Tensor, generator: torch.Generator
+) -> tuple[float, float]:
+    """Keep the weights under which the `held` lists were likeliest, which may be the blank ones.
+
+    Returns their loss before and after.
+    """
+    live = deepcopy(member).requires_grad_()
+    decay = min(_MOST_DECAY, _PRIOR_LISTS / len(fitted))
+    group = {"params": list(live.parameters()), "weight_decay": decay, "decoupled_weight_decay": True}
+    optimizer = DenseAdam(live, {}, [group])
     steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _EPOCHS * len(fitted) // _LISTS_IN_A_STEP))
-    drawn = torch.randint(len(fitted), (steps, _LISTS_IN_A_STEP), generator=generator).to(scores.device)
-    before = best = held_out_loss()
-    best_step = 0
-    for step, rows in enumerate(fitted[drawn], start=1):
+    drawn = torch.randint(len(fitted), (steps, _LISTS_IN_A_STEP), generator=generator).to(fitted.device)
+    before = best = padded.mean_loss(live, held)
+    for step, lists in enumerate(fitted[drawn], start=1):
         live.zero_grad()
-        loss(rows).backward()
+        padded.loss(live, lists).backward()
         optimizer.step(_LR * (1 + math.cos(math.pi * (step - 1) / steps)) / 2)
-        if (steps - step) % (steps // _CHECKS) == 0 and (now := held_out_loss()) < best:
-            best, best_step = now, step
-            reranker.load_state_dict(live.state_dict())
-    return {"lists": lists, "steps": best_step, "held_out_loss": {"before": before, "after": best}}
+        if (steps - step) % (steps // _CHECKS) == 0 and (now := padded.mean_loss(live, held)) < best:
+            best = now
+            member.load_state_dict(live.state_dict())
+    return before, best
 
 
 @torch.no_grad()
-def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> tuple[Tensor, Tensor, Tensor]:
-    """Set the features' scales. Returns [lists, longest] scores, standardised features and gains."""
+def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> _Padded:
+    """It sets the features' scales too."""
     device = reranker.means.device
     lengths, scores, features, gains = (
         torch.from_numpy(np.concatenate(arrays)).to(device) for arrays in zip(*parts, strict=True)
@@ -93,4 +112,6 @@ def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> tuple[Tensor, T
         matrix[is_real] = values
         return matrix
 
-    return padded(scores, _ABSENT), padded(reranker.standardised(features), 0), padded(gains.float(), 0)
+    return _Padded(
+        padded(scores, _ABSENT), padded(reranker.standardised(features), 0), padded(gains.float(), 0)
+    )

@@ -1,4 +1,4 @@
-"""The second stage of a search: a small network that corrects the first stage's score of each candidate."""
+"""The second stage of a search: small networks that correct the first stage's score of each candidate."""
 
 from typing import Protocol
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from dist_rec.data.ragged import Ragged
 
+MEMBERS = 4  # networks that are fitted apart and averaged, since validation lists are often few
 _HIDDEN = 32
 _MOST_DEVIATIONS = 6  # a feature is held within these, since the network has seen nothing beyond
 
@@ -22,6 +23,21 @@ class Evidence(Protocol):
         """A row for each candidate, which must not depend on the others."""
 
 
+class Correction(nn.Module):
+    """One of the networks. It starts at 0."""
+
+    def __init__(self, features: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, 1, bias=False)
+        self.hidden = nn.Linear(features, _HIDDEN)
+        self.last = nn.Linear(_HIDDEN, 1, bias=False)
+        nn.init.zeros_(self.linear.weight)
+        nn.init.zeros_(self.last.weight)
+
+    def forward(self, standardised: Tensor) -> Tensor:
+        return (self.linear(standardised) + self.last(nn.functional.silu(self.hidden(standardised))))[..., 0]
+
+
 class Reranker(nn.Module):
     """It is fitted on validation rows, apart from the loop. Until then it changes no score."""
 
@@ -29,18 +45,12 @@ class Reranker(nn.Module):
         super().__init__()
         self.means = nn.Parameter(torch.zeros(features))
         self.scales = nn.Parameter(torch.zeros(features))  # 0 for a feature that never varied
-        self.linear = nn.Linear(features, 1, bias=False)
-        self.hidden = nn.Linear(features, _HIDDEN)
-        self.last = nn.Linear(_HIDDEN, 1, bias=False)
-        nn.init.zeros_(self.linear.weight)
-        nn.init.zeros_(self.last.weight)
+        self.members = nn.ModuleList(Correction(features) for _ in range(MEMBERS))
         self.requires_grad_(False)
 
     def standardised(self, features: Tensor) -> Tensor:
         return (features - self.means).mul_(self.scales).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 
-    def correction(self, standardised: Tensor) -> Tensor:
-        return (self.linear(standardised) + self.last(nn.functional.silu(self.hidden(standardised))))[..., 0]
-
     def forward(self, scores: Tensor, features: Tensor) -> Tensor:
-        return scores + self.correction(self.standardised(features))
+        standardised = self.standardised(features)
+        return scores + torch.stack([member(standardised) for member in self.members]).mean(0)

@@ -25,8 +25,10 @@ from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.layers.rows import RowTable, Table
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
 from dist_rec.models.tafa_next.config import TafaNextConfig
+from dist_rec.models.tafa_next.evidence import UserSignals
+from dist_rec.models.tafa_next.plan import Plan
 from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
-from dist_rec.models.tafa_next.signals import Plan, Signals, UserSignals
+from dist_rec.models.tafa_next.signals import Signals
 from dist_rec.models.tafa_next.verdicts import RatingScale, signs
 from dist_rec.models.vectors import VectorLayout
 

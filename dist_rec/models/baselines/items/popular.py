@@ -50,5 +50,6 @@ class RecentPopular(Popular):
         return set() if sizes.dated else {"half_life"}
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        counts = Timeline(data).faded_counts([self.config.half_life])[:, 0]
+        timeline = Timeline(data)
+        counts = timeline.faded(timeline.likes, [self.config.half_life])[:, 0]
         self.register_buffer("counts", torch.from_numpy(counts).float())

@@ -7,12 +7,13 @@ from dist_rec.data.prepared import Sizes
 
 _MOST_NEIGHBOUR_DIM, _MOST_NEIGHBOUR_CELLS, _ITEMS_PER_AXIS = 1024, 2**28, 7
 _MOST_UNSAMPLED, _MOST_NEGATIVES, _ITEMS_PER_NEGATIVE = 2**13, 2**13, 8
+_TEMPERATURE = "the cosine is divided by this; null follows the catalogue, from 0.2 down to 0.1"
 
 
 @dataclass
 class RankingConfig(ModelConfig):
     dim: int = option(256, "width of the learned vectors", at_least=1)
-    temperature: float = option(0.2, "the cosine is divided by this", above=0)
+    temperature: float | None = option(0.2, _TEMPERATURE, above=0)
     popularity: float = option(0.6, "weight of log popularity in training; the blend refits it", at_least=0)
     hidden: float = option(
         0.5, "mean share of a user's items that is hidden; 0 predicts the visible ones", at_least=0, below=1
@@ -44,6 +45,10 @@ class RankingConfig(ModelConfig):
     )
     trend: bool = option(True, "score how an item does in the newest rows against all of them")
     blend: bool = option(True, "fit the weights of the scores on validation rows")
+
+    def temperature_for(self, sizes: Sizes) -> float:
+        """Cosines are bounded, and it takes a wider range of scores to pick a few items from many."""
+        return self.temperature or min(0.2, max(0.1, 0.2 * (4096 / sizes.items) ** 0.3))
 
     def drawn(self, sizes: Sizes) -> int:
         """0 if the softmax is over the whole catalogue."""

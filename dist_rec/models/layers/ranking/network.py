@@ -47,6 +47,7 @@ class RankingNetwork(Blended, VectorModel):
         super().__init__(config, sizes)
         dim, worded = config.dim, sizes.words > 0
         self.partition = Partition(sizes.items)  # which rows of the item tables are here
+        self.temperature = config.temperature_for(sizes)
         self.free = RowTable(dim)
         self.inputs = None if config.tied else RowTable(dim)
         self.text, self.from_item_text, self.from_user_text = None, None, None
@@ -247,7 +248,7 @@ class RankingNetwork(Blended, VectorModel):
 
     def _loss(self, batch: Step, rows: Mapping[str, Tensor], biases: Tensor) -> Tensor:
         user = self._encode(batch.users, rows)[0]
-        loss = ranking_loss(user / self.config.temperature, unit(rows["items"]), biases, batch)
+        loss = ranking_loss(user / self.temperature, unit(rows["items"]), biases, batch)
         if self.nce_head is not None:
             wanted = self.statistics["nce"][batch.users.rows.numbers]
             loss = loss + self.config.nce * nce_loss(
@@ -262,7 +263,7 @@ class RankingNetwork(Blended, VectorModel):
 
     def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         user, written = self._encode(batch, rows)
-        parts = {"learned": user / self.config.temperature}
+        parts = {"learned": user / self.temperature}
         if "neighbours" in self.widths:
             parts["neighbours"] = half_normalised(_sum_rows(rows["neighbours"], batch))
         if "text" in self.widths and written is not None:

@@ -1,0 +1,73 @@
+"""What the re-ranker knows of an item, whoever the user is."""
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dist_rec.data.recency import Timeline
+from dist_rec.data.views import TrainingData
+from dist_rec.models.tafa_next.verdicts import RatingScale
+
+_HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # as shares of the rows
+_PRIOR_ROWS = 3  # of the mean verdict, added to each item's own
+_DAY = 86_400
+_YEAR, _SEASON = 365.25 * _DAY, 60 * _DAY
+ROWS, RISING = 0, -1  # columns: the log of an item's rows and, with times, of its very latest likes
+
+
+def fact_count(times: bool, verdicts: bool, columns: int) -> int:
+    return 2 + 2 * verdicts + 2 * columns + 9 * times
+
+
+def item_facts(
+    data: TrainingData, timeline: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
+) -> np.ndarray:
+    """[items, `fact_count`]. Without a `scale` it reads no verdicts. `columns` are the catalogue's."""
+    rows, likes = timeline.totals(np.ones_like(timeline.likes)), timeline.totals(timeline.likes)
+    # Most users have few rows, and like other things than the few users who have most.
+    facts = [np.log1p(rows), np.log(0.05 + timeline.totals(timeline.likes / timeline.user_rows))]
+    if scale:
+        facts += _mean_verdicts(data, scale, rows)
+    lately = timeline.faded(timeline.likes, _HALF_LIVES) if times else None
+    for features in columns:
+        facts.append(_among_alike(features, likes, rows, _PRIOR_ROWS))
+        facts.append(_among_alike(features, likes if lately is None else lately[:, 1], np.ones_like(rows), 1))
+    if lately is not None:
+        facts += [
+            np.sqrt(timeline.item_ages()),
+            *_a_year_ago(timeline),
+            *np.log(0.05 + timeline.faded(timeline.likes / np.sqrt(timeline.user_rows), _HALF_LIVES[1:])).T,
+            *np.log(0.1 + timeline.faded(1.0, _HALF_LIVES[:1])).T,
+            *np.log(0.1 + lately).T[::-1],
+        ]
+    return np.stack(facts, axis=1).astype(np.float32)
+
+
+def _mean_verdicts(data: TrainingData, scale: RatingScale, rows: np.ndarray) -> list[np.ndarray]:
+    """The share of an item's rows that are likes, and its mean grade."""
+    sums = np.zeros((2, data.sizes.items))
+    for users in data.large_histories():
+        for total, values in zip(sums, (users.liked, scale.grades(users)), strict=True):
+            total += np.bincount(users.items.values, values, len(total))
+    return [(total + _PRIOR_ROWS * total.sum() / rows.sum()) / (rows + _PRIOR_ROWS) for total in sums]
+
+
+def _among_alike(features: csr_array, amounts: np.ndarray, bases: np.ndarray, prior: float) -> np.ndarray:
+    """The log of `amounts` over `bases` among the other items, each counted by its cosine to the item.
+
+    It says how the rest of a brand does, which is much of what is known of a new item.
+    """
+    own = features.multiply(features).sum(1)
+    amount, base = (
+        (features @ (features.T @ values) - own * values).clip(min=0) for values in (amounts, bases)
+    )
+    return np.log((amount + prior * amounts.sum() / bases.sum()) / (base + prior) + 1e-6)
+
+
+def _a_year_ago(timeline: Timeline) -> list[np.ndarray]:
+    """How an item did in last year's coming season: against the months before, and in likes."""
+    then = timeline.marks(1000)[-2] - _YEAR  # the very last times may be wrong ones
+    is_coming = (timeline.times > then) & (timeline.times <= then + _SEASON)
+    coming = timeline.totals(is_coming)
+    before = timeline.totals((timeline.times > then - 2 * _SEASON) & (timeline.times <= then))
+    expected = before * (coming.sum() / before.sum()) if before.any() else coming
+    return [np.log((coming + 2) / (expected + 2)), np.log1p(timeline.totals(timeline.likes * is_coming))]

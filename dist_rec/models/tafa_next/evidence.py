@@ -1,6 +1,6 @@
 """The candidates that the sparse scores propose to a block of users, and every candidate's features."""
 
-from functools import cached_property, reduce
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -49,22 +49,23 @@ class UserSignals:
         }
 
     def proposals(self, is_allowed: np.ndarray | None, excluded: Ragged) -> Ragged:
-        signals = self.signals
-        is_allowed = np.ones(signals.items, bool) if is_allowed is None else is_allowed
-        hidden = counts_matrix(excluded, signals.items).sign()
-
-        def best(scores: csr_array, is_eligible: np.ndarray) -> Ragged:
-            values = scores.data.clip(min=0) * is_eligible[scores.indices]
-            kept = csr_array((values, scores.indices, scores.indptr), shape=scores.shape)
-            return _as_lists(strongest(kept - kept.multiply(hidden), _PROPOSED))
-
-        parts = [best(scores, is_allowed) for scores in self._scores.values()]
-        if self.plan.columns:
-            parts.append(best(self._scores["likeness", "all"], is_allowed & signals.is_new))
-        if self.plan.times:
-            rising = Ragged.repeated(signals.rising[is_allowed[signals.rising]], self.count)
-            parts.append(rising.where(~excluded.contains(rising.owners, rising.values)))
-        return reduce(Ragged.union, parts, Ragged.empty(self.count))
+        signals, found = self.signals, Ragged.empty(self.count)
+        if self._scores and self.count:
+            parts = list(self._scores.values())
+            if self.plan.columns:
+                alike = self._scores["likeness", "all"]
+                parts.append(_with_values(alike, alike.data * signals.is_new[alike.indices]))
+            scores = _stacked(parts)
+            scores.data *= (scores.data > 0) & (True if is_allowed is None else is_allowed[scores.indices])
+            best = strongest(scores - scores.multiply(self._marks(excluded, len(parts))), _PROPOSED)
+            by_user = np.arange(best.shape[0]).reshape(len(parts), self.count).T.ravel()
+            found = Ragged(best.indices, best.indptr).take(by_user)
+            found = found.regroup(np.arange(self.count + 1) * len(parts))
+        if not self.plan.times:
+            return found
+        rising = signals.rising if is_allowed is None else signals.rising[is_allowed[signals.rising]]
+        for_all = Ragged.repeated(rising, self.count)
+        return found.union(for_all.where(~excluded.contains(for_all.owners, for_all.values)))
 
     def features(self, candidates: Ragged) -> np.ndarray:
         """[candidates, `Plan.width`]. None depends on the other candidates."""
@@ -72,16 +73,27 @@ class UserSignals:
         if not len(items):
             return np.zeros((0, self.plan.width), np.float32)
         parts = [signals.facts[items], self._user_facts()[candidates.owners]]
-        scores = [4 * _listed(scores, candidates) for scores in self._scores.values()]
+        scores, scales = list(self._scores.values()), [4.0] * len(self._scores)
         if "cooccurrence" in self.plan.tables:
             nearest = strongest(self._scores["cooccurrence", "all"], _SECOND_HOP)
-            scores.append(_listed(nearest @ signals.tables["cooccurrence"], candidates) / 10)
-            scores.append(4 * _listed(self.views["all"] @ signals.overlap, candidates))
+            scores += [nearest @ signals.tables["cooccurrence"], self.views["all"] @ signals.overlap]
+            scales += [0.1, 4.0]
             parts.append(signals.ties[items])
-        parts += [np.arcsinh(score)[:, None] for score in scores]
+        if scores:
+            parts.append(np.arcsinh(self._listed(scores, candidates) * scales))
         if self.plan.columns:
             parts.append(self._affinities(candidates))
         return np.concatenate(parts, axis=1, dtype=np.float32)
+
+    def _marks(self, lists: Ragged, copies: int) -> csr_array:
+        """Ones at each user's listed items, for so many stacked scores."""
+        return counts_matrix(lists.take(np.tile(np.arange(self.count), copies)), self.signals.items).sign()
+
+    def _listed(self, scores: list[csr_array], candidates: Ragged) -> np.ndarray:
+        """[candidates, scores]. A product's rows are long and not sorted, so the rest is dropped first."""
+        kept = _stacked(scores).multiply(self._marks(candidates, len(scores)))
+        rows = np.arange(len(scores))[:, None] * self.count + candidates.owners
+        return kept[rows.ravel(), np.tile(candidates.values, len(scores))].reshape(rows.shape).T
 
     def _user_facts(self) -> np.ndarray:
         """How many rows each has; how long their last gap was; and how much has happened since their last."""
@@ -129,11 +141,10 @@ class UserSignals:
         return np.sign(cosines) * np.sqrt(np.abs(cosines))
 
 
-def _listed(scores: csr_array, candidates: Ragged) -> np.ndarray:
-    """The candidates' scores. A product's rows are long and not sorted, so the others are dropped first."""
-    kept = scores.multiply(counts_matrix(candidates, scores.shape[1]))
-    return kept[candidates.owners.copy(), candidates.values.copy()]  # SciPy needs them writable
+def _stacked(scores: list[csr_array]) -> csr_array:
+    """A copy. For one user, each call of SciPy costs more than its work."""
+    return vstack(scores, format="csr") if len(scores) > 1 else scores[0].copy()
 
 
-def _as_lists(matrix: csr_array) -> Ragged:
-    return Ragged(matrix.indices, matrix.indptr.astype(np.int64))
+def _with_values(matrix: csr_array, values: np.ndarray) -> csr_array:
+    return csr_array((values, matrix.indices, matrix.indptr), shape=matrix.shape)

@@ -24,12 +24,12 @@ _START = 0.02  # standard deviation of the initial embeddings
 
 @dataclass
 class SasRecConfig(ModelConfig):
-    dim: int = option(128, "width of the vectors", at_least=1)
+    dim: int = option(64, "width of the vectors", at_least=1)
     layers: int = option(2, "transformer layers", at_least=1)
     heads: int = option(2, "attention heads, which must divide dim", at_least=1)
     length: int = option(50, "a user's latest positives that are read", at_least=1)
     dropout: float = option(0.5, "of the embeddings and inside the layers", at_least=0, below=1)
-    negatives: int = option(1024, "items drawn uniformly for a step's softmax; 0 takes all", at_least=0)
+    negatives: int = option(4096, "items drawn uniformly for a step's softmax; 0 takes all", at_least=0)
 
 
 class Sequences(NamedTuple):

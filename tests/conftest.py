@@ -89,6 +89,18 @@ def prepared(reviews_file, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def catalogued(reviews_file, tmp_path_factory):
+    """`prepared` with a catalogue, in which four albums have no rows."""
+    folder = tmp_path_factory.mktemp("catalogued")
+    ids = sorted(set(pq.read_table(reviews_file)["item_id"].to_pylist())) + [f"jazz-9{n}" for n in range(4)]
+    albums = {"item_id": ids, "genre": [id_.split("-")[0] for id_ in ids], "year": range(len(ids))}
+    pq.write_table(pa.table(albums), folder / "albums.parquet")
+    words = f"data={reviews_file}", f"items={folder}/albums.parquet", "vectors=none", "shard_rows=700"
+    run("prepare", *words, f"out={folder}/prepared")
+    return folder / "prepared"
+
+
+@pytest.fixture(scope="session")
 def trained(prepared, tmp_path_factory):
     folder = tmp_path_factory.mktemp("trained")
     run("train", "tafa", f"data={prepared}", f"out={folder}", "epochs=12", *SMALL_TAFA)

@@ -49,8 +49,8 @@ def log(users=900):
     return rows
 
 
-def write(folder):
+def write(folder, users=900):
     """Returns the words that name the files."""
-    for name, rows in ("log", log()), ("beers", catalogue()):
+    for name, rows in ("log", log(users)), ("beers", catalogue()):
         pq.write_table(pa.Table.from_pylist(rows), folder / f"{name}.parquet")
     return f"data={folder}/log.parquet", f"items={folder}/beers.parquet"

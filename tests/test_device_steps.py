@@ -26,8 +26,8 @@ from tests.helpers import SMALL_RANK, Quiet, run, task_for
 CPU = torch.device("cpu")
 
 
-def loop_for(prepared, folder, *words, device=CPU):
-    task = task_for("tafa_rank", prepared, *SMALL_RANK, *words, world=World(device))
+def loop_for(prepared, folder, *words, device=CPU, name="tafa_rank"):
+    task = task_for(name, prepared, *SMALL_RANK, *words, world=World(device))
     return Loop(task, Checkpoints(Location.of(folder)), Quiet())
 
 
@@ -80,8 +80,9 @@ def test_a_share_that_does_not_fit_is_streamed_whole_and_resumes_at_any_step(
 @pytest.mark.parametrize(
     "words", [(), ("model.negatives=10", "model.nce=0.1", "clip_norm=1")], ids=["whole", "sampled"]
 )
-def test_a_step_has_fixed_shapes_and_neither_copies_nor_syncs(prepared, tmp_path, counting, words):
-    loop = loop_for(prepared, tmp_path, *words, device=torch.device("cuda", 0))
+@pytest.mark.parametrize("name", ["tafa_rank", "tafa_next"])
+def test_a_step_has_fixed_shapes_and_neither_copies_nor_syncs(catalogued, tmp_path, counting, words, name):
+    loop = loop_for(catalogued, tmp_path, *words, device=torch.device("cuda", 0), name=name)
     loop.train_epoch()
     shapes = set()
     with counting() as counts:

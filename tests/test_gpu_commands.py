@@ -17,6 +17,7 @@ from dist_rec.training.loop import Loop
 from dist_rec.training.world import World
 from dist_rec.workflows.exports.item_lists import ItemLists
 from tests.helpers import (
+    SMALL_NEXT,
     SMALL_POLAR,
     SMALL_TAFA,
     Quiet,
@@ -34,11 +35,12 @@ USERS = [f"listener-{number:04d}" for number in range(3, 43)]
 
 
 @pytest.fixture(scope="module")
-def on_gpu(prepared, prepared_articles, tmp_path_factory):
+def on_gpu(prepared, catalogued, prepared_articles, tmp_path_factory):
     """Trains a MODEL with `device=cuda`, once."""
     words = {
         "tafa": [f"data={prepared}", *SMALL_TAFA, "epochs=2"],
         "tafa_rank": [f"data={prepared}", "model.dim=16", "model.text_dim=12", "epochs=1"],
+        "tafa_next": [f"data={catalogued}", *SMALL_NEXT, "epochs=1", "refit=false"],
         "ease": [f"data={prepared}", "model.l2=30"],
         "rp3beta": [f"data={prepared}"],
         "polar": [f"data={prepared_articles}", *SMALL_POLAR, "model.terms=16", "epochs=1"],
@@ -89,7 +91,7 @@ def test_articles_export_on_a_gpu(on_gpu, tmp_path):
     assert_same_rows(*(pq.read_table(tmp_path / f"{device}.parquet") for device in DEVICES))
 
 
-@pytest.mark.parametrize("name", ["tafa", "ease", "rp3beta", "polar_hybrid"])
+@pytest.mark.parametrize("name", ["tafa", "tafa_next", "ease", "rp3beta", "polar_hybrid"])
 def test_evaluate_gives_the_cpus_metrics(name, on_gpu, tmp_path):
     for device in DEVICES:
         run("evaluate", f"run={on_gpu(name)}", f"device={device}", f"out={tmp_path / device}.json")
@@ -103,7 +105,7 @@ def test_a_report_is_made_on_a_gpu(name, figure, on_gpu, tmp_path):
     assert figure in {entry["key"] for entry in json.loads((tmp_path / "report.json").read_text())["figures"]}
 
 
-@pytest.mark.parametrize("name", ["tafa", "tafa_rank", "ease", "rp3beta"])
+@pytest.mark.parametrize("name", ["tafa", "tafa_rank", "tafa_next", "ease", "rp3beta"])
 def test_the_item_api_gives_the_cpus_results(name, on_gpu):
     gpu, cpu = (load(on_gpu(name), device=device) for device in DEVICES)
     items = cpu.recommend(USERS[0], 30).table["item_id"].to_pylist()

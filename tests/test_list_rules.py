@@ -82,7 +82,7 @@ def shop(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(shop):
     small = {"model": {"dim": 8, "text_dim": 6}, "epochs": 4, "lr": 0.05}
-    settings = {"ease": {}, "popular": {}, "tafa_rank": small}
+    settings = {"ease": {}, "popular": {}, "tafa_rank": small, "tafa_next": small | {"refit": False}}
     return {
         name: dist_rec.fit(name, shop / "prepared", out=shop / name, device="cpu", **keys)
         for name, keys in settings.items()
@@ -156,14 +156,15 @@ def drawn_rules(rng):
     }
 
 
-@pytest.mark.parametrize("name", ["ease", "tafa_rank"])
+@pytest.mark.parametrize("name", ["ease", "tafa_rank", "tafa_next"])
 def test_the_rules_in_combination_equal_a_plain_twin(models, name):
     model, rng, users = models[name], random.Random(name), ["u0", "stranger", "u5", "u42"]
     new_ids = [item for item in ALL_IDS if FITTED[item] < 5]
     best = {user: ids(model.recommend(user, ITEMS, seen="keep")) for user in users}
     new = {user: ids(model.recommend(user, len(new_ids), seen="keep", new_share=1)) for user in users}
     assert all(sorted(best[user]) == ALL_IDS and sorted(new[user]) == new_ids for user in users)
-    assert all(set(best[user][WITH_ROWS:]) == set(ALL_IDS[WITH_ROWS:]) for user in users)
+    if name != "tafa_next":  # which scores the items without rows too
+        assert all(set(best[user][WITH_ROWS:]) == set(ALL_IDS[WITH_ROWS:]) for user in users)
     for _ in range(40):
         rules, k, seen = drawn_rules(rng), rng.choice([1, 2, 3, 10, 40, 200]), rng.choice(["hide", "keep"])
         allow, deny = rng.choice([None, rng.sample(ALL_IDS, 50)]), rng.sample(ALL_IDS, 5)
@@ -210,7 +211,7 @@ def test_the_compiled_filling_and_small_blocks_give_the_same_lists(models, monke
     assert models["ease"].recommend(users, 7, **rules).table == plain
 
 
-@pytest.mark.parametrize("name", ["ease", "tafa_rank", "popular"])
+@pytest.mark.parametrize("name", ["ease", "tafa_rank", "tafa_next", "popular"])
 def test_new_items_suit_the_user(models, name):
     """`popular` and `ease` go by the catalogue's likeness, and `tafa_rank` embeds the titles."""
     users, without_rows = [f"u{n}" for n in range(USERS)], ALL_IDS[WITH_ROWS:]
@@ -258,7 +259,7 @@ def test_popularity_is_set_for_one_call(models):
         )
         assert loaded.recommend("u3", 30, **rules).table != usual
     assert model.recommend("u3", 30, **rules).table == usual
-    with pytest.raises(DistRecError, match="is for a tafa_rank model"):
+    with pytest.raises(DistRecError, match="is for a tafa_next or tafa_rank model"):
         models["ease"].recommend("u3", popularity=1)
 
 

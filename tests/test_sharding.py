@@ -1,4 +1,4 @@
-"""`tafa_rank` with its item tables sharded over four ranks, against one rank."""
+"""`tafa_rank` and `tafa_next` with their item tables sharded over four ranks, against one rank."""
 
 import json
 import os
@@ -28,6 +28,7 @@ SAMPLED = [*SMALL_RANK, "model.negatives=20", "model.tied=false", "model.nce=0.0
 # Nothing is hidden and a step holds every user, so that only the sharding can make ranks differ from one.
 EXACT = [*SAMPLED, "model.hidden=0", "model.text_only=0", "batch_size=150", "epochs=2", "clip_norm=5"]
 RANDOM = [*SAMPLED, "epochs=3", "patience=null", "checkpoint_minutes=0"]
+NEXT = [*EXACT, "model.sequence_dim=8", "model.catalogue_dim=4", "model.dropout=0", "model.temperature=0.2"]
 CUTS = [0, 3, 3, 30, 41]  # of 41 users among the ranks; one rank has none
 
 
@@ -48,8 +49,8 @@ def gradients(prepared, folder, world):
     return found | {"bytes": torch.tensor(sum(table.nbytes for table in tables))}
 
 
-def train(prepared, out, words, world, observer=None):
-    config, run = model_command_config(TrainConfig, ["tafa_rank", *words]), Location.of(out)
+def train(prepared, out, words, world, observer=None, name="tafa_rank"):
+    config, run = model_command_config(TrainConfig, [name, *words]), Location.of(out)
     if world.leads:
         (run / MANIFEST).write_json({})
     world.barrier()
@@ -65,7 +66,7 @@ class Killing(Quiet):
         return True
 
 
-def four_ranks_main(rank, prepared, folder, phase):
+def four_ranks_main(rank, prepared, catalogued, folder, phase):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{folder / phase}", rank=rank, world_size=4)
     world = World.current(torch.device("cpu"))
@@ -77,11 +78,12 @@ def four_ranks_main(rank, prepared, folder, phase):
     else:
         train(prepared, folder / "killed", RANDOM, world)
         train(prepared, folder / "begun alone", EXACT, world)
+        train(catalogued, folder / "next", NEXT, world, name="tafa_next")
     dist.destroy_process_group()
 
 
 @pytest.fixture(scope="module")
-def four_ranks(prepared, tmp_path_factory):
+def four_ranks(prepared, catalogued, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sharded")
     # Ranks forked from one server import the package once, not four times.
     torch.multiprocessing.set_forkserver_preload([__name__, "torch._dynamo"])
@@ -89,11 +91,15 @@ def four_ranks(prepared, tmp_path_factory):
     with pytest.raises(
         (torch.multiprocessing.ProcessExitedException, torch.multiprocessing.ProcessRaisedException)
     ):
-        torch.multiprocessing.start_processes(four_ranks_main, (prepared, folder, "first"), **options)
+        torch.multiprocessing.start_processes(
+            four_ranks_main, (prepared, catalogued, folder, "first"), **options
+        )
     assert (folder / "unbroken/results.json").exists() and not (folder / "killed/results.json").exists()
     shutil.copytree(folder / "killed", folder / "as killed")
     train(prepared, folder / "begun alone", [*EXACT, "epochs=1"], ALONE)
-    torch.multiprocessing.start_processes(four_ranks_main, (prepared, folder, "second"), **options)
+    torch.multiprocessing.start_processes(
+        four_ranks_main, (prepared, catalogued, folder, "second"), **options
+    )
     return folder
 
 
@@ -124,6 +130,19 @@ def test_a_sharded_run_scores_and_serves_as_one_rank_does(prepared, four_ranks, 
         expected, found = (ask(load(folder / "model")).table for folder in folders)
         assert found["score"].to_numpy() == pytest.approx(expected["score"].to_numpy(), abs=0.03)
         assert np.mean(found["item_id"].to_numpy() == expected["item_id"].to_numpy()) > 0.97
+
+
+def test_tafa_next_sharded_scores_and_serves_as_on_one_rank(catalogued, four_ranks, tmp_path):
+    train(catalogued, tmp_path, NEXT, ALONE, name="tafa_next")
+    folders = tmp_path, four_ranks / "next"
+    alone, sharded = map(results, folders)
+    assert sharded["world_size"] == 4 and sharded["reranker"]["lists"] == alone["reranker"]["lists"] > 60
+    assert sharded["blend"] == pytest.approx(alone["blend"], abs=0.05)
+    assert sharded["test"]["ndcg"] == pytest.approx(alone["test"]["ndcg"], abs=0.02)
+    expected, found = (
+        load(folder / "model").recommend_new(["jazz-03"], 100).table.sort_by("item_id") for folder in folders
+    )
+    assert len(found) == 99 and np.corrcoef(found["score"], expected["score"])[0, 1] > 0.95
 
 
 def test_a_killed_sharded_run_resumes_bit_for_bit(four_ranks):
@@ -159,23 +178,24 @@ def counted_main(rank, prepared, folder):
     dist.init_process_group("nccl", f"file://{folder / 'rendezvous'}", rank=rank, world_size=2)
     world = World.current(device)
     train(prepared, folder / "exact", EXACT, world)
-    task = task_for("tafa_rank", prepared, *SAMPLED, "precision=auto", world=world)
-    loop = Loop(task, Checkpoints(Location.of(folder / "none")), Quiet())
-    loop.train_epoch()
-    batches = task.batches(1)
-    loop.step(*next(batches))  # an epoch begins with one sync, to agree on its shapes
-    with pretend_gpu.counting() as counts:
-        loop.step(*next(batches))
-    assert (counts.copies_to_device, counts.syncs.total(), counts.collectives.total()) == (0, 0, 4), str(
-        counts
-    )
+    train(prepared, folder / "next", NEXT, world, name="tafa_next")
+    for name in "tafa_rank", "tafa_next":
+        task = task_for(name, prepared, *SAMPLED, "precision=auto", world=world)
+        loop = Loop(task, Checkpoints(Location.of(folder / "none")), Quiet())
+        loop.train_epoch()
+        batches = task.batches(1)
+        loop.step(*next(batches))  # an epoch begins with one sync, to agree on its shapes
+        with pretend_gpu.counting() as counts:
+            loop.step(*next(batches))
+        found = counts.copies_to_device, counts.syncs.total(), counts.collectives.total()
+        assert found == (0, 0, 4), f"{name}: {counts}"
     dist.destroy_process_group()
 
 
-def test_a_step_on_two_gpus_has_four_collectives_and_no_sync(prepared, tmp_path, counting):
+def test_a_step_on_two_gpus_has_four_collectives_and_no_sync(catalogued, tmp_path, counting):
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
-    torch.multiprocessing.spawn(counted_main, (prepared, tmp_path), nprocs=2)
-    train(prepared, tmp_path / "alone", [*EXACT, "model.negatives=96"], ALONE)
+    torch.multiprocessing.spawn(counted_main, (catalogued, tmp_path), nprocs=2)
+    train(catalogued, tmp_path / "alone", [*EXACT, "model.negatives=96"], ALONE)
     sharded, alone = (results(tmp_path / name)["test"]["ndcg"]["mean"] for name in ("exact", "alone"))
     assert sharded == pytest.approx(alone, abs=0.02)

@@ -9,7 +9,7 @@ import pytest
 
 from dist_rec import fit, load
 from tests import taproom
-from tests.helpers import SMALL_NEXT, exported_lists, manifest, metrics, run
+from tests.helpers import SMALL_NEXT, metrics, run
 from tests.taproom import DAY, DAYS, beer
 
 NOW = 1.7e9 + DAYS * DAY
@@ -51,7 +51,9 @@ def test_one_command_validates_on_the_latest_rows_and_serves_from_all(deployed, 
     assert found["refitted"] and found["reranker"]["lists"] > 100
     assert found["reranker"]["held_out_loss"]["after"] < found["reranker"]["held_out_loss"]["before"]
     run("train", "recent_popular", *files, f"out={tmp_path}")
-    assert manifest(tmp_path)["identity"]["data"] == manifest(deployed)["identity"]["data"]
+    assert metrics(tmp_path)["test"]["ndcg"]["n"] == found["test"]["ndcg"]["n"]
+    last = max(taproom.log(), key=lambda row: row["timestamp"])
+    assert last["item_id"] not in listed(load(deployed).recommend(last["user_id"], 1000))
     assert load(deployed).metrics["test"]["ndcg"]["mean"] > 1.5 * metrics(tmp_path)["test"]["ndcg"]["mean"]
 
 
@@ -73,11 +75,12 @@ def test_a_niche_basket_brings_its_own_style(model):
 
 
 def test_new_items_reach_the_lists_of_those_who_like_their_style(model):
-    without_rows = {row["item_id"] for row in taproom.catalogue()} - {row["item_id"] for row in taproom.log()}
-    for style in taproom.STYLES[:-1]:
-        found = listed(model.recommend_new(visit([beer(style, series, 3) for series in range(4)]), 20))
-        new = [item for item in found if item in without_rows]
-        assert new and new[0].startswith(style)
+    rows = taproom.log()
+    with_rows = {row["item_id"] for row in rows}
+    tastes = {(row["user_id"], row["item_id"].split("-")[0]) for row in rows if row["rating"] > 3}
+    found = model.recommend([f"u{number}" for number in range(900)], 10, show="style").to_list()
+    new = [(row["user_id"], row["style"]) in tastes for row in found if row["item_id"] not in with_rows]
+    assert len(new) > 0.05 * len(found) and np.mean(new) > 0.9
 
 
 def test_the_last_row_counts_most(model):
@@ -129,18 +132,20 @@ def test_popularity_adds_its_weight_and_no_more(model, deployed):
     assert [high[item] - low[item] for item in items[:2]] == pytest.approx(np.log1p(counts), abs=1e-4)
 
 
-@pytest.mark.parametrize("index", ["exact", "ivf", "hnsw"])
+@pytest.mark.parametrize("index", ["auto", "ivf", "hnsw"])
 def test_an_export_gives_the_apis_lists_with_any_index(model, deployed, tmp_path, index):
     run(
         "export", f"run={deployed}", "k=5", f"index={index}", "max_per.style=2", f"out={tmp_path}/top.parquet"
     )
-    found = exported_lists(tmp_path / "top.parquet")
-    same = [found[user] == listed(model.recommend(user, 5, max_per={"style": 2})) for user in USERS]
-    assert len(found) == 900 and np.mean(same) >= (1 if index == "exact" else 0.9)
+    found = pq.read_table(tmp_path / "top.parquet").to_pandas().set_index("user_id")
+    # Two new beers of one style tie, so the scores are compared and not the ids.
+    expected = model.recommend(USERS, 5, max_per={"style": 2}).table["score"].to_numpy()
+    same = np.isclose(found.loc[USERS, "score"], expected, atol=1e-4)
+    assert len(found) == 5 * 900 and same.mean() >= (1 if index == "auto" else 0.9)
 
 
 def test_held_out_rows_reach_no_table_and_no_weight(files, tmp_path):
-    """Test rows are given other items, ratings and users' orders. Only their own score may change."""
+    """Test rows are given other ratings and times. Only their own score may change."""
     rows = pq.read_table(files[0].removeprefix("data=")).to_pandas().sort_values("timestamp")
     rows["split"] = np.repeat(["train", "valid", "test"], [len(rows) - 2000, 1000, 1000])
     is_test, found = rows["split"] == "test", []

@@ -31,6 +31,7 @@ def main(arguments: list[str]) -> None:
         ["top_k", *device],
         ["approximate", *device],
         ["latency", *ratebeer, *device],
+        ["latency", "tafa_next", *ratebeer, *device],
         ["many_users"],
         ["catch_up", *ratebeer, *device],
         ["catch_up", *music, *device],

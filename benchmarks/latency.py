@@ -1,6 +1,6 @@
-"""One call of the Python API on a loaded `tafa_rank` model. Takes the keys of `train`.
+"""One call of the Python API on a loaded model. Takes the keys of `train`.
 
-python -m benchmarks.latency data=reviews.parquet
+python -m benchmarks.latency [tafa_next] data=reviews.parquet
 """
 
 import sys
@@ -15,7 +15,8 @@ from dist_rec.serving.bundle import Bundle
 
 
 def main(words: list[str], folder: str) -> None:
-    quietly("train", "tafa_rank", *words, "epochs=1", f"out={folder}")
+    name, *words = words if words and "=" not in words[0] else ["tafa_rank", *words]
+    quietly("train", name, *words, "epochs=1", f"out={folder}")
     model, rng = dist_rec.ItemRecommender(folder), np.random.default_rng(0)
     bundle = Bundle.open(Location.of(folder))
     users, items = bundle.ids("users").to_pylist(), bundle.ids("items").to_pylist()

@@ -225,7 +225,7 @@ class RunOptions(ReadOptions, DeviceOptions):
     )
     feedback: str | None = option(None, "articles: a file of user_id, article_id, label, to personalise with")
     pool: int = option(100, "articles: candidates that a corpus search re-ranks", at_least=1, at_most=MOST_K)
-    popularity: float | None = option(None, "tafa_rank: weight of log popularity; null keeps the fitted one")
+    popularity: float | None = option(None, "tafa_rank, tafa_next: log popularity's weight; null keeps it")
 
     @property
     def is_exact(self) -> bool:

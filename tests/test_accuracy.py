@@ -1,4 +1,6 @@
-"""Our two models, briefly trained on real data, stay above a floor on its validation rows."""
+"""Our models, briefly trained on real data, stay above a floor on its validation rows."""
+
+import pytest
 
 import dist_rec
 
@@ -8,8 +10,9 @@ def validation_means(name, data, out, **keys):
     return {metric: estimate["mean"] for metric, estimate in metrics.items()}
 
 
-def test_tafa_rank_on_reviews_of_instruments(shared, tmp_path):
-    found = validation_means("tafa_rank", shared / "data/reviews/instruments.parquet", tmp_path, epochs=8)
+@pytest.mark.parametrize("name", ["tafa_rank", "tafa_next"])
+def test_an_item_model_on_reviews_of_instruments(shared, tmp_path, name):
+    found = validation_means(name, shared / "data/reviews/instruments.parquet", tmp_path, epochs=8)
     assert found["ndcg"] > 0.15  # two seeds gave 0.159 and 0.162, and wrmf 0.129
 
 

@@ -98,7 +98,7 @@ class TafaNext(RankingNetwork, Reranked):
     def parameter_groups(self) -> list[dict[str, Any]]:
         slow = set() if self.sequence is None else set(self.sequence.block.parameters())
         weights = [weight for weight in self.parameters() if weight.requires_grad]
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [weight for weight in weights if weight not in slow]},
             {"params": [weight for weight in weights if weight in slow], "lr_scale": _SEQUENCE_RATE},
         ]

@@ -45,7 +45,7 @@ def write_articles(
         options = replace(options, positive_above=FIVE_STAR_THRESHOLD)
     return plan | {
         "options": asdict(options),
-        "sizes": asdict(Sizes(**plan["sizes"], **text.sizes)),
+        "sizes": asdict(Sizes(**plan["sizes"] | text.sizes)),
         "shards": plan["shards"] | {"articles": text.parts},
         "report": plan["report"] | {"articles without a known word": int(text.lengths[0])} | text.report,
         "digests": plan["digests"] + text.digests,

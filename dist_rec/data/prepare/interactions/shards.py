@@ -58,7 +58,7 @@ def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[st
     """Write the planned shards and the vocabulary, and return the body of the manifest."""
     kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
     text = write_text_shards(steps, staging, kind, plan["shards"])
-    sizes = Sizes(**plan["sizes"], **text.sizes, typical_reviews=typical(text.written))
+    sizes = Sizes(**plan["sizes"] | text.sizes, typical_reviews=typical(text.written))
     return plan | {
         "sizes": asdict(sizes),
         "shards": {"users": text.parts},

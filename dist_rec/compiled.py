@@ -56,7 +56,10 @@ def njit(
     """Numba's decorator, but a cache that is unwritable, full or damaged only costs a compilation.
 
     Numba notices a change only to the function's own file. `includes` names the others that it has code from.
+    Without Numba the function stays plain Python.
     """
+    if not HAS_NUMBA:
+        return lambda function: function
     import numba
 
     def decorate(function: Callable[..., Any]) -> Any:

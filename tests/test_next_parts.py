@@ -7,15 +7,18 @@ import pyarrow as pa
 import pytest
 import torch
 import torch.nn.functional as F
+from scipy.sparse import csr_array
 
 from dist_rec.data.histories import Histories
 from dist_rec.data.likeness import features_by_column
+from dist_rec.data.matrices import rows_of
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.causal import CausalBlock, causal_mask
 from dist_rec.models.layers.ranking import softmax
 from dist_rec.models.layers.ranking.batch import Negatives
 from dist_rec.models.layers.reranker import Reranker
-from dist_rec.models.tafa_next import evidence, tables
+from dist_rec.models.layers.sparse_scores import best_scores
+from dist_rec.models.tafa_next import tables
 from dist_rec.models.tafa_next.verdicts import RatingScale
 from dist_rec.retrieval.part_scores import part_scores
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
@@ -77,6 +80,26 @@ def test_the_scores_of_parts_are_their_products(count):
     torch.testing.assert_close(part_scores(queries, items, listed, [37, 3, 1]), expected)
 
 
+def dense(rows, width):
+    return csr_array(rows[::-1], shape=(len(rows[0]) - 1, width)).toarray()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_best_sparse_scores_are_those_of_a_dense_product_with_ties(seed):
+    rng = np.random.default_rng(seed)
+    queries, table = (rng.integers(-1, 3, shape) * (rng.random(shape) < 0.2) for shape in ((9, 20), (20, 30)))
+    is_allowed, hidden = rng.random(30) < 0.8, csr_array(rng.random((9, 30)) < 0.2)
+    matrices, excluded = (
+        (rows_of(csr_array(m)) for m in (queries, table)),
+        Ragged(hidden.indices, hidden.indptr),
+    )
+    offsets, found, scores = best_scores(*matrices, seed + 1, is_allowed, excluded)
+    for query, row in enumerate(queries @ table * is_allowed * ~hidden.toarray()):
+        expected = [column for column in np.argsort(-row, kind="stable")[: seed + 1] if row[column] > 0]
+        own = slice(offsets[query], offsets[query + 1])
+        assert found[own].tolist() == expected and scores[own].tolist() == row[expected].tolist()
+
+
 def test_transitions_are_those_of_a_plain_count(task, users):
     counts, rows = np.zeros([task.data.sizes.items] * 2), defaultdict(list)
     for owner, *row in zip(users.items.owners, users.items.values, users.times, users.liked, strict=True):
@@ -91,12 +114,11 @@ def test_transitions_are_those_of_a_plain_count(task, users):
     assert tables.transitions(task.data).toarray() == pytest.approx(expected, rel=1e-3)
 
 
-def test_features_and_proposals_are_those_of_dense_products(task, users, monkeypatch):
-    monkeypatch.setattr(evidence, "_MOST_CELLS", 100)
+def test_features_and_proposals_are_those_of_dense_products(task, users):
     model, rng = task.model, np.random.default_rng(0)
     signals, found = model.signals, model.evidence(users)
-    views = {name: view.toarray() for name, view in found.views.items()}
-    scores = [views[view] @ signals.tables[table].toarray() for table, view in model.plan.scores]
+    views = {name: dense(view, signals.items) for name, view in found.views.items()}
+    scores = [views[view] @ dense(signals.tables[table], signals.items) for table, view in model.plan.scores]
     is_allowed = rng.random(signals.items) < 0.7
     proposed = found.proposals(is_allowed, users.items)
     assert (

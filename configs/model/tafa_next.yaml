@@ -3,7 +3,7 @@
 lr: 0.006
 batch_size: 256
 scale_batch: true
-epochs: 60
+epochs: 28  # later ones gain little that the re-ranker does not
 patience: 8
 averaging: 0.999
 valid_sample: 8192

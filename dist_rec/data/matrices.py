@@ -9,6 +9,15 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.shards import Shards
 from dist_rec.data.views import TrainingData
 
+Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # the offsets, columns and values of a sparse matrix
+
+
+def rows_of(matrix: csr_array) -> Rows:
+    """For a compiled kernel, and always of the same types, so that it is compiled once."""
+    parts = zip((matrix.indptr, matrix.indices, matrix.data), (np.int64, np.int32, np.float32), strict=True)
+    offsets, columns, values = (np.require(part, dtype, "CW") for part, dtype in parts)
+    return offsets, columns, values
+
 
 def counts_matrix(lists: Ragged, width: int, weights: np.ndarray | None = None) -> csr_array:
     """A row for each list, counting how often it holds each value, or adding up the values' `weights`."""

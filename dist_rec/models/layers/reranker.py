@@ -53,4 +53,4 @@ class Reranker(nn.Module):
 
     def forward(self, scores: Tensor, features: Tensor) -> Tensor:
         standardised = self.standardised(features)
-        return scores + torch.stack([member(standardised) for member in self.members]).mean(0)
+        return scores + sum(member(standardised) for member in self.members) / len(self.members)

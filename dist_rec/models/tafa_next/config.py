@@ -6,6 +6,8 @@ from dist_rec.config import option
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.layers.ranking.config import RankingConfig
 
+_NEIGHBOUR_DIM = 256
+
 
 @dataclass
 class TafaNextConfig(RankingConfig):
@@ -29,6 +31,13 @@ class TafaNextConfig(RankingConfig):
 
     def reads_catalogue(self, sizes: Sizes) -> bool:
         return self.catalogue and sizes.catalogue_columns > 0
+
+    def neighbours(self, sizes: Sizes) -> int:
+        """Beside a `sequence` part, further axes add nothing but the time of every search."""
+        axes = super().neighbours(sizes)
+        return (
+            min(axes, _NEIGHBOUR_DIM) if self.neighbour_dim is None and self.sequence_width(sizes) else axes
+        )
 
     def sequence_width(self, sizes: Sizes) -> int:
         return self.sequence_dim if self.reads_times(sizes) else 0

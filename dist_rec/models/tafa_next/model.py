@@ -25,7 +25,6 @@ from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.layers.rows import RowTable, Table
 from dist_rec.models.layers.spectrum import SparseRows, leading_axes
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.evidence import UserSignals
 from dist_rec.models.tafa_next.plan import Plan
 from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
 from dist_rec.models.tafa_next.signals import Signals
@@ -203,6 +202,8 @@ class TafaNext(RankingNetwork, Reranked):
         return self.signals is not None
 
     def evidence(self, users: Histories) -> Evidence:
+        from dist_rec.models.tafa_next.evidence import UserSignals  # it loads Numba
+
         assert self.signals is not None
         return UserSignals(self.signals, users, self.input_weights(users))
 

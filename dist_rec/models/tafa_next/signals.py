@@ -7,6 +7,7 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from dist_rec.data.likeness import features_by_column, joined_features
+from dist_rec.data.matrices import Rows, rows_of
 from dist_rec.data.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next import tables
@@ -44,36 +45,31 @@ class Signals:
         }
         for name in plan.tables:
             arrays |= _stored(name, _unit_median(builders[name]()))
-        if columns:
-            arrays |= _stored("features", _by_item_and_column(columns))
+        for number, features in enumerate(columns):
+            arrays |= _stored(f"column_{number}", features)
         return cls(plan, arrays)
 
     @cached_property
-    def tables(self) -> dict[str, csr_array]:
-        return {name: _matrix(self.arrays, name) for name in self.plan.tables}
+    def tables(self) -> dict[str, Rows]:
+        return {name: rows_of(_matrix(self.arrays, name)) for name in self.plan.tables}
 
     @cached_property
-    def overlap(self) -> csr_array:
+    def overlap(self) -> Rows:
         """The co-occurrences, flattened so that many weak ties outweigh one that is strong."""
-        table = self.tables["cooccurrence"]
-        return csr_array((table.data**0.25, table.indices, table.indptr), shape=table.shape)
+        offsets, columns, values = self.tables["cooccurrence"]
+        return offsets, columns, values**0.25
 
     @cached_property
     def ties(self) -> np.ndarray:
         """[items, 2]: the logs of the sums of each item's row and column of the co-occurrences."""
-        return np.log1p(np.stack([self.tables["cooccurrence"].sum(axis) for axis in (1, 0)], axis=1))
+        table = _matrix(self.arrays, "cooccurrence")
+        return np.log1p(np.stack([table.sum(1), table.sum(0)], axis=1))
 
     @cached_property
-    def features(self) -> csr_array:
-        """A row for each item and column of the catalogue."""
-        return _matrix(self.arrays, "features")
-
-    @cached_property
-    def whole_features(self) -> csr_array:
-        """A row for each item."""
-        split = self.features
-        parts = split.data, split.indices, split.indptr[:: self.plan.columns]
-        return csr_array(parts, shape=(self.items, split.shape[1]))
+    def columns(self) -> list[tuple[Rows, int]]:
+        """For each column of the catalogue: the items' features, and how many there are."""
+        matrices = (_matrix(self.arrays, f"column_{number}") for number in range(self.plan.columns))
+        return [(rows_of(matrix), matrix.shape[1]) for matrix in matrices]
 
     @cached_property
     def is_new(self) -> np.ndarray:
@@ -87,14 +83,6 @@ class Signals:
 
 def _unit_median(table: csr_array) -> csr_array:
     return table / np.median(table.data) if table.nnz else table
-
-
-def _by_item_and_column(columns: list[csr_array]) -> csr_array:
-    """Row `item * count + column` has the item's features of that column, numbered among all features."""
-    joined, count = hstack(columns, format="coo"), len(columns)
-    column_of = np.repeat(np.arange(count), [column.shape[1] for column in columns])
-    cells = joined.row * count + column_of[joined.col], joined.col
-    return csr_array((joined.data, cells), shape=(joined.shape[0] * count, joined.shape[1]))
 
 
 def _stored(name: str, matrix: csr_array) -> dict[str, np.ndarray]:

@@ -2,9 +2,9 @@
 
 usage: python -m benchmarks.rectools_race PYTHON ROWS.parquet [key=value ...]
 
-PYTHON is that of an environment with `rectools[torch]`, whose pins conflict with ours. The rows have a split
-column, with one validation row for each user. RecTools is charged for its training alone, and `tafa_next` for
-all that it does after `prepare`.
+PYTHON is that of an environment with `rectools[torch]` and `pyarrow<18`, as it pins NumPy 1. The rows
+have a split column, with one validation row for each user. RecTools is charged for its training alone, and
+`tafa_next` for all that it does after `prepare`.
 """
 
 import subprocess

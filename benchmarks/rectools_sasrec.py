@@ -11,7 +11,7 @@ import pandas as pd
 from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 
-EPOCHS_BETWEEN_SCORES, PATIENCE = 2, 3
+EPOCHS_BETWEEN_SCORES, PATIENCE = 3, 2
 
 
 def main(file: str) -> None:
@@ -21,7 +21,13 @@ def main(file: str) -> None:
         train.assign(weight=1.0, datetime=pd.to_datetime(train["timestamp"], unit="s"))
     )
     model = SASRecModel(
-        n_factors=64, session_max_len=20, dropout_rate=0.3, lr=0.003, n_heads=2, loss="softmax"
+        n_factors=64,
+        session_max_len=20,
+        dropout_rate=0.3,
+        lr=0.003,
+        n_heads=2,
+        loss="sampled_softmax",
+        n_negatives=64,
     )
     best, best_seconds, seconds, waited = 0.0, 0.0, 0.0, 0
     while waited < PATIENCE:

@@ -6,7 +6,7 @@ from dist_rec.config import option
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.layers.ranking.config import RankingConfig
 
-_NEIGHBOUR_DIM = 256
+_FEW_AXES, _CHEAP_CELLS = 256, 2**21
 
 
 @dataclass
@@ -33,11 +33,11 @@ class TafaNextConfig(RankingConfig):
         return self.catalogue and sizes.catalogue_columns > 0
 
     def neighbours(self, sizes: Sizes) -> int:
-        """Beside a `sequence` part, further axes add nothing but the time of every search."""
+        """Beside a `sequence` part, many axes of a large catalogue only add to the time of every search."""
         axes = super().neighbours(sizes)
-        return (
-            min(axes, _NEIGHBOUR_DIM) if self.neighbour_dim is None and self.sequence_width(sizes) else axes
-        )
+        if self.neighbour_dim is not None or not self.sequence_width(sizes):
+            return axes
+        return min(axes, max(_FEW_AXES, _CHEAP_CELLS // sizes.items))
 
     def sequence_width(self, sizes: Sizes) -> int:
         return self.sequence_dim if self.reads_times(sizes) else 0

@@ -15,7 +15,7 @@ Rows = tuple[np.ndarray, np.ndarray, np.ndarray]  # the offsets, columns and val
 def rows_of(matrix: csr_array) -> Rows:
     """For a compiled kernel, and always of the same types, so that it is compiled once."""
     parts = zip((matrix.indptr, matrix.indices, matrix.data), (np.int64, np.int32, np.float32), strict=True)
-    offsets, columns, values = (np.require(part, dtype, "CW") for part, dtype in parts)
+    offsets, columns, values = (np.require(part, dtype, ("C", "W")) for part, dtype in parts)
     return offsets, columns, values
 
 

@@ -82,7 +82,7 @@ def shop(tmp_path_factory):
 @pytest.fixture(scope="module")
 def models(shop):
     small = {"model": {"dim": 8, "text_dim": 6}, "epochs": 4, "lr": 0.05}
-    settings = {"ease": {}, "popular": {}, "tafa_rank": small, "tafa_next": small | {"refit": False}}
+    settings = {"ease": {}, "popular": {}, "tafa_rank": small, "tafa_next": {"epochs": 4, "refit": False}}
     return {
         name: dist_rec.fit(name, shop / "prepared", out=shop / name, device="cpu", **keys)
         for name, keys in settings.items()

@@ -137,7 +137,7 @@ def test_tafa_next_sharded_scores_and_serves_as_on_one_rank(catalogued, four_ran
     folders = tmp_path, four_ranks / "next"
     alone, sharded = map(results, folders)
     assert sharded["world_size"] == 4 and sharded["reranker"]["lists"] == alone["reranker"]["lists"] > 60
-    assert sharded["blend"] == pytest.approx(alone["blend"], abs=0.05)
+    assert sharded["blend"] == pytest.approx(alone["blend"], abs=0.02)
     assert sharded["test"]["ndcg"] == pytest.approx(alone["test"]["ndcg"], abs=0.02)
     expected, found = (
         load(folder / "model").recommend_new(["jazz-03"], 100).table.sort_by("item_id") for folder in folders

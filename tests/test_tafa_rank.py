@@ -269,7 +269,7 @@ def test_the_dials_are_refused_where_they_cannot_work(trained, ranker, refused, 
         write_csv(tmp_path / "new.csv", [{"item_id": "a", "text": "zyx"}]),
         f"out={tmp_path / 'top.parquet'}",
     )
-    assert "for a tafa_rank model" in refused("export", f"run={trained}", out, "popularity=1")
+    assert "tafa_next or tafa_rank model" in refused("export", f"run={trained}", out, "popularity=1")
     assert "has a word that the model knows" in refused("export", f"run={ranker}", out, f"new_items={new}")
     pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 5, "item_id": n % 7} for n in range(30)])
     run("train", "tafa_rank", f"data={pairs}", f"out={tmp_path / 'run'}", "epochs=1")

@@ -256,7 +256,7 @@ def test_a_users_vector_does_not_depend_on_the_batch_that_it_is_scored_in(prepar
 def test_our_adam_steps_as_torchs_does(prepared):
     ours, theirs = (task_for("tafa", prepared, *SMALL_TAFA, "model.dropout=0") for _ in range(2))
     steps = (
-        DenseAdam(ours.model, {}),
+        DenseAdam(ours.model, {}, ours.model.parameter_groups()),
         torch.optim.Adam(theirs.model.parameter_groups(), 0.01, fused=True),
     )
     for batch, _ in ours.batches(0):

@@ -112,5 +112,7 @@ def _ritz_pairs(projected: Tensor, overlaps: Tensor, count: int) -> tuple[Tensor
     whitening = directions * torch.where(lengths > 1e-3, lengths, torch.inf).rsqrt()
     values, rotation = torch.linalg.eigh(whitening.T @ projected.double() @ whitening)
     values, rotation = values.flip(0)[:count].float(), (whitening @ rotation.flip(1)[:, :count]).float()
+    # Rounding would otherwise choose the signs, and so differ with the number of ranks.
+    rotation = rotation * rotation.gather(0, rotation.abs().argmax(0, keepdim=True)).sign()
     real, missing = values > _LEAST_SHARE * values[0], (0, count - len(values))
     return F.pad(values * real, missing), F.pad(rotation * real, missing)

@@ -135,7 +135,7 @@ def test_a_wheel_trains_and_exports_away_from_the_checkout(prepared, tmp_path):
     call(
         tmp_path / "site/bin/dist-rec",
         "train",
-        "tafa",
+        "tafa_base",
         f"data={prepared}",
         "out=run",
         "epochs=1",

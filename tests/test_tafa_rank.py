@@ -260,8 +260,8 @@ def test_an_item_with_only_text_goes_to_those_who_like_its_kind(
     assert "1 new items left out" in said and "1 given items are known" in said
     liked = Counter(r["user_id"] for r in rows if r["item_id"].startswith(genre) and r["rating"] > 3)
     offered = {user: "007" in listed for user, listed in exported_lists(top).items()}
-    assert np.mean([offered[user] for user in offered if liked[user] >= 4]) > 0.7
-    assert np.mean([offered[user] for user in offered if not liked[user]]) < 0.2
+    assert np.mean([offered[user] for user in offered if liked[user] >= 4]) > 0.6  # seeds: 0.66 to 0.88
+    assert np.mean([offered[user] for user in offered if not liked[user]]) < 0.1  # and at most 0.02
 
 
 def test_the_dials_are_refused_where_they_cannot_work(trained, ranker, refused, tmp_path):

@@ -65,7 +65,8 @@ def test_a_full_disk_stops_training_with_one_line_and_it_goes_on_later(
     words = "train", "tafa_rank", f"data={prepared}", f"out={disk / 'run'}", *SAMPLED
     run(*words, "epochs=1")
     before = snapshot(disk / "run" / "checkpoints"), snapshot(disk / "run" / "model")
-    leave(int(room * sum(map(len, before[0].values()))))  # for part of the next checkpoint
+    checkpoint_bytes = sum(len(content) for name, content in before[0].items() if name.startswith("epoch-"))
+    leave(int(room * checkpoint_bytes))  # for part of the next checkpoint
     assert "No space left on device" in refused(*words)
     assert (snapshot(disk / "run" / "checkpoints"), snapshot(disk / "run" / "model")) == before
     leave(2**23)

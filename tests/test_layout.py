@@ -17,7 +17,7 @@ LAYERS = [
     *("distributed", "workflows", "api", "cli"),
 ]
 ENTRY_POINTS = {"__main__", "prepare", "train", "tune", "evaluate", "export", "compare", "report", "doctor"}
-SHARED_BY_MODELS = {"__init__", "base", "vectors", "layers"}
+SHARED_BY_MODELS = {"__init__", "base", "item_scoring", "article_scoring", "vectors", "layers"}
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")
@@ -120,7 +120,8 @@ import torch
 
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.matrices import counts_matrix
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 
 

@@ -11,7 +11,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.lists import Lists
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.base import ItemModel
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.serving.articles import ArticleServer
 from dist_rec.serving.items import ItemServer
 

@@ -18,7 +18,7 @@ from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
-from dist_rec.models.base import ItemModel
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
 

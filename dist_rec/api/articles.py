@@ -14,7 +14,7 @@ from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mappin
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import Question
+from dist_rec.models.article_scoring import Question
 from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
 

@@ -32,7 +32,7 @@ from dist_rec.api.values import (
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.columns import Columns
 from dist_rec.errors import DistRecError, first_line
-from dist_rec.models.base import ItemModel
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.retrieval.filters import Allowed
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_user, with_vector

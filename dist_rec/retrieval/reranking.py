@@ -10,7 +10,7 @@ from torch import Tensor
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.base import Reranked
+from dist_rec.models.item_scoring import Reranked
 from dist_rec.models.layers.reranker import Evidence
 from dist_rec.retrieval.filters import Allowed
 from dist_rec.retrieval.part_scores import part_scores

@@ -12,7 +12,7 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import weighted_positives
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.base import HistoryModel
+from dist_rec.models.item_scoring import HistoryModel
 from dist_rec.retrieval.filters import Allowed, among
 from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.score_index import ScoreIndex

@@ -10,7 +10,7 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ArticleModel, Question
+from dist_rec.models.article_scoring import ArticleModel, Question
 from dist_rec.retrieval.filling import Quotas, fill_lists
 from dist_rec.retrieval.filters import Allowed, eligible
 from dist_rec.retrieval.ranking import Ranking

@@ -27,7 +27,8 @@ from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import Weights, read_tensors
 from dist_rec.io.versions import Version, current_version, version_metrics
 from dist_rec.models import model_class
-from dist_rec.models.base import ItemModel, Model
+from dist_rec.models.base import Model
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
 
 CPU = torch.device("cpu")

@@ -15,7 +15,7 @@ from dist_rec.data.likeness import catalogue_features
 from dist_rec.data.prepare.format_1 import is_format_1
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.data.ragged import Ragged, one_chunk
-from dist_rec.models.base import HistoryModel, ItemModel, Reranked
+from dist_rec.models.item_scoring import HistoryModel, ItemModel, Reranked
 from dist_rec.retrieval.filters import Allowed
 from dist_rec.retrieval.ranking import Index, Ranking
 from dist_rec.retrieval.reranking import in_two_stages

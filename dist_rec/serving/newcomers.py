@@ -16,7 +16,7 @@ from dist_rec.data.repeats import settle_repeats
 from dist_rec.data.row_columns import NEVER, with_row_columns
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ItemModel
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.serving.bundle import Bundle
 
 FEW_ROWS = 5  # an item with fewer is new

@@ -11,7 +11,7 @@ from scipy.sparse import csr_array, hstack
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import counts_matrix, unit_rows
 from dist_rec.data.ragged import Ragged, spans
-from dist_rec.models.base import HistoryModel
+from dist_rec.models.item_scoring import HistoryModel
 from dist_rec.retrieval.backends import torch_index
 from dist_rec.retrieval.filling import NewItems, Search, fill_lists
 from dist_rec.retrieval.filters import Allowed, among, first_items, only

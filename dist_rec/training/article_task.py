@@ -23,7 +23,7 @@ from dist_rec.data.views import TrainingData
 from dist_rec.devices import seeded
 from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists, support_source
 from dist_rec.evaluation.tally import Tally
-from dist_rec.models.base import ArticleModel
+from dist_rec.models.article_scoring import ArticleModel
 from dist_rec.models.layers.pairs import PairNetwork
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task

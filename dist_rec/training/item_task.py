@@ -17,7 +17,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, Answers, left_out, score_users, with_a_positive
 from dist_rec.evaluation.tally import Tally
-from dist_rec.models.base import HistoryModel, ItemModel, VectorModel, finite
+from dist_rec.models.base import finite
+from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
 from dist_rec.models.layers.partition import Partition
 from dist_rec.retrieval.selection import Exclusions
 from dist_rec.retrieval.sharded_index import ShardedIndex

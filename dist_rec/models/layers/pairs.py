@@ -14,7 +14,8 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import ArticleModel, Trained
+from dist_rec.models.article_scoring import ArticleModel
+from dist_rec.models.base import Trained
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
 _MOST_TERMS = 64

@@ -15,7 +15,8 @@ from dist_rec.data.scorer import PairScorer, Scorer, row_products
 from dist_rec.data.text.sentences import stored_sentences
 from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import ArticleModel, Blended, Question, finite
+from dist_rec.models.article_scoring import ArticleModel, Question
+from dist_rec.models.base import Blended, finite
 from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
 from dist_rec.models.layers.word_vectors import idf
 from dist_rec.models.polar_hybrid import tables

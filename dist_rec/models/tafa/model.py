@@ -10,7 +10,8 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import moved_to
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import Head, nce_targets
 from dist_rec.models.layers.fusion import LateFusion

@@ -15,7 +15,7 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import CannotFit
-from dist_rec.models.base import Reranked
+from dist_rec.models.item_scoring import Reranked
 from dist_rec.models.layers.causal import last_rows
 from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.ranking.batch import Step, Users

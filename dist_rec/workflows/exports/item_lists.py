@@ -8,7 +8,7 @@ import pyarrow as pa
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.columns import NEW_ITEMS
 from dist_rec.io.scratch import read_scratch, write_scratch
-from dist_rec.models.base import ItemModel
+from dist_rec.models.item_scoring import ItemModel
 from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
 from dist_rec.serving.newcomers import new_items

@@ -16,7 +16,8 @@ from dist_rec.data.scorer import row_products
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import ArticleModel, Question, ScoredOnHost
+from dist_rec.models.article_scoring import ArticleModel, Question
+from dist_rec.models.base import ScoredOnHost
 
 
 class CosineModel(ScoredOnHost, ArticleModel):

@@ -12,7 +12,8 @@ from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import LexicalModel, ScoredOnHost
+from dist_rec.models.article_scoring import LexicalModel
+from dist_rec.models.base import ScoredOnHost
 
 
 class WordCounts(ScoredOnHost, LexicalModel):

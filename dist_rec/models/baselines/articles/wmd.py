@@ -10,7 +10,8 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import needs_extra
-from dist_rec.models.base import ArticleModel, ScoredOnHost
+from dist_rec.models.article_scoring import ArticleModel
+from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
 _FARTHEST = 2.0  # between unit vectors

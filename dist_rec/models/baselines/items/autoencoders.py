@@ -14,7 +14,8 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import Head
 from dist_rec.models.vectors import VectorLayout

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
 from dist_rec.models.baselines.items.autoencoders import UserBatch
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 
 

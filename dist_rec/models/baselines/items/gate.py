@@ -20,8 +20,9 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.products import strongest_products
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
 from dist_rec.models.baselines.items.autoencoders import UserBatch, penalised_matrices
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 
 _ASPECTS = 20

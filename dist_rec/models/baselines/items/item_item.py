@@ -23,7 +23,8 @@ from dist_rec.data.products import strongest_products
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device
 from dist_rec.errors import CannotFit
-from dist_rec.models.base import Fitted, HistoryModel, ScoredOnHost
+from dist_rec.models.base import Fitted, ScoredOnHost
+from dist_rec.models.item_scoring import HistoryModel
 
 _EASE_COPIES = 4  # of the items x items matrix: while inverting, and again while writing it
 

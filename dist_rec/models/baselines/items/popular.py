@@ -11,7 +11,8 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.recency import Timeline
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Fitted, VectorModel
+from dist_rec.models.base import Fitted
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 
 

@@ -12,7 +12,8 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.errors import CannotFit
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.causal import CausalBlock, causal_mask, last_rows
 from dist_rec.models.layers.ranking.batch import Negatives

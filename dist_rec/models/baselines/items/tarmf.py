@@ -15,7 +15,8 @@ from dist_rec.data.packing import Packed, pack
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Trained, VectorModel
+from dist_rec.models.base import Trained
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.lstm import BiLstm
 from dist_rec.models.vectors import VectorLayout
 

@@ -14,7 +14,8 @@ from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import Blended, VectorModel
+from dist_rec.models.base import Blended
+from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import nce_targets
 from dist_rec.models.layers.fusion import LateFusion

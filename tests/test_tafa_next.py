@@ -8,8 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec import fit, load
+from dist_rec.data.demo import GENRES
+from dist_rec.data.likeness import learned_features
 from tests import taproom
-from tests.helpers import SMALL_NEXT, metrics, run
+from tests.helpers import SMALL_NEXT, metrics, run, task_for, write_csv
 from tests.taproom import DAY, DAYS, beer
 
 NOW = 1.7e9 + DAYS * DAY
@@ -188,3 +190,22 @@ def test_bare_pairs_are_enough_however_few(tmp_path):
     model = fit("tafa_next", pairs, out=tmp_path, epochs=2, device="cpu")
     assert sorted(listed(model.recommend("0", 9))) == list("45678")
     assert len(model.recommend_new([{"item_id": "1", "rating": 1}], 3)) == 3
+
+
+def test_a_sentence_encoder_reads_the_catalogue_of_a_log_without_text(reviews_file, word_encoder, tmp_path):
+    rows = pq.read_table(reviews_file).drop_columns("text")
+    ids = sorted(set(rows["item_id"].to_pylist()))
+    albums = [{"item_id": id_, "title": GENRES[id_.split("-")[0]]} for id_ in ids] + [{"item_id": "blank"}]
+    encoder = shutil.copytree(word_encoder, tmp_path / "encoder")
+    pq.write_table(rows, tmp_path / "log.parquet")
+    words = f"data={tmp_path}/log.parquet", f"items={write_csv(tmp_path / 'albums.csv', albums)}"
+    run("prepare", *words, f"encoder={encoder}", f"out={tmp_path / 'prepared'}")
+    shutil.rmtree(encoder)
+    task = task_for("tafa_next", tmp_path / "prepared", *SMALL_NEXT)
+    assert task.model.plan.columns == 2 and not task.model.reads_sentences
+    sentences, numbered = learned_features(task.data)[-1].toarray(), task.data.catalogue().ids.to_pylist()
+    jazz, more_jazz, folk, blank = (numbered.index(id_) for id_ in ("jazz-01", "jazz-02", "folk-01", "blank"))
+    assert sentences[jazz] @ sentences[more_jazz] == pytest.approx(1, abs=1e-3)
+    assert sentences[jazz] @ sentences[folk] < 0.3 and not sentences[blank].any()
+    served = fit("tafa_next", tmp_path / "prepared", epochs=1, device="cpu", model={"dim": 16})
+    assert len(served.recommend_new(["jazz-01"], 5)) == 5

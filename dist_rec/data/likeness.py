@@ -5,6 +5,7 @@ from scipy.sparse import csr_array, hstack
 
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.matrices import counts_matrix, unit_rows
+from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.data.text.vocabulary import MAX_TOKENS
@@ -19,6 +20,16 @@ def catalogue_features(catalogue: Catalogue) -> csr_array:
 
 def joined_features(columns: list[csr_array]) -> csr_array:
     return unit_rows(hstack(columns, format="csr"))
+
+
+def learned_features(data: Prepared) -> list[csr_array]:
+    """`features_by_column`, followed by the entries' centred sentence vectors if the data has them."""
+    columns, sentences = features_by_column(data.catalogue()), data.catalogue_sentences()
+    if sentences is not None:
+        is_written = sentences.any(1, keepdims=True)
+        centre = sentences.sum(0) / max(1, is_written.sum())
+        columns.append(unit_rows(csr_array((sentences - centre) * is_written, dtype=np.float32)))
+    return columns
 
 
 def features_by_column(catalogue: Catalogue) -> list[csr_array]:

@@ -13,6 +13,8 @@ from dist_rec.errors import CannotFit
 from dist_rec.io.manifest import read_manifest
 from dist_rec.io.storage import Location
 
+CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
+
 
 @dataclass(frozen=True)
 class Sizes:
@@ -34,7 +36,7 @@ class Sizes:
     # These follow from the rest of the manifest, of which format 1 has less.
     dated: bool = field(default=False, compare=False)  # whether the rows came with times
     events: int = field(default=0, compare=False)  # kinds of event
-    catalogue_columns: int = field(default=0, compare=False)
+    catalogue_columns: int = field(default=0, compare=False)  # its sentence vectors count as one
 
 
 def typical(histogram: np.ndarray) -> int:
@@ -70,7 +72,7 @@ class Prepared:
         derived = {
             "dated": "timestamp" in manifest.get("headers", ()),
             "events": len(manifest.get("events", ())),
-            "catalogue_columns": len(manifest.get("catalogue", ())),
+            "catalogue_columns": len(manifest.get("catalogue", ())) + (CATALOGUE_SENTENCES in manifest),
         }
         return Sizes(**manifest["sizes"] | derived)
 
@@ -95,6 +97,11 @@ class Prepared:
         if "catalogue" in self.manifest:
             return Catalogue(self.table("catalogue"))
         return Catalogue(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"]))
+
+    def catalogue_sentences(self) -> np.ndarray | None:
+        if CATALOGUE_SENTENCES not in self.manifest:
+            return None
+        return vector_matrix(self.table(CATALOGUE_SENTENCES)["sentence"]).astype(np.float32)
 
     def word_vectors(self) -> np.ndarray:
         """A row for each word id, the first being padding."""

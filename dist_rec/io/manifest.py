@@ -15,7 +15,7 @@ UNFINISHED = "_unfinished.json"
 # These kinds are replaced whole, and their manifests list their files. Under a manifest without the
 # list, the patterns say which files are ours. Runs and comparisons are added to.
 _CONTENTS = {
-    "prepared": ("items.parquet", "catalogue.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
+    "prepared": ("items.parquet", "catalogue*.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
     "export": ("part-?????.*", "users/part-?????.parquet", "*.faiss", "items.parquet", "articles.parquet"),
 }
 

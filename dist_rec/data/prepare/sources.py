@@ -38,7 +38,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.* and train.* files",
 }
-_RECIPE = 8  # raise it when the same input prepares differently, so that caches are rebuilt
+_RECIPE = 9  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)
@@ -235,6 +235,7 @@ def _build(source: Source, steps: Steps) -> Location:
     # Imported only now: finding data in the cache needs neither DuckDB nor SciPy.
     from dist_rec.data.prepare.articles.shards import write_articles
     from dist_rec.data.prepare.catalogue import with_catalogue
+    from dist_rec.data.prepare.catalogue_sentences import with_catalogue_sentences
     from dist_rec.data.prepare.interactions.shards import write_reviews
 
     staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
@@ -245,6 +246,8 @@ def _build(source: Source, steps: Steps) -> Location:
     body = write(steps, staging, tables)
     if not source.options.as_format_1:
         body = with_catalogue(steps, staging, source.kind, catalogue, body)
+    if source.kind == "reviews" and not source.options.as_format_1:
+        body = with_catalogue_sentences(steps, staging, body)
     return finish_folder(staging, {"kind": source.kind, "source": source.name, "key": source.key} | body)
 
 

@@ -1,6 +1,7 @@
 """The steps that reviews and articles share: words, a vocabulary, sentence vectors, and the shards."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from dist_rec.data.text.sentences import BLOCK_TEXTS, sentence_vectors
 from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.data.text.vectors import TextSample, write_grown_vocabulary, write_vocabulary
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
-from dist_rec.errors import DistRecError, memory_advice
+from dist_rec.errors import memory_advice
 from dist_rec.io.scratch import pick_scratch, read_scratch, write_scratch
 from dist_rec.io.steps import Resources, Steps
 
@@ -44,9 +45,9 @@ def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: in
     split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
     documents = sum(shard["documents"] for shard in split)
     words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, documents))
+    if not words["sizes"]["words"]:  # the encoder may still have a catalogue to read
+        staging = replace(staging, options=replace(staging.options, encoder=None))
     if staging.options.encoder and not staging.earlier:
-        if not words["sizes"]["words"]:
-            raise DistRecError(f"encoder={staging.options.encoder} needs review text, and the data has none")
         blocks = [
             (number, start, min(start + BLOCK_TEXTS, shard["rows"]))
             for number, shard in enumerate(split)

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
-from dist_rec.data.likeness import catalogue_features
+from dist_rec.data.likeness import joined_features, learned_features
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
@@ -117,7 +117,7 @@ class TafaNext(RankingNetwork, Reranked):
             rows = partition.random_rows(self.config.sequence_dim, seed, 3).mul_(START).to(self.device)
             self.in_sequence.fill(rows, sparse)
         if self.catalogue_vectors is not None:
-            features = catalogue_features(data.catalogue())
+            features = joined_features(learned_features(data))
             shared = np.flatnonzero(np.bincount(features.indices, minlength=features.shape[1]) > 1)
             own = SparseRows.of(features[partition.own][:, shared], self.device)
             vectors = torch.zeros(own.height, self.config.catalogue_dim, device=self.device)

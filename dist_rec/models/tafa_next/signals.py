@@ -6,7 +6,7 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from dist_rec.data.likeness import features_by_column, joined_features
+from dist_rec.data.likeness import joined_features, learned_features
 from dist_rec.data.matrices import Rows, rows_of
 from dist_rec.data.recency import Timeline
 from dist_rec.data.views import TrainingData
@@ -32,7 +32,7 @@ class Signals:
     @classmethod
     def measure(cls, plan: Plan, data: TrainingData, scale: RatingScale) -> "Signals":
         timeline = Timeline(data)
-        columns = features_by_column(data.catalogue()) if plan.columns else []
+        columns = learned_features(data) if plan.columns else []
         columns = [hstack(columns[first :: plan.columns], format="csr") for first in range(plan.columns)]
         arrays = {"facts": item_facts(data, timeline, plan.times, scale if plan.verdicts else None, columns)}
         if plan.times:

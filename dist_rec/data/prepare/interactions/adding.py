@@ -17,6 +17,7 @@ from dist_rec.config import DataOptions
 from dist_rec.data.events import is_like
 from dist_rec.data.histories import SPLITS, TEST
 from dist_rec.data.prepare.catalogue import with_catalogue
+from dist_rec.data.prepare.catalogue_sentences import with_catalogue_sentences
 from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
@@ -63,6 +64,7 @@ def add_rows(
     with steps_towards(out, key, executor or ThisProcess()) as steps:
         staging = Staging(steps.folder, DataOptions(**earlier.manifest["options"]), sentence_cache(), earlier)
         body = _write(steps, staging, earlier, files, SPLITS[split], catalogue)
+        body = with_catalogue_sentences(steps, staging, body)
         head = {"kind": "reviews", "source": earlier.manifest["source"], "key": key}
         steps.publish(finish_folder(staging, head | body), out)
     return Prepared.open(out)

@@ -7,7 +7,9 @@ from typing import Any, ClassVar
 from dist_rec.errors import DistRecError
 
 MOST_K = 100_000
+MOST_PERSONALISATION = 1000
 FIVE_STAR_THRESHOLD = 3.0
+_OLDER_BY = "articles: a column of dates or years; a search lists only those older than the query"
 
 
 def option(
@@ -152,12 +154,22 @@ class ProtocolOptions:
 
 
 @dataclass
+class ScopeOptions:
+    scope: str = option(
+        "auto",
+        "articles: judge by the lists' own candidates, or by a search; auto searches for lists of positives",
+        choices=("auto", "candidates", "corpus"),
+    )
+    older_by: str | None = option(None, _OLDER_BY)
+
+
+@dataclass
 class ModelConfig:
     """Base of the hyperparameter classes that sit beside each model."""
 
 
 @dataclass
-class TrainConfig(ProtocolOptions, PrepareConfig):
+class TrainConfig(ScopeOptions, ProtocolOptions, PrepareConfig):
     name: str = ""  # MODEL
     model: ModelConfig = field(default_factory=ModelConfig)
     workers: int = option(1, "training processes; more than one runs DDP on Ray Train", at_least=1)
@@ -202,7 +214,7 @@ class TuneConfig(TrainConfig):
 
 
 @dataclass
-class CompareConfig(ProtocolOptions, PrepareConfig):
+class CompareConfig(ScopeOptions, ProtocolOptions, PrepareConfig):
     models: list[str] = field(default_factory=list, metadata={"help": "the models, such as [wrmf,tafa]"})
     trials: int | None = option(20, "grid points that each model may try; null: all of them", at_least=1)
     minutes: float | None = option(None, "time that each model may search for", above=0)
@@ -225,6 +237,10 @@ class RunOptions(ReadOptions, DeviceOptions):
     )
     feedback: str | None = option(None, "articles: a file of user_id, article_id, label, to personalise with")
     pool: int = option(100, "articles: candidates that a corpus search re-ranks", at_least=1, at_most=MOST_K)
+    personalisation: float = option(
+        1.0, "articles: how much feedback counts; 0 is not at all", at_least=0, at_most=MOST_PERSONALISATION
+    )
+    older_by: str | None = option(None, _OLDER_BY)
     popularity: float | None = option(None, "tafa_rank, tafa_next: log popularity's weight; null keeps it")
 
     @property
@@ -294,6 +310,13 @@ class ExportConfig(ListOptions, RunOptions):
     candidates: str | None = option(None, "articles: rank the pairs in this file of query_id, article_id")
     queries: str | None = option(None, "articles: search the corpus for this file's query_id; null: for all")
     new_items: str | None = option(None, "tafa_rank: a file of item_id, text, to recommend beside the known")
+
+
+@dataclass
+class UpdateConfig(ReadOptions, DeviceOptions):
+    run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
+    items: str | None = option(None, "a file of articles to add, like the one that it was trained on")
+    epochs: int | None = option(None, "passes to train on for; adding articles trains nothing", at_least=0)
 
 
 @dataclass

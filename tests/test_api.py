@@ -75,7 +75,7 @@ def test_tables_of_articles_train_a_model():
         (lambda model: dist_rec.fit("tafa_rank", epoch=3), "the nearest is 'epochs'"),
         (lambda model: dist_rec.fit("tafa_rank", model={"dim": 0}), "model.dim=0: must be at least 1"),
         (lambda model: dist_rec.fit("tafa_rank", [1, 2]), "cannot take reviews as a table"),
-        (lambda model: dist_rec.fit("polar", pa.table({"a": [1]})), "maps these names to tables"),
+        (lambda model: dist_rec.fit("polar", {"articles": [], "links": []}), "maps these names to tables"),
         (lambda model: dist_rec.ArticleRecommender(model.path), "a model of reviews, not articles"),
         (lambda model: load(model.path, pool=3), "not a setting of this model"),
         (lambda model: model.recommend(b"u1"), "must be text or an integer"),

@@ -120,7 +120,6 @@ def test_the_text_may_be_the_title_or_the_abstract_alone(tables, prepare):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"train": None}, "no train.* file"),
         ({"articles": [{"article_id": "a", "body": "text"}]}, "no column title or abstract"),
         ({"train": [{"query_id": "x", "article_id": "y"}]}, "none of its 1 rows names known articles"),
         ({"train": [{"query_id": "x", "article_id": "y", "label": "good"}]}, "label 'good' is not a number"),

@@ -16,7 +16,18 @@ LAYERS = [
     *("io", "data", "models", "retrieval", "evaluation", "serving", "training", "analysis"),
     *("distributed", "workflows", "api", "cli"),
 ]
-ENTRY_POINTS = {"__main__", "prepare", "train", "tune", "evaluate", "export", "compare", "report", "doctor"}
+ENTRY_POINTS = {
+    "__main__",
+    "prepare",
+    "train",
+    "tune",
+    "evaluate",
+    "export",
+    "compare",
+    "report",
+    "doctor",
+    "update",
+}
 SHARED_BY_MODELS = {"__init__", "base", "item_scoring", "article_scoring", "vectors", "layers"}
 TREES = {
     path.relative_to(PACKAGE).with_suffix("").parts: ast.parse(path.read_text())

@@ -2,7 +2,9 @@
 
 import json
 import shutil
+from collections import Counter
 from dataclasses import replace
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -13,9 +15,8 @@ import torch
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.polar_hybrid.episodes import draw_episodes
-from dist_rec.models.polar_hybrid.tables import as_matrix
-from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose
-from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.models.polar_hybrid.tables import unlinked_articles
+from dist_rec.retrieval.related import CorpusSearch, exact_stages
 from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
 SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "device=cpu"]
@@ -69,7 +70,13 @@ def test_each_score_equals_its_plain_twin(task):
     linked, cited = np.sign(links + links.T), links.sum(0)
     members = unit((np.array(groups) * np.sum(groups, axis=1, keepdims=True) ** -0.25).T)
     embedding = unit(own + unit(linked @ own))
+    pairs = [Counter(pairwise(corpus[n].tolist())) for n in range(count)]
+    having = Counter(chain(*pairs))
+    shared = [pair for pair, articles in having.items() if articles > 1]
+    rarity = np.log((1 + count) / (1 + np.array([having[pair] for pair in shared]))) + 1
+    phrases = unit(np.array([[1 + np.log(n[p]) if p in n else 0 for p in shared] for n in pairs]) * rarity)
     plain = {
+        "phrases": np.sqrt(phrases @ phrases.T),
         "embedding": embedding @ embedding.T,
         "own_embedding": own @ own.T,
         "lexical": words @ words.T,
@@ -79,9 +86,7 @@ def test_each_score_equals_its_plain_twin(task):
         "unlinked": np.tile(cited == 0, (count, 1)),
     }
     left, right = np.random.default_rng(0).integers(count, size=(2, 600))
-    found = {
-        part: score(left, right) for part, score in zip(model.parts, model.part_scorers(corpus), strict=True)
-    }
+    found = {part: score(left, right) for part, score in model.scoring(model.library(corpus)).parts.items()}
     assert set(found) == {*plain, "cnn"}
     for part, matrix in plain.items():
         assert found[part] * 1.0 == pytest.approx(matrix[left, right] * 1.0, abs=1e-4), part
@@ -91,27 +96,24 @@ def test_each_score_equals_its_plain_twin(task):
 
 def test_an_article_without_links_borrows_those_nearest_to_it(prepared_articles):
     task = task_for("polar_hybrid", prepared_articles, *SMALL, "model.stand_ins=5", "model.blend=false")
-    model, alone = task.model.eval(), task.model.unlinked_articles()
-    before, own = as_matrix(model.statistics, "linked").toarray(), model.own_vectors(task.corpus).numpy()
+    model, alone = task.model.eval(), unlinked_articles(task.graph)
+    before, own = model.library(task.corpus).views.tables.linked, model.own_vectors(task.corpus).numpy()
     task.finish()
-    added, cosines = (
-        as_matrix(model.statistics, "linked").toarray() - before,
-        own @ own.T - 9 * np.eye(len(own)),
-    )
+    tables = model.library(task.corpus).views.tables
+    added, cosines = (tables.linked - before).toarray(), own @ own.T - 9 * np.eye(len(own))
     worded = alone[task.corpus.lengths[alone] > 0]
     assert 0 < len(worded) < len(alone) and np.flatnonzero(added.any(1)).tolist() == worded.tolist()
     assert all(set(np.flatnonzero(added[n])) == set(np.argsort(cosines[n])[-5:]) for n in worded)
-    assert as_matrix(model.statistics, "groups")[worded].power(2).sum(1) == pytest.approx(1, abs=1e-5)
+    assert tables.groups[worded].power(2).sum(1) == pytest.approx(1, abs=1e-5)
 
 
 def test_candidates_come_from_the_embedding_and_from_the_words(task):
     model, lists = task.model.eval(), Lists.from_table(next(task.held_out("test").in_order()))
-    vectors = model.embedding(task.corpus)
-    stages = [
-        CandidateSource(TorchIndex(torch.from_numpy(vectors)), vectors),
-        lexical_stage(*model.lexicon(task.corpus)),
-    ]
-    dense, lexical, both = (propose(part, lists, 5, 0.5) for part in (stages[:1], stages[1:], stages))
+    stages = exact_stages(model.embedding(task.corpus), model.lexicon(task.corpus), torch.device("cpu"))
+    dense, lexical, both = (
+        CorpusSearch(part, 5).for_articles(model.scorer(task.corpus, searching=True), lists)
+        for part in (stages[:1], stages[1:], stages)
+    )
     assert all(set(both[n]) == {*dense[n], *lexical[n]} for n in range(len(lists)))
     assert len(both.values) > max(len(dense.values), len(lexical.values))
 
@@ -168,7 +170,8 @@ def test_held_out_judgments_and_their_users_feedback_reach_no_weight(article_fol
         return weights(folder / "run")
 
     one, other = trained("one", "climate-012"), trained("other", "genetics-003")
-    assert {name for name in one if not torch.equal(one[name], other[name])} <= {"blend"}
+    changed = {name.partition(".")[0] for name in one if not torch.equal(one[name], other[name])}
+    assert changed <= {"blend", "click_weights"}
 
 
 def test_a_training_list_keeps_a_stretch_of_a_long_feedback(article_folder, tmp_path):
@@ -188,9 +191,10 @@ def test_a_training_list_keeps_a_stretch_of_a_long_feedback(article_folder, tmp_
     ("switch", "gone"),
     [
         ("cnn_share=0", {"cnn"}),
-        ("lexical=false", {"lexical", "borrowed_words"}),
+        ("lexical=false", {"lexical", "borrowed_words", "phrases"}),
         ("links=false", {"own_embedding", "borrowed_words", "together", "popularity", "unlinked"}),
         ("blend=false", set()),
+        ("rerank=false", set()),
         ("episodes=0 model.stand_ins=0", set()),
     ],
 )
@@ -249,6 +253,6 @@ def test_drawn_negatives_cannot_be_told_from_positives_by_their_links(noise):
 
 
 def test_feedback_keeps_its_effect_where_validation_has_no_support_set_to_fit(noise):
-    for candidates in "listed", "searched":
+    for candidates, share in ("listed", 1), ("searched", 0.5):
         query, support = (noise["blend"][f"{candidates}_{use}"]["embedding"] for use in ("query", "support"))
-        assert support == query > 0
+        assert support == pytest.approx(share * query) and query > 0

@@ -12,7 +12,7 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.serving.articles import ArticleServer
+from dist_rec.serving.articles import ArticleServer, Asking
 from dist_rec.serving.items import ItemServer
 
 _CANDIDATES, _LONG_REVIEWS, _ARTICLES = 12, 3, 2000
@@ -46,7 +46,7 @@ def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
     figures: list[Figure] = []
     if held_out := next((s for s in map(server.bundle.shards, ("test", "valid")) if s.rows), None):
         lists = Lists.from_table(held_out.take(np.arange(1))).without_answers()
-        best = server.rank(lists, None, Ragged.empty(1), 1).items.values[0]
+        best = server.rank(lists, None, Ragged.empty(1), Asking(k=1)).items.values[0]
         note = "POLAR's case study. The combined matrix is what its CNN reads." * bool(
             server.model.matching_network
         )

@@ -22,6 +22,7 @@ def metrics_table(results: dict[str, Any]) -> list[Figure]:
     header = ["", *(f"{split} (n = {next(iter(m.values()))['n']:,})" for split, m in splits.items())]
     rows = [[name, *(metrics.get(name) for metrics in splits.values())] for name in names]
     note = _INTERVALS + " They are from before the refit." * results["refitted"]
+    note = f"{note} {results.get('scored_against', '')}".strip()
     return [Table("metrics", "Metrics", note, header, rows)] if splits else []
 
 

@@ -12,7 +12,8 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.layers.matching.network import MatchingNetwork
 from dist_rec.models.layers.matching.weights import Articles
-from dist_rec.serving.articles import ArticleServer
+from dist_rec.retrieval.related import support_terms
+from dist_rec.serving.articles import ArticleServer, Asking
 
 
 class Support(NamedTuple):
@@ -23,7 +24,7 @@ class Support(NamedTuple):
 
 @dataclass(frozen=True)
 class PairExplanation:
-    query_id: str
+    query_id: str | None  # None for a text
     article_id: str
     score: float  # the sum of `query_score` and the support's effects
     query_score: float
@@ -48,21 +49,29 @@ def word_weights(polar: MatchingNetwork, corpus: Ragged, articles: np.ndarray) -
     return [part.cpu().numpy() for part in (tokens.words, F.normalize(vectors), local, rarity)]
 
 
-def explain_pair(server: ArticleServer, lists: Lists, article: int, searched: bool) -> PairExplanation:
+def explain_pair(
+    server: ArticleServer, lists: Lists, article: int, searched: bool, asking: Asking | None = None
+) -> PairExplanation:
     """`lists` holds one query with its support set."""
-    model, scorer, pair = server.model, server.scorer(searched), (lists.queries, np.array([article]))
-    supporting = lists.support.values
-    effects = scorer.support(supporting, np.full(len(supporting), article)) * lists.support_weights(
-        scorer.dislike
-    )
+    asking = asking or Asking(k=1)
+    model, scorer, text = server.model, server.scorer_for(asking, searched), asking.text
+    query, supporting = int(lists.queries[0]), lists.support.values
+    effects = np.zeros(len(supporting), np.float32)
+    weighed, _, terms = support_terms(scorer, lists, Ragged.singles(np.array([article])))
+    effects[weighed] = terms
     columns = server.ids.take(supporting).to_pylist(), lists.support_labels.tolist(), effects.tolist()
     support = sorted(map(Support, *columns), key=lambda entry: -entry.effect)
-    parts = model.score_parts(server.corpus, int(lists.queries[0]), article, searched)
+    if text is None:
+        query_id, tokens = server.ids[query].as_py(), server.corpus.take(lists.queries)
+        parts = model.score_parts(server.corpus, query, article, searched)
+    else:
+        query_id, tokens, parts = None, text.tokens, text.score_parts(article, searched)
     words: list[list[str]] = [[], []]
     matrices = {}
     if polar := model.matching_network:
+        pair = tokens.followed_by(server.corpus.take(np.array([article])))
         ids, vectors, local, rarity = zip(
-            *(word_weights(polar, server.corpus, side) for side in pair), strict=True
+            *(word_weights(polar, pair, np.array([n])) for n in (0, 1)), strict=True
         )
         words = [[server.bundle.vocabulary.words[number - 1] for number in side] for side in ids]
         matrices = {
@@ -71,8 +80,7 @@ def explain_pair(server: ArticleServer, lists: Lists, article: int, searched: bo
             "global": np.outer(*rarity),
         }
         matrices["combined"] = matrices["matching"] * matrices["local"] * matrices["global"]
-    query_id, article_id = server.ids.take(np.concatenate(pair)).to_pylist()
-    own = float(scorer.query(*pair)[0])
+    own, article_id = float(scorer.query(lists.queries, np.array([article]))[0]), server.ids[article].as_py()
     return PairExplanation(
         query_id, article_id, own + float(effects.sum()), own, support, parts, words[0], words[1], matrices
     )

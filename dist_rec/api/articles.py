@@ -1,7 +1,8 @@
 """A saved article model, in Python."""
 
 import os
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterable, Mapping
 from typing import Literal
 
 import numpy as np
@@ -11,15 +12,20 @@ from dist_rec.analysis.pair_explanations import PairExplanation, explain_pair
 from dist_rec.api.base import Recommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mapping, checked_k
+from dist_rec.config import MOST_PERSONALISATION
+from dist_rec.data.article_dates import dates_by
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
 from dist_rec.models.article_scoring import Question
+from dist_rec.retrieval.filters import Allowed
+from dist_rec.retrieval.related import CorpusSearch
 from dist_rec.retrieval.rules import ListRules
-from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
+from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer, Asking
 
 SupportSet = Mapping[Id, float] | Ids  # articles with their labels, or just the liked ones
 _BLOCK_QUERIES = 256
+_NO_QUERY = "related() got no article, so its result is empty; feed() ranks by a user's clicks alone"
 
 
 class ArticleRecommender(Recommender):
@@ -37,8 +43,10 @@ class ArticleRecommender(Recommender):
         recall: float = 0.95,
         pool: int = 100,
         numeric_ids: bool = False,
+        personalisation: float = 1.0,
     ) -> None:
-        super().__init__(run, device=device, index=index, recall=recall, pool=pool, numeric_ids=numeric_ids)
+        settings = {"pool": pool, "numeric_ids": numeric_ids, "personalisation": personalisation}
+        super().__init__(run, device=device, index=index, recall=recall, **settings)
         self._searching.k = pool
         self._server = ArticleServer(self._bundle, self._searching, pool)
 
@@ -56,17 +64,27 @@ class ArticleRecommender(Recommender):
         where: Where | None = None,
         max_per: Mapping[str, int] | None = None,
         show: Show | None = None,
+        older_by: str | None = None,
+        personalisation: float | None = None,
     ) -> Results:
         """The `k` best articles for one article or several, from the corpus or from `candidates`.
 
         `support` is one user's feedback, and personalises every list. A label of 0 is a dislike. `where`,
-        `max_per` and `show` name the other columns of the articles' file, as docs/catalogue.md describes.
+        `max_per`, `show` and `older_by` name the other columns of the articles' file, as docs/catalogue.md
+        describes.
         """
         ids, labels = list(dict.fromkeys(as_ids(articles))), self._labels(support)
-        strangers = self._items.unknown(dict.fromkeys([*ids, *labels]), unknown)
+        if not ids and not isinstance(articles, Iterable):
+            warnings.warn(_NO_QUERY, stacklevel=3)
+        given = None if candidates is None else as_ids(candidates)
+        strangers = self._items.unknown(dict.fromkeys([*ids, *labels, *(given or ())]), unknown)
         rules = self._rules(where=where, max_per=max_per, show=show)
-        lists = self._ranked(self._items.known(ids), None, k, labels, candidates, rules, allow, deny)
-        return Results(lists, strangers)
+        asking = self._asking(k, rules, personalisation)._replace(
+            dates=dates_by(self._bundle.catalogue, older_by)
+        )
+        return Results(
+            self._ranked(self._items.known(ids), asking, labels, given, rules, allow, deny), strangers
+        )
 
     @fork_safe
     def related_to_text(
@@ -78,17 +96,41 @@ class ArticleRecommender(Recommender):
         candidates: Ids | None = None,
         allow: Ids | None = None,
         deny: Ids | None = None,
+        unknown: Literal["skip", "fail"] = "skip",
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        personalisation: float | None = None,
+    ) -> Results:
+        """`related`, for a title and abstract that are not in the catalogue."""
+        question, labels = self._question(text), self._labels(support)
+        given = None if candidates is None else as_ids(candidates)
+        strangers = self._items.unknown(dict.fromkeys([*labels, *(given or ())]), unknown)
+        rules = self._rules(where=where, max_per=max_per, show=show)
+        asking = self._asking(k, rules, personalisation)._replace(text=question)
+        return Results(self._ranked(np.zeros(1, int), asking, labels, given, rules, allow, deny), strangers)
+
+    @fork_safe
+    def feed(
+        self,
+        support: SupportSet,
+        k: int = 10,
+        *,
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        unknown: Literal["skip", "fail"] = "skip",
         where: Where | None = None,
         max_per: Mapping[str, int] | None = None,
         show: Show | None = None,
     ) -> Results:
-        """`related`, for a title and abstract that are not in the catalogue."""
-        if not isinstance(text, str):
-            raise DistRecError(f"give one text, not a {type(text).__name__}")
-        question, labels = self._server.question(text), self._labels(support)
-        rules = self._rules(where=where, max_per=max_per, show=show)
-        lists = self._ranked(np.zeros(1, int), question, k, labels, candidates, rules, allow, deny)
-        return Results(lists, self._items.unknown(labels, "skip"))
+        """The `k` best articles for one user's feedback, without a query."""
+        labels, rules = self._labels(support), self._rules(where=where, max_per=max_per, show=show)
+        strangers, (allowed, denied) = self._items.unknown(labels, unknown), self._filter(rules, allow, deny)
+        lists, nobody = self._lists(np.zeros(1, int), labels, np.zeros(0, int)), pa.nulls(1, pa.string())
+        found = self._server.feed(
+            lists, self._search(allowed), Ragged.repeated(denied, 1), self._asking(k, rules)
+        )
+        return Results(self._server.listed(nobody, nobody, found, rules), strangers)
 
     @fork_safe
     def similar_articles(
@@ -109,14 +151,52 @@ class ArticleRecommender(Recommender):
 
     @fork_safe
     def explain(
-        self, query: Id, article: Id, *, support: SupportSet | None = None, searched: bool = True
+        self,
+        query: Id,
+        article: Id,
+        *,
+        support: SupportSet | None = None,
+        searched: bool = True,
+        personalisation: float | None = None,
     ) -> PairExplanation:
         """The terms of a pair's score, and POLAR's matrices.
 
         `searched=False` explains the score among given `candidates`, which `polar_hybrid` weighs otherwise.
         """
         lists = self._lists(np.array([self._items.one(query)]), self._labels(support), np.zeros(0, int))
-        return explain_pair(self._server, lists, self._items.one(article), searched)
+        asking = self._asking(1, None, personalisation)
+        return explain_pair(self._server, lists, self._items.one(article), searched, asking)
+
+    @fork_safe
+    def explain_text(
+        self,
+        text: str,
+        article: Id,
+        *,
+        support: SupportSet | None = None,
+        searched: bool = True,
+        personalisation: float | None = None,
+    ) -> PairExplanation:
+        """`explain`, for a result of `related_to_text`."""
+        lists = self._lists(np.zeros(1, int), self._labels(support), np.zeros(0, int))
+        asking = self._asking(1, None, personalisation)._replace(text=self._question(text))
+        return explain_pair(self._server, lists, self._items.one(article), searched, asking)
+
+    def _question(self, text: str) -> Question:
+        if not isinstance(text, str):
+            raise DistRecError(f"give one text, not a {type(text).__name__}")
+        return self._server.question(text)
+
+    def _asking(self, k: int, rules: ListRules | None, personalisation: float | None = None) -> Asking:
+        strength = self._options.personalisation if personalisation is None else personalisation
+        if not (isinstance(strength, int | float | np.number) and 0 <= strength <= MOST_PERSONALISATION):
+            raise DistRecError(
+                f"personalisation={strength}: must be a number from 0 to {MOST_PERSONALISATION}"
+            )
+        return Asking(checked_k(k), rules.quotas if rules else None, float(strength))
+
+    def _search(self, allowed: Allowed) -> CorpusSearch:
+        return self._kept("search", lambda: self._server.corpus_search(allowed), allowed)
 
     @staticmethod
     def _labels(support: SupportSet | None) -> dict[str, float]:
@@ -142,25 +222,25 @@ class ArticleRecommender(Recommender):
     def _ranked(
         self,
         queries: np.ndarray,
-        question: Question | None,
-        k: int,
+        asking: Asking,
         labels: dict[str, float],
-        candidates: Ids | None,
+        candidates: list[str] | None,
         rules: ListRules,
         allow: Ids | None,
         deny: Ids | None,
     ) -> pa.Table:
-        server, k, tables = self._server, checked_k(k), [rules.schema(ARTICLE_LISTS).empty_table()]
+        server, tables = self._server, [rules.schema(ARTICLE_LISTS).empty_table()]
         allowed, denied = self._filter(rules, allow, deny)
-        given = np.unique(self._items.known(() if candidates is None else candidates))
+        given = np.unique(self._items.known(candidates or ()))
         for start in range(0, len(queries), _BLOCK_QUERIES):
             block = queries[start : start + _BLOCK_QUERIES]
             lists, excluded = self._lists(block, labels, given), Ragged.repeated(denied, len(block))
             if candidates is None:
-                stages = self._kept("stages", lambda: server.stages(allowed), allowed)
-                found = server.search(lists, stages, excluded, k, question, rules.quotas)
+                found = server.search(lists, self._search(allowed), excluded, asking)
             else:
-                found = server.rank(lists, allowed, excluded, k, question, rules.quotas)
+                found = server.rank(lists, allowed, excluded, asking)
             nobody = pa.nulls(len(block), pa.string())
-            tables.append(server.listed(nobody if question else server.ids.take(block), nobody, found, rules))
+            tables.append(
+                server.listed(nobody if asking.text else server.ids.take(block), nobody, found, rules)
+            )
         return pa.concat_tables(tables)

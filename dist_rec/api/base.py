@@ -5,12 +5,14 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from copy import deepcopy
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
 
-from dist_rec.api.values import Ids, Numbering, Results, as_ids, checked_k
-from dist_rec.config import ListOptions, RunOptions, check
+from dist_rec.api.arguments import as_path, plain_settings
+from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
+from dist_rec.composition import with_values
+from dist_rec.config import ListOptions, RunOptions, UpdateConfig, check
 from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError
 from dist_rec.retrieval.filters import Allowed, allowed_items
@@ -31,6 +33,7 @@ class Recommender:
 
     def __init__(self, run: str | os.PathLike[str], **settings: Any) -> None:
         check(options := RunOptions(run=os.fspath(run), **settings))
+        self._settings = settings
         self._bundle, self._options = load_snapshot(options)
         if self._bundle.kind != self._kind:
             raise DistRecError(
@@ -70,6 +73,17 @@ class Recommender:
     def measured_recall(self) -> float | None:
         """Of the latest approximate index for recommending; None if there is none."""
         return self._searching.facts.get("recall")
+
+    def update(self, *, items: str | os.PathLike[str] | Rows = None, **keys: Any) -> Self:
+        """Publish the next version of the saved model as `dist-rec update` would, and return it, loaded.
+
+        `items` is a file or a table, and `keys` are that command's others. This object does not change.
+        """
+        from dist_rec.workflows.updating.run import update
+
+        paths = {"run": self.path, "items": None if items is None else as_path(items)}
+        config = with_values(UpdateConfig(device=self._options.device), plain_settings(keys) | paths)
+        return type(self)(update(config).folder.uri, **self._settings)
 
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)

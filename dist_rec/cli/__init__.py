@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, train, tune
+from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, train, tune, update
 from dist_rec.errors import nearest
 
 COMMANDS = {
@@ -12,6 +12,7 @@ COMMANDS = {
     "tune": tune.COMMAND,
     "evaluate": evaluate.COMMAND,
     "export": export.COMMAND,
+    "update": update.COMMAND,
     "compare": compare.COMMAND,
     "report": report.COMMAND,
     "doctor": doctor.COMMAND,

@@ -52,6 +52,13 @@ def model_command_config(kind: type[C], words: list[str]) -> C:
     return compose_model_config(kind, names[0], model_class(names[0]).Config(), rest)
 
 
+def run_table(results: dict[str, Any]) -> str:
+    """Of what `train` or `tune` returned."""
+    splits = {split: results[split] for split in ("valid", "test")}
+    note = f"\n{results['scored_against']}" if "scored_against" in results and any(splits.values()) else ""
+    return metrics_table(splits) + note
+
+
 def metrics_table(columns: dict[str, Any]) -> str:
     """Each split's metrics as mean and 95% interval."""
     from dist_rec.console import aligned

@@ -20,9 +20,11 @@ def _run(words: list[str]) -> None:
     from dist_rec.composition import compose_config, given_keys
 
     config = compose_config(EvaluateConfig, words)
-    from dist_rec.workflows.evaluating import evaluate
+    from dist_rec.workflows.evaluating import evaluate, table_note
 
     print(_table(evaluate(config, given_keys(words)), config.scored))
+    if note := table_note(config):
+        print(note)
 
 
 def _table(results: dict[str, Any], scored: str) -> str:

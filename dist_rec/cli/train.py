@@ -12,7 +12,7 @@ usage: dist-rec train MODEL [data=SOURCE] [out=RUN] [preset=NAME] [key=value ...
 `dist-rec train MODEL --help` shows that model's own keys and defaults.
 """
 
-from dist_rec.cli.command import Command, metrics_table, model_command_config
+from dist_rec.cli.command import Command, model_command_config, run_table
 from dist_rec.config import TrainConfig
 
 
@@ -21,7 +21,7 @@ def _run(words: list[str]) -> None:
     from dist_rec.workflows.training import train
 
     run, results = train(model_command_config(TrainConfig, words), given_keys(words))
-    print(metrics_table({split: results[split] for split in ("valid", "test")}))
+    print(run_table(results))
     print(f"results: {run}")
 
 

@@ -9,7 +9,7 @@ usage: dist-rec tune MODEL [data=SOURCE] [out=RUN] [trials=N] [minutes=N] [key=v
 A key that you set is not searched. `dist-rec tune MODEL --help` shows that model's keys and grid.
 """
 
-from dist_rec.cli.command import Command, metrics_table, model_command_config
+from dist_rec.cli.command import Command, model_command_config, run_table
 from dist_rec.config import TuneConfig
 
 
@@ -21,7 +21,7 @@ def _run(words: list[str]) -> None:
 
     run, results, leaderboard = tune(config, given_keys(words))
     print(aligned(leaderboard[:11]), end="\n\n")
-    print(metrics_table({split: results[split] for split in ("valid", "test")}))
+    print(run_table(results))
     print(f"results: {run}")
 
 

@@ -35,6 +35,11 @@ class Lists:
             self.queries[rows], self.articles.take(rows), labels, self.support.take(rows), support_labels
         )
 
+    def with_articles(self, articles: Ragged) -> "Lists":
+        """Other articles in each list. Those that it did not hold are labelled 0."""
+        labels = np.append(self.labels, np.float32(0))[self.articles.find(articles.owners, articles.values)]
+        return replace(self, articles=articles, labels=labels)
+
     def with_support(self, keep: np.ndarray | bool) -> "Lists":
         keep = np.broadcast_to(keep, self.support_labels.shape)
         return replace(self, support=self.support.where(keep), support_labels=self.support_labels[keep])

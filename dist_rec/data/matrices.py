@@ -105,3 +105,9 @@ def _least_kept(matrix: csr_array, count: int) -> np.ndarray:
     for row in np.flatnonzero(np.diff(matrix.indptr) > count).tolist():
         least[row] = np.partition(matrix.data[offsets[row] : offsets[row + 1]], -count)[-count]
     return least
+
+
+def grown(matrix: csr_array, rows: int, columns: int | None = None) -> csr_array:
+    """With empty rows and columns added."""
+    offsets = np.pad(matrix.indptr, (0, rows - matrix.shape[0]), mode="edge")
+    return csr_array((matrix.data, matrix.indices, offsets), shape=(rows, columns or matrix.shape[1]))

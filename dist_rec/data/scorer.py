@@ -5,14 +5,39 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dist_rec.data.lists import Lists
+from dist_rec.data.ragged import Ragged
+
 PairScorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Further candidates of the numbered queries, given which articles are allowed and what each leaves out.
+Proposer = Callable[[np.ndarray, np.ndarray | None, Ragged], Ragged]
 _BLOCK_PAIRS = 2**13
 
 
+def mean_of_labels(lists: Lists) -> np.ndarray:
+    """POLAR's weights of the support articles."""
+    return lists.support_weights(dislike=0)
+
+
+def no_scores(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.zeros(len(right), np.float32)
+
+
 class Scorer(NamedTuple):
-    query: PairScorer  # a candidate against the query
-    support: PairScorer  # a candidate against an article of the support set
-    dislike: float = 0.0  # how hard a support article labelled 0 pushes its neighbours down
+    """A candidate d scores query(q, d), plus weight x support(s, d) for each support article s."""
+
+    query: PairScorer
+    support: PairScorer
+    weights: Callable[[Lists], np.ndarray] = mean_of_labels
+    proposals: Proposer | None = None
+    # For each support article. One whose weight is negative counts only what support(s, d) exceeds this by.
+    dislike_floors: Callable[[Lists], np.ndarray] | None = None
+
+    def personalised(self, strength: float) -> "Scorer":
+        """With the support set's term multiplied by the key `personalisation`."""
+        if strength == 1:
+            return self
+        return self._replace(weights=lambda lists: np.float32(strength) * self.weights(lists))
 
 
 def row_products(queries: Any, results: Any) -> PairScorer:

@@ -1,5 +1,6 @@
 """NDCG of ranked articles, with and without support sets. A label is its article's gain."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,20 +10,15 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import Scorer
 from dist_rec.evaluation.tally import Tally
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.related import (
-    CandidateSource,
-    propose,
-    query_scores,
-    rank,
-    recommend,
-    support_scores,
-)
+from dist_rec.retrieval.related import CorpusSearch, query_scores, rank, recommend, support_scores
 
 CUTOFFS = (1, 3, 5, 10)
 _NDCGS = [f"ndcg@{k}" for k in CUTOFFS]
 _CORPUS = ["ndcg@10", "recall@10", "recall@50", "candidate_recall"]
 ARTICLE_METRICS = [prefix + name for prefix in ("", "no_support_", "one_shot_") for name in _NDCGS]
 CORPUS_METRICS = [*_CORPUS, "embedding_ndcg@10", *(f"one_shot_{name}" for name in _CORPUS)]
+CORPUS = "corpus_"  # begins the names of a search's metrics where they stand beside those of the lists
+BOTH_METRICS = [*(CORPUS + name for name in CORPUS_METRICS), *ARTICLE_METRICS]
 
 
 def _gains(ranking: Ranking, lists: Lists, depth: int) -> np.ndarray:
@@ -82,33 +78,27 @@ def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None)
         add("no_support_", lists, scores)
     if support:
         lists = lists.without_answers()
-        add(
-            "one_shot_", lists, scores + support_scores(scorer.support, scorer.dislike, lists, lists.articles)
-        )
+        add("one_shot_", lists, scores + support_scores(scorer, lists, lists.articles))
 
 
 def score_search(
-    tally: Tally,
-    scorer: Scorer,
-    stages: list[CandidateSource],
-    lists: Lists,
-    pool: int,
-    feedback: bool,
+    tally: Tally, scorer: Scorer, search: CorpusSearch, lists: Lists, feedback: bool, prefix: str = ""
 ) -> None:
-    """Search the whole corpus for each list's positives."""
+    """Search the whole corpus for each list's positives. `prefix` begins the metrics' names."""
 
     def add(prefix: str, lists: Lists) -> None:
-        candidates = propose(stages, lists, pool, scorer.dislike)
+        candidates = search.for_articles(scorer, lists)
         ranking = recommend(scorer, lists, candidates, 50)
         ranked = ranking_values(ranking, lists, searched=True)
         values = np.column_stack([*ranked.values(), recalls(candidates, lists)])
         tally.add(values, [prefix + name for name in _CORPUS])
 
-    add("", plain := lists.with_support(False))
-    proposed = propose(stages[:1], plain, max(CUTOFFS), 0)
-    tally.add(ndcgs(Ranking.in_order(proposed), lists)[:, -1:], ["embedding_ndcg@10"])
+    add(prefix, plain := lists.with_support(False))
+    vectors_alone = replace(search, stages=search.stages[:1], pool=max(CUTOFFS))
+    proposed = vectors_alone.for_articles(scorer._replace(proposals=None), plain)
+    tally.add(ndcgs(Ranking.in_order(proposed), lists)[:, -1:], [f"{prefix}embedding_ndcg@10"])
     if feedback:
-        add("one_shot_", lists.without_answers())
+        add(f"{prefix}one_shot_", lists.without_answers())
 
 
 def support_source(data: dict[str, Any], split: str) -> str:

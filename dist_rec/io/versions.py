@@ -6,7 +6,8 @@ a folder, so it is atomic on object stores too. docs/formats.md describes the fi
 
 import re
 import uuid
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 from dist_rec.errors import DistRecError, Interrupted
@@ -78,6 +79,17 @@ def begin_version(model: Location) -> Location:
     number = 1 + max(map(_number, published), default=0)
     # The random part keeps a name from ever meaning two models, even if one folder is copied over another.
     return model / "versions" / f"{number:06d}-{uuid.uuid4().hex[:8]}"
+
+
+@contextmanager
+def new_version(model: Location) -> Iterator[Location]:
+    """`begin_version`, for one process. If the block fails, nothing is left of the folder."""
+    draft = begin_version(model)
+    try:
+        yield draft
+    except Exception:
+        draft.delete()
+        raise
 
 
 def publish(model: Location, draft: Location, manifest: dict[str, Any]) -> None:

@@ -5,6 +5,7 @@ from dist_rec.models.base import Model
 from dist_rec.models.baselines.articles.encoders import Doc2Vec, SentenceEncoder
 from dist_rec.models.baselines.articles.lexical import Bm25, TfIdf
 from dist_rec.models.baselines.articles.matchers import Drmm, Duet, MatchPyramid, MvLstm
+from dist_rec.models.baselines.articles.neighbour_links import NeighbourLinks
 from dist_rec.models.baselines.articles.wmd import Wmd
 from dist_rec.models.baselines.items.autoencoders import AutoRec, Cdae, VaeCf
 from dist_rec.models.baselines.items.cml import Cml
@@ -47,6 +48,7 @@ MODELS: dict[str, type[Model]] = {
     "polar_glo": Polar,
     "tfidf": TfIdf,
     "bm25": Bm25,
+    "neighbour_links": NeighbourLinks,
     "doc2vec": Doc2Vec,
     "wmd": Wmd,
     "mvlstm": MvLstm,

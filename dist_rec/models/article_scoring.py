@@ -5,11 +5,15 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
+from dist_rec.data.catalogue import Catalogue
+from dist_rec.data.matrices import counts_matrix
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import Scorer
+from dist_rec.data.scorer import Scorer, no_scores
 from dist_rec.models.base import Model, finite
 
 if TYPE_CHECKING:
@@ -19,9 +23,28 @@ if TYPE_CHECKING:
 class Question(NamedTuple):
     """A text that is not in the catalogue, as a query."""
 
+    tokens: Ragged
     vector: np.ndarray | None  # a row like those of `embedding`
     words: csr_array | None  # one like the queries of `lexicon`
-    score: Callable[[np.ndarray, bool], np.ndarray]  # of these articles; and whether a search found them
+    scorer: Callable[[bool], Scorer]  # like `ArticleModel.scorer`, with the text as query number 0
+    score_parts: Callable[[int, bool], dict[str, float]] = lambda article, searched: {}
+
+
+class NewArticles(NamedTuple):
+    """Articles that join a saved model. They are numbered after the others."""
+
+    corpus: Ragged  # the word ids of all articles, and
+    catalogue: Catalogue  # their other columns
+    texts: pa.Array  # of the new ones alone, as are
+    sentences: np.ndarray | None  # their sentence vectors, if the model reads any
+
+    @property
+    def tokens(self) -> Ragged:
+        return self.corpus.take(np.arange(len(self.corpus) - len(self.texts), len(self.corpus)))
+
+    def documents(self, words: int) -> Tensor:
+        """For each word id, how many of the new articles use it."""
+        return torch.from_numpy(counts_matrix(self.tokens, words + 1).sign().sum(0))
 
 
 class ArticleModel(Model):
@@ -62,12 +85,18 @@ class ArticleModel(Model):
 
     def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
         """This serves a model that knows an article by its words alone."""
-        score, lexicon = self.scorer(corpus.followed_by(tokens)).query, self.lexicon(tokens)
+        scorer, lexicon = self.scorer(corpus.followed_by(tokens)), self.lexicon(tokens)
+        of_text = scorer._replace(query=lambda left, right: scorer.query(left + len(corpus), right))
         return Question(
-            self.embedding(tokens),
-            lexicon[0] if lexicon else None,
-            lambda articles, searched: score(np.full(len(articles), len(corpus)), articles),
+            tokens, self.embedding(tokens), lexicon[0] if lexicon else None, lambda searched: of_text
         )
+
+    def feed_scorer(self, corpus: Ragged) -> Scorer:
+        """For lists that have a support set and no query."""
+        return self.scorer(corpus, searching=True)._replace(query=no_scores, proposals=None)
+
+    def add_articles(self, new: NewArticles) -> None:
+        """Make a loaded model score further articles, without training. Its `sizes` count them already."""
 
 
 class LexicalModel(ArticleModel):

@@ -55,6 +55,7 @@ class Model(nn.Module, ABC):
     needs_text: ClassVar[bool] = False
     predicts_next: ClassVar[bool] = False  # if so, `split_by=auto` holds out the latest rows
     scores_whole_catalogue: ClassVar[bool] = False  # the items without rows too
+    is_for_search: ClassVar[bool] = False  # of articles; if so, `scope=auto` may judge it by a corpus search
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
     scoring: ClassVar[str]  # `vectors`, `ranking`, `history` or `pairs`; it picks the standard task

@@ -1,21 +1,26 @@
 """Related articles from a saved article model."""
 
+from dataclasses import replace
 from functools import cache, cached_property
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
+import torch
 
 from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
+from dist_rec.data.scorer import Scorer
 from dist_rec.errors import DistRecError
 from dist_rec.models.article_scoring import ArticleModel, Question
-from dist_rec.retrieval.filling import Quotas, fill_lists
-from dist_rec.retrieval.filters import Allowed, eligible
-from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.related import CandidateSource, lexical_stage, propose, rank, recommend
+from dist_rec.retrieval.filling import Quotas, Search, fill_lists
+from dist_rec.retrieval.filters import Allowed, among, eligible
+from dist_rec.retrieval.older import Older
+from dist_rec.retrieval.ranking import Index, Ranking
+from dist_rec.retrieval.related import CandidateSource, CorpusSearch, lexical_stage, rank, recommend
 from dist_rec.retrieval.rules import ListRules
+from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import sentences_for
 from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
@@ -31,26 +36,36 @@ ARTICLE_LISTS = pa.schema(
 )
 
 
+class Asking(NamedTuple):
+    """What the lists of one call share."""
+
+    k: int
+    quotas: Quotas | None = None
+    personalisation: float = 1.0
+    dates: np.ndarray | None = None  # of `older_by`
+    text: Question | None = None  # the one list's query, if that is no article
+
+
 class ArticleServer:
     def __init__(self, bundle: Bundle, searching: Searching, pool: int) -> None:
         self.bundle, self.searching, self.pool = bundle, searching, pool
         self.model = cast(ArticleModel, bundle.model(searching.device))
         self.ids, self.corpus = bundle.ids("items"), read_corpus(bundle.shards("articles"))
         self.scorer = cache(lambda searched: self.model.scorer(self.corpus, searched))
+        self.feed_scorer = cache(lambda: self.model.feed_scorer(self.corpus))
 
     @cached_property
     def vectors(self) -> np.ndarray:
         return self.bundle.vectors("articles")
 
-    def stages(self, allowed: Allowed) -> list[CandidateSource]:
-        """The sources of a corpus search's candidates."""
+    def corpus_search(self, allowed: Allowed) -> CorpusSearch:
         stages = []
         if self.model.has_vectors:
             index = self.searching.open(self.vectors, allowed, lambda: own_rows(self.vectors))
             stages.append(CandidateSource(index, self.vectors))
         if lexicon := self.model.lexicon(self.corpus):
             stages.append(lexical_stage(*lexicon, allowed))
-        return stages
+        return CorpusSearch(stages, self.pool, allowed)
 
     def question(self, text: str) -> Question:
         """A text that is not in the catalogue, as a query."""
@@ -61,45 +76,57 @@ class ArticleServer:
         sentences = sentences_for(self.bundle, pa.array([text]), self.model.device) if reads else None
         return self.model.question(self.corpus, text, tokens, sentences)
 
-    def search(
-        self,
-        lists: Lists,
-        stages: list[CandidateSource],
-        excluded: Ragged,
-        k: int,
-        question: Question | None = None,
-        quotas: Quotas | None = None,
-    ) -> Ranking:
-        """With a `question`, the one list's own query is passed over."""
-        scorer, asked = self.scorer(True), None
-        if question:
-            asked = [part for part in (question.vector, question.words) if part is not None]
-            scorer = scorer._replace(query=lambda _, articles: question.score(articles, True))
+    def scorer_for(self, asking: Asking, searched: bool) -> Scorer:
+        scorer = asking.text.scorer(searched) if asking.text else self.scorer(searched)
+        return scorer.personalised(asking.personalisation)
+
+    def search(self, lists: Lists, search: CorpusSearch, excluded: Ragged, asking: Asking) -> Ranking:
+        scorer, text = self.scorer_for(asking, True), asking.text
 
         def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            own = lists.take(rows)
-            candidates = propose(stages, own, max(self.pool, depth), scorer.dislike, left_out, asked)
-            return recommend(scorer, own, candidates, depth)
+            own, deep = lists.take(rows), replace(search, pool=max(self.pool, depth), dates=asking.dates)
+            if text is None:
+                return recommend(scorer, own, deep.for_articles(scorer, own, left_out), depth)
+            asked = [part for part in (text.vector, text.words) if part is not None]
+            return recommend(scorer, own, deep.for_vectors(scorer, own, left_out, asked), depth)
 
-        found = fill_lists(best, k, excluded, len(self.ids), quotas, None)
+        return self._filled(best, excluded, asking)
+
+    def feed(self, lists: Lists, search: CorpusSearch, excluded: Ragged, asking: Asking) -> Ranking:
+        """By the support sets alone. A list whose user has liked nothing gets the most linked articles."""
+        scorer, has_like = self.feed_scorer(), lists.support.where(lists.support_labels > 0).lengths > 0
+
+        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
+            parts = []
+            if len(known := np.flatnonzero(has_like[rows])):
+                own, deep = lists.take(rows[known]), replace(search, pool=max(self.pool, depth))
+                parts.append(
+                    (known, recommend(scorer, own, deep.for_feeds(scorer, own, left_out.take(known)), depth))
+                )
+            if len(others := np.flatnonzero(~has_like[rows])):
+                hidden = left_out.take(others).union(lists.support.take(rows[others]))
+                ones = np.ones((len(others), 1), np.float32)
+                parts.append((others, self._most_linked(search.allowed).search(ones, depth, hidden)))
+            return Ranking.merged(parts)
+
+        return self._filled(best, excluded, asking)
+
+    def _most_linked(self, allowed: Allowed) -> Index:
+        column = "all_positives" if self.bundle.refitted else "train_positives"
+        counts = np.log1p(self.bundle.table("items", [column])[0].to_numpy())
+        return among(allowed, lambda rows: TorchIndex(torch.from_numpy(counts[rows, None])))
+
+    def _filled(self, best: Search, excluded: Ragged, asking: Asking) -> Ranking:
+        found = fill_lists(best, asking.k, excluded, len(self.ids), asking.quotas, None)
         # A further search may bring an article that outscores those of the first.
-        return found if quotas is None else rank(found.items, found.scores, k)
+        return found if asking.quotas is None else rank(found.items, found.scores, asking.k)
 
-    def rank(
-        self,
-        lists: Lists,
-        allowed: Allowed,
-        excluded: Ragged,
-        k: int,
-        question: Question | None = None,
-        quotas: Quotas | None = None,
-    ) -> Ranking:
+    def rank(self, lists: Lists, allowed: Allowed, excluded: Ragged, asking: Asking) -> Ranking:
         """The lists' own articles."""
-        scorer, candidates = self.scorer(False), eligible(lists.articles, allowed, excluded)
-        if question:
-            scorer = scorer._replace(query=lambda _, articles: question.score(articles, False))
-        if quotas is None:
-            return recommend(scorer, lists, candidates, k)
+        scorer, candidates = self.scorer_for(asking, False), eligible(lists.articles, allowed, excluded)
+        candidates = Older.than(None if asking.text else asking.dates, lists.queries).among(candidates)
+        if asking.quotas is None:
+            return recommend(scorer, lists, candidates, asking.k)
         scored = recommend(scorer, lists, candidates, len(self.ids))
 
         def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
@@ -107,7 +134,7 @@ class ArticleServer:
             kept = ~left_out.contains(items.owners, items.values)
             return rank(items.where(kept), scores[kept], depth)
 
-        return fill_lists(best, k, excluded, len(self.ids), quotas, None)
+        return fill_lists(best, asking.k, excluded, len(self.ids), asking.quotas, None)
 
     def listed(
         self, query_ids: pa.Array, user_ids: pa.Array | pa.ChunkedArray, found: Ranking, rules: ListRules

@@ -11,7 +11,10 @@ from dist_rec.serving.bundle import Bundle
 
 _ARTICLE_FILES = ("feedback", "judgments", "candidates", "queries")
 FILE_KEYS = (*_ARTICLE_FILES, "new_items", "users", "allow", "deny", "exclude", "lists")
-_KEYS_OF_A_KIND = {"articles": (*_ARTICLE_FILES, "pool", "scope"), "reviews": ("hide", "users")}
+_KEYS_OF_A_KIND = {
+    "articles": (*_ARTICLE_FILES, "pool", "scope", "personalisation", "older_by"),
+    "reviews": ("hide", "users"),
+}
 
 C = TypeVar("C", bound=RunOptions)
 

@@ -10,7 +10,8 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_rec.config import TrainConfig
+from dist_rec.config import RunOptions, TrainConfig
+from dist_rec.data.article_dates import dates_by
 from dist_rec.data.device_ragged import DeviceRagged
 from dist_rec.data.device_triples import DeviceLists, DeviceSampler, DeviceTriples
 from dist_rec.data.lists import Lists
@@ -21,10 +22,12 @@ from dist_rec.data.shards import Shards, Share, regrouped
 from dist_rec.data.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import seeded
-from dist_rec.evaluation.articles import ARTICLE_METRICS, score_lists, support_source
+from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, score_lists, score_search, support_source
+from dist_rec.evaluation.scope import judges_by_search, of_splits
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
 from dist_rec.models.layers.pairs import PairNetwork
+from dist_rec.retrieval.related import CorpusSearch, exact_stages
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
@@ -47,7 +50,12 @@ class ArticleTask(Task):
         super().__init__(model, data, config, world)
         # Any list may name any article, so each rank holds the catalogue's word ids.
         self.corpus = read_corpus(data.shards("articles"))
-        self.sampler = NegativeSampler(data.item_counts())
+        self.counts = data.item_counts() if data.sizes.grades else np.ones(data.sizes.items, np.int64)
+        self.sampler = NegativeSampler(self.counts)
+        self.searches = judges_by_search(config.scope, model.is_for_search, data)
+        self.dates = dates_by(data.catalogue(), config.older_by) if config.older_by else None
+        if self.searches:
+            self.goal = CORPUS + self.goal
         parts = [
             (f"{split}/{part.name}", part.rows) for split in data.splits for part in data.shards(split).parts
         ]
@@ -94,7 +102,7 @@ class ArticleTask(Task):
 
     @cached_property
     def device_sampler(self) -> DeviceSampler:
-        return DeviceSampler(self.data.item_counts(), self.world.device)
+        return DeviceSampler(self.counts, self.world.device)
 
     @cached_property
     def _resident(self) -> ResidentShare[DeviceLists]:
@@ -126,10 +134,25 @@ class ArticleTask(Task):
 
     def tally(self, split: str, quick: bool) -> Tally:
         support = None if quick else support_source(self.data.manifest, split)
-        tally, score = Tally(ARTICLE_METRICS), self.model.scorer(self.corpus)
+        tally, model = Tally(BOTH_METRICS), self.model
+        listed, searched = model.scorer(self.corpus), model.scorer(self.corpus, searching=True)
+        search = self._corpus_search() if self.searches else None
         for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
-            score_lists(tally, score, lists, support)
+            if search:
+                score_search(tally, searched, search, lists, support == "feedback", CORPUS)
+            if not (search and quick):
+                score_lists(tally, listed, lists, support)
         return tally
+
+    def _corpus_search(self) -> CorpusSearch:
+        model, corpus = self.model, self.corpus
+        stages = exact_stages(model.embedding(corpus), model.lexicon(corpus), self.world.device)
+        return CorpusSearch(stages, RunOptions.pool, dates=self.dates)
+
+    def described(self) -> dict[str, Any]:
+        said = of_splits(self.data, ["valid", "test"], self.searches, self.config.older_by)
+        scope = "corpus" if self.searches else "candidates"
+        return {"scope": scope, "older_by": self.config.older_by, "scored_against": said}
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         held_out = {split: self.held_out(split).in_order() for split in ("valid", "test")}

@@ -54,32 +54,44 @@ class _Padded(NamedTuple):
         return float(total / self.gains[lists].sum())
 
 
-def fit_reranker(reranker: Reranker, parts: Sequence[JudgedLists], seed: int) -> dict[str, Any]:
-    """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that."""
-    lists = sum(len(part.lengths) for part in parts)
+def fit_reranker(
+    reranker: Reranker,
+    parts: Sequence[JudgedLists],
+    seed: int,
+    twins: np.ndarray | None = None,
+    most_decay: float = _MOST_DECAY,
+) -> dict[str, Any]:
+    """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that.
+
+    Lists that have the same number in `twins` count as one, and are held out together.
+    """
+    twins = np.arange(sum(len(part.lengths) for part in parts)) if twins is None else twins
+    members = Ragged.from_lengths(np.argsort(twins, kind="stable"), np.unique(twins, return_counts=True)[1])
+    lists = len(members)
     if lists < _FEWEST_LISTS:
         return {"lists": lists}
     padded = _padded(reranker, parts)
     generator = torch.Generator().manual_seed(seed)
-    folds = torch.randperm(lists, generator=generator).to(padded.scores.device).tensor_split(_FOLDS)
+    drawn = torch.randperm(lists, generator=generator).tensor_split(_FOLDS)
+    folds = [torch.from_numpy(members.take(fold.numpy()).values).to(padded.scores.device) for fold in drawn]
     losses = []
     for number, member in enumerate(reranker.members):
         fitted = torch.cat(folds[:number] + folds[number + 1 :])
-        losses.append(_fit_member(member, padded, fitted, folds[number], generator))
+        decay = min(most_decay, _PRIOR_LISTS / len(fitted))
+        losses.append(_fit_member(member, padded, fitted, folds[number], decay, generator))
     before, after = np.mean(losses, axis=0).tolist()
     return {"lists": lists, "held_out_loss": {"before": before, "after": after}}
 
 
 @torch.enable_grad()
 def _fit_member(
-    member: nn.Module, padded: _Padded, fitted: Tensor, held: Tensor, generator: torch.Generator
+    member: nn.Module, padded: _Padded, fitted: Tensor, held: Tensor, decay: float, generator: torch.Generator
 ) -> tuple[float, float]:
     """Keep the weights under which the `held` lists were likeliest, which may be the blank ones.
 
     Returns their loss before and after.
     """
     live = deepcopy(member).requires_grad_()
-    decay = min(_MOST_DECAY, _PRIOR_LISTS / len(fitted))
     group = {"params": list(live.parameters()), "weight_decay": decay, "decoupled_weight_decay": True}
     optimizer = DenseAdam(live, {}, [group])
     steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _EPOCHS * len(fitted) // _LISTS_IN_A_STEP))

@@ -25,6 +25,7 @@ _DATA_KEYS = (
     "events",
     "supported",
     "catalogue",
+    "report",
 )
 
 
@@ -68,6 +69,7 @@ def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
         "sizes": asdict(task.model.sizes),
         "refitted": task.data.is_refit,
         "query_rows": asdict(task.data.query_rows),
+        **task.described(),
         "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
     }
 

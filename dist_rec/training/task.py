@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -27,7 +27,7 @@ _FULL_BATCH = 100  # of a model that reads the text of each example
 class Task(ABC):
     """One rank's view of the data, bound to the model that it feeds and scores."""
 
-    goal: ClassVar[str]  # the validation metric that early stopping and tuning follow
+    goal: str  # the validation metric that early stopping and tuning follow
     training: Share
     sharding = UNSHARDED
 
@@ -99,6 +99,10 @@ class Task(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Work out what the best epoch's model still needs before it is tested and saved."""
+
+    def described(self) -> dict[str, Any]:
+        """What metrics.json says of how the held-out rows were scored."""
+        return {}
 
     @abstractmethod
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:

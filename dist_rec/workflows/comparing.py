@@ -13,6 +13,7 @@ from dist_rec.config import (
     DeviceOptions,
     EvaluateConfig,
     ProtocolOptions,
+    ScopeOptions,
     TrainConfig,
     TuneConfig,
     subset,
@@ -23,6 +24,7 @@ from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, NoWorkers, actionable, first_line
 from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.evaluation.scope import judges_by_search, of_splits
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location, resolve_output, storage_root
@@ -32,6 +34,7 @@ from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_t
 from dist_rec.workflows.evaluating import record_scores
 from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.idle_keys import idle_in_comparison, warn_of_idle_keys
+from dist_rec.workflows.runs import check_scope
 from dist_rec.workflows.search import Ledger, ranked
 from dist_rec.workflows.training import train
 from dist_rec.workflows.trial_hardware import hardware_for
@@ -55,7 +58,8 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
         warn_of_idle_keys(given, idle_in_comparison(config, source, data))
-        out = _open(config, data)
+        check_scope(config, data)
+        out, config = _open(config, data)
         results, failures = {}, {}
         for name in names:
             try:
@@ -67,7 +71,12 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
                 say(f"{name} failed: {failures[name]}")
     if not results:
         raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
-    table = ComparisonTable.of(results, failures, config)
+    said = (
+        of_splits(data, ["test"], config.scope == "corpus", config.older_by)
+        if data.kind == "articles"
+        else ""
+    )
+    table = ComparisonTable.of(results, failures, config, said)
     write_tables(out, table)
     return out, table
 
@@ -77,21 +86,38 @@ def _reads_word_vectors(name: str) -> bool:
     return kind.reads_word_vectors(compose_model_config(TrainConfig, name, kind.Config(), []).model)
 
 
-def _open(config: CompareConfig, data: Prepared) -> Location:
+def _open(config: CompareConfig, data: Prepared) -> tuple[Location, CompareConfig]:
+    """The folder, and the config with the `scope` of all its models.
+
+    Under `auto`, a comparison that has begun keeps its own.
+    """
     identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
-    out = (
-        resolve_output(config.out)
-        if config.out
-        else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
-    )
-    with lock_output(out):
+    is_for_search = data.kind == "articles" and any(model_class(name).is_for_search for name in config.models)
+    searches = data.kind == "articles" and judges_by_search(config.scope, is_for_search, data)
+    by_search = identity | {"scope": "corpus", "older_by": config.older_by}
+
+    def folder(identity: dict[str, Any]) -> Location:
+        return (
+            resolve_output(config.out)
+            if config.out
+            else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
+        )
+
+    def began_as(identity: dict[str, Any]) -> bool:
+        out = folder(identity)
+        return holds(out, "comparison") and read_manifest(out, "comparison")["identity"] == identity
+
+    if config.scope == "auto" and (began_as(by_search) or began_as(identity)):
+        searches = began_as(by_search)
+    identity = by_search if searches else identity
+    with lock_output(out := folder(identity)):
         claim(out, "comparison")  # another command may have taken it while the data was prepared
-        if holds(out, "comparison") and read_manifest(out, "comparison")["identity"] != identity:
+        if holds(out, "comparison") and not began_as(identity):
             raise DistRecError(
-                f"out={out} holds a comparison with other data, hide= or epochs=; give another out="
+                f"out={out} holds a comparison with other data, hide=, epochs= or scope=; give another out="
             )
         write_manifest(out, "comparison", {"identity": identity})
-    return out
+    return out, replace(config, scope="corpus" if searches else "candidates")
 
 
 def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
@@ -102,6 +128,8 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
         "minutes": config.minutes,
         "epochs": min(search.epochs, config.epochs or search.epochs),
     }
+    if data.kind == "articles":
+        budget |= subset(config, ScopeOptions)
     search = replace(
         search, data=data.folder.uri, out=f"{out}/{name}/tuned", workers=config.workers, **budget, **shared
     )

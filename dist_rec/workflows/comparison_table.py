@@ -12,7 +12,7 @@ from dist_rec.evaluation.comparison import TOP, holm, paired_p
 from dist_rec.io.storage import Location
 from dist_rec.workflows.search import write_csv
 
-_LEADING = ("ndcg", "ndcg@3")  # the metric that orders item models, and article models
+_LEADING = ("ndcg", "corpus_ndcg@10", "ndcg@3")  # the first of these that the models have orders them
 _ON_A_TERMINAL = (*_LEADING, "recall@20", "one_shot_ndcg@3")
 
 
@@ -34,7 +34,11 @@ class ComparisonTable:
 
     @classmethod
     def of(
-        cls, results: dict[str, Result], failures: dict[str, str], config: CompareConfig
+        cls,
+        results: dict[str, Result],
+        failures: dict[str, str],
+        config: CompareConfig,
+        scored_against: str = "",
     ) -> "ComparisonTable":
         metrics = list(next(iter(results.values())).values)
         leading = next(name for name in _LEADING if name in metrics)
@@ -54,7 +58,7 @@ class ComparisonTable:
             f"p is a paired t-test of {leading} against the best model, with Holm's correction. "
             f"Coverage, novelty (bits) and popularity (training positives) describe each list's top {TOP}."
         )
-        return cls(metrics, rows, failures, method)
+        return cls(metrics, rows, failures, " ".join([method, *scored_against.splitlines()]))
 
     @property
     def leading(self) -> str:

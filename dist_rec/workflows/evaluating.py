@@ -13,7 +13,12 @@ from dist_rec.serving.opening import open_saved
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.idle_keys import idle_in_evaluation, warn_of_idle_keys
 from dist_rec.workflows.observers import console_observer
-from dist_rec.workflows.scoring.articles import evaluate_articles, record_articles
+from dist_rec.workflows.scoring.articles import (
+    also_searches,
+    candidates_note,
+    evaluate_articles,
+    record_articles,
+)
 from dist_rec.workflows.scoring.items import evaluate_items, record_items
 from dist_rec.workflows.scoring.results import BESIDE_LISTS, Results
 
@@ -31,12 +36,21 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> Results:
         raise DistRecError(f"out={config.out}: give a .json file")
     if config.out:
         _check_target(resolve_output(config.out))
-    warn_of_idle_keys(given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors))
+    searches = config.scope == "corpus" or also_searches(bundle, config)
+    warn_of_idle_keys(
+        given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors, searches)
+    )
     results = score(bundle, config)
     if config.out:
         _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile
         out.write_json(results)
     return results
+
+
+def table_note(config: EvaluateConfig) -> str:
+    """Which candidates an article model is scored against."""
+    bundle = open_saved(config)[0]
+    return candidates_note(bundle, config) if bundle.kind == "articles" else ""
 
 
 def _check_target(out: Location) -> None:

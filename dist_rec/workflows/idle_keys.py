@@ -72,7 +72,9 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
 
 def idle_in_training(config: TrainConfig, source: Source | Prepared, data: Prepared) -> Idle:
     """Of `train` or `tune`."""
-    from dist_rec.models import model_class  # `prepare` needs no torch
+    # `prepare` needs no torch.
+    from dist_rec.evaluation.scope import judges_by_search
+    from dist_rec.models import model_class
 
     kind, idle = model_class(config.name), idle_in_data(config, source, data)
     # A key counts if it has an effect anywhere in the search.
@@ -90,6 +92,8 @@ def idle_in_training(config: TrainConfig, source: Source | Prepared, data: Prepa
     if not kind.learns_by_gradient:
         idle |= _because(f"{config.name} is fitted in one call", *_OF_STEPS, *_OF_EPOCHS)
     idle |= _idle_protocol(data)
+    if data.kind == "articles" and not judges_by_search(config.scope, kind.is_for_search, data):
+        idle["older_by"] = "only scope=corpus searches"
     if isinstance(config, TuneConfig):
         if config.scheduler == "none":
             idle["grace_epochs"] = "scheduler=none stops no trial early"
@@ -116,15 +120,17 @@ def idle_in_comparison(config: CompareConfig, source: Source | Prepared, data: P
 
 
 def _idle_protocol(data: Prepared) -> Idle:
-    return _because("it is for reviews, and this data is articles", "hide") if data.kind == "articles" else {}
+    if data.kind == "articles":
+        return _because("it is for reviews, and this data is articles", "hide")
+    return _because("it is for articles, and this data is reviews", "scope", "older_by")
 
 
-def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool) -> Idle:
+def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool, searches: bool) -> Idle:
     idle = _idle_in_search(config, has_vectors, reads_files=bool(config.judgments or config.lists))
     if config.judgments:
         idle["split"] = "judgments= is scored, not a split"
-    if kind == "articles" and config.scope == "candidates":
-        idle |= _because("only scope=corpus searches", "index", "recall", "pool")
+    if kind == "articles" and not searches:
+        idle |= _because("only scope=corpus searches", "index", "recall", "pool", "older_by")
     return idle
 
 
@@ -134,14 +140,16 @@ def idle_in_export(
     idle = _idle_in_search(config, has_vectors, reads_files)
     if suffix != "csv":
         idle["spreadsheet"] = "it is for CSV"
-    if not (config.users or config.queries or config.candidates):
+    if not (config.feedback and (config.queries or config.candidates)):
+        idle["personalisation"] = "it weighs feedback= against queries= or candidates="
+    if not (config.users or config.queries or config.candidates or config.feedback):
         idle["unknown"] = "no file of users or queries is given"
     if config.candidates:
         idle |= _because("candidates= are ranked without a search", "index", "recall", "pool")
     if kind == "articles":
         idle["split"] = "it is for reviews, and this model is for articles"
     if config.what != "top_k":
-        idle |= _because("it is for what=top_k", "split", "pool")
+        idle |= _because("it is for what=top_k", "split", "pool", "older_by")
     if config.what == "neighbours":
         idle["popularity"] = "neighbours are found without the biases"
     if config.what == "embeddings" and config.is_exact:

@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 from omegaconf import OmegaConf
 
 from dist_rec.composition import escaped, flatten
-from dist_rec.config import DataOptions, DeviceOptions, TrainConfig
+from dist_rec.config import DataOptions, DeviceOptions, ScopeOptions, TrainConfig
+from dist_rec.data.article_dates import dates_by
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
@@ -41,9 +42,20 @@ def check_out(config: TrainConfig) -> Location:
     return resolve_output(config.out) if config.out else storage_root() / "runs"
 
 
+def check_scope(config: ScopeOptions, data: Prepared) -> None:
+    if config.older_by and data.kind == "articles":
+        dates_by(data.catalogue(), config.older_by)
+
+
 def with_data_options(config: C, data: Prepared) -> C:
     """`config` with the settings that the data was really prepared with."""
     return replace(config, **data.manifest["options"])
+
+
+def with_scope_of(run: Location, config: C) -> C:
+    """A run that began before there was a `scope` goes on by the lists' own candidates."""
+    began_without = "scope" not in read_manifest(run, "run")["identity"]
+    return replace(config, scope="candidates") if began_without else config
 
 
 @contextmanager
@@ -64,6 +76,8 @@ def open_run(
     # A key that was added after the run began had its default there.
     defaults = flatten(asdict(type(config)(model=type(config.model)())))
     implied = {key: defaults[key] for key in fixed if key in defaults}
+    if config.scope == "candidates":  # which is what `auto` stands for in such a run
+        implied["scope"] = config.scope
     if not config.out and not run.exists():
         earlier = (folder for folder, began in unnamed_runs(verb, settings) if implied | began == identity)
         run = next(earlier, run)

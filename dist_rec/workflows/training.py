@@ -19,7 +19,14 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
-from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
+from dist_rec.workflows.runs import (
+    check_out,
+    check_scope,
+    open_run,
+    with_data_options,
+    with_scope_of,
+    write_config,
+)
 from dist_rec.workflows.worker import fit_and_save
 
 
@@ -33,9 +40,11 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
     with launcher(config) as launch, ExitStack() as held:
         data = data_for("train", config, source, later=[out])
         kind.check(config.model, data.sizes)
+        check_scope(config, data)
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
+        config = with_scope_of(run, config)
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
         if results := finished_results(run, schedule):
             say("this run is already finished")

@@ -29,7 +29,14 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher, run_once
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
-from dist_rec.workflows.runs import check_out, open_run, with_data_options, write_config
+from dist_rec.workflows.runs import (
+    check_out,
+    check_scope,
+    open_run,
+    with_data_options,
+    with_scope_of,
+    write_config,
+)
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.workflows.training import finished_results, record_results
 from dist_rec.workflows.trial_hardware import hardware_for, place_trials
@@ -50,10 +57,12 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
         kind.check(config.model, data.sizes)
+        check_scope(config, data)
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         grid = Grid(config, data.sizes)
         run = held.enter_context(open_run("tune", config, data))
+        config = with_scope_of(run, config)
         write_config(run, config, "search.yaml")
         entries = _search_until_done(config, data, run, grid)
         board = leaderboard(entries)

@@ -71,6 +71,7 @@ def fit_and_save(
         "refitted": config.refit,
         "hide": config.hide,
         **{split: task.evaluate(split) if data.scorable(split) else {} for split in ("valid", "test")},
+        **task.described(),
         **task.model.described(),
         "history": position.history,
     }

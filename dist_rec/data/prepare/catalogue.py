@@ -15,7 +15,7 @@ from dist_rec.data.prepare.category_spellings import merge_spellings
 from dist_rec.data.prepare.column_types import holds_codes, nearly_typed, typed_column
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.read.columns import ARTICLES, OTHER, Columns
+from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, OTHER, Columns
 from dist_rec.data.read.headers import Misfit
 from dist_rec.data.read.spellings import ADVICE, Spellings, describe
 from dist_rec.data.read.tables import Reader
@@ -65,7 +65,7 @@ def _write(
             entries, report = _one_for_each_id(work, cells)
             warnings += _check_ids(files[0], entries["item_id"], numbered)
         else:
-            entries, report = _one_for_each_id(work, _article_cells(work, files, options, warnings))[0], {}
+            entries, report = article_entries(work, files, options, warnings), {}
         given = one_chunk(entries[0]).cast(pa.string())
         without_rows = given.filter(pc.invert(pc.is_in(given, numbered))).sort()
         ids = pa.concat_arrays([numbered, without_rows])
@@ -103,27 +103,33 @@ def _item_cells(
     return _cells(Reader(work, replace(options, columns=named)), files, columns)
 
 
-def _article_cells(
-    work: Workspace, files: Sequence[Location], options: DataOptions, warnings: list[str]
+def article_entries(
+    work: Workspace,
+    files: Sequence[Location],
+    options: DataOptions,
+    warnings: list[str],
+    headers: dict[str, list[str]] | None = None,
 ) -> pa.Table:
-    """Training needs none of the other columns, so a fault in one must not stop it."""
-    reader = Reader(work, options)
+    """Each article's cells. Training needs none of them, so a fault in one must not stop it."""
+    reader = Reader(work, options, headers)
     has_header = not any(isinstance(header, int) for header in options.columns.values())
     try:
-        cells = _cells(reader, files, replace(ARTICLES, keeps_others=has_header))
+        # The references may be held-out answers, so they are read only to be left out.
+        cells = _cells(reader, files, replace(CITING_ARTICLES, keeps_others=has_header))
+        cells = cells.drop_columns("references")
     except Interrupted:
         raise
     except DistRecError as error:
         warnings.append(f"the catalogue holds only the titles: {error}")
         cells = _cells(reader, files, ARTICLES)
     unwanted = ["abstract", "title"] if cells["title"].null_count == len(cells) else ["abstract"]
-    return cells.drop_columns(unwanted)
+    return _one_for_each_id(work, cells.drop_columns(unwanted))[0]
 
 
 def _cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
     """The files' cells as text, under their headers. The ids come first."""
     try:
-        return _all_cells(reader, files, columns)
+        return _all_cells(reader, files, columns.knowing(reader.trained_with))
     except Misfit as misfit:  # reading the articles has warned of it
         return _cells(reader, files, columns.rejecting(misfit.header))
 

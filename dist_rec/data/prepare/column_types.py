@@ -15,6 +15,7 @@ from dist_rec.data.prepare.interactions.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
+from dist_rec.errors import DistRecError
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
 _CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
@@ -56,14 +57,44 @@ def typed_column(
 
     A column is of a kind only if all its cells are, so no value is ever lost as unreadable.
     """
-    cells = one_spelling(cells)
-    is_missing = pc.or_(pc.equal(cells, ""), pc.match_substring_regex(cells, _SPREADSHEET_ERROR))
-    encoded = pc.if_else(is_missing, None, cells).dictionary_encode()
+    encoded = _cleaned(cells).dictionary_encode()
     if not len(encoded.dictionary):
         return None
     work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
     found = _typed_values(work, header, encoded, options)
     return found and (found[0], found[1].take(encoded.indices))
+
+
+def column_of_kind(
+    work: Workspace, header: str, cells: pa.Array, kind: Kind, stored: pa.DataType, options: DataOptions
+) -> pa.Array:
+    """Further cells of a column whose kind is settled. Whole numbers and days widen if they must."""
+    found, values = typed_column(work, header, cells, options) or (None, pa.nulls(len(cells), stored))
+    if found is None or (found == kind and values.type == stored):
+        return values
+    if found == kind and kind in ("number", "date"):
+        return values.cast(pa.float64() if kind == "number" else pa.timestamp("us"))
+    if kind == "list":  # a few cells cannot show that their entries recur
+        lists = [cell and _distinct(cell.split("|")) for cell in _cleaned(cells).to_pylist()]
+        return pa.array(lists, stored)
+    if stored == pa.large_string():
+        return _cleaned(cells)
+    odd = (
+        cell
+        for cell in _cleaned(cells).drop_null().unique().to_pylist()
+        if (typed_column(work, header, pa.array([cell]), options) or [None])[0] != kind
+    )
+    example = next(odd, cells[0].as_py() or "")[:60]
+    holds = {"number": "numbers", "date": "dates"}.get(kind, "true or false")
+    raise DistRecError(
+        f"the catalogue's column {header} holds {holds}, and {example!r} cannot be read as that"
+    )
+
+
+def _cleaned(cells: pa.Array) -> pa.Array:
+    cells = one_spelling(cells)
+    is_missing = pc.or_(pc.equal(cells, ""), pc.match_substring_regex(cells, _SPREADSHEET_ERROR))
+    return pc.if_else(is_missing, None, cells)
 
 
 def nearly_typed(header: str, values: pa.Array) -> str | None:
@@ -191,11 +222,13 @@ def _bracketed_lists(work: Workspace, cells: pa.Array) -> pa.Array | None:
     bracketed = _all_read(work, "true", _BRACKETED)
     if bracketed is None:
         return None
-    lists = [cell and _distinct(_entries(cell)) for cell in pc.if_else(bracketed, cells, None).to_pylist()]
+    lists = [
+        cell and _distinct(list_entries(cell)) for cell in pc.if_else(bracketed, cells, None).to_pylist()
+    ]
     return pa.array(lists, pa.list_(pa.string()))
 
 
-def _entries(cell: str) -> Iterator[str]:
+def list_entries(cell: str) -> Iterator[str]:
     try:
         yield from _flattened(json.loads(cell, parse_int=str, parse_float=str))
     except (ValueError, RecursionError):

@@ -13,11 +13,12 @@ from dist_rec.data.demo_shop import shop_catalogue, shop_events
 from dist_rec.data.events import checked_events
 from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.interactions.dates import split_moments
+from dist_rec.data.prepare.losses import heavy_losses
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import check_mapping
 from dist_rec.data.read.downloads import DATA_SETS, VECTORS, YELP_YEARS, data_file, vector_file
-from dist_rec.data.read.files import article_tables, find_files
+from dist_rec.data.read.files import article_tables, find_files, table_name
 from dist_rec.data.text.sentences import encoder_identity, sentence_cache
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.integrity import find_damage
@@ -36,7 +37,7 @@ from dist_rec.io.storage import Location, resolve_output, storage_root
 DEMOS = {"demo": None, "demo_articles": "articles", "demo_shop": "reviews"}
 _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
-    "articles": "a folder with articles.* and train.* files",
+    "articles": "a folder with articles.*, or one file of articles",
 }
 _RECIPE = 9  # raise it when the same input prepares differently, so that caches are rebuilt
 
@@ -98,7 +99,7 @@ def _find(
         for folder in Location.of(name), resolve_output(name):
             if holds(folder, "prepared"):
                 return _checked(Prepared.open(folder), options)
-        tables = article_tables(Location.of(name)) or {"reviews": find_files(data_file(name))}
+        tables = article_tables(Location.of(name), kind) or _one_table(name, kind)
         kind = "reviews" if "reviews" in tables else "articles"
         if name not in DATA_SETS:
             tables = _without_outputs(tables, Location.of(name))
@@ -108,6 +109,13 @@ def _find(
     if options.split_by == "auto" and latest:
         options = replace(options, split_by="latest")
     return Source(name, kind, options, tables, _key(kind, options, tables, catalogue), catalogue)
+
+
+def _one_table(name: str, kind: str | None) -> dict[str, list[Location]]:
+    """A file, or a folder of like files. It holds articles if the model needs them, or its name says so."""
+    files = find_files(data_file(name))
+    is_articles = kind == "articles" if kind else table_name(files[0]) == "articles"
+    return {"articles" if is_articles and name not in DATA_SETS else "reviews": files}
 
 
 def as_format_1(source: Source | Prepared) -> Source | None:
@@ -244,6 +252,7 @@ def _build(source: Source, steps: Steps) -> Location:
     tables = source.tables or _demo_tables(source, steps.folder / "demo")
     catalogue = source.catalogue or tables.get("articles") or tables.get("items", [])
     body = write(steps, staging, tables)
+    body["notes"] = body["notes"] + heavy_losses(body["report"])
     if not source.options.as_format_1:
         body = with_catalogue(steps, staging, source.kind, catalogue, body)
     if source.kind == "reviews" and not source.options.as_format_1:

@@ -75,6 +75,8 @@ def without_thousands(text: str, is_text: str, options: ReadOptions) -> str:
 def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterator[Check]:
     """What no cell of a column may be. The conditions see both the column and its source."""
     value, kind, is_id = f'"{column}"', _kind(scan, place), column.endswith("_id")
+    if column == "references":  # a list of any length
+        return
     if kind == "JSON" or (kind.endswith(("]", ")")) and not kind.startswith(("DECIMAL", "ENUM"))):
         nested = f"prefix(c{place}::VARCHAR, '{{') OR prefix(c{place}::VARCHAR, '[')"
         yield Check(column, nested, "holds many values; write one record for each row, without nesting")

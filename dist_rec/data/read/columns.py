@@ -16,6 +16,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "rating": ("overall", "stars"),
     "timestamp": ("unixReviewTime", "date"),
     "text": ("reviewText", "review_text", "review", "description"),
+    "references": ("referenced_works", "reference_ids", "outCitations", "cites"),
     **dict.fromkeys(["event", "weight", "rank", "score"], ()),
     **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
 }
@@ -104,6 +105,7 @@ class Columns:
 
 REVIEWS = Columns(("user_id", "item_id"), ("rating", "timestamp", "text", "split", "event", "weight"))
 ARTICLES = Columns(("article_id",), ("title", "abstract"), also={"article_id": ("id",)})
+CITING_ARTICLES = replace(ARTICLES, optional=(*ARTICLES.optional, "references"))
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))
 QUERIES = Columns(("query_id",), ("user_id",))
 FEEDBACK = Columns(("user_id", "article_id"), ("label",))

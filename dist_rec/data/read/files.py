@@ -95,16 +95,21 @@ def table_name(file: Location) -> str:
     return _SPLITS.get(stem, stem)
 
 
-def article_tables(folder: Location) -> dict[str, list[Location]]:
-    """The files of each table in an article folder; empty if it is not one."""
+def article_tables(folder: Location, kind: str | None = None) -> dict[str, list[Location]]:
+    """The files of each table in an article folder; empty if it is not one.
+
+    `kind` is what the model needs, if there is one. A shop's download may hold an `articles.*` too.
+    """
     tables: dict[str, list[Location]] = {}
     for child in folder.children() if folder.is_folder() else []:
         if (name := table_name(child)) in ("articles", "feedback", "train", "valid", "test"):
             tables.setdefault(name, []).extend(find_files(child))
-    if "articles" in tables and "train" not in tables:
-        message = f"{folder} has articles but no train.* file of query_id, article_id and label"
-        if others := [file for file in find_files(folder) if "/articles" not in path_below(file).lower()]:
+    if "articles" in tables and "train" not in tables and kind != "articles":
+        known = {file.uri for files in tables.values() for file in files}
+        if others := [file for file in find_files(folder) if file.uri not in known]:
             largest = max(others, key=lambda file: file.info().size)
-            message += f"; to recommend items to users, give the file of their rows, such as data={largest}"
-        raise DistRecError(message)
+            raise DistRecError(
+                f"{folder} has articles but no train.* file of query_id, article_id and label; "
+                f"to recommend items to users, give the file of their rows, such as data={largest}"
+            )
     return tables if "articles" in tables else {}

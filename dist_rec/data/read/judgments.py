@@ -30,9 +30,7 @@ def read_lists(
     feedback: Sequence[Location],
 ) -> dict[str, int]:
     """Create `{name}_lists` for a saved model whose articles have these `ids`; return counts to report."""
-    reader.work.append(
-        "articles", pa.table({"article_id": ids, "article": np.arange(len(ids), dtype=np.int32)})
-    )
+    _number_articles(reader.work, ids)
     of_feedback = load_feedback(reader, feedback)
     report = load(reader, name, files) | of_feedback
     total = group_lists(reader.work, name)
@@ -42,22 +40,59 @@ def read_lists(
             f"of {total:,} queries have a user with feedback": supported,
             "queries have none": total - supported,
         }
+        if not supported:
+            reader.notes.append(unused_feedback(reader.work, feedback[0], [name]))
     return {label: count for label, count in report.items() if not label.endswith("rows read")}
+
+
+def read_feeds(reader: Reader, ids: pa.Array, feedback: Sequence[Location]) -> dict[str, int]:
+    """Create `feeds_lists`, with one for each user of the feedback. Their `query` means nothing."""
+    _number_articles(reader.work, ids)
+    report = load_feedback(reader, feedback)
+    reader.work.run(
+        """CREATE TABLE feeds_pairs AS
+        SELECT DISTINCT 0 AS query, user_id, NULL::INT AS article, NULL::FLOAT AS label
+        FROM feedback_raw WHERE user_id NOT NULL"""
+    )
+    users = group_lists(reader.work, "feeds")
+    liking = reader.work.value("SELECT count(DISTINCT user_id) FROM feedback WHERE label > 0")
+    del report["feedback rows read"]
+    return report | {"users like no known article, and get the most linked ones": users - liking}
+
+
+def _number_articles(work: Workspace, ids: pa.Array) -> None:
+    work.append("articles", pa.table({"article_id": ids, "article": np.arange(len(ids), dtype=np.int32)}))
+
+
+def unused_feedback(work: Workspace, file: Location, names: Sequence[str]) -> str:
+    """The warning for feedback that no list of the tables `{name}_pairs` got."""
+    asking = " UNION ".join(f"SELECT user_id FROM {name}_pairs" for name in names)
+    theirs, ours = (work.value(f"SELECT min(user_id) FROM {rows}") for rows in ("feedback", f"({asking})"))
+    if theirs is None:
+        cause = "none of its rows names a known article"
+    elif ours is None:
+        cause = "the queries have no user_id"
+    else:
+        cause = f"it has users such as {theirs[:60]!r}, and the queries such as {ours[:60]!r}"
+    return f"warning: {file} is not used, as it matches no query's user: {cause}"
 
 
 def load_judgments(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """Create `{name}_pairs(query, user_id, article, label)`. No label means 1; a repeat keeps its highest."""
     raw, headers = _load(reader, f"{name}_raw", files, JUDGMENTS)
-    return _keep_known(reader, raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN) | _unlabelled(
-        name, raw, headers
-    )
+    return keep_known_pairs(reader, raw, name) | _unlabelled(name, raw, headers)
+
+
+def keep_known_pairs(reader: Reader, raw: Loaded, name: str) -> dict[str, int]:
+    """The same table from rows that are in the workspace, with the columns of `JUDGMENTS`."""
+    return _keep_known(reader, raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN)
 
 
 def load_candidates(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:
     """The same table from pairs that need no label."""
     # An earlier export, given as candidates, has a `score` that is no label.
     raw = _load(reader, f"{name}_raw", files, JUDGMENTS.rejecting("score"))[0]
-    return _keep_known(reader, raw, name, f"{name}_pairs", _PAIRS, _BOTH_KNOWN)
+    return keep_known_pairs(reader, raw, name)
 
 
 def load_queries(reader: Reader, name: str, files: Sequence[Location]) -> dict[str, int]:

@@ -14,7 +14,8 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import ArticleModel
+from dist_rec.errors import CannotFit
+from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import Trained
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
@@ -51,10 +52,22 @@ class PairNetwork(Trained, ArticleModel):
         self.register_buffer("documents", torch.zeros(sizes.words + 1))
         self._search_tables: tuple[Tensor, Tensor] | None = None
 
+    @classmethod
+    def check(cls, config: Any, sizes: Sizes) -> None:
+        if sizes.items and not sizes.grades:
+            raise CannotFit(
+                "this model learns from links between articles, and the data has none; "
+                "polar_hybrid can learn from the text alone"
+            )
+
     @torch.no_grad()
     def initialise(self, data: TrainingData) -> None:
         self.documents.copy_(torch.from_numpy(data.word_documents()))
         self.words.copy_(centred(torch.from_numpy(data.word_vectors()), self.documents))
+
+    def add_articles(self, new: NewArticles) -> None:
+        self.documents += new.documents(self.sizes.words).to(self.documents.device)
+        self._search_tables = None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         others = {"params": [weight for weight in self.parameters() if weight is not self.words]}

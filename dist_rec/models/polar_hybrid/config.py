@@ -24,8 +24,11 @@ class PolarHybridConfig(MatchingConfig):
     cnn_share: float = option(
         0.125, "share of a step's queries that train POLAR's CNN; 0 leaves it out", at_least=0, below=1.0001
     )
-    lexical: bool = option(True, "use TF-IDF scores and candidates")
+    lexical: bool = option(True, "use TF-IDF scores, of words and phrases, and candidates")
     links: bool = option(True, "use what an article is linked to, and listed with, in the training rows")
     stand_ins: int = option(20, "nearest articles that stand in for the links of one with none", at_least=0)
     sentences: bool = option(True, "use the sentence vectors, if the data was prepared with encoder=")
-    blend: bool = option(True, "fit the weights of the scores on validation rows")
+    blend: bool = option(True, "fit the weights of the scores and of the clicks on validation rows")
+    rerank: bool = option(True, "order a search's candidates with a network fitted on validation rows")
+    catalogue: bool = option(True, "let that network read the articles' dates and other columns")
+    fair_share: bool = option(True, "give articles without links as much of the lists as of the positives")

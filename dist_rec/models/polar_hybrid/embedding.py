@@ -31,6 +31,13 @@ class Bags(NamedTuple):
         articles, words, starts = indices
         return cls(articles, words, starts, torch.from_numpy(unit_rows(counts).data.astype(np.float32)))
 
+    def halved(self, first: int, words: int) -> "Bags":
+        """The `first` bags keep a random half of the vocabulary, and the others the other half."""
+        device = self.words.device
+        is_first = torch.arange(len(self.words), device=device) < self.starts[first : first + 1].sum()
+        in_half = torch.rand(words + 1, device=device) < 0.5
+        return self._replace(weights=self.weights * (in_half[self.words] == is_first))
+
     def sent_to(self, device: torch.device) -> "Bags":
         """In one copy."""
         if device.type == "cpu":

@@ -1,32 +1,47 @@
 """`polar_hybrid` assembled. docs/polar_hybrid.md gives the formulas."""
 
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
 import torch.nn.functional as F
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, vstack
 from torch import Tensor, nn
 
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.matrices import strongest
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import PairScorer, Scorer, row_products
+from dist_rec.data.scorer import Scorer
 from dist_rec.data.text.sentences import stored_sentences
 from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import ArticleModel, Question
+from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question
 from dist_rec.models.base import Blended, finite
+from dist_rec.models.layers.link_votes import query_blocks
 from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
 from dist_rec.models.layers.word_vectors import idf
-from dist_rec.models.polar_hybrid import tables
+from dist_rec.models.polar_hybrid import clicks
+from dist_rec.models.polar_hybrid.clicks import ClickWeights
+from dist_rec.models.polar_hybrid.columns import Columns
 from dist_rec.models.polar_hybrid.config import PolarHybridConfig
 from dist_rec.models.polar_hybrid.embedding import ArticleEmbedding, Bags
 from dist_rec.models.polar_hybrid.episodes import Episodes
-from dist_rec.models.polar_hybrid.graph import Graph
+from dist_rec.models.polar_hybrid.phrases import Phrases
+from dist_rec.models.polar_hybrid.scoring import Library, Scoring, SecondStage
+from dist_rec.models.polar_hybrid.tables import LinkTables, borrowed_groups, tf_idf
+from dist_rec.models.polar_hybrid.views import Views
 
 # The rows of `blend`: what the candidates are, and what they are scored against.
 USES = [(candidates, against) for candidates in ("listed", "searched") for against in ("query", "support")]
+PRIORS = ("popularity", "unlinked")
+_USUAL_SUPPORT = {
+    "listed": 1.0,
+    "searched": 0.5,
+    "feed": 1.0,
+}  # of the query's weights, unless they are fitted
 _USUAL_WEIGHTS = {
     "embedding": 4.0,
     "own_embedding": 2.0,
@@ -37,6 +52,7 @@ _USUAL_WEIGHTS = {
     "sentences": 2.0,
     "popularity": 0.0,
     "unlinked": 0.0,
+    "phrases": 2.0,
 }
 _BLOCK = {"cpu": 2**13, "cuda": 2**18}  # articles at a time
 
@@ -49,36 +65,33 @@ class HybridBatch(NamedTuple):
     pairs: MatchingBatch | None
 
 
-class Views(NamedTuple):
-    """Some texts, in each of the forms that a part scores."""
-
-    tokens: Ragged
-    own: np.ndarray
-    embedding: np.ndarray
-    words: csr_array | None
-    groups: csr_array | None
-    sentences: np.ndarray | None
-
-
 class PolarHybrid(Blended, ArticleModel):
     Config = PolarHybridConfig
     config: PolarHybridConfig
+    is_for_search = True
 
     def __init__(self, config: PolarHybridConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
         sentence_dim = sizes.sentence_dim * config.sentences
         self.encoder = ArticleEmbedding(sizes, config.dim, config.word_dropout, sentence_dim)
-        self.polar = MatchingNetwork(config, sizes) if config.cnn_share else None
+        self.polar = MatchingNetwork(config, sizes) if config.cnn_share and sizes.grades else None
         used = {
             "embedding": True,
-            "cnn": config.cnn_share,
+            "cnn": self.polar is not None,
             "lexical": config.lexical,
+            "phrases": config.lexical,
             "borrowed_words": config.lexical and config.links,
             "sentences": sentence_dim,
         }
         self.parts = [part for part in _USUAL_WEIGHTS if used.get(part, config.links)]
+        self.similarities = [part for part in self.parts if part not in ("cnn", *PRIORS)]
         self.blend = nn.Parameter(self.usual_blend(), False)
-        self._kept: Views | None = None
+        # These two come after the best epoch. A model of format 1 has neither.
+        self.click_weights: Tensor | None = None  # a row for each of `clicks.USES`, on the host
+        self.second_stage: SecondStage | None = None
+        self.fit_report: dict[str, Any] = {}
+        self._library: Library | None = None
+        self._kept_phrases: tuple[Ragged, Phrases, csr_array] | None = None
 
     @property
     def reads_sentences(self) -> bool:
@@ -90,11 +103,9 @@ class PolarHybrid(Blended, ArticleModel):
 
     @classmethod
     def idle_keys(cls, config: PolarHybridConfig, sizes: Sizes) -> set[str]:
-        return (
-            MatchingNetwork.idle_keys(config, sizes)
-            if config.cnn_share
-            else {"alpha", "beta", "dropout", "terms"}
-        )
+        if not (config.cnn_share and (sizes.grades or not sizes.items)):
+            return {"alpha", "beta", "dropout", "terms"}
+        return MatchingNetwork.idle_keys(config, sizes)
 
     @classmethod
     def task_class(cls) -> type:
@@ -106,23 +117,69 @@ class PolarHybrid(Blended, ArticleModel):
     def matching_network(self) -> MatchingNetwork | None:
         return self.polar
 
-    def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
-        weights = self.blend[USES.index(("searched" if searched else "listed", "query"))].tolist()
-        terms = zip(self.parts, weights, self.part_scorers(corpus), strict=True)
-        pair = np.array([query]), np.array([article])
-        return {name: weight * float(score(*pair)[0]) for name, weight, score in terms}
-
-    @property
-    def priors(self) -> np.ndarray:
-        """Which parts look at the candidate alone."""
-        return np.isin(self.parts, ["popularity", "unlinked"])
-
     def usual_blend(self) -> Tensor:
-        return torch.tensor([_USUAL_WEIGHTS[part] for part in self.parts]).repeat(len(USES), 1)
+        blend = torch.tensor([_USUAL_WEIGHTS[part] for part in self.parts]).repeat(len(USES), 1)
+        if "cnn" in self.parts:  # in a search it costs most of the time, and earns next to no weight
+            blend[USES.index(("searched", "query")), self.parts.index("cnn")] = 0
+        return blend
+
+    def query_weights(self, candidates: str) -> dict[str, float]:
+        return dict(zip(self.parts, self.blend[USES.index((candidates, "query"))].tolist(), strict=True))
+
+    def usual_clicks(self, use: str) -> Tensor:
+        weights = self.query_weights("listed" if use == "listed" else "searched")
+        similarities = [_USUAL_SUPPORT[use] * weights[name] for name in self.similarities]
+        return ClickWeights.usual(use, similarities, len(PRIORS) * self.config.links)
+
+    def _clicks(self, use: str) -> Tensor:
+        return (
+            self.usual_clicks(use)
+            if self.click_weights is None
+            else self.click_weights[clicks.USES.index(use)]
+        )
 
     def described_blend(self) -> dict[str, Any]:
-        rows = zip(USES, self.blend.tolist(), strict=True)
-        return {"_".join(use): dict(zip(self.parts, row, strict=True)) for use, row in rows}
+        described = {f"{use}_query": self.query_weights(use) for use in ("listed", "searched")}
+        for use in clicks.USES:
+            weights = ClickWeights.of(self._clicks(use), len(self.similarities))
+            values = zip(
+                [*self.similarities, *PRIORS], [*weights.similarities, *weights.priors], strict=False
+            )
+            described[f"{use}_support"] = dict.fromkeys(self.parts, 0.0) | {n: float(w) for n, w in values}
+        return described
+
+    def described(self) -> dict[str, Any]:
+        return super().described() | {"reranker": self.fit_report}
+
+    def fitted_on_validation(self) -> dict[str, Tensor]:
+        fitted = super().fitted_on_validation()
+        if self.click_weights is not None:
+            fitted["click_weights"] = self.click_weights
+        if self.second_stage is not None:
+            fitted |= self.second_stage.fitted()
+        return fitted
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = super().tensors() | (self.second_stage.tensors() if self.second_stage else {})
+        return tensors if self.click_weights is None else tensors | {"click_weights": self.click_weights}
+
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self.click_weights, self.second_stage = tensors.get("click_weights"), SecondStage.stored(tensors)
+        later = {"click_weights", *(self.second_stage.tensors() if self.second_stage else ())}
+        super().restore({name: value for name, value in tensors.items() if name not in later})
+
+    def train(self, mode: bool = True) -> Self:
+        if mode:
+            self._library = None
+        return super().train(mode)
+
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> Any:
+        self._library = None
+        missing = len(self.parts) - state_dict["blend"].shape[1]  # format 1 has no `phrases`
+        padded = {**state_dict, "blend": F.pad(state_dict["blend"], (0, missing))}
+        return super().load_state_dict(padded, strict, assign)
 
     @torch.no_grad()
     def initialise(self, data: TrainingData) -> None:
@@ -138,23 +195,10 @@ class PolarHybrid(Blended, ArticleModel):
             centre = vectors.sum(0) / written.sum()
             self.statistics.keep(sentences=F.normalize(vectors - centre) * written, sentence_centre=centre)
 
-    def measure(self, corpus: Ragged, graph: Graph) -> None:
-        self._keep_tables(corpus, tables.neighbours(graph.links), tables.memberships(graph.groups))
-
-    def unlinked_articles(self) -> np.ndarray:
-        return np.flatnonzero(np.diff(tables.as_matrix(self.statistics, "linked").indptr) == 0)
-
-    def add_stand_ins(self, corpus: Ragged, stand_ins: csr_array) -> None:
-        """Link articles that have no link to others like them, so that they compete on equal terms."""
-        linked, groups = (tables.as_matrix(self.statistics, name) for name in ("linked", "groups"))
-        self._keep_tables(corpus, linked + stand_ins, tables.with_borrowed_groups(groups, stand_ins))
-
-    def _keep_tables(self, corpus: Ragged, linked: csr_array, groups: csr_array) -> None:
-        matrices = {"linked": linked, "groups": groups}
-        if self.config.lexical:
-            matrices["expanded"] = tables.expanded(self._tf_idf(corpus), linked)
-        for name, matrix in matrices.items():
-            self.statistics.keep(**tables.as_tensors(name, matrix))
+    def keep(self, tables: LinkTables | None, second_stage: SecondStage | None = None) -> None:
+        if tables is not None:
+            self.statistics.keep(**tables.tensors())
+        self.second_stage, self._library = second_stage, None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         own: list[dict[str, Any]] = [{"params": list(self.encoder.parameters())}]
@@ -172,7 +216,11 @@ class PolarHybrid(Blended, ArticleModel):
 
     def forward(self, batch: HybridBatch) -> Tensor:
         sizes = [*batch.masked.shape, len(batch.support_owners)]
-        queries, candidates, support = self.encoder(batch.bags, self._sentences()).split(sizes)
+        bags = batch.bags if self.sizes.grades else batch.bags.halved(sizes[0], self.sizes.words)
+        sentences = self._sentences()
+        if sentences is not None and not self.sizes.grades:  # they would give the other half away
+            sentences = 0 * sentences
+        queries, candidates, support = self.encoder(bags, sentences).split(sizes)
         queries = queries.index_add(0, batch.support_owners, support * batch.support_weights[:, None])
         logits = (F.normalize(queries, eps=1e-3) @ candidates.T).float() / self.config.temperature
         logits = logits.masked_fill(batch.masked, -torch.inf)
@@ -183,8 +231,10 @@ class PolarHybrid(Blended, ArticleModel):
     def _sentences(self) -> Tensor | None:
         return self.statistics["sentences"] if "sentences" in self.parts else None
 
-    def _tf_idf(self, corpus: Ragged) -> csr_array:
-        return tables.tf_idf(corpus, self.statistics.on_host("documents"), self.sizes.items)
+    def tf_idf(self, corpus: Ragged) -> csr_array | None:
+        if not self.config.lexical:
+            return None
+        return tf_idf(corpus, self.statistics.on_host("documents"), self.sizes.items)
 
     @torch.no_grad()
     def own_vectors(self, corpus: Ragged, sentences: Tensor | None = None) -> Tensor:
@@ -195,109 +245,142 @@ class PolarHybrid(Blended, ArticleModel):
         bags = (Bags.of(corpus, block, rarity).sent_to(self.device) for block in blocks)
         return finite(torch.cat([self.encoder(block, sentences) for block in bags]).cpu())
 
-    def _views(self, corpus: Ragged) -> Views:
-        """The catalogue's. A loaded model, whose weights cannot change, works them out only once."""
-        if self._kept is not None and self._kept.tokens is corpus:
-            return self._kept
-        own = self.own_vectors(corpus)
-        links = [
-            tables.as_matrix(self.statistics, name) for name in ("linked", "groups") if self.config.links
-        ]
-        sentences = self.statistics.on_host("sentences") if self.reads_sentences else None
-        views = self._viewed(corpus, own, own, sentences, *links)
-        self._kept = None if self.encoder.words.requires_grad else views
-        return views
+    def _centred(self, sentences: np.ndarray) -> Tensor:
+        vectors = torch.from_numpy(sentences).to(self.device)
+        return F.normalize(vectors - self.statistics["sentence_centre"]) * vectors.any(1, keepdim=True)
 
-    def _viewed(
-        self,
-        tokens: Ragged,
-        own: Tensor,
-        catalogue: Tensor,
-        sentences: np.ndarray | None,
-        linked: csr_array | None = None,
-        groups: csr_array | None = None,
+    def unlinked_views(
+        self, corpus: Ragged, texts: Ragged | None = None, sentences: Tensor | None = None
     ) -> Views:
-        around = None if linked is None else F.normalize(torch.from_numpy(linked @ catalogue.numpy()))
-        return Views(
-            tokens,
-            own.numpy(),
-            (own if around is None else F.normalize(own + around)).numpy(),
-            self._tf_idf(tokens) if self.config.lexical else None,
-            groups,
-            sentences,
-        )
+        """Of the corpus, or of other `texts` with their centred `sentences`."""
+        tokens = corpus if texts is None else texts
+        own = self.own_vectors(tokens, sentences).numpy()
+        on_host = None
+        if self.reads_sentences:
+            on_host = self.statistics.on_host("sentences") if sentences is None else sentences.cpu().numpy()
+        phrases = self._phrases(corpus, tokens) if self.config.lexical else None
+        return Views(tokens, own, own, self.tf_idf(tokens), phrases, on_host)
+
+    def _phrases(self, corpus: Ragged, tokens: Ragged) -> csr_array:
+        """They follow from the corpus alone, so training works them out only once."""
+        if not (kept := self._kept_phrases) or kept[0] is not corpus:
+            phrases = Phrases(corpus)
+            kept = self._kept_phrases = corpus, phrases, phrases.of(corpus)
+        return kept[2] if tokens is corpus else kept[1].of(tokens)
+
+    def library(self, corpus: Ragged) -> Library:
+        """It is kept until the model trains on."""
+        if self._library is not None and self._library.views.tokens is corpus:
+            return self._library
+        views = self.unlinked_views(corpus)
+        if self.config.links:
+            views = views.with_tables(self._tables())
+        library = Library(views, self.second_stage.columns if self.second_stage else None)
+        self._library = None if self.training else library
+        return library
+
+    def _tables(self) -> LinkTables:
+        return LinkTables.stored(lambda name: hasattr(self.statistics, name), self.statistics.on_host)
 
     def embedding(self, corpus: Ragged) -> np.ndarray:
-        return self._views(corpus).embedding
+        return self.library(corpus).views.embedding
 
     def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array] | None:
-        if (words := self._views(corpus).words) is None:
-            return None
-        return words, tables.as_matrix(self.statistics, "expanded") if self.config.links else words
+        return self.library(corpus).views.lexicon
 
-    def part_scorers(self, corpus: Ragged, asked: Views | None = None) -> list[PairScorer]:
-        """A scorer for each of `parts`. Its queries are rows of `asked`, or else articles."""
-        known = self._views(corpus)
-        queries = asked or known
-        scorers = {
-            "embedding": row_products(queries.embedding, known.embedding),
-            "own_embedding": row_products(queries.own, known.own),
-            "lexical": row_products(queries.words, known.words),
-            "sentences": row_products(queries.sentences, known.sentences),
-        }
-        if self.polar is not None:
-            cnn = self.polar.scorer(corpus.followed_by(asked.tokens) if asked else corpus).query
-            scorers["cnn"] = (lambda left, right: cnn(left + len(corpus), right)) if asked else cnn
-        if "borrowed_words" in self.parts:
-            scorers["borrowed_words"] = row_products(
-                queries.words, tables.as_matrix(self.statistics, "expanded")
-            )
-        if self.config.links:
-            shared, counts = (
-                row_products(queries.groups, known.groups),
-                self.statistics.on_host("counts"),
-            )
-            scorers["together"] = lambda left, right: np.sqrt(shared(left, right))
-            scorers["popularity"] = lambda left, right: np.log1p(counts[right])
-            scorers["unlinked"] = lambda left, right: counts[right] == 0
-        return [scorers[part] for part in self.parts]
+    def scoring(self, library: Library, text: Views | None = None) -> Scoring:
+        """With the library's articles as queries, or else the `text`."""
+        corpus, polar = library.views.tokens, self.polar
+        if polar is None:
+            return Scoring(library, text or library.views)
 
-    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
-        """The text is taken as an article without links, and so borrows those of its nearest."""
-        known, links, centred = self._views(corpus), [], None
-        if sentences is not None:
-            centred = F.normalize(
-                torch.from_numpy(sentences).to(self.device) - self.statistics["sentence_centre"]
-            )
-        own = self.own_vectors(tokens, centred)
-        if known.groups is not None:
-            alike = csr_array((own.numpy() @ known.own.T).clip(min=0))
-            stand_ins = strongest(alike, self.config.stand_ins).sign()
-            links = [stand_ins, tables.borrowed_groups(known.groups, stand_ins)]
-        on_host = None if centred is None else centred.cpu().numpy()
-        asked = self._viewed(tokens, own, torch.from_numpy(known.own), on_host, *links)
-        scorers = self.part_scorers(corpus, asked)
-        return Question(
-            asked.embedding,
-            asked.words,
-            lambda articles, searched: self.blended(scorers, searched).query(
-                np.zeros(len(articles), int), articles
-            ),
+        def cnn(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+            if text is None:
+                return polar.scorer(corpus).query(left, right)
+            pairs = text.tokens.followed_by(corpus.take(right))
+            return polar.scorer(pairs).query(left, len(text.tokens) + np.arange(len(right)))
+
+        return Scoring(library, text or library.views, {"cnn": cnn})
+
+    def scorer_of(self, scoring: Scoring, use: str) -> Scorer:
+        """`use` is one of `clicks.USES`."""
+        stage = self.second_stage if use == "searched" else None
+        query = None
+        if use != "feed":
+            query = scoring.query_scorer(self.query_weights(use), stage)
+        return scoring.scorer(
+            query, self._clicks(use), self.config.dislike, scoring.proposals if stage else None
         )
 
     def scorer(self, corpus: Ragged, searching: bool = False) -> Scorer:
-        return self.blended(self.part_scorers(corpus), searching)
+        return self.scorer_of(self.scoring(self.library(corpus)), _use(searching))
 
-    def blended(self, scorers: list[PairScorer], searching: bool) -> Scorer:
-        def scorer(against: str) -> PairScorer:
-            weights = self.blend[USES.index(("searched" if searching else "listed", against))].tolist()
-            terms = [(weight, score) for weight, score in zip(weights, scorers, strict=True) if weight]
-            return lambda left, right: sum(
-                (np.float32(weight) * score(left, right).astype(np.float32) for weight, score in terms),
-                np.zeros(len(left), np.float32),
-            )
-
-        return Scorer(scorer("query"), scorer("support"), self.config.dislike)
+    def feed_scorer(self, corpus: Ragged) -> Scorer:
+        return self.scorer_of(self.scoring(self.library(corpus)), "feed")
 
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         return torch.from_numpy(self.scorer(corpus).query(left, right))
+
+    def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
+        return self._score_parts(self.scoring(self.library(corpus)), query, article, searched)
+
+    def _score_parts(self, scoring: Scoring, query: int, article: int, searched: bool) -> dict[str, float]:
+        pair, weights = (np.array([query]), np.array([article])), self.query_weights(_use(searched))
+        parts = {name: weight * float(scoring.parts[name](*pair)[0]) for name, weight in weights.items()}
+        if searched and self.second_stage is not None:
+            parts["reranker"] = float(self.scorer_of(scoring, "searched").query(*pair)[0]) - sum(
+                parts.values()
+            )
+        return parts
+
+    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
+        """The text is taken as an article without links, and so borrows those of its nearest."""
+        known = (library := self.library(corpus)).views
+        asked = self.unlinked_views(corpus, tokens, None if sentences is None else self._centred(sentences))
+        if known.groups is not None:
+            stand_ins = self._nearest(asked.own @ known.own.T)
+            asked = asked.linked(stand_ins, borrowed_groups(known.groups, stand_ins), known.own)
+        scoring = self.scoring(library, asked)
+        return Question(
+            tokens,
+            asked.embedding,
+            asked.words,
+            lambda searched: self.scorer_of(scoring, _use(searched)),
+            lambda article, searched: self._score_parts(scoring, 0, article, searched),
+        )
+
+    def _nearest(self, cosines: np.ndarray) -> csr_array:
+        if not self.config.stand_ins:
+            return csr_array(cosines.shape, dtype=np.float32)
+        return strongest(csr_array(cosines.clip(min=0)), self.config.stand_ins).sign()
+
+    @torch.no_grad()
+    def add_articles(self, new: NewArticles) -> None:
+        """They get stand-ins, like any article without a link."""
+        count, tables = len(new.corpus), None
+        documents = self.statistics["documents"]
+        self.statistics.keep(documents=documents + new.documents(self.sizes.words).to(documents.device))
+        if new.sentences is not None:
+            self.statistics.keep(
+                sentences=torch.cat([self.statistics["sentences"], self._centred(new.sentences)])
+            )
+        if self.polar is not None:
+            self.polar.sizes = self.sizes
+            self.polar.add_articles(new)
+        if self.config.links:
+            views, stand_ins = self.unlinked_views(new.corpus), []
+            numbers = np.arange(count - len(new.texts), count)
+            for some in query_blocks(numbers, count):
+                cosines = views.own[some] @ views.own.T
+                cosines[np.arange(len(some)), some] = 0
+                stand_ins.append(self._nearest(cosines))
+            tables = self._tables().with_articles(views.words, vstack(stand_ins, "csr"))
+        stage = self.second_stage
+        self.keep(tables, stage and replace(stage, columns=self.columns(new.catalogue)))
+
+    def columns(self, catalogue: Catalogue) -> Columns:
+        return Columns.of(catalogue) if self.config.catalogue else Columns.none(len(catalogue))
+
+
+def _use(searched: bool) -> str:
+    return "searched" if searched else "listed"

@@ -1,20 +1,75 @@
 """Sparse views of every article, from its words and from the training rows."""
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
-from dist_rec.data.matrices import counts_matrix, scaled_rows, strongest, unit_rows
+from dist_rec.data.graph import Graph
+from dist_rec.data.matrices import counts_matrix, grown, scaled_rows, strongest, unit_rows
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.base import Statistics
+from dist_rec.models.layers.link_votes import MOST_LINKS
+from dist_rec.models.layers.stored_matrices import as_matrix, as_tensors
 
-_MOST_LINKS = 256  # of one article; it bounds the work that a much-cited one causes
-_MOST_GROUPS = 512  # likewise; the smallest are kept
+_MOST_GROUPS = 512  # of one article; the smallest are kept
 _BORROWED_WORDS = 200
 _OWN_WORDS = 0.5  # their weight beside the borrowed ones
 _GROUP_DAMPING = 0.25  # power of a group's size that its members' weights are divided by
 _BLOCK = 2048
+
+
+class LinkTables(NamedTuple):
+    """Each has a row for every article."""
+
+    counts: np.ndarray  # the training lists that call it a positive
+    links: csr_array | None  # to its own positives. A model of format 1 did not keep them
+    linked: csr_array  # 0 or 1: its links in either direction, or else its stand-ins
+    groups: csr_array  # the product of two rows says how much the articles are found in the same groups
+    expanded: csr_array | None  # its TF-IDF, with the strongest words of those that it is linked to
+
+    @classmethod
+    def of(cls, graph: Graph, words: csr_array | None, stand_ins: csr_array | None = None) -> "LinkTables":
+        """Articles are numbered at random, so a cut of their links keeps a sample."""
+        linked = strongest((graph.links + graph.links.T).tocsr(), MOST_LINKS).sign()
+        damped = scaled_rows(graph.groups, np.maximum(graph.groups.sum(1), 1) ** -_GROUP_DAMPING)
+        groups = unit_rows(strongest(damped.T.tocsr(), _MOST_GROUPS))
+        if stand_ins is not None:
+            linked, groups = linked + stand_ins, _with_borrowed_groups(groups, stand_ins)
+        links, counts = strongest(graph.links, MOST_LINKS).sign(), graph.links.sum(0).astype(np.int64)
+        return cls(counts, links, linked, groups, None if words is None else _expanded(words, linked))
+
+    def with_articles(self, words: csr_array | None, stand_ins: csr_array) -> "LinkTables":
+        """`stand_ins` has a row for each new article. `words` and its columns cover all articles."""
+        old, count = len(self.counts), stand_ins.shape[1]
+        expanded = self.expanded
+        if words is not None and expanded is not None:
+            expanded = vstack([expanded, _expanded(words, stand_ins, words[old:])], "csr")
+        return LinkTables(
+            np.pad(self.counts, (0, count - old)),
+            None if self.links is None else grown(self.links, count, count),
+            vstack([grown(self.linked, old, count), stand_ins], "csr"),
+            vstack([self.groups, borrowed_groups(grown(self.groups, count), stand_ins)], "csr"),
+            expanded,
+        )
+
+    def tensors(self) -> dict[str, Tensor]:
+        tensors = {"counts": torch.tensor(self.counts)}
+        for name in self._fields[1:]:
+            if (matrix := getattr(self, name)) is not None:
+                tensors |= as_tensors(name, matrix)
+        return tensors
+
+    @classmethod
+    def stored(cls, has: Callable[[str], bool], array: Callable[[str], np.ndarray]) -> "LinkTables":
+        links, expanded = (as_matrix(array, n) if has(f"{n}_data") else None for n in ("links", "expanded"))
+        return cls(array("counts"), links, as_matrix(array, "linked"), as_matrix(array, "groups"), expanded)
+
+
+def unlinked_articles(graph: Graph) -> np.ndarray:
+    return np.flatnonzero(graph.links.sum(0) + graph.links.sum(1) == 0)
 
 
 def tf_idf(corpus: Ragged, documents: np.ndarray, articles: int) -> csr_array:
@@ -24,14 +79,17 @@ def tf_idf(corpus: Ragged, documents: np.ndarray, articles: int) -> csr_array:
     return unit_rows(counts)
 
 
-def neighbours(links: csr_array) -> csr_array:
-    """Links in either direction, as 0 or 1. Articles are numbered at random, so a cut keeps a sample."""
-    return strongest((links + links.T).tocsr(), _MOST_LINKS).sign()
+def borrowed_groups(groups: csr_array, stand_ins: csr_array) -> csr_array:
+    return _borrowed(stand_ins, groups, _MOST_GROUPS)
 
 
-def expanded(words: csr_array, linked: csr_array) -> csr_array:
-    """Each article's TF-IDF, with the strongest words of the articles that it is linked to."""
-    return unit_rows(_borrowed(linked, words, _BORROWED_WORDS) + _OWN_WORDS * words)
+def _with_borrowed_groups(groups: csr_array, stand_ins: csr_array) -> csr_array:
+    """An article that is in no group takes those of its stand-ins."""
+    return groups + borrowed_groups(groups, scaled_rows(stand_ins, np.diff(groups.indptr) == 0))
+
+
+def _expanded(words: csr_array, linked: csr_array, own: csr_array | None = None) -> csr_array:
+    return unit_rows(_borrowed(linked, words, _BORROWED_WORDS) + _OWN_WORDS * (words if own is None else own))
 
 
 def _borrowed(linked: csr_array, rows: csr_array, count: int) -> csr_array:
@@ -39,28 +97,3 @@ def _borrowed(linked: csr_array, rows: csr_array, count: int) -> csr_array:
     starts = range(0, linked.shape[0], _BLOCK)
     blocks = [strongest(linked[start : start + _BLOCK] @ rows, count) for start in starts]
     return unit_rows(vstack(blocks, format="csr"))
-
-
-def memberships(groups: csr_array) -> csr_array:
-    """Articles x groups. The product of two rows says how much they are found in the same groups."""
-    damped = scaled_rows(groups, np.maximum(groups.sum(1), 1) ** -_GROUP_DAMPING)
-    return unit_rows(strongest(damped.T.tocsr(), _MOST_GROUPS))
-
-
-def with_borrowed_groups(groups: csr_array, stand_ins: csr_array) -> csr_array:
-    """An article that is in no group takes those of its stand-ins."""
-    return groups + borrowed_groups(groups, scaled_rows(stand_ins, np.diff(groups.indptr) == 0))
-
-
-def borrowed_groups(groups: csr_array, stand_ins: csr_array) -> csr_array:
-    return _borrowed(stand_ins, groups, _MOST_GROUPS)
-
-
-def as_tensors(name: str, matrix: csr_array) -> dict[str, Tensor]:
-    arrays = {"data": matrix.data, "indices": matrix.indices, "indptr": matrix.indptr, "shape": matrix.shape}
-    return {f"{name}_{part}": torch.tensor(array) for part, array in arrays.items()}
-
-
-def as_matrix(statistics: Statistics, name: str) -> csr_array:
-    *arrays, shape = (statistics.on_host(f"{name}_{part}") for part in ("data", "indices", "indptr", "shape"))
-    return csr_array(tuple(arrays), shape=tuple(shape))

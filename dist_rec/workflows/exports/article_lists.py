@@ -1,17 +1,19 @@
-"""Each query's related articles."""
+"""Each query's related articles, or each user's feed."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from dist_rec.data.article_dates import dates_by
 from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 from dist_rec.retrieval.rules import ListRules
-from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer
+from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer, Asking
 from dist_rec.workflows.exports.job import Job
 
 if TYPE_CHECKING:
@@ -38,17 +40,46 @@ class ArticleLists(Job):
             raise DistRecError(
                 f"split={config.split} does not choose an article model's queries; give candidates=FILE"
             )
-        if (config.feedback or config.exclude) and not given:
-            key = "feedback" if config.feedback else "exclude"
-            raise DistRecError(f"{key}= needs queries= or candidates= with a user_id column")
+        if config.exclude and not (given or config.feedback):
+            raise DistRecError("exclude= needs feedback=, or queries= or candidates= with a user_id column")
+        if self.is_feed and config.older_by:
+            raise DistRecError("older_by= needs a query, and a feed has none; filter by where.COLUMN.max=")
+        if config.older_by:
+            dates_by(replace(self.bundle).catalogue, config.older_by)
         if config.unknown == "popular":
             raise DistRecError("unknown=popular is for users' items; an unknown article is skipped, or fails")
+
+    @property
+    def is_feed(self) -> bool:
+        """Feedback without queries gives each of its users a list."""
+        return bool(self.config.feedback and not (self.config.queries or self.config.candidates))
 
     @property
     def lists(self) -> int:
         return self.bundle.sizes.items
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
+        name, report = ("feeds", self._read_feeds(reader)) if self.is_feed else self._read_queries(reader)
+        report |= self.read_filters(reader, "article_id", self.bundle.catalogue)
+        report |= self.read_exclusions(reader, "article_id", f"{name}_lists")
+        reader.work.run(
+            f"""CREATE TABLE requests AS SELECT l.*, coalesce(excluded, []) AS excluded
+            FROM {name}_lists l LEFT JOIN exclusions USING (user_id) ORDER BY l.rowid"""
+        )
+        return self.keep_requests(reader, "requests"), report
+
+    def _read_feeds(self, reader: "Reader") -> dict[str, int]:
+        from dist_rec.data.read.judgments import read_feeds
+
+        assert self.config.feedback
+        report = read_feeds(
+            reader, self.bundle.ids("items"), find_inputs(self.config.feedback, self.config.out)
+        )
+        self._fail_on_unknown(reader, self.config.feedback, report["feedback rows dropped: unknown article"])
+        return report
+
+    def _read_queries(self, reader: "Reader") -> tuple[str, dict[str, int]]:
+        """Returns the name that its tables begin with, and counts to report."""
         from dist_rec.data.read.judgments import load_candidates, load_queries, read_lists
 
         config, ids = self.config, self.bundle.ids("items")
@@ -60,19 +91,16 @@ class ArticleLists(Job):
         report = read_lists(reader, ids, name, load, find_inputs(path, config.out), feedback)
         if not (config.candidates or config.queries):
             reader.notes.clear()  # of a file that is not the user's
-        if config.unknown == "fail" and (count := report[f"{name} rows dropped: unknown article"]):
+        self._fail_on_unknown(reader, path, report[f"{name} rows dropped: unknown article"])
+        if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
+            raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
+        return name, report
+
+    def _fail_on_unknown(self, reader: "Reader", path: str, count: int) -> None:
+        if self.config.unknown == "fail" and count:
             raise DistRecError(
                 f"{path}: {count:,} rows name an unknown article, and unknown=fail{reader.misspelled}"
             )
-        if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
-            raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
-        report |= self.read_filters(reader, "article_id", self.bundle.catalogue)
-        report |= self.read_exclusions(reader, "article_id", f"{name}_lists")
-        reader.work.run(
-            f"""CREATE TABLE requests AS SELECT l.*, coalesce(excluded, []) AS excluded
-            FROM {name}_lists l LEFT JOIN exclusions USING (user_id) ORDER BY l.rowid"""
-        )
-        return self.keep_requests(reader, "requests"), report
 
     def open(self) -> None:
         self.rules = ListRules.of(self.bundle.catalogue, self.config)
@@ -81,14 +109,17 @@ class ArticleLists(Job):
             ArticleServer(self.bundle, self.searching, self.config.pool),
             self.allowed(),
         )
-        self.stages = [] if self.config.candidates else self.server.stages(self.eligible)
+        self.search = None if self.config.candidates else self.server.corpus_search(self.eligible)
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
-        server, k = self.server, self.config.k
+        server, config = self.server, self.config
+        dates = dates_by(self.rules.catalogue, config.older_by)
+        asking = Asking(config.k, self.rules.quotas, config.personalisation, dates)
         for requests in self.in_blocks(self.requests(part)):
             lists, excluded = Lists.from_table(requests), Ragged.from_arrow(requests["excluded"])
-            if self.config.candidates:
-                found = server.rank(lists, self.eligible, excluded, k, quotas=self.rules.quotas)
+            if self.search is None:
+                found = server.rank(lists, self.eligible, excluded, asking)
             else:
-                found = server.search(lists, self.stages, excluded, k, quotas=self.rules.quotas)
-            yield server.listed(server.ids.take(lists.queries), requests["user_id"], found, self.rules)
+                found = (server.feed if self.is_feed else server.search)(lists, self.search, excluded, asking)
+            queries = pa.nulls(len(lists), pa.string()) if self.is_feed else server.ids.take(lists.queries)
+            yield server.listed(queries, requests["user_id"], found, self.rules)

@@ -3,12 +3,14 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.config import EvaluateConfig
+from dist_rec.data.article_dates import dates_by
 from dist_rec.data.lists import Lists
 from dist_rec.data.read.files import find_inputs
 from dist_rec.data.read.judgments import load_judgments, read_lists
@@ -17,7 +19,8 @@ from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.articles import (
-    ARTICLE_METRICS,
+    BOTH_METRICS,
+    CORPUS,
     CORPUS_METRICS,
     ranking_values,
     score_lists,
@@ -25,10 +28,11 @@ from dist_rec.evaluation.articles import (
     support_source,
 )
 from dist_rec.evaluation.comparison import Means, Record, differences_of
+from dist_rec.evaluation.scope import drawn_lists, own_candidates, scored_against, whole_corpus
 from dist_rec.io.storage import Location
 from dist_rec.observer import Observer
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.serving.articles import ArticleServer
+from dist_rec.serving.articles import ArticleServer, Asking
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.searching import Searching, described
 from dist_rec.training.world import World
@@ -87,8 +91,26 @@ def _given_ranking(given: GivenLists, table: pa.Table, scope: str, counts: Count
     return Ranking.in_order(listed.where(~is_query))
 
 
+def also_searches(bundle: Bundle, config: EvaluateConfig) -> bool:
+    """A split is scored as it was in training."""
+    return bundle.manifest.get("scope") == "corpus" and not (config.judgments or config.lists)
+
+
+def _older_by(bundle: Bundle, config: EvaluateConfig) -> str | None:
+    return config.older_by or (bundle.manifest.get("older_by") if config.scope == "candidates" else None)
+
+
+def candidates_note(bundle: Bundle, config: EvaluateConfig) -> str:
+    """The line under the table."""
+    corpus = whole_corpus(bundle.sizes.items, _older_by(bundle, config))
+    if config.scope == "corpus":
+        return scored_against(corpus)
+    drawn = 0 if config.judgments else drawn_lists(bundle.manifest["data"], [config.split])
+    return scored_against(own_candidates(drawn), corpus if also_searches(bundle, config) else None)
+
+
 def _new_record(config: EvaluateConfig) -> Record:
-    return Record(CORPUS_METRICS if config.scope == "corpus" else ARTICLE_METRICS)
+    return Record(CORPUS_METRICS if config.scope == "corpus" else BOTH_METRICS)
 
 
 def _blocks(
@@ -101,13 +123,17 @@ def _blocks(
     searching = Searching(config.index, config.recall, config.pool, world.device)
     server = ArticleServer(bundle, searching, config.pool)
     searches, graded = config.scope == "corpus", False
-    stages = server.stages(None) if searches else []
+    asking, search = Asking(k=1, personalisation=config.personalisation), None
+    if searches or also_searches(bundle, config):
+        dates = dates_by(bundle.catalogue, _older_by(bundle, config))
+        search = replace(server.corpus_search(None), dates=dates)
     for table in tables:
         lists, record = Lists.from_table(table), _new_record(config)
-        if searches:
-            score_search(record, server.scorer(True), stages, lists, config.pool, support == "feedback")
-        else:
-            score_lists(record, server.scorer(False), lists, support)
+        if search:
+            scorer = server.scorer_for(asking, True)
+            score_search(record, scorer, search, lists, support == "feedback", "" if searches else CORPUS)
+        if not searches:
+            score_lists(record, server.scorer_for(asking, False), lists, support)
         graded |= bool((lists.labels != lists.labels[lists.articles.offsets[lists.articles.owners]]).any())
         yield table, record
     if not (searches or graded):

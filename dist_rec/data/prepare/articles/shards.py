@@ -10,12 +10,13 @@ import pyarrow as pa
 
 from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
 from dist_rec.data.histories import SPLITS
+from dist_rec.data.prepare.articles.links import NO_LINKS, link_each_to_itself, load_links, reads_references
 from dist_rec.data.prepare.articles.splits import DRAWN_NEGATIVES, hold_out_queries, with_negatives
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, write_text_shards
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.read.columns import ARTICLES
-from dist_rec.data.read.judgments import group_lists, load_feedback, load_judgments
+from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, Columns
+from dist_rec.data.read.judgments import group_lists, load_feedback, load_judgments, unused_feedback
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.shards import Part, write_part
@@ -65,7 +66,8 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
     options, out = staging.options, staging.result
     with workspace(resources.threads) as work:
         reader = Reader(work, options)
-        report = _load_articles(reader, tables["articles"], options.article_text)
+        columns = CITING_ARTICLES if reads_references(reader, tables) else ARTICLES
+        report = load_articles(reader, tables["articles"], columns)
         report |= load_feedback(reader, tables.get("feedback", []))
         report |= _load_splits(reader, tables, options.split_seed)
         reader.finish()
@@ -77,20 +79,27 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
             FROM articles LEFT JOIN positives USING (article) GROUP BY article, article_id ORDER BY article"""
         )
         (out / "items.parquet").write_table(counts.combine_chunks())
+        grades = work.value("SELECT count(DISTINCT label) FROM train_pairs WHERE label > 0")
+        found = {s: work.value(f"SELECT count(*) FROM {s}_pairs WHERE label > 0") for s in SPLITS}
         _find_near(work)
+        if not grades:
+            reader.notes.append(NO_LINKS)
+            link_each_to_itself(work)
         shards = {split: _write_lists(work, split, options, out, report) for split in SPLITS}
         for number, block in enumerate(work.blocks("articles", options.shard_rows)):
             rows = {"text": block["text"], "document": block["article"], "counts": np.ones(len(block), bool)}
             write_scratch(staging.file("plans", number), pa.table(rows))
-        grades = work.value("SELECT count(DISTINCT label) FROM train_pairs WHERE label > 0")
+        supported = [
+            s for s in SPLITS if work.value(f"SELECT count(*) FROM {s}_lists WHERE len(support) > 0")
+        ]
+        if "feedback" in tables and not supported:
+            reader.notes.append(unused_feedback(work, tables["feedback"][0], list(SPLITS)))
         return {
             "texts": -(-len(counts) // options.shard_rows),
             "sizes": {"items": len(counts), "grades": grades},
-            "positives": {s: work.value(f"SELECT count(*) FROM {s}_pairs WHERE label > 0") for s in SPLITS},
+            "positives": found,
             "shards": shards,
-            "supported": [
-                s for s in SPLITS if work.value(f"SELECT count(*) FROM {s}_lists WHERE len(support) > 0")
-            ],
+            "supported": supported,
             "report": report,
             "headers": reader.seen.used,
             "notes": reader.notes,
@@ -98,9 +107,10 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
         }
 
 
-def _load_articles(reader: Reader, files: Sequence[Location], which: str) -> dict[str, int]:
+def load_articles(reader: Reader, files: Sequence[Location], columns: Columns) -> dict[str, int]:
     """Number the articles in hash order, so that neither samples nor ties favour any of them."""
-    work, (raw, headers) = reader.work, reader.load("articles_raw", files, ARTICLES)
+    work, (raw, headers) = reader.work, reader.load("articles_raw", files, columns)
+    which = reader.options.article_text
     parts = ["title", "abstract"] if which == "both" else [which]
     if not set(headers.present) & set(parts):
         raise DistRecError(
@@ -130,7 +140,7 @@ def _load_articles(reader: Reader, files: Sequence[Location], which: str) -> dic
 
 
 def _load_splits(reader: Reader, tables: Mapping[str, Sequence[Location]], seed: int) -> dict[str, int]:
-    work, report = reader.work, load_judgments(reader, "train", tables["train"])
+    work, report = reader.work, load_links(reader, tables)
     report["train rows dropped: the query itself"] = work.value(
         "DELETE FROM train_pairs WHERE query = article"
     )
@@ -149,7 +159,7 @@ def _load_splits(reader: Reader, tables: Mapping[str, Sequence[Location]], seed:
             f"""DELETE FROM {split}_pairs p WHERE NOT EXISTS (FROM {split}_pairs o
             WHERE o.query = p.query AND o.user_id IS NOT DISTINCT FROM p.user_id AND o.label > 0)"""
         )
-    if not work.value("SELECT count(*) FROM train_pairs"):
+    if "train" in tables and not work.value("SELECT count(*) FROM train_pairs"):
         raise DistRecError(f"{tables['train'][0]}: no training row has a label above 0")
     return report
 

@@ -16,7 +16,7 @@ from dist_rec.data.scorer import row_products
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
-from dist_rec.models.article_scoring import ArticleModel, Question
+from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question
 from dist_rec.models.base import ScoredOnHost
 
 
@@ -68,6 +68,9 @@ class Doc2Vec(CosineModel):
     def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
         raise DistRecError("doc2vec learns a vector for each article, so it cannot encode another text")
 
+    def add_articles(self, new: NewArticles) -> None:
+        raise DistRecError("doc2vec learns a vector for each article, so train it again on all of them")
+
 
 @dataclass
 class SentenceEncoderConfig(ModelConfig):
@@ -88,4 +91,9 @@ class SentenceEncoder(CosineModel):
     def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
         vector = sentence_vectors(self.config.encoder, pa.array([text]), self.device.type)
         vector, vectors = F.normalize(torch.from_numpy(vector)).numpy(), self.embedding(corpus)
-        return Question(vector, None, lambda articles, searched: vectors[articles] @ vector[0])
+        scorer = self.scorer(corpus)._replace(query=row_products(vector, vectors))
+        return Question(tokens, vector, None, lambda searched: scorer)
+
+    def add_articles(self, new: NewArticles) -> None:
+        added = sentence_vectors(self.config.encoder, new.texts, self.device.type)
+        self.keep(np.concatenate([self.vectors.numpy(), added]))

@@ -12,7 +12,7 @@ from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import LexicalModel
+from dist_rec.models.article_scoring import LexicalModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
 
 
@@ -26,6 +26,9 @@ class WordCounts(ScoredOnHost, LexicalModel):
         self.load_state_dict(
             {"documents": torch.from_numpy(data.word_documents()), "mean_length": torch.tensor(length)}
         )
+
+    def add_articles(self, new: NewArticles) -> None:
+        self.documents += new.documents(self.sizes.words).to(self.documents.device)
 
     def counts(self, articles: Ragged) -> tuple[csr_array, np.ndarray]:
         """The articles' word counts, and for each entry the number of articles that use its word."""

@@ -10,7 +10,7 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import needs_extra
-from dist_rec.models.article_scoring import ArticleModel
+from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
 
@@ -38,6 +38,9 @@ class Wmd(ScoredOnHost, ArticleModel):
         self.load_state_dict(
             {"documents": documents, "words": centred(torch.from_numpy(data.word_vectors()), documents)}
         )
+
+    def add_articles(self, new: NewArticles) -> None:
+        self.documents += new.documents(self.sizes.words).to(self.documents.device)
 
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         with needs_extra("baselines"):

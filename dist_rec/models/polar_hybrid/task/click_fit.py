@@ -1,0 +1,217 @@
+"""Fitting the clicks' weights on support sets like real ones: one click or fifty, stale, stray or disliked.
+
+The sets are drawn round validation lists. A genuine click is from the user's feedback, or else one of the
+list's positives, which then is no longer asked for.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.optimize import minimize
+from torch import Tensor
+
+from dist_rec.data.lists import Lists
+from dist_rec.data.ragged import Ragged
+from dist_rec.data.scorer import PairScorer
+from dist_rec.models.polar_hybrid.clicks import ClickWeights, signs
+from dist_rec.models.polar_hybrid.scoring import Scoring
+from dist_rec.models.polar_hybrid.views import stacked
+from dist_rec.retrieval.related import query_scores, rank
+
+_MOST_LISTS, _FEWEST_LISTS = 512, 10
+_RIVALS = 64  # of a list: the best by the query's own score, or a sample of a feed's
+_MOST_CLICKS = 50
+_CAUTION = 0.2  # log-likelihood that moving a weight by 1 must gain
+_LEAST_SIMILARITY = 0.1  # of its usual weight, so that a click that bears on the query always has an effect
+
+
+class Mix(NamedTuple):
+    """A kind of support set: the most clicks of each sort that it has, and its weight in the loss."""
+
+    genuine: int = 0
+    stray: int = 0  # at random, or by popularity
+    stale: int = 0  # the positives of another list
+    disliked: int = 0  # candidates that the query ranks high, and that are no positives
+    weight: float = 1.0
+
+
+_STRAY_MIXES = (Mix(stray=1), Mix(2, stray=3), Mix(3, stray=40, stale=7), Mix(stale=10), Mix(2, disliked=2))
+_MIXES = {
+    # Given candidates were already chosen for the query, and most calls bring a user's real feedback.
+    "listed": (Mix(_MOST_CLICKS, weight=12), Mix(1, weight=2), *_STRAY_MIXES),
+    "searched": (Mix(_MOST_CLICKS), Mix(1), *_STRAY_MIXES),
+    "feed": (Mix(_MOST_CLICKS), Mix(1), Mix(4, stray=2)),
+}
+
+
+class _Examples(NamedTuple):
+    """Lists with their candidates and clicks."""
+
+    lists: int
+    owners: Tensor  # of each candidate, as are the next three
+    scores: Tensor
+    priors: Tensor
+    gains: Tensor
+    click_owners: Tensor  # of each click, as are the next three
+    to_query: Tensor
+    bearings: Tensor
+    signs: Tensor
+    pair_clicks: Tensor  # of each pair of a click and a candidate of its list, as are the next two
+    pair_candidates: Tensor
+    similarities: Tensor
+
+    def loss(self, weights: ClickWeights) -> Tensor:
+        shares = weights.shares(weights.gates(self.bearings), self.signs, self.click_owners, self.lists)
+        terms = self.similarities @ weights.similarities
+        if (self.signs < 0).any():
+            beyond = (terms - (self.to_query @ weights.similarities)[self.pair_clicks]).relu()
+            terms = torch.where(self.signs[self.pair_clicks] < 0, beyond, terms)
+        terms = terms * shares.index_select(0, self.pair_clicks)
+        scores = (self.scores + self.priors @ weights.priors).index_add(0, self.pair_candidates, terms)
+        highest = scores.new_zeros(self.lists).scatter_reduce(
+            0, self.owners, scores.detach(), "amax", include_self=False
+        )
+        scores = scores - highest[self.owners]
+        totals = scores.new_zeros(self.lists).index_add(0, self.owners, scores.exp())
+        return -(self.gains * (scores - totals[self.owners].log())).sum()
+
+
+def fit_clicks(
+    use: str,
+    start: Tensor,
+    scoring: Scoring,
+    query: PairScorer,
+    candidates: Callable[[Lists], Ragged],
+    lists: Lists,
+    dislike: float,
+    rng: np.random.Generator,
+) -> Tensor:
+    """A vector of `ClickWeights` that maximises the likelihood of the positives, near `start`."""
+    lists = lists.take(np.arange(min(len(lists), _MOST_LISTS))).without_answers()
+    has_clicks = lists.support.where(lists.support_labels > 0).lengths > 0
+    positives = lists.articles.where(lists.labels > 0)
+    lists = lists.take(np.flatnonzero(has_clicks | (positives.lengths > 1) | (use == "feed")))
+    if len(lists) < _FEWEST_LISTS:
+        return start
+    drawing = SupportSets(lists, len(scoring.library.views.tokens), use == "feed", rng)
+    if use != "feed":
+        found = candidates(lists)
+        best, scores = rank(found, query_scores(query, lists, found), len(found.values))
+    parts = []
+    for mix in _MIXES[use]:
+        if use == "feed":
+            drawn = drawing.draw(mix, Ragged.empty(len(lists)))
+            found = candidates(drawn)
+            best, scores = (
+                rank(found, rng.random(len(found.values)), len(found.values))[0],
+                np.zeros(len(found.values), np.float32),
+            )
+        else:
+            drawn = drawing.draw(mix, best)
+        parts.append(_examples(scoring, drawn, best, scores, mix.weight, dislike, use == "feed"))
+    return _maximised(parts, start, len(scoring.similarities), sum(mix.weight for mix in _MIXES[use]))
+
+
+class SupportSets:
+    def __init__(self, lists: Lists, articles: int, is_feed: bool, rng: np.random.Generator) -> None:
+        self.lists = lists
+        self.articles = articles
+        self.is_feed = is_feed  # in a feed, the query is one more click
+        self.rng = rng
+        self.positives = lists.articles.where(lists.labels > 0)
+        self.feedback = lists.support.with_values(np.arange(len(lists.support_labels)))
+
+    def draw(self, mix: Mix, ranked: Ragged) -> Lists:
+        """The lists with such support sets. `ranked` are their candidates, best first."""
+        sets = [self._one(row, mix, ranked[row]) for row in range(len(self.lists))]
+        labels = np.array([label for one in sets for label in one.values()], np.float32)
+        lists = self.lists
+        return Lists(
+            lists.queries,
+            lists.articles,
+            lists.labels,
+            Ragged.from_lists([list(one) for one in sets]),
+            labels,
+        )
+
+    def _one(self, row: int, mix: Mix, ranked: np.ndarray) -> dict[int, float]:
+        rng, lists, positives = self.rng, self.lists, self.positives[row]
+        query, places = int(lists.queries[row]), rng.permutation(self.feedback[row])
+        genuine = list(
+            zip(lists.support.values[places].tolist(), lists.support_labels[places].tolist(), strict=True)
+        )
+        if not genuine:
+            count = rng.integers(1, max(1, len(positives) // 2) + 1) * (len(positives) > 1)
+            genuine = [(article, 1.0) for article in rng.permutation(positives)[:count].tolist()]
+        if self.is_feed:
+            genuine.insert(0, (query, 1.0))
+        strays = rng.integers(self.articles, size=mix.stray)
+        popular = rng.choice(self.positives.values, mix.stray)
+        strays = np.where(rng.random(mix.stray) < 0.5, strays, popular)
+        stale = rng.permutation(self.positives[rng.integers(len(lists))])[: mix.stale]
+        disliked = rng.permutation(ranked[:20][~np.isin(ranked[:20], positives)])[: mix.disliked]
+        labels = dict.fromkeys([*strays.tolist(), *stale.tolist()], 1.0) | dict.fromkeys(
+            disliked.tolist(), 0.0
+        )
+        for article in query, *positives.tolist():
+            labels.pop(article, None)
+        return labels | dict(genuine[: mix.genuine])
+
+
+def _examples(
+    scoring: Scoring,
+    lists: Lists,
+    ranked: Ragged,
+    scores: np.ndarray,
+    weight: float,
+    dislike: float,
+    is_feed: bool,
+) -> _Examples:
+    """Each list keeps its positives, and its first other candidates as their rivals."""
+    labels = lists.with_articles(ranked).labels.clip(min=0)
+    places = np.arange(len(labels)) - ranked.offsets[ranked.owners]
+    keep = ((places < _RIVALS) | (labels > 0)) & ~lists.support.contains(ranked.owners, ranked.values)
+    found, labels, known = ranked.where(keep), labels[keep], scoring.library.views
+    gains = weight * labels / np.bincount(found.owners, labels, len(found)).clip(min=1e-9)[found.owners]
+    pairs = found.with_values(np.arange(len(labels))).take(lists.support.owners)
+    sides = lists.support.values[pairs.owners], found.values[pairs.values]
+    similarities = list(scoring.similarities.values())
+    arrays = (
+        found.owners,
+        scores[keep],
+        stacked(list(known.priors().values()), found.values, found.values) * is_feed,
+        gains.astype(np.float32),
+        lists.support.owners,
+        stacked(similarities, lists.queries[lists.support.owners], lists.support.values) * (not is_feed),
+        scoring.bearings(lists, has_query=not is_feed),
+        signs(lists, dislike),
+        pairs.owners,
+        pairs.values,
+        stacked(similarities, *sides),
+    )
+    return _Examples(len(lists), *map(torch.from_numpy, arrays))
+
+
+def _maximised(parts: list[_Examples], start: Tensor, similarities: int, mixes: float) -> Tensor:
+    @torch.enable_grad()
+    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+        vector = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        weights = ClickWeights.of(vector, similarities)
+        loss = torch.stack([part.loss(weights) for part in parts]).sum() / mixes
+        loss = loss + _CAUTION * ((vector - start) / scales).square().sum()
+        loss.backward()
+        assert vector.grad is not None
+        return loss.item(), vector.grad.double().numpy()
+
+    lowest, scales = torch.full_like(start, -torch.inf), torch.ones_like(start)
+    usual, bounds = ClickWeights.of(start, similarities), ClickWeights.of(lowest, similarities)
+    bounds.slopes.zero_()
+    bounds.similarities.copy_(_LEAST_SIMILARITY * usual.similarities)
+    ClickWeights.of(scales, similarities).similarities.fill_(max(1, float(usual.similarities.sum()) / 2))
+    limits = [(low, None) for low in lowest.tolist()]
+    found = minimize(
+        cost, start.double().numpy(), jac=True, bounds=limits, options={"maxfun": 50, "ftol": 1e-6}
+    )
+    return torch.tensor(found.x, dtype=torch.float32)

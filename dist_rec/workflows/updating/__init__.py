@@ -1,0 +1,1 @@
+"""`update`: from a saved model and what is new to its next version."""

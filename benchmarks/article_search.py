@@ -2,8 +2,9 @@
 
 usage: python -m benchmarks.article_search RUN [JUDGMENTS.parquet] [older_by=year]
 
-The positives are those of the run's test lists, or of JUDGMENTS. A genuine click is one of a query's positives,
-and is then left out with and without it. Clicks are drawn among the articles that the query may list.
+The positives are those of the run's test lists, or of JUDGMENTS. A genuine click is one of a query's
+positives, which is then left out with the click and without it. Random clicks are drawn among the articles
+that the query may list. `clicks=false` skips them all.
 """
 
 import sys
@@ -103,11 +104,9 @@ def main(run: str, file: str | None, older_by: str | None, clicks: bool = True) 
     is_new = bundle.table("items")["train_positives"].to_numpy() == 0
     of_new = lists.with_articles(lists.articles.where(is_new[lists.articles.values]))
     if len(of_new.labels):
-        print(
-            f"  articles that no training row links to: {len(of_new.labels) / len(lists.labels):.1%} of the positives, "
-            f"{is_new[plain.items.first(10).values].mean():.1%} of the top 10, "
-            f"recall@20 {recalls(plain.items, of_new).mean():.3f}"
-        )
+        wanted, served = len(of_new.labels) / len(lists.labels), is_new[plain.items.first(10).values].mean()
+        print(f"  articles that no training row links to: {wanted:.1%} of the positives, {served:.1%} of the")
+        print(f"  top 10, recall@20 {recalls(plain.items, of_new).mean():.3f}")
     if not clicks:
         return
     print("NDCG@10 without and with clicks")

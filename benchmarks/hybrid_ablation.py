@@ -12,7 +12,7 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.evaluation.articles import CUTOFFS, ndcgs
 from dist_rec.io.storage import Location
-from dist_rec.models.polar_hybrid.model import PolarHybrid
+from dist_rec.models.polar_hybrid.model import PRIORS, PolarHybrid
 from dist_rec.retrieval.related import query_scores, rank
 from dist_rec.serving.bundle import Bundle
 from dist_rec.training.blending import Judged, fit_blend
@@ -27,7 +27,8 @@ def main(run: str) -> None:
     bundle = Bundle.open(Location.of(run))
     model = bundle.model()
     assert isinstance(model, PolarHybrid)
-    scorers = model.part_scorers(read_corpus(bundle.shards("articles")))
+    by_name = model.scoring_of(model.library(read_corpus(bundle.shards("articles")))).parts
+    scorers = [by_name[part] for part in model.parts]
     valid, test = (
         Lists.from_table(pa.concat_tables(bundle.shards(name).read())) for name in ("valid", "test")
     )
@@ -35,7 +36,7 @@ def main(run: str) -> None:
         np.column_stack([query_scores(score, lists, lists.articles) for score in scorers])
         for lists in (valid, test)
     )
-    parts = [part for part, prior in zip(model.parts, model.priors, strict=True) if not prior]
+    parts = [part for part in model.parts if part not in PRIORS]
 
     def ndcg(names: set[str]) -> float:
         used = [number for number, part in enumerate(model.parts) if part in names]

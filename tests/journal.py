@@ -1,7 +1,7 @@
 """A generated journal, with what a search of articles should find planted in it.
 
-Each paper is on a topic, and on one of its three strands, which its words hardly show. It cites earlier papers
-of its strand, the recent ones and those of its own author more often.
+Each paper is on a topic, and on one of its three strands, which its words hardly show. It cites earlier
+papers of its strand, the recent ones and those of its own author more often.
 """
 
 import random

@@ -211,7 +211,7 @@ def test_keys_that_do_not_fit_are_refused(trained, trained_polar, article_folder
         "evaluate", f"run={trained_polar}", f"judgments={article_folder / 'train.parquet'}"
     )
     assert "not both" in refused("export", f"run={trained_polar}", f"queries={test}", f"candidates={test}")
-    assert "feedback= needs" in refused("export", f"run={trained_polar}", f"feedback={test}")
+    assert "exclude= needs" in refused("export", f"run={trained_polar}", f"exclude={test}")
     assert "no column query_id" in refused(
         "export", f"run={trained_polar}", f"queries={article_folder / 'feedback.parquet'}"
     )

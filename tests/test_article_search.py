@@ -59,9 +59,7 @@ def text_of(name):
 
 
 def test_it_beats_the_baselines_and_reports_what_it_serves(model, neighbour_links, tfidf):
-    assert mean_ndcg(model) > 1.15 * mean_ndcg(neighbour_links) and mean_ndcg(neighbour_links) > mean_ndcg(
-        tfidf
-    )
+    assert mean_ndcg(model) > 2 * max(mean_ndcg(neighbour_links), mean_ndcg(tfidf))
     everyone = [name for name, row in PAPERS.items() if row["year"] == 2020]
     for one in model, neighbour_links:
         assert one.metrics["test"]["corpus_ndcg@10"]["mean"] == pytest.approx(

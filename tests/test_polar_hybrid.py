@@ -16,6 +16,7 @@ from dist_rec.data.lists import Lists
 from dist_rec.data.ragged import Ragged
 from dist_rec.models.polar_hybrid.episodes import draw_episodes
 from dist_rec.models.polar_hybrid.tables import unlinked_articles
+from dist_rec.models.polar_hybrid.task.click_fit import _examples
 from dist_rec.retrieval.related import CorpusSearch, exact_stages
 from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
@@ -86,7 +87,9 @@ def test_each_score_equals_its_plain_twin(task):
         "unlinked": np.tile(cited == 0, (count, 1)),
     }
     left, right = np.random.default_rng(0).integers(count, size=(2, 600))
-    found = {part: score(left, right) for part, score in model.scoring(model.library(corpus)).parts.items()}
+    found = {
+        part: score(left, right) for part, score in model.scoring_of(model.library(corpus)).parts.items()
+    }
     assert set(found) == {*plain, "cnn"}
     for part, matrix in plain.items():
         assert found[part] * 1.0 == pytest.approx(matrix[left, right] * 1.0, abs=1e-4), part
@@ -256,3 +259,14 @@ def test_feedback_keeps_its_effect_where_validation_has_no_support_set_to_fit(no
     for candidates, share in ("listed", 1), ("searched", 0.5):
         query, support = (noise["blend"][f"{candidates}_{use}"]["embedding"] for use in ("query", "support"))
         assert support == pytest.approx(share * query) and query > 0
+
+
+def test_a_sample_of_rivals_stands_for_all_of_a_lists_candidates(task):
+    """With only the best rivals, a low positive would make any noise in the scores look like a gain."""
+    model, candidates = task.model.eval(), Ragged.from_lists([list(range(180)), list(range(20))])
+    positives = Ragged.from_lists([[170], [3]])
+    lists = Lists(np.array([181, 181]), positives, np.ones(2), Ragged.empty(2), np.zeros(0, np.float32))
+    scoring = model.scoring_of(model.library(task.corpus))
+    found = _examples(scoring, lists, candidates, np.zeros(200, np.float32), 1, 0.5, is_feed=False)
+    assert np.bincount(found.owners, found.rivals) == pytest.approx([179, 19], abs=5)
+    assert len(found.owners) < 90 and found.gains.sum() == 2

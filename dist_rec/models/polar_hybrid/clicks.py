@@ -16,14 +16,17 @@ from dist_rec.models.polar_hybrid.views import Views, stacked
 USES = ("listed", "searched", "feed")
 _RANDOM_PAIRS = 4096
 _SURE_BEARING = 3.0  # of every click on a query that has no word to judge it by
-_MOST_CLICKS, _LEAST_GATE = 64, 1e-3  # the others cost time and change next to nothing
+_MOST_CLICKS = 64  # of a list; further ones cost time and change next to nothing
+_GATE_FLOOR = 0.015  # up to here a click counts for nothing, or many stray ones would add up
 _USUAL_SLOPE, _USUAL_BEARING, _USUAL_CAUTION = 4.0, 1.2, 0.5
 
 
 class ClickWeights(NamedTuple):
     """Each field is a view of one vector, which is what is fitted and saved."""
 
-    slopes: Tensor  # of the gate: for each similarity to the query, and for that to the other likes
+    slopes: (
+        Tensor  # of the gate: for each similarity to the query, that to the other likes, and the set's size
+    )
     bias: Tensor
     caution: Tensor  # the log of what the gates' sum is increased by, so that a few weak clicks stay weak
     similarities: Tensor  # the weights of a candidate's similarities to a click
@@ -31,20 +34,26 @@ class ClickWeights(NamedTuple):
 
     @classmethod
     def of(cls, vector: Tensor, similarities: int) -> "ClickWeights":
-        sizes = [similarities + 1, 1, 1, similarities]
+        sizes = [similarities + 2, 1, 1, similarities]
         return cls(*vector.split([*sizes, len(vector) - sum(sizes)]))
 
     @staticmethod
     def usual(use: str, similarities: list[float], priors: int) -> Tensor:
         """Where fitting starts, and what a model keeps that had nothing to fit them on."""
         count = len(similarities)
-        gate = [*[_USUAL_SLOPE / count] * count, 0, -_USUAL_SLOPE * _USUAL_BEARING, np.log(_USUAL_CAUTION)]
+        gate = [
+            *[_USUAL_SLOPE / count] * count,
+            0,
+            0.5,
+            -_USUAL_SLOPE * _USUAL_BEARING,
+            np.log(_USUAL_CAUTION),
+        ]
         if use == "feed":
-            gate = [*[0] * count, 0, 0, np.log(0.01)]
+            gate = [*[0] * count, 0, 0, 0, np.log(0.01)]
         return torch.tensor([*gate, *similarities, *[0] * priors], dtype=torch.float32)
 
     def gates(self, bearings: Tensor) -> Tensor:
-        return torch.sigmoid(bearings @ self.slopes + self.bias)
+        return (torch.sigmoid(bearings @ self.slopes + self.bias) - _GATE_FLOOR).relu()
 
     def shares(self, gates: Tensor, signs: Tensor, owners: Tensor, lists: int) -> Tensor:
         """The weight of each click. Those of a list add up to less than 1."""
@@ -69,14 +78,16 @@ class Bearings:
         self.means, self.deviations = scores.mean(0), scores.std(0).clip(min=1e-3)
 
     def of(self, lists: Lists, asked: Views | None, similarities: list[PairScorer]) -> np.ndarray:
-        """[clicks, similarities + 1]. Without `asked` the lists have no query."""
+        """[clicks, similarities + 2]. Without `asked` the lists have no query."""
         clicks, queries = lists.support.values, lists.queries[lists.support.owners]
-        bearings = np.zeros((len(clicks), len(similarities) + 1), np.float32)
+        bearings = np.zeros((len(clicks), len(similarities) + 2), np.float32)
         if asked is not None:
             scores = stacked(similarities, queries, clicks)
-            bearings[:, :-1] = np.arcsinh((scores - self.means) / self.deviations)
-            bearings[~asked.embedding[queries].any(1), :-1] = _SURE_BEARING
-        bearings[:, -1] = self._on_other_likes(lists)
+            bearings[:, :-2] = np.arcsinh((scores - self.means) / self.deviations)
+            bearings[~asked.embedding[queries].any(1), :-2] = _SURE_BEARING
+        bearings[:, -2] = self._on_other_likes(lists)
+        # Among many clicks, some bear on the query by chance.
+        bearings[:, -1] = -np.log(lists.support.lengths[lists.support.owners])
         return bearings
 
     def _on_other_likes(self, lists: Lists) -> np.ndarray:
@@ -94,7 +105,7 @@ class Bearings:
 def click_shares(weights: ClickWeights, bearings: np.ndarray, lists: Lists, dislike: float) -> np.ndarray:
     """The weight of each support article."""
     gates = weights.gates(torch.from_numpy(bearings)).numpy()
-    gates = gates * (gates >= _LEAST_GATE) * _is_among_strongest(lists.support, gates)
+    gates = gates * _is_among_strongest(lists.support, gates)
     arrays = gates, signs(lists, dislike), lists.support.owners
     gates_kept, labels, owners = map(torch.from_numpy, arrays)
     return weights.shares(gates_kept, labels, owners, len(lists)).numpy()

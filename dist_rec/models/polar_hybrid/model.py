@@ -54,6 +54,8 @@ _USUAL_WEIGHTS = {
     "unlinked": 0.0,
     "phrases": 2.0,
 }
+# Without links, the embedding and the borrowed words only smooth a text with those nearest to it.
+_TEXT_ALONE_WEIGHTS = {"embedding": 1.0, "own_embedding": 4.0, "lexical": 3.0, "phrases": 5.0}
 _BLOCK = {"cpu": 2**13, "cuda": 2**18}  # articles at a time
 
 
@@ -118,7 +120,8 @@ class PolarHybrid(Blended, ArticleModel):
         return self.polar
 
     def usual_blend(self) -> Tensor:
-        blend = torch.tensor([_USUAL_WEIGHTS[part] for part in self.parts]).repeat(len(USES), 1)
+        usual = _USUAL_WEIGHTS if self.sizes.grades else _USUAL_WEIGHTS | _TEXT_ALONE_WEIGHTS
+        blend = torch.tensor([usual[part] for part in self.parts]).repeat(len(USES), 1)
         if "cnn" in self.parts:  # in a search it costs most of the time, and earns next to no weight
             blend[USES.index(("searched", "query")), self.parts.index("cnn")] = 0
         return blend
@@ -288,7 +291,7 @@ class PolarHybrid(Blended, ArticleModel):
     def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array] | None:
         return self.library(corpus).views.lexicon
 
-    def scoring(self, library: Library, text: Views | None = None) -> Scoring:
+    def scoring_of(self, library: Library, text: Views | None = None) -> Scoring:
         """With the library's articles as queries, or else the `text`."""
         corpus, polar = library.views.tokens, self.polar
         if polar is None:
@@ -313,16 +316,16 @@ class PolarHybrid(Blended, ArticleModel):
         )
 
     def scorer(self, corpus: Ragged, searching: bool = False) -> Scorer:
-        return self.scorer_of(self.scoring(self.library(corpus)), _use(searching))
+        return self.scorer_of(self.scoring_of(self.library(corpus)), _use(searching))
 
     def feed_scorer(self, corpus: Ragged) -> Scorer:
-        return self.scorer_of(self.scoring(self.library(corpus)), "feed")
+        return self.scorer_of(self.scoring_of(self.library(corpus)), "feed")
 
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         return torch.from_numpy(self.scorer(corpus).query(left, right))
 
     def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
-        return self._score_parts(self.scoring(self.library(corpus)), query, article, searched)
+        return self._score_parts(self.scoring_of(self.library(corpus)), query, article, searched)
 
     def _score_parts(self, scoring: Scoring, query: int, article: int, searched: bool) -> dict[str, float]:
         pair, weights = (np.array([query]), np.array([article])), self.query_weights(_use(searched))
@@ -340,7 +343,7 @@ class PolarHybrid(Blended, ArticleModel):
         if known.groups is not None:
             stand_ins = self._nearest(asked.own @ known.own.T)
             asked = asked.linked(stand_ins, borrowed_groups(known.groups, stand_ins), known.own)
-        scoring = self.scoring(library, asked)
+        scoring = self.scoring_of(library, asked)
         return Question(
             tokens,
             asked.embedding,

@@ -145,7 +145,7 @@ class Scoring:
             )
 
         def floors(lists: Lists) -> np.ndarray:
-            """A dislike on the query's topic must not push the whole topic down, only what is nearer to it."""
+            """A dislike on the query's topic must not push the whole topic down, only what is near it."""
             return to_query(lists.queries[lists.support.owners], lists.support.values)
 
         return Scorer(query, support, shares, proposals, floors)

@@ -62,7 +62,7 @@ def _read(
         reader = Reader(work, options, bundle.headers)
         work.append("known", pa.table({"article_id": known.ids}))
         reader.known["article_id"] = "SELECT article_id FROM known"
-        given = load_articles(reader, files, ARTICLES)["articles"]
+        given = load_articles(reader, files, ARTICLES, options.article_text)["articles"]
         new = work.table(
             "SELECT article_id, text FROM articles ANTI JOIN known USING (article_id) ORDER BY article"
         )

@@ -11,4 +11,5 @@ def reading_options(bundle: Bundle, config: UpdateConfig) -> DataOptions:
     defaults = vars(ReadOptions())
     given = {key: value for key, value in subset(config, ReadOptions).items() if value != defaults[key]}
     options = DataOptions(**bundle.options)
-    return replace(options, **given | {"columns": options.columns | config.columns})
+    given["columns"] = options.columns | config.columns
+    return replace(options, **given)

@@ -67,7 +67,7 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
     with workspace(resources.threads) as work:
         reader = Reader(work, options)
         columns = CITING_ARTICLES if reads_references(reader, tables) else ARTICLES
-        report = load_articles(reader, tables["articles"], columns)
+        report = load_articles(reader, tables["articles"], columns, options.article_text)
         report |= load_feedback(reader, tables.get("feedback", []))
         report |= _load_splits(reader, tables, options.split_seed)
         reader.finish()
@@ -107,10 +107,9 @@ def _plan(staging: Staging, tables: Mapping[str, Sequence[Location]], resources:
         }
 
 
-def load_articles(reader: Reader, files: Sequence[Location], columns: Columns) -> dict[str, int]:
+def load_articles(reader: Reader, files: Sequence[Location], columns: Columns, which: str) -> dict[str, int]:
     """Number the articles in hash order, so that neither samples nor ties favour any of them."""
     work, (raw, headers) = reader.work, reader.load("articles_raw", files, columns)
-    which = reader.options.article_text
     parts = ["title", "abstract"] if which == "both" else [which]
     if not set(headers.present) & set(parts):
         raise DistRecError(

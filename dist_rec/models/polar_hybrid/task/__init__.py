@@ -106,13 +106,14 @@ class PolarHybridTask(ArticleTask):
         """What would cost too much after every epoch: stand-ins, the re-ranker and the clicks' weights."""
         model = self.model.eval()
         unlinked = model.unlinked_views(self.corpus)
-        columns = model.columns(self.data.catalogue()) if model.config.rerank else None
+        reranks = model.config.rerank and model.config.blend and self.data.scorable("valid")
+        columns = model.columns(self.data.catalogue()) if reranks else None
         library = Library(self._linked(unlinked, self.graph), columns)
         if columns is not None:
             one = np.zeros(1, int)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(self.config.seed)
-                reranker = Reranker(model.scoring(library).features(one, one).shape[1])
+                reranker = Reranker(model.scoring_of(library).features(one, one).shape[1])
         model.keep(library.views.tables, None if columns is None else SecondStage(columns, reranker))
         if model.config.blend and self.validates:
             earlier = library

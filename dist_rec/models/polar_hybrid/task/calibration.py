@@ -66,7 +66,7 @@ class Calibration:
     def fit_listed_blend(self, library: Library, may_drop_cnn: bool = False) -> None:
         """Priors count only in a search. In judged lists they would learn how the negatives were chosen."""
         scoring, names = (
-            self.model.scoring(library),
+            self.model.scoring_of(library),
             [part for part in self.model.parts if part not in PRIORS],
         )
         parts = [_comparisons(scoring, names, lists) for lists in self._blocks(self.world)]
@@ -81,7 +81,7 @@ class Calibration:
     def fit_searched_blend(self, libraries: list[Library]) -> None:
         """On each list's positives that a corpus search finds, among a sample of the rest that it finds."""
         names, parts = [part for part in self.model.parts if part != "cnn"], []
-        for scoring in map(self.model.scoring, libraries):
+        for scoring in map(self.model.scoring_of, libraries):
             for lists in self._searched(scoring, self.world):
                 found = lists.articles
                 # Articles are numbered in hash order, so this sample is random, and the same on any rank.
@@ -141,7 +141,7 @@ class Calibration:
         if (stage := self.model.second_stage) is None:
             return
         parts, queries = [], []
-        for scoring in map(self.model.scoring, libraries):
+        for scoring in map(self.model.scoring_of, libraries):
             blended = weighted_sum(scoring.parts, self.model.query_weights("searched"))
             for lists in self._searched(scoring, World(self.world.device)):
                 found, labels = lists.articles, lists.labels.clip(min=0)
@@ -161,7 +161,7 @@ class Calibration:
         """
         if (stage := self.model.second_stage) is None or not self.model.config.fair_share:
             return
-        scoring, is_new = self.model.scoring(library), library.facts.is_new
+        scoring, is_new = self.model.scoring_of(library), library.facts.is_new
         query, blocks = self.model.scorer_of(scoring, "searched").query, []
         for lists in self._searched(scoring, World(self.world.device)):
             blocks.append((lists.articles, query_scores(query, lists, lists.articles)))
@@ -177,7 +177,10 @@ class Calibration:
         self.model.fit_report["unlinked_bonus"] = bonus
 
     def _fit_clicks(self, use: str, library: Library) -> torch.Tensor:
-        scoring, rng = self.model.scoring(library), np.random.default_rng([self.seed, clicks.USES.index(use)])
+        scoring, rng = (
+            self.model.scoring_of(library),
+            np.random.default_rng([self.seed, clicks.USES.index(use)]),
+        )
         search = None if use == "listed" else self._search(scoring)
         scorer = self.model.scorer_of(scoring, use)
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
@@ -21,7 +22,7 @@ from dist_rec.models.polar_hybrid.views import stacked
 from dist_rec.retrieval.related import query_scores, rank
 
 _MOST_LISTS, _FEWEST_LISTS = 512, 10
-_RIVALS = 64  # of a list: the best by the query's own score, or a sample of a feed's
+_BEST_RIVALS, _SAMPLED_RIVALS = 32, 32  # of a list; the sample stands for all that follow the best
 _MOST_CLICKS = 50
 _CAUTION = 0.2  # log-likelihood that moving a weight by 1 must gain
 _LEAST_SIMILARITY = 0.1  # of its usual weight, so that a click that bears on the query always has an effect
@@ -37,10 +38,17 @@ class Mix(NamedTuple):
     weight: float = 1.0
 
 
-_STRAY_MIXES = (Mix(stray=1), Mix(2, stray=3), Mix(3, stray=40, stale=7), Mix(stale=10), Mix(2, disliked=2))
+_STRAY_MIXES = (
+    Mix(stray=1),
+    Mix(2, stray=3),
+    Mix(3, stray=40, stale=7),
+    Mix(stray=50),
+    Mix(stale=10),
+    Mix(2, disliked=2),
+)
 _MIXES = {
     # Given candidates were already chosen for the query, and most calls bring a user's real feedback.
-    "listed": (Mix(_MOST_CLICKS, weight=12), Mix(1, weight=2), *_STRAY_MIXES),
+    "listed": (Mix(_MOST_CLICKS, weight=24), Mix(1, weight=2), *_STRAY_MIXES),
     "searched": (Mix(_MOST_CLICKS), Mix(1), *_STRAY_MIXES),
     "feed": (Mix(_MOST_CLICKS), Mix(1), Mix(4, stray=2)),
 }
@@ -50,8 +58,9 @@ class _Examples(NamedTuple):
     """Lists with their candidates and clicks."""
 
     lists: int
-    owners: Tensor  # of each candidate, as are the next three
+    owners: Tensor  # of each candidate, as are the next four
     scores: Tensor
+    rivals: Tensor  # how many it stands for; 0 for a positive
     priors: Tensor
     gains: Tensor
     click_owners: Tensor  # of each click, as are the next three
@@ -62,7 +71,12 @@ class _Examples(NamedTuple):
     pair_candidates: Tensor
     similarities: Tensor
 
-    def loss(self, weights: ClickWeights) -> Tensor:
+    def loss(self, weights: ClickWeights, cooling: Tensor) -> Tensor:
+        """Each positive competes with its list's candidates that are none.
+
+        `cooling` scales a list's scores down as its clicks gain weight, which changes no order.
+        Without it, clicks could outweigh the query only by making the likelihood too sure of itself.
+        """
         shares = weights.shares(weights.gates(self.bearings), self.signs, self.click_owners, self.lists)
         terms = self.similarities @ weights.similarities
         if (self.signs < 0).any():
@@ -70,12 +84,14 @@ class _Examples(NamedTuple):
             terms = torch.where(self.signs[self.pair_clicks] < 0, beyond, terms)
         terms = terms * shares.index_select(0, self.pair_clicks)
         scores = (self.scores + self.priors @ weights.priors).index_add(0, self.pair_candidates, terms)
+        evidence = shares.new_zeros(self.lists).index_add(0, self.click_owners, shares.abs())
+        scores = scores / (1 + cooling * evidence)[self.owners]
         highest = scores.new_zeros(self.lists).scatter_reduce(
             0, self.owners, scores.detach(), "amax", include_self=False
         )
         scores = scores - highest[self.owners]
-        totals = scores.new_zeros(self.lists).index_add(0, self.owners, scores.exp())
-        return -(self.gains * (scores - totals[self.owners].log())).sum()
+        rivals = scores.new_zeros(self.lists).index_add(0, self.owners, scores.exp() * self.rivals)
+        return (self.gains * F.softplus((rivals + 1e-30).log()[self.owners] - scores)).sum()
 
 
 def fit_clicks(
@@ -150,7 +166,7 @@ class SupportSets:
         strays = rng.integers(self.articles, size=mix.stray)
         popular = rng.choice(self.positives.values, mix.stray)
         strays = np.where(rng.random(mix.stray) < 0.5, strays, popular)
-        stale = rng.permutation(self.positives[rng.integers(len(lists))])[: mix.stale]
+        stale = rng.permutation(self.positives[int(rng.integers(len(lists)))])[: mix.stale]
         disliked = rng.permutation(ranked[:20][~np.isin(ranked[:20], positives)])[: mix.disliked]
         labels = dict.fromkeys([*strays.tolist(), *stale.tolist()], 1.0) | dict.fromkeys(
             disliked.tolist(), 0.0
@@ -169,10 +185,12 @@ def _examples(
     dislike: float,
     is_feed: bool,
 ) -> _Examples:
-    """Each list keeps its positives, and its first other candidates as their rivals."""
+    """Each list keeps its positives, and some of its other candidates as their rivals."""
     labels = lists.with_articles(ranked).labels.clip(min=0)
     places = np.arange(len(labels)) - ranked.offsets[ranked.owners]
-    keep = ((places < _RIVALS) | (labels > 0)) & ~lists.support.contains(ranked.owners, ranked.values)
+    every = np.ceil((ranked.lengths - _BEST_RIVALS) / _SAMPLED_RIVALS).clip(min=1)[ranked.owners]
+    rivals = np.where(places < _BEST_RIVALS, 1, every * (places % every == 0)) * (labels == 0)
+    keep = ((rivals > 0) | (labels > 0)) & ~lists.support.contains(ranked.owners, ranked.values)
     found, labels, known = ranked.where(keep), labels[keep], scoring.library.views
     gains = weight * labels / np.bincount(found.owners, labels, len(found)).clip(min=1e-9)[found.owners]
     pairs = found.with_values(np.arange(len(labels))).take(lists.support.owners)
@@ -181,6 +199,7 @@ def _examples(
     arrays = (
         found.owners,
         scores[keep],
+        rivals[keep].astype(np.float32),
         stacked(list(known.priors().values()), found.values, found.values) * is_feed,
         gains.astype(np.float32),
         lists.support.owners,
@@ -195,23 +214,23 @@ def _examples(
 
 
 def _maximised(parts: list[_Examples], start: Tensor, similarities: int, mixes: float) -> Tensor:
-    @torch.enable_grad()
-    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
-        vector = torch.tensor(values, dtype=torch.float32, requires_grad=True)
-        weights = ClickWeights.of(vector, similarities)
-        loss = torch.stack([part.loss(weights) for part in parts]).sum() / mixes
-        loss = loss + _CAUTION * ((vector - start) / scales).square().sum()
-        loss.backward()
-        assert vector.grad is not None
-        return loss.item(), vector.grad.double().numpy()
-
+    """The optimiser moves each weight in units of its `scales`. Its last value is the cooling."""
     lowest, scales = torch.full_like(start, -torch.inf), torch.ones_like(start)
     usual, bounds = ClickWeights.of(start, similarities), ClickWeights.of(lowest, similarities)
     bounds.slopes.zero_()
     bounds.similarities.copy_(_LEAST_SIMILARITY * usual.similarities)
-    ClickWeights.of(scales, similarities).similarities.fill_(max(1, float(usual.similarities.sum()) / 2))
-    limits = [(low, None) for low in lowest.tolist()]
+    ClickWeights.of(scales, similarities).similarities.fill_(max(1, float(usual.similarities.sum())))
+
+    @torch.enable_grad()
+    def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
+        moves = torch.tensor(values, dtype=torch.float32, requires_grad=True)
+        weights = ClickWeights.of(start + scales * moves[:-1], similarities)
+        loss = torch.stack([part.loss(weights, moves[-1]) for part in parts]).sum() / mixes
+        loss = loss + _CAUTION * moves[:-1].square().sum()
+        return loss.item(), torch.autograd.grad(loss, moves)[0].double().numpy()
+
+    limits = [(low, None) for low in (*((lowest - start) / scales).tolist(), 0)]
     found = minimize(
-        cost, start.double().numpy(), jac=True, bounds=limits, options={"maxfun": 50, "ftol": 1e-6}
+        cost, np.zeros(len(limits)), jac=True, bounds=limits, options={"maxfun": 60, "ftol": 1e-6}
     )
-    return torch.tensor(found.x, dtype=torch.float32)
+    return start + scales * torch.tensor(found.x[:-1], dtype=torch.float32)

@@ -39,9 +39,8 @@ def main(run: str) -> None:
             times.setdefault(name, []).append(1000 * seconds(call))
     print(f"one call for a top 10, of {len(ids):,} articles")
     for name, (_, *others) in times.items():
-        print(
-            f"  {name:<28}median {np.median(others):.1f} ms, 99th percentile {np.percentile(others, 99):.1f} ms"
-        )
+        median, slow = np.percentile(others, [50, 99])
+        print(f"  {name:<28}median {median:.1f} ms, 99th percentile {slow:.1f} ms")
 
 
 if __name__ == "__main__":

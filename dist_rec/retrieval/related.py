@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array
+from scipy.sparse import csr_array, issparse, vstack
 
 from dist_rec.data.lists import Lists
 from dist_rec.data.matrices import strongest
-from dist_rec.data.ragged import Ragged
+from dist_rec.data.ragged import Ragged, offsets_of
 from dist_rec.data.scorer import PairScorer, Scorer
 from dist_rec.models.layers.word_index import WordIndex
 from dist_rec.retrieval.filters import Allowed, among
@@ -115,11 +115,20 @@ class CorpusSearch:
         """`asked` gives each stage the queries' vectors."""
         excluded, weights = excluded.union(lists.support), scorer.weights(lists)
         older, found = older or Older.than(None, lists.queries), []
+        # Both vectors go in one search, since it is reading the index that takes the time.
+        moving = np.unique(lists.support.owners[weights != 0])
+        rows = np.concatenate([np.arange(len(lists)), moving])
         for (index, vectors), queries in zip(self.stages, asked, strict=True):
-            found.append(older.search(index, queries, self.pool, excluded))
-            if weights.any():
-                moved = queries + _support_matrix(lists, weights, vectors) @ vectors
-                found.append(older.search(index, moved, self.pool, excluded))
+            if len(moving):
+                moved = (queries + _support_matrix(lists, weights, vectors) @ vectors)[moving]
+                queries = (
+                    vstack([queries, moved], "csr") if issparse(queries) else np.vstack([queries, moved])
+                )
+            both = Older(older.dates, older.limits[rows]).search(
+                index, queries, self.pool, excluded.take(rows)
+            )
+            grouped = both.take(np.argsort(rows, kind="stable")).regroup(offsets_of(np.bincount(rows)))
+            found.append(grouped.union(Ragged.empty(len(lists))) if len(moving) else grouped)
         if scorer.proposals:
             is_allowed = _as_mask(self.allowed, self.stages[0].vectors.shape[0])
             found += [

@@ -341,7 +341,8 @@ class PolarHybrid(Blended, ArticleModel):
         known = (library := self.library(corpus)).views
         asked = self.unlinked_views(corpus, tokens, None if sentences is None else self._centred(sentences))
         if known.groups is not None:
-            stand_ins = self._nearest(asked.own @ known.own.T)
+            cosines = asked.own @ known.own.T
+            asked, stand_ins = replace(asked, own_cosines=cosines), self._nearest(cosines)
             asked = asked.linked(stand_ins, borrowed_groups(known.groups, stand_ins), known.own)
         scoring = self.scoring_of(library, asked)
         return Question(
@@ -355,7 +356,9 @@ class PolarHybrid(Blended, ArticleModel):
     def _nearest(self, cosines: np.ndarray) -> csr_array:
         if not self.config.stand_ins:
             return csr_array(cosines.shape, dtype=np.float32)
-        return strongest(csr_array(cosines.clip(min=0)), self.config.stand_ins).sign()
+        count = min(self.config.stand_ins, cosines.shape[1])
+        cells = np.nonzero((cosines >= np.partition(cosines, -count)[:, -count, None]) & (cosines > 0))
+        return strongest(csr_array((cosines[cells], cells), cosines.shape), count).sign()
 
     @torch.no_grad()
     def add_articles(self, new: NewArticles) -> None:

@@ -74,8 +74,8 @@ def unlinked_articles(graph: Graph) -> np.ndarray:
 
 def tf_idf(corpus: Ragged, documents: np.ndarray, articles: int) -> csr_array:
     counts = counts_matrix(corpus, len(documents))
-    rarity = np.log((1 + articles) / (1 + documents)) + 1
-    counts.data = ((1 + np.log(counts.data)) * rarity[counts.indices]).astype(np.float32)
+    rarity = np.log((1 + articles) / (1 + documents[counts.indices])) + 1
+    counts.data = ((1 + np.log(counts.data)) * rarity).astype(np.float32)
     return unit_rows(counts)
 
 

@@ -27,6 +27,7 @@ class Views:
     sentences: np.ndarray | None
     groups: csr_array | None = None
     tables: LinkTables | None = None  # only the corpus has them
+    own_cosines: np.ndarray | None = None  # only a text has them: to each article of the corpus
 
     def linked(self, linked: csr_array, groups: csr_array, corpus: np.ndarray) -> "Views":
         """With each text's embedding moved towards its `linked` rows of the `corpus`'s own vectors."""
@@ -51,7 +52,7 @@ class Views:
 
     def by_text(self, queries: "Views", rows: np.ndarray) -> np.ndarray:
         """[rows of the queries, articles]: the sum of the cosines that no link has a part in."""
-        scores = queries.own[rows] @ self.own.T
+        scores = queries.own[rows] @ self.own.T if queries.own_cosines is None else queries.own_cosines[rows]
         for index, matrix in zip(self._word_indexes, (queries.words, queries.phrases), strict=False):
             assert matrix is not None
             scores += index.products(matrix[rows])

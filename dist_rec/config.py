@@ -315,8 +315,23 @@ class ExportConfig(ListOptions, RunOptions):
 @dataclass
 class UpdateConfig(ReadOptions, DeviceOptions):
     run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
-    items: str | None = option(None, "a file of articles to add, like the one that it was trained on")
-    epochs: int | None = option(None, "passes to train on for; adding articles trains nothing", at_least=0)
+    data: str | None = option(None, "the new rows: a file, folder or glob like those that it was trained on")
+    items: str | None = option(
+        None, "new or changed entries of the catalogue; for articles, the new articles"
+    )
+    remove_users: str | None = option(None, "a file of user_id, whose rows are removed")
+    remove_items: str | None = option(None, "a file of item_id, whose rows are removed")
+    date_format: str | None = option(None, "of the new rows' times, if it is not that of the earlier ones")
+    epochs: int | None = option(
+        None, "passes over the users with new rows; null is 2, 0 trains nothing", at_least=0
+    )
+    lr: float | None = option(None, "Adam's learning rate; null is a share of the run's", above=0)
+    force: bool = option(False, "publish the new version even if it validates clearly worse")
+    keep: int = option(3, "versions to keep, the new one included", at_least=1)
+    version: str | None = option(
+        None, "go back to this kept version, or to previous, and change nothing else"
+    )
+    prepared: str | None = option(None, "the model's prepared data, if it has moved since training")
 
 
 @dataclass

@@ -131,7 +131,7 @@ def test_items_of_the_catalogue_keep_their_numbers(prepare, add, tmp_path):
     assert listed(add("unlisted", earlier, reviews("u", "a", ""))) == ([*entries, ("a", None)], 5)
     write_csv(items, [{"item_id": name, "title": name} for name in "bmyz"])
     replaced = add("replaced", earlier, reviews("w", "m", ""), catalogue=[Location.of(items)])
-    assert listed(replaced) == ([("m", "m"), ("x", None), ("y", "y"), ("z", "z"), ("b", "b")], 4)
+    assert listed(replaced) == ([("m", "m"), ("x", "xx"), ("y", "y"), ("z", "z"), ("b", "b")], 1)
 
 
 def test_only_new_texts_go_to_the_sentence_encoder(prepare, add, word_encoder, monkeypatch):

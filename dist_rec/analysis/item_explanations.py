@@ -70,7 +70,7 @@ class ItemExplanation:
 def training_data(bundle: Bundle, path: str | None) -> Prepared:
     """A model holds no review text, so explaining a known user reads it from the prepared data."""
     folder, fingerprint = (
-        Location.of(path or bundle.manifest["prepared"]),
+        Location.of(path) if path else bundle.prepared,
         bundle.manifest["data"]["fingerprint"],
     )
     if holds(folder, "prepared"):

@@ -8,6 +8,7 @@ from copy import deepcopy
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
 from dist_rec.api.arguments import as_path, plain_settings
 from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
@@ -74,16 +75,30 @@ class Recommender:
         """Of the latest approximate index for recommending; None if there is none."""
         return self._searching.facts.get("recall")
 
-    def update(self, *, items: str | os.PathLike[str] | Rows = None, **keys: Any) -> Self:
+    def update(
+        self,
+        data: str | os.PathLike[str] | Rows = None,
+        *,
+        items: str | os.PathLike[str] | Rows = None,
+        **keys: Any,
+    ) -> Self:
         """Publish the next version of the saved model as `dist-rec update` would, and return it, loaded.
 
-        `items` is a file or a table, and `keys` are that command's others. This object does not change.
+        `data` and `items` are files or tables, and `keys` are that command's others. `remove_users` and
+        `remove_items` are a file or a list of ids. This object does not change.
         """
         from dist_rec.workflows.updating.run import update
 
-        paths = {"run": self.path, "items": None if items is None else as_path(items)}
-        config = with_values(UpdateConfig(device=self._options.device), plain_settings(keys) | paths)
-        return type(self)(update(config).folder.uri, **self._settings)
+        tables = {"data": data, "items": items}
+        for key, column in ("remove_users", "user_id"), ("remove_items", "item_id"):
+            given = keys.pop(key, None)
+            is_file = isinstance(given, str | os.PathLike | None)
+            tables[key] = given if is_file else pa.table({column: pa.array(as_ids(given), pa.string())})
+        paths = {key: as_path(table) for key, table in tables.items() if table is not None}
+        defaults = UpdateConfig(run=self.path, device=self._options.device)
+        return type(self)(
+            update(with_values(defaults, plain_settings(keys) | paths)).folder.uri, **self._settings
+        )
 
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)

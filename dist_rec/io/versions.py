@@ -92,14 +92,14 @@ def new_version(model: Location) -> Iterator[Location]:
         raise
 
 
-def publish(model: Location, draft: Location, manifest: dict[str, Any]) -> None:
+def publish(model: Location, draft: Location, manifest: dict[str, Any], keep: int = KEPT_VERSIONS) -> None:
     """Make a folder of `begin_version` the current version, and prune the oldest."""
     write_manifest(draft, "model", manifest | {"model_version": draft.name})
     _require_whole(draft, manifest)
     earlier = kept_versions(model)
     if not earlier and holds(model, "model"):
         earlier = [_keep_format_1(model)]
-    kept = [*earlier, draft.name][-KEPT_VERSIONS:]
+    kept = [*earlier, draft.name][-keep:]
     write_manifest(model, "model", {"current": draft.name, "versions": kept})
     for folder in _version_folders(model):
         # One of the same number may be another command's, and about to become the current one.
@@ -108,6 +108,24 @@ def publish(model: Location, draft: Location, manifest: dict[str, Any]) -> None:
     for entry in model.children():
         if entry.name in _FORMAT_1_FILES:
             entry.delete()
+
+
+def go_back(model: Location, name: str) -> None:
+    """Make a kept version the current one. `previous` is the one that was published before that."""
+    kept, current = kept_versions(model), current_version_name(model)
+    earlier = kept[: kept.index(current)] if current in kept else []
+    wanted = earlier[-1:] if name == "previous" else [one for one in kept if name in (one, str(_number(one)))]
+    if not wanted:
+        raise DistRecError(
+            f"version={name}: {model} keeps {', '.join(kept) or 'no other'}, and serves {current}"
+        )
+    read_manifest(model / "versions" / wanted[0], "model")
+    write_manifest(model, "model", {"current": wanted[0], "versions": kept})
+
+
+def current_version_name(model: Location) -> str:
+    """It reads one small file, and nothing of the version itself, which may be damaged."""
+    return _read_top_manifest(model).get("current") or current_version(model).name
 
 
 def _number(name: str) -> int:

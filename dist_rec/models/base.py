@@ -56,6 +56,7 @@ class Model(nn.Module, ABC):
     predicts_next: ClassVar[bool] = False  # if so, `split_by=auto` holds out the latest rows
     scores_whole_catalogue: ClassVar[bool] = False  # the items without rows too
     is_for_search: ClassVar[bool] = False  # of articles; if so, `scope=auto` may judge it by a corpus search
+    trains_on: ClassVar[bool] = False  # from its last weights, in an update; if not, it is fitted again
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
     scoring: ClassVar[str]  # `vectors`, `ranking`, `history` or `pairs`; it picks the standard task
@@ -98,6 +99,14 @@ class Model(nn.Module, ABC):
     def fitted_on_validation(self) -> dict[str, Tensor]:
         """The weights that need validation rows. A refit has none, and so takes these over."""
         return {}
+
+    def settled_config(self) -> Any:
+        """For a model that `trains_on`: its config, with what followed from the data's sizes fixed."""
+        return self.config
+
+    def take_weights(self, earlier: Self) -> None:
+        """Start from a model of the data before it grew. It is called before and after the task is made."""
+        raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds."""

@@ -34,6 +34,22 @@ from dist_rec.models.vectors import VectorLayout
 CPU = torch.device("cpu")
 
 
+def model_folder(run: Location) -> Location:
+    """That of a RUN, or `run` itself."""
+    if not run.exists():
+        raise DistRecError(f"run={run}: no such folder")
+    if (run / "model" / MANIFEST).exists():
+        return run / "model"
+    if holds(run, "run"):
+        raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
+    return run
+
+
+def run_of(model: Location) -> Location | None:
+    """The RUN that a model folder lies in, unless it was moved out."""
+    return model.parent if model.name == "model" and holds(model.parent, "run") else None
+
+
 @dataclass(frozen=True)
 class Bundle:
     """One version of a model, whose parts are read as they are needed. It can be sent to workers."""
@@ -45,17 +61,7 @@ class Bundle:
     @staticmethod
     def open(run: Location) -> "Bundle":
         """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
-        if not run.exists():
-            raise DistRecError(f"run={run}: no such folder")
-        folder = run / "model" if (run / "model" / MANIFEST).exists() else run
-        try:
-            version = current_version(folder)
-        except DistRecError:
-            if folder == run and holds(run, "run"):
-                raise DistRecError(
-                    f"run={run} has no model yet; run its command again to finish it"
-                ) from None
-            raise
+        version = current_version(folder := model_folder(run))
         return Bundle(folder, version, version_metrics(version))
 
     @property
@@ -99,6 +105,13 @@ class Bundle:
     def options(self) -> dict[str, Any]:
         """The settings that its data was prepared with."""
         return self.manifest["data"]["options"]
+
+    @property
+    def prepared(self) -> Location:
+        """Where its prepared data is. That of an update lies in the RUN, and moves with it."""
+        recorded = Location.of(self.manifest["prepared"])
+        in_run = self.folder.parent / "data" / recorded.name
+        return in_run if "update" in self.manifest and in_run.exists() else recorded
 
     @property
     def headers(self) -> dict[str, list[str]]:
@@ -188,6 +201,11 @@ class Bundle:
             )
 
     def require_held_out(self, split: str) -> None:
+        if self.refitted and "update" in self.manifest:
+            raise DistRecError(
+                f"split={split}: this model was updated, so no split is held out; "
+                "its run's updates.json has its scores on each update's new rows"
+            )
         if self.refitted:
             raise DistRecError(
                 f"split={split}: this model was refitted on all rows, so none is held out; "

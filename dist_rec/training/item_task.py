@@ -153,7 +153,7 @@ class VectorTask(ItemTask):
         """A model holds no text to encode users from, so it keeps the vectors that score each split too."""
         tables = {"users": self.encoded(self.data.query_rows.served)}
         for split in "valid", "test":
-            if self.data.scorable(split) and not self.data.is_refit:
+            if self.data.scorable(split) and not (self.data.is_refit or self.is_update):
                 last_split = self.data.query_rows.last_split(split)
                 tables[f"users_through_{last_split}"] = self.encoded(last_split)
         return tables

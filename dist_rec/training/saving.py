@@ -1,6 +1,6 @@
 """Writing a trained model. docs/formats.md describes its files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain, islice
 from typing import Any
@@ -11,7 +11,7 @@ import torch
 from dist_rec.data.shards import ROW_GROUP, Part, write_part
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import begin_version, publish
+from dist_rec.io.versions import KEPT_VERSIONS, Version, begin_version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
@@ -30,8 +30,17 @@ _DATA_KEYS = (
 
 
 @torch.no_grad()
-def save_bundle(task: Task, folder: Location, metrics: dict[str, Any] | None = None) -> None:
-    """Publish a new version of the model in `folder`. Every rank calls this and writes its share."""
+def save_bundle(
+    task: Task,
+    folder: Location,
+    metrics: dict[str, Any] | None = None,
+    approve: Callable[[Version], dict[str, Any]] = lambda draft: {},
+    keep: int = KEPT_VERSIONS,
+) -> None:
+    """Publish a new version of the model in `folder`. Every rank calls this and writes its share.
+
+    `approve` sees the whole version first. It raises, or returns what more the manifest shall say.
+    """
     world = task.world
     draft = world.from_first(begin_version(folder) if world.leads else folder)
     try:
@@ -39,13 +48,15 @@ def save_bundle(task: Task, folder: Location, metrics: dict[str, Any] | None = N
             name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
             for name, blocks in task.saved_tables().items()
         }
-        manifest = _write_unsharded(task, draft)
+        manifest = _write_unsharded(task, draft) | {"shards": shards, "metrics": metrics or {}}
+        if world.leads:
+            manifest |= approve(Version(draft.name, draft, manifest))
     except Exception:
         if world.leads:
             draft.delete()
         raise
     if world.leads:
-        publish(folder, draft, manifest | {"shards": shards, "metrics": metrics or {}})
+        publish(folder, draft, manifest, keep)
     world.barrier()
 
 
@@ -67,7 +78,7 @@ def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
         "name": task.config.name,
         "config": asdict(task.model.config),
         "sizes": asdict(task.model.sizes),
-        "refitted": task.data.is_refit,
+        "refitted": task.data.is_refit or task.is_update,
         "query_rows": asdict(task.data.query_rows),
         **task.described(),
         "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},

@@ -30,6 +30,7 @@ class Task(ABC):
     goal: str  # the validation metric that early stopping and tuning follow
     training: Share
     sharding = UNSHARDED
+    is_update = False  # if so, its few held-out rows only judge the result, and fit nothing
 
     def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.model = model
@@ -39,7 +40,7 @@ class Task(ABC):
 
     @property
     def validates(self) -> bool:
-        return self.data.scorable("valid") and not self.data.is_refit
+        return self.data.scorable("valid") and not (self.data.is_refit or self.is_update)
 
     @property
     def steps(self) -> int:

@@ -66,7 +66,8 @@ def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] 
     if not ((run / "metrics.json").exists() and holds(run / "model", "model")):
         return None
     results = (run / "metrics.json").read_json()
-    same_model = current_version(run / "model").manifest["refitted"] == schedule["refit"]
+    served = current_version(run / "model").manifest
+    same_model = "update" in served or served["refitted"] == schedule["refit"]
     return results if same_model and results.get("schedule") == schedule else None
 
 

@@ -10,6 +10,7 @@ from dist_rec.data.views import TrainingData
 from dist_rec.errors import memory_advice
 from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
+from dist_rec.models.base import Model
 from dist_rec.observer import Observer
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
@@ -30,8 +31,13 @@ _STANDARD_TASKS: dict[str, type[Task]] = {
 
 
 @memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
-def new_task(config: TrainConfig, data: Prepared, world: World, refit: bool = False) -> Task:
-    """A freshly initialised model, the same on every rank, with this rank's view of the data."""
+def new_task(
+    config: TrainConfig, data: Prepared, world: World, refit: bool = False, earlier: Model | None = None
+) -> Task:
+    """A model that is the same on every rank, with this rank's view of the data.
+
+    It is freshly initialised, or has the weights of an `earlier` one.
+    """
     require_visible(data.folder)
     torch.manual_seed(config.seed)
     kind, shown = model_class(config.name), TrainingData.of(data, refit)
@@ -40,7 +46,12 @@ def new_task(config: TrainConfig, data: Prepared, world: World, refit: bool = Fa
     model = kind(config.model, shown.sizes)
     model.initialise(shown)
     task_class = model.task_class() or _STANDARD_TASKS[model.scoring]
-    return task_class(model.to(world.device), shown, config, world)
+    if earlier is not None:
+        model.take_weights(earlier)
+    task = task_class(model.to(world.device), shown, config, world)
+    if earlier is not None:
+        model.take_weights(earlier)  # the task has made the item tables
+    return task
 
 
 def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:

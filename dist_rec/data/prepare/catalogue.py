@@ -61,8 +61,7 @@ def _write(
     numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
     with workspace(resources.threads) as work:
         if kind == "reviews":
-            cells = _without_totals(_item_cells(work, files, options, headers), numbered, warnings)
-            entries, report = _one_for_each_id(work, cells)
+            entries, report = item_entries(work, files, options, headers, numbered, warnings)
             warnings += _check_ids(files[0], entries["item_id"], numbered)
         else:
             entries, report = article_entries(work, files, options, warnings), {}
@@ -92,6 +91,20 @@ def _write(
         "report": report,
         "warnings": warnings,
     }
+
+
+def item_entries(
+    work: Workspace,
+    files: Sequence[Location],
+    options: DataOptions,
+    headers: dict[str, list[str]],
+    numbered: pa.Array,
+    warnings: list[str],
+) -> tuple[pa.Table, dict[str, int]]:
+    """Each item's cells, and counts to report. The `numbered` ids are known to be items."""
+    return _one_for_each_id(
+        work, _without_totals(_item_cells(work, files, options, headers), numbered, warnings)
+    )
 
 
 def _item_cells(

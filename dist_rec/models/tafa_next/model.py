@@ -1,7 +1,8 @@
 """`tafa_next` assembled. docs/tafa_next.md describes its parts."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -33,6 +34,7 @@ from dist_rec.models.vectors import VectorLayout
 
 _SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
 _SIGNALS = "signals."
+_RIDGE, _SAME_ENTRY = 0.01, 0.7
 
 
 class TafaNext(RankingNetwork, Reranked):
@@ -46,6 +48,7 @@ class TafaNext(RankingNetwork, Reranked):
         "in_sequence.weight",
         "catalogue_vectors",
     }
+    measured_names: ClassVar[frozenset[str]] = RankingNetwork.measured_names | {"catalogue_vectors"}
 
     def __init__(self, config: TafaNextConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
@@ -127,6 +130,22 @@ class TafaNext(RankingNetwork, Reranked):
                     own.times(columns.joined(leading_axes(own, vectors.shape[1], columns)[1].contiguous()))
                 )
             self.catalogue_vectors.data = vectors.bfloat16() if sparse else vectors
+
+    def settled_config(self) -> Any:
+        config, sizes = self.config, self.sizes
+        read = {"times": config.reads_times(sizes), "catalogue": config.reads_catalogue(sizes)}
+        return replace(super().settled_config(), **read)  # type: ignore[arg-type]
+
+    @torch.no_grad()
+    def take_weights(self, earlier: Self) -> None:
+        super().take_weights(earlier)
+        if not len(self.unowned):
+            return
+        had_rows = earlier.statistics["has_rows"].to(self.device)
+        if self.in_sequence is not None:  # no step has reached the others' rows
+            self.in_sequence.weight[: len(had_rows)].mul_(had_rows[:, None])
+        if self.catalogue_vectors is not None and earlier.catalogue_vectors is not None:
+            self.catalogue_vectors.copy_(_on_earlier_axes(self.catalogue_vectors, earlier.catalogue_vectors))
 
     @property
     def rating_scale(self) -> RatingScale:
@@ -231,6 +250,18 @@ class TafaNext(RankingNetwork, Reranked):
         arrays = {n.removeprefix(_SIGNALS): t.numpy() for n, t in tensors.items() if n.startswith(_SIGNALS)}
         self.signals = Signals(self.plan, arrays) if arrays else None
         super().restore({name: value for name, value in tensors.items() if not name.startswith(_SIGNALS)})
+
+
+def _on_earlier_axes(measured: Tensor, earlier: Tensor) -> Tensor:
+    """Catalogue vectors, turned by ridge regression so that the earlier items' match those that they had.
+
+    An item keeps its very vector unless its entry has changed much.
+    """
+    earlier, known = earlier.to(measured.device).float(), measured[: len(earlier)].float()
+    gram = known.T @ known + _RIDGE * torch.eye(known.shape[1], device=known.device)
+    turned = unit(measured.float() @ torch.linalg.solve(gram, known.T @ earlier))
+    is_same = (turned[: len(earlier)] * earlier).sum(1, keepdim=True) > _SAME_ENTRY
+    return torch.cat([torch.where(is_same, earlier, turned[: len(earlier)]), turned[len(earlier) :]])
 
 
 def _next_items(batch: Step) -> tuple[Tensor, Tensor]:

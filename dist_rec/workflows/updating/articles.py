@@ -48,9 +48,14 @@ def add_articles(
     new = NewArticles(read_corpus(bundle.shards("articles")).followed_by(tokens), catalogue, texts, sentences)
     model.sizes = replace(model.sizes, items=len(catalogue))
     model.add_articles(new)
+    changed = {
+        "version": VERSIONS["model"],
+        "metrics": bundle.metrics,
+        "update": {"new articles": len(texts)},
+    }
     with new_version(bundle.folder) as draft:
         manifest = bundle.manifest | _write(bundle, model, new, draft)
-    publish(bundle.folder, draft, manifest | {"version": VERSIONS["model"], "metrics": bundle.metrics})
+    publish(bundle.folder, draft, manifest | changed, config.keep)
 
 
 def _read(

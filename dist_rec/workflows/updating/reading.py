@@ -11,5 +11,6 @@ def reading_options(bundle: Bundle, config: UpdateConfig) -> DataOptions:
     defaults = vars(ReadOptions())
     given = {key: value for key, value in subset(config, ReadOptions).items() if value != defaults[key]}
     options = DataOptions(**bundle.options)
+    given["date_format"] = config.date_format or options.date_format
     given["columns"] = options.columns | config.columns
     return replace(options, **given)

@@ -3,28 +3,48 @@
 from functools import partial
 
 from dist_rec.config import UpdateConfig
+from dist_rec.console import say
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
-from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
+from dist_rec.io.versions import go_back
+from dist_rec.serving.bundle import Bundle, model_folder, run_of
 from dist_rec.serving.opening import find_run
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.updating.articles import add_articles
+from dist_rec.workflows.updating.rows import update_rows
+
+_FILES = ("data", "items", "remove_users", "remove_items")
 
 
 def update(config: UpdateConfig) -> Bundle:
     """Returns the version that the model serves afterwards."""
-    folder = Bundle.open(find_run(config.run)).folder
+    folder, given = model_folder(find_run(config.run)), [key for key in _FILES if getattr(config, key)]
     if folder.parent.name == "versions":
         raise DistRecError(f"run={config.run} is one version, which never changes; give the model's folder")
-    with lock_output(folder.parent if holds(folder.parent, "run") else folder):
-        bundle = Bundle.open(folder)
-        if bundle.kind != "articles" or not config.items:
-            raise DistRecError("give a model of articles, and items=FILE with the articles to add")
-        files = find_files(Location.of(config.items))
-        with console_observer() as console:
-            run_once(partial(add_articles, bundle, files, config), config, [folder, files[0]], console)
+    if bool(given) == bool(config.version):
+        raise DistRecError("give data=, items=, remove_users= or remove_items=; or else version= alone")
+    with lock_output(run_of(folder) or folder):
+        if config.version:
+            go_back(folder, config.version)
+        elif (bundle := Bundle.open(folder)).kind == "reviews":
+            update_rows(bundle, config)
+        else:
+            _update_articles(bundle, config, given)
         return Bundle.open(folder)
+
+
+def _update_articles(bundle: Bundle, config: UpdateConfig, given: list[str]) -> None:
+    if given != ["items"]:
+        key = next(key for key in given if key != "items")
+        raise DistRecError(
+            f"{key}= is for models of reviews; a model of articles takes new ones as items=FILE"
+        )
+    if config.epochs or config.lr:
+        say("warning: epochs= and lr= have no effect: articles are added without training")
+    assert config.items
+    files = find_files(Location.of(config.items))
+    with console_observer() as console:
+        run_once(partial(add_articles, bundle, files, config), config, [bundle.folder, files[0]], console)

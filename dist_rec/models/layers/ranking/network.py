@@ -1,7 +1,8 @@
 """`tafa_rank` assembled. docs/tafa_rank.md gives the formulas."""
 
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import torch
@@ -39,15 +40,18 @@ class RankingNetwork(Blended, VectorModel):
     Config = RankingConfig
     config: RankingConfig
     scoring = "ranking"
+    trains_on = True
     item_table_names: ClassVar[frozenset[str]] = frozenset(
         {"free.weight", "inputs.weight", "nce_head.weight", "text.items"}
         | {"statistics.neighbour_inputs", "statistics.neighbour_scales"}
     )
+    measured_names: ClassVar[frozenset[str]] = frozenset({"text.items", "text.centre"})  # anew in an update
 
     def __init__(self, config: RankingConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
         dim, worded = config.dim, sizes.words > 0
         self.partition = Partition(sizes.items)  # which rows of the item tables are here
+        self.unowned = torch.zeros(0, dtype=torch.bool)  # in training, the items that nobody has
         self.temperature = config.temperature_for(sizes)
         self.free = RowTable(dim)
         self.inputs = None if config.tied else RowTable(dim)
@@ -119,7 +123,7 @@ class RankingNetwork(Blended, VectorModel):
         self, data: TrainingData, partition: Partition, sparse: bool, unowned: Tensor, seed: int
     ) -> None:
         """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
-        self.partition = partition
+        self.partition, self.unowned = partition, unowned
 
         def random_rows(table: int) -> Tensor:
             return partition.random_rows(self.config.dim, seed, table).mul_(START).to(self.device)
@@ -130,6 +134,27 @@ class RankingNetwork(Blended, VectorModel):
             self.inputs.fill(random_rows(2), sparse)
         if self.nce_head is not None:
             self.nce_head.fill(self.blend.new_zeros(partition.own_count, self.config.dim + 1), sparse)
+
+    def settled_config(self) -> RankingConfig:
+        config = replace(
+            self.config, temperature=self.temperature, neighbour_dim=self.widths.get("neighbours", 0)
+        )
+        return config if self.sizes.words else replace(config, item_text=False, user_text=False, lstm=False)
+
+    @torch.no_grad()
+    def take_weights(self, earlier: Self) -> None:
+        """A new word or event keeps its initial row. An item that is new, or has no rows, starts at 0."""
+        theirs = dict(earlier.named_parameters())
+        for name, weight in self.named_parameters():
+            if name in self.measured_names:
+                continue
+            rows = min(len(weight), len(theirs[name]))
+            weight[:rows] = theirs[name][:rows]
+            if name in self.item_table_names:
+                weight[rows:] = 0
+                weight.masked_fill_(self.unowned[:, None].to(weight.device), 0)
+        if self.text is not None:
+            self.text.has_axes = True
 
     def item_tables(self) -> dict[str, Tensor]:
         """Those of `tensors` that have a row for each of this rank's items."""

@@ -72,7 +72,7 @@ def _text_sums(text: TextSpace, data: TrainingData, users: int, partition: Parti
         about, reviews = moved_to(device, block)
         items, about = about.unique(return_inverse=True)
         counts = reviews.counts(about, len(items), len(text.words))
-        if turn == 0:
+        if turn == 0 and not text.has_axes:
             if partition.rank == 0:
                 text.fit_words(counts)
             partition.from_first(text.words.data)

@@ -68,6 +68,7 @@ class TextSpace(nn.Module):
         self.words = nn.Parameter(torch.zeros(sizes.words + 1, dim), False)
         self.centre = nn.Parameter(torch.zeros(sentence_dim), False)
         self.items = nn.Parameter(torch.zeros(0, self.dim), False)  # this rank's, once they are measured
+        self.has_axes = False  # of an earlier model, which an update keeps
 
     def fit_words(self, counts: SparseRows) -> None:
         """From the word counts of some items."""

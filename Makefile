@@ -10,7 +10,7 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,baselines,sentences,dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,baselines,sentences,ray-serve,dev]"
 	touch $@
 
 demo: setup

@@ -76,10 +76,8 @@ def main(folder: Path, model: str, file: str, words: list[str]) -> None:
     )
 
     whole = trained(folder, "retrained", model, rows.filter(split != "test"), words)
-    ratio = np.median(taken) / whole
-    print(
-        f"retrained          NDCG {score(folder / 'retrained'):.4f}, {whole:.0f} s; an update takes {ratio:.1%} of that"
-    )
+    print(f"retrained          NDCG {score(folder / 'retrained'):.4f}, in {whole:.0f} s")
+    print(f"an update takes {np.median(taken) / whole:.1%} of that")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from dist_rec.errors import DistRecError
 MOST_K = 100_000
 MOST_PERSONALISATION = 1000
 FIVE_STAR_THRESHOLD = 3.0
+_INDEXES = ("auto", "faiss", "torch", "ivf", "ivfpq", "hnsw")
 _OLDER_BY = "articles: a column of dates or years; a search lists only those older than the query"
 
 
@@ -230,7 +231,7 @@ class RunOptions(ReadOptions, DeviceOptions):
     index: str = option(
         "auto",
         "the first three search exactly; auto is FAISS on GPUs, else torch",
-        choices=("auto", "faiss", "torch", "ivf", "ivfpq", "hnsw"),
+        choices=_INDEXES,
     )
     recall: float = option(
         0.95, "share of the exact lists that an approximate index must find", above=0, below=1
@@ -332,6 +333,22 @@ class UpdateConfig(ReadOptions, DeviceOptions):
         None, "go back to this kept version, or to previous, and change nothing else"
     )
     prepared: str | None = option(None, "the model's prepared data, if it has moved since training")
+
+
+@dataclass
+class ServeConfig(DeviceOptions):
+    run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
+    host: str = option("127.0.0.1", "any other than a loopback address needs the token DIST_REC_TOKEN")
+    port: int = option(8000, "to listen on", at_least=1, at_most=65535)
+    index: str = option("auto", "as in export", choices=_INDEXES)
+    recall: float = option(0.95, "as in export", above=0, below=1)
+    poll_seconds: float = option(2.0, "between looks for a new version", above=0)
+    max_waiting: int = option(128, "requests that may wait for the model; further ones get 503", at_least=1)
+    max_body_bytes: int = option(2**20, "of a request; a larger one gets 413", at_least=1)
+    replicas: int | None = option(None, "serve on Ray Serve, with at least so many replicas", at_least=1)
+    max_replicas: int | None = option(
+        None, "let Ray Serve add replicas under load, up to so many", at_least=1
+    )
 
 
 @dataclass

@@ -14,7 +14,7 @@ LAYERS = [
     *("errors", "console", "observer", "threads", "compiled", "devices"),
     *("config", "rule_words", "composition"),
     *("io", "data", "models", "retrieval", "evaluation", "serving", "training", "analysis"),
-    *("distributed", "workflows", "api", "cli"),
+    *("distributed", "workflows", "api", "server", "cli"),
 ]
 ENTRY_POINTS = {
     "__main__",
@@ -27,6 +27,7 @@ ENTRY_POINTS = {
     "report",
     "doctor",
     "update",
+    "serve",
 }
 SHARED_BY_MODELS = {"__init__", "base", "item_scoring", "article_scoring", "vectors", "layers"}
 TREES = {

@@ -35,7 +35,7 @@ from dist_rec.errors import DistRecError, first_line
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.retrieval.filters import Allowed
 from dist_rec.serving.items import ITEM_LISTS, ItemServer
-from dist_rec.serving.newcomers import new_user, with_vector
+from dist_rec.serving.newcomers import new_user, visiting_user, with_vector
 from dist_rec.serving.opening import refuse_foreign_keys
 from dist_rec.serving.recommending import Recommending
 
@@ -125,25 +125,32 @@ class ItemRecommender(Recommender):
         new_share: float = 0.0,
         seen: Literal["hide", "keep"] = "hide",
         popularity: float | None = None,
+        user: Id | None = None,
     ) -> Results:
         """The top `k` items of a user whom the model has not seen, without retraining.
 
         `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`, `event`
-        and `weight`. Unknown items are passed over, and listed in the result's `unknown`.
+        and `weight`. Unknown items are passed over, and listed in the result's `unknown`. If the model knows
+        the `user`, the history is their current visit, and follows the rows that they have.
         """
-        server, k = self._server, checked_k(k)
-        user, ids = self._new_user(history)
+        server, k, name = self._server, checked_k(k), as_id(user)
+        rows, ids = self._history_rows(history)
         rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
         allowed, denied = self._filter(rules, allow, deny)
         recommending = self._recommending(allowed, popularity)
         own = self._items.known(ids)
         unread = own[:0] if rules.keeps_seen else own[own >= server.scored_items]
         excluded = Ragged.repeated(np.union1d(denied, unread), 1)
-        if len(user["items"][0]) or not server.knows_now:
-            found = recommending.for_users(with_vector(server.model, user), rules, k, excluded)
+        if name is not None and name in self._users.places:
+            stored = server.users.take(np.array([self._users.places[name]]))
+            visiting = visiting_user(self._bundle, server.model, stored, rows, server.now)
+            found = recommending.for_users(visiting, rules, k, excluded)
+        elif len((new := new_user(self._bundle, server.model, rows))["items"][0]) or not server.knows_now:
+            found = recommending.for_users(with_vector(server.model, new), rules, k, excluded)
         else:
             found = recommending.for_strangers(rules, k, excluded)
-        return Results(recommending.listed(user["user_id"], found, rules), self._items.unknown(ids, "skip"))
+        lists = recommending.listed(pa.array([name], pa.string()), found, rules)
+        return Results(lists, self._items.unknown(ids, "skip"))
 
     @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
@@ -180,7 +187,7 @@ class ItemRecommender(Recommender):
         if self._items.one(item) >= self._server.scored_items:
             raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
-            row = self._new_user(user)[0]
+            row = new_user(self._bundle, self._server.model, self._history_rows(user)[0])
         else:
             shards = self._server.users
             if self._on_cpu.reads_text:
@@ -199,8 +206,8 @@ class ItemRecommender(Recommender):
             "lists", lambda: Recommending(self._server, allowed, popularity), allowed, popularity
         )
 
-    def _new_user(self, history: Rows) -> tuple[pa.Table, list[str]]:
-        """The user, with the rows of the items that the model scores, and all the ids of their history."""
+    def _history_rows(self, history: Rows) -> tuple[pa.Table, list[str]]:
+        """The rows of the items that the model scores, and all the ids of the history."""
         if isinstance(history, Mapping) and isinstance(history.get("item_id"), str | int):
             history = [history]
         is_table = hasattr(history, "columns") or isinstance(history, Mapping)
@@ -230,4 +237,4 @@ class ItemRecommender(Recommender):
         except (pa.ArrowException, ValueError) as error:
             raise DistRecError(f"cannot read the history: {first_line(error)}") from error
         scored = rows.filter(pc.less(rows["item"], self._server.scored_items))
-        return new_user(self._bundle, self._server.model, scored), list(dict.fromkeys(filter(None, ids)))
+        return scored, list(dict.fromkeys(filter(None, ids)))

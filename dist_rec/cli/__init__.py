@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, train, tune, update
+from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, serve, train, tune, update
 from dist_rec.errors import nearest
 
 COMMANDS = {
@@ -13,6 +13,7 @@ COMMANDS = {
     "evaluate": evaluate.COMMAND,
     "export": export.COMMAND,
     "update": update.COMMAND,
+    "serve": serve.COMMAND,
     "compare": compare.COMMAND,
     "report": report.COMMAND,
     "doctor": doctor.COMMAND,

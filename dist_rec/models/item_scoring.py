@@ -2,7 +2,8 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -48,6 +49,18 @@ class ItemModel(Model):
     def user_vectors(self, users: Histories) -> np.ndarray | None:
         """The vectors of users who are known only by these rows; None if it scores without vectors."""
         return None
+
+    def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
+        """The `stored` vector of one user, whose rows were `before`, once they are `after`.
+
+        A saved model holds no review, so only the added rows have text. Where a model reads it, the stored
+        vector moves as far as the added rows move a user who wrote nothing.
+        """
+        if not self.reads_text:
+            return cast(np.ndarray, self.user_vectors(after))
+        sentences = None if after.sentences is None else 0 * after.sentences
+        silent = replace(after, tokens=Ragged.empty(len(after.liked)), sentences=sentences)
+        return stored + self.user_vectors(silent) - self.user_vectors(before)
 
     def preference_vectors(self, users: Histories) -> np.ndarray | None:
         """What its preference encoder makes of the users, if it has one apart from its query vectors."""

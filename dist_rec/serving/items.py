@@ -104,6 +104,14 @@ class ItemServer:
         return np.pad(counts, (0, len(self.ids) - len(counts)))
 
     @cached_property
+    def now(self) -> float | None:
+        """The time of the latest row, if any has one."""
+        tables = self.users.read(["items", "times"])
+        return max(
+            filter(None, (pc.max(pc.list_flatten(table["times"])).as_py() for table in tables)), default=None
+        )
+
+    @cached_property
     def fitted_rows(self) -> np.ndarray:
         return fitted_rows(self.bundle, len(self.ids))
 

@@ -10,10 +10,10 @@ import torch
 from dist_rec.data.events import UNKNOWN_WEIGHT, event_key, is_like, known_weight
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.prepared import vector_column
+from dist_rec.data.prepared import vector_column, vector_matrix
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.repeats import settle_repeats
-from dist_rec.data.row_columns import NEVER, with_row_columns
+from dist_rec.data.row_columns import NEVER, NO_EVENT, with_row_columns
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.errors import DistRecError
 from dist_rec.models.item_scoring import ItemModel
@@ -36,7 +36,47 @@ def new_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
 
     `rows` have `item`, `rating`, `time`, `text`, `event` and `weight`. The rules are those of `prepare`.
     """
-    rows = _weighed(bundle, rows)
+    return _as_user(bundle, model, _weighed(bundle, rows))
+
+
+def visiting_user(
+    bundle: Bundle, model: ItemModel, stored: pa.Table, rows: pa.Table, now: float | None
+) -> pa.Table:
+    """A `stored` user with further rows, and their vector. A row without a time follows all others, `now`."""
+    before, visit = Histories.from_table(stored).through("test"), _weighed(bundle, rows)
+    if now is not None:
+        latest = max(now, pc.max(visit["time"]).as_py() or now)
+        times = pc.coalesce(visit["time"], pa.array(latest + 1 + np.arange(len(visit), dtype=float)))
+        visit = visit.set_column(visit.column_names.index("time"), "time", times)
+    events = bundle.manifest["data"].get("events", [])
+    likes = [code for code, event in enumerate(events) if is_like(event["name"])]
+    earlier = {
+        "item": before.items.values,
+        "time": pa.array(before.times, from_pandas=True),
+        "text": pa.nulls(len(before.liked), pa.large_string()),
+        "rating": pa.array(before.ratings, from_pandas=True),
+        "liked": before.liked,
+        "verdict": ~np.isnan(before.ratings) | ~before.liked | np.isin(before.events, likes),
+        "own_weight": before.weights,
+        "event": pa.array(before.events, mask=before.events == NO_EVENT),
+        "split": np.zeros(len(before.liked), np.int8),
+        "tie": np.arange(len(before.liked)) - len(before.liked),
+    }
+    earlier_rows = pa.table(earlier).cast(visit.schema)
+    user = _as_user(bundle, model, pa.concat_tables([earlier_rows, visit]))
+    served = user.select(HISTORY_COLUMNS).set_column(1, "user_id", stored["user_id"])
+    if "vector" not in stored.column_names:
+        return served
+    vector = vector_matrix(stored["vector"])
+    if len(visit) and not model.learns_users:
+        without_text = (
+            Histories.from_table(_as_user(bundle, model, earlier_rows)) if model.reads_text else before
+        )
+        vector = model.continued_vectors(vector, without_text, Histories.from_table(user))
+    return served.append_column("vector", vector_column(vector))
+
+
+def _as_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
     settled = settle_repeats(rows, rows["item"].to_numpy(), bundle.options.get("repeats", "strongest"))
     rows = rows.append_column("total", pa.array(settled.weights)).filter(settled.replaced == NEVER)
     # A model that reads the order takes rows without a time in the order that they were given in.

@@ -134,7 +134,7 @@ class TafaNext(RankingNetwork, Reranked):
     def settled_config(self) -> Any:
         config, sizes = self.config, self.sizes
         read = {"times": config.reads_times(sizes), "catalogue": config.reads_catalogue(sizes)}
-        return replace(super().settled_config(), **read)  # type: ignore[arg-type]
+        return replace(super().settled_config(), **read)
 
     @torch.no_grad()
     def take_weights(self, earlier: Self) -> None:

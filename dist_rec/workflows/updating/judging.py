@@ -120,7 +120,8 @@ class Judge:
                 "new": after.mean(),
                 "p": paired_p(after, before),
             }
-            said = f"on {name} of {len(before):,} users, NDCG goes from {before.mean():.4f} to {after.mean():.4f}"
+            change = f"NDCG goes from {before.mean():.4f} to {after.mean():.4f}"
+            said = f"on {name} of {len(before):,} users, {change}"
             self.observer.on_message(f"{said} (p={found['p']:.2g})")
             if after.mean() < (1 - _TOLERATED[name]) * before.mean() and found["p"] < _CHANCE:
                 objection = said

@@ -14,8 +14,9 @@ from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
+from dist_rec.devices import moved_to
 from dist_rec.errors import DistRecError
-from dist_rec.models.base import Blended
+from dist_rec.models.base import Blended, finite
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.layers.bags import ItemBags
 from dist_rec.models.layers.decoder import nce_targets
@@ -249,6 +250,34 @@ class RankingNetwork(Blended, VectorModel):
         if written is not None and self.from_user_text is not None:
             summed = summed + written @ self.from_user_text
         return unit(summed), written
+
+    @torch.no_grad()
+    def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
+        """It is exact, since the stored vector tells the sum of the user's reviews in the text space.
+
+        The `text` part is that sum's direction. Its length is the one that gives the `learned` part.
+        """
+        if (
+            "text" not in self.widths
+            or self.lstm is not None
+            or self.text is None
+            or self.from_user_text is None
+        ):
+            return super().continued_vectors(stored, before, after)
+        layout, vector = self.vector_layout(self.config, self.sizes), torch.from_numpy(stored).to(self.device)
+        learned, direction = unit(vector[:, layout.columns("learned")]), vector[:, layout.columns("text")]
+        old, new = (moved_to(self.device, self.batch(rows, None)) for rows in (before, after))
+        rows = self._read(old.rows)
+        of_items, of_text = (
+            part - (part * learned).sum() * learned  # what lies across the learned part must cancel out
+            for part in (_sum_rows(rows.get("inputs", rows["items"]), old), direction @ self.from_user_text)
+        )
+        length = (-(of_items * of_text).sum() / of_text.square().sum().clamp(min=1e-12)).clamp(
+            0, len(before.liked)
+        )
+        assert new.reviews is not None
+        written = length * direction + self.text.of_reviews(new.reviews).sum(0, keepdim=True)
+        return finite(self.queries(new._replace(reviews=None, written=written))).cpu().numpy()
 
     def attention(self, user: Histories) -> list[Attended]:
         if self.lstm is None:

@@ -1,0 +1,1 @@
+"""The HTTP server: one ASGI app over the Python API."""

@@ -1,0 +1,143 @@
+"""The routes. docs/server.md describes them."""
+
+import os
+import re
+import warnings
+from base64 import b64encode
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from hashlib import sha256
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Any
+
+import torch
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, PlainTextResponse
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from dist_rec.config import ServeConfig
+from dist_rec.errors import DistRecError
+from dist_rec.server import schemas
+from dist_rec.server.answering import answer_all
+from dist_rec.server.batching import Batcher, Overloaded
+from dist_rec.server.describing import description
+from dist_rec.server.guard import Guard, json_response, overloaded, problem
+from dist_rec.server.live import LiveModel
+from dist_rec.server.metrics import Metrics
+
+_PROBLEMS: dict[int | str, dict[str, Any]] = {
+    status: {"model": schemas.Problem, "description": meaning}
+    for status, meaning in {
+        400: "The model cannot answer this, as for an unknown column",
+        401: "The token is missing or wrong",
+        413: "The body is too large",
+        422: "The body does not fit the schema",
+        503: "Too many requests are waiting",
+    }.items()
+}
+
+
+def new_app(config: ServeConfig, token: str | None) -> FastAPI:
+    """It loads the model, and raises if it cannot."""
+    # Half of the cores are left to the event loop, and to loading the next version.
+    torch.set_num_threads(config.cpus_per_worker or max(1, (os.cpu_count() or 1) // 2))
+    # The API's warnings quote a request's values. They would fill the log, and Python remembers each one.
+    warnings.filterwarnings("ignore", category=UserWarning, module=r"dist_rec\.")
+    metrics = Metrics()
+    live = LiveModel(config, lambda taken: metrics.versions.labels("taken" if taken else "refused").inc())
+
+    def answer_batch(requests: Sequence[schemas.Body]) -> Sequence[Any]:
+        metrics.batches.observe(len(requests))
+        return answer_all(live.model, requests)
+
+    batcher = Batcher(answer_batch)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        live.start()
+        yield
+        live.stop()
+        batcher.close()
+
+    # FastAPI's own pages of documentation would load their scripts from another host.
+    app = FastAPI(
+        title="dist_rec", version=version("dist_rec"), lifespan=lifespan, docs_url=None, redoc_url=None
+    )
+    _add_lists(app, batcher)
+    _add_status(app, live, metrics)
+    _add_page(app)
+    app.add_exception_handler(RequestValidationError, _invalid)
+    routes = {getattr(route, "path", "") for route in app.routes}
+    app.add_middleware(Guard, config=config, token=token, metrics=metrics, routes=routes)
+    return app
+
+
+def _add_lists(app: FastAPI, batcher: Batcher) -> None:
+    async def answer(request: schemas.Body) -> Response:
+        try:
+            return json_response(await batcher.answer(request))
+        except Overloaded:
+            return overloaded()
+        except DistRecError as error:
+            return problem(400, str(error)[:1000])
+
+    @app.post("/v1/recommend", response_model=schemas.Lists, responses=_PROBLEMS)
+    async def recommend(request: schemas.Recommend) -> Response:
+        return await answer(request)
+
+    @app.post("/v1/similar", response_model=schemas.Lists, responses=_PROBLEMS)
+    async def similar(request: schemas.Similar) -> Response:
+        return await answer(request)
+
+    @app.post("/v1/related", response_model=schemas.Lists, responses=_PROBLEMS)
+    async def related(request: schemas.Related) -> Response:
+        return await answer(request)
+
+    @app.post("/v1/explain", response_model=schemas.Explanation, responses=_PROBLEMS)
+    async def explain(request: schemas.Explain) -> Response:
+        return await answer(request)
+
+
+def _add_status(app: FastAPI, live: LiveModel, metrics: Metrics) -> None:
+    @app.get("/health", response_model=schemas.Health)
+    async def health() -> Response:
+        return json_response({"version": live.model.version, "refused": live.refused})
+
+    @app.get("/v1/model", response_model=schemas.Description, responses={401: _PROBLEMS[401]})
+    def model() -> Response:
+        served = live.model
+        return json_response({"version": served.version, **description(served)})
+
+    @app.get("/metrics", response_class=PlainTextResponse)
+    async def prometheus() -> Response:
+        served = live.model
+        return Response(metrics.text(served.name, served.version), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_page(app: FastAPI) -> None:
+    """Its policy lets no script run but its own, whatever an id or a title holds."""
+    html = (files("dist_rec.server") / "page.html").read_text(encoding="utf-8")
+    inline = dict(re.findall(r"(?s)<(script|style)>(.*?)</\1>", html))
+    sources = [
+        f"{tag}-src 'sha256-{b64encode(sha256(text.encode()).digest()).decode()}'"
+        for tag, text in inline.items()
+    ]
+    policy = "; ".join(["default-src 'none'", "connect-src 'self'", "frame-ancestors 'none'", *sources])
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        return HTMLResponse(html, headers={"content-security-policy": policy})
+
+
+async def _invalid(request: Request, error: Any) -> Response:
+    """The deepest fault, since a field that may be of several types fails as each of them."""
+    fault = max(error.errors(), key=lambda fault: (fault["type"].startswith("too_"), len(fault["loc"])))
+    names = (
+        str(part) for part in fault["loc"][1:] if not re.search(r"[\[-]|^(str|int|float|bool)$", str(part))
+    )
+    place, message = ".".join(names)[:200], fault["msg"].removeprefix("Value error, ")
+    if fault["loc"] == ("body",) and isinstance(fault.get("input"), bytes):
+        message = "send the body as JSON, with the header content-type: application/json"
+    return problem(422, f"{place}: {message}" if place else message)

@@ -1,0 +1,42 @@
+"""What the server tells of a loaded model beside its lists. It reads what the Python API keeps to itself."""
+
+from typing import Any
+
+import numpy as np
+
+from dist_rec.api.base import Recommender
+from dist_rec.retrieval.rules import shown_columns
+
+_EXAMPLES = 3
+
+
+def examples_of(model: Recommender) -> dict[str, list[str]]:
+    """A few ids to try: the most popular items or articles, and the first users."""
+    bundle = model._bundle
+    counts = bundle.table("items", ["all_positives"])[0].to_numpy()
+    items = bundle.ids("items").take(np.argsort(-counts, kind="stable")[:_EXAMPLES]).to_pylist()
+    if bundle.kind == "articles":
+        return {"articles": items}
+    users = bundle.shards("users")
+    return {"users": users.take(np.arange(min(_EXAMPLES, users.rows)))["user_id"].to_pylist(), "items": items}
+
+
+def description(model: Recommender) -> dict[str, Any]:
+    kind = "articles" if model._bundle.kind == "articles" else "items"
+    return {
+        "name": model.name,
+        "kind": kind,
+        "columns": model._bundle.catalogue.kinds,
+        "examples": examples_of(model),
+    }
+
+
+def with_shown(
+    model: Recommender, rows: list[dict[str, Any]], key: str, show: list[str]
+) -> list[dict[str, Any]]:
+    """Each row with the catalogue's columns of the item that its `key` names."""
+    catalogue, numbers = model._bundle.catalogue, model._items.known([row[key] for row in rows])
+    shown = {
+        name: catalogue.column(name).take(numbers).to_pylist() for name in shown_columns(catalogue, show)
+    }
+    return [{name: values[place] for name, values in shown.items()} | row for place, row in enumerate(rows)]

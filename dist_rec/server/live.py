@@ -1,0 +1,112 @@
+"""The version that is being served, and the thread that looks for the next."""
+
+import gc
+import threading
+from collections.abc import Callable
+from time import monotonic
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.api import ArticleRecommender, ItemRecommender, load
+from dist_rec.config import ServeConfig
+from dist_rec.console import say
+from dist_rec.errors import first_line
+from dist_rec.io.storage import Location
+from dist_rec.io.versions import current_version_name, kept_versions
+from dist_rec.server.describing import examples_of
+from dist_rec.serving.bundle import model_folder
+from dist_rec.serving.opening import find_run
+
+Recommender = ItemRecommender | ArticleRecommender
+_RETRY_SECONDS = 60  # a version that would not load may have met a passing fault of its store
+
+
+class LiveModel:
+    """`model` is replaced in one step, so a request that has taken it sees one version throughout."""
+
+    def __init__(self, config: ServeConfig, on_attempt: Callable[[bool], None]) -> None:
+        """`on_attempt` hears whether each new version was taken."""
+        self.config = config
+        self.on_attempt = on_attempt
+        self.folder = model_folder(find_run(config.run))
+        self.refused: str | None = None  # the published version, if it is not the one that is served
+        self._retry_at = 0.0
+        self._last_problem = ""
+        self._stopped = threading.Event()
+        self.model = self._first_model()
+
+    def _first_model(self) -> Recommender:
+        """If the current version is broken, the latest one before it that is whole."""
+        current, kept = current_version_name(self.folder), kept_versions(self.folder)
+        try:
+            return self._loaded(self.folder)
+        except Exception as error:
+            for name in reversed(kept[: kept.index(current)] if current in kept else []):
+                try:
+                    model = self._loaded(self.folder / "versions" / name)
+                except Exception:  # the current version's fault is the one to tell
+                    continue
+                self._refuse(current, error)
+                return model
+            raise
+
+    def _loaded(self, folder: Location) -> Recommender:
+        config = self.config
+        model = load(folder.uri, device=config.wanted_device(), index=config.index, recall=config.recall)
+        if not np.isfinite(_first_list(model)["score"].to_numpy()).all():
+            raise ValueError("its scores are not finite")
+        return model
+
+    def start(self) -> None:
+        threading.Thread(target=self._watch, name="versions", daemon=True).start()
+
+    def stop(self) -> None:
+        self._stopped.set()
+
+    def _watch(self) -> None:
+        while not self._stopped.wait(self.config.poll_seconds):
+            self.refresh()
+
+    def refresh(self) -> None:
+        """Whatever is wrong with the folder, the loaded model goes on serving."""
+        try:
+            name, self._last_problem = current_version_name(self.folder), ""
+        except Exception as error:
+            if (problem := first_line(error)) != self._last_problem:
+                say(f"warning: cannot look for a new version: {problem}")
+            self._last_problem = problem
+            return
+        if name == self.model.version:
+            self.refused = None
+        elif name != self.refused or monotonic() >= self._retry_at:
+            self._take(name)
+
+    def _take(self, name: str) -> None:
+        try:
+            model = self._loaded(self.folder)
+            if type(model) is not type(self.model):
+                raise ValueError("it is a model of the other kind of data")
+        except Exception as error:  # a damaged file can raise anything
+            self._refuse(name, error)
+            return
+        self.model, self.refused = model, None
+        self.on_attempt(True)
+        say(f"serving version {model.version}")
+        gc.collect()  # a model has cycles, which would hold its tables until some later collection
+        pa.default_memory_pool().release_unused()
+
+    def _refuse(self, name: str, error: Exception) -> None:
+        if name != self.refused:
+            self.on_attempt(False)
+            say(f"warning: version {name} is not taken: {first_line(error)}")
+        self.refused, self._retry_at = name, monotonic() + _RETRY_SECONDS
+
+
+def _first_list(model: Recommender) -> pa.Table:
+    """It also builds the index and loads the kernels, which no request should wait for."""
+    examples = examples_of(model)
+    if isinstance(model, ArticleRecommender):
+        return model.related(examples["articles"][:1], support=examples["articles"][1:]).table
+    model.recommend_new(examples["items"], user=examples["users"][0])
+    return model.recommend([*examples["users"], ""]).table

@@ -1,0 +1,173 @@
+"""The bodies of requests and answers. No field names a file, and every one has a limit."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+
+from dist_rec.config import MOST_PERSONALISATION
+
+MOST_K, MOST_IDS, MOST_ROWS, MOST_SUBJECTS, MOST_CHARACTERS = 1000, 20_000, 1000, 32, 20_000
+_MOST_COLUMNS = 32
+
+Name = Annotated[str, Field(max_length=1000)]
+Id = Name | Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)]
+Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
+Subjects = Id | Annotated[list[Id], Field(min_length=1, max_length=MOST_SUBJECTS)]
+Text = Annotated[str, Field(max_length=MOST_CHARACTERS)]
+Number = Annotated[float, Field(strict=True, ge=-1e20, le=1e20)]
+Value = StrictBool | Id | Number
+Values = Value | Annotated[list[Value | None], Field(max_length=MOST_IDS)]
+Tests = dict[Literal["min", "max", "not"], Values]
+Show = Name | Annotated[list[Name], Field(max_length=_MOST_COLUMNS)]
+Support = (
+    Annotated[list[Id], Field(max_length=MOST_ROWS)]
+    | Annotated[dict[Name, Number], Field(max_length=MOST_ROWS)]
+)
+Personalisation = Annotated[float, Field(ge=0, le=MOST_PERSONALISATION)]
+
+
+def _also(*names: str) -> Any:
+    return Field(None, validation_alias=AliasChoices(*names))
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    def given(self, *left_out: str) -> dict[str, Any]:
+        """The fields that the request set, as arguments of a Python call."""
+        return self.model_dump(exclude_unset=True, exclude_none=True, exclude=set(left_out))
+
+    def one_of(self, *names: str) -> str:
+        given = [name for name in names if getattr(self, name) is not None]
+        if len(given) != 1:
+            raise ValueError(f"give one of {', '.join(names)}")
+        return given[0]
+
+
+class Event(Body):
+    """A row of a history."""
+
+    item_id: Id
+    rating: StrictBool | Number | None = None
+    timestamp: Number | Name | None = None
+    text: Text | None = None
+    event: Name | None = None
+    weight: Number | None = None
+
+
+History = (
+    Annotated[list[Id], Field(max_length=MOST_ROWS)] | Annotated[list[Event], Field(max_length=MOST_ROWS)]
+)
+
+
+class ListBody(Body):
+    k: Annotated[StrictInt, Field(ge=1, le=MOST_K)] = 10
+    allow: Ids | None = None
+    deny: Ids | None = None
+    where: Annotated[dict[Name, Values | Tests], Field(max_length=_MOST_COLUMNS)] | None = None
+    max_per: (
+        Annotated[dict[Name, Annotated[StrictInt, Field(ge=1)]], Field(max_length=_MOST_COLUMNS)] | None
+    ) = None
+    show: Show | None = None
+
+
+class Recommend(ListBody):
+    """A known user, a history, or a user with their current visit. For articles, a history gives a feed."""
+
+    user_id: Id | None = None
+    history: History | None = None
+    unknown: Literal["popular", "skip", "fail"] | None = None
+    new_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    seen: Literal["hide", "keep"] | None = None
+    popularity: Annotated[float, Field(ge=-1000, le=1000)] | None = None
+
+    @model_validator(mode="after")
+    def _names_someone(self) -> "Recommend":
+        if self.user_id is None and self.history is None:
+            raise ValueError("give user_id, or history, or both")
+        return self
+
+
+class Similar(ListBody):
+    """The nearest neighbours of items, users or articles."""
+
+    items: Subjects | None = _also("items", "item_id")
+    users: Subjects | None = _also("users", "user_id")
+    articles: Subjects | None = _also("articles", "article_id")
+    unknown: Literal["skip", "fail"] | None = None
+    new_share: Annotated[float, Field(ge=0, le=1)] | None = None
+
+    @model_validator(mode="after")
+    def _names_one_kind(self) -> "Similar":
+        self.one_of("items", "users", "articles")
+        return self
+
+
+class Related(ListBody):
+    """Articles for other articles, or for a text."""
+
+    articles: Subjects | None = _also("articles", "article_id", "query_id")
+    text: Text | None = None
+    support: Support | None = None
+    candidates: Annotated[list[Id], Field(max_length=MOST_ROWS)] | None = None
+    unknown: Literal["skip", "fail"] | None = None
+    older_by: Name | None = None
+    personalisation: Personalisation | None = None
+
+    @model_validator(mode="after")
+    def _has_one_query(self) -> "Related":
+        self.one_of("articles", "text")
+        return self
+
+
+class Explain(Body):
+    """An item for a user or a history, or an article for a query or a text."""
+
+    user: Id | History | None = _also("user", "user_id", "history")
+    item: Id | None = _also("item", "item_id")
+    query: Id | None = _also("query", "query_id")
+    text: Text | None = None
+    article: Id | None = _also("article", "article_id")
+    support: Support | None = None
+    searched: StrictBool | None = None
+    personalisation: Personalisation | None = None
+    show: Show | None = None
+
+    @model_validator(mode="after")
+    def _names_a_pair(self) -> "Explain":
+        if (self.one_of("user", "query", "text") == "user") != (self.one_of("item", "article") == "item"):
+            raise ValueError("give user and item, or query or text and article")
+        return self
+
+
+class Lists(BaseModel):
+    version: str
+    items: list[dict[str, Any]] = Field(
+        description="the rows of an export: ids, rank, score, and the `show` columns"
+    )
+    unknown: list[str] = Field(description="the ids asked about that the model does not know")
+
+
+class Explanation(BaseModel):
+    """It has the fields of the Python result."""
+
+    model_config = ConfigDict(extra="allow")
+    version: str
+    score: float
+
+
+class Health(BaseModel):
+    version: str
+    refused: str | None = Field(description="a newer version that could not be loaded")
+
+
+class Description(BaseModel):
+    version: str
+    name: str
+    kind: Literal["items", "articles"]
+    columns: dict[str, str] = Field(description="the catalogue's, with their kinds")
+    examples: dict[str, list[str]]
+
+
+class Problem(BaseModel):
+    detail: str

@@ -13,7 +13,7 @@ COPY --chown=ray dist_rec /home/ray/src/dist_rec
 # boto3 and pyOpenSSL cannot be imported beside our `cryptography`, and tensorboardX and gensim import boto3.
 # The old grpcio-reflection, which Ray Serve uses, does not allow our protobuf.
 RUN pip install --no-cache-dir --upgrade -c /home/ray/src/constraints.txt boto3 pyopenssl grpcio-reflection \
-        faiss-gpu==1.15.1 "/home/ray/src[gpu,baselines,sentences]" \
+        faiss-gpu==1.15.1 "/home/ray/src[gpu,baselines,sentences,ray-serve]" \
     && python -c "import torch; assert torch.version.cuda == '12.6'"
 
 # `ray up` mounts the token in this folder, which Docker would otherwise create for root.

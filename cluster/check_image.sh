@@ -15,6 +15,7 @@ import ot
 import ray.autoscaler._private.aws.node_provider
 import ray.autoscaler._private.gcp.node_provider
 import ray.dashboard.modules.job.job_head
+import ray.serve
 import ray.train.torch
 import ray.tune
 import sentence_transformers

@@ -20,11 +20,15 @@ from ray.autoscaler._private.auth_token import AUTH_TOKEN_REMOTE_PATH
 from ray.autoscaler._private.docker import docker_start_cmds
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
+from ray.serve import Application
+from ray.serve.schema import ServeDeploySchema
 
 from dist_rec.cli.command import model_command_config
-from dist_rec.config import DeviceOptions, TuneConfig
+from dist_rec.composition import compose_config
+from dist_rec.config import DeviceOptions, ServeConfig, TuneConfig, UpdateConfig
 from dist_rec.distributed.cluster import Nodes, declared_nodes, launcher_nodes, place
 from dist_rec.errors import DistRecError
+from dist_rec.server.running import TOKEN, _guarded_app
 from tests.helpers import ROOT
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines())
@@ -253,3 +257,28 @@ def test_a_job_passes_its_words_on_whole(verb, tmp_path):
     env = programs(tmp_path, ray='printf "%s|" "$@"')
     submitted = subprocess.check_output([ROOT / "jobs" / f"{verb}.sh", "data=a b"], env=env, text=True)
     assert submitted == f"job|submit|--|python|-m|dist_rec.{verb}|data=a b|"
+
+
+def test_the_ray_service_names_an_application_that_builds_and_gives_its_workers_the_token():
+    spec = yaml.safe_load((ROOT / "cluster/kuberay/rayservice.yaml").read_text())["spec"]
+    [app] = ServeDeploySchema(**yaml.safe_load(spec["serveConfigV2"])).applications
+    module, name = app.import_path.split(":")
+    assert isinstance(getattr(importlib.import_module(module), name)(app.args), Application)
+    [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
+    assert workers["maxReplicas"] * int(workers["rayStartParams"]["num-cpus"]) == app.args["max_replicas"]
+    assert [entry["name"] for entry in workers["template"]["spec"]["containers"][0]["env"]] == [TOKEN]
+    assert spec["rayClusterConfig"]["rayVersion"] == PINS["ray"]
+
+
+def test_a_replica_of_a_declared_application_needs_the_token(monkeypatch):
+    monkeypatch.delenv(TOKEN, raising=False)
+    with pytest.raises(DistRecError, match="does not guard the port"):
+        _guarded_app(ServeConfig(run="unread"))
+
+
+def test_the_nightly_update_is_a_command_that_composes():
+    job = yaml.safe_load((ROOT / "cluster/kuberay/nightly_update.yaml").read_text())["spec"]
+    [command] = job["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]["args"]
+    _, _, verb, *words = subprocess.check_output(["sh", "-c", f"echo {command}"], text=True).split()
+    assert verb == "dist_rec.update" and job["concurrencyPolicy"] == "Forbid"
+    assert re.search(r"/events/\d{4}-\d\d-\d\d$", compose_config(UpdateConfig, words).data)

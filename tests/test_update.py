@@ -148,7 +148,7 @@ def test_late_rows_find_their_place_and_new_items_are_served_without_training(ow
 
 
 def test_a_model_that_validates_clearly_worse_is_not_published(own, tmp_path, refused):
-    version, file = load(own).version, write_csv(tmp_path / "later.csv", LATER)
+    version, file = load(own).version, write_csv(tmp_path / "later.csv", LATER[:150])
     assert "is not published: on " in refused("update", f"run={own}", f"data={file}", "lr=5")
     assert load(own).version == version and len(list((own / "data").iterdir())) == 1
     run("update", f"run={own}", f"data={file}", "lr=5", "force=true")

@@ -19,6 +19,8 @@ from dist_rec.retrieval.selection import TopK, best_keys
 from dist_rec.retrieval.users import UserSearch
 
 _BLOCK_USERS = 1024
+# Items with equal catalogue entries score alike but for rounding, which must not order them by the batch.
+_GRAIN = 2**-14
 
 
 class Candidates(NamedTuple):
@@ -39,7 +41,7 @@ class Candidates(NamedTuple):
         if not (k and listed.size):
             return Ranking.in_order(Ragged.empty(len(listed)))
         scores = np.full(listed.shape, -np.inf, np.float32)
-        scores[is_real] = model.reranked(self.scores, self.features)
+        scores[is_real] = np.round(model.reranked(self.scores, self.features) / _GRAIN) * _GRAIN
         places, found = TopK.of_keys(best_keys(torch.from_numpy(scores), k)).arrays()
         return without_padding(np.where(places < 0, -1, np.take_along_axis(listed, places, 1)), found)
 

@@ -133,11 +133,14 @@ def _add_page(app: FastAPI) -> None:
 
 async def _invalid(request: Request, error: Any) -> Response:
     """The deepest fault, since a field that may be of several types fails as each of them."""
-    fault = max(error.errors(), key=lambda fault: (fault["type"].startswith("too_"), len(fault["loc"])))
-    names = (
-        str(part) for part in fault["loc"][1:] if not re.search(r"[\[-]|^(str|int|float|bool)$", str(part))
-    )
-    place, message = ".".join(names)[:200], fault["msg"].removeprefix("Value error, ")
+    fault = max(error.errors(), key=lambda fault: (fault["type"].startswith("too_"), len(_place(fault))))
+    place, message = ".".join(_place(fault))[:200], fault["msg"].removeprefix("Value error, ")
     if fault["loc"] == ("body",) and isinstance(fault.get("input"), bytes):
         message = "send the body as JSON, with the header content-type: application/json"
     return problem(422, f"{place}: {message}" if place else message)
+
+
+def _place(fault: dict[str, Any]) -> list[str]:
+    """The fields that lead to it, without the names that pydantic gives to the types of a union."""
+    parts = map(str, fault["loc"][1:])
+    return [part for part in parts if not re.search(r"[\[-]|^(str|int|float|bool)$", part)]

@@ -10,7 +10,7 @@ import torch
 
 from dist_rec.config import ListOptions
 from dist_rec.data.histories import HISTORY_COLUMNS, TRAIN, VALID, Histories
-from dist_rec.data.prepare.interactions.joining import ADDED, REMOVED_ROWS
+from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS, REMOVED_ROWS
 from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.data.row_columns import NEVER, with_row_columns
@@ -28,8 +28,9 @@ from dist_rec.serving.searching import Searching
 
 _MOST_USERS, _EARLIER_USERS = 4096, 500
 _NDCG = ITEM_METRICS.index("ndcg")
-# The share of its NDCG that a model may lose. On earlier rows it may lose more, since tastes move on.
-_TOLERATED = {"new rows": 0.05, "earlier rows": 0.25}
+# The share of its NDCG that a model may lose. On earlier rows it may lose more, the more of the rows are
+# new, since tastes move on.
+_TOLERATED_ON_NEW, _TOLERATED_ON_EARLIER, _MOST_TOLERATED = 0.05, 0.1, 0.3
 _CHANCE = 0.02  # of so large a loss between two equal models
 
 
@@ -112,7 +113,9 @@ class Judge:
             users = _with_last_like_hidden(next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS])
             if len(users):
                 pairs["earlier rows"] = _ndcgs(self.served, users), _ndcgs(new, users)
-        results, objection = {}, None
+        new_share = self.data.manifest["report"][NEW_ROWS] / self.data.sizes.rows
+        on_earlier = min(_MOST_TOLERATED, _TOLERATED_ON_EARLIER + new_share)
+        tolerated, results, objection = {"new rows": _TOLERATED_ON_NEW, "earlier rows": on_earlier}, {}, None
         for name, (before, after) in pairs.items():
             found = {
                 "users": len(before),
@@ -123,7 +126,7 @@ class Judge:
             change = f"NDCG goes from {before.mean():.4f} to {after.mean():.4f}"
             said = f"on {name} of {len(before):,} users, {change}"
             self.observer.on_message(f"{said} (p={found['p']:.2g})")
-            if after.mean() < (1 - _TOLERATED[name]) * before.mean() and found["p"] < _CHANCE:
+            if after.mean() < (1 - tolerated[name]) * before.mean() and found["p"] < _CHANCE:
                 objection = said
             results[name.replace(" ", "_")] = found
         return results, objection

@@ -323,12 +323,14 @@ class UpdateConfig(ReadOptions, DeviceOptions):
     remove_users: str | None = option(None, "a file of user_id, whose rows are removed")
     remove_items: str | None = option(None, "a file of item_id, whose rows are removed")
     date_format: str | None = option(None, "of the new rows' times, if it is not that of the earlier ones")
+    events: dict[Any, Any] = mapping("the weights of event types that are new, as {refund:-1}")
+    positive_above: float | None = option(None, "of the first ratings, if the earlier rows have none")
     epochs: int | None = option(
         None, "passes over the users with new rows; null is 2, 0 trains nothing", at_least=0
     )
     lr: float | None = option(None, "Adam's learning rate; null is a share of the run's", above=0)
     force: bool = option(False, "publish the new version even if it validates clearly worse")
-    keep: int = option(3, "versions to keep, the new one included", at_least=1)
+    keep: int | None = option(None, "versions to keep, the current one included; null is 3", at_least=1)
     version: str | None = option(
         None, "go back to this kept version, or to previous, and change nothing else"
     )

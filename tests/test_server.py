@@ -114,6 +114,8 @@ def test_the_other_routes_answer_as_the_api_does(client, model, library, trained
         articles.related_to_text("monsoon rain", 3)
     )
     assert rows(library, "recommend", history=["climate-030"]) == about(articles.feed(["climate-030"]))
+    disliked = [{"item_id": "climate-030"}, {"item_id": "climate-013", "event": "dislike"}]
+    assert rows(library, "recommend", history=disliked) == about(articles.feed(clicks))
     explained = library.post("/v1/explain", json={"text": "monsoon rain", "article": "climate-012"}).json()
     assert explained["parts"] == articles.explain_text("monsoon rain", "climate-012").parts
 

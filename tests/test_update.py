@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -185,9 +186,11 @@ def test_the_last_versions_are_kept_with_their_data_and_a_way_back(ease, refused
     assert ease.update(version="previous").version == names[1]
     assert "keeps" in refused("update", f"run={folder}", f"version={ease.version}")
     again = ease.update(NEW[60:90])  # the version that was gone back to lacks these
-    assert again.version not in names and ease.update(version=names[2]).version == names[2]
+    assert manifest(folder / "model")["versions"] == [*names[:2], again.version]
+    assert ease.update(version="previous").version == ease.update(keep=1).version == names[1]
+    assert [len(list((folder / name).iterdir())) for name in ("model/versions", "data")] == [1, 1]
     assert "was updated" in refused("evaluate", f"run={folder}")
-    assert fit("ease", OLD, out=folder, model={"l2": 30}).version == names[2]
+    assert fit("ease", OLD, out=folder, model={"l2": 30}).version == names[1]
 
 
 def test_a_kill_leaves_the_old_version_serving(ease, tmp_path):
@@ -259,3 +262,28 @@ def test_keys_that_do_not_fit_are_refused(ease, trained, trained_polar, refused,
     )
     assert "must train" in refused("update", f"run={trained}", f"data={reviews_file}", "epochs=0")
     assert "takes new ones as items=" in refused("update", f"run={trained_polar}", f"data={reviews_file}")
+
+
+def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_path, capsys):
+    def liked(model, user):
+        [row] = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)]).to_pylist()
+        return sorted(row["liked"])
+
+    (file := tmp_path / "pairs.csv").write_text("u,a\nu,b\nv,a\nv,b\n")
+    model = fit("popular", file, columns={"user_id": 0, "item_id": 1}, out=tmp_path / "run")
+    headers = {"user_id": "user_id", "item_id": "item_id"}
+    update = partial(model.update, columns=headers)
+    assert liked(update([{"user_id": "w", "item_id": "a", "event": "undo"}], events={"undo": -1}), "w") == [
+        False
+    ]
+    assert liked(update([{"user_id": "x", "item_id": "a", "rating": 1}], positive_above=3), "x") == [False]
+    both = [{"user_id": "x", "item_id": "a", "rating": rating} for rating in (5, 2)]
+    assert liked(once := update(both), "x") == [True] and update(both).version == once.version
+    assert liked(update(both[1:]), "x") == [False]
+    for keys in {"events": {"undo": 2}}, {"positive_above": 1}:
+        with pytest.raises(DistRecError, match="train it anew"):
+            update(both, **keys)
+    model.update(remove_users=["x", "X"])
+    model.update(version="previous")
+    said = capsys.readouterr().err
+    assert "1 of the users to remove have no row" in said and "removed are back" in said

@@ -47,7 +47,8 @@ class Catalogue:
     def find(self, name: str, key: str) -> str:
         """The column that a user's `key` names."""
         if not self.kinds:
-            raise DistRecError(f"{key} needs a catalogue, and this model has none; train it with items=FILE")
+            advice = "train it with items=FILE, or with further columns of the articles"
+            raise DistRecError(f"{key} needs a catalogue, and this model has none; {advice}")
         if not self.has(name):
             closest = nearest(name[:100], self.kinds)
             raise DistRecError(f"{key}: the catalogue has no column {name!r}; the nearest is {closest!r}")

@@ -99,15 +99,27 @@ def publish(model: Location, draft: Location, manifest: dict[str, Any], keep: in
     earlier = kept_versions(model)
     if not earlier and holds(model, "model"):
         earlier = [_keep_format_1(model)]
-    kept = [*earlier, draft.name][-keep:]
-    write_manifest(model, "model", {"current": draft.name, "versions": kept})
-    for folder in _version_folders(model):
-        # One of the same number may be another command's, and about to become the current one.
-        if folder.name not in kept and _number(folder.name) != _number(draft.name):
-            folder.delete()
+    elif earlier and (current := current_version_name(model)) in earlier:
+        earlier = earlier[: earlier.index(current) + 1]  # those that were gone back from are given up
+    _keep_only(model, [*earlier, draft.name][-keep:], draft.name)
     for entry in model.children():
         if entry.name in _FORMAT_1_FILES:
             entry.delete()
+
+
+def _keep_only(model: Location, kept: list[str], current: str) -> None:
+    write_manifest(model, "model", {"current": current, "versions": kept})
+    for folder in _version_folders(model):
+        # One of the same number may be another command's, and about to become the current one.
+        if folder.name not in kept and _number(folder.name) != _number(current):
+            folder.delete()
+
+
+def prune_versions(model: Location, keep: int) -> None:
+    """To `keep` of them: the current one, and the latest before it."""
+    kept, current = kept_versions(model), current_version_name(model)
+    if len(kept) > keep:
+        _keep_only(model, kept[: kept.index(current) + 1][-keep:], current)
 
 
 def go_back(model: Location, name: str) -> None:

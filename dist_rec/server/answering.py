@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 from dist_rec.api import ArticleRecommender, ItemRecommender, Results
+from dist_rec.data.events import event_key, known_weight
 from dist_rec.errors import DistRecError
 from dist_rec.server.describing import with_shown
 from dist_rec.server.live import Recommender
@@ -77,8 +78,8 @@ def _alone(model: Recommender, request: Body) -> Answer:
 def _recommended(model: Recommender, request: Recommend) -> Results:
     rules, user = request.given("user_id", "history"), request.user_id
     if isinstance(model, ArticleRecommender):
-        if request.history is None:
-            raise DistRecError("a model of articles knows no users; give their clicks as history")
+        if request.history is None or user is not None:
+            raise DistRecError("a model of articles knows no users; give just their clicks, as history")
         return _call(model, "feed", rules | {"support": dict(map(_as_click, request.history))})
     if request.history is None:
         return _call(model, "recommend", rules | {"users": user})
@@ -93,10 +94,13 @@ def _recommended(model: Recommender, request: Recommend) -> Results:
 
 
 def _as_click(row: Any) -> tuple[Any, float]:
-    """An article and its label, which is the row's rating if it has one."""
+    """An article and its label: the row's rating, or else 0 for a dislike and 1 for any other row."""
     if not isinstance(row, Event):
         return row, 1.0
-    return row.item_id, 1.0 if row.rating is None else float(row.rating)
+    if row.rating is not None:
+        return row.item_id, float(row.rating)
+    strength = (known_weight(event_key(row.event or ""), {}) or 1) * (row.weight or 1)
+    return row.item_id, float(strength > 0)
 
 
 def _explanation(model: Recommender, request: Explain) -> Answer:

@@ -55,7 +55,10 @@ class Headers:
         ]
         lines = [f"{table} columns: {', '.join(served)}"] if served else []
         if self.unread:
-            lines.append(f"{table} headers not read: {listed(self.unread)} (columns.NAME=HEADER reads one)")
+            hint = "columns.NAME=HEADER reads one"
+            if table == "articles":
+                hint = f"as text; any but the references join the catalogue, and {hint}"
+            lines.append(f"{table} headers not read: {listed(self.unread)} ({hint})")
         return lines + [f"warning: {text}" for text in self.warnings.values()]
 
     def unlabelled(self, column: str) -> str:

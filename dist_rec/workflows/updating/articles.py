@@ -22,7 +22,7 @@ from dist_rec.data.shards import write_part
 from dist_rec.io.manifest import VERSIONS
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import new_version, publish
+from dist_rec.io.versions import KEPT_VERSIONS, new_version, publish
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.observer import Observer
 from dist_rec.serving.bundle import Bundle
@@ -55,7 +55,7 @@ def add_articles(
     }
     with new_version(bundle.folder) as draft:
         manifest = bundle.manifest | _write(bundle, model, new, draft)
-    publish(bundle.folder, draft, manifest | changed, config.keep)
+    publish(bundle.folder, draft, manifest | changed, config.keep or KEPT_VERSIONS)
 
 
 def _read(

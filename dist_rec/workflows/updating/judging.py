@@ -108,12 +108,13 @@ class Judge:
                 Histories.from_table(users).liked_in("valid"),
             )
             pairs["new rows"] = ranking_metrics(lists, wanted)[:, _NDCG], _ndcgs(new, users)
-        # Damaged new rows would pass a test on others like them. After a removal, a loss here is wanted.
-        if not self.data.manifest["report"].get(REMOVED_ROWS):
-            users = _with_last_like_hidden(next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS])
-            if len(users):
-                pairs["earlier rows"] = _ndcgs(self.served, users), _ndcgs(new, users)
-        new_share = self.data.manifest["report"][NEW_ROWS] / self.data.sizes.rows
+        # Damaged new rows would pass a test on others like them.
+        users = _with_last_like_hidden(next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS])
+        is_left = self.data.table("items", ["all_positives"])[0].to_numpy() > 0  # after a removal
+        if len(users := users.filter(is_left[Histories.from_table(users).liked_in("valid").values])):
+            pairs["earlier rows"] = _ndcgs(self.served, users), _ndcgs(new, users)
+        report = self.data.manifest["report"]
+        new_share = (report[NEW_ROWS] + report.get(REMOVED_ROWS, 0)) / self.data.sizes.rows
         on_earlier = min(_MOST_TOLERATED, _TOLERATED_ON_EARLIER + new_share)
         tolerated, results, objection = {"new rows": _TOLERATED_ON_NEW, "earlier rows": on_earlier}, {}, None
         for name, (before, after) in pairs.items():
@@ -129,7 +130,8 @@ class Judge:
             if after.mean() < (1 - tolerated[name]) * before.mean() and found["p"] < _CHANCE:
                 objection = said
             results[name.replace(" ", "_")] = found
-        return results, objection
+        only_removes = report.get(REMOVED_ROWS) and not report[NEW_ROWS]  # whatever that costs, it is wanted
+        return results, None if only_removes else objection
 
 
 def _columns(model: ItemModel) -> list[str]:

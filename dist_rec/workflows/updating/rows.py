@@ -15,7 +15,7 @@ from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import digest, holds, read_manifest
 from dist_rec.io.storage import Location, storage_root
-from dist_rec.io.versions import Version, kept_versions
+from dist_rec.io.versions import KEPT_VERSIONS, Version, kept_versions
 from dist_rec.observer import Observer
 from dist_rec.serving.bundle import Bundle, run_of
 from dist_rec.training.saving import save_bundle
@@ -27,11 +27,11 @@ from dist_rec.workflows.updating.reading import reading_options
 from dist_rec.workflows.updating.training import trained_on, training_config
 
 _DATA_FOLDER = re.compile(r"[0-9a-f]{12}|\.[0-9a-f]{12}.*\.partial")
-_SHOWN_COUNTS = ("rows read", "dropped", NEW_ROWS, REMOVED_ROWS, "users", "items", "new words")
+_SHOWN_COUNTS = ("rows read", "dropped", "repeats", NEW_ROWS, REMOVED_ROWS, "users", "items", "new words")
 
 
 def update_rows(bundle: Bundle, config: UpdateConfig) -> None:
-    earlier, store = _earlier_data(bundle, config), _data_store(bundle)
+    earlier, store = _earlier_data(bundle, config), _data_store(bundle.folder)
     training_config(bundle, config)  # settings that cannot work are refused first
     files, items, users_gone, items_gone = (
         find_files(Location.of(path)) if path else []
@@ -45,31 +45,31 @@ def update_rows(bundle: Bundle, config: UpdateConfig) -> None:
         _introduce(data)
         report = data.manifest["report"]
         if not (report[NEW_ROWS] or report.get(REMOVED_ROWS) or _catalogue_differs(earlier, data)):
-            say("the model has all this already, so nothing changes")
+            say("there is nothing new to add or to remove, so nothing changes")
             return
         with console_observer() as console:
             run_once(partial(_publish, bundle, earlier, data, config), config, [data.folder], console)
     finally:
-        _prune(bundle.folder, store)
+        prune_data(bundle.folder)
 
 
 def _earlier_data(bundle: Bundle, config: UpdateConfig) -> Prepared:
     folder = Location.of(config.prepared) if config.prepared else bundle.prepared
     if not holds(folder, "prepared"):
-        raise DistRecError(
-            f"an update adds to the model's prepared data, and {folder} is not that; "
-            "prepare the same files with the same settings again, and give that folder as prepared="
-        )
+        advice = "prepare the same files with the same settings again, and give that folder as prepared="
+        if "update" in bundle.manifest:
+            advice = "give a copy of it as prepared=, or else train anew"
+        raise DistRecError(f"an update adds to the model's prepared data, and {folder} is not that; {advice}")
     data = Prepared.open(folder)
     if data.manifest["fingerprint"] != bundle.manifest["data"]["fingerprint"]:
         raise DistRecError(f"{folder} is not the data that version {bundle.version.name} was trained on")
     return data
 
 
-def _data_store(bundle: Bundle) -> Location:
+def _data_store(model: Location) -> Location:
     """It holds the users' text, so it is never part of the model's folder."""
-    run = run_of(bundle.folder)
-    return run / "data" if run else storage_root() / "updates" / digest(bundle.folder.uri)
+    run = run_of(model)
+    return run / "data" if run else storage_root() / "updates" / digest(model.uri)
 
 
 def _introduce(data: Prepared) -> None:
@@ -113,7 +113,11 @@ def _publish(
         return {"update": record}
 
     save_bundle(
-        trained_on(bundle, data, config, world, observer), bundle.folder, bundle.metrics, approve, config.keep
+        trained_on(bundle, data, config, world, observer),
+        bundle.folder,
+        bundle.metrics,
+        approve,
+        config.keep or KEPT_VERSIONS,
     )
     _log(bundle, record)
 
@@ -124,7 +128,7 @@ def _log(bundle: Bundle, record: dict[str, Any]) -> None:
         file.write_json([*(file.read_json() if file.exists() else []), record])
 
 
-def _prune(model: Location, store: Location) -> None:
+def prune_data(model: Location) -> None:
     """Delete the data that no kept version was trained on, and what a killed update left."""
     manifests = (
         read_manifest(folder, "model")
@@ -132,6 +136,6 @@ def _prune(model: Location, store: Location) -> None:
         if holds(folder := model / "versions" / name, "model")
     )
     needed = {Location.of(manifest["prepared"]).name for manifest in manifests}
-    for folder in store.children():
+    for folder in _data_store(model).children():
         if folder.name not in needed and _DATA_FOLDER.fullmatch(folder.name):
             folder.delete()

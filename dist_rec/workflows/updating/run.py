@@ -1,5 +1,6 @@
 """`update` from start to end."""
 
+from contextlib import suppress
 from functools import partial
 
 from dist_rec.config import UpdateConfig
@@ -7,14 +8,15 @@ from dist_rec.console import say
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
+from dist_rec.io.manifest import read_manifest
 from dist_rec.io.storage import Location
-from dist_rec.io.versions import go_back
+from dist_rec.io.versions import current_version_name, go_back, kept_versions, prune_versions
 from dist_rec.serving.bundle import Bundle, model_folder, run_of
 from dist_rec.serving.opening import find_run
 from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.updating.articles import add_articles
-from dist_rec.workflows.updating.rows import update_rows
+from dist_rec.workflows.updating.rows import prune_data, update_rows
 
 _FILES = ("data", "items", "remove_users", "remove_items")
 
@@ -24,16 +26,28 @@ def update(config: UpdateConfig) -> Bundle:
     folder, given = model_folder(find_run(config.run)), [key for key in _FILES if getattr(config, key)]
     if folder.parent.name == "versions":
         raise DistRecError(f"run={config.run} is one version, which never changes; give the model's folder")
-    if bool(given) == bool(config.version):
-        raise DistRecError("give data=, items=, remove_users= or remove_items=; or else version= alone")
+    if (given and config.version) or not (given or config.version or config.keep):
+        raise DistRecError("give data=, items=, remove_users= or remove_items=; or else version= or keep=")
     with lock_output(run_of(folder) or folder):
         if config.version:
-            go_back(folder, config.version)
-        elif (bundle := Bundle.open(folder)).kind == "reviews":
+            _go_back(folder, config.version)
+        elif given and (bundle := Bundle.open(folder)).kind == "reviews":
             update_rows(bundle, config)
-        else:
+        elif given:
             _update_articles(bundle, config, given)
+        if config.keep:
+            prune_versions(folder, config.keep)
+            prune_data(folder)
         return Bundle.open(folder)
+
+
+def _go_back(model: Location, name: str) -> None:
+    go_back(model, name)
+    kept = kept_versions(model)
+    for later in kept[kept.index(current_version_name(model)) + 1 :]:
+        with suppress(DistRecError):  # it may be gone back from because it is damaged
+            if read_manifest(model / "versions" / later, "model").get("update", {}).get("removed_rows"):
+                say(f"warning: the rows that version {later} removed are back; remove them again")
 
 
 def _update_articles(bundle: Bundle, config: UpdateConfig, given: list[str]) -> None:

@@ -77,12 +77,18 @@ def add_rows(
 def _write(
     steps: Steps, staging: Staging, earlier: Prepared, files: Sequence[Location], split: int, changes: Changes
 ) -> dict[str, Any]:
-    reading = _reading_options(earlier, changes.reading or staging.options)
+    reading = _reading_options(earlier, changes.reading, staging.options)
     read = read_files(steps, replace(staging, options=reading), files)
-    options, headers = staging.options, read.headers.used | earlier.manifest.get("headers", {})
+    options = replace(staging.options, events=reading.events)
+    headers = read.headers.used | earlier.manifest.get("headers", {})
     if "rating" in read.headers.used:
         options = replace(options, positive_above=read.options.positive_above)
     staging, notes = replace(staging, options=options), read.notes
+    if "rating" in read.headers.used and reading.positive_above is None:
+        notes = [
+            *notes,
+            "warning: these are the first ratings, and their threshold stays; positive_above= sets it",
+        ]
     if read.chunks and (lacking := [name for name in _TELLING if name in headers.keys() - read.headers.used]):
         notes = [*notes, f"warning: the earlier rows have a {' and a '.join(lacking)}, and the new ones none"]
     parts = range(len(earlier.manifest["shards"]["users"]))
@@ -95,13 +101,14 @@ def _write(
     return body
 
 
-def _reading_options(earlier: Prepared, options: DataOptions) -> DataOptions:
+def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataOptions) -> DataOptions:
     """A few new rows could not confirm a guess at a header or a scale, so the earlier ones are given."""
+    options = given or stored
     headers, columns = earlier.manifest.get("headers", {}), options.columns
     if not any(isinstance(place, int) for place in columns.values()):
         columns = {name: own for name, own in headers.items() if name != "split"} | columns
     had_no_ratings = headers and "rating" not in headers
-    threshold = None if had_no_ratings else options.positive_above
+    threshold = None if had_no_ratings and not given else options.positive_above
     return replace(options, columns=columns, positive_above=threshold, split_by="random")
 
 

@@ -138,8 +138,15 @@ def _drop_unneeded_numbers(work: Workspace, earlier: Prepared) -> None:
 
 def _join(work: Workspace) -> int:
     """Put the rows of `old` among the new ones in `kept`; return how many new ones they had already."""
-    # Equal rows may be real repeats, so a row's third copy is new unless the data has three.
     same = ", ".join(_SAME_ROW)
+    is_equal = " AND ".join(f"kept.{name} IS NOT DISTINCT FROM old.{name}" for name in _SAME_ROW)
+    # Without times, the verdict that was given later stands, unless the earlier one is given again.
+    work.run(
+        f"""DELETE FROM old WHERE verdict AND time IS NULL
+        AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM kept WHERE verdict AND time IS NULL)
+        AND NOT EXISTS (FROM kept WHERE {is_equal})"""
+    )
+    # Equal rows may be real repeats, so a row's third copy is new unless the data has three.
     copies = f"SELECT origin, ({same}) AS row, row_number() OVER (PARTITION BY {same} ORDER BY tie) AS copy"
     known = work.value(
         f"""DELETE FROM kept WHERE origin IN (
@@ -167,7 +174,8 @@ def _remove(work: Workspace, earlier: Prepared, changes: Changes, notes: list[st
             reader.load(f"remove_{of}s_raw", files, Columns((f"{of}_id",)))
             given = f"SELECT DISTINCT {of}_id FROM remove_{of}s_raw WHERE {of}_id NOT NULL"
             unknown = work.value(f"SELECT count(*) FROM ({given} EXCEPT SELECT {of}_id FROM kept)")
-            report[f"{of}s to remove that have no row"] = unknown
+            if unknown:
+                notes.append(f"warning: {unknown:,} of the {of}s to remove have no row")
             removed = work.value(f"DELETE FROM kept WHERE {of}_id IN ({given})")
             report[REMOVED_ROWS] = report.get(REMOVED_ROWS, 0) + removed
     notes += reader.notes

@@ -27,7 +27,7 @@ from dist_rec.io.storage import Location
 from dist_rec.io.versions import begin_version, publish
 from dist_rec.serving.bundle import Bundle
 
-SECONDS, CONNECTIONS, SWAPS = 8, 64, 20
+SECONDS, CONNECTIONS, SWAPS = 5, 64, 20
 # wrk sends a connection's next request when the last is answered. With a pause, its rate can be set.
 SCRIPT = """
 local users = {%s}
@@ -154,8 +154,8 @@ def main(run: str, on_ray: bool, folder: Path) -> None:
             print(f"{'  ten times what may wait':<34}{server.load(folder, 10 * ServeConfig.max_waiting)}")
     with running([*words, "port="], users, folder) as server:
         ours = measure(server, folder, "serve")
-        print(f"{'  ten times what may wait':<34}{server.load(folder, 10 * ServeConfig.max_waiting)}")
         swaps(server, model, folder)
+        print(f"{'  ten times what may wait':<34}{server.load(folder, 10 * ServeConfig.max_waiting)}")
     print(f"serve answers {ours.rate / plain.rate:.1f} times as many as plain FastAPI")
 
 

@@ -1,6 +1,7 @@
 """A real server on loopback, for the tests of `serve`."""
 
 import socket
+import sys
 import threading
 import time
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from dist_rec.server.app import new_app
 @contextmanager
 def server(run, token=None, **keys):
     """Yields a client of it."""
+    switch_interval = sys.getswitchinterval()
     app = new_app(
         ServeConfig(run=str(run), device="cpu", cpus_per_worker=1, poll_seconds=0.02, **keys), token
     )
@@ -28,6 +30,7 @@ def server(run, token=None, **keys):
         finally:
             running.should_exit = True
             thread.join()
+            sys.setswitchinterval(switch_interval)
 
 
 def client_of(port, token=None):

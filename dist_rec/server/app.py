@@ -2,6 +2,7 @@
 
 import os
 import re
+import sys
 import warnings
 from base64 import b64encode
 from collections.abc import AsyncIterator, Sequence
@@ -27,6 +28,7 @@ from dist_rec.server.guard import Guard, json_response, overloaded, problem
 from dist_rec.server.live import LiveModel
 from dist_rec.server.metrics import Metrics
 
+_SWITCH_SECONDS = 1e-4
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": schemas.Problem, "description": meaning}
     for status, meaning in {
@@ -43,6 +45,8 @@ def new_app(config: ServeConfig, token: str | None) -> FastAPI:
     """It loads the model, and raises if it cannot."""
     # Half of the cores are left to the event loop, and to loading the next version.
     torch.set_num_threads(config.cpus_per_worker or max(1, (os.cpu_count() or 1) // 2))
+    # The model's thread gives up the GIL at every array call, and by default waits 5 ms to get it back.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     # The API's warnings quote a request's values. They would fill the log, and Python remembers each one.
     warnings.filterwarnings("ignore", category=UserWarning, module=r"dist_rec\.")
     metrics = Metrics()

@@ -95,6 +95,7 @@ class LiveModel:
         say(f"serving version {model.version}")
         gc.collect()  # a model has cycles, which would hold its tables until some later collection
         pa.default_memory_pool().release_unused()
+        pa.system_memory_pool().release_unused()  # which trims malloc's heap, and so NumPy's and torch's
 
     def _refuse(self, name: str, error: Exception) -> None:
         if name != self.refused:

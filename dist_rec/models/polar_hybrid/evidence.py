@@ -11,7 +11,7 @@ from dist_rec.models.layers import link_votes
 from dist_rec.models.layers.pair_products import sparse_products
 from dist_rec.models.layers.sparse_scores import listed_products
 from dist_rec.models.polar_hybrid.columns import Columns
-from dist_rec.models.polar_hybrid.views import Views
+from dist_rec.models.polar_hybrid.views import Views, all_cosines
 
 _NEIGHBOURS = 100
 _SHARPNESS = (1, 3)  # powers of a neighbour's lead, for a wide and a narrow vote
@@ -85,7 +85,7 @@ class QueryEvidence:
             scores = self._without_itself(some, known.by_text(asked, some))
             by_text.append(link_votes.nearest(scores, facts.citing, _NEIGHBOURS))
             newest.append(link_votes.nearest(scores, facts.new, _NEIGHBOURS))
-            scores = self._without_itself(some, asked.embedding[some] @ known.embedding.T)
+            scores = self._without_itself(some, all_cosines(asked.embedding[some], known.embedding))
             by_links.append(link_votes.nearest(scores, facts.citing, _NEIGHBOURS))
         self.newest = vstack(newest, "csr")
         self.voters = [

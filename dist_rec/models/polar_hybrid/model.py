@@ -32,7 +32,7 @@ from dist_rec.models.polar_hybrid.episodes import Episodes
 from dist_rec.models.polar_hybrid.phrases import Phrases
 from dist_rec.models.polar_hybrid.scoring import Library, Scoring, SecondStage
 from dist_rec.models.polar_hybrid.tables import LinkTables, borrowed_groups, tf_idf
-from dist_rec.models.polar_hybrid.views import Views
+from dist_rec.models.polar_hybrid.views import Views, all_cosines
 
 # The rows of `blend`: what the candidates are, and what they are scored against.
 USES = [(candidates, against) for candidates in ("listed", "searched") for against in ("query", "support")]
@@ -341,7 +341,7 @@ class PolarHybrid(Blended, ArticleModel):
         known = (library := self.library(corpus)).views
         asked = self.unlinked_views(corpus, tokens, None if sentences is None else self._centred(sentences))
         if known.groups is not None:
-            cosines = asked.own @ known.own.T
+            cosines = all_cosines(asked.own, known.own)
             asked, stand_ins = replace(asked, own_cosines=cosines), self._nearest(cosines)
             asked = asked.linked(stand_ins, borrowed_groups(known.groups, stand_ins), known.own)
         scoring = self.scoring_of(library, asked)
@@ -377,7 +377,7 @@ class PolarHybrid(Blended, ArticleModel):
             views, stand_ins = self.unlinked_views(new.corpus), []
             numbers = np.arange(count - len(new.texts), count)
             for some in query_blocks(numbers, count):
-                cosines = views.own[some] @ views.own.T
+                cosines = all_cosines(views.own[some], views.own)
                 cosines[np.arange(len(some)), some] = 0
                 stand_ins.append(self._nearest(cosines))
             tables = self._tables().with_articles(views.words, vstack(stand_ins, "csr"))

@@ -52,12 +52,16 @@ class Views:
 
     def by_text(self, queries: "Views", rows: np.ndarray) -> np.ndarray:
         """[rows of the queries, articles]: the sum of the cosines that no link has a part in."""
-        scores = queries.own[rows] @ self.own.T if queries.own_cosines is None else queries.own_cosines[rows]
+        scores = (
+            all_cosines(queries.own[rows], self.own)
+            if queries.own_cosines is None
+            else queries.own_cosines[rows]
+        )
         for index, matrix in zip(self._word_indexes, (queries.words, queries.phrases), strict=False):
             assert matrix is not None
             scores += index.products(matrix[rows])
         if queries.sentences is not None and self.sentences is not None:
-            scores += queries.sentences[rows] @ self.sentences.T
+            scores += all_cosines(queries.sentences[rows], self.sentences)
         return scores
 
     @cached_property
@@ -104,6 +108,11 @@ class Views:
             "popularity": lambda left, right: np.log1p(counts[right]),
             "unlinked": lambda left, right: counts[right] == 0,
         }
+
+
+def all_cosines(queries: np.ndarray, articles: np.ndarray) -> np.ndarray:
+    """Through torch, like the search. NumPy's own threads would spin beside torch's, and slow both."""
+    return (torch.from_numpy(articles) @ torch.from_numpy(queries).T).T.contiguous().numpy()
 
 
 def stacked(scorers: list[PairScorer], left: np.ndarray, right: np.ndarray) -> np.ndarray:

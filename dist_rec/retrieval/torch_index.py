@@ -16,6 +16,7 @@ _BLOCK_SCORES = {"cpu": 2**23, "cuda": 2**27}
 _BLOCK_QUERIES = {"cpu": 512, "cuda": 4096}
 _COPIED_QUERIES = 2**13  # that `search` sends to the device at a time
 _SCORES_PER_RESULT = 64  # in a tile's row, at least; selecting from fewer takes more memory than the tile
+_FEW_QUERIES = 8  # with so few, a CPU's product is up to three times as fast with the items on the left
 _WORTH_COMPILING = 2**22  # scores; torch is through fewer before Numba has loaded
 
 
@@ -65,7 +66,10 @@ class TorchIndex:
         for start in range(0, len(self.items), width):
             items = self.items[start : start + width]
             tile = buffer[: len(queries) * len(items)].view(len(queries), len(items))
-            torch.mm(queries, items.T, out=tile)
+            if items.is_cpu and len(queries) <= _FEW_QUERIES:
+                tile.copy_((items @ queries.T).T)
+            else:
+                torch.mm(queries, items.T, out=tile)
             # Other tiles' exclusions go to the buffer's spare last cell, since dropping them would sync.
             columns = excluded.items - start
             in_tile = in_block & (columns >= 0) & (columns < len(items))

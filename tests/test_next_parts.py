@@ -13,12 +13,12 @@ from dist_rec.data.histories import Histories
 from dist_rec.data.likeness import features_by_column
 from dist_rec.data.matrices import rows_of
 from dist_rec.data.ragged import Ragged
-from dist_rec.models.layers.causal import CausalBlock, causal_mask
+from dist_rec.models.layers.causal import CausalBlock, causal_mask, last_rows
 from dist_rec.models.layers.ranking import softmax
 from dist_rec.models.layers.ranking.batch import Negatives
 from dist_rec.models.layers.reranker import Reranker
 from dist_rec.models.layers.sparse_scores import best_scores
-from dist_rec.models.tafa_next import tables
+from dist_rec.models.tafa_next import sequence, tables
 from dist_rec.models.tafa_next.verdicts import RatingScale
 from dist_rec.retrieval.part_scores import part_scores
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
@@ -180,3 +180,18 @@ def test_the_reranker_changes_little_where_it_has_nothing_to_learn(lists):
     reranker = Reranker(3)
     fit_reranker(reranker, [judged(np.random.default_rng(0), lists, lambda features: 0)], 0)
     assert reranker(torch.zeros(500), torch.randn(500, 3)).std() <= (0.15 if lists > 60 else 0)
+
+
+@pytest.mark.parametrize("lengths", [[0], [0, 1, 4, 0, 5, 13, 3, 0], [9]])
+def test_the_latest_states_are_the_last_of_all_states(lengths):
+    torch.manual_seed(0)
+    encoder = sequence.SequenceEncoder(dim=8, window=4, events=2, dropout=0.3).eval()
+    for weight in encoder.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    lengths = torch.tensor(lengths)
+    users, starts = torch.repeat_interleave(lengths), lengths.cumsum(0) - lengths
+    items, details = torch.randn(len(users), 8), torch.rand(len(users), sequence.DETAILS)
+    details[:, sequence.MINUTES] = (10 ** (4 * torch.rand(len(users)))).flip(0).cumsum(0).flip(0)
+    details[:, sequence.EVENT] = torch.randint(3, (len(users),))
+    expected = last_rows(encoder(items, users, details), starts)
+    torch.testing.assert_close(encoder.latest(items, users, details, starts), expected)

@@ -52,8 +52,38 @@ class CausalBlock(nn.Module):
         keys, values = (in_chunks(part, window)[1].transpose(1, 2) for part in (keys, values))
         weights = (queries @ keys.transpose(2, 3) + bias).softmax(3)
         attended = (weights @ values).transpose(1, 2).flatten(2).flatten(0, 1)[: len(rows)]
+        return self._after_attention(rows, attended)
+
+    def latest(self, windows: Tensor, bias: Tensor) -> Tensor:
+        """What `forward` gives for the first row of each of [users, window, dim], which run back in time.
+
+        `bias` is [users, heads, window]. With one query for a user, the keys' and the values' weights can be
+        applied to the query and to the weighted sum, and not to every row.
+        """
+        norm, linear = self.to_attention
+        normed = norm(windows)
+        to_queries, to_keys, to_values = linear.weight.unflatten(0, (3, self.heads, -1))
+        query_bias, _, value_bias = linear.bias.unflatten(0, (3, self.heads, -1))
+        queries = torch.einsum("ud,hed->uhe", normed[:, 0], to_queries) + query_bias
+        asked = torch.einsum("uhe,hed->uhd", queries * queries.shape[2] ** -0.5, to_keys)
+        weights = (asked @ normed.transpose(1, 2) + bias).softmax(2)
+        attended = torch.einsum("uhd,hed->uhe", weights @ normed, to_values) + value_bias
+        return self._after_attention(windows[:, 0], attended.flatten(1))
+
+    def _after_attention(self, rows: Tensor, attended: Tensor) -> Tensor:
         rows = rows + self.from_attention(attended)
         return rows + self.feed_forward(rows)
+
+
+def latest_places(starts: Tensor, rows: int, window: int) -> tuple[Tensor, Tensor]:
+    """[users, window]: each user's rows from the latest back, counted from 1, and 0 where they run out.
+
+    The second tensor is the bias that hides the latter.
+    """
+    ends = F.pad(starts, (0, 1), value=rows)[1:]
+    places = ends[:, None] - torch.arange(window, device=starts.device)
+    is_missing = places <= starts[:, None]
+    return places.masked_fill(is_missing, 0), is_missing * _MASKED
 
 
 def last_rows(rows: Tensor, starts: Tensor) -> Tensor:

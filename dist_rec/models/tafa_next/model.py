@@ -17,7 +17,6 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import CannotFit
 from dist_rec.models.item_scoring import Reranked
-from dist_rec.models.layers.causal import last_rows
 from dist_rec.models.layers.partition import Partition
 from dist_rec.models.layers.ranking.batch import Step, Users
 from dist_rec.models.layers.ranking.network import START, RankingNetwork
@@ -184,9 +183,11 @@ class TafaNext(RankingNetwork, Reranked):
                 vectors["sequence"] = rows["sequence"] * is_known + projected[:, self.config.dim :]
         return vectors
 
-    def _states(self, users: Users, items: Tensor) -> Tensor:
+    def _states(self, users: Users, items: Tensor, only_latest: bool = False) -> Tensor:
+        """After each row, or after each user's last."""
         assert self.sequence is not None and users.details is not None
-        states = self.sequence(items.index_select(0, users.entries.items), users.entries.users, users.details)
+        read = items.index_select(0, users.entries.items), users.entries.users, users.details
+        states = self.sequence.latest(*read, users.entries.starts) if only_latest else self.sequence(*read)
         return unit(states) / self.config.sequence_temperature
 
     def _loss(self, batch: Step, rows: Mapping[str, Tensor], biases: Tensor) -> Tensor:
@@ -200,7 +201,7 @@ class TafaNext(RankingNetwork, Reranked):
     def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
         parts = super()._user_parts(batch, rows)
         if self.sequence is not None:
-            parts["sequence"] = last_rows(self._states(batch, unit(rows["sequence"])), batch.entries.starts)
+            parts["sequence"] = self._states(batch, unit(rows["sequence"]), only_latest=True)
         return parts
 
     def _item_parts(self, rows: Mapping[str, Tensor], block: slice) -> dict[str, Tensor]:

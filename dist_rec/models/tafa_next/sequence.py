@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.histories import Histories
-from dist_rec.models.layers.causal import CausalBlock, causal_mask, in_chunks, rows_back
+from dist_rec.models.layers.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 from dist_rec.models.tafa_next.verdicts import signs
 
 HEADS = 2
@@ -51,6 +51,18 @@ class SequenceEncoder(nn.Module):
 
     def forward(self, items: Tensor, users: Tensor, details: Tensor) -> Tensor:
         """For each row, its user's state just after it. `items` are the rows' unit vectors."""
+        rows = self._rows(items, users, details)
+        return self.last(self.block(rows, self._bias(users, details[:, MINUTES])))
+
+    def latest(self, items: Tensor, users: Tensor, details: Tensor, starts: Tensor) -> Tensor:
+        """Each user's state after their last row, or zeros if they have none. It skips the earlier states."""
+        places, hidden = latest_places(starts, len(items), self.window)
+        windows = F.pad(self._rows(items, users, details), (0, 0, 1, 0))[places]
+        minutes = F.pad(details[:, MINUTES], (1, 0))[places]
+        bias = (self.by_time[_span(minutes - minutes[:, :1])] + self.by_rows).transpose(1, 2)
+        return self.last(self.block.latest(windows, bias + hidden[:, None])) * (places[:, :1] > 0)
+
+    def _rows(self, items: Tensor, users: Tensor, details: Tensor) -> Tensor:
         minutes = details[:, MINUTES]
         is_first = users != F.pad(users, (1, 0), value=-1)[:-1]
         gaps = _span(F.pad(minutes, (1, 0))[:-1] - minutes).masked_fill(is_first, _SPANS)
@@ -60,7 +72,7 @@ class SequenceEncoder(nn.Module):
             + F.embedding(details[:, EVENT].long(), self.events)
             + details[:, LIKED:] @ self.verdicts
         )
-        return self.last(self.block(self.dropout(rows), self._bias(users, minutes)))
+        return self.dropout(rows)
 
     def _bias(self, users: Tensor, minutes: Tensor) -> Tensor:
         own, others = in_chunks(minutes, self.window)

@@ -72,7 +72,8 @@ def test_every_key_of_training_is_idle_for_a_model_that_is_fitted_in_one_call_or
         for name in ("ease", "tafa_rank")
     )
     assert keys - ease == {"name", "model", "hide", "workers", "restarts", "valid_sample", "refit"}
-    assert not keys & rank and "encoder" in ease - rank
+    assert keys & rank == {"scope", "older_by"}  # they are for articles
+    assert "encoder" in ease - rank
 
 
 def test_a_comparisons_keys_count_if_any_model_uses_them(prepared):

@@ -167,7 +167,8 @@ def _join(work: Workspace) -> int:
 def _remove(work: Workspace, earlier: Prepared, changes: Changes, notes: list[str]) -> dict[str, int]:
     options = changes.reading or DataOptions(**earlier.manifest["options"])
     named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
-    reader, report = Reader(work, replace(options, columns=named), earlier.manifest.get("headers")), {}
+    reader = Reader(work, replace(options, columns=named), earlier.manifest.get("headers"))
+    report: dict[str, int] = {}
     for of, files in ("user", changes.removed_users), ("item", changes.removed_items):
         if files:
             reader.known[f"{of}_id"] = f"SELECT {of}_id FROM kept"

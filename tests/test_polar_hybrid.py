@@ -268,5 +268,5 @@ def test_a_sample_of_rivals_stands_for_all_of_a_lists_candidates(task):
     lists = Lists(np.array([181, 181]), positives, np.ones(2), Ragged.empty(2), np.zeros(0, np.float32))
     scoring = model.scoring_of(model.library(task.corpus))
     found = _examples(scoring, lists, candidates, np.zeros(200, np.float32), 1, 0.5, is_feed=False)
-    assert np.bincount(found.owners, found.rivals) == pytest.approx([179, 19], abs=5)
+    assert np.bincount(found.owners, found.rivals) == pytest.approx([179, 19], rel=0.05)
     assert len(found.owners) < 90 and found.gains.sum() == 2

@@ -5,23 +5,25 @@ import sys
 import threading
 import time
 from contextlib import contextmanager
+from unittest.mock import patch
 
 import httpx
 import uvicorn
 
 from dist_rec.config import ServeConfig
+from dist_rec.server import batching
 from dist_rec.server.app import new_app
 
 
 @contextmanager
 def server(run, token=None, **keys):
-    """Yields a client of it."""
+    """Yields a client of it. No request waits too long, or a pause of this process would fail a test."""
     switch_interval = sys.getswitchinterval()
     app = new_app(
         ServeConfig(run=str(run), device="cpu", cpus_per_worker=1, poll_seconds=0.02, **keys), token
     )
     running = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server(("127.0.0.1", 0)) as listener, patch.object(batching, "_LONGEST_WAIT", 600):
         thread = threading.Thread(target=running.run, args=[[listener]])
         thread.start()
         try:

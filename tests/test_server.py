@@ -229,11 +229,10 @@ def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
             eventually(lambda: f"dist_rec_waiting_requests {count}.0" in client.get("/metrics").text)  # noqa: B023
         shed = ask()
         assert (shed.status_code, shed.headers["retry-after"]) == (503, "1")
-        monkeypatch.setattr(
-            batching, "_LONGEST_WAIT", 0
-        )  # so that those behind the first have waited too long
-        gate.set()
-        assert [one.result().status_code for one in waiting] == [200, 503, 503]
+        with monkeypatch.context() as patch:
+            patch.setattr(batching, "_LONGEST_WAIT", 0)  # so that those behind the first have waited too long
+            gate.set()
+            assert [one.result().status_code for one in waiting] == [200, 503, 503]
         assert (
             'dist_rec_requests_total{route="/v1/recommend",status="503"} 3.0' in client.get("/metrics").text
         )

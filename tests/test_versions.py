@@ -14,7 +14,6 @@ import pytest
 
 from dist_rec import DistRecError, fit, load
 from dist_rec.data import shards
-from dist_rec.io import versions
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import KEPT_VERSIONS, begin_version, current_version, kept_versions
 from dist_rec.serving.bundle import Bundle
@@ -136,9 +135,8 @@ def test_a_loaded_model_holds_nothing_that_only_scoring_reads(ranker, tmp_path):
     assert answers(load(folder)) == answers(load(ranker))
 
 
-def test_a_reader_in_a_loop_never_fails_and_never_gets_a_mixture(store, tasks, expected, monkeypatch):
+def test_a_reader_in_a_loop_never_fails_and_never_gets_a_mixture(store, tasks, expected):
     # With one version kept, each publication deletes the files that the reader may be in the middle of.
-    monkeypatch.setattr(versions, "KEPT_VERSIONS", 1)
     folder, done = store / "model", threading.Event()
     save_bundle(tasks[0], folder)
 
@@ -156,7 +154,7 @@ def test_a_reader_in_a_loop_never_fails_and_never_gets_a_mixture(store, tasks, e
         reader = thread.submit(read)
         try:
             for number in range(1, 12 if store.is_local else 4):
-                save_bundle(tasks[number % 2], folder)
+                save_bundle(tasks[number % 2], folder, keep=1)
                 published[current_version(folder).name] = number % 2
         finally:
             done.set()
@@ -165,12 +163,11 @@ def test_a_reader_in_a_loop_never_fails_and_never_gets_a_mixture(store, tasks, e
 
 def test_a_load_whose_version_is_pruned_under_it_gets_the_next(tasks, expected, tmp_path, monkeypatch):
     folder, read_table = Location.of(tmp_path), Bundle.table
-    monkeypatch.setattr(versions, "KEPT_VERSIONS", 1)
     save_bundle(tasks[0], folder)
 
     def publish_first(*args):
         monkeypatch.setattr(Bundle, "table", read_table)
-        save_bundle(tasks[1], folder)
+        save_bundle(tasks[1], folder, keep=1)
         return read_table(*args)
 
     monkeypatch.setattr(Bundle, "table", publish_first)
@@ -193,7 +190,6 @@ def test_a_kill_leaves_the_old_model_and_the_next_publication_clears_up(store, t
 
 @pytest.mark.parametrize("start", ["format 1", "format 2"])
 def test_there_is_a_whole_model_between_any_two_steps(start, tasks, saved, expected, tmp_path, monkeypatch):
-    monkeypatch.setattr(versions, "KEPT_VERSIONS", 1)
     folder = shutil.copytree(FORMAT_1 / "model" if start == "format 1" else saved[0], tmp_path / "model")
     whole, seen = [answers(load(folder)), expected[1]], []
 
@@ -207,7 +203,7 @@ def test_there_is_a_whole_model_between_any_two_steps(start, tasks, saved, expec
 
     for name in "write_table", "write_json", "delete":
         monkeypatch.setattr(Location, name, checked(getattr(Location, name)))
-    save_bundle(tasks[1], Location.of(folder))
+    save_bundle(tasks[1], Location.of(folder), keep=1)
     assert seen == sorted(seen) and seen.count(0) > 3 and seen.count(1) > 1
 
 

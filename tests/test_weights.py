@@ -12,6 +12,7 @@ from dist_rec import load
 from dist_rec.data.demo_shop import shop_events
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import positives_matrix
+from dist_rec.serving.newcomers import new_user
 from tests.helpers import run, task_for
 
 
@@ -154,7 +155,8 @@ def test_a_history_with_odd_events_or_weights_is_served_with_a_warning(ease):
     "time", [1_700_006_400, 1_700_006_400_000, "2023-11-15", np.datetime64("2023-11-15T00:00", "ns")]
 )
 def test_a_historys_times_become_seconds(ease, time):
-    user = ease._new_user(pa.table({"item_id": ["audio-00"], "timestamp": pa.array(np.array([time]))}))[0]
+    rows, _ = ease._history_rows(pa.table({"item_id": ["audio-00"], "timestamp": pa.array(np.array([time]))}))
+    user = new_user(ease._bundle, ease._server.model, rows)
     assert Histories.from_table(user).times.tolist() == [1_700_006_400]
 
 

@@ -1,5 +1,7 @@
 """Causal self-attention over users' rows that lie end to end, so that short histories need no padding."""
 
+from typing import cast
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -60,7 +62,7 @@ class CausalBlock(nn.Module):
         `bias` is [users, heads, window]. With one query for a user, the keys' and the values' weights can be
         applied to the query and to the weighted sum, and not to every row.
         """
-        norm, linear = self.to_attention
+        norm, linear = self.to_attention[0], cast(nn.Linear, self.to_attention[1])
         normed = norm(windows)
         to_queries, to_keys, to_values = linear.weight.unflatten(0, (3, self.heads, -1))
         query_bias, _, value_bias = linear.bias.unflatten(0, (3, self.heads, -1))

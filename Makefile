@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-gpu lint bench constraints
+.PHONY: setup demo test test-slow test-gpu lint bench docs constraints
 
 setup: $(VENV)/.installed
 
@@ -10,18 +10,23 @@ setup: $(VENV)/.installed
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet -c constraints.txt torch
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,baselines,sentences,ray-serve,dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[cpu,baselines,mlflow,sentences,ray-serve,dev]"
 	touch $@
 
 demo: setup
-	$(BIN)/python -m dist_rec.train tafa_rank workers=2 device=cpu out=runs/demo_items
-	$(BIN)/python -m dist_rec.export run=runs/demo_items k=5 out=runs/demo_items.parquet
-	$(BIN)/python -m dist_rec.report run=runs/demo_items out=runs/demo_items.html
-	$(BIN)/python -m dist_rec.train polar_hybrid device=cpu out=runs/demo_articles
-	$(BIN)/python -m dist_rec.export run=runs/demo_articles k=5 out=runs/demo_articles.parquet
+	$(BIN)/dist-rec demo
+	$(BIN)/dist-rec train tafa_next data=demo_data/events.csv items=demo_data/catalogue.csv out=runs/shop
+	$(BIN)/dist-rec export run=runs/shop k=5 'show=[title]' out=runs/shop.csv
+	$(BIN)/dist-rec report run=runs/shop out=runs/shop.html
+	$(BIN)/dist-rec train polar_hybrid data=demo_data/papers.csv out=runs/papers
+	$(BIN)/dist-rec export run=runs/papers k=5 'show=[title]' out=runs/papers.csv
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadgroup $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+
+# Run these before a release: installs from a wheel and from git, the papers' jobs, and the longest tests of Ray.
+test-slow: setup
+	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 # The GPU tests on two pretend GPUs. On a machine with real ones, `make test` includes them.
 test-gpu: setup
@@ -35,6 +40,9 @@ lint: setup
 # make bench DATA=folder DEVICE=cuda; docs/speed.md says what the folder holds.
 bench: setup
 	$(BIN)/python -m benchmarks $(DATA) device=$(or $(DEVICE),auto)
+
+docs: setup
+	$(BIN)/python docs/make_keys.py > docs/keys.md
 
 # Pin what is installed now. torch's own GPU dependencies differ by platform, so they are left to torch.
 constraints: setup

@@ -1,22 +1,19 @@
-"""One call of the Python API on a loaded model. Takes the keys of `train`.
+"""One call of the Python API on a saved item model.
 
-python -m benchmarks.latency [tafa_next] data=reviews.parquet
+usage: python -m benchmarks.latency RUN
 """
 
 import sys
-import tempfile
 
 import numpy as np
 
 import dist_rec
-from benchmarks.timing import quietly, seconds
+from benchmarks.timing import seconds
 from dist_rec.io.storage import Location
 from dist_rec.serving.bundle import Bundle
 
 
-def main(words: list[str], folder: str) -> None:
-    name, *words = words if words and "=" not in words[0] else ["tafa_rank", *words]
-    quietly("train", name, *words, "epochs=1", f"out={folder}")
+def main(folder: str) -> None:
     model, rng = dist_rec.ItemRecommender(folder), np.random.default_rng(0)
     bundle = Bundle.open(Location.of(folder))
     users, items = bundle.ids("users").to_pylist(), bundle.ids("items").to_pylist()
@@ -37,5 +34,4 @@ def main(words: list[str], folder: str) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1:], scratch)
+    main(sys.argv[1])

@@ -14,14 +14,14 @@ from dist_rec.workflows.worker import fit
 
 # Switches of the second stage alone follow the defaults, and take over their trained vectors.
 SECOND_STAGE = ["", "rerank=false", "transitions=false", "cooccurrence=false"]
-BOTH_STAGES = ["sequence_dim=0", "times=false", "catalogue=false", "verdicts=false", "neighbour_dim=0"]
+BOTH_STAGES = ["sequence_dim=0", "times=false", "catalogue=false", "ratings=false", "neighbour_dim=0"]
 
 
 def main(words: list[str]) -> None:
     vectors = {}
     for switch in SECOND_STAGE + BOTH_STAGES:
         task = fresh_task("tafa_next", words + [f"model.{switch}"] * bool(switch))
-        if switch == "verdicts=false" and not task.data.sizes.disliked:
+        if switch == "ratings=false" and not task.data.sizes.disliked:
             continue
         if vectors and switch in SECOND_STAGE:
             task.model.load_state_dict(vectors, strict=False)

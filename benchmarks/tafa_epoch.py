@@ -1,9 +1,8 @@
 """A training epoch of TAFA beside the plain one, on the same batches. Takes the keys of `train`.
 
-python -m benchmarks.tafa_epoch data=reviews.parquet vectors=glove.6B.50d.txt
+python -m benchmarks.tafa_epoch data=reviews.parquet vectors=glove.6B.50d.txt [rounds=3]
 """
 
-import os
 import sys
 import tempfile
 
@@ -34,7 +33,8 @@ def operations(loop: Loop) -> float:
 
 
 def main(words: list[str]) -> None:
-    loop = fresh_loop("tafa", words)
+    rounds = next((int(word.removeprefix("rounds=")) for word in words if word.startswith("rounds=")), 3)
+    loop = fresh_loop("tafa", [word for word in words if not word.startswith("rounds=")])
     config, data, device = loop.config, loop.task.data, loop.world.device
     plain = PlainTafa(loop.model.config, data.sizes, loop.task.data.item_counts())
     plain.load_state_dict(plain_layout(loop.model.state_dict()))
@@ -53,7 +53,7 @@ def main(words: list[str]) -> None:
         loop.train_epoch()
 
     title, ways = f"tafa epoch, {data.sizes.users:,} users", {"plain TAFA": plain_epoch, "tafa": tuned_epoch}
-    compare(title, ways, rounds=int(os.environ.get("ROUNDS", 3)), operations=operations(loop))
+    compare(title, ways, rounds=rounds, operations=operations(loop))
     loop.position.step = 0
     with tempfile.TemporaryDirectory() as folder:
         loop.checkpoints.folder = Location(folder)

@@ -1,4 +1,4 @@
-"""Timing several ways of doing the same work, turn and turn about."""
+"""Timing several implementations of the same work. A benchmark alternates between them."""
 
 import io
 from collections.abc import Callable
@@ -89,7 +89,9 @@ def compare(
             ratios = times[:, 0] / times[:, number]
             line += f"  {best[0] / best[number]:5.2f} times as fast"
             line += f" (rounds {ratios.min():.1f} to {ratios.max():.1f})"
-        print(line + f"  {operations / rate / best[number]:.0%} of the limit" * bool(operations), flush=True)
+        if operations:
+            line += f"  {operations / rate / best[number]:.0%} of the limit"
+        print(line, flush=True)
     if operations:
         print(
             f"  {'arithmetic limit':<28}{operations / rate:8.2f} s  at {rate / 1e9:,.0f} GFLOP/s", flush=True

@@ -15,7 +15,7 @@ from hydra import compose, initialize_config_dir
 from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Quote, QuotedString
-from hydra.errors import HydraException
+from hydra.errors import HydraException, OverrideParseException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
@@ -35,7 +35,7 @@ def compose_config(kind: type[C], words: Sequence[str]) -> C:
     schema = kind()
     rules, others = split_rule_words(words) if isinstance(schema, ListOptions) else ({}, words)
     config = _compose(schema, "schema", _overrides(others, _key_types(schema)))
-    vars(config).update(rules)
+    vars(config).update(rules | _event_weights(words))
     return config
 
 
@@ -49,6 +49,7 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
         keys |= {f"search.{key}": list for key in searchable_keys(model)}
         groups.append(f"search={name}")
     config = _compose(schema, "run", groups + _overrides(words, keys | {"preset": name}))
+    vars(config).update(_event_weights(words))
     given = given_keys(words)
     if fixes_the_batch(given):
         config.scale_batch = False
@@ -148,8 +149,7 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
             overrides.append(f"++{key}={_as_text(value) if named else value}")
             continue
         if key.partition(".")[0] == "events" and "events" in keys:
-            overrides.append(f"++{key}={value}")
-            continue
+            continue  # `_event_weights` reads it
         if key not in keys:
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         if key == "preset" and value not in (presets := [path.stem for path in CONFIGS.glob("preset/*")]):
@@ -160,6 +160,24 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
             value = _as_text(value)
         overrides.append(f"++{key}={value}" if key.startswith("search.") else f"{key}={value}")
     return overrides
+
+
+def _event_weights(words: Sequence[str]) -> dict[str, Any]:
+    """The key `events`, if it is given. Hydra's grammar allows only ASCII in the names of a mapping."""
+    weights: dict[str, Any] = {}
+    for key, _, value in (word.lstrip("+").partition("=") for word in words):
+        entries = []
+        if key.startswith("events."):
+            entries = [f"{key.removeprefix('events.')}:{value}"]
+        elif key == "events":
+            entries = [entry for entry in value.strip("{}").split(",") if entry.strip()]
+        for name, colon, weight in (entry.rpartition(":") for entry in entries):
+            if not colon:
+                raise DistRecError(f"events={value}: write it as events={{view:1,dislike:-1}}")
+            weights[name := name.strip(" '\"")] = weight.strip()
+            with suppress(ValueError):  # the data's checks name a weight that is no number
+                weights[name] = float(weight)
+    return {"events": weights} if weights else {}
 
 
 def _as_text(value: str) -> str:
@@ -178,6 +196,10 @@ def _compose(schema: C, config_name: str, overrides: list[str]) -> C:
         for later in OverridesParser.create().parse_overrides([one for one in overrides if "${" in one]):
             _assign(node, later.key_or_group, later.value())
         config = OmegaConf.to_object(node)
+    except OverrideParseException as error:
+        raise DistRecError(
+            f"cannot read {error.override.lstrip('+')}; put double quotes round special characters"
+        ) from error
     except (HydraException, OmegaConfBaseException) as error:
         cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
         raise DistRecError(first_line(error) + cause) from error

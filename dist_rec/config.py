@@ -10,6 +10,8 @@ MOST_K = 100_000
 MOST_PERSONALISATION = 1000
 FIVE_STAR_THRESHOLD = 3.0
 _INDEXES = ("auto", "faiss", "torch", "ivf", "ivfpq", "hnsw")
+_INDEX = "the search index; auto, faiss and torch are exact, and auto is FAISS on GPUs, else torch"
+_RECALL = "share of the exact lists that an approximate index must find"
 _OLDER_BY = "articles: a column of dates or years; a search lists only those older than the query"
 
 
@@ -76,8 +78,10 @@ class ReadOptions:
 
     as_format_1: ClassVar[bool] = False  # see data/prepare/format_1.py
 
-    columns: dict[str, Any] = mapping("your headers, as columns.user_id=customer; or places from 0, if none")
-    encoding: str | None = option(None, "of text files that are not UTF-8, such as cp1252 or utf-16")
+    columns: dict[str, Any] = mapping(
+        "your headers, as columns.user_id=customer; without any, positions from 0"
+    )
+    encoding: str | None = option(None, "encoding of text files that are not UTF-8, such as cp1252 or utf-16")
     quotes: bool | None = option(None, "false: quotation marks in a delimited file are part of the text")
     decimal: str | None = option(
         None, "the decimal mark, where numbers also have separators of thousands", choices=("point", "comma")
@@ -90,33 +94,37 @@ class DataOptions(ReadOptions):
     """The settings that decide what prepared data holds."""
 
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
-    date_format: str | None = option(None, "of times that are neither Unix nor ISO: %d/%m/%Y, or spreadsheet")
+    date_format: str | None = option(
+        None, "format of times that are neither Unix nor ISO, such as %d/%m/%Y, or spreadsheet"
+    )
     positive_above: float | None = option(None, "a rating above this is a positive; null is 3, or 0 for 0/1")
     unrated: float | None = option(None, "a rating that means not rated, such as 0 or -1")
     events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")
     repeats: str = option(
         "strongest",
-        "a user's several rows of one item weigh as the heaviest, or add up; the last three store them all",
+        "how a user's repeated rows of one item are weighted; all but strongest also store each row",
         choices=("strongest", "sum", "log", "keep"),
     )
-    year: int | None = option(None, "keep only the reviews of this year", at_least=1)
+    year: int | None = option(None, "keep only the rows of this year", at_least=1)
     k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
     split_by: str = option(
         "auto",
-        "how rows are held out; auto and latest take a split column if there is one, else random and time",
+        "how rows are held out; without a split column, auto is random, or time for next-item models",
         choices=("auto", "latest", "random", "time", "leave_last_out", "column"),
     )
-    valid_from: str | None = option(None, "a date such as 2024-11-01, from which rows validate")
-    test_from: str | None = option(None, "a date from which rows test")
+    valid_from: str | None = option(None, "the first date of the validation rows, such as 2024-11-01")
+    test_from: str | None = option(None, "the first date of the test rows")
     split_seed: int = option(0, "seed of the split; `seed` never changes the split", at_least=0)
     article_text: str = option("both", "what is read of an article", choices=("both", "title", "abstract"))
-    vectors: str = option("corpus", "a file, a name such as glove.6B.300d, corpus to fit them, or none")
+    vectors: str = option(
+        "corpus", "word vectors: a file, a name such as glove.6B.300d, corpus to fit them, or none"
+    )
     vector_dim: int | None = option(
         None, "width of corpus vectors; null is 64 for reviews, 128 for articles", at_least=1
     )
     encoder: str | None = option(None, "a sentence-transformers name or folder, to encode every text with")
     max_vocabulary: int = option(40_000, "most words kept", at_least=1)
-    shard_rows: int = option(100_000, "input rows to a Parquet shard, about", at_least=1)
+    shard_rows: int = option(100_000, "approximate number of rows in a Parquet shard", at_least=1)
 
 
 @dataclass
@@ -140,7 +148,7 @@ class DeviceOptions:
 
 @dataclass
 class PrepareConfig(DeviceOptions, DataOptions):
-    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or a name")
+    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or a data set's name")
     path: str | None = option(None, "Yelp's review.json, for data=yelp_2013 or yelp_2014")
     out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")
 
@@ -165,12 +173,17 @@ class ScopeOptions:
 
 
 @dataclass
+class TrackingOptions:
+    mlflow: str | None = option(None, "an MLflow experiment to record in, at MLFLOW_TRACKING_URI")
+
+
+@dataclass
 class ModelConfig:
     """Base of the hyperparameter classes that sit beside each model."""
 
 
 @dataclass
-class TrainConfig(ScopeOptions, ProtocolOptions, PrepareConfig):
+class TrainConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig):
     name: str = ""  # MODEL
     model: ModelConfig = field(default_factory=ModelConfig)
     workers: int = option(1, "training processes; more than one runs DDP on Ray Train", at_least=1)
@@ -190,10 +203,10 @@ class TrainConfig(ScopeOptions, ProtocolOptions, PrepareConfig):
         False, "grow batch_size and lr with the data and the workers; giving either of them turns it off"
     )
     lr_schedule: str = option(
-        "constant", "how the rate decays over `epochs`", choices=("constant", "linear", "cosine")
+        "constant", "how the learning rate decays over `epochs`", choices=("constant", "linear", "cosine")
     )
-    warmup_steps: int = option(0, "steps over which the rate rises from 0", at_least=0)
-    clip_norm: float | None = option(None, "most norm of all gradients together; null: no limit", above=0)
+    warmup_steps: int = option(0, "steps over which the learning rate rises from 0", at_least=0)
+    clip_norm: float | None = option(None, "clip the gradients to this total norm; null: no limit", above=0)
     averaging: float = option(0.0, "decay of a moving average of the weights; 0: none", at_least=0, below=1)
     seed: int = option(0, "seed of the initial weights, the order and dropout", at_least=0, below=2**32)
     refit: bool = option(False, "end by training on all rows; the metrics stay those from before")
@@ -215,7 +228,7 @@ class TuneConfig(TrainConfig):
 
 
 @dataclass
-class CompareConfig(ScopeOptions, ProtocolOptions, PrepareConfig):
+class CompareConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig):
     models: list[str] = field(default_factory=list, metadata={"help": "the models, such as [wrmf,tafa]"})
     trials: int | None = option(20, "grid points that each model may try; null: all of them", at_least=1)
     minutes: float | None = option(None, "time that each model may search for", above=0)
@@ -230,12 +243,10 @@ class RunOptions(ReadOptions, DeviceOptions):
     run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
     index: str = option(
         "auto",
-        "the first three search exactly; auto is FAISS on GPUs, else torch",
+        _INDEX,
         choices=_INDEXES,
     )
-    recall: float = option(
-        0.95, "share of the exact lists that an approximate index must find", above=0, below=1
-    )
+    recall: float = option(0.95, _RECALL, above=0, below=1)
     feedback: str | None = option(None, "articles: a file of user_id, article_id, label, to personalise with")
     pool: int = option(100, "articles: candidates that a corpus search re-ranks", at_least=1, at_most=MOST_K)
     personalisation: float = option(
@@ -292,7 +303,7 @@ class ExportConfig(ListOptions, RunOptions):
         None, "whose neighbours; null: items or articles", choices=("users", "items", "articles")
     )
     format: str | None = option(
-        None, "of a folder's shards; null is parquet", choices=("parquet", "csv", "jsonl")
+        None, "format of a folder's shards; null is parquet", choices=("parquet", "csv", "jsonl")
     )
     spreadsheet: bool = option(True, "in CSV, put ' before text that a spreadsheet would take for a formula")
     k: int = option(50, "entries in a list", at_least=1, at_most=MOST_K)
@@ -303,7 +314,7 @@ class ExportConfig(ListOptions, RunOptions):
         choices=("popular", "skip", "fail"),
     )
     allow: str | None = option(None, "a file of the only item_id or article_id that may be listed")
-    deny: str | None = option(None, "a file of those that may not")
+    deny: str | None = option(None, "a file of the item_id or article_id that may not be listed")
     exclude: str | None = option(None, "a file of user_id and item_id or article_id: what each must not get")
     split: str | None = option(
         None, "keep this split's items eligible, so that the export can be scored", choices=("valid", "test")
@@ -322,13 +333,15 @@ class UpdateConfig(ReadOptions, DeviceOptions):
     )
     remove_users: str | None = option(None, "a file of user_id, whose rows are removed")
     remove_items: str | None = option(None, "a file of item_id, whose rows are removed")
-    date_format: str | None = option(None, "of the new rows' times, if it is not that of the earlier ones")
+    date_format: str | None = option(None, "format of the new rows' times, if it has changed")
     events: dict[Any, Any] = mapping("the weights of event types that are new, as {refund:-1}")
-    positive_above: float | None = option(None, "of the first ratings, if the earlier rows have none")
+    positive_above: float | None = option(
+        None, "threshold of the ratings, if the earlier rows had no ratings"
+    )
     epochs: int | None = option(
         None, "passes over the users with new rows; null is 2, 0 trains nothing", at_least=0
     )
-    lr: float | None = option(None, "Adam's learning rate; null is a share of the run's", above=0)
+    lr: float | None = option(None, "Adam's learning rate; null is a fifth of the run's", above=0)
     force: bool = option(False, "publish the new version even if it validates clearly worse")
     keep: int | None = option(None, "versions to keep, the current one included; null is 3", at_least=1)
     version: str | None = option(
@@ -340,13 +353,13 @@ class UpdateConfig(ReadOptions, DeviceOptions):
 @dataclass
 class ServeConfig(DeviceOptions):
     run: str | None = option(None, "a RUN of train or tune, or its model/ folder")
-    host: str = option("127.0.0.1", "any other than a loopback address needs the token DIST_REC_TOKEN")
-    port: int = option(8000, "to listen on", at_least=1, at_most=65535)
-    index: str = option("auto", "as in export", choices=_INDEXES)
-    recall: float = option(0.95, "as in export", above=0, below=1)
-    poll_seconds: float = option(2.0, "between looks for a new version", above=0)
+    host: str = option("127.0.0.1", "address to listen on; any but loopback needs the token DIST_REC_TOKEN")
+    port: int = option(8000, "port to listen on", at_least=1, at_most=65535)
+    index: str = option("auto", _INDEX, choices=_INDEXES)
+    recall: float = option(0.95, _RECALL, above=0, below=1)
+    poll_seconds: float = option(2.0, "seconds between checks for a new version", above=0)
     max_waiting: int = option(128, "requests that may wait for the model; further ones get 503", at_least=1)
-    max_body_bytes: int = option(2**20, "of a request; a larger one gets 413", at_least=1)
+    max_body_bytes: int = option(2**20, "largest request body; a larger one gets 413", at_least=1)
     replicas: int | None = option(None, "serve on Ray Serve, with at least so many replicas", at_least=1)
     max_replicas: int | None = option(
         None, "let Ray Serve add replicas under load, up to so many", at_least=1
@@ -366,3 +379,8 @@ class DoctorConfig:
     out: str | None = option(None, "the storage root to try; null is DIST_REC_STORAGE")
     device: str = option("auto", "cuda requires a GPU; cpu leaves GPUs out", choices=("auto", "cpu", "cuda"))
     wait_minutes: float | None = option(20.0, "longest wait for a cluster's nodes; null: no limit", above=0)
+
+
+@dataclass
+class DemoConfig:
+    out: str = option("demo_data", "the folder to write")

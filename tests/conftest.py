@@ -5,6 +5,7 @@ import time
 import urllib.request
 from contextlib import contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -250,6 +251,24 @@ def word_encoder(article_folder, reviews_file, tmp_path_factory):
     folder = tmp_path_factory.mktemp("encoder")
     library.SentenceTransformer(modules=[layer], device="cpu").save(str(folder), create_model_card=False)
     return folder
+
+
+@pytest.fixture(scope="session")
+def mlflow_store(tmp_path_factory):
+    return f"sqlite:///{tmp_path_factory.mktemp('mlflow')}/mlflow.db"
+
+
+@pytest.fixture
+def experiment(mlflow_store, tmp_path, monkeypatch):
+    """An MLflow experiment's `name`, with a `client` and a function that lists its `runs`."""
+    monkeypatch.setenv("MLFLOW_DISABLE_TELEMETRY", "true")
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", mlflow_store)
+    client, name = pytest.importorskip("mlflow").MlflowClient(), tmp_path.name
+    return SimpleNamespace(
+        name=name,
+        client=client,
+        runs=lambda: client.search_runs([client.get_experiment_by_name(name).experiment_id]),
+    )
 
 
 @pytest.fixture

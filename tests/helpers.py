@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 from collections import defaultdict
+from html.parser import HTMLParser
 from pathlib import Path
 
 import pyarrow.parquet as pq
@@ -170,3 +171,26 @@ def plain_item_metrics(listed, wanted):
         best = sum(1 / math.log2(place + 2) for place in range(min(k, len(wanted))))
         values[f"ndcg@{k}"] = sum(hit / math.log2(place + 2) for place, hit in enumerate(hits[:k])) / best
     return values | {"recall@10": sum(hits[:10]) / len(wanted)}
+
+
+class Page(HTMLParser):
+    def __init__(self, file):
+        super().__init__()
+        self.tags, self.links, self.text = set(), [], ""
+        self.feed(file.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.links += [
+            value for name, value in attributes if name in ("src", "href") or name.startswith("on")
+        ]
+
+    def handle_data(self, data):
+        self.text += data
+
+
+def reported(folder, tmp_path, *words):
+    """The page, and its figures by their keys."""
+    run("report", f"run={folder}", f"out={tmp_path / 'report.html'}", *words)
+    figures = json.loads((tmp_path / "report.json").read_text())["figures"]
+    return Page(tmp_path / "report.html"), {figure["key"]: figure for figure in figures}

@@ -10,6 +10,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec import fit
+from dist_rec.cli.command import model_command_config
+from dist_rec.composition import compose_config
+from dist_rec.config import TrainConfig, UpdateConfig
 from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.io.storage import Location
@@ -244,3 +247,21 @@ def test_bad_keys_are_refused(refused, tmp_path, words, message):
         tmp_path / "log.csv", table("u a view 2024-01-01 \n u b view 2024-01-03", "event", "date")
     )
     assert message in refused("prepare", f"data={source}", *words.split())
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["events={gefällt mir:3,购买:5,cart/add!:2}"],
+        ["events={'gefällt mir': 3, \"购买\": 5}", "events.cart/add!=2"],
+    ],
+)
+def test_an_events_name_may_hold_any_character(words):
+    expected = {"gefällt mir": 3, "购买": 5, "cart/add!": 2}
+    assert model_command_config(TrainConfig, ["ease", *words]).events == expected
+    assert compose_config(UpdateConfig, words).events == expected
+
+
+def test_a_word_that_cannot_be_parsed_is_named(refused):
+    assert "write it as events={view:1" in refused("prepare", "events=view")
+    assert "cannot read models=[ease,é]; put double quotes" in refused("compare", "models=[ease,é]")

@@ -26,6 +26,7 @@ ENTRY_POINTS = {
     "compare",
     "report",
     "doctor",
+    "demo",
     "update",
     "serve",
 }

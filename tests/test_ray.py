@@ -34,11 +34,13 @@ def leaderboard(out):
         return list(csv.DictReader(file))
 
 
-def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, tmp_path, capsys):
+def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, experiment, tmp_path, capsys):
     out = tmp_path / "run"
     words = "train", "tafa", f"data={prepared}", f"out={out}", *SMALL_TAFA, "epochs=12"
-    run(*words, "workers=2", "refit=true")
+    run(*words, "workers=2", "refit=true", f"mlflow={experiment.name}")
     assert "epoch  12" in capsys.readouterr().err
+    [tracked] = experiment.runs()  # one rank speaks for both
+    assert len(experiment.client.get_metric_history(tracked.info.run_id, "train/loss")) == 12
     results = metrics(out)
     assert (results["world_size"], results["epochs_run"]) == (2, 12)
     assert results["valid"]["ndcg"]["mean"] == pytest.approx(
@@ -66,14 +68,22 @@ def test_too_many_workers_are_refused_before_anything_is_written(refused, tmp_pa
     assert not snapshot(tmp_path)
 
 
-def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, tmp_path, capsys):
+def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, experiment, tmp_path, capsys):
     out, fixed = tmp_path / "run", [*SMALL_TAFA, "model.l2=1", "epochs=6"]
     grid = (
         "search.lr=[0.01,1e-7,2e-7,3e-7,4e-7,1e30]",
         "grace_epochs=2",
         f"cpus_per_worker={ray.cluster_resources()['CPU']:.0f}",
     )
-    words = "tune", "tafa_base_nce", f"data={prepared}", f"out={out}", *fixed, *grid
+    words = (
+        "tune",
+        "tafa_base_nce",
+        f"data={prepared}",
+        f"out={out}",
+        *fixed,
+        *grid,
+        f"mlflow={experiment.name}",
+    )
     run(*words, "trials=2")
     first = snapshot(out / "trials" / "0000")
     run(*words, "trials=null")
@@ -84,6 +94,16 @@ def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, tmp_pat
     assert board[-1]["status"].startswith("failed")
     assert metrics(out)["valid"]["ndcg"]["mean"] == pytest.approx(float(board[0]["valid_ndcg"]), abs=1e-4)
     assert len(list(out.glob("trials/*/checkpoints"))) == 1
+    *trials, search = sorted(experiment.runs(), key=lambda found: "best_trial" in found.data.tags)
+    assert [trial.data.tags["mlflow.parentRunId"] for trial in trials] == [search.info.run_id] * 6
+    tracked = {trial.data.params["lr"]: trial for trial in trials}
+    assert tracked[board[-1]["lr"]].info.status == "FAILED" and search.data.tags["best_trial"] == "0"
+    for row in board[:-1]:
+        trial = tracked[row["lr"]]
+        assert trial.data.metrics["final/valid/ndcg"] == pytest.approx(float(row["valid_ndcg"]), abs=1e-4)
+        assert len(experiment.client.get_metric_history(trial.info.run_id, "train/loss")) == int(
+            row["epochs"]
+        )
     run("report", f"run={out}", f"out={tmp_path / 'report.html'}")
     figures = {
         figure["key"]: figure for figure in json.loads((tmp_path / "report.json").read_text())["figures"]

@@ -166,7 +166,7 @@ def test_held_out_rows_reach_no_table_and_no_weight(files, tmp_path):
     "switch",
     [
         "times=false",
-        "verdicts=false catalogue=false",
+        "ratings=false catalogue=false",
         "sequence_dim=0 transitions=false cooccurrence=false catalogue_dim=0",
         "times=false catalogue=false cooccurrence=false neighbour_dim=0",
         "rerank=false negatives=30",

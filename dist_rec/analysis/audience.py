@@ -5,16 +5,16 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from dist_rec.analysis.figures import Chart, Figure, Point, Table
+from dist_rec.analysis.figures import PAPERS, Chart, Figure, Point, Table
+from dist_rec.analysis.headline.items import lists_of
+from dist_rec.analysis.headline.summary import spread
 from dist_rec.data.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH, ranking_metrics
 from dist_rec.retrieval.faiss_index import faiss_library, has_faiss
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
-from dist_rec.serving.searching import Searching
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
 
@@ -47,15 +47,11 @@ class Audience:
     summary: list[list] = field(default_factory=list)
 
     @torch.no_grad()
-    def add(self, name: str, bundle: Bundle, searching: Searching) -> None:
-        held_out = [] if bundle.refitted else ["test", "valid"]
-        self.split = next((split for split in held_out if bundle.manifest["data"]["positives"][split]), None)
-        server = ItemServer(bundle, searching, scored=self.split)
-        search = server.search(None)
-        table = server.users.take(np.arange(min(self.sample, server.users.rows)))  # they are in hash order
+    def add(self, name: str, server: ItemServer) -> None:
+        self.split = server.scored
+        table = server.users.take(spread(server.users.rows, self.sample))
         users = Histories.from_table(table)
-        blocks = (table.slice(start, 1024) for start in range(0, len(table), 1024))
-        found = Ranking.joined([search(b, DEPTH, Histories.from_table(b).before(self.split)) for b in blocks])
+        found = lists_of(server.search(None), table, self.split)
         seen = users.through(server.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
         self.sizes = _means("", groups, seen.items.lengths)
@@ -65,7 +61,7 @@ class Audience:
         if not len(listed):
             return
         self._add_popularity(name, listed, server.counts.max())
-        if bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
+        if server.bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
             vectors = server.model.preference_vectors(seen)
             if vectors is None:
                 vectors = vector_matrix(table["vector"])
@@ -124,6 +120,7 @@ class Audience:
                 fame,
                 "share of recommendations",
                 self.popularity,
+                section=PAPERS,
             ),
             Chart(
                 "activity",
@@ -133,6 +130,7 @@ class Audience:
                 groups,
                 "mean rows",
                 self.sizes,
+                section=PAPERS,
             ),
             Chart(
                 "same_group",
@@ -143,11 +141,17 @@ class Audience:
                 groups,
                 "share in the same group",
                 self.same_group,
+                section=PAPERS,
             ),
         ]
         header = ["model", "median popularity", "mean popularity", "same-group share"]
         summary = Table(
-            "lists", "What is recommended", f"Popularity is of the top {TOP}.", header, self.summary
+            "lists",
+            "What is recommended",
+            f"Popularity is of the top {TOP}.",
+            header,
+            self.summary,
+            section=PAPERS,
         )
         return [*(chart for chart in charts if chart.points), summary]
 

@@ -3,10 +3,12 @@
 from typing import cast
 
 import numpy as np
+import pyarrow as pa
 
-from dist_rec.analysis.figures import Examples, Figure, Table
+from dist_rec.analysis.figures import PAPERS, Examples, Figure, Table
 from dist_rec.analysis.item_explanations import explain_item
 from dist_rec.analysis.pair_explanations import explain_pair, word_weights
+from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.histories import Histories
 from dist_rec.data.lists import Lists
 from dist_rec.data.prepared import Prepared
@@ -32,13 +34,26 @@ def item_cases(server: ItemServer, data: Prepared | None) -> list[Figure]:
         key=lambda case: (-min(3, len(case.reviews)), sum(len(review.text) for review in case.reviews))
     )
     note = "An effect is how far the score falls without that item and its review."
-    note += f" TAFA's figure 6. {_ATTENTION}" * bool(cases[0].reviews)
-    figures: list[Figure] = [Examples("explanation", "One recommendation explained", note, [cases[0]])]
+    if cases[0].reviews:
+        note += f" TAFA's figure 6. {_ATTENTION}"
+    titles = _titles(server.catalogue, [cases[0].item_id, *(driver.item_id for driver in cases[0].drivers)])
+    figures: list[Figure] = [
+        Examples(
+            "explanation", "One recommendation explained", note, [cases[0]], titles=titles, section=PAPERS
+        )
+    ]
     longest = [max(case.reviews, key=lambda review: len(review.words)) for case in cases[1:] if case.reviews]
     if longest := sorted(longest, key=lambda review: -len(review.words))[:_LONG_REVIEWS]:
         note = "TAFA's figure 7: word attention in three users' reviews."
-        figures.append(Examples("long_reviews", "Attention in long reviews", note, reviews=longest))
+        titles = _titles(server.catalogue, [review.item_id for review in longest])
+        figures.append(
+            Examples("long_reviews", "Attention in long reviews", note, [], longest, titles, section=PAPERS)
+        )
     return figures
+
+
+def _titles(catalogue: Catalogue, ids: list[str]) -> dict[str, str]:
+    return dict(zip(ids, catalogue.of_items(pa.array(ids)).titles(np.arange(len(ids))), strict=True))
 
 
 def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
@@ -47,11 +62,13 @@ def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
     if held_out := next((s for s in map(server.bundle.shards, ("test", "valid")) if s.rows), None):
         lists = Lists.from_table(held_out.take(np.arange(1))).without_answers()
         best = server.rank(lists, None, Ragged.empty(1), Asking(k=1)).items.values[0]
-        note = "POLAR's case study. The combined matrix is what its CNN reads." * bool(
-            server.model.matching_network
-        )
+        note = "POLAR's case study. The combined matrix is what its CNN reads."
+        pair = explain_pair(server, lists, best, False)
+        ids = [str(pair.query_id), pair.article_id, *(entry.article_id for entry in pair.support)]
+        titles = _titles(server.bundle.catalogue, ids)
+        note = note if pair.matrices else ""
         figures.append(
-            Examples("explanation", "One pair explained", note, [explain_pair(server, lists, best, False)])
+            Examples("explanation", "One pair explained", note, [pair], titles=titles, section=PAPERS)
         )
     if polar := server.model.matching_network:
         count = min(sample, _ARTICLES, len(server.corpus))
@@ -64,7 +81,12 @@ def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
         header = ["weight", "max", "min", "mean", "standard deviation"]
         figures.append(
             Table(
-                "weights", "Local and global weights", f"Over the words of {count:,} articles.", header, rows
+                "weights",
+                "Local and global weights",
+                f"Over the words of {count:,} articles.",
+                header,
+                rows,
+                section=PAPERS,
             )
         )
     return figures

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from dist_rec.analysis.figures import Chart, Figure, Point, Table
+from dist_rec.analysis.figures import ANSWER, DETAILS, PAPERS, Chart, Figure, Point, Table
 
 TAFA_MODELS = ("tafa_base", "tafa_base_nce", "tafa_base_review", "tafa_base_nce_review", "tafa")
 POLAR_MODELS = ("polar_loc", "polar_glo", "polar")
@@ -13,6 +13,7 @@ _PAPER_SWEEPS = {
     "model.alpha": (POLAR_MODELS, "POLAR's alpha curve. "),
     "model.beta": (POLAR_MODELS, "POLAR's beta curve. "),
 }
+_LATEST_UPDATES = 14
 _INTERVALS = "With 95% intervals over users or queries."
 
 
@@ -21,9 +22,22 @@ def metrics_table(results: dict[str, Any]) -> list[Figure]:
     names = dict.fromkeys(name for metrics in splits.values() for name in metrics)
     header = ["", *(f"{split} (n = {next(iter(m.values()))['n']:,})" for split, m in splits.items())]
     rows = [[name, *(metrics.get(name) for metrics in splits.values())] for name in names]
-    note = _INTERVALS + " They are from before the refit." * results["refitted"]
+    note = f"{_INTERVALS} They are from before the refit." if results["refitted"] else _INTERVALS
     note = f"{note} {results.get('scored_against', '')}".strip()
     return [Table("metrics", "Metrics", note, header, rows)] if splits else []
+
+
+def updates_table(updates: Sequence[dict[str, Any]]) -> list[Figure]:
+    """From updates.json, latest first."""
+    header = ["time", "new rows", "users scored", "NDCG@10 on the new rows", "version published"]
+    rows = []
+    for update in reversed(updates[-_LATEST_UPDATES:]):
+        score = update["served"].get("ndcg@10")
+        rows.append(
+            [update["time"], update["new_rows"], score and score["n"], score, update["version"] or "none"]
+        )
+    note = "Each update first scores the version that was being served, on rows that it has not seen."
+    return [Table("updates", "Since training", note, header, rows, section=ANSWER)]
 
 
 def learning_curves(runs: dict[str, dict[str, Any]]) -> list[Figure]:
@@ -75,9 +89,19 @@ def sweeps(model: str, trials: Sequence[dict[str, Any]], only_the_papers: bool =
             for name in names
             for value in sorted(best, key=lambda value: (value is not None, value))
         ]
+        section = PAPERS if note else DETAILS
         note += "The best trial at each value, on validation rows; other keys may differ between them."
         figures.append(
-            Chart(f"{model}.{key}", f"{model}: {key}", note, "lines", key, " / ".join(names), points)
+            Chart(
+                f"{model}.{key}",
+                f"{model}: {key}",
+                note,
+                "lines",
+                key,
+                " / ".join(names),
+                points,
+                section=section,
+            )
         )
     return figures
 
@@ -86,17 +110,19 @@ def compared(rows: Sequence[dict[str, Any]], metrics: Sequence[str], leading: st
     """From a comparison's rows, best first."""
     by_name = {row["model"]: row for row in rows}
 
-    def bars(key: str, title: str, note: str, models: Sequence[str]) -> Chart:
+    def bars(key: str, title: str, note: str, models: Sequence[str], section: str) -> Chart:
         points = [
             Point(leading, m, by_name[m][leading], by_name[m][f"{leading}_ci95"])
             for m in models
             if m in by_name
         ]
-        return Chart(key, title, f"{note}{_INTERVALS}", "bars", "", f"test {leading}", points)
+        return Chart(
+            key, title, f"{note}{_INTERVALS}", "bars", "", f"test {leading}", points, section=section
+        )
 
-    figures: list[Figure] = [bars("models", "The models", "", list(by_name))]
+    figures: list[Figure] = [bars("models", "The models", "", list(by_name), DETAILS)]
     if len(by_name.keys() & TAFA_MODELS) > 1:
-        figures.append(bars("ablation", "Ablation", "TAFA's figure 3. ", TAFA_MODELS))
+        figures.append(bars("ablation", "Ablation", "TAFA's figure 3. ", TAFA_MODELS, PAPERS))
     if len(by_name.keys() & POLAR_MODELS) > 1:
         points = [
             Point(model, name, by_name[model][name], by_name[model][f"{name}_ci95"])
@@ -105,5 +131,9 @@ def compared(rows: Sequence[dict[str, Any]], metrics: Sequence[str], leading: st
             if model in by_name and name.startswith("ndcg@")
         ]
         note = f"POLAR's LOC and GLO. {_INTERVALS}"
-        figures.append(Chart("loc_glo", "Local and global weights", note, "bars", "", "test score", points))
+        figures.append(
+            Chart(
+                "loc_glo", "Local and global weights", note, "bars", "", "test score", points, section=PAPERS
+            )
+        )
     return figures

@@ -11,6 +11,7 @@ import numpy as np
 from dist_rec.analysis.item_explanations import ItemExplanation, Review
 from dist_rec.analysis.pair_explanations import PairExplanation
 
+ANSWER, DETAILS, PAPERS = SECTIONS = "Is it good?", "In detail", "The papers' figures"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
 _LINES = ("-", "--", ":")
 
@@ -31,6 +32,7 @@ class Figure:
     key: str
     title: str
     note: str
+    section: str = field(default=DETAILS, kw_only=True)
 
 
 @dataclass
@@ -43,6 +45,26 @@ class Table(Figure):
 class Examples(Figure):
     explanations: list[ItemExplanation | PairExplanation] = field(default_factory=list)
     reviews: list[Review] = field(default_factory=list)
+    titles: dict[str, str] = field(default_factory=dict)  # of the ids that they name
+
+
+class Entry(NamedTuple):
+    id: str
+    title: str
+    category: str
+    reason: str
+    is_hit: bool  # whether the held-out rows confirm it
+
+
+class ExampleList(NamedTuple):
+    heading: str
+    context: str  # what the model knew
+    entries: list[Entry]
+
+
+@dataclass
+class ExampleLists(Figure):
+    lists: list[ExampleList]
 
 
 @dataclass
@@ -96,3 +118,14 @@ class Chart(Figure):
                 loc="outside right upper" if len(names) > 3 else "outside upper center",
                 ncols=1 if len(names) > 3 else 3,
             )
+
+
+@dataclass
+class ReportPage:
+    title: str
+    summary: str
+    answer: list[str] = field(default_factory=list)
+    method: str = ""  # how the answer was measured
+    models: list[str] = field(default_factory=list)
+    figures: list[Figure] = field(default_factory=list)
+    missing: list[str] = field(default_factory=list)

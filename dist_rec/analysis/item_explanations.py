@@ -61,7 +61,7 @@ class ItemExplanation:
     reviews: list[Review]  # oldest first; empty for a model without a review encoder
 
     def to_html(self) -> str:
-        return render("item_explanation", explanation=self)
+        return render("item_explanation", explanation=self, titles={})
 
     def _repr_html_(self) -> str:
         return self.to_html()

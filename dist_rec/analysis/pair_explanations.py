@@ -35,7 +35,7 @@ class PairExplanation:
     matrices: dict[str, np.ndarray]  # matching, local, global and combined; empty without POLAR's CNN
 
     def to_html(self) -> str:
-        return render("pair_explanation", explanation=self)
+        return render("pair_explanation", explanation=self, titles={})
 
     def _repr_html_(self) -> str:
         return self.to_html()

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Sequence
 
-from dist_rec.cli import compare, doctor, evaluate, export, prepare, report, serve, train, tune, update
+from dist_rec.cli import compare, demo, doctor, evaluate, export, prepare, report, serve, train, tune, update
 from dist_rec.errors import nearest
 
 COMMANDS = {
@@ -17,6 +17,7 @@ COMMANDS = {
     "compare": compare.COMMAND,
     "report": report.COMMAND,
     "doctor": doctor.COMMAND,
+    "demo": demo.COMMAND,
 }
 
 

@@ -20,10 +20,11 @@ def _run(words: list[str]) -> None:
     from dist_rec.composition import compose_config, given_keys
 
     config = compose_config(EvaluateConfig, words)
-    from dist_rec.workflows.evaluating import evaluate, table_note
+    from dist_rec.workflows.evaluating import evaluate
 
-    print(_table(evaluate(config, given_keys(words)), config.scored))
-    if note := table_note(config):
+    results, note = evaluate(config, given_keys(words))
+    print(_table(results, config.scored))
+    if note:
         print(note)
 
 

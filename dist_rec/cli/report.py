@@ -1,11 +1,11 @@
-"""Write one HTML page about a run, a tuning or a comparison.
+"""Write one HTML page that says how good a run's model is, or the best of a comparison.
 
 usage: dist-rec report run=RUN [out=report.html] [key=value ...]
 
   dist-rec report run=runs/tafa out=tafa.html
   dist-rec report run=runs/comparison out=comparison.html sample=5000
 
-The page needs no other file. It quotes a few reviews. Its numbers go to a .json file beside it.
+The page needs no other file. It quotes a few users and reviews. Its numbers go to a .json file beside it.
 """
 
 from dist_rec.cli.command import Command

@@ -96,6 +96,13 @@ class Catalogue:
             return column.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
         return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
 
+    def titles(self, items: np.ndarray) -> list[str]:
+        """What a reader would call these items: their title or name, else their first text, else their id."""
+        named = [name for name in self.kinds if plain_name(name) in ("title", "name")] + self.named("text")
+        ids = self.ids.take(items).to_pylist()
+        titles = self.column(named[0]).take(items).to_pylist() if named else ids
+        return [str(title or id_) for title, id_ in zip(titles, ids, strict=True)]
+
     def texts(self) -> pa.Array:
         """Each item's texts, categories and lists as one text, which is empty if it has none."""
         text = pa.large_string()

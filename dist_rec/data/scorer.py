@@ -33,6 +33,11 @@ class Scorer(NamedTuple):
     # For each support article. One whose weight is negative counts only what support(s, d) exceeds this by.
     dislike_floors: Callable[[Lists], np.ndarray] | None = None
 
+    def for_block(self, lists: Lists) -> "Scorer":
+        """For just these lists. Their weights are worked out once, for the search and the ranking alike."""
+        weights = self.weights(lists)
+        return self._replace(weights=lambda _: weights)
+
     def personalised(self, strength: float) -> "Scorer":
         """With the support set's term multiplied by the key `personalisation`."""
         if strength == 1:

@@ -164,7 +164,9 @@ class Share:
     ) -> None:
         """With `first`, at most that many leading rows of the table are shared out."""
         self.total = shards.rows if first is None else min(first, shards.rows)
-        self.columns, self.rank, self.ranks = columns, rank, ranks
+        self.columns = columns
+        self.rank = rank
+        self.ranks = ranks
         self.start = rank * (self.total // ranks) + min(rank, self.total % ranks)
         self.pieces = shards.pieces(self.start, self.start + self._dealt(self.total))
         self._any_piece = shards.pieces(0, 1)

@@ -1,16 +1,20 @@
 """What `evaluate` says of item lists beyond their accuracy over all users. docs/evaluating.md defines it."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
 from scipy.sparse import csr_array
 
-from dist_rec.data.histories import Histories
+from dist_rec.data.catalogue import Catalogue
+from dist_rec.data.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.likeness import catalogue_features
 from dist_rec.data.matrices import counts_matrix, unit_rows
 from dist_rec.data.ragged import Ragged
-from dist_rec.evaluation.comparison import TOP, Values, surprise
+from dist_rec.data.shards import Shards
+from dist_rec.evaluation.comparison import TOP, Means, Values, surprise
 from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
+from dist_rec.evaluation.tally import Metrics
 from dist_rec.retrieval.ranking import Ranking
 
 GROUPS = ("known_users", "new_users", "known_items", "new_items")
@@ -29,10 +33,11 @@ class ItemFacts:
     features: Mapping[str, csr_array]  # for each measure of diversity, unit rows whose products are cosines
 
     @classmethod
-    def of(cls, users: Iterable[Histories], items: int, catalogue: csr_array | None) -> "ItemFacts":
-        """`users` are all of them, in their random order. `catalogue` has the items' features, if any."""
+    def of(cls, users: Shards, catalogue: Catalogue) -> "ItemFacts":
+        """`users` are all of them, in their random order."""
+        items = len(catalogue)
         positives, is_known, sample = np.zeros(items, np.int64), np.zeros(items, bool), Ragged.empty(0)
-        for block in users:
+        for block in map(Histories.from_table, users.read(HISTORY_COLUMNS)):
             training = block.through("train")
             liked = training.positives
             is_known[training.items.values] = True
@@ -40,8 +45,8 @@ class ItemFacts:
             if (room := LIKENESS_USERS - len(sample)) > 0:
                 sample = sample.followed_by(liked.take(np.arange(min(room, len(liked)))))
         features = {"diversity": unit_rows(counts_matrix(sample, items).T.tocsr())}
-        if catalogue is not None:
-            features["catalogue_diversity"] = catalogue
+        if catalogue.kinds:
+            features["catalogue_diversity"] = catalogue_features(catalogue)
         return cls(positives, is_known, features)
 
     def top(self, ranking: Ranking) -> Ragged:
@@ -58,7 +63,7 @@ class ItemFacts:
             np.bincount(top.owners, surprise(self.positives)[top.values], len(top)), top.lengths
         )
         for name, features in self.features.items():
-            values[name] = _diversity(top, features, DIVERSITY_LISTS - earlier)
+            values[name] = diversity(top, features, DIVERSITY_LISTS - earlier)
         has_rows = users.through("train").items.lengths[:, None] > 0
         is_known = self.is_known[wanted.values]
         groups = {
@@ -72,6 +77,30 @@ class ItemFacts:
         return values
 
 
+class ListScores:
+    """The metrics of one system's lists, block by block."""
+
+    def __init__(self, facts: ItemFacts, split: str) -> None:
+        self.facts = facts
+        self.split = split
+        self.means = Means()
+        self.is_listed = np.zeros(len(facts.positives), bool)
+        self.users = 0
+
+    def add(self, ranking: Ranking, users: Histories) -> Values:
+        values = self.facts.values(ranking, users, self.split, self.users)
+        self.means.add(values)
+        self.is_listed[self.facts.top(ranking).values] = True
+        self.users += len(users)
+        return values
+
+    def metrics(self) -> Metrics:
+        means = self.means.metrics()
+        # Coverage is counted over all the lists together, so it has no interval.
+        coverage = {"mean": float(self.is_listed.mean()), "ci95": 0.0, "n": self.users}
+        return {name: means[name] for name in ITEM_METRICS} | {"coverage": coverage} | means
+
+
 def _accuracy_on(ranking: Ranking, wanted: Ragged) -> np.ndarray:
     """`ranking_metrics`, with NaN for the users who want nothing."""
     table = np.full((len(wanted), len(ITEM_METRICS)), np.nan)
@@ -80,7 +109,7 @@ def _accuracy_on(ranking: Ranking, wanted: Ragged) -> np.ndarray:
     return table
 
 
-def _diversity(lists: Ragged, features: csr_array, most: int) -> np.ndarray:
+def diversity(lists: Ragged, features: csr_array, most: int) -> np.ndarray:
     """1 less the mean cosine of two entries of a list, for the first `most` lists."""
     values = np.full(len(lists), np.nan)
     has_features = np.diff(features.indptr) > 0

@@ -67,7 +67,8 @@ class Model(nn.Module, ABC):
     def __init__(self, config: Any, sizes: Sizes) -> None:
         super().__init__()
         self.check(config, sizes)
-        self.config, self.sizes = config, sizes
+        self.config = config
+        self.sizes = sizes
         self.statistics = Statistics()
 
     @property

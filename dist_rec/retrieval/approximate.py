@@ -52,7 +52,9 @@ def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
         inner = faiss.index_factory(turn.shape[1], f"IVF{cells},{storage}", faiss.METRIC_INNER_PRODUCT)
         # An item goes to the centre that is nearest to it; a query visits those that it scores highest.
         centres = faiss.downcast_index(inner.quantizer)
-        centres.metric_type, inner.cp.spherical, inner.cp.min_points_per_centroid = faiss.METRIC_L2, False, 1
+        centres.metric_type = faiss.METRIC_L2
+        inner.cp.spherical = False
+        inner.cp.min_points_per_centroid = 1
         by_distance = [centres]
         if kind == "ivfpq":
             inner.pq.cp.min_points_per_centroid = 1
@@ -90,7 +92,8 @@ class ApproximateIndex(FaissIndex):
         self.exact = TorchIndex(self.items)
 
     def _set(self, effort: int) -> None:
-        self.effort, self.surplus = effort, 2 + math.isqrt(effort) if self.coded else 1
+        self.effort = effort
+        self.surplus = 2 + math.isqrt(effort) if self.coded else 1
         if self.graph:
             self.inner.hnsw.efSearch = 16 * effort
         else:

@@ -55,7 +55,8 @@ def eligible(candidates: Ragged, allowed: Allowed, excluded: Ragged) -> Ragged:
 
 class _Restricted:
     def __init__(self, inner: Index | None, allowed: np.ndarray) -> None:
-        self.inner, self.allowed = inner, allowed
+        self.inner = inner
+        self.allowed = allowed
 
     def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
         if self.inner is None:

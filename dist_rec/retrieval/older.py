@@ -31,7 +31,8 @@ class Older(NamedTuple):
         """Each list's best `k`. One that finds too few is searched for again, and deeper."""
         if self.dates is None or not len(excluded):
             return index.search(queries, k, excluded).items
-        wanted = np.searchsorted(np.sort(self.dates), self.limits).clip(max=k)
+        oldest = np.sort(np.partition(self.dates, min(k, len(self.dates) - 1))[:k])
+        wanted = np.searchsorted(oldest, self.limits)  # k, or as many as are old enough
         pending, depth, parts = np.arange(len(excluded)), 2 * k, []
         while len(pending):
             size, unfinished = max(1, _MOST_FOUND // depth), []

@@ -48,9 +48,12 @@ class Asking(NamedTuple):
 
 class ArticleServer:
     def __init__(self, bundle: Bundle, searching: Searching, pool: int) -> None:
-        self.bundle, self.searching, self.pool = bundle, searching, pool
+        self.bundle = bundle
+        self.searching = searching
+        self.pool = pool
         self.model = cast(ArticleModel, bundle.model(searching.device))
-        self.ids, self.corpus = bundle.ids("items"), read_corpus(bundle.shards("articles"))
+        self.ids = bundle.ids("items")
+        self.corpus = read_corpus(bundle.shards("articles"))
         self.scorer = cache(lambda searched: self.model.scorer(self.corpus, searched))
         self.feed_scorer = cache(lambda: self.model.feed_scorer(self.corpus))
 
@@ -85,10 +88,11 @@ class ArticleServer:
 
         def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
             own, deep = lists.take(rows), replace(search, pool=max(self.pool, depth), dates=asking.dates)
+            weighed = scorer.for_block(own)
             if text is None:
-                return recommend(scorer, own, deep.for_articles(scorer, own, left_out), depth)
+                return recommend(weighed, own, deep.for_articles(weighed, own, left_out), depth)
             asked = [part for part in (text.vector, text.words) if part is not None]
-            return recommend(scorer, own, deep.for_vectors(scorer, own, left_out, asked), depth)
+            return recommend(weighed, own, deep.for_vectors(weighed, own, left_out, asked), depth)
 
         return self._filled(best, excluded, asking)
 
@@ -100,9 +104,9 @@ class ArticleServer:
             parts = []
             if len(known := np.flatnonzero(has_like[rows])):
                 own, deep = lists.take(rows[known]), replace(search, pool=max(self.pool, depth))
-                parts.append(
-                    (known, recommend(scorer, own, deep.for_feeds(scorer, own, left_out.take(known)), depth))
-                )
+                weighed = scorer.for_block(own)
+                candidates = deep.for_feeds(weighed, own, left_out.take(known))
+                parts.append((known, recommend(weighed, own, candidates, depth)))
             if len(others := np.flatnonzero(~has_like[rows])):
                 hidden = left_out.take(others).union(lists.support.take(rows[others]))
                 ones = np.ones((len(others), 1), np.float32)

@@ -25,13 +25,14 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import Weights, read_tensors
-from dist_rec.io.versions import Version, current_version, version_metrics
+from dist_rec.io.versions import Version, current_version, kept_versions, version_metrics
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
 
 CPU = torch.device("cpu")
+BEFORE_REFIT = "before_refit"  # a RUN's folder for the model that its metrics were measured on
 
 
 def model_folder(run: Location) -> Location:
@@ -200,16 +201,29 @@ class Bundle:
                 "run the command again"
             )
 
+    def tested(self) -> "Bundle | None":
+        """The model that this one's metrics were measured on, before any refit or update, if it is kept."""
+        if not self.refitted:
+            return self
+        folders = [self.folder / "versions" / name for name in kept_versions(self.folder)]
+        if run := run_of(self.folder):
+            folders.append(run / BEFORE_REFIT)
+        kept = (Bundle.open(folder) for folder in reversed(folders) if holds(folder, "model"))
+        return next((other for other in kept if not other.refitted and other.metrics == self.metrics), None)
+
     def require_held_out(self, split: str) -> None:
-        if self.refitted and "update" in self.manifest:
-            raise DistRecError(
-                f"split={split}: this model was updated, so no split is held out; "
-                "its run's updates.json has its scores on each update's new rows"
-            )
         if self.refitted:
-            raise DistRecError(
-                f"split={split}: this model was refitted on all rows, so none is held out; "
-                "its run's metrics.json has the figures from before the refit"
+            cause, record = (
+                "refitted on all rows, so none is",
+                "metrics.json has the figures from before the refit",
             )
+            if "update" in self.manifest:
+                cause, record = (
+                    "updated, so no split is",
+                    "updates.json has its scores on each update's new rows",
+                )
+            tested = self.tested()
+            advice = f", and run={tested.folder} is the model from before" if tested else ""
+            raise DistRecError(f"split={split}: this model was {cause} held out; its run's {record}{advice}")
         if not self.manifest["data"]["positives"][split]:
             raise DistRecError(f"split={split}: the model's data has no positive in that split")

@@ -36,6 +36,7 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.idle_keys import idle_in_comparison, warn_of_idle_keys
 from dist_rec.workflows.runs import check_scope
 from dist_rec.workflows.search import Ledger, ranked
+from dist_rec.workflows.tracking import Experiment
 from dist_rec.workflows.training import train
 from dist_rec.workflows.trial_hardware import hardware_for
 from dist_rec.workflows.tuning import tune
@@ -49,6 +50,7 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
         raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
     if config.out:
         claim(resolve_output(config.out), "comparison")
+    Experiment(config.mlflow)  # or every model would fail in turn
     latest = any(model_class(name).predicts_next for name in names)
     source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)), latest)
     with connected():
@@ -59,7 +61,8 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
         warn_of_idle_keys(given, idle_in_comparison(config, source, data))
         check_scope(config, data)
-        out, config = _open(config, data)
+        config = replace(config, scope=_scope(config, data))
+        out = _open(config, data)
         results, failures = {}, {}
         for name in names:
             try:
@@ -86,38 +89,43 @@ def _reads_word_vectors(name: str) -> bool:
     return kind.reads_word_vectors(compose_model_config(TrainConfig, name, kind.Config(), []).model)
 
 
-def _open(config: CompareConfig, data: Prepared) -> tuple[Location, CompareConfig]:
-    """The folder, and the config with the `scope` of all its models.
-
-    Under `auto`, a comparison that has begun keeps its own.
-    """
+def _identity(config: CompareConfig, data: Prepared, scope: str) -> dict[str, Any]:
     identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
-    is_for_search = data.kind == "articles" and any(model_class(name).is_for_search for name in config.models)
-    searches = data.kind == "articles" and judges_by_search(config.scope, is_for_search, data)
-    by_search = identity | {"scope": "corpus", "older_by": config.older_by}
+    return identity | {"scope": scope, "older_by": config.older_by} if scope == "corpus" else identity
 
-    def folder(identity: dict[str, Any]) -> Location:
-        return (
-            resolve_output(config.out)
-            if config.out
-            else storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
-        )
 
-    def began_as(identity: dict[str, Any]) -> bool:
-        out = folder(identity)
-        return holds(out, "comparison") and read_manifest(out, "comparison")["identity"] == identity
+def _folder(config: CompareConfig, identity: dict[str, Any]) -> Location:
+    if config.out:
+        return resolve_output(config.out)
+    return storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
 
-    if config.scope == "auto" and (began_as(by_search) or began_as(identity)):
-        searches = began_as(by_search)
-    identity = by_search if searches else identity
-    with lock_output(out := folder(identity)):
+
+def _identity_of(folder: Location) -> dict[str, Any] | None:
+    return read_manifest(folder, "comparison")["identity"] if holds(folder, "comparison") else None
+
+
+def _scope(config: CompareConfig, data: Prepared) -> str:
+    """That of all the models. Under `auto`, a comparison that has begun keeps its own."""
+    if data.kind != "articles":
+        return "candidates"
+    for scope in ("corpus", "candidates") if config.scope == "auto" else ():
+        identity = _identity(config, data, scope)
+        if _identity_of(_folder(config, identity)) == identity:
+            return scope
+    is_for_search = any(model_class(name).is_for_search for name in config.models)
+    return "corpus" if judges_by_search(config.scope, is_for_search, data) else "candidates"
+
+
+def _open(config: CompareConfig, data: Prepared) -> Location:
+    identity = _identity(config, data, config.scope)
+    with lock_output(out := _folder(config, identity)):
         claim(out, "comparison")  # another command may have taken it while the data was prepared
-        if holds(out, "comparison") and not began_as(identity):
+        if _identity_of(out) not in (None, identity):
             raise DistRecError(
                 f"out={out} holds a comparison with other data, hide=, epochs= or scope=; give another out="
             )
         write_manifest(out, "comparison", {"identity": identity})
-    return out, replace(config, scope="corpus" if searches else "candidates")
+    return out
 
 
 def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
@@ -126,6 +134,7 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
     budget: dict[str, Any] = {
         "trials": config.trials,
         "minutes": config.minutes,
+        "mlflow": config.mlflow,
         "epochs": min(search.epochs, config.epochs or search.epochs),
     }
     if data.kind == "articles":

@@ -48,7 +48,7 @@ class ComparisonTable:
             zip(others, holm([paired_p(per_user[best], per_user[o]) for o in others]), strict=True)
         )
         rows = [_row(name, results[name], leading, p_values.get(name)) for name in (best, *others)]
-        limits = [f"{config.trials} trials"] * bool(config.trials)
+        limits = [f"{config.trials} trials"] if config.trials else []
         limits += [f"{config.minutes:g} minutes"] if config.minutes else []
         method = (
             f"Test rows, hide={config.hide}; {len(per_user[best]):,} users or queries. "

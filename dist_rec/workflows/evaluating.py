@@ -23,8 +23,11 @@ from dist_rec.workflows.scoring.items import evaluate_items, record_items
 from dist_rec.workflows.scoring.results import BESIDE_LISTS, Results
 
 
-def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> Results:
-    """Returns what `out` holds. `given` are the keys that the user set."""
+def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Results, str]:
+    """Returns what `out` holds, and which candidates an article model was scored against.
+
+    `given` are the keys that the user set.
+    """
     bundle, config = open_saved(config)
     if not config.judgments:
         bundle.require_held_out(config.split)
@@ -44,13 +47,7 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> Results:
     if config.out:
         _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile
         out.write_json(results)
-    return results
-
-
-def table_note(config: EvaluateConfig) -> str:
-    """Which candidates an article model is scored against."""
-    bundle = open_saved(config)[0]
-    return candidates_note(bundle, config) if bundle.kind == "articles" else ""
+    return results, candidates_note(bundle, config) if bundle.kind == "articles" else ""
 
 
 def _check_target(out: Location) -> None:

@@ -1,6 +1,6 @@
 """Showing a run's progress on the console and in TensorBoard."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -10,6 +10,8 @@ from dist_rec.console import Advance, progress, say
 from dist_rec.io.storage import Location
 from dist_rec.io.temporary import temporary_folder
 from dist_rec.observer import Observer
+
+EpochLog = Callable[[Mapping[str, Any]], None]
 
 
 class ConsoleObserver:
@@ -27,7 +29,8 @@ class ConsoleObserver:
         line += f"  {record['seconds']:6.1f} s"
         if "score" in record:
             line += f"  valid {record['goal']} {record['score']:.4f}"
-            line += "  best" * (record["epoch"] == record["best_epoch"])
+            if record["epoch"] == record["best_epoch"]:
+                line += "  best"
         say(line)
         return True
 
@@ -47,11 +50,24 @@ def counted(tables: Iterable[pa.Table], label: str, total: int, observer: Observ
         observer.on_progress(label, done, total)
 
 
-class Logged:
-    """An observer that also writes each epoch to TensorBoard."""
+def metric_means(prefix: str, metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Under names that TensorBoard and MLflow take."""
+    return {f"{prefix}/{name.replace('@', '_at_')}": estimate["mean"] for name, estimate in metrics.items()}
 
-    def __init__(self, inner: Observer, writer: Any) -> None:
-        self.inner, self.writer = inner, writer
+
+def epoch_scalars(record: Mapping[str, Any]) -> dict[str, float]:
+    """An epoch's points on the learning curves."""
+    stage = "refit" if record["refit"] else "train"
+    loss = {f"{stage}/loss": record["loss"]} if "loss" in record else {}
+    return loss | metric_means("valid", record.get("valid", {}))
+
+
+class Logged:
+    """An observer that also passes each epoch to some `logs`."""
+
+    def __init__(self, inner: Observer, *logs: EpochLog) -> None:
+        self.inner = inner
+        self.logs = logs
 
     def on_message(self, message: str) -> None:
         self.inner.on_message(message)
@@ -60,23 +76,24 @@ class Logged:
         self.inner.on_progress(label, done, total)
 
     def on_epoch(self, record: dict[str, Any]) -> bool:
-        if "loss" in record:
-            stage = "refit" if record["refit"] else "train"
-            self.writer.add_scalar(f"{stage}/loss", record["loss"], record["epoch"])
-        for name, estimate in record.get("valid", {}).items():
-            self.writer.add_scalar(f"valid/{name.replace('@', '_at_')}", estimate["mean"], record["epoch"])
-        self.writer.flush()
+        for log in self.logs:
+            log(record)
         return self.inner.on_epoch(record)
 
 
 @contextmanager
-def tensorboard(folder: Location) -> Iterator[Any]:
-    """A writer of events. An object store cannot be appended to, so it gets them at the end."""
+def tensorboard(folder: Location) -> Iterator[EpochLog]:
+    """Writes events. An object store cannot be appended to, so it gets them at the end."""
     from tensorboardX import SummaryWriter
+
+    def log(record: Mapping[str, Any]) -> None:
+        for name, value in epoch_scalars(record).items():
+            writer.add_scalar(name, value, record["epoch"])
+        writer.flush()
 
     with temporary_folder() as scratch:
         try:
             with SummaryWriter(folder.uri if folder.is_local else scratch) as writer:
-                yield writer
+                yield log
         finally:
             Location.of(scratch).copy_folder_to(folder)

@@ -1,29 +1,23 @@
 """`report`: one page, and its numbers, for a run, a tuning or a comparison."""
 
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import is_dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from dist_rec.analysis import curves
-from dist_rec.analysis.audience import Audience
-from dist_rec.analysis.cases import article_cases, item_cases
-from dist_rec.analysis.figures import Figure, Table
-from dist_rec.analysis.item_explanations import training_data
+from dist_rec.analysis.figures import ANSWER, SECTIONS, ReportPage, Table
+from dist_rec.analysis.model_figures import add_model_figures
 from dist_rec.analysis.pages import render
-from dist_rec.config import ReportConfig, RunOptions
+from dist_rec.config import ReportConfig
 from dist_rec.data.prepare.sources import DEMOS
 from dist_rec.errors import DistRecError
-from dist_rec.evaluation.items import DEPTH
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location, resolve_output
 from dist_rec.observer import Observer
-from dist_rec.serving.articles import ArticleServer
 from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.items import ItemServer
 from dist_rec.serving.opening import find_run
-from dist_rec.serving.searching import Searching
 from dist_rec.training.world import World
 from dist_rec.workflows import comparison_table
 from dist_rec.workflows.hardware import run_once
@@ -45,15 +39,6 @@ _NEEDS = {
 }
 
 
-@dataclass
-class ReportPage:
-    title: str
-    summary: str
-    models: list[str] = field(default_factory=list)
-    figures: list[Figure] = field(default_factory=list)
-    missing: list[str] = field(default_factory=list)
-
-
 def report(config: ReportConfig) -> Location:
     run, page = find_run(config.run), resolve_output(config.out)
     if not page.name.endswith(".html"):
@@ -68,7 +53,7 @@ def report(config: ReportConfig) -> Location:
     data = config.data and Location.of(config.data).uri
     with console_observer() as console:
         found = run_once(partial(_gather, run, data, config.sample), config, [run], console)
-    html = render("report", **vars(found))
+    html = render("report", sections=SECTIONS, **vars(found))
     _check_targets(page, numbers)  # a file may have arrived there meanwhile
     numbers.write_json({"format": _MARK, **_plain(found)})
     page.write_bytes(html.replace("\n", f"\n<!-- {_MARK} -->\n", 1).encode())
@@ -82,37 +67,48 @@ def _check_targets(*files: Location) -> None:
 
 
 def _gather(run: Location, data: str | None, sample: int, world: World, observer: Observer) -> ReportPage:
-    if holds(run, "comparison"):
+    is_comparison = holds(run, "comparison")
+    if is_comparison:
         table = comparison_table.ComparisonTable(**(run / "results.json").read_json())
         runs = {row["model"]: run / row["model"] / "tuned" for row in table.rows}
         header, *rows = table.cells(table.main_metrics, "±")
-        found = ReportPage(f"{len(runs)} models compared", "Figures that need a model are of its first seed.")
-        found.figures += [Table("comparison", "Test scores", " ".join(table.notes()), header, list(rows))]
-        found.figures += curves.compared(table.rows, table.metrics, table.leading)
+        page = ReportPage(f"{len(runs)} models compared", "Figures that need a model are of its first seed.")
+        notes = " ".join(table.notes())
+        page.figures += [Table("comparison", "Test scores", notes, header, list(rows), section=ANSWER)]
+        page.figures += curves.compared(table.rows, table.metrics, table.leading)
     else:
         bundle = Bundle.open(run)
-        runs, found = {bundle.manifest["name"]: run}, _about(bundle)
-    found.models = list(runs)
+        runs, page = {bundle.manifest["name"]: run}, _about(bundle)
+    page.models = list(runs)
+    _add_records(page, runs, is_comparison)
+    add_model_figures(page, runs, data, sample, world.device, observer)
+    keys = [figure.key for figure in page.figures]
+    for family, needs in _NEEDS.items():
+        if runs.keys() & family:
+            page.missing += [line for key, line in needs.items() if not any(k.endswith(key) for k in keys)]
+    return page
+
+
+def _add_records(page: ReportPage, runs: dict[str, Location], is_comparison: bool) -> None:
+    """What the runs wrote down. Of several, only what can stand in one chart."""
     recorded = {
         name: (at / "metrics.json").read_json() for name, at in runs.items() if (at / "metrics.json").exists()
     }
-    alone = not holds(run, "comparison")
-    for results in recorded.values() if alone else ():
-        found.figures += curves.metrics_table(results)
-    found.figures += curves.learning_curves(recorded)
+    if not is_comparison:
+        [(name, run)] = runs.items()
+        if name in recorded:
+            page.figures += curves.metrics_table(recorded[name])
+        if (run / "updates.json").exists():
+            page.figures += curves.updates_table((run / "updates.json").read_json())
+    page.figures += curves.learning_curves(recorded)
     for name, folder in runs.items():
         if trials := [entry for entry in Ledger(folder).entries() if "status" in entry]:
-            header, *rows = leaderboard(trials)
-            found.figures += [
-                Table("trials", "Trials", "Best first, on validation rows.", header, rows)
-            ] * alone
-            found.figures += curves.sweeps(name, ranked(trials), only_the_papers=not alone)
-    _add_models(found, runs, data, sample, world, observer)
-    keys = [figure.key for figure in found.figures]
-    for family, needs in _NEEDS.items():
-        if runs.keys() & family:
-            found.missing += [line for key, line in needs.items() if not any(k.endswith(key) for k in keys)]
-    return found
+            if not is_comparison:
+                header, *rows = leaderboard(trials)
+                page.figures.append(
+                    Table("trials", "Trials", "Best first, on validation rows.", header, rows)
+                )
+            page.figures += curves.sweeps(name, ranked(trials), only_the_papers=is_comparison)
 
 
 def _about(bundle: Bundle) -> ReportPage:
@@ -124,36 +120,6 @@ def _about(bundle: Bundle) -> ReportPage:
     )
     source = bundle.manifest["data"]["source"]
     return ReportPage(name, f"Trained on {'generated data' if source in DEMOS else source}: {counts}.")
-
-
-def _add_models(
-    found: ReportPage,
-    runs: dict[str, Location],
-    data: str | None,
-    sample: int,
-    world: World,
-    observer: Observer,
-) -> None:
-    """Of several models, the case studies are the papers' own model's, or else the best one's."""
-    audience, cases = Audience(sample), list[Figure]()
-    studied = next((name for name in ("tafa", "polar") if name in runs), next(iter(runs)))
-    for done, (name, folder) in enumerate(runs.items()):
-        observer.on_progress("analysing models", done, len(runs))
-        bundle, searching = Bundle.open(folder), Searching("torch", RunOptions.recall, DEPTH, world.device)
-        if bundle.kind == "articles":
-            if name == studied:
-                cases = article_cases(ArticleServer(bundle, searching, RunOptions.pool), sample)
-            continue
-        audience.add(name, bundle, searching)
-        server = ItemServer(bundle, searching)
-        if name == studied and not server.model.learns_users:
-            try:
-                cases = item_cases(server, training_data(bundle, data) if server.model.reads_text else None)
-            except DistRecError as error:
-                if data:
-                    raise
-                found.missing.append(f"explanations, because {error}.")
-    found.figures += (audience.figures() if audience.summary else []) + cases
 
 
 def _plain(value: Any) -> Any:

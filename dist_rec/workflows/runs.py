@@ -64,7 +64,7 @@ def open_run(
 ) -> Iterator[Location]:
     """Create the RUN, or accept an earlier one that the same command began. Others wait for the block."""
     settings = flatten(asdict(config))
-    del settings["wait_minutes"]  # a longer wait must find the same unnamed run
+    del settings["wait_minutes"], settings["mlflow"]  # with other values, the same unnamed run must be found
     fixed = {
         key: value
         for key, value in settings.items()

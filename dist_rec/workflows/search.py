@@ -36,7 +36,8 @@ class Grid:
         self.first = {key: own[key] if own[key] in values else values[0] for key, values in self.axes.items()}
         self.size = math.prod(map(len, self.axes.values()))
         self.budget = min(self.size, config.trials or self.size)  # the trials to run
-        self.climbs, self.seed = config.sampler == "climb", config.seed
+        self.climbs = config.sampler == "climb"
+        self.seed = config.seed
 
     @property
     def most_at_once(self) -> int:

@@ -16,7 +16,7 @@ from dist_rec.io.versions import current_version
 from dist_rec.models import model_class
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.workflows.format_1_runs import data_for
-from dist_rec.workflows.hardware import launcher
+from dist_rec.workflows.hardware import Launch, launcher
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
 from dist_rec.workflows.runs import (
@@ -27,6 +27,7 @@ from dist_rec.workflows.runs import (
     with_scope_of,
     write_config,
 )
+from dist_rec.workflows.tracking import Experiment, Tracker
 from dist_rec.workflows.worker import fit_and_save
 
 
@@ -36,6 +37,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
     `given` are the keys that the user set.
     """
     out, kind = check_out(config), model_class(config.name)
+    experiment = Experiment(config.mlflow)
     source = locate(config, kind.kind, kind.reads_word_vectors(config.model), kind.predicts_next)
     with launcher(config) as launch, ExitStack() as held:
         data = data_for("train", config, source, later=[out])
@@ -46,19 +48,29 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
         config = with_scope_of(run, config)
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
-        if results := finished_results(run, schedule):
-            say("this run is already finished")
-            return run, results
-        if (done := Checkpoints(run / "checkpoints").position().epoch) > config.epochs:
+        results = finished_results(run, schedule)
+        if not results and (done := Checkpoints(run / "checkpoints").position().epoch) > config.epochs:
             raise DistRecError(
                 f"out={run} has trained {done} epochs, past epochs={config.epochs}; give another out="
             )
-        _mention_limits(config, data)
-        write_config(run, config)
-        say(f"training {config.name} in {run}")
-        with console_observer() as console, tensorboard(run / "tensorboard") as events:
-            results = launch(partial(fit_and_save, config, data, run), run / ".ray", Logged(console, events))
-        return run, record_results(run, results, schedule)
+        tracker = held.enter_context(experiment.tracking(run, config))
+        if results:
+            say("this run is already finished")
+        else:
+            results = record_results(run, _launch(launch, config, data, run, tracker), schedule)
+        tracker.results(results)
+        return run, results
+
+
+def _launch(
+    launch: Launch, config: TrainConfig, data: Prepared, run: Location, tracker: Tracker
+) -> dict[str, Any]:
+    _mention_limits(config, data)
+    write_config(run, config)
+    say(f"training {config.name} in {run}")
+    with console_observer() as console, tensorboard(run / "tensorboard") as events:
+        observer = Logged(console, events, tracker.epoch)
+        return launch(partial(fit_and_save, config, data, run), run / ".ray", observer)
 
 
 def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] | None:
@@ -82,4 +94,4 @@ def _mention_limits(config: TrainConfig, data: Prepared) -> None:
     if not data.scorable("valid"):
         say(f"no validation row is a positive, so all {config.epochs} epochs run, without early stopping")
     if not data.sizes.words and model_class(config.name).wants_text(config.model):
-        say("the data has no review text, so the model uses the interactions alone")
+        say("the data has no review text, so the model learns without it")

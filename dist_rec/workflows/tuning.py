@@ -38,6 +38,7 @@ from dist_rec.workflows.runs import (
     write_config,
 )
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
+from dist_rec.workflows.tracking import Experiment, Tracker
 from dist_rec.workflows.training import finished_results, record_results
 from dist_rec.workflows.trial_hardware import hardware_for, place_trials
 from dist_rec.workflows.worker import fit, fit_and_save, new_task
@@ -47,9 +48,9 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
     """Search, or go on searching; return the RUN, the content of its metrics.json and the leaderboard."""
     out, kind = check_out(config), model_class(config.name)
     Grid(config, Sizes())  # a bad grid is refused before Ray starts
-    switches = any(
-        isinstance(flatten(asdict(config))[key], bool) for key in config.search
-    )  # may need vectors
+    experiment = Experiment(config.mlflow)
+    # A searched switch may turn on a part that reads word vectors.
+    switches = any(isinstance(flatten(asdict(config))[key], bool) for key in config.search)
     source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model), kind.predicts_next)
     with connected(), ExitStack() as held:
         place(hardware_for(config, config.name, Sizes(), config.workers), config.workers, cluster_nodes())
@@ -64,7 +65,8 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         run = held.enter_context(open_run("tune", config, data))
         config = with_scope_of(run, config)
         write_config(run, config, "search.yaml")
-        entries = _search_until_done(config, data, run, grid)
+        tracker = held.enter_context(experiment.tracking(run, config))
+        entries = _search_until_done(config, data, run, grid, tracker)
         board = leaderboard(entries)
         write_csv(run / "leaderboard.csv", board)
         best = ranked(entries)[0]
@@ -74,10 +76,13 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         results = finished_results(run, schedule) or record_results(
             run, _promote_best_trial(config, data, run, best), schedule
         )
+        tracker.results(results, entries)
     return run, results, board
 
 
-def _search_until_done(config: TuneConfig, data: Prepared, run: Location, grid: Grid) -> list[dict[str, Any]]:
+def _search_until_done(
+    config: TuneConfig, data: Prepared, run: Location, grid: Grid, tracker: Tracker
+) -> list[dict[str, Any]]:
     """A trial that lost its worker goes on from its checkpoint in the next round."""
     restarts, may_share = config.restarts, True
     # The minutes are those of the whole search, so a command that is run again does not spend them twice.
@@ -85,7 +90,7 @@ def _search_until_done(config: TuneConfig, data: Prepared, run: Location, grid: 
     clock = Stopwatch(spent, limit=60 * (config.minutes or math.inf))
     while True:
         placement = place_trials(config, data.sizes, cluster_nodes(), grid.most_at_once, may_share)
-        entries, crashes = _search(config, data, run, grid, placement, clock)
+        entries, crashes = _search(config, data, run, grid, placement, clock, tracker)
         if not crashes:
             break
         if 0 < placement.gpus < 1 and config.gpus_per_worker is None and any(map(_out_of_memory, crashes)):
@@ -108,7 +113,13 @@ def _out_of_memory(crash: BaseException) -> bool:
 
 
 def _search(
-    config: TuneConfig, data: Prepared, run: Location, grid: Grid, placement: Placement, clock: Stopwatch
+    config: TuneConfig,
+    data: Prepared,
+    run: Location,
+    grid: Grid,
+    placement: Placement,
+    clock: Stopwatch,
+    tracker: Tracker,
 ) -> tuple[list[dict[str, Any]], list[BaseException]]:
     """The finished trials, and the crashes."""
     ledger, budget = Ledger(run), grid.budget
@@ -138,6 +149,7 @@ def _search(
         entry["elapsed"] = clock.seconds
         ledger.write(entry)
         entries.append(entry)
+        tracker.trial(entry)
         outcome = f"valid {entry['goal']} {entry['score']:.4f}, " if "score" in entry else ""
         values = " ".join(f"{key}={shown(value)}" for key, value in entry["values"].items())
         say(f"[{len(entries)}/{budget}] trial {number}: {outcome}{entry['status']}  {values}")
@@ -167,7 +179,9 @@ class _Reporter:
     """Tells the scheduler of a trial's best score so far, as that is what the trial would deliver."""
 
     def __init__(self, report: ReportScore) -> None:
-        self.report, self.best, self.stopped = report, -math.inf, False
+        self.report = report
+        self.best = -math.inf
+        self.stopped = False
 
     def on_message(self, message: str) -> None: ...
 
@@ -214,6 +228,7 @@ def _trial(
         "score": at.best["score"],
         "valid": at.best["valid"],
         "status": "cut short" if cut else "complete",
+        "history": at.history,
     }
     ledger.write(entry | outcome | progress)
 

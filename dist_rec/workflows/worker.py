@@ -12,6 +12,7 @@ from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.observer import Observer
+from dist_rec.serving.bundle import BEFORE_REFIT
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
@@ -86,7 +87,10 @@ def fit_and_save(
         **task.model.described(),
         "history": position.history,
     }
+    metrics = {split: results[split] for split in ("valid", "test")}
     if config.refit:
+        if any(metrics.values()):
+            save_bundle(task, run / BEFORE_REFIT, metrics, keep=1)
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         validated = task.model.fitted_on_validation()
@@ -96,5 +100,7 @@ def fit_and_save(
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])
-    save_bundle(task, run / "model", {split: results[split] for split in ("valid", "test")})
+    save_bundle(task, run / "model", metrics)
+    if world.leads and not config.refit:
+        (run / BEFORE_REFIT).delete()
     return results

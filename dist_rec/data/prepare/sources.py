@@ -187,7 +187,8 @@ def prepare(
     say(f"preparing {source.name}")
     for name, files in source.tables.items():
         more = f" and {len(files) - 6:,} more" if len(files) > 6 else ""
-        say(f"  {name} from {', '.join(file.name for file in files[:6])}{more}")
+        table = "interactions" if name == "reviews" else name
+        say(f"  {table} from {', '.join(file.name for file in files[:6])}{more}")
     try:
         with steps_towards(folder, source.key, executor or ThisProcess()) as steps:
             staged = None if is_prepared(source, folder) else _build(source, steps)

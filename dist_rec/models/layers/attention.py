@@ -11,7 +11,8 @@ class Attention(nn.Module):
     def __init__(self, dim: int) -> None:
         super().__init__()
         # b2 is left out: a softmax does not see a constant.
-        self.hidden, self.score = nn.Linear(dim, dim), nn.Linear(dim, 1, bias=False)
+        self.hidden = nn.Linear(dim, dim)
+        self.score = nn.Linear(dim, 1, bias=False)
 
     def forward(self, states: Tensor, layout: Packed, context: Tensor | None = None) -> Tensor:
         """A vector for each sequence. `context` adds a term for each sequence inside the tanh."""

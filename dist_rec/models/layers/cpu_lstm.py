@@ -57,7 +57,8 @@ class _Lstm(torch.autograd.Function):
         weights = as_array(incoming.mT), as_array(recurrent.mT)
         lstm_kernels.forward(inputs, *weights, cells, projected, saved, out, *_scratch(lanes, size))
         ctx.save_for_backward(incoming, recurrent)
-        ctx.arrays, ctx.spare = (inputs, cells, saved, projected, room), spare
+        ctx.arrays = (inputs, cells, saved, projected, room)
+        ctx.spare = spare
         return torch.from_numpy(out)
 
     @staticmethod

@@ -58,8 +58,10 @@ class ReviewEncoder(nn.Module):
         """Without `preference_dim` there is no early fusion."""
         super().__init__()
         self.words = nn.Parameter(torch.zeros(words + 1, word_dim))
-        self.word_lstm, self.word_attention = BiLstm(word_dim, dim), Attention(2 * dim)
-        self.review_lstm, self.review_attention = BiLstm(2 * dim, dim), Attention(2 * dim)
+        self.word_lstm = BiLstm(word_dim, dim)
+        self.word_attention = Attention(2 * dim)
+        self.review_lstm = BiLstm(2 * dim, dim)
+        self.review_attention = Attention(2 * dim)
         # W3 [a; e] is W3' a + W3'' e, and the second term is the same for all of a user's reviews.
         self.early_fusion = nn.Linear(preference_dim, 2 * dim, bias=False) if preference_dim else None
         self.dim = 2 * dim

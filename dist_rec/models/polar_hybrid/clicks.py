@@ -75,7 +75,8 @@ class Bearings:
         self.known = known
         left, right = np.random.default_rng(0).integers(len(known.tokens), size=(2, _RANDOM_PAIRS))
         scores = stacked(list(known.similarities(known).values()), left, right)
-        self.means, self.deviations = scores.mean(0), scores.std(0).clip(min=1e-3)
+        self.means = scores.mean(0)
+        self.deviations = scores.std(0).clip(min=1e-3)
 
     def of(self, lists: Lists, asked: Views | None, similarities: list[PairScorer]) -> np.ndarray:
         """[clicks, similarities + 2]. Without `asked` the lists have no query."""

@@ -167,7 +167,8 @@ class PolarHybrid(Blended, ArticleModel):
         return tensors if self.click_weights is None else tensors | {"click_weights": self.click_weights}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        self.click_weights, self.second_stage = tensors.get("click_weights"), SecondStage.stored(tensors)
+        self.click_weights = tensors.get("click_weights")
+        self.second_stage = SecondStage.stored(tensors)
         later = {"click_weights", *(self.second_stage.tensors() if self.second_stage else ())}
         super().restore({name: value for name, value in tensors.items() if name not in later})
 
@@ -201,7 +202,8 @@ class PolarHybrid(Blended, ArticleModel):
     def keep(self, tables: LinkTables | None, second_stage: SecondStage | None = None) -> None:
         if tables is not None:
             self.statistics.keep(**tables.tensors())
-        self.second_stage, self._library = second_stage, None
+        self.second_stage = second_stage
+        self._library = None
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         own: list[dict[str, Any]] = [{"params": list(self.encoder.parameters())}]

@@ -45,7 +45,8 @@ class Tafa(Trained, VectorModel):
         self.l2 = usual if config.l2 is None else config.l2
         dim = config.encoder_dim
         self.preference = PreferenceEncoder(sizes.items, dim, config.layers, config.dropout)
-        self.reviews, self.fusion = None, None
+        self.reviews = None
+        self.fusion = None
         if config.reviews and sizes.words:
             early = dim if config.fusion else None
             self.reviews = ReviewEncoder(sizes.words, sizes.vector_dim, config.lstm_dim, early)

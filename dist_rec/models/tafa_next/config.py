@@ -12,14 +12,16 @@ _FEW_AXES, _CHEAP_CELLS = 256, 2**21
 @dataclass
 class TafaNextConfig(RankingConfig):
     sequence_dim: int = option(128, "width of the transformer over the latest rows; 0: none", at_least=0)
-    sequence_temperature: float = option(0.1, "its cosine is divided by this", above=0)
-    window: int = option(16, "a user's latest rows that it reads", at_least=1)
-    dropout: float = option(0.4, "of its input; inside it, half of this", at_least=0, below=1)
+    sequence_temperature: float = option(0.1, "the transformer's cosine is divided by this", above=0)
+    window: int = option(16, "a user's latest rows that the transformer reads", at_least=1)
+    dropout: float = option(
+        0.4, "dropout on the transformer's input; half of this inside it", at_least=0, below=1
+    )
 
     times: bool = option(True, "read the rows' order and times")
-    verdicts: bool = option(True, "read ratings and event types, and count a strong dislike against")
+    ratings: bool = option(True, "read ratings and event types, and let a strong dislike lower similar items")
     catalogue: bool = option(True, "read the catalogue")
-    catalogue_dim: int = option(256, "directions of the catalogue that item vectors read", at_least=0)
+    catalogue_dim: int = option(256, "dimensions of the catalogue's features in the item vectors", at_least=0)
 
     rerank: bool = option(True, "order the candidates with a network fitted on validation rows")
     transitions: bool = option(True, "propose and score by which items follow which")

@@ -14,14 +14,14 @@ _YEAR, _SEASON = 365.25 * _DAY, 60 * _DAY
 ROWS, RISING = 0, -1  # columns: the log of an item's rows and, with times, of its very latest likes
 
 
-def fact_count(times: bool, verdicts: bool, columns: int) -> int:
-    return 2 + 2 * verdicts + 2 * columns + 9 * times
+def fact_count(times: bool, ratings: bool, columns: int) -> int:
+    return 2 + 2 * ratings + 2 * columns + 9 * times
 
 
 def item_facts(
     data: TrainingData, timeline: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
 ) -> np.ndarray:
-    """[items, `fact_count`]. Without a `scale` it reads no verdicts. `columns` are the catalogue's."""
+    """[items, `fact_count`]. Without a `scale` it reads no ratings. `columns` are the catalogue's."""
     rows, likes = timeline.totals(np.ones_like(timeline.likes)), timeline.totals(timeline.likes)
     # Most users have few rows, and like other things than the few users who have most.
     facts = [np.log1p(rows), np.log(0.05 + timeline.totals(timeline.likes / timeline.user_rows))]

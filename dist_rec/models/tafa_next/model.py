@@ -52,11 +52,13 @@ class TafaNext(RankingNetwork, Reranked):
     def __init__(self, config: TafaNextConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
         width = config.sequence_width(sizes)
-        self.sequence, self.in_sequence = None, None
+        self.sequence = None
+        self.in_sequence = None
         if width:
             self.sequence = SequenceEncoder(width, config.window, sizes.events, config.dropout)
             self.in_sequence = RowTable(width)
-        self.catalogue_vectors, self.from_catalogue = None, None
+        self.catalogue_vectors = None
+        self.from_catalogue = None
         if config.reads_catalogue(sizes) and config.catalogue_dim:
             # A frozen parameter, not a statistic, since learned weights depend on its very axes.
             self.catalogue_vectors = nn.Parameter(torch.zeros(0, config.catalogue_dim), False)
@@ -152,14 +154,14 @@ class TafaNext(RankingNetwork, Reranked):
 
     def input_weights(self, users: Histories) -> np.ndarray:
         weights = super().input_weights(users)
-        return weights * signs(self.rating_scale.grades(users)) if self.config.verdicts else weights
+        return weights * signs(self.rating_scale.grades(users)) if self.config.ratings else weights
 
     @property
     def detail_count(self) -> int:
         return 0 if self.sequence is None else DETAILS
 
     def row_details(self, users: Histories) -> np.ndarray:
-        grades = self.rating_scale.grades(users) if self.config.verdicts else None
+        grades = self.rating_scale.grades(users) if self.config.ratings else None
         return row_details(users, grades, relative_weights(users, self.sizes))
 
     def _tables(self) -> dict[str, Table]:

@@ -17,7 +17,7 @@ class Plan:
     scores: tuple[tuple[str, str], ...]  # a table, and the view that is multiplied by it
     columns: int  # of the catalogue
     times: bool
-    verdicts: bool
+    ratings: bool
 
     @classmethod
     def of(cls, config: TafaNextConfig, sizes: Sizes) -> "Plan":
@@ -30,7 +30,7 @@ class Plan:
         }
         scores = tuple((table, view) for table, own in wanted.items() for view in own)
         columns = min(sizes.catalogue_columns, _MOST_COLUMNS) if catalogue else 0
-        return cls(views, scores, columns, times, config.verdicts)
+        return cls(views, scores, columns, times, config.ratings)
 
     @property
     def tables(self) -> list[str]:
@@ -39,7 +39,7 @@ class Plan:
     @property
     def width(self) -> int:
         """The features of a candidate."""
-        of_items = fact_count(self.times, self.verdicts, self.columns)
+        of_items = fact_count(self.times, self.ratings, self.columns)
         of_users = 1 + 2 * self.times
         of_graph = 4 * ("cooccurrence" in self.tables)
         return len(self.scores) + of_graph + self.columns * len(self.views) + of_items + of_users

@@ -34,7 +34,7 @@ class Signals:
         timeline = Timeline(data)
         columns = learned_features(data) if plan.columns else []
         columns = [hstack(columns[first :: plan.columns], format="csr") for first in range(plan.columns)]
-        arrays = {"facts": item_facts(data, timeline, plan.times, scale if plan.verdicts else None, columns)}
+        arrays = {"facts": item_facts(data, timeline, plan.times, scale if plan.ratings else None, columns)}
         if plan.times:
             arrays["time_marks"] = timeline.marks(_TIME_MARKS)
         del timeline

@@ -105,10 +105,8 @@ class ArticleLists(Job):
     def open(self) -> None:
         self.rules = ListRules.of(self.bundle.catalogue, self.config)
         self.searching.k = max(self.searching.k, self.config.pool)
-        self.server, self.eligible = (
-            ArticleServer(self.bundle, self.searching, self.config.pool),
-            self.allowed(),
-        )
+        self.server = ArticleServer(self.bundle, self.searching, self.config.pool)
+        self.eligible = self.allowed()
         self.search = None if self.config.candidates else self.server.corpus_search(self.eligible)
 
     def blocks(self, part: int) -> Iterator[pa.Table]:

@@ -43,8 +43,12 @@ class Job(ABC):
     schema: pa.Schema
 
     def __init__(self, bundle: Bundle, config: ExportConfig, folder: Location, suffix: str) -> None:
-        self.bundle, self.config, self.folder, self.suffix = bundle, config, folder, suffix
-        self.result, self.opened = folder / "result", False
+        self.bundle = bundle
+        self.config = config
+        self.folder = folder
+        self.suffix = suffix
+        self.result = folder / "result"
+        self.opened = False
         self.items = bundle.sizes.items + bundle.sizes.items_without_rows
         k = min(config.k, max(self.items, bundle.sizes.all_users))
         self.part_lists = max(1, min(PART_LISTS, _PART_ROWS // k))

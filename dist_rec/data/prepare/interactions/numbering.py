@@ -40,7 +40,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     users, everyone = count("users", "trains"), count("users")
     report = report | {
         "rows kept": count("sharded"),
-        f"positives (rated above {options.positive_above:g}, or unrated)": count("sharded", "liked"),
+        "positives": count("sharded", "liked"),
         **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
         "users": everyone,
         "users without a training row": everyone - users,

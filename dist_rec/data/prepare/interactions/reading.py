@@ -82,7 +82,7 @@ def _gathered(
         moments += [moment for moment in scan["times"] if moment is not None]
         for scale in scan["scales"]:
             scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
-    notes, overall = everyones.notes("review"), None
+    notes, overall = everyones.notes("interaction"), None
     if scales:
         overall = Scale.covering(chain(*scales.values()))
         for header in everyones.guessed:

@@ -123,7 +123,8 @@ class Duet(Matcher):
         self.query_conv, self.article_conv = (
             nn.Conv1d(sizes.vector_dim, dim, 3, padding=1) for _ in range(2)
         )
-        self.query_out, self.article_out = nn.Linear(dim, dim), nn.Conv1d(dim, dim, 1)
+        self.query_out = nn.Linear(dim, dim)
+        self.article_out = nn.Conv1d(dim, dim, 1)
         self.distributed = scorer(dim * (self.terms // 8))
 
     def match(self, left_PT: Tensor, right_PT: Tensor) -> Tensor:

@@ -27,7 +27,7 @@ _PROPOSED = 100
 @dataclass
 class NeighbourLinksConfig(TfIdfConfig):
     neighbours: int = option(50, "nearest articles whose links count", at_least=1)
-    weight: float = option(0.5, "of their links, beside the cosine", at_least=0)
+    weight: float = option(0.5, "weight of their links, beside the cosine", at_least=0)
     sharpness: float = option(1.0, "a neighbour weighs its lead over the rest to this power", above=0)
     recency: float = option(1.0, "halvings of its weight for each standard deviation of age", at_least=0)
 

@@ -59,13 +59,13 @@ class Gate(Trained, VectorModel):
         self.words = nn.Parameter(0.1 * torch.randn(sizes.words + 1, dim))
         self.aspects = nn.Sequential(nn.Linear(dim, dim), nn.Tanh(), nn.Linear(dim, _ASPECTS, bias=False))
         self.mix = nn.Parameter(torch.full((_ASPECTS,), 1 / _ASPECTS))
-        self.squeeze, self.gate = nn.Linear(wide, dim), nn.Linear(2 * dim, dim)
-        self.affinity, self.expand = nn.Linear(dim, dim, bias=False), nn.Linear(dim, wide)
+        self.squeeze = nn.Linear(wide, dim)
+        self.gate = nn.Linear(2 * dim, dim)
+        self.affinity = nn.Linear(dim, dim, bias=False)
+        self.expand = nn.Linear(dim, wide)
         self.first_bias = nn.Parameter(torch.zeros(wide))
-        self.users, self.user_bias = (
-            nn.Parameter(torch.zeros(sizes.all_users, wide)),
-            nn.Parameter(torch.zeros(sizes.all_users)),
-        )
+        self.users = nn.Parameter(torch.zeros(sizes.all_users, wide))
+        self.user_bias = nn.Parameter(torch.zeros(sizes.all_users))
         self.first = nn.Parameter(0.1 * torch.randn(sizes.all_users, wide))
 
     @classmethod

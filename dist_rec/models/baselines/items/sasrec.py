@@ -29,7 +29,7 @@ class SasRecConfig(ModelConfig):
     layers: int = option(2, "transformer layers", at_least=1)
     heads: int = option(2, "attention heads, which must divide dim", at_least=1)
     length: int = option(50, "a user's latest positives that are read", at_least=1)
-    dropout: float = option(0.5, "of the embeddings and inside the layers", at_least=0, below=1)
+    dropout: float = option(0.5, "dropout on the embeddings and inside the layers", at_least=0, below=1)
     negatives: int = option(4096, "items drawn uniformly for a step's softmax; 0 takes all", at_least=0)
 
 

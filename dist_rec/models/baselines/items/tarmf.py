@@ -53,10 +53,8 @@ class TopicalEncoder(nn.Module):
         super().__init__()
         self.lstm = BiLstm(word_dim, lstm_dim)
         self.hidden = nn.Linear(2 * lstm_dim, 2 * lstm_dim)
-        self.contexts, self.values = (
-            nn.Linear(2 * lstm_dim, topics, bias=False),
-            nn.Linear(2 * lstm_dim, topics),
-        )
+        self.contexts = nn.Linear(2 * lstm_dim, topics, bias=False)
+        self.values = nn.Linear(2 * lstm_dim, topics)
         nn.init.zeros_(self.values.weight), nn.init.zeros_(self.values.bias)
 
     def forward(self, words: Tensor, documents: Documents) -> Tensor:

@@ -56,14 +56,18 @@ class RankingNetwork(Blended, VectorModel):
         self.temperature = config.temperature_for(sizes)
         self.free = RowTable(dim)
         self.inputs = None if config.tied else RowTable(dim)
-        self.text, self.from_item_text, self.from_user_text = None, None, None
+        self.text = None
+        self.from_item_text = None
+        self.from_user_text = None
         if worded and (config.item_text or config.user_text):
             self.text = TextSpace(sizes, config.text_dim, sizes.sentence_dim * config.sentences)
             if config.item_text:
                 self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * START)
             if config.user_text:
                 self.from_user_text = nn.Parameter(torch.zeros(self.text.dim, dim))
-        self.lstm, self.fusion, self.from_lstm = None, None, None
+        self.lstm = None
+        self.fusion = None
+        self.from_lstm = None
         if worded and config.lstm:
             self.lstm = ReviewEncoder(sizes.words, sizes.vector_dim, config.lstm_dim, dim * config.fusion)
             self.fusion = LateFusion(self.lstm.dim, dim, dim, "released") if config.fusion else None
@@ -124,7 +128,8 @@ class RankingNetwork(Blended, VectorModel):
         self, data: TrainingData, partition: Partition, sparse: bool, unowned: Tensor, seed: int
     ) -> None:
         """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
-        self.partition, self.unowned = partition, unowned
+        self.partition = partition
+        self.unowned = unowned
 
         def random_rows(table: int) -> Tensor:
             return partition.random_rows(self.config.dim, seed, table).mul_(START).to(self.device)

@@ -1,0 +1,114 @@
+"""An item model against what is popular now, and against an item-to-item baseline."""
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dist_rec.analysis.headline.baselines import tuned_baseline
+from dist_rec.analysis.headline.summary import Headline, System, day, headline, spread
+from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
+from dist_rec.data.ragged import Ragged
+from dist_rec.evaluation.breakdown import ItemFacts, ListScores
+from dist_rec.evaluation.items import DEPTH, ranking_metrics
+from dist_rec.models.item_scoring import HistoryModel, VectorModel
+from dist_rec.retrieval.ranking import Ranking
+from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.retrieval.users import UserSearch, by_history
+from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.items import ItemServer
+
+_BASELINES = {"recent_popular": "what is popular now", "rp3beta": "rp3beta, an item-to-item baseline"}
+_GROUPS = {
+    "known_users": "known users",
+    "new_users": "new users",
+    "known_items": "known items",
+    "new_items": "new items",
+}
+_BLOCK_USERS, _VALIDATION_USERS = 1024, 2000
+
+
+def scored_users(bundle: Bundle, split: str, most: int) -> pa.Table:
+    """An even sample of the users who like something in `split`, with the vectors that score it."""
+    users = bundle.users(split)
+    blocks = map(Histories.from_table, users.read(HISTORY_COLUMNS))
+    rows = np.flatnonzero(np.concatenate([block.liked_in(split).lengths for block in blocks]))
+    return users.take(rows[spread(len(rows), most)])
+
+
+def lists_of(search: UserSearch, users: pa.Table, split: str | None) -> Ranking:
+    blocks = (users.slice(start, _BLOCK_USERS) for start in range(0, len(users), _BLOCK_USERS))
+    return Ranking.joined(
+        [search(block, DEPTH, Histories.from_table(block).before(split)) for block in blocks]
+    )
+
+
+@torch.no_grad()
+def item_headline(server: ItemServer, users: pa.Table) -> Headline:
+    """`server` scores a held-out split, and `users` are its `scored_users`."""
+    bundle, split, histories = server.bundle, server.scored, Histories.from_table(users)
+    assert split
+    facts = ItemFacts.of(bundle.shards("users"), bundle.catalogue)
+    has_catalogue = "catalogue_diversity" in facts.features
+
+    def system(name: str, description: str, search: UserSearch) -> System:
+        scores = ListScores(facts, split)
+        values = scores.add(lists_of(search, users, split), histories)
+        if has_catalogue:
+            values["diversity"] = values["catalogue_diversity"]
+        return System(name, description, values, float(scores.is_listed.mean()))
+
+    own = bundle.manifest["name"]
+    is_tuned = split == "test" and bundle.manifest["data"]["positives"]["valid"] > 0
+    validation = scored_users(bundle, "valid", _VALIDATION_USERS) if is_tuned else None
+    systems = [system(own, own, server.search(None))]
+    for name, description in _BASELINES.items():
+        if name != own:
+            model = _tuned(name, bundle, validation)
+            systems.append(system(name, description, _search(model, server.last_split)))
+    tuning = "were tuned on the validation rows" if is_tuned else "are not tuned"
+    method = (
+        f"Scored on the {split} rows of {len(users):,} users. {_dates(bundle, split)} "
+        f"All were fitted on the training rows, and the baselines {tuning}."
+    )
+    alike = "their catalogue entries" if has_catalogue else "who liked them"
+    return headline(systems, method, _GROUPS, f"1 less the mean likeness of two entries, by {alike}")
+
+
+def _tuned(name: str, bundle: Bundle, users: pa.Table | None) -> VectorModel | HistoryModel:
+    if users is None:
+        return tuned_baseline(name, bundle, None)
+    wanted = Histories.from_table(users).liked_in("valid")
+
+    def validate(model: VectorModel | HistoryModel) -> float:
+        return ranking_metrics(lists_of(_search(model, "train"), users, "valid"), wanted)[:, 0].mean()
+
+    return tuned_baseline(name, bundle, validate)
+
+
+def _search(model: VectorModel | HistoryModel, last_split: str) -> UserSearch:
+    if isinstance(model, HistoryModel):
+        return by_history(model, last_split)
+    index = TorchIndex(model.item_matrix())
+
+    def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
+        return index.search(model.user_vectors(Histories.from_table(users).through(last_split)), k, excluded)
+
+    return search
+
+
+def _dates(bundle: Bundle, split: str) -> str:
+    """When the scored rows are from, and whether they all follow the training rows."""
+    first, last = np.full(len(SPLITS), np.nan), np.full(len(SPLITS), np.nan)
+    for users in map(Histories.from_table, bundle.shards("users").read(HISTORY_COLUMNS)):
+        np.fmin.at(first, users.splits, users.times)
+        np.fmax.at(last, users.splits, users.times)
+    scored, train = SPLITS[split], SPLITS["train"]
+    if np.isnan(first[scored]) or np.isnan(last[train]):
+        return "The rows have no dates, so this may not show how well later rows are predicted."
+    dates = f"They run from {day(first[scored])} to {day(last[scored])}"
+    if first[scored] >= last[train]:
+        return f"{dates}, and the training rows from {day(first[train])} to {day(last[train])}."
+    if bundle.query_rows.test != "train":
+        return f"{dates}, and are each user's latest."
+    advice = "To see how well later rows are predicted, train with split_by=time."
+    return f"{dates}, and are mixed with the training rows. {advice}"

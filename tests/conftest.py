@@ -1,3 +1,4 @@
+import gc
 import os
 import subprocess
 import sys
@@ -12,9 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
+from dist_rec import composition
 from dist_rec.cli import main
 from dist_rec.data.demo import demo_articles, demo_reviews
 from dist_rec.io.storage import Location
+from tests import quick_hydra
 from tests.helpers import SMALL_POLAR, SMALL_RANK, SMALL_TAFA, free_port, run
 
 SHARED = Path(__file__).parents[2] / "shared"
@@ -29,6 +32,11 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="no CUDA device"))
+
+
+def pytest_collection_finish():
+    composition.compose = quick_hydra.compose
+    gc.freeze()  # or each full collection would walk all that torch and Ray have imported
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -75,3 +75,17 @@ def test_prepare_warns_if_it_drops_most_rows_or_uses_no_feedback(tmp_path, revie
     assert "of them for this cause: not of 2021" in capsys.readouterr().err
     run("prepare", f"data={reviews_file}", "vectors=none")
     assert "were dropped" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("source", ["references", "feedback"])
+def test_links_that_mirror_held_out_ones_are_no_heavy_loss(tmp_path, capsys, source):
+    articles = [{"id": n, "title": "gauge theory"} for n in range(60)]
+    if source == "references":
+        articles = [row | {"references": f"{(n + 1) % 60}|{(n - 1) % 60}"} for n, row in enumerate(articles)]
+    else:
+        likes = [{"user_id": user, "article_id": (user + n) % 60} for user in range(60) for n in range(4)]
+        write_csv(tmp_path / "feedback.csv", likes)
+    write_csv(tmp_path / "articles.csv", articles)
+    run("prepare", f"data={tmp_path}", "vectors=none")
+    said = capsys.readouterr().err
+    assert "train rows dropped: mirror" in said and "warning" not in said

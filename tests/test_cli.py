@@ -5,6 +5,7 @@ import subprocess
 import sys
 from dataclasses import asdict
 
+import hydra
 import pytest
 
 from dist_rec.cli.command import model_command_config
@@ -151,3 +152,22 @@ def test_the_papers_jobs_submit_commands_that_compose(script, tmp_path):
             config = model_command_config(TuneConfig, words)
             assert len(Grid(config, SIZES).axes) == 1
         assert (config.data, config.k_core) == ("mine", 5)
+
+
+def test_the_tests_compose_as_hydra_does(monkeypatch):
+    commands = [
+        [
+            "tafa",
+            "preset=tafa_paper",
+            "model.l2=2",
+            "search.lr=[0.1,1]",
+            "columns.user_id=who is it",
+            "out=a,b",
+        ],
+        ["tafa", "patience=null", "model.fusion_dim=32"],
+        ["tafa"],
+        ["ease", "columns={item_id:sku}"],
+    ]
+    quick = [model_command_config(TuneConfig, words) for words in commands]
+    monkeypatch.setattr("dist_rec.composition.compose", hydra.compose)
+    assert quick == [model_command_config(TuneConfig, words) for words in commands]

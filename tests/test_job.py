@@ -1,4 +1,4 @@
-"""`ray job submit` against a real cluster, and the package installed from a wheel."""
+"""`ray job submit` against a real cluster."""
 
 import os
 import re
@@ -46,7 +46,9 @@ class Jobs:
 
     def submit(self, verb, *words, on_line=lambda line: None):
         """Run a job to its end, and return its log."""
-        job = [*self.submit_command, "--", "python", "-m", f"dist_rec.{verb}", *words]
+        return self.run([*self.submit_command, "--", "python", "-m", f"dist_rec.{verb}", *words], on_line)
+
+    def run(self, job, on_line=lambda line: None):
         log = ""
         with subprocess.Popen(job, env=self.env, stdout=PIPE, stderr=STDOUT, text=True) as client:
             limit = threading.Timer(1200, client.kill)
@@ -75,6 +77,7 @@ def jobs(gcs_bucket, tmp_path_factory):
         env = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "PYTHONUNBUFFERED": "1",
+            "RAY_API_SERVER_ADDRESS": f"http://127.0.0.1:{port}",
             "DIST_REC_STORAGE": storage,
             "RAY_TMPDIR": scratch,
             "RAY_USAGE_STATS_ENABLED": "0",
@@ -83,11 +86,41 @@ def jobs(gcs_bucket, tmp_path_factory):
             "RAY_AUTH_TOKEN": secrets.token_hex(32),
         }
         start = [sys.executable, "-c", CLUSTER, str(port)]
-        submit = [RAY, "job", "submit", f"--address=http://127.0.0.1:{port}", f"--working-dir={project}"]
+        submit = [RAY, "job", "submit", f"--working-dir={project}"]
         with subprocess.Popen(start, env=env, stdin=PIPE, stdout=PIPE, text=True) as cluster:
             assert "up\n" in cluster.stdout
             yield Jobs(cluster, submit, env, Location.of(storage))
             cluster.communicate(timeout=120)
+
+
+# Each script, with the words that make it brief and spare it a download, and what its tables must name.
+BRIEF = "epochs=1", "vectors=corpus"
+BRIEF_TABLE = *BRIEF, "trials=1", "seeds=1"
+PAPER_JOBS = {
+    "tafa_tables": (["demo", *BRIEF_TABLE], "autorec cdae cml vaecf wrmf tarmf gate tafa"),
+    "tafa_ablation": (
+        ["demo", *BRIEF_TABLE],
+        "tafa_base tafa_base_nce tafa_base_review tafa_base_nce_review tafa",
+    ),
+    "tafa_fusion_sweep": (["demo", *BRIEF], "model.fusion_dim"),
+    "polar_tables": (
+        ["demo_articles", *BRIEF_TABLE],
+        "tfidf doc2vec wmd mvlstm duet drmm matchpyramid polar",
+    ),
+    "polar_sweeps": (["demo_articles", *BRIEF], "model.alpha model.beta"),
+}
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+@pytest.mark.parametrize("script", PAPER_JOBS)
+def test_a_papers_job_runs_to_its_end_on_the_demo_data(jobs, script):
+    words, names = PAPER_JOBS[script]
+    log = jobs.run([ROOT / "jobs" / f"{script}.sh", *words])
+    folders = [Location.of(uri) for uri in re.findall(r"^results: (.+)$", log, re.MULTILINE)]
+    table = "leaderboard.csv" if "sweep" in script else "results.csv"
+    cells = re.split(r"[,\s]", "".join((folder / table).read_bytes().decode() for folder in folders))
+    assert set(names.split()) <= set(cells) and "failed" not in log
 
 
 @pytest.mark.ray
@@ -109,37 +142,9 @@ def test_a_tune_job_outlives_a_node_and_its_results_outlive_it(jobs, tmp_path):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_a_tune_job_searches_polars_alpha_and_beta(jobs, prepared_articles):
     jobs.submit("tune", "polar", f"data={prepared_articles}", "trials=2", "epochs=1", "out=polar")
     out = jobs.storage / "polar"
     assert b"model.alpha,model.beta" in (out / "leaderboard.csv").read_bytes()
     assert (out / "metrics.json").read_json()["test"]["one_shot_ndcg@3"]["mean"] > 0.4
-
-
-def test_a_wheel_trains_and_exports_away_from_the_checkout(prepared, tmp_path):
-    pip = [sys.executable, "-m", "pip", "--quiet"]
-    subprocess.run(
-        [*pip, "wheel", "--no-deps", "--no-index", "--no-build-isolation", "-w", tmp_path, ROOT], check=True
-    )
-    [wheel] = tmp_path.glob("*.whl")
-    subprocess.run(
-        [*pip, "install", "--no-deps", "--no-index", "--target", tmp_path / "site", wheel], check=True
-    )
-
-    def call(*command):
-        env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
-        return subprocess.check_output(command, cwd=tmp_path, env=env, text=True)
-
-    where = call(sys.executable, "-c", "from dist_rec.composition import CONFIGS; print(CONFIGS)")
-    assert Path(where.strip()).is_relative_to(tmp_path / "site")
-    call(
-        tmp_path / "site/bin/dist-rec",
-        "train",
-        "tafa_base",
-        f"data={prepared}",
-        "out=run",
-        "epochs=1",
-        *SMALL_TAFA,
-    )
-    call(tmp_path / "site/bin/dist-rec", "export", "run=run", "out=top.parquet")
-    assert len(exported_lists(tmp_path / "top.parquet")) == 150

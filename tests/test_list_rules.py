@@ -5,7 +5,7 @@ import json
 import math
 import random
 from collections import Counter, defaultdict
-from datetime import date, timedelta
+from datetime import date
 
 import numpy as np
 import pyarrow as pa
@@ -13,60 +13,24 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_rec
-from dist_rec.data.catalogue import KIND, Catalogue
 from dist_rec.data.ragged import Ragged
 from dist_rec.errors import DistRecError
 from dist_rec.retrieval import filling
-from dist_rec.retrieval.conditions import matching
-from dist_rec.rule_words import split_rule_words
 from tests.helpers import ROOT, run
-
-GENRES = ["jazz", "folk", "metal (NWOBHM)", "x' OR '1'='1"]
-WORDS = ["saxophone swing brass", "banjo ballad fiddle", "riff amplifier thrash", "techno synth beat"]
-MOODS = ["calm", "loud", "warm", "dark", "raw"]
-ITEMS, WITH_ROWS, USERS = 96, 80, 120
-FORMULA = '=HYPERLINK("http://example.invalid")'
-
-
-def entry(number):
-    """Items take the genres in turn. Some have no value in a column, and item 7 is not in the catalogue."""
-    rng = random.Random(number)
-    # No two titles are the same, since rounding would settle their tie.
-    mood = " ".join(word for bit, word in enumerate(MOODS) if (number // 4) >> bit & 1)
-    return {
-        "item_id": f"i{number:02d}",
-        "title": FORMULA if number == 1 else f"{WORDS[number % 4]} {mood}".strip(),
-        "genre": GENRES[number % 4],
-        "label": rng.choice(["007", "b", "c", "d", "e", "f", None]),
-        "tags": rng.choice([None, rng.sample(["live", "mono", "@home", "rare"], rng.randrange(3))]),
-        "price": rng.choice([None, 0.0, 2.5, 5.0, 9.5]),
-        "Release Date": rng.choice([None, date(2020, 1, 1) + timedelta(number)]),
-        "score": number,
-    }
-
-
-ENTRIES = [entry(number) for number in range(ITEMS) if number != 7]
-BY_ID = defaultdict(dict, {row["item_id"]: row for row in ENTRIES})
-
-
-def generated_rows():
-    """User n likes the genre n % 4. Items 72 to 79 have a row or two, and i10 is the hit of the last days."""
-    rng, rows = random.Random(0), []
-    for user in range(USERS):
-        own = rng.sample(range(user % 4, 72, 4), 9) + rng.sample(range(72), 2)
-        for item in dict.fromkeys(own + ([72 + user % 8] if user < 12 else [])):
-            row = {"user_id": f"u{user}", "item_id": f"i{item:02d}", "text": WORDS[item % 4]}
-            row["text"] += f" {MOODS[item % 5]}" if rng.random() < 0.3 else ""
-            rows.append(row | {"timestamp": 1e9 + (1e6 if item == 10 else rng.randrange(10**5))})
-    return [row | {"split": "valid" if number % 20 == 3 else "train"} for number, row in enumerate(rows)]
-
-
-ROWS = generated_rows()
-SEEN = defaultdict(set)
-for _row in ROWS:
-    SEEN[_row["user_id"]].add(_row["item_id"])
-FITTED = Counter(row["item_id"] for row in ROWS if row["split"] == "train")
-ALL_IDS = [f"i{number:02d}" for number in range(ITEMS)]
+from tests.record_shop import (
+    ALL_IDS,
+    BY_ID,
+    ENTRIES,
+    FITTED,
+    FORMULA,
+    GENRES,
+    ITEMS,
+    ROWS,
+    SEEN,
+    USERS,
+    WITH_ROWS,
+    WORDS,
+)
 
 
 @pytest.fixture(scope="module")
@@ -380,40 +344,6 @@ def test_rules_that_do_not_apply_are_refused(models, ranker, refused):
     with pytest.warns(UserWarning, match="'fokl'; the nearest is 'folk'"):
         found = models["ease"].recommend("u0", where={"genre": ["jazz", "fokl"]}, show="genre")
     assert ids(found, "genre") == ["jazz"] * 10
-
-
-def test_words_are_taken_as_they_are_written():
-    words = [
-        "where.a=[x, 'y,z',null,\"null\"]",
-        "where.b.max=007",
-        "where.c=a,b",
-        "where.d=null",
-        "show=e",
-        "k=1",
-    ]
-    where = {"a": ["x", "y,z", None, "null"], "b.max": "007", "c": "a,b", "d": [None]}
-    assert split_rule_words(words) == ({"where": where, "max_per": {}, "show": ["e"]}, ["k=1"])
-
-
-def test_a_day_covers_its_times_and_truth_values_have_any_case():
-    moments = pa.array(["2020-01-30 23:59:59", "2020-01-31 00:00:00", "2020-01-31 23:59:59", None])
-    table = pa.table({"item_id": list("abcd")})
-    table = table.append_column(
-        pa.field("at", pa.timestamp("us"), metadata={KIND: "date"}), [moments.cast("timestamp[us]")]
-    )
-    table = table.append_column(
-        pa.field("on", pa.bool_(), metadata={KIND: "category"}), [[True, False, None, True]]
-    )
-    for where, expected in [
-        ({"at": "2020-01-31"}, "bc"),
-        ({"at.max": "2020-01-31"}, "abc"),
-        ({"at": {"min": "2020-01-31T01:00:01+01:00"}}, "c"),
-        ({"on": True}, "ad"),
-        ({"on": "FALSE"}, "b"),
-        ({"on.not": False}, "acd"),
-        ({"on": []}, ""),
-    ]:
-        assert "".join(np.array(list("abcd"))[matching(Catalogue(table), where)[0]]) == expected
 
 
 def test_lists_are_full_under_approximate_search():

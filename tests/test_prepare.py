@@ -287,3 +287,27 @@ def test_json_of_whole_columns_is_refused(refused, tmp_path):
 
 def test_prepared_data_refuses_settings_that_it_was_not_made_with(prepared, refused):
     assert "was prepared with k_core=0" in refused("train", "tafa", f"data={prepared}", "k_core=5")
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_any_split_keeps_each_pair_once_and_ignores_the_order_of_rows(prepare, seed):
+    rng, method = random.Random(seed), ["random", "time", "leave_last_out"][seed % 3]
+    rows = [
+        {
+            "user_id": rng.randrange(15),
+            "item_id": rng.randrange(25),
+            "rating": rng.randint(1, 5),
+            "timestamp": rng.randrange(3),
+        }
+        for _ in range(250)
+    ]
+    one, other = (prepare(rng.sample(rows, len(rows)), f"split_by={method}") for _ in range(2))
+    latest = {
+        (str(r["user_id"]), str(r["item_id"])): r
+        for r in sorted(rows, key=lambda r: (r["timestamp"], r["rating"]))
+    }
+    found = prepared_rows(one)
+    assert found == prepared_rows(other) and {row["split"] for row in found} == {"train", "valid", "test"}
+    assert sorted((r["user_id"], r["item_id"], r["liked"]) for r in found) == sorted(
+        (*pair, row["rating"] > 3) for pair, row in latest.items()
+    )

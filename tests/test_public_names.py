@@ -1,4 +1,4 @@
-"""A program written against release f729663 keeps working. The list of names is that release's own."""
+"""A program written against a release keeps working. Each list of names is its release's own."""
 
 import inspect
 import json
@@ -14,24 +14,31 @@ from dist_rec.cli.command import model_command_config
 from dist_rec.composition import compose_config, flatten
 from dist_rec.config import TrainConfig, TuneConfig, shown
 from tests.helpers import run
+from tests.serving import server
 
 RELEASE = Path(__file__).parent / "fixtures" / "f729663"
 PUBLIC = json.loads((RELEASE / "public_names.json").read_text())
+
+NAMES = {"f729663": PUBLIC, "v2": json.loads((RELEASE.with_name("v2") / "public_names.json").read_text())}
+
+
+def of_each_release(part):
+    return [(release, name) for release, names in NAMES.items() for name in names[part]]
 
 
 def public(path):
     return reduce(getattr, path.split("."), dist_rec)
 
 
-@pytest.mark.parametrize("name", PUBLIC["calls"])
-def test_each_call_takes_its_arguments_in_their_places_with_their_defaults(name):
-    parameters = inspect.signature(public(name)).parameters
-    for place, (argument, kind, *default) in enumerate(PUBLIC["calls"][name]):
+@pytest.mark.parametrize(("release", "name"), of_each_release("calls"))
+def test_each_call_takes_its_arguments_in_their_places_with_their_defaults(release, name):
+    parameters, promised = inspect.signature(public(name)).parameters, NAMES[release]["calls"][name]
+    for place, (argument, kind, *default) in enumerate(promised):
         parameter = parameters[argument]
         assert parameter.kind.name == kind
         assert "POSITIONAL" not in kind or list(parameters).index(argument) == place
         assert not default or [parameter.default] == default
-    added = parameters.keys() - {argument for argument, *_ in PUBLIC["calls"][name]}
+    added = parameters.keys() - {argument for argument, *_ in promised}
     assert not [argument for argument in added if parameters[argument].default is inspect.Parameter.empty]
 
 
@@ -131,11 +138,11 @@ def typed_out(keys, defaults, prefix=""):
         yield [f"{key}={shown(value)}" for key, value in values.items()], values
 
 
-@pytest.mark.parametrize("verb", PUBLIC["commands"])
-def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(verb, capsys):
-    keys, defaults = PUBLIC["commands"][verb], PUBLIC["defaults"][verb]
+@pytest.mark.parametrize(("release", "verb"), of_each_release("commands"))
+def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(release, verb, capsys):
+    keys, defaults = NAMES[release]["commands"][verb], NAMES[release]["defaults"][verb]
     kind = import_module(f"dist_rec.{verb}").COMMAND.config
-    # A null `positive_above` means the release's 3 for ratings of one to five stars.
+    # A null `positive_above` means the first release's 3 for ratings of one to five stars.
     assert {key for key in keys if asdict(kind())[key] != defaults[key]} <= {"positive_above"}
     nested = {"columns": "columns.user_id=who", "search": "search.lr=[0.1]", "models": "models=[ease]"}
     for words, values in typed_out(keys, defaults):
@@ -148,10 +155,22 @@ def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(verb, ca
     assert shown_keys >= keys.keys()
 
 
-@pytest.mark.parametrize("name", PUBLIC["models"])
-def test_each_model_takes_its_keys_and_choices(name):
-    for words, values in typed_out(PUBLIC["models"][name], PUBLIC["model_defaults"][name], "model."):
+@pytest.mark.parametrize(("release", "name"), of_each_release("models"))
+def test_each_model_takes_its_keys_and_choices(release, name):
+    names = NAMES[release]
+    for words, values in typed_out(names["models"][name], names["model_defaults"][name], "model."):
         assert flatten(asdict(model_command_config(TrainConfig, [name, *words]))).items() >= values.items()
+
+
+def test_each_route_takes_its_fields_and_requires_no_further_one(ranker):
+    promised = json.loads((RELEASE.with_name("v2") / "openapi.json").read_text())
+    with server(ranker) as client:
+        today = client.get("/openapi.json").json()
+    assert all(today["paths"][path].keys() >= methods.keys() for path, methods in promised["paths"].items())
+    for name, schema in promised["components"]["schemas"].items():
+        found = today["components"]["schemas"][name]
+        assert found.get("properties", {}).keys() >= schema.get("properties", {}).keys()
+        assert set(found.get("required", ())) <= set(schema.get("required", ()))
 
 
 @pytest.mark.parametrize("preset", PUBLIC["presets"])

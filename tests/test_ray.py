@@ -57,6 +57,7 @@ def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, exp
         assert metrics(out)[split] == {name: pytest.approx(value) for name, value in results[split].items()}
 
 
+@pytest.mark.slow
 def test_a_nan_on_two_workers_is_one_line(prepared, refused, tmp_path):
     words = "train", "tafa_base", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "workers=2", "lr=1e30"
     assert "NaN or infinite in epoch 1" in refused(*words)
@@ -118,6 +119,7 @@ def test_tune_keeps_the_best_trial_stops_weak_ones_and_resumes(prepared, experim
     }
 
 
+@pytest.mark.slow
 def test_asha_cuts_trials_of_two_workers_without_deadlock(prepared, tmp_path):
     fixed = *SMALL_TAFA, "model.l2=1", "epochs=6", "grace_epochs=3", "workers=2", "search.lr=[0.01,1e-7]"
     run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *fixed)

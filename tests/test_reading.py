@@ -22,12 +22,9 @@ from dist_rec.io.storage import Location
 from tests.helpers import (
     exported_lists,
     manifest,
-    model_files,
     prepared_rows,
     run,
     run_process,
-    snapshot,
-    write_csv,
 )
 
 ROWS = demo_reviews(users=12, albums_per_genre=3).to_pylist()
@@ -336,47 +333,6 @@ def test_input_past_the_limits_is_refused_under_a_memory_cap(
         "prepare", f"data={source}", f"out={tmp_path / 'out'}", "cpus_per_worker=1", preexec_fn=cap_memory
     )
     assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr
-
-
-@pytest.mark.parametrize(
-    "damaged", ["weights.safetensors", "users/part-00000-00000.parquet", "items.parquet"]
-)
-def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged):
-    for name, content in snapshot(model_files(ranker)).items():
-        changed = bytearray(content)
-        changed[len(changed) // 2] ^= name == damaged
-        Location.of(tmp_path / "model" / name).write_bytes(changed)
-    new = write_csv(tmp_path / "new.csv", [{"item_id": "new", "text": "swing"}])
-    words = "export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}", f"new_items={new}"
-    assert f"cannot read {tmp_path / 'model' / damaged}" in refused(*words)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "new.csv"]
-
-
-@pytest.mark.parametrize("seed", range(6))
-def test_any_split_keeps_each_pair_once_and_ignores_the_order_of_rows(tmp_path, seed):
-    rng, method = random.Random(seed), ["random", "time", "leave_last_out"][seed % 3]
-    rows = [
-        {
-            "user_id": rng.randrange(15),
-            "item_id": rng.randrange(25),
-            "rating": rng.randint(1, 5),
-            "timestamp": rng.randrange(3),
-        }
-        for _ in range(250)
-    ]
-    one, other = (
-        prepare(write_csv(tmp_path / f"{name}.csv", rng.sample(rows, len(rows))), f"split_by={method}")
-        for name in "ab"
-    )
-    latest = {
-        (str(r["user_id"]), str(r["item_id"])): r
-        for r in sorted(rows, key=lambda r: (r["timestamp"], r["rating"]))
-    }
-    found = prepared_rows(one)
-    assert found == prepared_rows(other) and {row["split"] for row in found} == {"train", "valid", "test"}
-    assert sorted((r["user_id"], r["item_id"], r["liked"]) for r in found) == sorted(
-        (*pair, row["rating"] > 3) for pair, row in latest.items()
-    )
 
 
 def test_what_is_odd_but_usable_is_counted(tmp_path, capsys):

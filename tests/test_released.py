@@ -14,11 +14,12 @@ from dist_rec.io.storage import Location
 from dist_rec.models.layers.rows import read_rows
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from tests.helpers import Quiet, manifest, metrics, model_files, run, task_for
+from tests.helpers import Quiet, manifest, metrics, model_files, reported, run, task_for
 
 FIXTURES = Path(__file__).with_name("fixtures")
 RELEASE = FIXTURES / "f729663"
 ANSWERS = json.loads((RELEASE / "answers.json").read_text())
+MODELS_2 = json.loads((FIXTURES / "v2/models.json").read_text())
 LIBRARIES = {"wrmf": "implicit", "wmd": "ot"}
 RUNS = sorted(str(path.parent.relative_to(FIXTURES)) for path in FIXTURES.glob("*/*/expected.json"))
 
@@ -72,6 +73,24 @@ def test_each_kind_of_stored_model_gives_its_lists_and_its_metrics(name, tmp_pat
         found = json.loads((tmp_path / "test.json").read_text())["test"]
         for metric, estimate in expected["test"].items():
             assert found[metric] == pytest.approx(estimate, abs=2e-3)
+
+
+@pytest.mark.parametrize("name", MODELS_2)
+def test_the_other_models_of_format_2_give_their_lists(name):
+    assert_same_answers(FIXTURES / "v2/models" / name, MODELS_2[name])
+
+
+def test_an_updated_run_of_format_2_takes_another_update_from_its_own_data(tmp_path):
+    folder = shutil.copytree(FIXTURES / "v2/models/updated", tmp_path / "run")
+    rows = [{"user_id": "newcomer", "item_id": "coffee-01", "event": "purchase", "timestamp": 1_740_000_000}]
+    served = load(folder, device="cpu").update(rows, epochs=0).recommend(["newcomer", "shopper-0003"], 49)
+    assert not served.unknown and len(json.loads((folder / "updates.json").read_text())) == 2
+    assert "coffee-01" not in [row["item_id"] for row in served.to_list() if row["user_id"] == "newcomer"]
+
+
+def test_a_refitted_run_of_format_2_is_reported_by_the_model_that_it_tested(tmp_path):
+    [_, ndcg, *_], *_ = reported(FIXTURES / "v2/tafa_next", tmp_path, "device=cpu")[1]["headline"]["rows"]
+    assert ndcg == pytest.approx(metrics(FIXTURES / "v2/tafa_next")["test"]["ndcg@10"], abs=2e-3)
 
 
 @pytest.fixture

@@ -155,6 +155,7 @@ def test_retries_back_off_and_end(throttling):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_tuning_gives_the_same_lists_on_every_store(prepared, bucket, gcs_bucket, tmp_path):
     from dist_rec.distributed.cluster import connected
 

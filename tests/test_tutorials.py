@@ -1,5 +1,6 @@
 """The tutorials' commands run, and print the lines that the pages show."""
 
+import os
 import re
 import shlex
 import shutil
@@ -16,7 +17,6 @@ from tests.serving import eventually
 VARYING = {
     r"\b[a-z]+-\d{2,3}\b.*": "ENTRY",
     r"\b\d{6}-[0-9a-f]{8}\b": "VERSION",
-    r"/\S*/(?=runs/|report)": "",
     r"\bbest\b|<?\d[\d.,e-]*": "",
     r"\s+": " ",
 }
@@ -37,7 +37,7 @@ def masked(line):
 
 
 def missing(shown, printed):
-    printed = [masked(line) for line in printed.splitlines()]
+    printed = [masked(line) for line in printed.replace(f"{os.getcwd()}/", "").splitlines()]
     return [line for line in shown if masked(line) not in printed]
 
 

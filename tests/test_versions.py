@@ -20,7 +20,7 @@ from dist_rec.serving.bundle import Bundle
 from dist_rec.training import saving
 from dist_rec.training.saving import save_bundle
 from dist_rec.workflows.exports import job
-from tests.helpers import SMALL_RANK, exported_lists, model_files, run, snapshot, task_for
+from tests.helpers import SMALL_RANK, exported_lists, model_files, run, snapshot, task_for, write_csv
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "v1" / "tafa_rank"
 USERS = ["listener-0003", "listener-0021"]
@@ -306,3 +306,17 @@ def test_a_loaded_model_works_after_a_fork(trained, trained_hybrid):
     command = [sys.executable, "-c", FORKING, trained, trained_hybrid]
     environment = os.environ | {"OMP_NUM_THREADS": "2"}
     assert subprocess.check_output(command, env=environment, text=True, timeout=300) == "[0, 0, 0] 2\n"
+
+
+@pytest.mark.parametrize(
+    "damaged", ["weights.safetensors", "users/part-00000-00000.parquet", "items.parquet"]
+)
+def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged):
+    for name, content in snapshot(model_files(ranker)).items():
+        changed = bytearray(content)
+        changed[len(changed) // 2] ^= name == damaged
+        Location.of(tmp_path / "model" / name).write_bytes(changed)
+    new = write_csv(tmp_path / "new.csv", [{"item_id": "new", "text": "swing"}])
+    words = "export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}", f"new_items={new}"
+    assert f"cannot read {tmp_path / 'model' / damaged}" in refused(*words)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "new.csv"]

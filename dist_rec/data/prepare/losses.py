@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 _READ = "rows read"
+_OTHER_LINKS = ("references rows read", "links made")
 
 
 def heavy_losses(report: Mapping[str, int]) -> list[str]:
@@ -12,6 +13,8 @@ def heavy_losses(report: Mapping[str, int]) -> list[str]:
         prefix = f"{table}rows dropped: " if table else "dropped: "
         causes = {label.removeprefix(prefix): n for label, n in report.items() if label.startswith(prefix)}
         read, dropped = report[table + _READ], sum(causes.values())
+        if table == "train ":  # links from other sources are dropped under this name too
+            read += sum(count for label, count in report.items() if label.startswith(_OTHER_LINKS))
         if 2 * dropped > read:
             cause = max(causes, key=causes.__getitem__)
             warnings.append(

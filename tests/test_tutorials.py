@@ -16,7 +16,7 @@ from tests.serving import eventually
 # A processor's rounding may change a score, and with it which entry comes first.
 VARYING = {
     r"\b[a-z]+-\d{2,3}\b.*": "ENTRY",
-    r"\b\d{6}-[0-9a-f]{8}\b": "VERSION",
+    r"\b\d{5}(\d)-[0-9a-f]{8}\b": lambda found: "VERSION " + "abc"[int(found[1])],
     r"\bbest\b|<?\d[\d.,e-]*": "",
     r"\s+": " ",
 }

@@ -98,7 +98,7 @@ def article_headline(held_out: HeldOutLists, ranking: Ranking) -> Headline:
         f"Scored on {len(lists):,} {held_out.split} queries{_dates(held_out)}, without clicks, "
         f"against {candidates}. TF-IDF {tuning}."
     )
-    return headline(systems, method, _GROUPS, "1 less the mean TF-IDF cosine of two entries")
+    return headline(systems, method, _GROUPS, "1 minus the mean TF-IDF cosine of two entries")
 
 
 def _tuned_tfidf(held_out: HeldOutLists) -> LexicalModel:

@@ -1,5 +1,7 @@
 """An item model against what is popular now, and against an item-to-item baseline."""
 
+from typing import cast
+
 import numpy as np
 import pyarrow as pa
 import torch
@@ -10,7 +12,7 @@ from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.ragged import Ragged
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores
 from dist_rec.evaluation.items import DEPTH, ranking_metrics
-from dist_rec.models.item_scoring import HistoryModel, VectorModel
+from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.torch_index import TorchIndex
 from dist_rec.retrieval.users import UserSearch, by_history
@@ -71,27 +73,30 @@ def item_headline(server: ItemServer, users: pa.Table) -> Headline:
         f"All were fitted on the training rows, and the baselines {tuning}."
     )
     alike = "their catalogue entries" if has_catalogue else "who liked them"
-    return headline(systems, method, _GROUPS, f"1 less the mean likeness of two entries, by {alike}")
+    return headline(systems, method, _GROUPS, f"1 minus the mean similarity of two entries, by {alike}")
 
 
-def _tuned(name: str, bundle: Bundle, users: pa.Table | None) -> VectorModel | HistoryModel:
+def _tuned(name: str, bundle: Bundle, users: pa.Table | None) -> ItemModel:
     if users is None:
         return tuned_baseline(name, bundle, None)
     wanted = Histories.from_table(users).liked_in("valid")
 
-    def validate(model: VectorModel | HistoryModel) -> float:
+    def validate(model: ItemModel) -> float:
         return ranking_metrics(lists_of(_search(model, "train"), users, "valid"), wanted)[:, 0].mean()
 
     return tuned_baseline(name, bundle, validate)
 
 
-def _search(model: VectorModel | HistoryModel, last_split: str) -> UserSearch:
-    if isinstance(model, HistoryModel):
-        return by_history(model, last_split)
-    index = TorchIndex(model.item_matrix())
+def _search(model: ItemModel, last_split: str) -> UserSearch:
+    if not model.has_vectors:
+        return by_history(cast(HistoryModel, model), last_split)
+    of_vectors = cast(VectorModel, model)
+    index = TorchIndex(of_vectors.item_matrix())
 
     def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        return index.search(model.user_vectors(Histories.from_table(users).through(last_split)), k, excluded)
+        return index.search(
+            of_vectors.user_vectors(Histories.from_table(users).through(last_split)), k, excluded
+        )
 
     return search
 

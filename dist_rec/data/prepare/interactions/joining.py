@@ -73,7 +73,7 @@ def plan_joined(
             work.run("ALTER TABLE old RENAME TO kept")
         report |= _remove(work, earlier, changes, notes)
         _drop_unneeded_numbers(work, earlier)
-        report["repeats of a user and item"] = merge_repeats(work, options.repeats)
+        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats)
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         if changes.validates_anew:
             _hold_out_new_rows(work)

@@ -170,7 +170,7 @@ def _event_weights(words: Sequence[str]) -> dict[str, Any]:
         if key.startswith("events."):
             entries = [f"{key.removeprefix('events.')}:{value}"]
         elif key == "events":
-            entries = [entry for entry in value.strip("{}").split(",") if entry.strip()]
+            entries = [entry for entry in value.strip("{} ").split(",") if entry.strip()]
         for name, colon, weight in (entry.rpartition(":") for entry in entries):
             if not colon:
                 raise DistRecError(f"events={value}: write it as events={{view:1,dislike:-1}}")

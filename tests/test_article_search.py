@@ -76,7 +76,7 @@ def test_each_table_says_what_it_was_scored_against(model, tfidf, trained_polar,
         return capsys.readouterr().out
 
     both = printed("evaluate", f"run={model.path}")
-    assert "corpus_* is scored against a search of all 1,080 articles, of which those older" in both
+    assert "corpus_* is scored against a search of all 1,080 articles, kept to those older" in both
     assert "negatives drawn at random for 108 lists" in both
     assert "Scored against a search of all 1,080 articles.\n" in printed(
         "evaluate", f"run={tfidf.path}", "scope=corpus"

@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
@@ -11,8 +12,10 @@ import pytest
 from dist_rec import load
 from dist_rec.analysis.headline.baselines import GRIDS
 from dist_rec.analysis.headline.summary import System, comparison, spread
+from dist_rec.data.catalogue import KIND, Catalogue
+from dist_rec.data.demo import demo_articles
 from dist_rec.data.demo_shop import shop_catalogue, shop_events
-from tests.helpers import exported_lists, metrics, reported, run, write_csv
+from tests.helpers import ROOT, exported_lists, metrics, reported, run, write_csv
 
 SPLIT = "valid_from=2024-09-01", "test_from=2024-11-01"
 TEST_FROM = 1_730_419_200
@@ -57,8 +60,8 @@ def test_the_page_opens_with_the_answer_and_its_dates(report):
 
 
 def test_a_refitted_run_is_judged_by_the_model_that_it_tested(shop, report, refused, tmp_path):
-    assert f"run={shop}/run/before_refit is the model from before" in refused("evaluate", f"run={shop}/run")
-    expected, own = evaluated(shop / "run/before_refit", tmp_path), table(report[1]["headline"])["ease"]
+    assert f"run={shop}/run/tested is the model from before" in refused("evaluate", f"run={shop}/run")
+    expected, own = evaluated(shop / "run/tested", tmp_path), table(report[1]["headline"])["ease"]
     assert own["NDCG@10"] == pytest.approx(expected["ndcg@10"])
     assert own["NDCG@10"] == pytest.approx(metrics(shop / "run")["test"]["ndcg@10"])
     assert own["coverage"] == expected["coverage"]["mean"]
@@ -82,7 +85,7 @@ def test_a_baseline_is_the_trained_one_that_validates_best(shop, report, tmp_pat
 
 
 def test_the_examples_are_exported_lists_with_titles_reasons_and_hits(shop, report, tmp_path):
-    run("export", f"run={shop}/run/before_refit", "split=test", "k=6", f"out={tmp_path}/top.parquet")
+    run("export", f"run={shop}/run/tested", "split=test", "k=6", f"out={tmp_path}/top.parquet")
     lists, log = exported_lists(tmp_path / "top.parquet"), pq.read_table(shop / "log.parquet").to_pylist()
     titles = {row["item_id"]: row["title"] for row in pq.read_table(shop / "items.parquet").to_pylist()}
     examples = report[1]["examples"]["lists"]
@@ -95,11 +98,22 @@ def test_the_examples_are_exported_lists_with_titles_reasons_and_hits(shop, repo
         assert [entry["id"] for entry in example["entries"]] == lists[user]
         for entry in example["entries"]:
             assert (entry["title"], entry["is_hit"]) == (titles[entry["id"]], entry["id"] in liked)
-            assert entry["reason"] in reasons and entry["title"] in report[0].text
+            assert (
+                entry["reason"].removesuffix(" (not liked)") in reasons and entry["title"] in report[0].text
+            )
 
 
-def test_an_updated_run_keeps_its_answer_and_adds_its_running_scores(shop, report, tmp_path):
+@pytest.fixture(params=["refitted", "not refitted"])
+def folder(request, shop, tmp_path):
+    """A copy of the shop's run."""
     folder = shutil.copytree(shop / "run", tmp_path / "run")
+    if request.param == "not refitted":
+        run("train", "ease", f"data={shop}/prepared", f"out={folder}")
+        assert not (folder / "tested").exists()
+    return folder
+
+
+def test_an_updated_run_keeps_its_answer_and_adds_its_running_scores(folder, report, tmp_path):
     listed = load(folder).recommend("shopper-0100", 1).to_list()[0]["item_id"]
     rows = [{"user_id": "shopper-0100", "item_id": listed, "event": "purchase", "timestamp": 1_800_000_000}]
     run("update", f"run={folder}", f"data={write_csv(tmp_path / 'new.csv', rows)}", "keep=1")
@@ -109,18 +123,40 @@ def test_an_updated_run_keeps_its_answer_and_adds_its_running_scores(shop, repor
     assert (new_rows, users, score["mean"], version) == (1, 1, 1, load(folder).version)
 
 
+def test_a_removed_user_is_in_no_later_report(folder, report, tmp_path):
+    quoted = report[1]["examples"]["lists"][0]["heading"].partition(": ")[2]
+    load(folder).update(remove_users=[quoted])
+    assert quoted not in reported(folder, tmp_path)[0].text and not (folder / "tested").exists()
+
+
+def test_the_data_of_an_update_may_be_given(ranker, tmp_path):
+    folder = shutil.copytree(ranker, tmp_path / "run")
+    load(folder).update([{"user_id": "newcomer", "item_id": "jazz-01"}], epochs=0)
+    [data] = (folder / "data").iterdir()
+    assert "explanation" in reported(folder, tmp_path, f"data={data}")[1]
+
+
+def test_new_articles_do_not_change_the_answer(prepared_articles, tmp_path):
+    run("train", "bm25", f"data={prepared_articles}", "scope=corpus", f"out={tmp_path}/run")
+    before = reported(tmp_path / "run", tmp_path)[1]["headline"]
+    copies = [
+        row | {"article_id": f"new {n}"} for n, row in enumerate(demo_articles(180)["articles"].to_pylist())
+    ]
+    load(tmp_path / "run").update(items=copies, keep=1)
+    assert reported(tmp_path / "run", tmp_path)[1]["headline"] == before
+
+
+def test_a_model_of_format_1_that_was_split_in_time_is_called_so(tmp_path):
+    text = reported(ROOT / "tests/fixtures/f729663/models/ease_last_out", tmp_path)[0].text
+    assert "each user's latest" in text and "popular now" not in text
+
+
 def test_a_model_that_was_moved_from_its_refitted_run_says_that_it_cannot_be_judged(shop, tmp_path):
     page, figures = reported(shutil.copytree(shop / "run/model", tmp_path / "moved"), tmp_path)
-    assert "no held-out rows" in page.text and "headline" not in figures
+    assert "is not kept with it" in page.text and "headline" not in figures
     assert not any(
         entry["is_hit"] for example in figures["examples"]["lists"] for entry in example["entries"]
     )
-
-
-def test_training_again_without_a_refit_leaves_no_stale_model(shop, tmp_path):
-    folder = shutil.copytree(shop / "run", tmp_path / "run")
-    run("train", "ease", f"data={shop}/prepared", f"out={folder}")
-    assert not (folder / "before_refit").exists()
 
 
 def test_a_random_split_is_called_one(ranker, tmp_path):
@@ -160,10 +196,23 @@ def test_an_article_model_is_set_beside_tfidf_under_its_own_scope(prepared_artic
     [
         ([0.3, 0.3] * 50, [0.2, 0.2] * 50, "is 50% (± 0%) better than theirs: NDCG@10 0.300 against 0.200"),
         ([0.0, 0.2] * 50, [0.2, 0.2] * 50, "is 50% (± 10%) worse than theirs"),
-        ([1.0, 0.0, 0.0], [0.0, 0.5, 0.0], "is level with theirs"),
+        ([1.0, 0.0, 0.0], [0.0, 0.5, 0.0], "is not clearly better or worse than theirs"),
         ([0.3, 0.2] * 50, [0.0, 0.0] * 50, "is better than theirs"),
     ],
 )
 def test_a_gap_is_called_one_only_if_it_is_no_chance(ours, theirs, said):
     systems = (System("ours", "theirs", {"ndcg@10": np.array(values)}, 0) for values in (ours, theirs))
     assert said in comparison(*systems)
+
+
+def test_a_title_is_the_likeliest_text_column_or_else_the_id():
+    def titles(**columns):
+        fields = [pa.field(name, pa.string(), metadata={KIND: kind}) for name, (kind, _) in columns.items()]
+        cells = [["a", "b"], *([value, None] for _, value in columns.values())]
+        return Catalogue(pa.table(cells, schema=pa.schema([("id", pa.string()), *fields]))).titles(
+            np.arange(2)
+        )
+
+    others = {"brand_name": ("category", "Acme"), "description": ("text", "Long")}
+    assert titles() == ["a", "b"] and titles(**others) == ["Long", "b"]
+    assert titles(**others, ProductName=("text", "Anvil")) == ["Anvil", "b"]

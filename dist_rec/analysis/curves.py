@@ -23,6 +23,8 @@ def metrics_table(results: dict[str, Any]) -> list[Figure]:
     header = ["", *(f"{split} (n = {next(iter(m.values()))['n']:,})" for split, m in splits.items())]
     rows = [[name, *(metrics.get(name) for metrics in splits.values())] for name in names]
     note = f"{_INTERVALS} They are from before the refit." if results["refitted"] else _INTERVALS
+    if results.get("hide") == "train_positives":
+        note += " They hide only the training positives, where the other figures hide all seen items."
     note = f"{note} {results.get('scored_against', '')}".strip()
     return [Table("metrics", "Metrics", note, header, rows)] if splits else []
 

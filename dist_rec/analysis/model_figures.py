@@ -14,6 +14,7 @@ from dist_rec.config import RunOptions
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.items import DEPTH
+from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
 from dist_rec.observer import Observer
 from dist_rec.serving.articles import ArticleServer
@@ -43,7 +44,11 @@ def add_model_figures(
         if bundle.kind == "reviews":
             server = ItemServer(bundle, searching, scored=_held_out_split(bundle))
             audience.add(name, server)
-            texts = _texts(page, server, data) if name in (best, studied) else None
+            texts = (
+                _texts(page, server, _unless_only_of(served, bundle, data))
+                if name in (best, studied)
+                else None
+            )
             if name == best:
                 _open_with(page, _of_items(server, texts, sample), served, bundle)
             if name == studied and not server.model.learns_users and (texts or not server.model.reads_text):
@@ -58,8 +63,17 @@ def add_model_figures(
 
 
 def _held_out_split(bundle: Bundle) -> str | None:
-    splits = () if bundle.refitted else ("test", "valid")
+    splits = ("test", "valid") if bundle.is_as_tested else ()
     return next((split for split in splits if bundle.manifest["data"]["positives"][split]), None)
+
+
+def _unless_only_of(served: Bundle, tested: Bundle, path: str | None) -> str | None:
+    """`data=` may name an update's data. The tested model then looks for its own where training left it."""
+    if not (path and holds(folder := Location.of(path), "prepared")):
+        return path
+    given = Prepared.open(folder).manifest["fingerprint"]
+    of_served, of_tested = (bundle.manifest["data"]["fingerprint"] for bundle in (served, tested))
+    return None if given == of_served != of_tested else path
 
 
 def _texts(page: ReportPage, server: ItemServer, path: str | None) -> Prepared | None:
@@ -99,9 +113,10 @@ def _open_with(page: ReportPage, headline: Headline, served: Bundle, scored: Bun
     page.answer = headline.answer
     page.method = headline.method
     page.figures[:0] = headline.figures
-    if not headline.answer:
+    if not headline.answer and scored.is_as_tested:
         page.answer = ["This model has no held-out rows, so it cannot be set against a baseline."]
+    elif not headline.answer:
+        page.answer = ["Train this model again to see it beside baselines."]
+        page.method = "It was refitted or updated, and the model that was tested is not kept with it."
     elif scored is not served:
-        page.method += (
-            " This is the model as it was tested. The one that is served has learned from all rows since."
-        )
+        page.method += " This is the model as it was tested, before it was refitted or updated for serving."

@@ -24,7 +24,7 @@ from dist_rec.serving.snapshot import load_snapshot
 
 T = TypeVar("T")
 _CALIBRATED_K = 50
-_FEW_DENIED = 1000  # up to here, filtering each list is cheaper than a new index
+FEW_DENIED = 1000  # up to here, filtering each list is cheaper than a new index
 _KEPT_FILTERS = 4  # each holds a copy of its items' vectors
 
 
@@ -113,7 +113,7 @@ class Recommender:
     def _filter(self, rules: ListRules, allow: Ids | None, deny: Ids | None) -> tuple[Allowed, np.ndarray]:
         """The items to search, and those to leave out of every list."""
         denied = self._items.known(() if deny is None else deny)
-        if allow is None and len(denied) <= _FEW_DENIED:
+        if allow is None and len(denied) <= FEW_DENIED:
             return rules.narrowed(None), denied
         allowed = None if allow is None else self._items.known(allow)
         return rules.narrowed(allowed_items(len(self._items.places), allowed, denied)), denied[:0]

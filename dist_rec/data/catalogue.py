@@ -11,6 +11,7 @@ from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.errors import DistRecError, nearest
 
 Kind = Literal["text", "category", "list", "number", "date"]
+_TITLES = ("title", "name")
 KIND = b"kind"  # the key in a field's metadata
 
 
@@ -98,7 +99,9 @@ class Catalogue:
 
     def titles(self, items: np.ndarray) -> list[str]:
         """What a reader would call these items: their title or name, else their first text, else their id."""
-        named = [name for name in self.kinds if plain_name(name) in ("title", "name")] + self.named("text")
+        texts = self.named("text")
+        named = [name for name in self.kinds if plain_name(name) in _TITLES]
+        named += [name for name in texts if plain_name(name).endswith(_TITLES)] + texts
         ids = self.ids.take(items).to_pylist()
         titles = self.column(named[0]).take(items).to_pylist() if named else ids
         return [str(title or id_) for title, id_ in zip(titles, ids, strict=True)]

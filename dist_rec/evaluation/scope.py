@@ -26,7 +26,7 @@ def judges_by_search(scope: str, is_for_search: bool, data: Prepared) -> bool:
 
 
 def whole_corpus(articles: int, older_by: str | None) -> str:
-    older = f", of which those older than the query by {older_by}" if older_by else ""
+    older = f", kept to those older than the query by {older_by}" if older_by else ""
     return f"a search of all {articles:,} articles{older}"
 
 

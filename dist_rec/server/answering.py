@@ -6,6 +6,7 @@ from inspect import signature
 from typing import Any
 
 from dist_rec.api import ArticleRecommender, ItemRecommender, Results
+from dist_rec.api.base import FEW_DENIED
 from dist_rec.data.events import event_key, known_weight
 from dist_rec.errors import DistRecError
 from dist_rec.server.describing import with_shown
@@ -13,7 +14,6 @@ from dist_rec.server.live import Recommender
 from dist_rec.server.schemas import Body, Event, Explain, Recommend, Related, Similar
 
 Answer = dict[str, Any]
-_FEW_DENIED = 1000  # a longer list gets an index of its own, which other requests cannot share
 
 
 def answer_all(model: Recommender, requests: Sequence[Body]) -> list[Answer | Exception]:
@@ -41,7 +41,8 @@ def answer_all(model: Recommender, requests: Sequence[Body]) -> list[Answer | Ex
 
 
 def _can_share(request: Recommend) -> bool:
-    return request.history is None and len(request.deny or ()) <= _FEW_DENIED
+    """A long `deny` list gets an index of its own, which other requests cannot share."""
+    return request.history is None and len(request.deny or ()) <= FEW_DENIED
 
 
 def _together(model: ItemRecommender, group: dict[int, Recommend]) -> dict[int, Answer]:
@@ -121,6 +122,6 @@ def _call(model: Recommender, name: str, arguments: dict[str, Any]) -> Any:
     kind = "items" if isinstance(model, ItemRecommender) else "articles"
     if call is None:
         raise DistRecError(f"this is a model of {kind}, which has no {name}")
-    for key in sorted(arguments.keys() - signature(call).parameters.keys()):
-        raise DistRecError(f"{key} does not go with {name}, in a model of {kind}")
+    if foreign := arguments.keys() - signature(call).parameters.keys():
+        raise DistRecError(f"{min(foreign)} does not go with {name}, in a model of {kind}")
     return call(**arguments)

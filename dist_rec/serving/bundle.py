@@ -25,14 +25,14 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import MANIFEST, Location
 from dist_rec.io.tensors import Weights, read_tensors
-from dist_rec.io.versions import Version, current_version, kept_versions, version_metrics
+from dist_rec.io.versions import Version, current_version, version_metrics
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
 
 CPU = torch.device("cpu")
-BEFORE_REFIT = "before_refit"  # a RUN's folder for the model that its metrics were measured on
+TESTED = "tested"  # a RUN's folder for the model that its metrics were measured on
 
 
 def model_folder(run: Location) -> Location:
@@ -201,15 +201,26 @@ class Bundle:
                 "run the command again"
             )
 
+    @property
+    def is_as_tested(self) -> bool:
+        """Whether its metrics were measured on this very model, with no refit or update since."""
+        return not self.refitted and "update" not in self.manifest
+
     def tested(self) -> "Bundle | None":
-        """The model that this one's metrics were measured on, before any refit or update, if it is kept."""
-        if not self.refitted:
+        """The model that this one's metrics were measured on, if its RUN has kept that."""
+        if self.is_as_tested:
             return self
-        folders = [self.folder / "versions" / name for name in kept_versions(self.folder)]
-        if run := run_of(self.folder):
-            folders.append(run / BEFORE_REFIT)
-        kept = (Bundle.open(folder) for folder in reversed(folders) if holds(folder, "model"))
-        return next((other for other in kept if not other.refitted and other.metrics == self.metrics), None)
+        if not ((run := run_of(self.folder)) and holds(run / TESTED, "model")):
+            return None
+        kept = Bundle.open(run / TESTED)
+        return kept if kept.metrics == self.metrics else None  # a killed training may have left another
+
+    def keep_as_tested(self) -> None:
+        """Before an update replaces the tested model, since versions are pruned."""
+        if self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder)):
+            (run / TESTED).delete()
+            self.version.folder.copy_folder_to(run / TESTED)
+            (run / TESTED / MANIFEST).write_json(self.manifest | {"metrics": self.metrics})
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:

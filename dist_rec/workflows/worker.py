@@ -12,7 +12,7 @@ from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.observer import Observer
-from dist_rec.serving.bundle import BEFORE_REFIT
+from dist_rec.serving.bundle import TESTED
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
@@ -88,9 +88,11 @@ def fit_and_save(
         "history": position.history,
     }
     metrics = {split: results[split] for split in ("valid", "test")}
+    if world.leads:
+        (run / TESTED).delete()
     if config.refit:
         if any(metrics.values()):
-            save_bundle(task, run / BEFORE_REFIT, metrics, keep=1)
+            save_bundle(task, run / TESTED, metrics)
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         validated = task.model.fitted_on_validation()
@@ -101,6 +103,4 @@ def fit_and_save(
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])
     save_bundle(task, run / "model", metrics)
-    if world.leads and not config.refit:
-        (run / BEFORE_REFIT).delete()
     return results

@@ -8,6 +8,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
 
+_NEIGHBOURS = 1000  # that rp3beta keeps of an item, unless its table would have more than
+_MOST_WEIGHTS = 50_000_000
 # Short forms of their grids in configs/search/. The first point is the default.
 GRIDS: dict[str, Sequence[dict[str, float]]] = {
     "recent_popular": [{"half_life": share} for share in (0.05, 0.005, 0.02, 0.2, 2)],
@@ -32,6 +34,9 @@ def tuned_baseline(name: str, bundle: Bundle, validate: Callable[[Any], float] |
     kind, data = model_class(name), training_rows(bundle)
 
     def fitted(settings: dict[str, float]) -> Any:
+        if name == "rp3beta":
+            most = max(1, _MOST_WEIGHTS // data.sizes.items)
+            settings = settings | {"neighbours": min(_NEIGHBOURS, most)}
         model: Any = kind(kind.Config(**settings), data.sizes)
         model.fit(data, seed=0)
         return model.eval()

@@ -40,20 +40,22 @@ def item_lists(server: ItemServer, users: pa.Table, data: Prepared | None) -> li
         if data:
             user = data.shards("users").take(user["user"].to_numpy())
         lists.append(_item_list(server, heading, user, items))
-    note = "A reason names the item of the user's history that lifts the entry most."
+    notes = []
+    if any(entry.reason for example in lists for entry in example.entries):
+        notes.append("A reason names the item of the user's history that lifts the entry most.")
     if server.scored:
-        note += f" A tick marks an item that the user liked in the {server.scored} rows."
-    return [ExampleLists("examples", "Some lists", note, lists, section=ANSWER)]
+        notes.append(f"A tick marks an item that the user liked in the {server.scored} rows.")
+    return [ExampleLists("examples", "Some lists", " ".join(notes), lists, section=ANSWER)]
 
 
 def _item_list(server: ItemServer, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
     everything = Histories.from_table(user)
     history = everything.through(server.last_split)
     titles = server.catalogue.titles(history.items.values)
-    latest = [
+    titles = [
         title if liked else f"{title} (not liked)" for title, liked in zip(titles, history.liked, strict=True)
     ]
-    context = f"{len(titles):,} items, latest first: " + "; ".join(reversed(latest[-_SHOWN_ROWS:]))
+    context = f"{len(titles):,} items, latest first: " + "; ".join(reversed(titles[-_SHOWN_ROWS:]))
     model, items = server.model, ranked[:_ENTRIES]
     reasons = [""] * len(items)
     if not model.learns_users and (everything.tokens is not None or not model.reads_text):
@@ -73,7 +75,7 @@ def _reasons(server: ItemServer, history: Histories, titles: list[str], ranked: 
     others = [effects(item) for item in ranked[_RUNNERS_UP].tolist()]
     level = np.median(others, axis=0) if others else 0
     lifts = [effects(item) - level for item in ranked[:_ENTRIES].tolist()]
-    return [f"because of {titles[rows[lift.argmax()]]}" if lift.max() > 0 else "popular" for lift in lifts]
+    return [f"because of {titles[rows[lift.argmax()]]}" if lift.max() > 0 else "" for lift in lifts]
 
 
 def article_lists(server: ArticleServer, lists: Lists, ranking: Ranking, split: str) -> list[ExampleLists]:

@@ -19,14 +19,16 @@ from dist_rec.retrieval.users import UserSearch, by_history
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.items import ItemServer
 
-_BASELINES = {"recent_popular": "what is popular now", "rp3beta": "rp3beta, an item-to-item baseline"}
 _GROUPS = {
     "known_users": "known users",
     "new_users": "new users",
     "known_items": "known items",
     "new_items": "new items",
 }
-_BLOCK_USERS, _VALIDATION_USERS = 1024, 2000
+_YEAR = 365 * 86_400
+_BLOCK_USERS = 1024
+_VALIDATION_USERS = 2000
+_MOST_TUNED_ROWS = 2_000_000  # beyond these, a dozen fits in one process would take too long
 
 
 def scored_users(bundle: Bundle, split: str, most: int) -> pa.Table:
@@ -60,10 +62,12 @@ def item_headline(server: ItemServer, users: pa.Table) -> Headline:
         return System(name, description, values, float(scores.is_listed.mean()))
 
     own = bundle.manifest["name"]
-    is_tuned = split == "test" and bundle.manifest["data"]["positives"]["valid"] > 0
+    can_validate = split == "test" and bundle.manifest["data"]["positives"]["valid"] > 0
+    is_tuned = can_validate and bundle.sizes.rows <= _MOST_TUNED_ROWS
     validation = scored_users(bundle, "valid", _VALIDATION_USERS) if is_tuned else None
     systems = [system(own, own, server.search(None))]
-    for name, description in _BASELINES.items():
+    popular = "what is popular now" if bundle.sizes.dated else "what is popular"
+    for name, description in ("recent_popular", popular), ("rp3beta", "rp3beta, an item-to-item baseline"):
         if name != own:
             model = _tuned(name, bundle, validation)
             systems.append(system(name, description, _search(model, server.last_split)))
@@ -108,7 +112,9 @@ def _dates(bundle: Bundle, split: str) -> str:
         np.fmin.at(first, users.splits, users.times)
         np.fmax.at(last, users.splits, users.times)
     scored, train = SPLITS[split], SPLITS["train"]
-    if np.isnan(first[scored]) or np.isnan(last[train]):
+    if not (first[scored] > _YEAR and last[train] > _YEAR):  # missing, or only an order
+        if bundle.query_rows.test != "train" or bundle.options["split_by"] in ("time", "leave_last_out"):
+            return "They are each user's latest."
         return "The rows have no dates, so this may not show how well later rows are predicted."
     dates = f"They run from {day(first[scored])} to {day(last[scored])}"
     if first[scored] >= last[train]:

@@ -52,7 +52,8 @@ def comparison(model: System, baseline: System) -> str:
     ours, theirs = model.values[LEADING], baseline.values[LEADING]
     scores = f"NDCG@{TOP} {ours.mean():.3f} against {theirs.mean():.3f}"
     if paired_p(ours, theirs) >= _SIGNIFICANT:
-        return f"{model.name} is level with {baseline.description}: {scores}, a gap that could be chance."
+        doubt = f"which over {len(ours):,} lists could be chance"
+        return f"{model.name} is not clearly better or worse than {baseline.description}: {scores}, {doubt}."
     direction = "better" if ours.mean() > theirs.mean() else "worse"
     if not theirs.mean():
         return f"{model.name} is {direction} than {baseline.description}: {scores}."

@@ -51,10 +51,11 @@ def add_articles(
     changed = {
         "version": VERSIONS["model"],
         "metrics": bundle.metrics,
-        "update": {"new articles": len(texts)},
+        "update": {"new_articles": len(texts)},
     }
     with new_version(bundle.folder) as draft:
         manifest = bundle.manifest | _write(bundle, model, new, draft)
+    bundle.keep_as_tested()
     publish(bundle.folder, draft, manifest | changed, config.keep or KEPT_VERSIONS)
 
 

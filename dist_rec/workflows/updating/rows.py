@@ -17,7 +17,7 @@ from dist_rec.io.manifest import digest, holds, read_manifest
 from dist_rec.io.storage import Location, storage_root
 from dist_rec.io.versions import KEPT_VERSIONS, Version, kept_versions
 from dist_rec.observer import Observer
-from dist_rec.serving.bundle import Bundle, run_of
+from dist_rec.serving.bundle import TESTED, Bundle, run_of
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.world import World
 from dist_rec.workflows.hardware import executor_for, run_once
@@ -109,6 +109,8 @@ def _publish(
                 f"the new model is not published: {objection}. Version {bundle.version.name} still serves; "
                 "check the new rows, or give force=true"
             )
+        if not record["removed_rows"]:
+            bundle.keep_as_tested()
         record["version"] = draft.name
         return {"update": record}
 
@@ -120,6 +122,8 @@ def _publish(
         config.keep or KEPT_VERSIONS,
     )
     _log(bundle, record)
+    if record["removed_rows"] and (run := run_of(bundle.folder)):
+        (run / TESTED).delete()  # it has the removed rows, which a report could quote
 
 
 def _log(bundle: Bundle, record: dict[str, Any]) -> None:

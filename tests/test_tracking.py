@@ -88,9 +88,12 @@ def test_a_store_that_fails_midway_costs_one_warning(
     assert len(curve(experiment.client, *experiment.runs(), "train/loss")) == 3
 
 
-def test_a_run_that_diverges_is_marked_as_failed(experiment, train, refused):
+def test_a_run_that_diverges_is_marked_as_failed_and_its_successor_is_a_new_run(experiment, train, refused):
     assert "NaN" in refused(*train("lr=1e30", f"mlflow={experiment.name}"))
     assert [found.info.status for found in experiment.runs()] == ["FAILED"]
+    run(*train("lr=0.01", "epochs=1", f"mlflow={experiment.name}"))
+    rates = {found.info.status: float(found.data.params["lr"]) for found in experiment.runs()}
+    assert rates == {"FAILED": 1e30, "FINISHED": 0.01}
 
 
 @pytest.mark.parametrize("verb", ["train autorec", "tune autorec", "compare models=[ease]"])

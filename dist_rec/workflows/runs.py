@@ -19,6 +19,8 @@ from dist_rec.workflows.format_1_runs import unnamed_runs
 
 C = TypeVar("C", bound=TrainConfig)
 
+MLFLOW_RECORD = "mlflow.json"  # the id of the RUN in MLflow, so that a resumed command goes on with it
+
 # Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
 _BUDGET = ("trials", "minutes")
 _FREE_KEYS = {
@@ -96,7 +98,7 @@ def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any]) -> 
             raise DistRecError(
                 f"out={run} holds a run with {_difference(earlier, identity)}; give another out="
             )
-        for leftover in "tensorboard", "trials", "checkpoints":
+        for leftover in "tensorboard", "trials", "checkpoints", MLFLOW_RECORD:
             (run / leftover).delete()
     write_manifest(run, "run", {"identity": identity})
 

@@ -15,8 +15,8 @@ from dist_rec.console import say
 from dist_rec.errors import DistRecError, first_line, needs_extra
 from dist_rec.io.storage import Location
 from dist_rec.workflows.observers import epoch_scalars, metric_means
+from dist_rec.workflows.runs import MLFLOW_RECORD
 
-_RECORD = "mlflow.json"  # in a RUN: the id of its MLflow run, so that a resumed command goes on with it
 _PARENT = "mlflow.parentRunId"
 # MLflow's own settings. Left alone, it reports usage, and a server that is down holds each call for minutes.
 _ENVIRONMENT = {
@@ -85,9 +85,9 @@ class MlflowTracker(Tracker):
         self.experiment = experiment.id
         self.is_failing = False
         name = f"{run.parent.name}/{run.name}"
-        earlier = self._earlier_run(run / _RECORD)
+        earlier = self._earlier_run(run / MLFLOW_RECORD)
         self.id = (earlier or self.client.create_run(self.experiment, run_name=name)).info.run_id
-        (run / _RECORD).write_json({"run_id": self.id})
+        (run / MLFLOW_RECORD).write_json({"run_id": self.id})
         self.client.update_run(self.id, "RUNNING")
         self._log_settings(flatten(asdict(config)) | {"out": run.uri}, earlier.data.params if earlier else {})
         self.logged = {

@@ -24,7 +24,7 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
 
-# Run these before a release: installs from a wheel and from git, the papers' jobs, and the longest tests of Ray.
+# Run these before a release: an install from git, the papers' jobs, and the longest tests of Ray.
 test-slow: setup
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 

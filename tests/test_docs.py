@@ -63,3 +63,11 @@ def test_every_command_that_is_shown_has_real_keys(page):
             else compose_config(kind, words)
         )
         assert isinstance(config, kind)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_every_row_of_a_table_has_the_columns_of_its_header(page):
+    prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    for table in (block for block in prose.split("\n\n") if "|---|" in block):
+        rows = table.strip().replace("\\|", "").splitlines()
+        assert len({row.count("|") for row in rows}) == 1 and "|---|" in rows[1], table

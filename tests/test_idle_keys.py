@@ -71,7 +71,8 @@ def test_every_key_of_training_is_idle_for_a_model_that_is_fitted_in_one_call_or
         idle_in_training(model_command_config(TrainConfig, [name, "workers=2"]), data, data).keys()
         for name in ("ease", "tafa_rank")
     )
-    assert keys - ease == {"name", "model", "hide", "workers", "restarts", "valid_sample", "refit"}
+    in_use = {"name", "model", "hide", "workers", "restarts", "valid_sample", "refit", "mlflow"}
+    assert keys - ease == in_use
     assert keys & rank == {"scope", "older_by"}  # they are for articles
     assert "encoder" in ease - rank
 

@@ -14,6 +14,7 @@ from dist_rec.io.storage import Location
 from dist_rec.models import MODELS
 from dist_rec.workflows import trial_hardware, tuning
 from dist_rec.workflows.search import Grid, ranked
+from dist_rec.workflows.tracking import Tracker
 from dist_rec.workflows.trial_hardware import place_trials
 
 SCALED_TO_ZERO = {
@@ -119,7 +120,7 @@ def test_a_model_that_is_fitted_on_the_cpu_reserves_no_gpu_and_starts_few_nodes(
 def test_trials_that_run_out_of_a_shared_gpu_go_on_with_a_whole_one(prepared, tmp_path, monkeypatch):
     shares = []
 
-    def search(config, data, run, grid, placement, clock):
+    def search(config, data, run, grid, placement, clock, tracker):
         shares.append(placement.gpus)
         return ([], [RuntimeError("CUDA out of memory")]) if placement.gpus < 1 else (["finished"], [])
 
@@ -129,7 +130,8 @@ def test_trials_that_run_out_of_a_shared_gpu_go_on_with_a_whole_one(prepared, tm
         model_command_config(TuneConfig, ["tafa", "restarts=0"]),
         Prepared.open(Location.of(prepared)),
     )
-    entries = tuning._search_until_done(config, data, Location.of(tmp_path), Grid(config, data.sizes))
+    grid = Grid(config, data.sizes)
+    entries = tuning._search_until_done(config, data, Location.of(tmp_path), grid, Tracker())
     assert (shares, entries) == ([0.25, 1], ["finished"])
 
 

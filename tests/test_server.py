@@ -1,11 +1,13 @@
 """`serve`: its lists, its guards and its versions, over real HTTP."""
 
+import gc
 import json
 import os
 import shutil
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from pathlib import Path
@@ -15,10 +17,12 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec import ItemRecommender, fit, load
+from dist_rec.config import ServeConfig
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import begin_version, publish
 from dist_rec.server import batching, schemas
 from dist_rec.server.answering import answer_all
+from dist_rec.server.live import LiveModel
 from tests.helpers import SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
 from tests.serving import client_of, eventually, server
 
@@ -277,6 +281,25 @@ def test_new_versions_are_taken_and_a_broken_one_is_not_and_no_request_fails(ran
             assert restarted.get("/health").json() == {"version": good, "refused": broken}
         run("update", f"run={model}", "version=previous")
         eventually(lambda: client.get("/health").json() == {"version": good, "refused": None})
+
+
+def test_a_replaced_model_is_freed_after_its_last_request_and_the_served_one_is_never_scanned(
+    ranker, tmp_path
+):
+    folder = shutil.copytree(ranker / "model", tmp_path / "model")
+    live = LiveModel(ServeConfig(run=str(folder), device="cpu"), lambda taken: None)
+    live.collect_garbage()
+    in_use, first = live.model, weakref.ref(live.model)
+    in_use.cycle = in_use
+    publish_copy(folder)
+    live.refresh()
+    live.collect_garbage()
+    assert first() is in_use and live.model is not in_use
+
+    del in_use
+    live.collect_garbage()
+    assert first() is None
+    assert not any(scanned is live.model for scanned in gc.get_objects())
 
 
 @pytest.mark.parametrize("name", ["client", "library"])

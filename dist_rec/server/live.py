@@ -2,6 +2,7 @@
 
 import gc
 import threading
+import weakref
 from collections.abc import Callable
 from time import monotonic
 
@@ -34,6 +35,8 @@ class LiveModel:
         self._retry_at = 0.0
         self._last_problem = ""
         self._stopped = threading.Event()
+        self._replaced: weakref.WeakSet[Recommender] = weakref.WeakSet()
+        self._needs_collection = True
         self.model = self._first_model()
 
     def _first_model(self) -> Recommender:
@@ -59,6 +62,7 @@ class LiveModel:
         return model
 
     def start(self) -> None:
+        self.collect_garbage()
         threading.Thread(target=self._watch, name="versions", daemon=True).start()
 
     def stop(self) -> None:
@@ -66,7 +70,24 @@ class LiveModel:
 
     def _watch(self) -> None:
         while not self._stopped.wait(self.config.poll_seconds):
+            self.collect_garbage()  # a poll after a swap, when the old model's last request has ended
             self.refresh()
+
+    def collect_garbage(self) -> None:
+        """Free replaced models, which have cycles, and exempt what is left from Python's own collections.
+
+        A full collection walks all that torch has imported, which stops every request for over 0.1 s.
+        """
+        if not self._needs_collection:
+            return
+        gc.unfreeze()
+        gc.collect()
+        if self._replaced:  # a request still uses it, and once frozen it would not be freed
+            return
+        gc.freeze()
+        self._needs_collection = False
+        pa.default_memory_pool().release_unused()
+        pa.system_memory_pool().release_unused()  # which trims malloc's heap, and so NumPy's and torch's
 
     def refresh(self) -> None:
         """Whatever is wrong with the folder, the loaded model goes on serving."""
@@ -90,12 +111,11 @@ class LiveModel:
         except Exception as error:  # a damaged file can raise anything
             self._refuse(name, error)
             return
+        self._replaced.add(self.model)
+        self._needs_collection = True
         self.model, self.refused = model, None
         self.on_attempt(True)
         say(f"serving version {model.version}")
-        gc.collect()  # a model has cycles, which would hold its tables until some later collection
-        pa.default_memory_pool().release_unused()
-        pa.system_memory_pool().release_unused()  # which trims malloc's heap, and so NumPy's and torch's
 
     def _refuse(self, name: str, error: Exception) -> None:
         if name != self.refused:

@@ -37,7 +37,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# make bench DATA=folder DEVICE=cuda; docs/speed.md says what the folder holds.
+# make bench [DATA=folder] [DEVICE=cuda]; docs/speed.md says what the folder holds.
 bench: setup
 	$(BIN)/python -m benchmarks $(DATA) device=$(or $(DEVICE),auto)
 

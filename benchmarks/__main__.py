@@ -63,9 +63,10 @@ def find_inputs(folder: Path | None, scratch: Path) -> Inputs:
 def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
     """Each is a benchmark's name and its arguments, or a `train` of a model that later ones serve."""
     rank, following, hybrid = (str(scratch / name) for name in ("tafa_rank", "tafa_next", "polar_hybrid"))
+    slow_rounds = ["rounds=1"] if data.ratebeer else []  # an epoch of the plain TAFA takes two minutes there
     found = [
         ["tafa_epoch", *data.instruments, *data.vectors, *device],
-        ["tafa_epoch", "rounds=1", *data.ratebeer, *data.vectors, *device],
+        ["tafa_epoch", *slow_rounds, *data.ratebeer, *data.vectors, *device],
         ["polar_speed", *data.hepth, *data.vectors, *device],
         ["top_k", *device],
         ["approximate", *device],

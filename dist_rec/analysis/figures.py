@@ -10,6 +10,7 @@ import numpy as np
 
 from dist_rec.analysis.item_explanations import ItemExplanation, Review
 from dist_rec.analysis.pair_explanations import PairExplanation
+from dist_rec.evaluation.tally import ci95
 
 ANSWER, DETAILS, PAPERS = SECTIONS = "Is it good?", "In detail", "The papers' figures"
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555")  # Okabe and Ito's
@@ -24,7 +25,7 @@ class Point(NamedTuple):
 
     @classmethod
     def mean(cls, series: str, x: Any, values: np.ndarray) -> "Point":
-        return cls(series, x, float(values.mean()), float(1.96 * values.std() / len(values) ** 0.5))
+        return cls(series, x, float(values.mean()), ci95(values))
 
 
 @dataclass

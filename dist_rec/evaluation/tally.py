@@ -9,6 +9,11 @@ from dist_rec.retrieval.ranking import Ranking
 Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
 
 
+def ci95(values: np.ndarray) -> float:
+    """The interval of `Tally.metrics`, for values that are all at hand."""
+    return float(1.96 * values.std() / len(values) ** 0.5)
+
+
 class Tally:
     def __init__(self, names: Sequence[str]) -> None:
         self.names = names

@@ -224,17 +224,14 @@ class Bundle:
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:
-            cause, record = (
-                "refitted on all rows, so none is",
-                "metrics.json has the figures from before the refit",
-            )
             if "update" in self.manifest:
-                cause, record = (
-                    "updated, so no split is",
-                    "updates.json has its scores on each update's new rows",
-                )
+                cause = "this model was updated, so no split is held out"
+                record = "updates.json has its scores on each update's new rows"
+            else:
+                cause = "this model was refitted on all rows, so none is held out"
+                record = "metrics.json has the figures from before the refit"
             tested = self.tested()
             advice = f", and run={tested.folder} is the model from before" if tested else ""
-            raise DistRecError(f"split={split}: this model was {cause} held out; its run's {record}{advice}")
+            raise DistRecError(f"split={split}: {cause}; its run's {record}{advice}")
         if not self.manifest["data"]["positives"][split]:
             raise DistRecError(f"split={split}: the model's data has no positive in that split")

@@ -9,6 +9,7 @@ import numpy as np
 from dist_rec.config import CompareConfig, shown
 from dist_rec.console import aligned
 from dist_rec.evaluation.comparison import TOP, holm, paired_p
+from dist_rec.evaluation.tally import ci95
 from dist_rec.io.storage import Location
 from dist_rec.workflows.search import write_csv
 
@@ -102,7 +103,7 @@ def _row(name: str, result: Result, leading: str, p: float | None) -> dict[str, 
     row: dict[str, Any] = {"model": name}
     for metric, values in result.values.items():
         users = values.mean(0)
-        row |= {metric: float(users.mean()), f"{metric}_ci95": float(1.96 * users.std() / len(users) ** 0.5)}
+        row |= {metric: float(users.mean()), f"{metric}_ci95": ci95(users)}
     by_seed = result.values[leading].mean(1)
     return row | {
         "p": p,

@@ -8,8 +8,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
 
-_NEIGHBOURS = 1000  # that rp3beta keeps of an item, unless its table would have more than
-_MOST_WEIGHTS = 50_000_000
+_NEIGHBOURS = 1000  # the most that rp3beta keeps for an item
+_MOST_WEIGHTS = 50_000_000  # in its whole table, so a large catalogue gets fewer neighbours
 # Short forms of their grids in configs/search/. The first point is the default.
 GRIDS: dict[str, Sequence[dict[str, float]]] = {
     "recent_popular": [{"half_life": share} for share in (0.05, 0.005, 0.02, 0.2, 2)],

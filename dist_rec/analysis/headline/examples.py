@@ -17,8 +17,8 @@ from dist_rec.serving.items import ItemServer
 _ENTRIES = 6
 _QUERIES = 3
 _SHARED_WORDS = 3
-_SHOWN_ROWS = 6  # a user's latest, as are the
-_EXPLAINED_ROWS = 50
+_SHOWN_ROWS = 6  # a user's latest rows that are named
+_EXPLAINED_ROWS = 50  # a user's latest rows that may be a reason
 _RUNNERS_UP = slice(14, None, 7)  # of a top 50
 _USERS = {"A short history": 0.1, "A typical history": 0.5, "A long history": 0.9}  # quantiles of its length
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from dist_rec.analysis.figures import ANSWER, Figure, Table
 from dist_rec.evaluation.comparison import TOP, Means, Values, paired_p
+from dist_rec.evaluation.tally import ci95
 
 LEADING = f"ndcg@{TOP}"
 _SIGNIFICANT = 0.05
@@ -59,7 +60,7 @@ def comparison(model: System, baseline: System) -> str:
         return f"{model.name} is {direction} than {baseline.description}: {scores}."
     differences = ours - theirs
     change = abs(differences.mean()) / theirs.mean()
-    margin = 1.96 * differences.std() / len(ours) ** 0.5 / theirs.mean()
+    margin = ci95(differences) / theirs.mean()
     return (
         f"{model.name} is {change:,.0%} (± {margin:,.0%}) {direction} than {baseline.description}: {scores}."
     )

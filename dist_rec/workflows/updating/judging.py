@@ -10,7 +10,8 @@ import torch
 
 from dist_rec.config import ListOptions
 from dist_rec.data.histories import HISTORY_COLUMNS, TRAIN, VALID, Histories
-from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS, REMOVED_ROWS
+from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS
+from dist_rec.data.prepare.interactions.removal import REMOVED_ROWS
 from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.data.row_columns import NEVER, with_row_columns

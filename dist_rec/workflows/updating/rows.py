@@ -9,7 +9,8 @@ from typing import Any
 from dist_rec.config import UpdateConfig
 from dist_rec.console import aligned, say
 from dist_rec.data.prepare.interactions.adding import add_rows
-from dist_rec.data.prepare.interactions.joining import NEW_ROWS, REMOVED_ROWS, Changes
+from dist_rec.data.prepare.interactions.joining import NEW_ROWS, Changes
+from dist_rec.data.prepare.interactions.removal import REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError

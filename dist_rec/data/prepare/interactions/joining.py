@@ -1,7 +1,7 @@
 """The step that joins new rows to earlier ones, and removes some. It runs on one worker, and sees no text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,14 +14,13 @@ from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
 from dist_rec.data.prepare.interactions.reading import USER_HASH, draw
+from dist_rec.data.prepare.interactions.removal import remove_rows
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS
 from dist_rec.data.prepare.interactions.splits import split_dates
 from dist_rec.data.prepare.interactions.weights import weigh
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.spellings import ADVICE, match_known
-from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.io.scratch import read_scratch
@@ -32,7 +31,7 @@ _SAME_ROW = "user_id", "item_id", "time", "rating", "own_weight", "liked", "even
 _IS_NEW = f"origin < {EARLIER_CHUNKS << 32}"  # SQL
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000  # users
 ADDED = "added"  # the table of the rows that are new
-NEW_ROWS, REMOVED_ROWS = "new rows", "rows removed"  # in the report
+NEW_ROWS = "new rows"  # in the report
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,9 @@ def plan_joined(
             report["dropped: in the data already"] = _join(work)
         else:
             work.run("ALTER TABLE old RENAME TO kept")
-        report |= _remove(work, earlier, changes, notes)
+        report |= remove_rows(
+            work, earlier, changes.reading, changes.removed_users, changes.removed_items, notes
+        )
         _drop_unneeded_numbers(work, earlier)
         report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats)
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
@@ -162,25 +163,6 @@ def _join(work: Workspace) -> int:
     work.run("INSERT INTO kept BY NAME FROM old")
     work.run("DROP TABLE old")
     return known
-
-
-def _remove(work: Workspace, earlier: Prepared, changes: Changes, notes: list[str]) -> dict[str, int]:
-    options = changes.reading or DataOptions(**earlier.manifest["options"])
-    named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
-    reader = Reader(work, replace(options, columns=named), earlier.manifest.get("headers"))
-    report: dict[str, int] = {}
-    for of, files in ("user", changes.removed_users), ("item", changes.removed_items):
-        if files:
-            reader.known[f"{of}_id"] = f"SELECT {of}_id FROM kept"
-            reader.load(f"remove_{of}s_raw", files, Columns((f"{of}_id",)))
-            given = f"SELECT DISTINCT {of}_id FROM remove_{of}s_raw WHERE {of}_id NOT NULL"
-            unknown = work.value(f"SELECT count(*) FROM ({given} EXCEPT SELECT {of}_id FROM kept)")
-            if unknown:
-                notes.append(f"warning: {unknown:,} of the {of}s to remove have no row")
-            removed = work.value(f"DELETE FROM kept WHERE {of}_id IN ({given})")
-            report[REMOVED_ROWS] = report.get(REMOVED_ROWS, 0) + removed
-    notes += reader.notes
-    return report
 
 
 def _hold_out_new_rows(work: Workspace) -> None:

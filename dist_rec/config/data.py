@@ -63,6 +63,10 @@ class DataOptions(ReadOptions):
     max_vocabulary: int = option(40_000, "most words kept", at_least=1)
     shard_rows: int = option(100_000, "approximate number of rows in a Parquet shard", at_least=1)
 
+    @property
+    def reads_split_column(self) -> bool:
+        return self.split_by in ("auto", "latest", "paper", "column")
+
 
 @dataclass
 class PrepareConfig(DeviceOptions, DataOptions):

@@ -168,7 +168,7 @@ def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
 
 def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
     split = str(SPLITS.get(named or "", "NULL"))
-    if "split" in headers.used and options.split_by in ("auto", "latest", "column"):
+    if "split" in headers.used and options.reads_split_column:
         codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
         cases = " ".join(f"WHEN '{name}' THEN {code}" for name, code in codes.items())
         split = f"(CASE lower(trim(split)) {cases} END)"

@@ -14,6 +14,7 @@ from dist_rec.io.manifest import read_manifest
 from dist_rec.io.storage import Location
 
 CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
+SPLIT_BY = "rows split by: "  # in the report, before the method
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,12 @@ class Prepared:
     def scorable(self, split: str) -> bool:
         """Whether the split holds a positive."""
         return self.manifest["positives"][split] > 0
+
+    @property
+    def split_method(self) -> str | None:
+        """How the rows were in fact held out, which `split_by` may leave to the data. Articles have none."""
+        labels = (label for label in self.manifest["report"] if label.startswith(SPLIT_BY))
+        return next((label.removeprefix(SPLIT_BY) for label in labels), None)
 
     @property
     def test_rows_are_later(self) -> bool:

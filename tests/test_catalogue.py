@@ -204,10 +204,16 @@ def test_the_catalogue_is_part_of_the_fingerprint_and_its_order_is_not(rows, tmp
     assert catalogue.ids.to_pylist() == list("abcdyz") and catalogue.column("price")[1].as_py() == 3
 
 
-def test_ids_that_are_spelled_otherwise_are_shown(rows, tmp_path, refused, capsys):
-    (items := tmp_path / "items.csv").write_text("item_id,price\nA,1\nB,2\n")
-    assert "such as 'A', and the rows such as 'a'" in refused("prepare", f"data={rows}", f"items={items}")
-    items.write_text("item_id,price\na,1\nB,2\nC,3\n")
+def test_a_catalogues_ids_are_matched_to_those_of_the_rows(rows, tmp_path):
+    (items := tmp_path / "items.csv").write_text("item_id,price\nA,1\n'b,2\nc,3\nC,4\n")
+    found = prepared_with(rows, items, tmp_path / "out").catalogue().table.to_pydict()
+    assert found == {"item_id": list("abcdC"), "price": [1, 2, 3, None, 4]}
+
+
+def test_ids_of_another_kind_are_shown(rows, tmp_path, refused, capsys):
+    (items := tmp_path / "items.csv").write_text("item_id,price\nx-a,1\nx-b,2\n")
+    assert "such as 'x-a', and the rows such as 'a'" in refused("prepare", f"data={rows}", f"items={items}")
+    items.write_text("item_id,price\na,1\nx-b,2\nx-c,3\n")
     run("prepare", f"data={rows}", f"items={items}")
     assert "lacks 3 of the 4 items" in capsys.readouterr().err
     assert "is for reviews" in refused("prepare", "data=demo_articles", f"items={items}")

@@ -10,7 +10,8 @@ import pytest
 
 import dist_rec
 from dist_rec.api.values import as_table
-from dist_rec.data.read.spellings import Spellings, shortest, shortest_sql
+from dist_rec.data.known_ids import KnownIds, respellings, shortest
+from dist_rec.data.read.spellings import shortest_sql
 from dist_rec.data.read.workspace import workspace
 from tests.helpers import exported_lists, prepared_rows, run, write_csv
 from tests.test_headers import article_folder
@@ -39,11 +40,69 @@ def test_two_ids_share_their_shortest_spelling_only_if_they_are_one_number():
         for _ in range(80)
     ]
     assert all((shortest(a) == shortest(b)) == (Decimal(a) == Decimal(b)) for a in ids for b in ids)
-    assert all(Decimal(Spellings(pa.array(ids)).likely(shortest(name))) == Decimal(name) for name in ids)
     assert [shortest(name) for name in ("007x", "1.2.0", "1e5", "")] == ["007x", "1.2.0", "1e5", ""]
     with workspace() as work:
         work.append("ids", pa.table({"id": ids}))
         assert work.table(f"SELECT {shortest_sql('id')} FROM ids")[0].to_pylist() == list(map(shortest, ids))
+
+
+KNOWN = [
+    "17001",
+    "0108",
+    "@ann",
+    "'x",
+    "x",
+    "sku-1",
+    "B00X",
+    "85a",
+    "85A",
+    "é",
+    "100000",
+    "07",
+    "007",
+    "Mo Li",
+]
+
+
+def found_both_ways(given, known):
+    """By the look-up of a request, which must agree with that of a file."""
+    one = KnownIds(pa.array(known), set(known)).find(given, "the id")
+    many = respellings(pa.array([given]), pa.array(known), "the id")
+    assert many.get(given, given if given in known else None) == one
+    return one
+
+
+def test_an_id_stands_for_the_one_known_id_that_it_is_a_spelling_of():
+    expected = {
+        "17001": ["17001", "17001.0", " 17001\t", "017001", "17,001", "\ufeff17001", '="17001"', "+17001"],
+        "0108": ["108", "108.00", "'0108"],
+        "@ann": ["'@ann", "@ANN "],
+        "'x": ["'x", "''x"],
+        "sku-1": ["SKU-1", "Sku-1"],
+        "B00X": ["b00x"],
+        "85a": ["85a", "85a "],
+        "é": ["e\u0301", "É"],
+        "100000": ["1e+05"],
+        "07": ["07"],
+        "Mo Li": ["mo\xa0li"],
+        None: ["1700", "170010", "17001.5", "sku-01", "sku1", "B0X", "ann", "e", "1e5", "'", " "],
+    }
+    for known, spellings in expected.items():
+        assert [found_both_ways(given, KNOWN) for given in spellings] == [known] * len(spellings)
+
+
+def test_case_counts_where_the_known_ids_show_that_it_does():
+    assert found_both_ways("cD4", ["aB3", "Cd4"]) == "Cd4"
+    assert found_both_ways("cD4", ["aB3", "Ab3", "Cd4"]) is None
+    assert found_both_ways(" Cd4", ["aB3", "Ab3", "Cd4"]) == "Cd4"
+
+
+@pytest.mark.parametrize(("given", "problem"), [("7", "'007' or '07'"), ("4.00638E+12", "lost digits")])
+def test_an_id_that_could_be_several_is_refused(given, problem):
+    with pytest.raises(dist_rec.DistRecError, match=problem):
+        KnownIds(pa.array(KNOWN), KNOWN).find(given, "the id")
+    with pytest.raises(dist_rec.DistRecError, match=problem):
+        respellings(pa.array([given]), pa.array(KNOWN), "the id")
 
 
 def test_two_spellings_in_the_rows_stay_apart_until_the_key_joins_them(tmp_path, capsys):
@@ -61,37 +120,32 @@ def test_ids_that_all_end_in_a_zero_decimal_are_pointed_out(shop, capsys):
     assert "'1.0' is known and '1' is not" in capsys.readouterr().err
 
 
-def test_an_export_knows_its_runs_headers_and_shows_both_spellings(shop, tmp_path, capsys):
+def test_an_export_knows_its_runs_headers_and_spellings(shop, tmp_path, capsys):
     (tmp_path / "users.csv").write_text("Shopper\n3\n")
     (tmp_path / "deny.json").write_text("[1, 2, 3, 4]")
     words = "export", f"run={shop}", f"users={tmp_path / 'users.csv'}", f"deny={tmp_path / 'deny.json'}"
     run(*words, f"out={tmp_path / 'top.parquet'}")
     said = capsys.readouterr().err
-    assert "user_id from Shopper" in said and "numeric_ids=true" in said
+    assert "user_id from Shopper" in said
     assert "'3' is given and '3.0' is known" in said and "'1' is given and '001' is known" in said
-    assert list(exported_lists(tmp_path / "top.parquet")) == ["3"]
-    run(*words, f"out={tmp_path / 'top.parquet'}", "numeric_ids=true")
     had = {row["sku"] for row in ROWS if row["Shopper"] == "3.0"}
     lists = exported_lists(tmp_path / "top.parquet")
     assert list(lists) == ["3.0"] and set(lists["3.0"]) == {f"00{item}" for item in range(5, 10)} - had
 
 
-def test_the_api_shows_both_spellings_and_can_join_them(shop):
-    model, joined = dist_rec.load(shop), dist_rec.load(shop, numeric_ids=True)
-    with pytest.warns(UserWarning, match="'1' is given and '001' is known"):
-        model.recommend("3.0", deny=[1])
-    with pytest.warns(UserWarning, match=r"'3' is given and '3\.0' is known"):
-        assert model.recommend(3).unknown == ["3"]
+def test_the_api_matches_other_spellings(shop):
+    model = dist_rec.load(shop)
     expected = model.recommend("3.0", deny=["001", "002"]).table.drop_columns("user_id")
-    assert joined.recommend(3, deny=[1, "2.0"]).table.drop_columns("user_id") == expected
+    found = model.recommend(3, deny=[1, "2.0"])
+    assert found.table.drop_columns("user_id") == expected and not found.unknown
+    assert model.recommend_new([1, "2.0"]).table == model.recommend_new(["001", "002"]).table
 
 
 def test_articles_keep_their_own_spelling(refused, tmp_path):
     ids = "0704.0010", "0704.0020", "0704.0025"
     words = article_folder(tmp_path / "in", ids, source=[704.001] * 2, target=[704.002, 704.0025])
     words += ("columns.article_id=[key,target]",)
-    assert "'704.002' is given and '0704.0020' is known" in refused("prepare", *words)
-    run("prepare", *words, "numeric_ids=true", f"out={tmp_path / 'out'}")
+    run("prepare", *words, f"out={tmp_path / 'out'}")
     counts = pq.read_table(tmp_path / "out/items.parquet").to_pylist()
     assert {row["article_id"]: row["all_positives"] for row in counts} == dict(
         zip(ids, (0, 1, 1), strict=True)

@@ -213,7 +213,7 @@ class ArticleRecommender(Recommender):
 
     def _lists(self, queries: np.ndarray, labels: dict[str, float], candidates: np.ndarray) -> Lists:
         weights = np.array(
-            [label for name, label in labels.items() if name in self._items.places], np.float32
+            [label for name, label in labels.items() if self._items.find(name) is not None], np.float32
         )
         listed = Ragged.repeated(candidates, len(queries))
         support = Ragged.repeated(self._items.known(list(labels)), len(queries))

@@ -42,7 +42,7 @@ class Recommender:
             )
         self._device = local_device(options.device)
         self._searching = self._new_searching()
-        self._items = Numbering(self._bundle.catalogue.ids, self._noun, self._options.numeric_ids)
+        self._items = Numbering(self._bundle.catalogue.ids, self._noun)
         self._building = threading.Lock()  # so that threads which need the same index build it once
         self._unfiltered: dict[Hashable, Any] = {}
         self._filtered: dict[Hashable, Any] = {}
@@ -116,7 +116,7 @@ class Recommender:
         if allow is None and len(denied) <= FEW_DENIED:
             return rules.narrowed(None), denied
         allowed = None if allow is None else self._items.known(allow)
-        return rules.narrowed(allowed_items(len(self._items.places), allowed, denied)), denied[:0]
+        return rules.narrowed(allowed_items(len(self._items), allowed, denied)), denied[:0]
 
     def _kept(
         self, name: str, build: Callable[[], T], allowed: Allowed = None, weight: float | None = None

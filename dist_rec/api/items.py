@@ -63,7 +63,7 @@ class ItemRecommender(Recommender):
             run, device=device, index=index, recall=recall, popularity=popularity, numeric_ids=numeric_ids
         )
         self._server = ItemServer(self._bundle, self._searching, popularity)
-        self._users = Numbering(self._bundle.ids("users"), "user", self._options.numeric_ids)
+        self._users = Numbering(self._bundle.ids("users"), "user")
         self._on_cpu = cast(ItemModel, self._bundle.model())
 
     @fork_safe
@@ -92,7 +92,7 @@ class ItemRecommender(Recommender):
         ids, k = list(dict.fromkeys(as_ids(users))), checked_k(k)
         strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
         if unknown == "skip":
-            ids = [name for name in ids if name in self._users.places]
+            ids = [name for name in ids if self._users.find(name) is not None]
         own = as_mapping(
             exclude, "exclude must map users to their items; for items that nobody may get, use deny"
         )
@@ -105,7 +105,7 @@ class ItemRecommender(Recommender):
             excluded = [np.concatenate([denied, self._items.known(own.get(name, ()))]) for name in block]
             requests = {
                 "user_id": pa.array(block, pa.string()),
-                "user": pa.array([self._users.places.get(name) for name in block], pa.int32()),
+                "user": pa.array([self._users.find(name) for name in block], pa.int32()),
                 "excluded": pa.array(excluded, pa.list_(pa.int64())),
             }
             lists.append(recommending.serve(pa.table(requests), rules, k))
@@ -141,8 +141,8 @@ class ItemRecommender(Recommender):
         own = self._items.known(ids)
         unread = own[:0] if rules.keeps_seen else own[own >= server.scored_items]
         excluded = Ragged.repeated(np.union1d(denied, unread), 1)
-        if name is not None and name in self._users.places:
-            stored = server.users.take(np.array([self._users.places[name]]))
+        if (number := self._users.find(name)) is not None:
+            stored = server.users.take(np.array([number]))
             visiting = visiting_user(self._bundle, server.model, stored, rows, server.now)
             found = recommending.for_users(visiting, rules, k, excluded)
         elif len((new := new_user(self._bundle, server.model, rows))["items"][0]) or not server.knows_now:
@@ -226,7 +226,7 @@ class ItemRecommender(Recommender):
         try:
             rows = pa.table(
                 {
-                    "item": pa.array([self._items.places.get(name or "") for name in ids], pa.int32()),
+                    "item": pa.array([self._items.find(name) for name in ids], pa.int32()),
                     "rating": columns.get("rating", blank).cast(pa.float64()),
                     "time": as_seconds(columns.get("timestamp", blank)),
                     "event": columns.get("event", blank).cast(pa.string()),

@@ -1,6 +1,5 @@
 """What callers pass and get: ids, tables and results."""
 
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -12,8 +11,8 @@ import pyarrow.compute as pc
 
 from dist_rec.config import MOST_K
 from dist_rec.console import aligned, first_rows
+from dist_rec.data.known_ids import KnownIds
 from dist_rec.data.read.columns import Columns, names
-from dist_rec.data.read.spellings import Spellings, describe
 from dist_rec.errors import DistRecError
 from dist_rec.serving.bundle import Bundle
 
@@ -152,44 +151,31 @@ def checked_k(k: int) -> int:
     return int(k)
 
 
-class _ByNumber(Mapping[str, int]):
-    """Places that any spelling of a number finds."""
+class Numbering:
+    """From ids, in any spelling, to their numbers."""
 
-    def __init__(self, places: Mapping[str, int], spellings: Spellings) -> None:
-        self._places = places
-        self._spellings = spellings
-
-    def __getitem__(self, name: str) -> int:
-        return self._places[name if name in self._places else self._spellings.likely(name)]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._places)
+    def __init__(self, ids: pa.Array, noun: str) -> None:
+        self._places = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
+        self._known = KnownIds(ids, self._places)
+        self.noun = noun
 
     def __len__(self) -> int:
         return len(self._places)
 
-
-class Numbering:
-    """From ids to their numbers. With `numeric_ids`, a number may be spelled in any way."""
-
-    def __init__(self, ids: pa.Array, noun: str, numeric_ids: bool = False) -> None:
-        places = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
-        self._spellings = Spellings(ids)
-        self.places: Mapping[str, int] = _ByNumber(places, self._spellings) if numeric_ids else places
-        self.noun = noun
+    def find(self, name: str | None) -> int | None:
+        """Return an id's number, or None if it is unknown."""
+        if name is not None and name not in self._places:
+            name = self._known.find(name, f"the {self.noun}")
+        return self._places.get(name)
 
     def one(self, given: Id) -> int:
         name = as_id(given) or ""
-        if name not in self.places:
-            raise DistRecError(f"the model does not know the {self.noun} {name!r}{self._misspelled([name])}")
-        return self.places[name]
+        if (number := self.find(name)) is None:
+            raise DistRecError(f"the model does not know the {self.noun} {name!r}")
+        return number
 
     def known(self, given: Ids) -> np.ndarray:
-        ids = as_ids(given)
-        numbers = [self.places[name] for name in ids if name in self.places]
-        if len(numbers) < len(ids):
-            self.unknown(ids, "skip")
-        return np.array(numbers, np.int64)
+        return np.array([n for n in map(self.find, as_ids(given)) if n is not None], np.int64)
 
     def unknown(
         self, ids: Iterable[str], policy: str, policies: tuple[str, ...] = ("skip", "fail")
@@ -197,18 +183,7 @@ class Numbering:
         """The unknown ones among `ids`, unless the policy is to fail on them."""
         if policy not in policies:
             raise DistRecError(f"unknown={policy}: must be one of {', '.join(policies)}")
-        strangers = [name for name in ids if name not in self.places]
-        hint = self._misspelled(strangers)
+        strangers = [name for name in ids if self.find(name) is None]
         if strangers and policy == "fail":
-            raise DistRecError(f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}{hint}")
-        if hint:
-            # Python would remember every such text for good, and a server sees ever new ones.
-            warnings.warn_explicit(f"some {self.noun}s are unknown{hint}", UserWarning, __file__, 0, __name__)
+            raise DistRecError(f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}")
         return strangers
-
-    def _misspelled(self, strangers: list[str]) -> str:
-        """The end of a message, if one of them is another spelling of a known number."""
-        for name in strangers:
-            if (known := self._spellings.likely(name)) in self.places:
-                return f": {describe(name, known)}. If they are the same, load with numeric_ids=True"
-        return ""

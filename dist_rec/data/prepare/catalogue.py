@@ -11,13 +11,13 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import KIND, Catalogue
+from dist_rec.data.known_ids import described, respellings
 from dist_rec.data.prepare.category_spellings import merge_spellings
 from dist_rec.data.prepare.column_types import holds_codes, nearly_typed, typed_column
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, OTHER, Columns
 from dist_rec.data.read.headers import Misfit
-from dist_rec.data.read.spellings import ADVICE, Spellings, describe
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, quoted, workspace
 from dist_rec.errors import DistRecError, Interrupted
@@ -102,9 +102,21 @@ def item_entries(
     warnings: list[str],
 ) -> tuple[pa.Table, dict[str, int]]:
     """Each item's cells, and counts to report. The `numbered` ids are known to be items."""
-    return _one_for_each_id(
-        work, _without_totals(_item_cells(work, files, options, headers), numbered, warnings)
-    )
+    cells = _spelled_as(numbered, _item_cells(work, files, options, headers), files[0], warnings)
+    return _one_for_each_id(work, _without_totals(cells, numbered, warnings))
+
+
+def _spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[str]) -> pa.Table:
+    """Respell the entries' ids as the known ones. A file that lists both `7` and `007` means two items."""
+    given = one_chunk(cells[0])
+    unlisted = known.filter(pc.invert(pc.is_in(known, given.cast(known.type))))
+    strangers = given.filter(pc.invert(pc.is_in(given, known.cast(given.type))))
+    if not (matches := respellings(strangers, unlisted, f"{file}: the {cells.column_names[0]}")):
+        return cells
+    warnings.append(f"{file}: {described(matches, cells.column_names[0])}; they are read as the known ones")
+    places = pc.index_in(given, pa.array(list(matches), given.type))
+    respelled = pc.coalesce(pa.array(list(matches.values()), given.type).take(places), given)
+    return cells.set_column(0, cells.field(0), respelled)
 
 
 def _item_cells(
@@ -186,20 +198,14 @@ def _one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[s
 
 
 def _check_ids(file: Location, given: pa.ChunkedArray, numbered: pa.Array) -> list[str]:
-    """Ids that are spelled otherwise than in the rows would make every item new."""
+    """Ids of another kind than the rows' would make every item new."""
     if not len(given):
         raise DistRecError(f"{file} has no row with an item_id")
     lacking = numbered.filter(pc.invert(pc.is_in(numbered, given.cast(pa.string()))))
     unused = given.filter(pc.invert(pc.is_in(given.cast(pa.string()), numbered)))
-    known, absent = Spellings(lacking), set(lacking.to_pylist())
-    twin = (
-        next((name for name in unused.to_pylist() if known.likely(name) in absent), None) if absent else None
-    )
-    if not twin and (2 * len(lacking) <= len(numbered) or not len(unused)):
+    if 2 * len(lacking) <= len(numbered) or not len(unused):
         return []
     spellings = f"it has ids such as {unused[0].as_py()!r}, and the rows such as {lacking[0].as_py()!r}"
-    if twin:
-        spellings = f"{describe(twin, known.likely(twin))}; {ADVICE}"
     if len(lacking) == len(numbered):
         raise DistRecError(f"{file} lists none of the items that have rows: {spellings}")
     return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} items that have rows: {spellings}"]

@@ -140,7 +140,7 @@ def _keep_known(reader: Reader, raw: Loaded, name: str, table: str, keys: str, j
     if raw.files and not known and table != "feedback":
         raise DistRecError(
             f"{raw.files[0][0]}: none of its {raw.rows:,} rows names known articles only"
-            + (reader.misspelled or _unknown_example(raw))
+            + _unknown_example(raw)
         )
     kept = work.value(
         f"CREATE TABLE {table} AS SELECT {keys}, max({label}) AS label FROM {raw.name} r {joins} GROUP BY ALL"

@@ -41,7 +41,7 @@ class GivenLists:
             (entry, "list_entries", f"SELECT count(*) FROM given_lists WHERE entry < {self.unknown}"),
         ):
             if not self.work.value(found):
-                hint = reader.misspelled or _example(self.work, column, table)
+                hint = _example(self.work, column, table)
                 raise DistRecError(f"{files[0]}: none of its {raw.rows:,} rows has a known {column}{hint}")
         self.by_user = bool(self.work.value("SELECT count(reader) FROM given_lists"))
 

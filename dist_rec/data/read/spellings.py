@@ -1,27 +1,21 @@
-"""Ids are text, but tools that take them for numbers respell them: `17001.0`, or `007` without its zeros."""
+"""Ids in the tables of a workspace that are other spellings of each other, or of known ones."""
 
-import re
-from functools import cached_property
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
-import pyarrow.compute as pc
+
+from dist_rec.data.known_ids import NUMBER, SHORTEST, described, respellings, shortest
+from dist_rec.data.ragged import one_chunk
 
 if TYPE_CHECKING:
     from dist_rec.data.read.workspace import Workspace
 
-_NUMBER, _SHORTEST = r"^ *(-?)0*([0-9]+?)(?:\.0*|(\.[0-9]*?[1-9])0*)? *$", r"\1\2\3"
 _PADDED = r"^-?0|\.|^ | $"  # a quick test that every id passes that is not in its shortest spelling
 ADVICE = "if they are the same, set numeric_ids=true"
 
 
-def shortest(name: str) -> str:
-    """An id that is a number, without the zeros that pad it. Any other id stays as it is."""
-    return re.sub(_NUMBER, _SHORTEST, name)
-
-
 def shortest_sql(text: str) -> str:
-    return f"regexp_replace({text}, '{_NUMBER}', '{_SHORTEST}')"
+    return f"regexp_replace({text}, '{NUMBER}', '{SHORTEST}')"
 
 
 def two_spellings(work: "Workspace", table: str) -> list[str]:
@@ -55,44 +49,24 @@ def _clashes(work: "Workspace", table: str, column: str) -> list[str]:
     ]
 
 
-def match_known(work: "Workspace", table: str, column: str, known: str, respell: bool) -> str | None:
-    """Find a column's unknown ids that are another spelling of an id that the query `known` gives.
+def match_known(
+    work: "Workspace", table: str, column: str, known: str, respell: bool = True, source: str = ""
+) -> str | None:
+    """Respell a column's ids as the query `known` spells them, and return a note of that, if any differ.
 
-    They are either respelled, or described in the warning that is returned.
+    The pairs are left in the table `twins(given, id)`. Without `respell`, nothing else changes.
     """
-    count = work.value(
-        f"""CREATE OR REPLACE TABLE twins AS
-        WITH ours(id) AS ({known}), strangers(given) AS (SELECT {column} FROM {table} EXCEPT FROM ours)
-        SELECT given, min(id) AS id FROM strangers JOIN ours ON {shortest_sql("given")} = {shortest_sql("id")}
-        GROUP BY given HAVING count(DISTINCT id) = 1"""
-    )
-    if not count:
+    ours = f"SELECT DISTINCT id FROM ({known}) ours(id)"
+    strangers = work.table(f"SELECT {column} FROM {table} WHERE {column} NOT NULL EXCEPT {ours}")[0]
+    matches = {}
+    if len(strangers):
+        subject = f"{source}: the {column}" if source else f"the {column}"
+        matches = respellings(one_chunk(strangers), one_chunk(work.table(ours)[0]), subject)
+    work.run("DROP TABLE IF EXISTS twins")
+    schema = pa.schema({"given": pa.string(), "id": pa.string()})
+    work.append("twins", pa.table([list(matches), list(matches.values())], schema=schema))
+    if not matches:
         return None
     if respell:
-        work.run(f"UPDATE {table} SET {column} = twins.id FROM twins WHERE {column} = given")
-        return None
-    [first] = work.table("FROM twins ORDER BY given LIMIT 1").to_pylist()
-    example = describe(first["given"], first["id"])
-    return f"{count:,} of the {column}s differ from known ones only in spelling: {example}; {ADVICE}"
-
-
-def describe(given: str, known: str) -> str:
-    return f"{given!r} is given and {known!r} is known"
-
-
-class Spellings:
-    """The known ids that are padded numbers, by their shortest spelling."""
-
-    def __init__(self, ids: pa.Array) -> None:
-        self._ids = ids
-
-    @cached_property
-    def _padded(self) -> dict[str, str]:
-        padded = self._ids.filter(pc.match_substring_regex(self._ids, _PADDED))
-        numbers = padded.filter(pc.match_substring_regex(padded, _NUMBER))
-        plain = pc.replace_substring_regex(numbers, _NUMBER, _SHORTEST)
-        return dict(zip(plain.to_pylist(), numbers.to_pylist(), strict=True))
-
-    def likely(self, name: str) -> str:
-        """How the known ids would spell `name`, if it is among them."""
-        return self._padded.get(plain := shortest(name), plain) if re.match(_NUMBER, name) else name
+        work.run(f"UPDATE {table} SET {column} = twins.id FROM twins WHERE {table}.{column} = twins.given")
+    return described(matches, column)

@@ -85,9 +85,8 @@ class Reader:
         self.trained_with = trained_with or {}
         self.seen = Headers()
         self.notes: list[str] = []  # what to tell the user of the tables that were loaded
-        # Once a column has a query of its known ids here, `load` looks for other spellings of them.
+        # Once a column has a query of its known ids here, `load` respells its ids as those.
         self.known: dict[str, str] = {}
-        self.misspelled = ""  # the latest warning of that, as the end of an error
 
     def load(
         self,
@@ -107,15 +106,14 @@ class Reader:
                 self.work.run(f"DROP TABLE {name}")
                 columns = columns.rejecting(misfit.header)
                 warnings[misfit.header] = str(misfit)
-        for column in headers.used:
-            if column in self.known and (
-                warning := match_known(self.work, name, column, self.known[column], self.options.numeric_ids)
-            ):
-                warnings[f"{column} spellings"] = f"{files[0]}: {warning}"
-                self.misspelled = f"; {warning}"
         headers.warnings |= warnings
         self.seen.add(headers)
         self.notes += headers.notes(name.removesuffix("_raw"))
+        for column in headers.used:
+            if column in self.known and (
+                note := match_known(self.work, name, column, self.known[column], source=str(files[0]))
+            ):
+                self.notes.append(f"{files[0]}: {note}; they are read as the known ones")
         return loaded, headers
 
     def scans(self, files: Sequence[Location], columns: Columns) -> Iterator[Scan]:
@@ -137,7 +135,7 @@ class Reader:
         places, folders = self._places(scan, columns)
         cells = {column: _folder_cell(scan, column, key) for column, key in folders.items()}
         cells |= {column: cell(scan, column, place, self.options) for column, place in places.items()}
-        if self.options.numeric_ids:  # articles keep the spelling of their own table
+        if self.options.numeric_ids:  # ids that are matched to known ones keep their spelling
             for column in (cells.keys() & {"user_id", "item_id"}) - self.known.keys():
                 cells[column] = shortest_sql(cells[column])
         tests = [test for name, place in places.items() for test in checks(scan, name, place, self.options)]

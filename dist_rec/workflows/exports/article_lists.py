@@ -98,9 +98,7 @@ class ArticleLists(Job):
 
     def _fail_on_unknown(self, reader: "Reader", path: str, count: int) -> None:
         if self.config.unknown == "fail" and count:
-            raise DistRecError(
-                f"{path}: {count:,} rows name an unknown article, and unknown=fail{reader.misspelled}"
-            )
+            raise DistRecError(f"{path}: {count:,} rows name an unknown article, and unknown=fail")
 
     def open(self) -> None:
         self.rules = ListRules.of(self.bundle.catalogue, self.config)

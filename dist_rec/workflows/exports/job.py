@@ -153,9 +153,7 @@ class Job(ABC):
         if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
             if not len(allowed):
                 keys = "allow= and deny=" if listed is not None and not len(listed) else "the filters"
-                raise DistRecError(
-                    f"{keys} leave none of the model's {len(ids):,} {column}s{reader.misspelled}"
-                )
+                raise DistRecError(f"{keys} leave none of the model's {len(ids):,} {column}s")
             write_scratch(self.folder / "allowed.arrow", pa.table({"number": allowed}))
             report[f"of {len(ids):,} are eligible"] = len(allowed)
         return report
@@ -218,9 +216,7 @@ class Job(ABC):
         strangers = "FROM wanted WHERE wanted.user IS NULL"
         count, first = (work.value(f"SELECT {what} {strangers}") for what in ("count(*)", "min(user_id)"))
         if count and unknown == "fail":
-            raise DistRecError(
-                f"{self.config.users}: {count:,} users are unknown, such as {first!r}{reader.misspelled}"
-            )
+            raise DistRecError(f"{self.config.users}: {count:,} users are unknown, such as {first!r}")
         if unknown == "skip":
             work.run(f"DELETE {strangers}")
         return {f"unknown users {'were skipped' if unknown == 'skip' else 'got the popular items'}": count}

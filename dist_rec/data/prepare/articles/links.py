@@ -60,8 +60,9 @@ def _load_references(reader: Reader, file: Location) -> dict[str, int]:
         ]
         work.append("references_raw", pa.Table.from_pylist(rows, schema))
     known = "SELECT article_id FROM articles"
-    if warning := match_known(work, "references_raw", "article_id", known, reader.options.numeric_ids):
-        reader.notes.append(f"warning: {file}, column {header}: {warning}")
+    source = f"{file}, column {header}"
+    if note := match_known(work, "references_raw", "article_id", known, source=source):
+        reader.notes.append(f"{source}: {note}; they are read as the known ones")
     rows_read = work.value("SELECT count(*) FROM references_raw")
     if rows_read and not work.value(f"SELECT count(*) FROM references_raw WHERE article_id IN ({known})"):
         cited = work.value("SELECT min(article_id) FROM references_raw")[:60]

@@ -1,0 +1,141 @@
+"""Matching the ids that a user gives to those that are known. Every file, call and request comes here.
+
+Ids are text, but the tools that they pass through respell them: `17001.0`, `7` for `007`, `'@name`, `SKU-1`
+for `sku-1`. An exact match wins. Otherwise an id stands for the one known id that it is a spelling of.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Container
+from decimal import Decimal
+from functools import cached_property
+from unicodedata import normalize
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.errors import DistRecError
+
+NUMBER = r"^ *(-?)0*([0-9]+?)(?:\.0*|(\.[0-9]*?[1-9])0*)? *$"
+SHORTEST = r"\1\2\3"
+_NUMBER = re.compile(NUMBER)
+_THOUSANDS = re.compile(r"[1-9][0-9]{0,2}(,[0-9]{3})+(\.0+)?")
+_SCIENTIFIC = re.compile(r"[1-9](?:[.,]([0-9]+))?[eE]\+([0-9]{2})")
+_ROUNDED_FROM = 11  # the exponent at which a spreadsheet begins to drop digits
+_WRAPPING = " \t\r\n\xa0\u2009\u200b\u200e\u200f\u202f\u3000\ufeff'\""
+# Such an id is its own key, or that key in capitals, and so needs no place in an index.
+_PLAIN = r"^[1-9][0-9]*$|^[0-9_.:/@-]*(?:[a-z][a-z0-9_.:/@-]*|[A-Z][A-Z0-9_.:/@-]*)$"
+
+
+class KnownIds:
+    """Finds the known id that a given one stands for.
+
+    `exact` holds the `ids` for quick look-ups. If they are a part of all known ids, `whole` is all of them.
+    """
+
+    def __init__(self, ids: pa.Array, exact: Container[str], whole: pa.Array | None = None) -> None:
+        self._ids = ids
+        self._exact = exact
+        self._whole = ids if whole is None else whole
+
+    def find(self, given: str, subject: str) -> str | None:
+        """Return None for an unknown id. `subject` begins the error if the id could be several."""
+        if given in self._exact:
+            return given
+        if given.startswith("'") and given[1:] in self._exact:  # as our CSV files guard a formula
+            return given[1:]
+        if _has_lost_digits(given):
+            raise DistRecError(f"{subject} {given!r} has lost digits in a spreadsheet; save the ids as text")
+        bare = _bare(given)
+        key = bare.lower()
+        fitting = {name for name in (key, key.upper()) if name in self._exact}
+        fitting.update(self._unusual.get(key, ()))
+        if not key or not fitting:
+            return None
+        same_case = {name for name in fitting if _bare(name) == bare}
+        if same_case or self._case_counts:
+            fitting = same_case
+        if len(fitting) > 1:
+            one, other = sorted(fitting)[:2]
+            raise DistRecError(
+                f"{subject} {given[:100]!r} could be {one!r} or {other!r}, which are both known; "
+                "spell it as the one that you mean"
+            )
+        return fitting.pop() if fitting else None
+
+    @cached_property
+    def _unusual(self) -> dict[str, list[str]]:
+        """The ids that are not plain, by their keys."""
+        by_key = defaultdict(list)
+        for name in self._ids.filter(pc.invert(pc.match_substring_regex(self._ids, _PLAIN))).to_pylist():
+            by_key[spelling_key(name)].append(name)
+        return by_key
+
+    @cached_property
+    def _case_counts(self) -> bool:
+        """Known ids such as `aB3` and `ab3` show that a third spelling is somebody else."""
+        lower = pc.utf8_lower(self._whole)
+        is_mixed = pc.and_(
+            pc.not_equal(self._whole, lower), pc.not_equal(self._whole, pc.utf8_upper(self._whole))
+        )
+        mixed = lower.filter(is_mixed).unique()
+        return len(lower.filter(pc.is_in(lower, mixed))) > len(mixed)
+
+
+def respellings(given: pa.Array, known: pa.Array, subject: str) -> dict[str, str]:
+    """Map each given id that is another spelling of a known one to that one. The `known` are distinct."""
+    given = given.drop_null().unique().cast(pa.large_string())
+    known = known.drop_null().cast(pa.large_string())
+    strangers = given.filter(pc.invert(pc.is_in(given, known)))
+    if not len(strangers):
+        return {}
+    # Either side may be millions, so only those that look alike are compared in Python.
+    theirs = _outline(strangers)
+    ours = _outline(known)
+    near = known.filter(pc.is_in(ours, theirs))
+    is_suspect = pc.or_(pc.is_in(theirs, ours), pc.match_substring(strangers, "e+", ignore_case=True))
+    ids = KnownIds(near, set(near.to_pylist()), known)
+    found = {name: ids.find(name, subject) for name in sorted(strangers.filter(is_suspect).to_pylist())}
+    return {name: twin for name, twin in found.items() if twin is not None}
+
+
+def described(matches: dict[str, str], noun: str) -> str:
+    """Tell the user of some `respellings`."""
+    given = min(matches)
+    return (
+        f"{len(matches):,} of the {noun}s differ from known ones only in spelling: "
+        f"{given[:100]!r} is given and {matches[given]!r} is known"
+    )
+
+
+def spelling_key(name: str) -> str:
+    """Return what all the spellings of an id share."""
+    return _bare(name).lower()
+
+
+def shortest(name: str) -> str:
+    """Drop the zeros that pad an id that is a number. Any other id stays as it is."""
+    return _NUMBER.sub(SHORTEST, name)
+
+
+def _bare(name: str) -> str:
+    """Return an id without its wrapping, and a number in its shortest spelling."""
+    name = normalize("NFD", name).removeprefix('="').strip(_WRAPPING).replace("\xa0", " ")
+    if _THOUSANDS.fullmatch(name):
+        name = name.replace(",", "")
+    elif _SCIENTIFIC.fullmatch(name) and not _has_lost_digits(name):
+        name = format(Decimal(name.replace(",", ".")), "f")
+    digits = name.removeprefix("+")
+    return shortest(digits) if _NUMBER.match(digits) else name
+
+
+def _has_lost_digits(name: str) -> bool:
+    """`1.23457E+12` stands for many numbers, while R's `1e+05` is exact."""
+    number = _SCIENTIFIC.fullmatch(name)
+    return number is not None and int(number[2]) >= _ROUNDED_FROM and len(number[1] or "") < int(number[2])
+
+
+def _outline(ids: pa.Array) -> pa.Array:
+    """Ids with the same `spelling_key` have the same outline, which is quick to compute for many."""
+    letters = pc.utf8_lower(pc.utf8_normalize(ids, "NFD"))
+    return pc.replace_substring_regex(letters, r"e\+[0-9]+|[^1-9a-z]+", "")

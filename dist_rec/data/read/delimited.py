@@ -47,9 +47,7 @@ def layout_of(
     """`earlier` holds layouts by the lines down to their header, which thousands of files may share."""
     with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
         head = content[:_HEAD_BYTES].decode("utf-8-sig", "replace")
-        # DuckDB drops a last line that is too long without a word.
-        if len(content) >= MOST_LINE_BYTES and b"\n" not in content[-MOST_LINE_BYTES:]:
-            raise ValueError(LONG_ROW)
+        _refuse_long_lines(content)
         may_escape = content.find(b'\\"') >= 0
     if "\0" in head[:8] or head.startswith("\ufffd\ufffd"):  # as UTF-16 begins
         raise ValueError(NOT_UTF8)
@@ -66,6 +64,21 @@ def layout_of(
     return (
         layout._replace(escape="\\") if may_escape and _escapes_by_backslash(work, path, layout) else layout
     )
+
+
+def _refuse_long_lines(content: mmap.mmap) -> None:
+    """DuckDB can drop a line that overruns its buffer, and report nothing.
+
+    Each step jumps to the last line end within the limit, so a sound file is hardly read at all.
+    """
+    start = 0
+    while len(content) - start > MOST_LINE_BYTES:
+        line_end = content.rfind(b"\n", start, start + MOST_LINE_BYTES + 1)
+        if line_end < 0:
+            blocks = range(0, start, MOST_LINE_BYTES)
+            earlier = sum(content[at : min(at + MOST_LINE_BYTES, start)].count(b"\n") for at in blocks)
+            raise ValueError(f"line {earlier + 1:,}: {LONG_ROW}")
+        start = line_end + 1
 
 
 def _escapes_by_backslash(work: Workspace, path: str, layout: Layout) -> bool:

@@ -179,15 +179,14 @@ def test_with_repeats_leave_last_out_and_k_core_count_different_items(prepare):
     assert set(signed(core)) == {(user, item) for user in "uv" for item in "ab"}
 
 
-def test_every_use_prints_the_weights_and_warns_of_events_without_one(prepare, capsys):
+def test_every_use_prints_the_weights(prepare, capsys):
     rows = table("u a view \n u b Purchase \n u c zap \n u d 4 \n u e cart", "EVENT_TYPE")
-    out = prepare(rows, "events={purchase:9,4:-2,by:1}", "events.cart=0")
-    assert signed(out) == {("u", "a"): 1, ("u", "b"): 9, ("u", "c"): 1, ("u", "d"): -2}
+    out = prepare(rows, "events={purchase:9,4:-2,by:1,zap:2}", "events.cart=0")
+    assert signed(out) == {("u", "a"): 1, ("u", "b"): 9, ("u", "c"): 2, ("u", "d"): -2}
     capsys.readouterr()
     run("prepare", f"data={out}")
     said = capsys.readouterr().err
-    assert "event weights: 4 -2, cart 0, purchase 9, view 1, zap 1" in said
-    assert "weight 1: zap; give their weights as events=" in said
+    assert "event weights: 4 -2, cart 0, purchase 9, view 1, zap 2" in said
     assert "events= names by, which the data does not have" in said
 
 
@@ -233,6 +232,8 @@ def test_what_is_popular_now_follows_time_and_weight(tmp_path):
     [
         ("events={view:lots}", "events.view=lots: must be a number"),
         ("events={view:0}", "has the weight 0"),
+        ("events={viiew:2}", "names viiew, which the data lacks, and not view"),
+        ("events={view:2} columns.event=null", "the data has no events"),
         ("events={view:-1}", "every training row is a dislike"),
         ("valid_from=last_week", "must be a date such as"),
         ("valid_from=2024-02-01 test_from=2024-01-01", "must be before test_from"),

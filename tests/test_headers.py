@@ -49,6 +49,8 @@ def read(tmp_path):
         ("rating", [1, -1], {}, [True, False]),
         ("is_recommended", ["TRUE", "false", "t", "No"], {}, [True, False, True, False]),
         ("Score", [5, 3, 4], {}, [True, False, True]),
+        ("rating", [4, 6, 7, 10], {}, [False, False, True, True]),
+        ("user_rating", [4, 9.5, 10], {}, [False, True, True]),
         ("score", [9, 6], {"positive_above": 6}, [True, False]),
         ("rating", [0, 2, 9], {"positive_above": 6, "unrated": 0}, [None, False, True]),
     ],
@@ -68,11 +70,33 @@ def test_booleans_in_parquet_and_json_are_verdicts(read, tmp_path):
         assert (found["rating"], above) == ([1, 0, None], 0)
 
 
-def test_a_scale_beyond_five_stars_gets_a_warning_with_the_keys_of_each_reading(read):
-    rows, above, notes = read(table(rating=[0, 4, 10]))
-    assert (rows["rating"], above) == ([0, 4, 10], 3)
-    for words in "warning: ratings run from 0 to 10", "positive_above=", "unrated=0", "columns.weight=rating":
-        assert words in notes
+@pytest.mark.parametrize(
+    ("header", "values", "advice"),
+    [
+        ("rating", [0, 8, 10], "positive_above=6 out of 10, and unrated=0"),
+        ("rating", [1, 5, 4, 10], "columns.weight=rating"),
+        ("stars", [40, 85, 100], "positive_above=60 out of 100"),
+        ("rating", [-2, 0, 2], "set positive_above="),
+        ("user_rating", [4, 7, 9], "positive_above=6"),
+        ("score", [0.25, 0.75], "no training row's is above 3"),
+        ("score", [-12, 4000], "columns.weight=score"),
+        ("label", [0, 0], "columns.rating=null"),
+        ("label", ["positive", "negative"], "columns.rating=null"),
+        ("score", ["4/10", "9/10"], "columns.rating=null"),
+        ("score", [1, 5, "high"], "rating 'high' is not a number"),
+        ("recommended", ["Sure", "Never"], "cannot be read as the rating"),
+        ("weight", [-1, 5, "lots"], "weight 'lots' is not a number"),
+        ("event", [{"type": "refund"}, None], "columns.event=null"),
+    ],
+    ids=lambda value: str(value)[:12],
+)
+def test_verdicts_that_cannot_be_read_stop_with_the_keys_to_give(read, tmp_path, header, values, advice):
+    (tmp_path / "a.json").write_text(json.dumps(table(**{header: values})))
+    with pytest.raises(DistRecError, match=advice):
+        read(tmp_path / "a.json")
+
+
+def test_counts_under_the_header_of_ratings_are_read_as_weights_when_asked(read):
     counts = read(table(rating=[1, 40]), columns={"weight": "rating"})[0]
     assert (counts["rating"], counts["weight"]) == ([None, None], [1, 40])
 
@@ -81,15 +105,11 @@ def test_a_scale_beyond_five_stars_gets_a_warning_with_the_keys_of_each_reading(
     ("header", "values", "column"),
     [
         ("label", ["4", "Blue Note"], "rating"),
-        ("score", [0.25, 0.75], "rating"),
-        ("score", [-12, 4000], "rating"),
-        ("label", [0, 0], "rating"),
         ("created_at", ["01/02/2024", "2 days ago"], "time"),
         ("time", [95, 12], "time"),
         ("comment", [3, 0], None),
         ("comment", [{"by": "a"}, "fine"], None),
         ("body", ["fine", "x" * 500_001], None),
-        ("event", [{"type": "view"}, None], "event"),
         ("weight", [[1, 2], 3], "weight"),
     ],
     ids=lambda value: str(value)[:12],

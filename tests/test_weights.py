@@ -12,6 +12,7 @@ from dist_rec import load
 from dist_rec.data.demo_shop import shop_events
 from dist_rec.data.histories import Histories
 from dist_rec.data.matrices import positives_matrix
+from dist_rec.errors import DistRecError
 from dist_rec.serving.newcomers import new_user
 from tests.helpers import run, task_for
 
@@ -144,11 +145,12 @@ def test_a_history_may_give_weights_in_place_of_events(ease):
     assert heavy.drivers[0].effect == pytest.approx(5 * alone.drivers[0].effect) != 0
 
 
-def test_a_history_with_odd_events_or_weights_is_served_with_a_warning(ease):
+def test_a_historys_weights_are_passed_over_only_if_they_are_something_else(ease):
     plain = scores(ease.recommend_new(["audio-00"]))
-    for column, value, message in ("event", "zap", "events="), ("weight", "1.2 kg", "not all numbers"):
-        with pytest.warns(UserWarning, match=message):
-            assert scores(ease.recommend_new([{"item_id": "audio-00", column: value}])) == plain
+    with pytest.warns(UserWarning, match="other things than numbers"):
+        assert scores(ease.recommend_new([{"item_id": "audio-00", "weight": "1.2 kg"}])) == plain
+    with pytest.raises(DistRecError, match="the weight 'two' is not a number"):
+        ease.recommend_new({"item_id": ["audio-00"] * 4, "weight": [-1, 3, "NA", "two"]})
 
 
 @pytest.mark.parametrize(

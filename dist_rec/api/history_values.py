@@ -1,11 +1,15 @@
 """The times and weights of a history that a caller gives."""
 
+import math
 import warnings
 from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from dist_rec.data.events import MOST_WEIGHT, is_stray
+from dist_rec.data.read.cells import BLANKS
 
 
 def as_seconds(times: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
@@ -31,12 +35,27 @@ def _moment(text: str) -> float:
 
 
 def as_weights(weights: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
-    """As in a file, a column that is not all numbers is something else, such as `1.2 kg`, and is not read."""
-    try:
+    """As in a file, a column that mostly holds something else, such as `1.2 kg`, is not read."""
+    if pa.types.is_primitive(weights.type):
         numbers = weights.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        if not (np.abs(numbers) >= 1e30).any():
-            return pa.array(numbers, from_pandas=True)
-    except pa.ArrowException:
-        pass
-    warnings.warn("the history's weight column is not all numbers, so it is not read", stacklevel=2)
+    else:
+        numbers = np.array([_number(cell) for cell in weights.to_pylist()], float)
+    unreadable = np.abs(numbers) >= MOST_WEIGHT
+    if not unreadable.any():
+        return pa.array(numbers, from_pandas=True)
+    if is_stray(unreadable.sum(), (~np.isnan(numbers)).sum()):
+        raise ValueError(f"the weight {str(weights[int(unreadable.argmax())])[:60]!r} is not a number")
+    warnings.warn(
+        "the history's weight column holds other things than numbers, so it is not read", stacklevel=2
+    )
     return pa.nulls(len(weights), pa.float64())
+
+
+def _number(cell: object) -> float:
+    """A blank is NaN, and anything else that is no number is infinite."""
+    if cell is None or str(cell).strip().lower() in BLANKS:
+        return math.nan
+    try:
+        return float(str(cell))
+    except ValueError:
+        return math.inf

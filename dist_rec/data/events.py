@@ -1,26 +1,35 @@
-"""Event types, and how much a row of each says."""
+"""What a row means. Files, updates and the histories of requests all take it from here."""
 
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
+
+from dist_rec.data.event_names import USUAL, Action
+from dist_rec.data.read.headers import listed
 from dist_rec.errors import DistRecError
 
-UNKNOWN_WEIGHT = 1.0
+MOST_WEIGHT = 1e30  # so that a weight fits single precision
 
-_LIKES = "like liked thumbsup upvote fav favorite favourite"
-_USUAL = {
-    1.0: "view viewed pv pageview itemview viewitem productview detail click clicks clicked read watch play "
-    "listen rate rating review",
-    2.0: "share comment bookmark save download wishlist addtowishlist",
-    3.0: f"cart carts addtocart addcart basket addtobasket checkout begincheckout {_LIKES}",
-    5.0: "purchase purchased buy bought order orders ordered transaction",
-    0.0: "impression removefromcart",
-    -1.0: "dislike disliked thumbsdown downvote notinterested hide return returned refund",
-}
-_USUAL_WEIGHTS = {name: weight for weight, names in _USUAL.items() for name in names.split()}
+
+class Meaning(NamedTuple):
+    liked: Any
+    verdict: Any  # whether the row is explicit, so that a view or a heavier row does not replace it
+
+
+def row_meaning(
+    event_weight: Any, weight: Any, is_opinion: Any, rated: Any, rating: Any, positive_above: Any
+) -> Meaning:
+    """The arguments are NumPy arrays or DuckDB expressions, which have the same operators.
+
+    A missing event or weight is given as 1. Either one makes a dislike if it is negative, and so do both.
+    """
+    negative = (event_weight < 0) | (weight < 0)
+    rated_low = rated & (rating <= positive_above)
+    return Meaning(~negative & ~rated_low, rated | negative | is_opinion)
 
 
 def event_key(name: object) -> str:
@@ -28,14 +37,62 @@ def event_key(name: object) -> str:
     return re.sub(r"[\s_]|(?<=\w)-", "", unicodedata.normalize("NFKC", str(name))).casefold()
 
 
+def event_weights(names: Iterable[str], given: Mapping[str, float], otherwise: str) -> dict[str, float]:
+    """The weight of each name, by its `event_key`: the `given` one, or else the usual one.
+
+    A name with neither is an error, which ends with the advice `otherwise`.
+    """
+    weights: dict[str, float] = {}
+    unknown: dict[str, str] = {}
+    for name in sorted(set(names)):
+        key = event_key(name)
+        if key in given:
+            weights[key] = given[key]
+        elif key in USUAL:
+            weights[key] = float(USUAL[key].weight)
+        else:
+            unknown.setdefault(key, name)
+    if unknown:
+        entries = listed([f"{name[:50]}:WEIGHT" for name in unknown.values()], ",")
+        raise DistRecError(
+            f"the meaning of some events is not known; set 'events={{{entries}}}', where a WEIGHT is 1 for "
+            f"a view, 5 for a purchase, -1 for a dislike and 0 to drop the row. {otherwise}"
+        )
+    return dict(sorted(weights.items()))
+
+
 def known_weight(name: str, given: Mapping[str, float]) -> float | None:
-    """The weight that the `events` key gives the type, else the usual one of a well-known name."""
-    return given.get(event_key(name), _USUAL_WEIGHTS.get(event_key(name)))
+    return given.get(name, USUAL[name].weight if name in USUAL else None)
+
+
+def click_label(event: str | None, weight: float | None) -> float | None:
+    """The label of an unrated row in a feed of articles: 1 for a like, 0 for a dislike, None for neither."""
+    advice = "A model of articles takes no such key, so give the row a `rating` or a `weight` in its place"
+    of_event = event_weights([event], {}, advice)[event_key(event)] if event else 1.0
+    of_row = 1.0 if weight is None else weight
+    meaning = row_meaning(np.float64(of_event), np.float64(of_row), np.False_, np.False_, np.nan, 0.0)
+    return float(meaning.liked) if of_event * of_row else None
+
+
+def action_of(key: str, weight: float) -> Action:
+    """A name that was given a weight of the unusual sign, such as a library's `return`, is just a name."""
+    usual = USUAL.get(key)
+    return usual.action if usual and usual.weight * weight > 0 else Action.OTHER
+
+
+def actions_by_code(events: Sequence[Mapping[str, Any]]) -> np.ndarray:
+    """The action of each of a manifest's `events`. One more follows them, which `NO_EVENT` indexes."""
+    return np.array([*(action_of(event["name"], event["weight"]) for event in events), Action.OTHER], np.int8)
 
 
 def is_like(name: str) -> bool:
     """Whether the event is an opinion, which may overturn an earlier dislike or rating."""
-    return event_key(name) in _LIKES.split()
+    return action_of(event_key(name), 1) == Action.OPINION
+
+
+def is_stray(unreadable: int, filled: int) -> bool:
+    """Whether the unreadable cells are faults in a column of numbers, and so must not be passed over."""
+    return 2 * unreadable < filled
 
 
 def checked_events(given: Mapping[Any, Any]) -> dict[str, float]:

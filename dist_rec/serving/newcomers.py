@@ -1,13 +1,12 @@
 """Users and items that a saved model was not trained on."""
 
-import warnings
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_rec.data.events import UNKNOWN_WEIGHT, event_key, is_like, known_weight
+from dist_rec.data.event_names import USUAL, Action
+from dist_rec.data.events import action_of, actions_by_code, event_key, event_weights, is_like, row_meaning
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column, vector_matrix
@@ -48,17 +47,17 @@ def visiting_user(
         latest = max(now, pc.max(visit["time"]).as_py() or now)
         times = pc.coalesce(visit["time"], pa.array(latest + 1 + np.arange(len(visit), dtype=float)))
         visit = visit.set_column(visit.column_names.index("time"), "time", times)
-    events = bundle.manifest["data"].get("events", [])
-    likes = [code for code, event in enumerate(events) if is_like(event["name"])]
+    actions = actions_by_code(bundle.manifest["data"].get("events", []))[before.events]
     earlier = {
         "item": before.items.values,
         "time": pa.array(before.times, from_pandas=True),
         "text": pa.nulls(len(before.liked), pa.large_string()),
         "rating": pa.array(before.ratings, from_pandas=True),
         "liked": before.liked,
-        "verdict": ~np.isnan(before.ratings) | ~before.liked | np.isin(before.events, likes),
+        "verdict": ~np.isnan(before.ratings) | ~before.liked | (actions == Action.OPINION),
         "own_weight": before.weights,
         "event": pa.array(before.events, mask=before.events == NO_EVENT),
+        "action": actions,
         "split": np.zeros(len(before.liked), np.int8),
         "tie": np.arange(len(before.liked)) - len(before.liked),
     }
@@ -77,7 +76,8 @@ def visiting_user(
 
 
 def _as_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
-    settled = settle_repeats(rows, rows["item"].to_numpy(), bundle.options.get("repeats", "strongest"))
+    rule = bundle.options.get("repeats", "strongest")
+    settled = settle_repeats(rows, rows["item"].to_numpy(), rows["action"].to_numpy(), rule)
     rows = rows.append_column("total", pa.array(settled.weights)).filter(settled.replaced == NEVER)
     # A model that reads the order takes rows without a time in the order that they were given in.
     places = rows["tie"].to_numpy() * rows["time"].is_null().to_numpy() * model.predicts_next
@@ -106,32 +106,36 @@ def _as_user(bundle: Bundle, model: ItemModel, rows: pa.Table) -> pa.Table:
 
 
 def _weighed(bundle: Bundle, rows: pa.Table) -> pa.Table:
-    """The rows that say something, with the columns that `settle_repeats` takes."""
+    """The rows that say something, with their `action` and the columns that `settle_repeats` takes."""
     trained = {event["name"]: event["weight"] for event in bundle.manifest["data"].get("events", [])}
     codes = {name: code for code, name in enumerate(trained)}
     given = bundle.options.get("events", {}) | trained
-    events = [event_key(name or "") for name in rows["event"].to_pylist()]
-    weights = {name: known_weight(name, given) for name in set(events)}
-    if unknown := sorted(name for name, weight in weights.items() if name and weight is None):
-        warnings.warn(
-            f"the model has no weight for the event {unknown[0][:60]!r}, which counts as a like of weight 1; "
-            "give it one with events= in training",
-            stacklevel=2,
-        )
-    of_events = [UNKNOWN_WEIGHT if weights[name] is None else weights[name] for name in events]
-    strength = (np.array(of_events, float) * rows["weight"].fill_null(1).to_numpy()).astype(np.float32)
+    names = [name if name and name.strip() else None for name in rows["event"].to_pylist()]
+    keys = [name and event_key(name) for name in names]
+    if bundle.options["columns"].get("event", "") is None:  # the model was told to ignore such a column
+        given = {key: 1.0 for key in keys if key and key not in USUAL} | given
+    advice = "The key goes to `train` or `update`; a history may give a row's `weight` in place of its event"
+    weights = event_weights(filter(None, names), given, advice)
+    of_events = np.array([1.0 if key is None else weights[key] for key in keys], float)
+    of_rows = rows["weight"].fill_null(1).to_numpy()
+    actions = {key: action_of(key, weight) for key, weight in weights.items()}
+    likes = set(filter(is_like, weights))
     ratings = rows["rating"].to_numpy()
     rated = ~np.isnan(ratings)
+    is_opinion = np.array([key in likes for key in keys], bool)
+    meaning = row_meaning(of_events, of_rows, is_opinion, rated, ratings, bundle.options["positive_above"])
+    own_weights = np.abs(of_events * of_rows).astype(np.float32)
     columns = {name: rows[name] for name in ("item", "time", "text")} | {
         "rating": pa.array(ratings.astype(np.float32), mask=~rated),
-        "liked": (strength > 0) & ~(ratings <= bundle.options["positive_above"]),
-        "verdict": rated | (strength < 0) | np.array([is_like(name) for name in events], bool),
-        "own_weight": np.abs(strength),
-        "event": pa.array([codes.get(name) for name in events], pa.int16()),
+        "liked": meaning.liked,
+        "verdict": meaning.verdict,
+        "own_weight": own_weights,
+        "event": pa.array([codes.get(key) for key in keys], pa.int16()),
+        "action": np.array([Action.OTHER if key is None else actions[key] for key in keys], np.int8),
         "split": np.zeros(len(rows), np.int8),
         "tie": np.arange(len(rows)),
     }
-    return pa.table(columns).filter(strength != 0)
+    return pa.table(columns).filter(own_weights != 0)
 
 
 def with_vector(model: ItemModel, user: pa.Table) -> pa.Table:

@@ -10,7 +10,7 @@ from dist_rec.data.read.workspace import literal
 MOST_ID_CHARACTERS = 1000
 MOST_TEXT_CHARACTERS = 500_000
 _NUMBERS = ("rating", "label", "weight", "rank", "score")
-_BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
 _BOOLEANS = {"1": ("true", "t", "yes", "y"), "0": ("false", "f", "no", "n")}
 _THOUSANDS = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"  # or three decimals
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53, "JSON": 2**53}
@@ -30,7 +30,7 @@ def as_number(column: str) -> str:
 
 def filled(column: str) -> str:
     """SQL for whether a cell of a number or a time says anything."""
-    return f"""lower(trim("{column}")) NOT IN ({", ".join(map(literal, _BLANKS))})"""
+    return f"""lower(trim("{column}")) NOT IN ({", ".join(map(literal, BLANKS))})"""
 
 
 def as_text(scan: Scan, place: int) -> str:

@@ -1,20 +1,25 @@
 """Settling the repeats of a user and item in the table `kept`."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.data.events import actions_by_code
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.data.repeats import settle_repeats
+from dist_rec.data.row_columns import NO_EVENT
 
 _BLOCK_ROWS = 2_000_000
 
 
-def merge_repeats(work: Workspace, rule: str) -> int:
+def merge_repeats(work: Workspace, rule: str, events: Sequence[dict[str, Any]] = ()) -> int:
     """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
 
-    Under the rule `strongest` those rows are deleted.
+    `events` are the types that the codes in `kept.event` stand for. Under the rule `strongest`, the rows
+    that never stand are deleted.
     """
     # Equal pairs have equal draws, so only the rows that share one are looked at.
     repeated = work.value(
@@ -26,7 +31,9 @@ def merge_repeats(work: Workspace, rule: str) -> int:
     for block in range(blocks):
         rows = work.table(f"FROM repeated WHERE draw % {blocks} = {block} ORDER BY draw, user_hash")
         changes = (np.diff(rows["draw"].to_numpy()) != 0) | (np.diff(rows["user_hash"].to_numpy()) != 0)
-        settled = settle_repeats(rows, np.append(0, changes.cumsum()), rule)
+        codes = rows["event"].fill_null(NO_EVENT).to_numpy()
+        actions = actions_by_code(events)[codes if events else np.zeros_like(codes)]
+        settled = settle_repeats(rows, np.append(0, changes.cumsum()), actions, rule)
         work.append("settled", pa.table({"origin": rows["origin"], **settled._asdict()}))
     work.run("DROP TABLE repeated")
     if not repeated:

@@ -15,9 +15,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.config import DataOptions
+from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
+from dist_rec.data.events import MOST_WEIGHT
 from dist_rec.data.histories import SPLITS
-from dist_rec.data.prepare.interactions import times, verdicts
+from dist_rec.data.prepare.interactions import misfits, times, verdicts
 from dist_rec.data.prepare.interactions.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
@@ -37,7 +38,8 @@ _CHUNK_BYTES = 2**26
 _CHUNKS_OF_A_TASK = 2**16
 # NaN where a cell is filled with something else.
 _WEIGHT = f"""CASE WHEN {filled("weight")} THEN
-    CASE WHEN abs({as_number("weight")}) < 1e30 THEN {as_number("weight")} ELSE 'NaN'::DOUBLE END END"""
+    CASE WHEN abs({as_number("weight")}) < {MOST_WEIGHT} THEN {as_number("weight")}
+    ELSE 'NaN'::DOUBLE END END"""
 
 
 @dataclass(frozen=True)
@@ -54,48 +56,52 @@ class Read:
 def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Read:
     """Write the chunks. If a guessed header's values do not fit, the files are read again without it."""
     tasks = list(enumerate(file_groups(files)))
-    misfits: dict[str, str] = {}
+    rejected: dict[str, Misfit] = {}
     while True:
-        label = f"reading files again ({len(misfits)})" if misfits else "reading files"
-        results = steps.each(label, partial(_read_group, staging, REVIEWS.rejecting(*misfits)), tasks)
-        if found := dict(result["misfit"] for result in results if "misfit" in result):
-            misfits |= found
-            continue
-        try:
-            return _gathered(files, results, misfits, staging.options)
-        except Misfit as misfit:
-            misfits[misfit.header] = str(misfit)
+        label = f"reading files again ({len(rejected)})" if rejected else "reading files"
+        results = steps.each(label, partial(_read_group, staging, REVIEWS.rejecting(*rejected)), tasks)
+        found = [Misfit(*result["misfit"]) for result in results if "misfit" in result]
+        if not found:
+            return _gathered(files, results, rejected, staging.options)
+        rejected |= {misfit.header: misfit for misfit in found}
 
 
 def _gathered(
-    files: Sequence[Location], results: list[dict[str, Any]], misfits: dict[str, str], options: DataOptions
+    files: Sequence[Location],
+    results: list[dict[str, Any]],
+    rejected: dict[str, Misfit],
+    options: DataOptions,
 ) -> Read:
-    everyones = Headers(warnings=dict(misfits))
+    warnings = {header: str(misfit) for header, misfit in rejected.items()}
+    everyones = Headers(warnings=dict(warnings))
     moments: list[float] = []
     by_uri: dict[str, Headers] = {}
     scales: dict[str, list[Scale]] = {}
     for scan in (scan for result in results for scan in result["scans"]):
         headers = Headers(**scan["headers"])
-        headers.warnings |= misfits
+        headers.warnings |= warnings
         everyones.add(headers)
         by_uri |= dict.fromkeys(scan["files"], headers)
         moments += [moment for moment in scan["times"] if moment is not None]
         for scale in scan["scales"]:
             scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
-    notes, overall = everyones.notes("interaction"), None
+    misfits.require_meanings(rejected.values(), everyones)
+    notes = everyones.notes("interaction")
+    above = FIVE_STAR_THRESHOLD if options.positive_above is None else options.positive_above
     if scales:
         overall = Scale.covering(chain(*scales.values()))
+        above = verdicts.threshold(next(iter(scales)), overall, options)
         for header in everyones.guessed:
             if header in scales:
-                verdicts.check_guess(header, Scale.covering(scales[header]), overall, options)
-        notes += verdicts.notes(next(iter(scales)), overall, options)
+                verdicts.check_guess(header, Scale.covering(scales[header]), above, options)
+        notes.append(f"ratings run {overall}, and those above {above:g} are likes")
     if moments:
         notes += times.notes(min(moments), max(moments), options)
     return Read(
         chunks=[number for result in results for number in result["chunks"]],
         files={file: by_uri.get(file.uri, Headers()) for file in files},
         headers=everyones,
-        options=replace(options, positive_above=verdicts.threshold(overall, options)),
+        options=replace(options, positive_above=above),
         notes=notes,
     )
 
@@ -117,7 +123,7 @@ def _read_group(
                 _write_chunk(staging, number, _with_hashes(hashing, rows, staging.options))
                 chunks.append(number)
         except Misfit as misfit:
-            return {"misfit": [misfit.header, str(misfit)]}
+            return {"misfit": list(misfit.args)}
     return {"chunks": chunks, "scans": scans}
 
 
@@ -186,9 +192,9 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
     )
     # A cell that could not be read became null, as a blank one did.
     if typed["rating"].null_count:
-        block.number("rating")
+        misfits.require_numbers(block, "rating", f"{as_number('rating')} IS NULL AND {filled('rating')}")
     if "weight" in headers.used:
-        block.refuse("weight", f"isnan({_WEIGHT})", "is not a number")
+        misfits.require_numbers(block, "weight", f"isnan({_WEIGHT})")
     if typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
     if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration

@@ -58,7 +58,7 @@ def add_rows(
     claim(out, "prepared")
     tables = files, catalogue, changes.removed_users, changes.removed_items
     stamps = [[file.stamp() for file in table] for table in tables]
-    settings = changes.reading and asdict(changes.reading), changes.validates_anew
+    settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
     key = digest([VERSIONS["prepared"], earlier.manifest["fingerprint"], split, stamps, settings])
     with steps_towards(out, key, executor or ThisProcess()) as steps:
         staging = Staging(steps.folder, DataOptions(**earlier.manifest["options"]), sentence_cache(), earlier)

@@ -43,6 +43,7 @@ class Changes:
     removed_items: Sequence[Location] = ()
     # If so, the earlier held-out rows join the training rows, and a few users' new rows validate.
     validates_anew: bool = False
+    force: bool = False  # whether to take new rows that fail the checks against the earlier ones
 
 
 def plan_joined(

@@ -1,20 +1,21 @@
 """The step that joins new rows to earlier ones, and removes some. It runs on one worker, and sees no text."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.config import DataOptions
+from dist_rec.data.erasures import Erasures
 from dist_rec.data.events import is_like
 from dist_rec.data.histories import TEST, TRAIN, VALID
 from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
 from dist_rec.data.prepare.interactions.reading import USER_HASH, draw
-from dist_rec.data.prepare.interactions.removal import remove_rows
+from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased, remove_rows
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS
 from dist_rec.data.prepare.interactions.splits import split_dates
 from dist_rec.data.prepare.interactions.weights import weigh
@@ -44,6 +45,7 @@ class Changes:
     # If so, the earlier held-out rows join the training rows, and a few users' new rows validate.
     validates_anew: bool = False
     force: bool = False  # whether to take new rows that fail the checks against the earlier ones
+    erased: Erasures = field(default_factory=Erasures)  # whose rows go, the new ones too
 
 
 def plan_joined(
@@ -59,14 +61,16 @@ def plan_joined(
         for part in range(len(earlier.manifest["shards"]["users"])):
             work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
         _keep_earlier(work, earlier, options, changes.validates_anew)
-        report, notes = dict[str, int](), list[str]()
+        report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
+        notes: list[str] = []
         if chunks:
             for number in chunks:
                 work.append("raw", read_scratch(staging.file("rows", number)))
             events, _, notes = weigh(work, options, events)
             read = work.value("SELECT count(*) FROM raw")
             kept = keep_rows(work, options, "user_id NOT NULL AND item_id NOT NULL", str(split))
-            report = {"rows read": read, "dropped: no user or item id, or weight 0": read - kept}
+            report |= {"rows read": read, "dropped: no user or item id, or weight 0": read - kept}
+            report |= drop_erased(work, changes.erased, "kept", ERASED_AGAIN)
             notes += _match_spellings(work, options.numeric_ids)
             report["dropped: in the data already"] = _join(work)
         else:
@@ -75,7 +79,7 @@ def plan_joined(
             work, earlier, changes.reading, changes.removed_users, changes.removed_items, notes
         )
         _drop_unneeded_numbers(work, earlier)
-        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats)
+        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats, events)
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         if changes.validates_anew:
             _hold_out_new_rows(work)

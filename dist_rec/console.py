@@ -7,6 +7,8 @@ from itertools import islice
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
+from dist_rec.errors import masked
+
 if TYPE_CHECKING:
     from rich.console import Console
 
@@ -26,7 +28,7 @@ def _console() -> "Console":
 
 
 def say(message: str) -> None:
-    _console().print(message)
+    _console().print(masked(message))
 
 
 @contextmanager

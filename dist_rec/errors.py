@@ -1,4 +1,4 @@
-"""The error that users can act on."""
+"""The error that users can act on, and messages without secrets."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -6,10 +6,29 @@ from contextlib import contextmanager
 from difflib import get_close_matches
 
 _OUT_OF_MEMORY = "out of memory"
+# It is `user:password@`, where the colon is not a port's, or the lone token of an HTTP URL.
+URL_LOGIN = re.compile(
+    r"(?::/+(?=[^/:@?\s]{0,256}:(?!\d+[/?]))|https?:/+(?=[^/:@?\s]{1,2048}@))"
+    r"(?P<login>\S{1,2048}?(?:@[^/?@\s]{0,256}){0,8})@",
+    re.IGNORECASE,
+)
+_SECRET_PARAMETER = re.compile(
+    r"([?&;][\w.-]{0,40}(?:sig|signature|token|secret|password|pwd|credential|key|keyid)=)[^&\s'\"]+",
+    re.IGNORECASE,
+)
+
+
+def masked(text: str) -> str:
+    """Return the text with `***` for the login and the secret parameters of each URL in it."""
+    text = URL_LOGIN.sub(lambda url: f"{url[0][: url.start('login') - url.start()]}***@", text)
+    return _SECRET_PARAMETER.sub(r"\1***", text)
 
 
 class DistRecError(Exception):
     """A problem with the input, the settings or the machine. Commands print it as one line."""
+
+    def __init__(self, *texts: str) -> None:
+        super().__init__(*map(masked, texts))
 
 
 class Diverged(DistRecError):
@@ -79,4 +98,4 @@ def _is_out_of_memory(error: BaseException) -> bool:
 
 
 def first_line(error: BaseException) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+    return masked(next(iter(str(error).strip().splitlines()), type(error).__name__))

@@ -136,7 +136,9 @@ def test_a_tune_job_outlives_a_node_and_its_results_outlive_it(jobs, tmp_path):
     run = re.search(rf"^results: {jobs.storage}/(.+)$", log, re.MULTILINE)[1]
     assert (jobs.storage / run / "metrics.json").read_json()["epochs_run"] == 2
 
-    assert "FAISS" in jobs.submit("export", f"run={run}", "index=faiss", "out=lists/top.parquet", "k=3")
+    # This job has no --working-dir, so it runs in a folder on the head's own disk.
+    words = f"run={run}", "index=faiss", "out=lists/top.parquet", "k=3"
+    assert "FAISS" in jobs.run([RAY, "job", "submit", "--", "python", "-m", "dist_rec.export", *words])
     (jobs.storage / "lists" / "top.parquet").copy_to(Location.of(tmp_path / "top.parquet"))
     assert len(exported_lists(tmp_path / "top.parquet")) == 600
 

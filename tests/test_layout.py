@@ -11,7 +11,7 @@ from tests.helpers import ROOT
 PACKAGE = ROOT / "dist_rec"
 # A module may import those that stand before it. The entry points come last, and import only `cli`.
 LAYERS = [
-    *("errors", "console", "observer", "threads", "compiled", "devices"),
+    *("errors", "credentials", "console", "observer", "threads", "compiled", "devices"),
     *("config", "rule_words", "composition"),
     *("io", "data", "models", "retrieval", "evaluation", "serving", "training", "analysis"),
     *("distributed", "workflows", "api", "server", "cli"),

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from dist_rec.errors import DistRecError, Interrupted
-from dist_rec.io.filesystems import bucket_filesystem
+from dist_rec.io.filesystems import _opened_filesystem
 from dist_rec.io.manifest import claim, holds, write_manifest
-from dist_rec.io.storage import Location
+from dist_rec.io.storage import Location, resolve_output
 from dist_rec.training.checkpoints import Checkpoints, Position
 from tests.helpers import run, snapshot
 
@@ -130,12 +130,12 @@ def throttling(request, monkeypatch):
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr("dist_rec.io.filesystems._S3_ATTEMPTS", 3)
         monkeypatch.setattr("dist_rec.io.filesystems._GCS_RETRY_SECONDS", 3)
-        bucket_filesystem.cache_clear()
+        _opened_filesystem.cache_clear()
         server.file = Location.of(f"{request.param}://throttled/object")
         server.file.resolve()
         server.asked.clear()
         yield server
-        bucket_filesystem.cache_clear()
+        _opened_filesystem.cache_clear()
         server.shutdown()
 
 
@@ -168,3 +168,13 @@ def test_tuning_gives_the_same_lists_on_every_store(prepared, bucket, gcs_bucket
             assert (root / "run" / "leaderboard.csv").read_bytes().count(b"complete") == 2
             assert not [name for name in root.listing() if "/." in f"/{name}"]
     assert len({(root / "top.csv").read_bytes() for root in roots}) == 1
+
+
+def test_in_any_job_a_relative_out_counts_from_the_storage_root(storage, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_manifest(Location.of("earlier"), "run", {})
+    assert resolve_output("runs/new").uri == f"{tmp_path}/runs/new"
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    assert resolve_output("runs/new").uri == f"{storage}/runs/new"
+    assert resolve_output("earlier").uri == f"{tmp_path}/earlier"
+    assert resolve_output("/mounted/run").uri == "/mounted/run"

@@ -11,7 +11,9 @@ from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows
 from dist_rec.composition import compose_model_config, fixes_the_batch, with_values
 from dist_rec.config import TrainConfig
+from dist_rec.credentials import take_secrets
 from dist_rec.errors import DistRecError, actionable
+from dist_rec.io.readers import command_scope
 from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.opening import find_run
@@ -31,6 +33,7 @@ def load(run: str | os.PathLike[str], **settings: Any) -> ItemRecommender | Arti
     return kind(run, **settings)
 
 
+@command_scope()
 def fit(
     name: str, /, data: str | os.PathLike[str] | Rows = "demo", **settings: Any
 ) -> ItemRecommender | ArticleRecommender:
@@ -51,7 +54,7 @@ def fit(
     if fixes_the_batch(values):
         config.scale_batch = False
     try:
-        config.data = as_path(data, kind.kind)
+        [config.data] = take_secrets(as_path(data, kind.kind))
         return load(train(config, list(values))[0].uri, device=config.device)
     except (OSError, MemoryError, RuntimeError) as error:
         if problem := actionable(error):

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 
 from dist_rec.cli import compare, demo, doctor, evaluate, export, prepare, report, serve, train, tune, update
-from dist_rec.errors import nearest
+from dist_rec.errors import masked, nearest
 
 COMMANDS = {
     "prepare": prepare.COMMAND,
@@ -26,7 +26,8 @@ def main(words: Sequence[str] | None = None) -> int:
     if verb in COMMANDS:
         return COMMANDS[verb].main(rest)
     if verb not in ("-h", "--help"):
-        print(f"error: unknown command {verb!r}; the nearest is {nearest(verb, COMMANDS)!r}", file=sys.stderr)
+        problem = f"unknown command {masked(verb)!r}; the nearest is {nearest(verb, COMMANDS)!r}"
+        print(f"error: {problem}", file=sys.stderr)
         return 1
     print("usage: dist-rec COMMAND [MODEL] [key=value ...]\n")
     for name, command in COMMANDS.items():

@@ -11,7 +11,7 @@ from dist_rec.data.ragged import one_chunk
 from dist_rec.data.shards import Shards
 from dist_rec.errors import CannotFit
 from dist_rec.io.manifest import read_manifest
-from dist_rec.io.storage import Location
+from dist_rec.io.storage import MANIFEST, Location, note_inputs
 
 CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
 SPLIT_BY = "rows split by: "  # in the report, before the method
@@ -61,7 +61,9 @@ class Prepared:
 
     @classmethod
     def open(cls, folder: Location) -> "Prepared":
-        return cls(folder, read_manifest(folder, "prepared"))
+        manifest = read_manifest(folder, "prepared")
+        note_inputs([folder / MANIFEST])
+        return cls(folder, manifest)
 
     @property
     def kind(self) -> str:

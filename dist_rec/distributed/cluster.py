@@ -14,7 +14,9 @@ import ray
 from omegaconf import OmegaConf
 
 from dist_rec.config import DeviceOptions
+from dist_rec.credentials import keys_for_child_processes, require_workers_have_keys
 from dist_rec.errors import DistRecError
+from dist_rec.io.storage import storage_root
 
 Options = TypeVar("Options", bound=DeviceOptions)
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node
@@ -25,9 +27,21 @@ _GPU_SHARES = 1.0, 0.5, 0.25
 @contextmanager
 def connected() -> Iterator[None]:
     """Join the cluster that RAY_ADDRESS names, or run a private one for the length of the block."""
+    storage_root()  # its URL may hold keys too
+    if ray.is_initialized() or os.environ.get("RAY_ADDRESS"):
+        require_workers_have_keys()
     if ray.is_initialized():
         yield
         return
+    with keys_for_child_processes():
+        _connect()
+        try:
+            yield
+        finally:
+            ray.shutdown()
+
+
+def _connect() -> None:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     # Workers' progress and errors come back through us; their raw logs stay in Ray's session folder.
     quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
@@ -38,11 +52,7 @@ def connected() -> Iterator[None]:
             cpus = max(2, int(ray._private.utils.get_num_cpus()))  # two workers may share one core
             ray.init("local", num_cpus=cpus, include_dashboard=False, **quiet)
     except ConnectionError as error:
-        raise DistRecError(f"cannot reach Ray at {os.environ.get('RAY_ADDRESS')}: {error}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+        raise DistRecError(f"cannot reach Ray at {os.environ.get('RAY_ADDRESS')}: {error}") from None
 
 
 @dataclass(frozen=True)

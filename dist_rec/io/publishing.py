@@ -1,7 +1,6 @@
 """Putting a finished folder in the place of `out=`, without touching a file there that is not ours."""
 
 import os
-import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterable
@@ -84,7 +83,10 @@ def _transfer(file: Location, target: Location) -> None:
         file.copy_to(target)
         return
     os.makedirs(target.parent.uri, exist_ok=True)
-    shutil.move(file.uri, target.uri)  # a rename, unless `out` is a mount point or a link to another disk
+    try:
+        file.move_to(target)
+    except OSError:  # `out` is a mount point, or a link to another disk
+        file.copy_to(target)
 
 
 def _for_each(names: Iterable[str], action: Callable[[str], None]) -> None:

@@ -6,9 +6,9 @@ import os
 import re
 import socket
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,9 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
+from dist_rec.credentials import take_secrets, without_stored_keys
 from dist_rec.errors import DistRecError, Interrupted, first_line
+from dist_rec.io import readers
 from dist_rec.io.filesystems import bucket_filesystem, is_gcs
 from dist_rec.io.temporary import temporary_folder
 
@@ -27,19 +29,28 @@ _WORD_ID_COLUMNS = "tokens.list.element", "tokens.list.element.list.element"
 REQUESTS_AT_ONCE = 16
 _DAMAGE = re.compile("CRC checksum|thrift|decompression failed|Corrupt", re.IGNORECASE)
 _DRAFT = re.compile(r"(.*/)?\.([^/]*\.)?[0-9a-f]{8}\.partial")
+_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray sets it for the command of a job
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 copies no more by itself; a larger file passes through this process
 
 
 @dataclass(frozen=True)
 class Location:
-    """An absolute local path or an object-store URL. It is safe to send to another process."""
+    """An absolute local path or an object-store URL, without a secret. Another process can use it."""
 
     uri: str
 
     @classmethod
     def of(cls, text: "str | os.PathLike[str]") -> "Location":
-        text = os.fspath(text).removeprefix("file://")
+        [text] = take_secrets(os.fspath(text).removeprefix("file://"))
         return cls(text.rstrip("/") if "://" in text else os.path.abspath(os.path.expanduser(text)))
+
+    def __getstate__(self) -> tuple[dict[str, Any], readers.Limits]:
+        """A worker that is told where to write learns with it who may read what it writes."""
+        return vars(self), readers.current_limits()
+
+    def __setstate__(self, state: tuple[dict[str, Any], readers.Limits]) -> None:
+        vars(self).update(state[0])
+        readers.narrow(state[1])
 
     def __truediv__(self, name: str) -> "Location":
         return Location(f"{self.uri}/{name}")
@@ -173,7 +184,8 @@ class Location:
             try:
                 if self.is_local:
                     os.makedirs(self.parent.uri, exist_ok=True)
-                yield draft
+                with readers.new_file(draft.uri) if self.is_local else nullcontext():
+                    yield draft
                 if not direct:
                     draft.move_to(self)
             except BaseException:
@@ -208,7 +220,7 @@ class Location:
 
     def read_json(self) -> Any:
         with self.reading() as stream:
-            return json.loads(stream.read())
+            return json.loads(without_stored_keys(stream.read()))
 
     def write_json(self, content: Any) -> None:
         self.write_bytes(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
@@ -278,6 +290,24 @@ class Location:
         return self.uri, info.size, info.mtime_ns
 
 
+def note_inputs(files: Iterable[Location]) -> None:
+    """What this command writes from now on is no more readable than these files."""
+    paths = [file.uri for file in files if file.is_local]
+    readers.note_files(paths)
+    # Public data is cached in a closed storage root too, so there only the files' own modes count.
+    root = f"{storage_root()}/"
+    readers.note_folders_above([path for path in paths if not path.startswith(root)])
+
+
+def match_inputs(place: Location) -> None:
+    """Make a local file, or a folder's files, as readable as if this command had written them now."""
+    if not place.is_local:
+        return
+    for file in place.files() if place.is_folder() else [place]:
+        with suppress(FileNotFoundError):
+            readers.set_readers(file.uri)
+
+
 def is_draft(path: str) -> bool:
     """Whether this names a file that is being written, or was when its process was killed."""
     return bool(_DRAFT.fullmatch(path))
@@ -313,9 +343,14 @@ def storage_root() -> Location:
 def resolve_output(text: str) -> Location:
     """Resolve an `out=` or `run=`.
 
-    A `--working-dir` job runs in a copy that Ray deletes, so there a relative path counts from the
-    storage root.
+    In a Ray job a relative path counts from the storage root. The job's own folder is either a copy that
+    Ray deletes, or on the head node's disk, which ends with the cluster and which no worker sees.
     """
-    if "working_dir_files" in Path.cwd().parts and "://" not in text and not text.startswith(("/", "~")):
+    here = Location.of(text)
+    if "://" in text or text.startswith(("/", "~")):
+        return here
+    in_a_copy = "working_dir_files" in Path.cwd().parts
+    # An output that is already in the head's folder is the one that `run=` finds, so it is not forked.
+    if in_a_copy or (_JOB_VARIABLE in os.environ and not (here / MANIFEST).exists()):
         return storage_root() / os.path.normpath(text)
-    return Location.of(text)
+    return here

@@ -7,7 +7,7 @@ from typing import Any
 import pyarrow as pa
 
 from dist_rec.console import Advance, progress, say
-from dist_rec.io.storage import Location
+from dist_rec.io.storage import Location, match_inputs
 from dist_rec.io.temporary import temporary_folder
 from dist_rec.observer import Observer
 
@@ -94,6 +94,7 @@ def tensorboard(folder: Location) -> Iterator[EpochLog]:
     with temporary_folder() as scratch:
         try:
             with SummaryWriter(folder.uri if folder.is_local else scratch) as writer:
+                match_inputs(folder)
                 yield log
         finally:
             Location.of(scratch).copy_folder_to(folder)

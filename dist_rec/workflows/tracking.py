@@ -74,7 +74,8 @@ def _refusing(name: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:  # each of MLflow's stores has errors of its own
-        raise DistRecError(f"mlflow={name}: {first_line(error)}; check MLFLOW_TRACKING_URI") from error
+        # The cause is left out of a traceback, since it may quote the address with its password.
+        raise DistRecError(f"mlflow={name}: {first_line(error)}; check MLFLOW_TRACKING_URI") from None
 
 
 class MlflowTracker(Tracker):

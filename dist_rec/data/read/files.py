@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location, resolve_output
+from dist_rec.io.storage import Location, note_inputs, resolve_output
 
 _HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
@@ -24,7 +24,14 @@ class Found(Location):
 
 
 def find_files(source: Location) -> list[Location]:
-    """The files that a path, folder or glob stands for, in a fixed order."""
+    """The files that a path, folder or glob stands for, in a fixed order. They count as inputs."""
+    files = matching_files(source)
+    note_inputs(files)
+    return files
+
+
+def matching_files(source: Location) -> list[Location]:
+    """`find_files`, for files whose content is not copied into any output."""
     if source.exists():
         if not source.is_folder():
             return [source]

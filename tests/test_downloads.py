@@ -1,16 +1,23 @@
 """Data sets and vectors by name, against a local server that stands in for the publishers."""
 
+import base64
 import gzip
+import hashlib
 import io
 import json
+import os
+import stat
 import threading
+import traceback
 import zipfile
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pyarrow.parquet as pq
 import pytest
 
-from dist_rec.data.read.downloads import data_file
+from dist_rec.data.read.downloads import SHA256, data_file
+from dist_rec.errors import DistRecError
+from dist_rec.io.readers import usual_mode
 from tests.helpers import manifest, prepared_rows, run
 
 REVIEWS = [
@@ -29,10 +36,13 @@ def server(tmp_path, monkeypatch):
         AMAZON: gzip.compress("\n".join(map(json.dumps, REVIEWS)).encode()),
         "/glove.6B.zip": archive.getvalue(),
     }
+    monkeypatch.setitem(SHA256, "glove.6B.zip", hashlib.sha256(archive.getvalue()).hexdigest())
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             httpd.asked.append(self.path)
+            httpd.login = self.headers["Authorization"]
+            self.path = self.path.partition("?")[0]
             if httpd.statuses:
                 self.send_response(httpd.statuses.pop(0))
                 self.send_header("Retry-After", str(httpd.retry_after))
@@ -90,6 +100,29 @@ def test_a_damaged_download_is_fetched_again(server, refused, tmp_path):
     assert "was damaged, so it was removed" in refused(*words)
     run(*words)
     assert len(prepared_rows(tmp_path / "out")) == 5
+
+
+def test_an_archive_that_is_not_the_pinned_one_is_not_unpacked(server, refused, tmp_path, monkeypatch):
+    monkeypatch.setitem(SHA256, "glove.6B.zip", "0" * 64)
+    assert "is not the published file" in refused("prepare", "data=demo", "vectors=glove.6B.50d")
+    assert not list((tmp_path / "downloads").iterdir())
+
+
+def test_a_download_is_as_readable_as_any_new_file(server):
+    assert stat.S_IMODE(os.stat(data_file("amazon_digital_music").uri).st_mode) == usual_mode()
+
+
+def test_a_mirrors_password_and_signature_are_sent_and_never_shown(server, monkeypatch, capsys):
+    address = f"127.0.0.1:{server.server_port}"
+    monkeypatch.setenv("DIST_REC_MIRROR", f"http://reader:hunter2%2F@{address}/?pass=hunter3")
+    server.statuses = [503]
+    data_file("amazon_digital_music")
+    assert server.asked[-1] == f"{AMAZON}?pass=hunter3"
+    assert base64.b64decode(server.login.removeprefix("Basic ")) == b"reader:hunter2/"
+    with pytest.raises(DistRecError, match="404") as raised:
+        data_file("amazon_cds")
+    shown = "".join([*capsys.readouterr(), *traceback.format_exception(raised.value)])
+    assert address in shown and "hunter" not in shown
 
 
 def test_yelp_takes_a_path_and_keeps_one_year(tmp_path, refused):

@@ -123,6 +123,7 @@ def test_a_query_too_deep_for_the_gpu_goes_to_the_cpu_index(gpu_copies):
 def test_ivfpq_rescores_on_the_gpu_if_the_vectors_fit(fits, gpu_copies, counting, monkeypatch):
     items, queries, excluded = data = generated(1000, 60)
     if not fits:
+        monkeypatch.setitem(faiss_gpu._resources, 0, Resources())
         monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (items.nbytes, 2**30))
     index = opened("ivfpq", "cuda", *data)
     with counting() as counts:
@@ -144,6 +145,24 @@ def test_a_search_makes_one_copy_and_one_sync(kind, gpu_copies, counting):
     with counting() as counts:
         index.search(queries, 10, excluded)
     assert (counts.copies_to_device, counts.syncs.total()) == (1, 1), str(counts)
+
+
+@pytest.mark.parametrize("kind", ["auto", "ivf", "ivfpq"])
+@pytest.mark.parametrize("can_return", [True, False])
+def test_faiss_gets_only_the_cached_memory_that_torch_returns(kind, can_return, gpu_copies, monkeypatch):
+    memory = {"free": faiss_gpu._RESOURCE_BYTES, "cached": 2**33}
+
+    def empty_cache():
+        if can_return:
+            memory.update(free=memory["free"] + memory["cached"], cached=0)
+
+    monkeypatch.setattr(torch.cuda, "empty_cache", empty_cache)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (memory["free"], 2**34))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda device: memory["cached"])
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda device: 0)
+    _, queries, excluded = data = generated(1000, 40)
+    found = opened(kind, "cuda", *data).search(queries, 10, excluded)
+    assert (len(gpu_copies), len(found.scores)) == (can_return, 400)
 
 
 def shrink_the_gpu(monkeypatch):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dist_rec.data.ragged import Ragged
 from dist_rec.devices import copy_to_device, has_room
-from dist_rec.retrieval.faiss_gpu import GPU_DEPTH
+from dist_rec.retrieval.faiss_gpu import GPU_DEPTH, faiss_has_room
 from dist_rec.retrieval.faiss_index import FaissIndex, faiss_library
 from dist_rec.retrieval.ranking import Ranking, without_padding
 from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates
@@ -81,7 +81,8 @@ class ApproximateIndex(FaissIndex):
         self.coded = hasattr(self.inner, "pq")
         self._set(effort)
         movable = not self.graph and self.inner.nprobe <= GPU_DEPTH  # a GPU has no HNSW
-        movable = movable and (self.coded or has_room(device, items.nbytes))
+        # Each item has a code, or its whole vector, and an id of 8 bytes.
+        movable = movable and faiss_has_room(device, self.inner.ntotal * (self.inner.code_size + 8))
         super().__init__(index, device if movable else _CPU)
         self.items = torch.from_numpy(items)
         if self.coded and self.gpu is not None:

@@ -3,6 +3,7 @@
 import torch
 
 from dist_rec.devices import has_room
+from dist_rec.retrieval.faiss_gpu import faiss_has_room
 from dist_rec.retrieval.faiss_index import faiss_device, flat_index
 from dist_rec.retrieval.ranking import Index
 from dist_rec.retrieval.sharded_index import StreamedIndex
@@ -13,7 +14,7 @@ def build_index(items: torch.Tensor, backend: str, device: torch.device) -> tupl
     """An index over `items`, and words that say where it searches."""
     if backend != "torch":
         place = faiss_device(device)
-        if place.type == "cuda" and has_room(place, items.nbytes):
+        if place.type == "cuda" and faiss_has_room(place, items.nbytes):
             return flat_index(items.cpu().numpy(), place), f"FAISS on {place}"
         if backend == "faiss" and place.type == "cpu":
             return flat_index(items.cpu().numpy(), place), "FAISS on the CPU"

@@ -15,7 +15,7 @@ import torch
 from dist_rec.data.ragged import Ragged
 from dist_rec.devices import copy_to_device
 from dist_rec.errors import DistRecError
-from dist_rec.retrieval.faiss_gpu import GPU_DEPTH, GpuIndex
+from dist_rec.retrieval.faiss_gpu import GPU_DEPTH, GpuIndex, gpu_number
 from dist_rec.retrieval.ranking import Ranking, without_padding
 from dist_rec.retrieval.selection import Exclusions, TopK, best_candidates, best_of_few
 
@@ -64,8 +64,7 @@ class FaissIndex:
         self.device = device
         self.gpu = None
         if device.type == "cuda":
-            number = torch.cuda.current_device() if device.index is None else device.index
-            self.gpu = GpuIndex(faiss_library(), index, number)
+            self.gpu = GpuIndex(faiss_library(), index, gpu_number(device))
 
     def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
         return without_padding(*self.padded(queries, min(k, self.cpu.ntotal), excluded))

@@ -274,7 +274,7 @@ def test_the_dials_are_refused_where_they_cannot_work(trained, ranker, refused, 
     pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 5, "item_id": n % 7} for n in range(30)])
     run("train", "tafa_rank", f"data={pairs}", f"out={tmp_path / 'run'}", "epochs=1")
     assert "read its items' reviews" in refused("export", f"run={tmp_path / 'run'}", out, f"new_items={new}")
-    assert "needs review text" in refused("prepare", f"data={pairs}", "encoder=any")
+    assert "needs review text" in refused("prepare", f"data={pairs}", f"encoder={tmp_path}")
 
 
 @pytest.mark.parametrize(

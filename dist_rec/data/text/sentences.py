@@ -1,5 +1,6 @@
 """Texts' vectors from a pretrained sentence encoder, cached a block at a time."""
 
+import re
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -8,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.prepared import Prepared, vector_column, vector_matrix
+from dist_rec.data.text.encoder_pins import folder_digest, folder_stamps, split_pin
 from dist_rec.errors import CannotFit, first_line, memory_advice, needs_extra
 from dist_rec.io.manifest import digest
-from dist_rec.io.storage import Location, storage_root
+from dist_rec.io.storage import Location, match_inputs, storage_root
 
 BLOCK_TEXTS = 1024
+_E5 = re.compile(r"(^|/|--)(multilingual-)?e5-(small|base|large)(?!-instruct)", re.IGNORECASE)
 
 
 def sentence_cache() -> Location:
@@ -20,31 +23,49 @@ def sentence_cache() -> Location:
 
 
 def encoder_identity(name: str) -> Any:
-    """A name stands for one encoder. A folder stands for the files that it holds now."""
-    if not Path(name).is_dir():
-        return name
-    files = sorted(file for file in Path(name).resolve().rglob("*") if file.is_file())
-    return [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
+    """A folder without a pin stands for the files that it holds now."""
+    return folder_stamps(name) if Path(name).is_dir() else name
 
 
 @memory_advice("encoding sentences", "use a smaller encoder, or device=cpu")
 def sentence_vectors(
-    name: str, column: pa.Array | pa.ChunkedArray, device: str, cache: Location | None = None
+    name: str,
+    column: pa.Array | pa.ChunkedArray,
+    device: str,
+    cache: Location | None = None,
+    is_query: bool = False,
 ) -> np.ndarray:
     """A row for each text, zero for a blank one. An interrupted call loses only its unfinished block."""
-    texts, identity, blocks = [text or "" for text in column.to_pylist()], encoder_identity(name), []
+    assert not (cache and is_query)
+    texts = [text or "" for text in column.to_pylist()]
+    identity = encoder_identity(name)
+    blocks = []
     for start in range(0, len(texts), BLOCK_TEXTS):
         block = texts[start : start + BLOCK_TEXTS]
         file = cache and cache / f"{digest([identity, block])}.parquet"
         if file and (stored := file.read_cached_table(["vector"])):
             blocks.append(vector_matrix(stored["vector"]))
+            match_inputs(file)
             continue
-        blocks.append(_load(name, digest(identity), device).encode(block, show_progress_bar=False))
+        model = _load(name, digest(identity), device)
+        blocks.append(model.encode(block, prompt=_prompt(name, model, is_query), show_progress_bar=False))
         if file:
             file.write_table(pa.table({"vector": vector_column(blocks[-1].astype(np.float32))}))
     return (
         np.concatenate(blocks, dtype=np.float32) * np.array([bool(text.strip()) for text in texts])[:, None]
     )
+
+
+def _prompt(encoder: str, model: Any, is_query: bool) -> str | None:
+    """None leaves it to the model's default prompt. Saved models depend on this rule, so it cannot change."""
+    name, pin = split_pin(encoder)
+    if pin is None:  # an earlier release encoded the training text, and it gave no prompt
+        return None
+    for role in ("query",) if is_query else ("document", "passage", "corpus"):
+        if model.prompts.get(role):
+            return model.prompts[role]
+    # The E5 models declare no prompt. Their authors prescribe this one wherever like is compared with like.
+    return "query: " if _E5.search(name) and not model.default_prompt_name else None
 
 
 def article_sentences(data: Prepared, name: str, device: str) -> np.ndarray:
@@ -62,11 +83,18 @@ def stored_sentences(data: Prepared) -> np.ndarray:
     return np.concatenate([vector_matrix(table["sentence"]) for table in tables]).astype(np.float32)
 
 
-@lru_cache(maxsize=1)
-def _load(name: str, version: str, device: str) -> Any:
+@lru_cache(maxsize=2)  # a server holds two versions during a swap
+def _load(encoder: str, version: str, device: str) -> Any:
     with needs_extra("sentences"):
         from sentence_transformers import SentenceTransformer
+    name, pin = split_pin(encoder)
+    is_folder = Path(name).is_dir()
+    if is_folder and pin and pin != folder_digest(name):
+        raise CannotFit(
+            f"{name} is no longer the sentence encoder that encoded the training text; "
+            "put that one back, or train again"
+        )
     try:
-        return SentenceTransformer(name, device=device)
+        return SentenceTransformer(name, device=device, revision=None if is_folder else pin)
     except (OSError, ValueError) as error:
-        raise CannotFit(f"cannot load the sentence encoder {name}: {first_line(error)}") from error
+        raise CannotFit(f"cannot load the sentence encoder {encoder}: {first_line(error)}") from None

@@ -13,6 +13,7 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.ragged import Ragged
 from dist_rec.data.scorer import row_products
+from dist_rec.data.text.encoder_pins import pinned
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
@@ -86,14 +87,21 @@ class SentenceEncoder(CosineModel):
     reads_raw_text = True
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        self.keep(article_sentences(data, self.config.encoder, self.device.type))
+        encoder = pinned(self.config.encoder)
+        self.keep(article_sentences(data, encoder, self.device.type))
+        # As a buffer, the pin stays with its vectors in a checkpoint and in every version.
+        self.register_buffer("pinned_encoder", torch.tensor(list(encoder.encode()), dtype=torch.uint8))
+
+    def _encoder(self) -> str:
+        stored = dict(self.named_buffers()).get("pinned_encoder")
+        return self.config.encoder if stored is None else bytes(stored.tolist()).decode()
 
     def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
-        vector = sentence_vectors(self.config.encoder, pa.array([text]), self.device.type)
+        vector = sentence_vectors(self._encoder(), pa.array([text]), self.device.type, is_query=True)
         vector, vectors = F.normalize(torch.from_numpy(vector)).numpy(), self.embedding(corpus)
         scorer = self.scorer(corpus)._replace(query=row_products(vector, vectors))
         return Question(tokens, vector, None, lambda searched: scorer)
 
     def add_articles(self, new: NewArticles) -> None:
-        added = sentence_vectors(self.config.encoder, new.texts, self.device.type)
+        added = sentence_vectors(self._encoder(), new.texts, self.device.type)
         self.keep(np.concatenate([self.vectors.numpy(), added]))

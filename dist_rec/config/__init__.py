@@ -7,7 +7,14 @@ from dist_rec.config.lists import MOST_K, MOST_PERSONALISATION, ExportConfig, Li
 from dist_rec.config.options import check, option, shown, subset
 from dist_rec.config.serve import ServeConfig
 from dist_rec.config.tools import DemoConfig, DoctorConfig
-from dist_rec.config.train import CompareConfig, ModelConfig, ScopeOptions, TrainConfig, TuneConfig
+from dist_rec.config.train import (
+    CompareConfig,
+    ModelConfig,
+    ProtocolOptions,
+    ScopeOptions,
+    TrainConfig,
+    TuneConfig,
+)
 from dist_rec.config.update import UpdateConfig
 
 __all__ = [
@@ -24,6 +31,7 @@ __all__ = [
     "ListOptions",
     "ModelConfig",
     "PrepareConfig",
+    "ProtocolOptions",
     "ReadOptions",
     "ReportConfig",
     "RunOptions",

@@ -38,7 +38,7 @@ def fresh_task(model: str, words: list[str], world: World | None = None) -> Task
     """The product's own task, set up by the keys of `train`."""
     config = model_command_config(TrainConfig, [model, *words, "checkpoint_minutes=1e9"])
     kind = model_class(model)
-    data = prepare(locate(config, kind.kind, kind.reads_word_vectors(config.model), kind.predicts_next))
+    data = prepare(locate(config, kind.kind, kind.reads_word_vectors(config.model)))
     return new_task(config, data, world or this_process(config))
 
 

@@ -5,7 +5,9 @@ epochs: 200
 patience: null
 batch_size: 100
 averaging: 0
+split_by: paper
 hide: train_positives
+refit: false
 model:
   lstm_dim: 64
   l2: 1

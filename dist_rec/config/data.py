@@ -34,7 +34,9 @@ class DataOptions(ReadOptions):
     date_format: str | None = option(
         None, "format of times that are neither Unix nor ISO, such as %d/%m/%Y, or spreadsheet"
     )
-    positive_above: float | None = option(None, "a rating above this is a positive; null is 3, or 0 for 0/1")
+    positive_above: float | None = option(
+        None, "a rating above this is a positive; null is 3, 6 out of ten, or 0 for 0/1"
+    )
     unrated: float | None = option(None, "a rating that means not rated, such as 0 or -1")
     events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")
     repeats: str = option(
@@ -46,8 +48,8 @@ class DataOptions(ReadOptions):
     k_core: int = option(0, "keep only users and items with at least this many rows", at_least=0)
     split_by: str = option(
         "auto",
-        "how rows are held out; without a split column, auto is random, or time for next-item models",
-        choices=("auto", "latest", "random", "time", "leave_last_out", "column"),
+        "how rows are held out; without a split column, auto is by time if there is one, and paper is random",
+        choices=("auto", "latest", "paper", "random", "time", "leave_last_out", "column"),
     )
     valid_from: str | None = option(None, "the first date of the validation rows, such as 2024-11-01")
     test_from: str | None = option(None, "the first date of the test rows")
@@ -70,6 +72,6 @@ class DataOptions(ReadOptions):
 
 @dataclass
 class PrepareConfig(DeviceOptions, DataOptions):
-    data: str = option("demo", "a file, folder, glob, URL or prepared folder, or a data set's name")
+    data: str | None = option(None, "a file, folder, glob, URL or prepared folder, or a data set's name")
     path: str | None = option(None, "Yelp's review.json, for data=yelp_2013 or yelp_2014")
     out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")

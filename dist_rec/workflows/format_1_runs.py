@@ -89,5 +89,5 @@ def _names_data(run: Location, config: PrepareConfig) -> bool:
     for file in run / "search.yaml", run / "config.yaml":
         if file.exists():
             earlier = str(yaml.safe_load(file.read_bytes())["data"])
-            return PurePosixPath(earlier).name == PurePosixPath(config.data).name
+            return PurePosixPath(earlier).name == PurePosixPath(config.data or "demo").name
     return False

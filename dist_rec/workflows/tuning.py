@@ -51,7 +51,7 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
     experiment = Experiment(config.mlflow)
     # A searched switch may turn on a part that reads word vectors.
     switches = any(isinstance(flatten(asdict(config))[key], bool) for key in config.search)
-    source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model), kind.predicts_next)
+    source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model))
     with connected(), ExitStack() as held:
         place(hardware_for(config, config.name, Sizes(), config.workers), config.workers, cluster_nodes())
         data = data_for("tune", config, source, later=[out])

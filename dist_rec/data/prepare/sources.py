@@ -39,7 +39,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.*, or one file of articles",
 }
-_RECIPE = 9  # raise it when the same input prepares differently, so that caches are rebuilt
+_RECIPE = 10  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)
@@ -64,9 +64,10 @@ def locate(
     """Find what `config.data` names. This is quick, so commands do it before they start anything.
 
     `kind` is what the model needs, and makes `demo` stand for that kind's demo. Without
-    `word_vectors`, none are fitted. With `latest`, that is what `split_by=auto` means for raw data.
+    `word_vectors`, none are fitted.
     """
-    name, options = config.data, DataOptions(**subset(config, DataOptions))
+    name = config.data or _demo_by_default(config)
+    options = DataOptions(**subset(config, DataOptions))
     check_mapping(options.columns)
     split_moments(options)
     options = replace(options, events=checked_events(options.events))
@@ -82,15 +83,24 @@ def locate(
         options = replace(options, vectors=Location.of(options.vectors).uri)
     if options.items:
         options = replace(options, items=Location.of(options.items).uri)
-    source = _find(name, options, kind, word_vectors, latest)
+    source = _find(name, options, kind, word_vectors)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
     return source
 
 
-def _find(
-    name: str, options: DataOptions, kind: str | None, word_vectors: bool, latest: bool
-) -> Source | Prepared:
+def _demo_by_default(config: PrepareConfig) -> str:
+    """A bare command tries the product out. One that speaks of the user's own files has lost its `data=`."""
+    for key in "out", "items", "columns":
+        if getattr(config, key):
+            raise DistRecError(
+                f"{key}= is given and data= is not; give data=SOURCE, or data=demo to try it out"
+            )
+    say("no data= is given, so this uses generated demo data")
+    return "demo"
+
+
+def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool) -> Source | Prepared:
     tables: dict[str, list[Location]] = {}
     if name in DEMOS:
         kind = DEMOS[name] or kind or "reviews"
@@ -106,8 +116,6 @@ def _find(
     catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
-    if options.split_by == "auto" and latest:
-        options = replace(options, split_by="latest")
     return Source(name, kind, options, tables, _key(kind, options, tables, catalogue), catalogue)
 
 
@@ -292,8 +300,11 @@ def _summary(prepared: Prepared) -> str:
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
     defaults, used = _defaults(), prepared.manifest["options"]
+    met = {("split_by", prepared.split_method)}
+    if prepared.split_method in ("random", "column", None):
+        met.add(("split_by", "paper"))
     for key, value in asdict(options).items():
-        if value not in (None, defaults[key], used.get(key)):
+        if value not in (None, defaults[key], used.get(key)) and (key, str(value)) not in met:
             raise DistRecError(
                 f"{prepared.folder} was prepared with {key}={used.get(key)}; "
                 f"for {key}={value}, give the raw data instead"

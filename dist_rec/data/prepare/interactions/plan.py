@@ -10,8 +10,9 @@ from dist_rec.config import DataOptions
 from dist_rec.data.prepare.interactions.merging import keep_earliest_split, merge_repeats
 from dist_rec.data.prepare.interactions.numbering import IN_TRAINING, write_plans
 from dist_rec.data.prepare.interactions.splits import assign_splits, split_dates, test_rows_are_later
-from dist_rec.data.prepare.interactions.weights import Weighing, weigh
+from dist_rec.data.prepare.interactions.weights import weigh
 from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepared import SPLIT_BY
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
@@ -35,7 +36,7 @@ def plan_reviews(
         for number in chunks:
             work.append("raw", read_scratch(staging.file("rows", number)))
         weighing = weigh(work, options)
-        report, method = _clean(work, files, options, weighing)
+        report, method = _clean(work, files, options, weighing.events)
         found = {
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
@@ -46,7 +47,7 @@ def plan_reviews(
 
 
 def _clean(
-    work: Workspace, files: dict[Location, Headers], options: DataOptions, weighing: Weighing
+    work: Workspace, files: dict[Location, Headers], options: DataOptions, events: list[dict[str, Any]]
 ) -> tuple[dict[str, int], str]:
     """Turn the table `raw` into `kept`; return what happened to how many rows, and how they were split."""
     first, headers = next(iter(files)), Headers()
@@ -71,40 +72,40 @@ def _clean(
 
     kept = keep_rows(work, options, wanted, "split" if method == "column" else "0")
     if not kept:
-        raise DistRecError(f"every row of {first} has the weight 0; give its events others with events=")
+        raise DistRecError(
+            f"every row of {first} has the weight 0; give its events others with events=, "
+            "or ignore its weights with columns.weight=null"
+        )
     report["dropped: weight 0"] = identified - kept
 
-    # Where a log of events is cut at a moment, training must read it as it stood at that moment.
-    cut_in_time = method == "dates" or (weighing.weighted and method in ("time", "column"))
-    merge_first = options.repeats == "strongest" and not cut_in_time
+    # Merging moves a pair to the time of one of its rows. Before a cut in time, that would present an
+    # earlier purchase as a new one. A random split deals out whole pairs, so there the order is free.
+    merge_first = options.as_format_1 or (options.repeats == "strongest" and method == "random")
     repeats = f"{'dropped' if options.repeats == 'strongest' else 'stored'}: repeats of a user and item"
     if merge_first:
         report[repeats] = keep_earliest_split(work) if method == "column" else 0
-        report[repeats] += merge_repeats(work, options.repeats)
+        report[repeats] += merge_repeats(work, options.repeats, events)
     report[f"dropped: outside the {options.k_core}-core"] = _keep_core(work, options.k_core)
     report[headers.unlabelled("rating")] = work.value(
         "SELECT count(*) FROM kept WHERE rating IS NULL AND event IS NULL AND liked"
     )
-    report[f"rows split by: {method}"] = work.value("SELECT count(*) FROM kept")
+    report[SPLIT_BY + method] = work.value("SELECT count(*) FROM kept")
     report |= assign_splits(work, method, options, has_repeats=not merge_first)
     if not merge_first:
-        report[repeats] = merge_repeats(work, options.repeats)
+        report[repeats] = merge_repeats(work, options.repeats, events)
     require_positives(work, options)
     return report, method
 
 
 def keep_rows(work: Workspace, options: DataOptions, wanted: str, split: str) -> int:
     """Turn `weighed` into `kept`: the rows that meet the SQL condition `wanted` and say something."""
-    verdict = "true" if options.as_format_1 else "rating NOT NULL OR strength < 0 OR is_like"
+    verdict = "true" if options.as_format_1 else "verdict"
     kept = work.value(
         f"""CREATE TABLE kept AS
         SELECT origin, user_id, user_hash, item_id, rating::FLOAT AS rating, time, event_code AS event, draw,
-               strength > 0 AND coalesce(weighed.rating > ?, true) AS liked,
-               {verdict} AS verdict,
-               abs(strength) AS own_weight, abs(strength) AS weight, ({split})::TINYINT AS split,
+               liked, {verdict} AS verdict, own_weight, own_weight AS weight, ({split})::TINYINT AS split,
                {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie
-        FROM weighed WHERE {wanted} AND strength <> 0""",
-        options.positive_above,
+        FROM weighed WHERE {wanted} AND own_weight <> 0"""
     )
     work.run("DROP TABLE raw")
     return kept
@@ -122,7 +123,7 @@ def _split_method(
             )
         return "dates"
     named = len(names := set(map(split_name, files))) > 1 and {"valid", "test"} & names
-    if options.split_by in ("auto", "latest", "column") and (named or "split" in headers.present):
+    if options.reads_split_column and (named or "split" in headers.present):
         for file, own in files.items():
             if own.present and "split" not in own.present and not split_name(file):
                 raise DistRecError(
@@ -130,9 +131,9 @@ def _split_method(
                     "rename it or set split_by"
                 )
         return "column"
-    if options.split_by == "latest" and has_times:
+    if options.split_by in ("auto", "latest") and has_times and not options.as_format_1:
         return "time"
-    if options.split_by in ("auto", "latest", "random"):
+    if options.split_by in ("auto", "latest", "paper", "random"):
         return "random"
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:
         raise DistRecError(

@@ -1,4 +1,4 @@
-"""Which rows are held out. Ties are settled by `draw`, a hash of the seed, the user and the item."""
+"""Which rows are held out. A row's `draw` is a hash of the seed, the user and the item."""
 
 from datetime import UTC, datetime
 
@@ -7,7 +7,7 @@ from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.errors import DistRecError
 
-_IN_TIME = "(coalesce(time, '-inf'), draw)"
+_NEWEST_TENTH = "split = 0 AND time > (SELECT quantile_disc(time, 0.9) FROM kept WHERE split = 0)"
 _DATED = {"valid_from": (1, "validation", "valid_from"), "test_from": (2, "test", "test_from")}
 
 
@@ -17,7 +17,9 @@ def assign_splits(work: Workspace, method: str, options: DataOptions, has_repeat
         if work.value("SELECT count(*) FROM kept WHERE split = 1"):
             return {}
         # Early stopping needs validation rows.
-        return {"held out of train, as no row is valid": _hold_out_validation(work)}
+        by_time = not options.as_format_1 and _validates_by_time(work)
+        held = _hold_out_newest(work) if by_time else _hold_out_at_random(work)
+        return {"held out of train, as no row is valid": held}
     report = {}
     if method == "random":
         _assign_tenths(work, "draw")
@@ -25,7 +27,7 @@ def assign_splits(work: Workspace, method: str, options: DataOptions, has_repeat
         return report
     report["without a time, taken as oldest"] = work.value("SELECT count(*) - count(time) FROM kept")
     if method == "time":
-        _assign_tenths(work, _IN_TIME)
+        _assign_tenths(work, "(coalesce(time, '-inf'), draw)" if options.as_format_1 else _time_order(work))
     elif method == "dates":
         report |= _assign_dates(work, options)
     else:
@@ -56,6 +58,18 @@ def test_rows_are_later(work: Workspace, method: str) -> bool:
     )
 
 
+def _time_order(work: Workspace) -> str:
+    """SQL that sorts the rows by time, and never separates those that one user has at one moment.
+
+    Half of an order would give its other half away. A time that most rows share is no moment but the date of
+    an import, so those rows are divided at random, as are the rows without a time.
+    """
+    shared = "SELECT median(time) FROM kept"
+    is_import = work.value(f"SELECT 2 * count(*) FILTER (time = ({shared})) > count(*) FROM kept")
+    undated = "time IS NULL" + (f" OR time = {work.value(shared)!r}::DOUBLE" if is_import else "")
+    return f"(coalesce(time, '-inf'), CASE WHEN {undated} THEN draw ELSE user_hash END)"
+
+
 def _assign_tenths(work: Workspace, key: str) -> None:
     """80/10/10 in the order of `key`. Only the keys are sorted, to find where each split begins."""
     rows = work.value("SELECT count(*) FROM kept")
@@ -80,9 +94,18 @@ def _assign_dates(work: Workspace, options: DataOptions) -> dict[str, int]:
     if "valid_from" in moments:
         return {}
     # Early stopping needs validation rows.
-    since = "SELECT quantile_disc(time, 0.9) FROM kept WHERE split = 0"
-    held = work.value(f"UPDATE kept SET split = 1 WHERE split = 0 AND time > ({since})")
-    return {"the newest of train held out, as valid_from is not set": held}
+    return {"the newest of train held out, as valid_from is not set": _hold_out_newest(work)}
+
+
+def _validates_by_time(work: Workspace) -> bool:
+    """Whether the times set a newest tenth apart, and the given test rows, if any, are later ones too."""
+    has_test_rows = work.value("SELECT count(*) FROM kept WHERE split = 2")
+    has_newest = work.value(f"SELECT count(*) FROM kept WHERE {_NEWEST_TENTH}")
+    return bool(has_newest) and (not has_test_rows or test_rows_are_later(work, "column"))
+
+
+def _hold_out_newest(work: Workspace) -> int:
+    return work.value(f"UPDATE kept SET split = 1 WHERE {_NEWEST_TENTH}")
 
 
 def _leave_last_out(work: Workspace, has_repeats: bool) -> None:
@@ -115,6 +138,6 @@ def _move_unseen(work: Workspace, movable: str) -> int:
     )
 
 
-def _hold_out_validation(work: Workspace) -> int:
+def _hold_out_at_random(work: Workspace) -> int:
     held = work.value("UPDATE kept SET split = 1 WHERE split = 0 AND draw % 10 = 0")
     return held - _move_unseen(work, "split = 1")

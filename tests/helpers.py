@@ -24,17 +24,25 @@ from dist_rec.training.world import World
 from dist_rec.workflows.worker import new_task
 
 ROOT = Path(__file__).parents[1]
+# A refit doubles the time of a test, and most tests set served lists beside the run's own metrics.
 SMALL_TAFA = [
     "model.encoder_dim=24",
     "model.lstm_dim=6",
     "model.fusion_dim=16",
     "lr=0.01",
     "batch_size=40",
+    "refit=false",
     "device=cpu",
 ]
-SMALL_RANK = ["model.dim=16", "model.text_dim=12", "batch_size=40", "lr=0.02", "device=cpu"]
-SMALL_NEXT = [*SMALL_RANK, "model.sequence_dim=16", "model.catalogue_dim=8", "model.dropout=0.1"]
-SMALL_POLAR = ["epochs=3", "patience=null", "device=cpu"]
+SMALL_RANK = ["model.dim=16", "model.text_dim=12", "batch_size=40", "lr=0.02", "refit=false", "device=cpu"]
+SMALL_NEXT = [
+    *SMALL_RANK,
+    "model.sequence_dim=16",
+    "model.catalogue_dim=8",
+    "model.dropout=0.1",
+    "refit=true",
+]
+SMALL_POLAR = ["epochs=3", "patience=null", "refit=false", "device=cpu"]
 
 
 class Quiet:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from dist_rec.analysis.figures import ANSWER, DETAILS, PAPERS, Chart, Figure, Point, Table
+from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC, split_title
 
 TAFA_MODELS = ("tafa_base", "tafa_base_nce", "tafa_base_review", "tafa_base_nce_review", "tafa")
 POLAR_MODELS = ("polar_loc", "polar_glo", "polar")
@@ -18,14 +19,16 @@ _INTERVALS = "With 95% intervals over users or queries."
 
 
 def metrics_table(results: dict[str, Any]) -> list[Figure]:
-    splits = {split: results[split] for split in ("valid", "test") if results[split]}
+    splits = {split: results[split] for split in ("test", "valid") if results[split]}
     names = dict.fromkeys(name for metrics in splits.values() for name in metrics)
-    header = ["", *(f"{split} (n = {next(iter(m.values()))['n']:,})" for split, m in splits.items())]
+    header = ["", *(split_title(split, metrics) for split, metrics in splits.items())]
     rows = [[name, *(metrics.get(name) for metrics in splits.values())] for name in names]
     note = f"{_INTERVALS} They are from before the refit." if results["refitted"] else _INTERVALS
     if results.get("hide") == "train_positives":
         note += " They hide only the training positives, where the other figures hide all seen items."
     note = f"{note} {results.get('scored_against', '')}".strip()
+    if "valid" in splits:
+        note += f" {VALID_IS_OPTIMISTIC}"
     return [Table("metrics", "Metrics", note, header, rows)] if splits else []
 
 

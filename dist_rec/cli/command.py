@@ -54,14 +54,20 @@ def model_command_config(kind: type[C], words: list[str]) -> C:
 
 def run_table(results: dict[str, Any]) -> str:
     """Of what `train` or `tune` returned."""
-    splits = {split: results[split] for split in ("valid", "test")}
-    note = f"\n{results['scored_against']}" if "scored_against" in results and any(splits.values()) else ""
-    return metrics_table(splits) + note
+    from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC
+
+    lines = [metrics_table({split: results[split] for split in ("test", "valid")})]
+    if "scored_against" in results and (results["test"] or results["valid"]):
+        lines.append(results["scored_against"])
+    if results["valid"]:
+        lines.append(VALID_IS_OPTIMISTIC)
+    return "\n".join(lines)
 
 
 def metrics_table(columns: dict[str, Any]) -> str:
     """Each split's metrics as mean and 95% interval."""
     from dist_rec.console import aligned
+    from dist_rec.evaluation.scope import split_title
 
     columns = {split: metrics for split, metrics in columns.items() if metrics}
     if not columns:
@@ -73,7 +79,7 @@ def metrics_table(columns: dict[str, Any]) -> str:
     names = dict.fromkeys(name for metrics in columns.values() for name in metrics)
     header = [
         "",
-        *(f"{split} (n={next(iter(metrics.values()))['n']:,})" for split, metrics in columns.items()),
+        *(split_title(split, metrics) for split, metrics in columns.items()),
     ]
     return aligned([header, *([name, *(cell(m.get(name)) for m in columns.values())] for name in names)])
 

@@ -30,12 +30,13 @@ def _run(words: list[str]) -> None:
 
 def _table(results: dict[str, Any], scored: str) -> str:
     from dist_rec.console import aligned
+    from dist_rec.evaluation.scope import split_title
 
     metrics = results[scored]
     if not metrics:
         return metrics_table({})
     count = next(iter(metrics.values()))["n"]
-    title = f"{scored} (n={count:,})"
+    title = split_title(scored, metrics)
     rows = [["", f"lists on {title}", "run", "lists - run", "p", ""] if "run" in results else ["", title, ""]]
     for name in _shown(metrics):
         cells = [_cell(name, metrics[name])]

@@ -6,7 +6,7 @@ usage: dist-rec train MODEL [data=SOURCE] [out=RUN] [preset=NAME] [key=value ...
   dist-rec train tafa_next data=log.csv items=catalogue.csv out=runs/shop
   dist-rec train polar_hybrid data=article_folder out=runs/articles
   dist-rec train tafa data=reviews.csv.gz workers=2 out=runs/tafa
-  dist-rec train tafa data=reviews.csv.gz preset=tafa_paper model.fusion_dim=128 refit=true
+  dist-rec train tafa data=reviews.csv.gz preset=tafa_paper model.fusion_dim=128
   dist-rec train polar data=article_folder out=runs/polar
 
 `dist-rec train MODEL --help` shows that model's own keys and defaults.

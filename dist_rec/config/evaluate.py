@@ -16,7 +16,9 @@ class EvaluateConfig(ProtocolOptions, RunOptions):
         None, "articles: score this file of query_id, article_id, label, not a split"
     )
     scope: str = option(
-        "candidates", "articles: rank the judged ones, or search for them", choices=("candidates", "corpus")
+        "auto",
+        "articles: rank the judged ones, or search for them; auto searches for lists of positives",
+        choices=("auto", "candidates", "corpus"),
     )
     lists: str | None = option(
         None, "another system's lists, to score beside the run's: user_id, item_id, and rank or score"

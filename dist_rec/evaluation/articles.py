@@ -83,22 +83,28 @@ def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None)
 
 def score_search(
     tally: Tally, scorer: Scorer, search: CorpusSearch, lists: Lists, feedback: bool, prefix: str = ""
-) -> None:
-    """Search the whole corpus for each list's positives. `prefix` begins the metrics' names."""
+) -> Ranking:
+    """Search the whole corpus for each list's positives, and return what is found without support sets.
 
-    def add(prefix: str, lists: Lists) -> None:
+    `prefix` begins the metrics' names.
+    """
+
+    def add(prefix: str, lists: Lists) -> Ranking:
         candidates = search.for_articles(scorer, lists)
         ranking = recommend(scorer, lists, candidates, 50)
         ranked = ranking_values(ranking, lists, searched=True)
         values = np.column_stack([*ranked.values(), recalls(candidates, lists)])
         tally.add(values, [prefix + name for name in _CORPUS])
+        return ranking
 
-    add(prefix, plain := lists.with_support(False))
+    plain = lists.with_support(False)
+    found = add(prefix, plain)
     vectors_alone = replace(search, stages=search.stages[:1], pool=max(CUTOFFS))
     proposed = vectors_alone.for_articles(scorer._replace(proposals=None), plain)
     tally.add(ndcgs(Ranking.in_order(proposed), lists)[:, -1:], [f"{prefix}embedding_ndcg@10"])
     if feedback:
         add(f"{prefix}one_shot_", lists.without_answers())
+    return found
 
 
 def support_source(data: dict[str, Any], split: str) -> str:

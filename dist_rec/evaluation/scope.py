@@ -1,16 +1,59 @@
-"""Which candidates an article model is scored against, and the words that say so under a table."""
+"""What a model is scored against, and the words that say so under a table.
+
+`data` is what a manifest says of the prepared data.
+"""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.articles import CORPUS
+from dist_rec.evaluation.tally import Metrics
+
+VALID_IS_OPTIMISTIC = "The valid scores are optimistic, as those rows tuned the model. Quote the test scores."
+# Lists of only positives are easy whatever negatives are drawn for them. Beyond this share they mislead.
+MOST_FLAT_LISTS = 0.1
+
+
+class Scope(NamedTuple):
+    """An article model is scored by a search of the corpus, on each list's own candidates, or both ways."""
+
+    searches: bool
+    ranks_candidates: bool
+
+    @classmethod
+    def of(cls, scope: str, data: dict[str, Any]) -> "Scope":
+        """Drawn negatives are scored only if `scope=candidates` asks for that."""
+        if scope == "candidates":
+            return cls(searches=False, ranks_candidates=True)
+        is_drawn = any(_has_drawn_negatives(data, split) for split in ("valid", "test"))
+        return cls(searches=is_drawn or scope == "corpus", ranks_candidates=not is_drawn)
+
+    @classmethod
+    def of_model(cls, manifest: dict[str, Any]) -> "Scope":
+        """That of `auto` for a saved model, which searches if its training did."""
+        return cls.of("corpus" if manifest.get("scope") == "corpus" else "auto", manifest["data"])
+
+    @property
+    def name(self) -> str:
+        return "corpus" if self.searches else "candidates"
+
+    def note(self, data: dict[str, Any], articles: int, splits: Sequence[str], older_by: str | None) -> str:
+        corpus = whole_corpus(articles, older_by)
+        candidates = own_candidates(drawn_lists(data, splits))
+        if self.searches and self.ranks_candidates:
+            return f"{CORPUS}* is scored against {corpus}.\nThe rest is scored against {candidates}."
+        return f"Scored against {corpus if self.searches else candidates}."
+
+
+def judges_by_search(scope: str, is_for_search: bool, data: Prepared) -> bool:
+    return Scope.of(scope, data.manifest).searches
 
 
 def drawn_lists(data: dict[str, Any], splits: Sequence[str]) -> int | None:
     """The lists that had only positives, so that `prepare` drew their negatives.
 
-    `data` is what a manifest says of the prepared data. That of a model of format 1 does not tell.
+    The manifest of a model of format 1 does not tell.
     """
     if "report" not in data:
         return None
@@ -18,11 +61,9 @@ def drawn_lists(data: dict[str, Any], splits: Sequence[str]) -> int | None:
     return sum(count for label, count in data["report"].items() if label.startswith(labels))
 
 
-def judges_by_search(scope: str, is_for_search: bool, data: Prepared) -> bool:
-    """`auto` does so for a model that is made for it, if most validation lists have only positives."""
-    if scope != "auto":
-        return scope == "corpus"
-    return is_for_search and 2 * (drawn_lists(data.manifest, ["valid"]) or 0) > data.shards("valid").rows
+def _has_drawn_negatives(data: dict[str, Any], split: str) -> bool:
+    drawn = drawn_lists(data, [split])
+    return bool(drawn and drawn > MOST_FLAT_LISTS * data["report"][f"{split} lists"])
 
 
 def whole_corpus(articles: int, older_by: str | None) -> str:
@@ -39,12 +80,16 @@ def own_candidates(drawn: int | None) -> str:
     )
 
 
-def scored_against(candidates: str, also_searched: str | None = None) -> str:
-    if also_searched is None:
-        return f"Scored against {candidates}."
-    return f"{CORPUS}* is scored against {also_searched}.\nThe rest is scored against {candidates}."
+def split_title(split: str, metrics: Metrics) -> str:
+    """The head of a column of metrics."""
+    count = next(iter(metrics.values()))["n"]
+    return f"{split}{', optimistic' if split == 'valid' else ''} (n={count:,})"
 
 
-def of_splits(data: Prepared, splits: Sequence[str], searches: bool, older_by: str | None) -> str:
-    corpus = whole_corpus(data.sizes.items, older_by) if searches else None
-    return scored_against(own_candidates(drawn_lists(data.manifest, splits)), corpus)
+def held_out_rows(data: Prepared) -> str:
+    """Which rows an item model is scored on."""
+    if data.test_rows_are_later:
+        return "Scored on each user's later rows, of items that are new to them."
+    if data.split_method == "random":
+        return "Scored on rows held out at random, which is easier than predicting later ones."
+    return "Scored on the data's own split, which is not known to follow time."

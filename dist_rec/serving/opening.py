@@ -4,6 +4,7 @@ from dataclasses import asdict, replace
 from typing import TypeVar
 
 from dist_rec.config import RunOptions
+from dist_rec.console import say
 from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location, resolve_output
 from dist_rec.models import MODELS
@@ -28,6 +29,9 @@ def find_run(run: str | None) -> Location:
 def open_saved(config: C) -> tuple[Bundle, C]:
     """The model, and the config with its paths made absolute, since the work may run elsewhere."""
     bundle = Bundle.open(find_run(config.run))
+    split = getattr(config, "split", None)
+    if split and not getattr(config, "judgments", None):
+        bundle = held_out_model(bundle, split)
     values = asdict(config)
     defaults = asdict(type(config)())
     refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
@@ -37,6 +41,15 @@ def open_saved(config: C) -> tuple[Bundle, C]:
         config = replace(config, numeric_ids=True)
     paths = {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
     return bundle, replace(config, **paths)  # type: ignore[arg-type]
+
+
+def held_out_model(served: Bundle, split: str) -> Bundle:
+    """The model to score `split` with. A refitted or updated one has seen it, and the tested one has not."""
+    bundle = served.tested() or served
+    bundle.require_held_out(split)
+    if bundle is not served:
+        say(f"the served model has seen the {split} rows, so this reads {bundle.folder}, which has not")
+    return bundle
 
 
 def refuse_foreign_keys(bundle: Bundle, given: list[str]) -> None:

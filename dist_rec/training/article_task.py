@@ -23,7 +23,7 @@ from dist_rec.data.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import seeded
 from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, score_lists, score_search, support_source
-from dist_rec.evaluation.scope import judges_by_search, of_splits
+from dist_rec.evaluation.scope import Scope
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
 from dist_rec.models.layers.pairs import PairNetwork
@@ -52,9 +52,9 @@ class ArticleTask(Task):
         self.corpus = read_corpus(data.shards("articles"))
         self.counts = data.item_counts() if data.sizes.grades else np.ones(data.sizes.items, np.int64)
         self.sampler = NegativeSampler(self.counts)
-        self.searches = judges_by_search(config.scope, model.is_for_search, data)
+        self.scope = Scope.of(config.scope, data.manifest)
         self.dates = dates_by(data.catalogue(), config.older_by) if config.older_by else None
-        if self.searches:
+        if self.scope.searches:
             self.goal = CORPUS + self.goal
         parts = [
             (f"{split}/{part.name}", part.rows) for split in data.splits for part in data.shards(split).parts
@@ -136,11 +136,11 @@ class ArticleTask(Task):
         support = None if quick else support_source(self.data.manifest, split)
         tally, model = Tally(BOTH_METRICS), self.model
         listed, searched = model.scorer(self.corpus), model.scorer(self.corpus, searching=True)
-        search = self._corpus_search() if self.searches else None
+        search = self._corpus_search() if self.scope.searches else None
         for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
             if search:
                 score_search(tally, searched, search, lists, support == "feedback", CORPUS)
-            if not (search and quick):
+            if self.scope.ranks_candidates and not (search and quick):
                 score_lists(tally, listed, lists, support)
         return tally
 
@@ -150,9 +150,9 @@ class ArticleTask(Task):
         return CorpusSearch(stages, RunOptions.pool, dates=self.dates)
 
     def described(self) -> dict[str, Any]:
-        said = of_splits(self.data, ["valid", "test"], self.searches, self.config.older_by)
-        scope = "corpus" if self.searches else "candidates"
-        return {"scope": scope, "older_by": self.config.older_by, "scored_against": said}
+        older_by = self.config.older_by
+        said = self.scope.note(self.data.manifest, self.data.sizes.items, ["valid", "test"], older_by)
+        return {"scope": self.scope.name, "older_by": older_by, "scored_against": said}
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         held_out = {split: self.held_out(split).in_order() for split in ("valid", "test")}

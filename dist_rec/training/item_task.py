@@ -16,6 +16,7 @@ from dist_rec.data.shards import Share, regrouped
 from dist_rec.data.views import TrainingData
 from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, Answers, left_out, score_users, with_a_positive
+from dist_rec.evaluation.scope import held_out_rows
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
@@ -56,6 +57,9 @@ class ItemTask(Task):
             scored -= len(places)
             passed += len(table)
         return self.everyone
+
+    def described(self) -> dict[str, Any]:
+        return {"scored_against": held_out_rows(self.data)}
 
 
 class HistoryTask(ItemTask):

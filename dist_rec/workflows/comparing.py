@@ -24,12 +24,13 @@ from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.errors import DistRecError, NoWorkers, actionable, first_line
 from dist_rec.evaluation.items import ITEM_METRICS
-from dist_rec.evaluation.scope import judges_by_search, of_splits
+from dist_rec.evaluation.scope import Scope, held_out_rows
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.models import model_class
 from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.opening import held_out_model
 from dist_rec.workflows.comparison_table import ComparisonTable, Result, write_tables
 from dist_rec.workflows.evaluating import record_scores
 from dist_rec.workflows.format_1_runs import data_for
@@ -51,8 +52,7 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
     if config.out:
         claim(resolve_output(config.out), "comparison")
     Experiment(config.mlflow)  # or every model would fail in turn
-    latest = any(model_class(name).predicts_next for name in names)
-    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)), latest)
+    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
     with connected():
         for name in names:
             place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
@@ -74,11 +74,11 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
                 say(f"{name} failed: {failures[name]}")
     if not results:
         raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
-    said = (
-        of_splits(data, ["test"], config.scope == "corpus", config.older_by)
-        if data.kind == "articles"
-        else ""
-    )
+    said = held_out_rows(data)
+    if data.kind == "articles":
+        said = Scope.of(config.scope, data.manifest).note(
+            data.manifest, data.sizes.items, ["test"], config.older_by
+        )
     table = ComparisonTable.of(results, failures, config, said)
     write_tables(out, table)
     return out, table
@@ -112,8 +112,7 @@ def _scope(config: CompareConfig, data: Prepared) -> str:
         identity = _identity(config, data, scope)
         if _identity_of(_folder(config, identity)) == identity:
             return scope
-    is_for_search = any(model_class(name).is_for_search for name in config.models)
-    return "corpus" if judges_by_search(config.scope, is_for_search, data) else "candidates"
+    return Scope.of(config.scope, data.manifest).name
 
 
 def _open(config: CompareConfig, data: Prepared) -> Location:
@@ -130,7 +129,7 @@ def _open(config: CompareConfig, data: Prepared) -> Location:
 
 def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
     kind, shared = model_class(name), subset(config, DeviceOptions) | subset(config, ProtocolOptions)
-    search = compose_model_config(TuneConfig, name, kind.Config(), ["refit=false"])
+    search = compose_model_config(TuneConfig, name, kind.Config(), [])
     budget: dict[str, Any] = {
         "trials": config.trials,
         "minutes": config.minutes,
@@ -146,7 +145,9 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
     best = ranked([entry for entry in Ledger(run).entries() if "status" in entry])[0]
 
     runs = [(run, first)]
-    retrain = hardware_for(TrainConfig(**subset(search, TrainConfig)), name, data.sizes, config.workers)
+    # The tuned run may go on to serve. The further seeds are only scored, so they need no refit.
+    retrain = replace(TrainConfig(**subset(search, TrainConfig)), refit=False)
+    retrain = hardware_for(retrain, name, data.sizes, config.workers)
     slow = config.slow_minutes is not None and first["train_seconds"] > 60 * config.slow_minutes
     for seed in range(1, config.seeds if kind.seeded and not slow else 1):
         # A winner that the time budget cut short gets no longer under another seed.
@@ -154,7 +155,10 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
         again = {"seed": seed, "epochs": epochs, "out": f"{out}/{name}/trial-{best['trial']}-seed-{seed}"}
         runs.append(train(with_values(retrain, best["values"] | again)))
 
-    evaluate = hardware_for(EvaluateConfig(**shared), name, data.sizes, 1)
+    scope = (
+        "candidates" if config.scope == "candidates" else "auto"
+    )  # which names the metrics as training does
+    evaluate = hardware_for(EvaluateConfig(scope=scope, **shared), name, data.sizes, 1)
     scored = [_scores(folder, results, evaluate) for folder, results in runs]
     return Result(
         values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},
@@ -171,7 +175,7 @@ def _scores(
     """Each test user's metrics and a description of their lists, kept beside the run that they came from."""
     file = run / "scores" / f"{digest([results, ITEM_METRICS])}.parquet"
     if file.read_cached_table() is None:
-        bundle = Bundle.open(run)
+        bundle = held_out_model(Bundle.open(run), config.split)
         record = record_scores(bundle, config)
         popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()
         popularity = np.pad(popularity, (0, bundle.sizes.items_without_rows))

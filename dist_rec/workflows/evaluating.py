@@ -7,6 +7,7 @@ from dist_rec.config import EvaluateConfig
 from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.comparison import Record
+from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC
 from dist_rec.io.storage import Location, resolve_output
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.opening import open_saved
@@ -14,23 +15,24 @@ from dist_rec.workflows.hardware import run_once
 from dist_rec.workflows.idle_keys import idle_in_evaluation, warn_of_idle_keys
 from dist_rec.workflows.observers import console_observer
 from dist_rec.workflows.scoring.articles import (
-    also_searches,
     candidates_note,
     evaluate_articles,
     record_articles,
+    scope_of,
+    with_scope_settled,
 )
 from dist_rec.workflows.scoring.items import evaluate_items, record_items
 from dist_rec.workflows.scoring.results import BESIDE_LISTS, Results
 
 
 def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Results, str]:
-    """Returns what `out` holds, and which candidates an article model was scored against.
+    """Returns what `out` holds, and the notes under its table.
 
     `given` are the keys that the user set.
     """
     bundle, config = open_saved(config)
-    if not config.judgments:
-        bundle.require_held_out(config.split)
+    if bundle.kind == "articles":
+        config = with_scope_settled(bundle, config)
     if config.feedback and not config.judgments:
         raise DistRecError(
             "feedback= needs judgments=; a split is scored with the feedback it was prepared with"
@@ -39,7 +41,7 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Resul
         raise DistRecError(f"out={config.out}: give a .json file")
     if config.out:
         _check_target(resolve_output(config.out))
-    searches = config.scope == "corpus" or also_searches(bundle, config)
+    searches = bundle.kind == "articles" and scope_of(bundle, config).searches
     warn_of_idle_keys(
         given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors, searches)
     )
@@ -47,7 +49,9 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Resul
     if config.out:
         _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile
         out.write_json(results)
-    return results, candidates_note(bundle, config) if bundle.kind == "articles" else ""
+    notes = [candidates_note(bundle, config)] if bundle.kind == "articles" else []
+    notes += [VALID_IS_OPTIMISTIC] if config.scored == "valid" else []
+    return results, "\n".join(notes)
 
 
 def _check_target(out: Location) -> None:

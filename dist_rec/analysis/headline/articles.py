@@ -13,7 +13,7 @@ from dist_rec.data.scorer import Scorer
 from dist_rec.evaluation.articles import ranking_values
 from dist_rec.evaluation.breakdown import diversity
 from dist_rec.evaluation.comparison import TOP, Values
-from dist_rec.evaluation.scope import drawn_lists, own_candidates, whole_corpus
+from dist_rec.evaluation.scope import Scope, drawn_lists, own_candidates, whole_corpus
 from dist_rec.models.article_scoring import LexicalModel
 from dist_rec.retrieval.ranking import Ranking
 from dist_rec.retrieval.related import CandidateSource, CorpusSearch, exact_stages, recommend
@@ -25,14 +25,14 @@ _BLOCK_LISTS, _VALIDATION_LISTS = 256, 300
 
 
 class HeldOutLists:
-    """Ranks a model's held-out lists as its training did: by a search, or among their own candidates."""
+    """Ranks a model's held-out lists as `evaluate` does: by a search, or among their own candidates."""
 
     def __init__(self, server: ArticleServer, split: str, most: int) -> None:
         self.server = server
         self.split = split
         self.lists = self.first_lists(split, most)
         manifest = server.bundle.manifest
-        self.searches = manifest.get("scope") == "corpus"
+        self.searches = Scope.of_model(manifest).searches
         self.older_by = manifest.get("older_by") if self.searches else None
         self._dates = dates_by(server.bundle.catalogue, self.older_by)
 

@@ -28,7 +28,7 @@ from dist_rec.evaluation.articles import (
     support_source,
 )
 from dist_rec.evaluation.comparison import Means, Record, differences_of
-from dist_rec.evaluation.scope import drawn_lists, own_candidates, scored_against, whole_corpus
+from dist_rec.evaluation.scope import MOST_FLAT_LISTS, Scope
 from dist_rec.io.storage import Location
 from dist_rec.observer import Observer
 from dist_rec.retrieval.ranking import Ranking
@@ -91,22 +91,30 @@ def _given_ranking(given: GivenLists, table: pa.Table, scope: str, counts: Count
     return Ranking.in_order(listed.where(~is_query))
 
 
-def also_searches(bundle: Bundle, config: EvaluateConfig) -> bool:
-    """A split is scored as it was in training."""
-    return bundle.manifest.get("scope") == "corpus" and not (config.judgments or config.lists)
+def with_scope_settled(bundle: Bundle, config: EvaluateConfig) -> EvaluateConfig:
+    """Another system's lists are scored one way, so for them `auto` picks one."""
+    if config.scope != "auto" or config.judgments or not config.lists:
+        return config
+    ranks_candidates = Scope.of("auto", bundle.manifest["data"]).ranks_candidates
+    older_by = _older_by(bundle, config)
+    return replace(config, scope="candidates" if ranks_candidates else "corpus", older_by=older_by)
+
+
+def scope_of(bundle: Bundle, config: EvaluateConfig) -> Scope:
+    if config.scope == "auto" and not config.judgments:
+        return Scope.of_model(bundle.manifest)
+    searches = config.scope == "corpus"
+    return Scope(searches, ranks_candidates=not searches)
 
 
 def _older_by(bundle: Bundle, config: EvaluateConfig) -> str | None:
-    return config.older_by or (bundle.manifest.get("older_by") if config.scope == "candidates" else None)
+    return config.older_by or (bundle.manifest.get("older_by") if config.scope == "auto" else None)
 
 
 def candidates_note(bundle: Bundle, config: EvaluateConfig) -> str:
     """The line under the table."""
-    corpus = whole_corpus(bundle.sizes.items, _older_by(bundle, config))
-    if config.scope == "corpus":
-        return scored_against(corpus)
-    drawn = 0 if config.judgments else drawn_lists(bundle.manifest["data"], [config.split])
-    return scored_against(own_candidates(drawn), corpus if also_searches(bundle, config) else None)
+    data = {"report": {}} if config.judgments else bundle.manifest["data"]
+    return scope_of(bundle, config).note(data, bundle.sizes.items, [config.split], _older_by(bundle, config))
 
 
 def _new_record(config: EvaluateConfig) -> Record:
@@ -122,24 +130,43 @@ def _blocks(
         support = "feedback" if config.feedback else "divided"
     searching = Searching(config.index, config.recall, config.pool, world.device)
     server = ArticleServer(bundle, searching, config.pool)
-    searches, graded = config.scope == "corpus", False
-    asking, search = Asking(k=1, personalisation=config.personalisation), None
-    if searches or also_searches(bundle, config):
+    scope = scope_of(bundle, config)
+    asking = Asking(k=1, personalisation=config.personalisation)
+    search = None
+    if scope.searches:
         dates = dates_by(bundle.catalogue, _older_by(bundle, config))
         search = replace(server.corpus_search(None), dates=dates)
+    prefix = "" if config.scope == "corpus" else CORPUS
+    total = flat = 0
     for table in tables:
-        lists, record = Lists.from_table(table), _new_record(config)
+        lists = Lists.from_table(table)
+        record = _new_record(config)
         if search:
-            scorer = server.scorer_for(asking, True)
-            score_search(record, scorer, search, lists, support == "feedback", "" if searches else CORPUS)
-        if not searches:
+            found = score_search(
+                record, server.scorer_for(asking, True), search, lists, support == "feedback", prefix
+            )
+        if scope.ranks_candidates:
             score_lists(record, server.scorer_for(asking, False), lists, support)
-        graded |= bool((lists.labels != lists.labels[lists.articles.offsets[lists.articles.owners]]).any())
+        else:
+            record.saw(found)
+        total += len(lists)
+        flat += _flat_lists(lists)
         yield table, record
-    if not (searches or graded):
-        raise DistRecError("every list has just one label, so any order would score 1; use scope=corpus")
+    if not scope.searches and (flat == total or (config.scope == "auto" and flat > MOST_FLAT_LISTS * total)):
+        raise DistRecError(
+            f"{flat:,} of the {total:,} lists have just one label, so any order of them would score 1; "
+            "use scope=corpus"
+        )
     if searching.facts:
         observer.on_message(described(searching.facts))
+
+
+def _flat_lists(lists: Lists) -> int:
+    """The number whose articles all have the same label above 0."""
+    articles = lists.articles
+    first_labels = lists.labels[articles.offsets[articles.owners]]
+    is_graded = articles.where(lists.labels != first_labels).lengths > 0
+    return int(np.count_nonzero(~is_graded & (articles.where(lists.labels > 0).lengths > 0)))
 
 
 @contextmanager

@@ -95,7 +95,7 @@ class PolarHybridTask(ArticleTask):
     def validation(self) -> dict[str, Any]:
         if self.model.config.blend:
             library = self.model.eval().library(self.corpus)
-            if self.searches:
+            if self.scope.searches:
                 self._calibration.fit_searched_blend([library])
             else:
                 self._calibration.fit_listed_blend(library)

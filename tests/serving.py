@@ -8,22 +8,21 @@ from contextlib import contextmanager
 from unittest.mock import patch
 
 import httpx
-import uvicorn
 
 from dist_rec.config import ServeConfig
-from dist_rec.server import batching
+from dist_rec.server import scheduling
 from dist_rec.server.app import new_app
+from dist_rec.server.running import http_server
 
 
 @contextmanager
-def server(run, token=None, **keys):
+def server(run, token=None, quick_wait=600, quick_turn=600, **keys):
     """Yields a client of it. No request waits too long, or a pause of this process would fail a test."""
     switch_interval = sys.getswitchinterval()
-    app = new_app(
-        ServeConfig(run=str(run), device="cpu", cpus_per_worker=1, poll_seconds=0.02, **keys), token
-    )
-    running = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
-    with socket.create_server(("127.0.0.1", 0)) as listener, patch.object(batching, "_LONGEST_WAIT", 600):
+    config = ServeConfig(run=str(run), device="cpu", cpus_per_worker=1, poll_seconds=0.02, **keys)
+    with patch.multiple(scheduling, _QUICK_WAIT=quick_wait, _QUICK_TURN=quick_turn):
+        running = http_server(new_app(config, token), config)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=running.run, args=[[listener]])
         thread.start()
         try:

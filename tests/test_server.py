@@ -20,8 +20,6 @@ from dist_rec import ItemRecommender, fit, load
 from dist_rec.config import ServeConfig
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import begin_version, publish
-from dist_rec.server import batching, schemas
-from dist_rec.server.answering import answer_all
 from dist_rec.server.live import LiveModel
 from tests.helpers import SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
 from tests.serving import client_of, eventually, server
@@ -153,23 +151,37 @@ def test_a_visit_without_times_is_the_latest_that_a_user_did(client, model, trai
     )
 
 
-def test_a_batch_shares_one_search_and_a_bad_request_fails_alone(model, monkeypatch):
-    calls, recommend = [], model.recommend
-    noting = wraps(recommend)(lambda users, **keys: calls.append(users) or recommend(users, **keys))
-    monkeypatch.setattr(model, "recommend", noting)
-    first = recommend(USERS[0], 1).table["item_id"].to_pylist()
-    bodies = [{"user_id": user} for user in USERS] + [{"user_id": USERS[0], "deny": first}]
+def test_a_batch_shares_one_search_and_a_bad_request_fails_alone(client, model, monkeypatch):
+    first = model.recommend(USERS[0], 1).table["item_id"].to_pylist()
+    bodies = [{"user_id": "first in the queue"}, *({"user_id": user} for user in USERS)]
+    bodies += [{"user_id": USERS[0], "deny": first}]
     bodies += [{"user_id": user, "unknown": "fail"} for user in ("nobody", USERS[1])]
     bodies += [
         {"user_id": USERS[2], "show": "colour"},
         {"history": [{"item_id": "jazz-01", "timestamp": "soon"}]},
     ]
-    answers = answer_all(model, [schemas.Recommend(**body) for body in bodies])
-    assert calls[0] == USERS
-    assert [isinstance(answer, Exception) for answer in answers[20:]] == [False, True, False, True, True]
-    assert answers[20]["items"] == about(recommend(USERS[0], deny=first)) and answers[22]["items"] == about(
-        recommend(USERS[1])
-    )
+    calls = []
+    gate = threading.Event()
+    recommend = ItemRecommender.recommend
+
+    @wraps(recommend)
+    def noting(self, users, **keys):
+        calls.append(users)
+        gate.wait(60)
+        return recommend(self, users, **keys)
+
+    monkeypatch.setattr(ItemRecommender, "recommend", noting)
+    with ThreadPoolExecutor(len(bodies)) as threads:
+        asked = []
+        for count, body in enumerate(bodies, 1):
+            asked.append(threads.submit(client.post, "/v1/recommend", json=body))
+            eventually(lambda: f"dist_rec_waiting_requests {count}.0" in client.get("/metrics").text)  # noqa: B023
+        gate.set()
+    answers = [one.result() for one in asked[21:]]
+    assert calls[1] == USERS
+    assert [answer.status_code for answer in answers] == [200, 400, 200, 400, 400]
+    assert answers[0].json()["items"] == about(model.recommend(USERS[0], deny=first))
+    assert answers[2].json()["items"] == about(model.recommend(USERS[1]))
 
 
 @pytest.mark.parametrize(
@@ -221,7 +233,9 @@ def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
     with server(shop, max_waiting=3) as client, ThreadPoolExecutor(3) as threads:
         gate, recommend = threading.Event(), ItemRecommender.recommend
         monkeypatch.setattr(
-            ItemRecommender, "recommend", lambda *a, **k: gate.wait(60) and recommend(*a, **k)
+            ItemRecommender,
+            "recommend",
+            wraps(recommend)(lambda *a, **k: gate.wait(60) and recommend(*a, **k)),
         )
 
         def ask():
@@ -233,12 +247,10 @@ def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
             eventually(lambda: f"dist_rec_waiting_requests {count}.0" in client.get("/metrics").text)  # noqa: B023
         shed = ask()
         assert (shed.status_code, shed.headers["retry-after"]) == (503, "1")
-        with monkeypatch.context() as patch:
-            patch.setattr(batching, "_LONGEST_WAIT", 0)  # so that those behind the first have waited too long
-            gate.set()
-            assert [one.result().status_code for one in waiting] == [200, 503, 503]
+        gate.set()
+        assert [one.result().status_code for one in waiting] == [200] * 3
         assert (
-            'dist_rec_requests_total{route="/v1/recommend",status="503"} 3.0' in client.get("/metrics").text
+            'dist_rec_requests_total{route="/v1/recommend",status="503"} 1.0' in client.get("/metrics").text
         )
 
 

@@ -17,6 +17,13 @@ class ServeConfig(DeviceOptions):
     poll_seconds: float = option(2.0, "seconds between checks for a new version", above=0)
     max_waiting: int = option(128, "requests that may wait for the model; further ones get 503", at_least=1)
     max_body_bytes: int = option(2**20, "largest request body; a larger one gets 413", at_least=1)
+    max_answer_bytes: int = option(2**24, "largest answer; a request for a larger one gets 400", at_least=1)
+    max_seconds: float = option(
+        25.0, "longest that the model works on a request, and that a slow one waits", above=0, at_most=120
+    )
+    keep_alive_seconds: int = option(
+        75, "how long an idle connection stays open; keep it above a load balancer's idle timeout", at_least=1
+    )
     replicas: int | None = option(None, "serve on Ray Serve, with at least so many replicas", at_least=1)
     max_replicas: int | None = option(
         None, "let Ray Serve add replicas under load, up to so many", at_least=1

@@ -31,6 +31,7 @@ class Catalogue:
         self._columns = {name: one_chunk(table[name]) for name in self.kinds}
         self._groups: dict[str, tuple[Ragged, pa.Array]] = {}
         self._members: dict[str, Ragged] = {}
+        self._text_bytes: dict[str, np.ndarray] = {}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -89,6 +90,15 @@ class Catalogue:
             items = groups.owners[np.argsort(groups.values, kind="stable")]
             self._members[name] = Ragged.from_lengths(items, np.bincount(groups.values))
         return self._members[name]
+
+    def text_bytes(self, name: str) -> np.ndarray:
+        """The length of each item's value in a column, written as text."""
+        if name not in self._text_bytes:
+            column = self.column(name)
+            if self.kinds[name] == "list":
+                column = pc.binary_join(column, '","')
+            self._text_bytes[name] = pc.binary_length(column.cast(pa.large_string())).fill_null(0).to_numpy()
+        return self._text_bytes[name]
 
     def numbers(self, name: str) -> np.ndarray:
         """A column of numbers, or of dates in Unix seconds. A missing value is NaN."""

@@ -12,28 +12,37 @@ from dist_rec.config import ServeConfig
 from dist_rec.errors import DistRecError, first_line
 
 NAME = "dist_rec"
-_ONGOING = 32  # requests that one replica has at once. With Ray's default of 5 it could hardly batch them
+PROXY_CALLBACK_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"
+_HUNG_SECONDS = 300  # on one request, after which a replica is replaced
 _BUSY = 8  # a replica that has more on average calls for another
 
 
-def application(new_app: Callable[[], Any], config: ServeConfig) -> Any:
-    """Each replica calls `new_app`. The config's `gpus_per_worker` is settled."""
+def application(new_app: Callable[[str], Any], config: ServeConfig) -> Any:
+    """Each replica calls `new_app` with its name. The config's `gpus_per_worker` is settled."""
     least = config.replicas or 1
     if (most := config.max_replicas or least) < least:
         raise DistRecError(f"max_replicas={most} is less than replicas={least}")
 
-    def build() -> Any:  # Ray Serve takes only a plain function for one that builds an app
-        return new_app()
+    @serve.ingress()
+    class Replica:
+        def __serve_build_asgi_app__(self) -> Any:
+            self.served = new_app(serve.get_replica_context().replica_id.unique_id)
+            return self.served
+
+        async def check_health(self) -> None:
+            if (seconds := self.served.state.scheduler.stalled_seconds) > _HUNG_SECONDS:
+                raise RuntimeError(f"the model has been on one request for {seconds:.0f} seconds")
 
     scaling: dict[str, Any] = {"num_replicas": least}
     if most > least:
         limits = {"min_replicas": least, "max_replicas": most, "target_ongoing_requests": _BUSY}
         scaling = {"autoscaling_config": limits}
     deployment = serve.deployment(
-        serve.ingress(build)(),
+        Replica,
         name="model",
         ray_actor_options={"num_cpus": config.cpus_per_worker or 1, "num_gpus": config.gpus_per_worker or 0},
-        max_ongoing_requests=min(_ONGOING, config.max_waiting),
+        # With fewer, slow requests could take every place before the app's own lanes see them.
+        max_ongoing_requests=config.max_waiting,
         max_queued_requests=config.max_waiting,
         health_check_period_s=2,
         logging_config={"enable_access_log": False},
@@ -43,13 +52,18 @@ def application(new_app: Callable[[], Any], config: ServeConfig) -> Any:
 
 
 @contextmanager
-def run_application(bound: Any, config: ServeConfig) -> Iterator[Callable[[], object]]:
-    """Yield, once it serves, a function that waits for SIGTERM. The application ends with the block."""
+def run_application(bound: Any, config: ServeConfig, proxy_callback: str) -> Iterator[Callable[[], object]]:
+    """Yield, once it serves, a function that waits for SIGTERM. The application ends with the block.
+
+    Each of Ray's proxies calls the function that `proxy_callback` names before it listens.
+    """
     stopped = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopped.set())
     quiet = {"enable_access_log": False, "log_level": "WARNING"}
+    http = {"host": config.host, "port": config.port, "keep_alive_timeout_s": config.keep_alive_seconds}
+    inherited = {"runtime_env": {"env_vars": {PROXY_CALLBACK_VARIABLE: proxy_callback}}}
     try:
-        serve.start(http_options={"host": config.host, "port": config.port}, logging_config=quiet)
+        serve.start(http_options=http, logging_config=quiet, controller_options=inherited)
         serve.run(bound, name=NAME)
     except (RuntimeError, serve.exceptions.RayServeException) as error:
         said = [line for line in str(error).splitlines() if "Error: " in line]

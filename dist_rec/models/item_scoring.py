@@ -20,6 +20,7 @@ from dist_rec.errors import DistRecError
 from dist_rec.models.base import Model, finite
 from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.time_limit import check_time_limit
 
 if TYPE_CHECKING:
     from dist_rec.models.layers.review_encoder import Attended
@@ -178,6 +179,7 @@ def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
     count = len(user.liked)
     step = max(1, _EXPLAINED_ROWS // max(1, count))
     for start in range(0, len(rows), step):
+        check_time_limit()
         left_out = rows[start : start + step]
         kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
         yield user.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))

@@ -11,6 +11,7 @@ from dist_rec.compiled import HAS_NUMBA
 from dist_rec.data.matrices import counts_matrix
 from dist_rec.data.ragged import Ragged
 from dist_rec.retrieval.ranking import Ranking, without_padding
+from dist_rec.time_limit import check_time_limit
 
 Search = Callable[[Array, int, Ragged], Ranking]  # the numbered queries of a block, k, what each leaves out
 
@@ -57,6 +58,7 @@ def fill_lists(
     while len(pending):
         blocks, pending = lists.in_blocks(pending), pending[:0]
         for rows in blocks:
+            check_time_limit()
             left_out = excluded.take(rows).union(lists.blocked(rows))
             unfinished = lists.extend(rows, best(rows, depth, left_out), depth, left_out)
             pending = np.concatenate([pending, unfinished])

@@ -1,87 +1,96 @@
 """From a batch of requests to their answers, through the Python API."""
 
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from inspect import signature
-from typing import Any
+from typing import Any, cast
 
 from dist_rec.api import ArticleRecommender, ItemRecommender, Results
 from dist_rec.api.base import FEW_DENIED
-from dist_rec.data.events import event_key, known_weight
+from dist_rec.config import ServeConfig
+from dist_rec.data.events import click_label
 from dist_rec.errors import DistRecError
-from dist_rec.server.describing import with_shown
 from dist_rec.server.live import Recommender
 from dist_rec.server.schemas import Body, Event, Explain, Recommend, Related, Similar
+from dist_rec.server.showing import lists_with_shown, reasons_with_shown
+from dist_rec.server.warned import collected_warnings
+from dist_rec.time_limit import OutOfTime, time_limit
 
 Answer = dict[str, Any]
 
 
-def answer_all(model: Recommender, requests: Sequence[Body]) -> list[Answer | Exception]:
-    """Known users who ask under the same rules share one search. Any fault stays with its own request."""
-    answers: dict[int, Answer | Exception] = {}
-    groups = defaultdict[str, dict[int, Recommend]](dict)
-    for place, request in enumerate(requests):
-        if isinstance(model, ItemRecommender) and isinstance(request, Recommend) and _can_share(request):
-            groups[request.model_dump_json(exclude={"user_id", "deny"}, exclude_unset=True)][place] = request
-    for group in groups.values():
-        try:
-            answers |= _together(model, group) if isinstance(model, ItemRecommender) else {}
-        except Exception:  # each is tried alone below, and so gets its own error or its list
-            continue
-    for place, request in enumerate(requests):
-        if place not in answers:
-            try:
-                answers[place] = _alone(model, request)
-            except Exception as error:
-                answers[place] = error
-    version = {"version": model.version}
+def batch_key(model: Recommender, request: Body) -> str | None:
+    """Known users who ask under the same rules share one search, and so have the same key.
+
+    A long `deny` list gets an index of its own, which other requests cannot share.
+    """
+    if not (isinstance(model, ItemRecommender) and isinstance(request, Recommend)):
+        return None
+    if request.history is not None or len(request.deny or ()) > FEW_DENIED:
+        return None
+    return request.model_dump_json(exclude={"user_id", "deny"}, exclude_unset=True)
+
+
+def answer_batch(model: Recommender, requests: Sequence[Body], config: ServeConfig) -> list[Answer | None]:
+    """Answer one request, or several with the same `batch_key`. None stands for one to ask again alone."""
+    try:
+        with time_limit(config.max_seconds), collected_warnings() as warnings:
+            if len(requests) == 1:
+                answers: list[Answer | None] = [_alone(model, requests[0], config.max_answer_bytes)]
+            else:
+                batch = cast(Sequence[Recommend], requests)
+                answers = _together(cast(ItemRecommender, model), batch, config.max_answer_bytes)
+    except OutOfTime:
+        raise DistRecError(
+            f"the model was stopped after max_seconds={config.max_seconds:g}; "
+            "send a shorter history or support set, fewer queries or a smaller k"
+        ) from None
+    warned = {"warnings": warnings} if warnings else {}
+    return [answer and {"version": model.version, **answer, **warned} for answer in answers]
+
+
+def _together(model: ItemRecommender, batch: Sequence[Recommend], most_bytes: int) -> list[Answer | None]:
+    """A user who asks again with another `deny` is left out. The whole batch must fit in `most_bytes`."""
+    denied: dict[Any, Any] = {}
+    for request in batch:
+        denied.setdefault(str(request.user_id), request.deny or [])
+    results = model.recommend(list(denied), exclude=denied, **batch[0].given("user_id", "deny", "show"))
+    unknown = set(results.unknown)
+    lists = {name: list[dict[str, Any]]() for name in denied}
+    for row in lists_with_shown(model, results.table, batch[0].show, most_bytes).to_pylist():
+        lists[row["user_id"]].append(row)
     return [
-        a if isinstance(a := answers[place], Exception) else version | a for place in range(len(requests))
+        {"items": lists[name], "unknown": [name] if name in unknown else []}
+        if denied[name := str(request.user_id)] == (request.deny or [])
+        else None
+        for request in batch
     ]
 
 
-def _can_share(request: Recommend) -> bool:
-    """A long `deny` list gets an index of its own, which other requests cannot share."""
-    return request.history is None and len(request.deny or ()) <= FEW_DENIED
-
-
-def _together(model: ItemRecommender, group: dict[int, Recommend]) -> dict[int, Answer]:
-    """A user who asks again with another `deny` is left out."""
-    denied: dict[Any, Any] = {}
-    for request in group.values():
-        denied.setdefault(str(request.user_id), request.deny or [])
-    rules = next(iter(group.values())).given("user_id", "deny")
-    results = model.recommend(list(denied), exclude=denied, **rules)
-    lists, unknown = {name: list[dict[str, Any]]() for name in denied}, set(results.unknown)
-    for row in results.to_list():
-        lists[row["user_id"]].append(row)
-    return {
-        place: {"items": lists[name], "unknown": [name] if name in unknown else []}
-        for place, request in group.items()
-        if denied[name := str(request.user_id)] == (request.deny or [])
-    }
-
-
-def _alone(model: Recommender, request: Body) -> Answer:
+def _alone(model: Recommender, request: Body, most_bytes: int) -> Answer:
     if isinstance(request, Explain):
-        return _explanation(model, request)
+        return _explanation(model, request, most_bytes)
     if isinstance(request, Recommend):
         results = _recommended(model, request)
     elif isinstance(request, Similar):
         of = request.one_of("items", "users", "articles")
-        results = _call(model, f"similar_{of}", request.given())
+        if of == "users" and request.show:
+            raise DistRecError("show does not go with similar_users, since users have no catalogue")
+        results = _call(model, f"similar_{of}", request.given("show"))
     else:
         assert isinstance(request, Related)
-        results = _call(model, "related" if request.text is None else "related_to_text", request.given())
-    return {"items": results.to_list(), "unknown": results.unknown}
+        results = _call(
+            model, "related" if request.text is None else "related_to_text", request.given("show")
+        )
+    lists = lists_with_shown(model, results.table, request.show, most_bytes)
+    return {"items": lists.to_pylist(), "unknown": results.unknown}
 
 
 def _recommended(model: Recommender, request: Recommend) -> Results:
-    rules, user = request.given("user_id", "history"), request.user_id
+    rules, user = request.given("user_id", "history", "show"), request.user_id
     if isinstance(model, ArticleRecommender):
         if request.history is None or user is not None:
             raise DistRecError("a model of articles knows no users; give just their clicks, as history")
-        return _call(model, "feed", rules | {"support": dict(map(_as_click, request.history))})
+        return _call(model, "feed", rules | {"support": _support(request.history)})
     if request.history is None:
         return _call(model, "recommend", rules | {"users": user})
     policy, history = rules.pop("unknown", "popular"), request.given()["history"]
@@ -94,25 +103,29 @@ def _recommended(model: Recommender, request: Recommend) -> Results:
     return Results(results.table, strangers + results.unknown)
 
 
-def _as_click(row: Any) -> tuple[Any, float]:
-    """An article and its label: the row's rating, or else 0 for a dislike and 1 for any other row."""
-    if not isinstance(row, Event):
-        return row, 1.0
-    if row.rating is not None:
-        return row.item_id, float(row.rating)
-    strength = (known_weight(event_key(row.event or ""), {}) or 1) * (row.weight or 1)
-    return row.item_id, float(strength > 0)
+def _support(history: Sequence[Any]) -> dict[Any, float]:
+    """Each article's label: its row's rating, or else what the row's event and weight say."""
+    labels = {}
+    for row in history:
+        if not isinstance(row, Event):
+            labels[row] = 1.0
+        elif row.rating is not None:
+            labels[row.item_id] = float(row.rating)
+        elif (label := click_label(row.event, row.weight)) is not None:
+            labels[row.item_id] = label
+    return labels
 
 
-def _explanation(model: Recommender, request: Explain) -> Answer:
-    name, show = "explain" if request.text is None else "explain_text", request.show or []
-    explained = _call(model, name, request.given("show"))
-    fields, show = dict(vars(explained)), [show] if isinstance(show, str) else show
+def _explanation(model: Recommender, request: Explain, most_bytes: int) -> Answer:
+    explained = _call(model, "explain" if request.text is None else "explain_text", request.given("show"))
+    fields = dict(vars(explained))
     if isinstance(model, ItemRecommender):
-        drivers = with_shown(model, [driver._asdict() for driver in explained.drivers], "item_id", show)
+        drivers = [driver._asdict() for driver in explained.drivers]
+        drivers = reasons_with_shown(model, drivers, "item_id", request.show, most_bytes)
         reviews = [r._asdict() | {"words": [word._asdict() for word in r.words]} for r in explained.reviews]
         return fields | {"drivers": drivers, "reviews": reviews}
-    support = with_shown(model, [click._asdict() for click in explained.support], "article_id", show)
+    support = [click._asdict() for click in explained.support]
+    support = reasons_with_shown(model, support, "article_id", request.show, most_bytes)
     matrices = {name: matrix.round(4).tolist() for name, matrix in explained.matrices.items()}
     return fields | {"support": support, "matrices": matrices}
 

@@ -1,9 +1,7 @@
 """The routes. docs/server.md describes them."""
 
-import os
 import re
 import sys
-import warnings
 from base64 import b64encode
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
@@ -19,58 +17,63 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from dist_rec.config import ServeConfig
+from dist_rec.cores import fit_thread_pools, usable_cores
 from dist_rec.errors import DistRecError
 from dist_rec.server import schemas
-from dist_rec.server.answering import answer_all
-from dist_rec.server.batching import Batcher, Overloaded
+from dist_rec.server.answering import answer_batch
 from dist_rec.server.describing import description
 from dist_rec.server.guard import Guard, json_response, overloaded, problem
+from dist_rec.server.lanes import Overloaded
 from dist_rec.server.live import LiveModel
 from dist_rec.server.metrics import Metrics
+from dist_rec.server.scheduling import Scheduler
+from dist_rec.server.warned import route_warnings
 
 _SWITCH_SECONDS = 1e-4
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": schemas.Problem, "description": meaning}
     for status, meaning in {
-        400: "The model cannot answer this, as for an unknown column",
+        400: "The model cannot answer this, as for an unknown column, or within its time and size limits",
         401: "The token is missing or wrong",
         413: "The body is too large",
         422: "The body does not fit the schema",
-        503: "Too many requests are waiting",
+        503: "Too many requests are waiting, or there is no model that may be served",
     }.items()
 }
+_UNHEALTHY = {"model": schemas.Problem, "description": "The model has stalled, or may not be served"}
 
 
-def new_app(config: ServeConfig, token: str | None) -> FastAPI:
-    """It loads the model, and raises if it cannot."""
+def new_app(config: ServeConfig, token: str | None, replica: str | None = None) -> FastAPI:
+    """It loads the model, and raises if it cannot. `app.state.scheduler` tells whether it has stalled."""
+    fit_thread_pools()
     # Half of the cores are left to the event loop, and to loading the next version.
-    torch.set_num_threads(config.cpus_per_worker or max(1, (os.cpu_count() or 1) // 2))
+    torch.set_num_threads(config.cpus_per_worker or max(1, usable_cores() // 2))
     # The model's thread gives up the GIL at every array call, and by default waits 5 ms to get it back.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    # The API's warnings quote a request's values. They would fill the log, and Python remembers each one.
-    warnings.filterwarnings("ignore", category=UserWarning, module=r"dist_rec\.")
-    metrics = Metrics()
+    route_warnings()
+    metrics = Metrics(replica)
     live = LiveModel(config, lambda taken: metrics.versions.labels("taken" if taken else "refused").inc())
 
-    def answer_batch(requests: Sequence[schemas.Body]) -> Sequence[Any]:
+    def take_turn(requests: Sequence[schemas.Body]) -> Sequence[Any]:
         metrics.batches.observe(len(requests))
-        return answer_all(live.model, requests)
+        return answer_batch(live.model, requests, config)
 
-    batcher = Batcher(answer_batch)
+    scheduler = Scheduler(take_turn, config)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         live.start()
         yield
         live.stop()
-        batcher.close()
+        scheduler.close()
 
     # FastAPI's own pages of documentation would load their scripts from another host.
     app = FastAPI(
         title="dist_rec", version=version("dist_rec"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
-    _add_lists(app, batcher)
-    _add_status(app, live, metrics)
+    app.state.scheduler = scheduler
+    _add_lists(app, live, scheduler)
+    _add_status(app, live, scheduler, metrics)
     _add_page(app)
     app.add_exception_handler(RequestValidationError, _invalid)
     routes = {getattr(route, "path", "") for route in app.routes}
@@ -78,10 +81,10 @@ def new_app(config: ServeConfig, token: str | None) -> FastAPI:
     return app
 
 
-def _add_lists(app: FastAPI, batcher: Batcher) -> None:
+def _add_lists(app: FastAPI, live: LiveModel, scheduler: Scheduler) -> None:
     async def answer(request: schemas.Body) -> Response:
         try:
-            return json_response(await batcher.answer(request))
+            return json_response(await scheduler.answer(live.model, request))
         except Overloaded:
             return overloaded()
         except DistRecError as error:
@@ -104,9 +107,11 @@ def _add_lists(app: FastAPI, batcher: Batcher) -> None:
         return await answer(request)
 
 
-def _add_status(app: FastAPI, live: LiveModel, metrics: Metrics) -> None:
-    @app.get("/health", response_model=schemas.Health)
+def _add_status(app: FastAPI, live: LiveModel, scheduler: Scheduler, metrics: Metrics) -> None:
+    @app.get("/health", response_model=schemas.Health, responses={503: _UNHEALTHY})
     async def health() -> Response:
+        if seconds := scheduler.stalled_seconds:
+            return problem(503, f"the model has been on one request for {seconds:.0f} seconds")
         return json_response({"version": live.model.version, "refused": live.refused})
 
     @app.get("/v1/model", response_model=schemas.Description, responses={401: _PROBLEMS[401]})

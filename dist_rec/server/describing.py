@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from dist_rec.api.base import Recommender
-from dist_rec.retrieval.rules import shown_columns
 
 _EXAMPLES = 3
 
@@ -29,14 +28,3 @@ def description(model: Recommender) -> dict[str, Any]:
         "columns": model._bundle.catalogue.kinds,
         "examples": examples_of(model),
     }
-
-
-def with_shown(
-    model: Recommender, rows: list[dict[str, Any]], key: str, show: list[str]
-) -> list[dict[str, Any]]:
-    """Each row with the catalogue's columns of the item that its `key` names."""
-    catalogue, numbers = model._bundle.catalogue, model._items.known([row[key] for row in rows])
-    shown = {
-        name: catalogue.column(name).take(numbers).to_pylist() for name in shown_columns(catalogue, show)
-    }
-    return [{name: values[place] for name, values in shown.items()} | row for place, row in enumerate(rows)]

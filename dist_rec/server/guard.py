@@ -17,6 +17,9 @@ from dist_rec.server.metrics import Metrics
 
 _OPEN_PATHS = ("/", "/health")  # the page is the same for every model, and asks for the token itself
 _BODY_SECONDS = 10
+# Parsed, a body takes up to twenty times its size. So few large ones are held, while small ones always pass.
+_LARGEST_BODIES_HELD = 16
+_SMALL_BODY_BYTES = 2**16
 
 
 def is_loopback(host: str) -> bool:
@@ -27,8 +30,15 @@ def is_loopback(host: str) -> bool:
 
 
 def json_response(content: Any, status: int = 200, headers: dict[str, str] | None = None) -> Response:
-    """Dates are written as ISO text. Escaping all beyond ASCII lets a request's broken text be quoted."""
-    body = json.dumps(content, separators=(",", ":"), allow_nan=False, default=lambda date: date.isoformat())
+    """Dates are written as ISO text. A lone surrogate that is quoted from a request keeps its JSON escape."""
+    text = json.dumps(
+        content,
+        ensure_ascii=False,
+        separators=(",", ":"),
+        allow_nan=False,
+        default=lambda date: date.isoformat(),
+    )
+    body = text.encode(errors="backslashreplace")
     return Response(
         body, status, {"x-content-type-options": "nosniff", **(headers or {})}, "application/json"
     )
@@ -52,6 +62,7 @@ class Guard:
         self.metrics = metrics
         self.routes = routes
         self.waiting = 0
+        self.held_bytes = 0  # of the bodies that are arriving, waiting or being answered
         metrics.waiting.set_function(lambda: self.waiting)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -99,8 +110,35 @@ class Guard:
         if scope["method"] != "POST":
             await self.app(scope, receive, send)
             return None
-        if isinstance(body := await self._body(receive), Response):
-            return body
+        body = bytearray()
+        try:
+            return await self._read(receive, body) or await self._pass_on(scope, bytes(body), receive, send)
+        finally:
+            self.held_bytes -= len(body)
+
+    async def _read(self, receive: Receive, body: bytearray) -> Response | None:
+        """Fill `body`, or return why not."""
+        most_held = _LARGEST_BODIES_HELD * self.config.max_body_bytes
+        more = True
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while more:
+                    message = await receive()
+                    piece = message.get("body", b"")
+                    body += piece
+                    self.held_bytes += len(piece)
+                    more = message.get("more_body", False)
+                    if len(body) > self.config.max_body_bytes:
+                        return self._too_large()
+                    if len(body) > _SMALL_BODY_BYTES and self.held_bytes > most_held:
+                        return overloaded()
+        except TimeoutError:
+            return problem(
+                408, f"the body did not arrive within {_BODY_SECONDS} seconds", {"connection": "close"}
+            )
+        return None
+
+    async def _pass_on(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> Response | None:
         if self.waiting >= self.config.max_waiting:
             return overloaded()
         unread = [{"type": "http.request", "body": body}]
@@ -114,19 +152,3 @@ class Guard:
         finally:
             self.waiting -= 1
         return None
-
-    async def _body(self, receive: Receive) -> bytes | Response:
-        body, more = bytearray(), True
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                while more:
-                    message = await receive()
-                    body += message.get("body", b"")
-                    more = message.get("more_body", False)
-                    if len(body) > self.config.max_body_bytes:
-                        return self._too_large()
-        except TimeoutError:
-            return problem(
-                408, f"the body did not arrive within {_BODY_SECONDS} seconds", {"connection": "close"}
-            )
-        return bytes(body)

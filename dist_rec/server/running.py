@@ -7,17 +7,20 @@ from functools import partial
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from dist_rec.config import ServeConfig
 from dist_rec.console import say
 from dist_rec.errors import DistRecError, needs_extra
 from dist_rec.server.app import new_app
+from dist_rec.server.connections import LimitedConnection
 from dist_rec.server.guard import is_loopback
 from dist_rec.serving.bundle import model_folder
 from dist_rec.serving.opening import find_run
 
 TOKEN = "DIST_REC_TOKEN"  # not a key, since anyone on a machine can read its commands
 _SHORTEST_TOKEN = 16
+PROXY_CALLBACK = "dist_rec.server.connections.limit_connections"
 
 
 def serve(config: ServeConfig) -> None:
@@ -35,8 +38,20 @@ def serve(config: ServeConfig) -> None:
     with listener:
         app = new_app(config, token)
         say(f"serving at {_address(config)}")
-        settings = uvicorn.Config(app, log_level="warning", access_log=False, timeout_graceful_shutdown=30)
-        uvicorn.Server(settings).run([listener])
+        http_server(app, config).run([listener])
+
+
+def http_server(app: ASGIApp, config: ServeConfig) -> uvicorn.Server:
+    settings = uvicorn.Config(
+        app,
+        http=LimitedConnection,
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        timeout_keep_alive=config.keep_alive_seconds,
+        timeout_graceful_shutdown=30,
+    )
+    return uvicorn.Server(settings)
 
 
 def _token(why_needed: str | None) -> str | None:
@@ -71,7 +86,9 @@ def _serve_on_ray(config: ServeConfig, token: str | None) -> None:
         if placement.slots < (config.replicas or 1):
             raise DistRecError(f"replicas={config.replicas}: the cluster holds at most {placement.slots}")
         placed = replace(wanted, device=placement.device, gpus_per_worker=placement.gpus)
-        with run_application(application(partial(new_app, placed, token), placed), config) as wait:
+        with run_application(
+            application(partial(new_app, placed, token), placed), config, PROXY_CALLBACK
+        ) as wait:
             say(f"serving at {_address(config)}, on Ray Serve")
             wait()
 
@@ -87,5 +104,5 @@ def declared_application(config: ServeConfig) -> Any:
     return application(partial(_guarded_app, placed), placed)
 
 
-def _guarded_app(config: ServeConfig) -> Any:
-    return new_app(config, _token("Ray's own token does not guard the port of Ray Serve"))
+def _guarded_app(config: ServeConfig, replica: str | None = None) -> Any:
+    return new_app(config, _token("Ray's own token does not guard the port of Ray Serve"), replica)

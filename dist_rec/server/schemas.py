@@ -2,27 +2,58 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, StrictBool, StrictInt, model_validator
+from pydantic import (
+    AliasChoices,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    model_validator,
+)
+from pydantic_core import PydanticCustomError
 
 from dist_rec.config import MOST_PERSONALISATION
 
 MOST_K, MOST_IDS, MOST_ROWS, MOST_SUBJECTS, MOST_CHARACTERS = 1000, 20_000, 1000, 32, 20_000
 _MOST_COLUMNS = 32
+_MOST_FIELDS = 32
+_LONGEST_NAME = 1000
 
-Name = Annotated[str, Field(max_length=1000)]
+
+def _entries(most: int, least: int | None = None) -> Any:
+    """Limit a list. Pydantic would otherwise report every bad entry, once for each type it may have."""
+    return Field(min_length=least, max_length=most, fail_fast=True)
+
+
+def _few_keys(most: int, given: Any) -> Any:
+    """Pydantic reads a whole object before checking its size, and copies a key into each error below it."""
+    if isinstance(given, dict) and (len(given) > most or max(map(len, given), default=0) > _LONGEST_NAME):
+        limits = f"at most {most:,} keys, of at most {_LONGEST_NAME:,} characters"
+        raise PydanticCustomError("too_long", "Object should have {limits}", {"limits": limits})
+    return given
+
+
+def _keys(most: int) -> BeforeValidator:
+    return BeforeValidator(lambda given: _few_keys(most, given))
+
+
+Name = Annotated[str, Field(max_length=_LONGEST_NAME)]
 Id = Name | Annotated[StrictInt, Field(gt=-(2**63), lt=2**63)]
-Ids = Annotated[list[Id], Field(max_length=MOST_IDS)]
-Subjects = Id | Annotated[list[Id], Field(min_length=1, max_length=MOST_SUBJECTS)]
+Ids = Annotated[list[Id], _entries(MOST_IDS)]
+FewIds = Annotated[list[Id], _entries(MOST_ROWS)]
+Subjects = Id | Annotated[list[Id], _entries(MOST_SUBJECTS, least=1)]
 Text = Annotated[str, Field(max_length=MOST_CHARACTERS)]
 Number = Annotated[float, Field(strict=True, ge=-1e20, le=1e20)]
 Value = StrictBool | Id | Number
-Values = Value | Annotated[list[Value | None], Field(max_length=MOST_IDS)]
-Tests = dict[Literal["min", "max", "not"], Values]
-Show = Name | Annotated[list[Name], Field(max_length=_MOST_COLUMNS)]
-Support = (
-    Annotated[list[Id], Field(max_length=MOST_ROWS)]
-    | Annotated[dict[Name, Number], Field(max_length=MOST_ROWS)]
-)
+Values = Value | Annotated[list[Value | None], _entries(MOST_IDS)]
+Tests = Annotated[dict[Literal["min", "max", "not"], Values], _keys(3)]
+Where = Annotated[dict[Name, Values | Tests], Field(max_length=_MOST_COLUMNS), _keys(_MOST_COLUMNS)]
+Quota = Annotated[StrictInt, Field(ge=1)]
+Quotas = Annotated[dict[Name, Quota], Field(max_length=_MOST_COLUMNS), _keys(_MOST_COLUMNS)]
+Show = Name | Annotated[list[Name], _entries(_MOST_COLUMNS)]
+Support = FewIds | Annotated[dict[Name, Number], Field(max_length=MOST_ROWS), _keys(MOST_ROWS)]
 Personalisation = Annotated[float, Field(ge=0, le=MOST_PERSONALISATION)]
 
 
@@ -32,6 +63,11 @@ def _also(*names: str) -> Any:
 
 class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_few_fields(cls, given: Any) -> Any:
+        return _few_keys(_MOST_FIELDS, given)
 
     def given(self, *left_out: str) -> dict[str, Any]:
         """The fields that the request set, as arguments of a Python call."""
@@ -55,19 +91,15 @@ class Event(Body):
     weight: Number | None = None
 
 
-History = (
-    Annotated[list[Id], Field(max_length=MOST_ROWS)] | Annotated[list[Event], Field(max_length=MOST_ROWS)]
-)
+History = FewIds | Annotated[list[Event], _entries(MOST_ROWS)]
 
 
 class ListBody(Body):
     k: Annotated[StrictInt, Field(ge=1, le=MOST_K)] = 10
     allow: Ids | None = None
     deny: Ids | None = None
-    where: Annotated[dict[Name, Values | Tests], Field(max_length=_MOST_COLUMNS)] | None = None
-    max_per: (
-        Annotated[dict[Name, Annotated[StrictInt, Field(ge=1)]], Field(max_length=_MOST_COLUMNS)] | None
-    ) = None
+    where: Where | None = None
+    max_per: Quotas | None = None
     show: Show | None = None
 
 
@@ -109,7 +141,7 @@ class Related(ListBody):
     articles: Subjects | None = _also("articles", "article_id", "query_id")
     text: Text | None = None
     support: Support | None = None
-    candidates: Annotated[list[Id], Field(max_length=MOST_ROWS)] | None = None
+    candidates: FewIds | None = None
     unknown: Literal["skip", "fail"] | None = None
     older_by: Name | None = None
     personalisation: Personalisation | None = None
@@ -146,6 +178,7 @@ class Lists(BaseModel):
         description="the rows of an export: ids, rank, score, and the `show` columns"
     )
     unknown: list[str] = Field(description="the ids asked about that the model does not know")
+    warnings: list[str] = Field([], description="what had no effect, or was guessed; absent if nothing")
 
 
 class Explanation(BaseModel):

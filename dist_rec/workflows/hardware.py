@@ -6,6 +6,7 @@ from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
 from dist_rec.config import DeviceOptions, TrainConfig
+from dist_rec.cores import fit_thread_pools
 from dist_rec.io.steps import Executor, ThisProcess
 from dist_rec.io.storage import Location
 
@@ -29,6 +30,7 @@ def this_process(options: DeviceOptions) -> "World":
     from dist_rec.devices import local_device
     from dist_rec.training.world import World
 
+    fit_thread_pools()
     if options.cpus_per_worker:
         torch.set_num_threads(options.cpus_per_worker)
     return World(local_device(options.wanted_device()))

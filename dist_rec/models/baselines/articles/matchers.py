@@ -18,6 +18,7 @@ from dist_rec.data.ragged import Ragged
 from dist_rec.data.triples import Triples
 from dist_rec.devices import without_tf32
 from dist_rec.models.layers.pairs import PairConfig, PairNetwork
+from dist_rec.time_limit import check_time_limit
 
 _BLOCK_PAIRS = {"cpu": 128, "cuda": 4096}
 
@@ -63,6 +64,7 @@ class Matcher(PairNetwork):
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         device, scores = self.words.device, [self.words.new_empty(0)]
         for start in range(0, len(left), block := _BLOCK_PAIRS[device.type]):
+            check_time_limit()
             sides = [self.padded(corpus, side[start : start + block]).to(device) for side in (left, right)]
             with without_tf32:
                 scores.append(self.match(*sides))

@@ -13,6 +13,7 @@ from dist_rec.errors import needs_extra
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
+from dist_rec.time_limit import check_time_limit
 
 _FARTHEST = 2.0  # between unit vectors
 
@@ -55,6 +56,7 @@ class Wmd(ScoredOnHost, ArticleModel):
 
         scores = np.zeros(len(left), np.float32)
         for place in np.flatnonzero((corpus.lengths[left] > 0) & (corpus.lengths[right] > 0)):
+            check_time_limit()
             (one, its_mass), (other, mass) = bag(left[place]), bag(right[place])
             distances = np.sqrt((2 - 2 * (one.astype(np.float64) @ other.T)).clip(min=0))
             scores[place] = _FARTHEST - emd2(its_mass, mass, distances)

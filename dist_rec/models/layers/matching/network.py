@@ -18,6 +18,7 @@ from dist_rec.models.layers.matching.cnn import MatchCnn, fill_in_tiles, reach
 from dist_rec.models.layers.matching.config import MatchingConfig
 from dist_rec.models.layers.matching.weights import Articles, LocalWeights
 from dist_rec.models.layers.pairs import PairNetwork
+from dist_rec.time_limit import check_time_limit
 
 _BLOCK_TOKENS = {"cpu": 2**14, "cuda": 2**20}  # of the pairs whose articles are encoded together
 _WORTH_COMPILING = 2**20  # cells of matrices; torch is through fewer before Numba has loaded
@@ -127,6 +128,7 @@ class MatchingNetwork(PairNetwork):
             fill = fill_features
         encode = self._encoded_on_host if self.words.is_cpu else self._encoded_on_device
         for pairs, (encoded, places, targets) in zip(blocks, encode(corpus, sides, blocks), strict=False):
+            check_time_limit()
             features = blank.repeat(len(pairs), 1, 1, 1)
             fill(features, encoded, places, reached.take(pairs, 1), folded)
             scores[targets] = self.cnn.head(features.flatten(1)).flatten()

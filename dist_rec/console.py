@@ -1,16 +1,13 @@
 """Messages and progress bars. They go to stderr; results go to stdout."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache
+from contextlib import AbstractContextManager, contextmanager
 from itertools import islice
 from time import monotonic
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from dist_rec.errors import masked
-
-if TYPE_CHECKING:
-    from rich.console import Console
 
 _LOG_EVERY_SECONDS = 30
 _CELL_CHARACTERS = 80
@@ -18,39 +15,45 @@ _CELL_CHARACTERS = 80
 Advance = Callable[[str, int, int], None]
 
 
-@cache
-def _console() -> "Console":
-    """Made at the first message, so that the models and the loop can be imported without rich."""
-    from rich.console import Console
-
-    # No markup: ids and paths are users' text.
-    return Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
-
-
 def say(message: str) -> None:
-    _console().print(masked(message))
+    # While a bar is shown, rich stands in for `sys.stderr` and prints above the bar.
+    print(masked(message), file=sys.stderr, flush=True)
+
+
+def progress() -> AbstractContextManager[Advance]:
+    """Yield `advance(label, done, total)`: a bar on a terminal, an occasional line in a job's log."""
+    return _bar() if sys.stderr.isatty() else _log_lines()
 
 
 @contextmanager
-def progress() -> Iterator[Advance]:
-    """Yield `advance(label, done, total)`: a bar on a terminal, an occasional line in a job's log."""
+def _log_lines() -> Iterator[Advance]:
+    logged = monotonic()
+
+    def advance(label: str, done: int, total: int) -> None:
+        nonlocal logged
+        if monotonic() - logged > _LOG_EVERY_SECONDS:
+            say(f"{label}: {done:,} of {total:,}")
+            logged = monotonic()
+
+    yield advance
+
+
+@contextmanager
+def _bar() -> Iterator[Advance]:
+    # Only a terminal needs rich, so jobs and tests run where it is not installed.
+    from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
-    console = _console()
+    # No markup: ids and paths are users' text.
+    console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
-    live = console.is_terminal
-    with Progress(*columns, TimeRemainingColumn(), console=console, transient=True, disable=not live) as bar:
+    with Progress(*columns, TimeRemainingColumn(), console=console, transient=True) as bar:
         task = bar.add_task("", visible=False)
-        logged = monotonic()
 
         def advance(label: str, done: int, total: int) -> None:
-            nonlocal logged
             if done < bar.tasks[0].completed or bar.finished:
                 bar.reset(task)
             bar.update(task, description=label, completed=done, total=total, visible=True)
-            if not live and monotonic() - logged > _LOG_EVERY_SECONDS:
-                say(f"{label}: {done:,} of {total:,}")
-                logged = monotonic()
 
         yield advance
 

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import subprocess
 import sys
 import time
@@ -21,6 +22,17 @@ from tests import quick_hydra
 from tests.helpers import SMALL_POLAR, SMALL_RANK, SMALL_TAFA, free_port, run
 
 SHARED = Path(__file__).parents[2] / "shared"
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "xdist_group: registered here too, for machines without pytest-xdist")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`-m gpu` imports only the files with GPU tests, since a GPU machine may lack what the others need."""
+    if config.option.markexpr == "gpu" and collection_path.match("test_*.py"):
+        return not re.search(r"mark\.gpu|\bcounting\b", collection_path.read_text(encoding="utf-8")) or None
+    return None
 
 
 @pytest.hookimpl(tryfirst=True)

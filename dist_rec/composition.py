@@ -20,7 +20,8 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from dist_rec.config import ListOptions, ModelConfig, TrainConfig, TuneConfig, check
-from dist_rec.errors import DistRecError, first_line, nearest
+from dist_rec.credentials import take_secrets_of
+from dist_rec.errors import DistRecError, first_line, masked, nearest
 from dist_rec.rule_words import split_rule_words
 
 C = TypeVar("C")
@@ -87,8 +88,9 @@ def with_values(config: C, values: Mapping[str, Any]) -> C:
         try:
             _assign(node, key, value)
         except OmegaConfBaseException as error:
-            raise DistRecError(f"{key}={value}: {first_line(error)}") from error
+            raise DistRecError(f"{key}={value}: {first_line(error)}") from None
     changed = OmegaConf.to_object(node)
+    take_secrets_of(changed)
     check(changed)
     return cast(C, changed)
 
@@ -151,6 +153,7 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
         if key.partition(".")[0] == "events" and "events" in keys:
             continue  # `_event_weights` reads it
         if key not in keys:
+            key = masked(word).partition("=")[0].lstrip("+")  # the `=` may be part of a URL's secret
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         if key == "preset" and value not in (presets := [path.stem for path in CONFIGS.glob("preset/*")]):
             raise DistRecError(f"unknown preset {value!r}; the nearest is {nearest(value, presets)!r}")
@@ -199,9 +202,10 @@ def _compose(schema: C, config_name: str, overrides: list[str]) -> C:
     except OverrideParseException as error:
         raise DistRecError(
             f"cannot read {error.override.lstrip('+')}; put double quotes round special characters"
-        ) from error
+        ) from None  # Hydra's own errors quote the value, and so any secret in it
     except (HydraException, OmegaConfBaseException) as error:
         cause = f": {first_line(error.__cause__)}" if error.__cause__ else ""
-        raise DistRecError(first_line(error) + cause) from error
+        raise DistRecError(first_line(error) + cause) from None
+    take_secrets_of(config)
     check(config)
     return cast(C, config)

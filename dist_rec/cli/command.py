@@ -11,7 +11,9 @@ from dataclasses import dataclass, fields
 from typing import Any, TypeVar
 
 from dist_rec.config import TrainConfig, shown
+from dist_rec.credentials import forget_keys
 from dist_rec.errors import DistRecError, actionable
+from dist_rec.io.readers import command_scope
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -98,7 +100,8 @@ def _guarded(action: Callable[[], None]) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # an id or a title may be beyond the locale
     try:
-        action()
+        with command_scope():
+            action()
     except Exception as error:
         if os.environ.get("DIST_REC_TRACEBACK") or not (problem := actionable(error)):
             raise
@@ -107,4 +110,6 @@ def _guarded(action: Callable[[], None]) -> int:
     except KeyboardInterrupt:
         print("interrupted; the same command goes on from its last checkpoint", file=sys.stderr)
         return 130
+    finally:
+        forget_keys()
     return 0

@@ -19,6 +19,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import check_mapping
 from dist_rec.data.read.downloads import DATA_SETS, VECTORS, YELP_YEARS, data_file, vector_file
 from dist_rec.data.read.files import article_tables, find_files, table_name
+from dist_rec.data.text.encoder_pins import pinned, split_pin
 from dist_rec.data.text.sentences import encoder_identity, sentence_cache
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.integrity import find_damage
@@ -32,7 +33,7 @@ from dist_rec.io.steps import (
     remove_finished_steps,
     steps_towards,
 )
-from dist_rec.io.storage import Location, resolve_output, storage_root
+from dist_rec.io.storage import Location, match_inputs, resolve_output, storage_root
 
 DEMOS = {"demo": None, "demo_articles": "articles", "demo_shop": "reviews"}
 _DESCRIPTIONS = {
@@ -86,6 +87,8 @@ def locate(
     source = _find(name, options, kind, word_vectors)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
+    if isinstance(source, Source):
+        match_inputs(source.cached)  # the files' modes may have changed since they were cached
     return source
 
 
@@ -113,6 +116,8 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
         kind = "reviews" if "reviews" in tables else "articles"
         if name not in DATA_SETS:
             tables = _without_outputs(tables, Location.of(name))
+    if options.encoder:
+        options = replace(options, encoder=pinned(options.encoder))
     catalogue = _catalogue_files(options, kind, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
@@ -130,6 +135,7 @@ def as_format_1(source: Source | Prepared) -> Source | None:
     """The same raw input, to be prepared as for format 1 or found in the cache of that format."""
     if isinstance(source, Prepared) or not (options := format_1.Format1Options.of(source.options)):
         return None
+    options = replace(options, encoder=options.encoder and split_pin(options.encoder)[0])
     return replace(source, options=options, key=_key(source.kind, options, source.tables, []))
 
 
@@ -299,6 +305,8 @@ def _summary(prepared: Prepared) -> str:
 
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
+    if (encoder := prepared.manifest["options"]["encoder"]) and options.encoder == split_pin(encoder)[0]:
+        options = replace(options, encoder=encoder)
     defaults, used = _defaults(), prepared.manifest["options"]
     met = {("split_by", prepared.split_method)}
     if prepared.split_method in ("random", "column", None):

@@ -35,12 +35,12 @@ def load(run: str | os.PathLike[str], **settings: Any) -> ItemRecommender | Arti
 
 @command_scope()
 def fit(
-    name: str, /, data: str | os.PathLike[str] | Rows = "demo", **settings: Any
+    name: str, /, data: str | os.PathLike[str] | Rows | None = None, **settings: Any
 ) -> ItemRecommender | ArticleRecommender:
     """Train the MODEL `name` as `dist-rec train` would, and load it.
 
     `data` is a SOURCE, a table of reviews or of articles, or a mapping of `articles`, `train` and so on to
-    tables.
+    tables. It may be left out only in a bare call, which trains on generated demo data.
     `settings` are that command's keys, such as `out="runs/a"`, `epochs=20` or `model={"dim": 128}`.
     `items`, the catalogue, is a file or a table.
     """
@@ -54,7 +54,8 @@ def fit(
     if fixes_the_batch(values):
         config.scale_batch = False
     try:
-        [config.data] = take_secrets(as_path(data, kind.kind))
+        if data is not None:
+            [config.data] = take_secrets(as_path(data, kind.kind))
         return load(train(config, list(values))[0].uri, device=config.device)
     except (OSError, MemoryError, RuntimeError) as error:
         if problem := actionable(error):

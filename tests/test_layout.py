@@ -12,6 +12,7 @@ PACKAGE = ROOT / "dist_rec"
 # A module may import those that stand before it. The entry points come last, and import only `cli`.
 LAYERS = [
     *("errors", "credentials", "console", "observer", "threads", "compiled", "devices"),
+    *("cores", "time_limit"),
     *("config", "rule_words", "composition"),
     *("io", "data", "models", "retrieval", "evaluation", "serving", "training", "analysis"),
     *("distributed", "workflows", "api", "server", "cli"),

@@ -1,6 +1,5 @@
 """Work in pieces, here or on a cluster, that a rerun does not repeat."""
 
-import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,6 +10,7 @@ from itertools import repeat
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from dist_rec.console import Advance, progress, say
+from dist_rec.cores import fit_array_pools, usable_cores
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.locks import lock_output
 from dist_rec.io.publishing import publish_folder
@@ -47,8 +47,8 @@ class ThisProcess:
     def run(
         self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
     ) -> Iterator[None]:
-        usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        cores = self.threads or usable or 1
+        fit_array_pools()
+        cores = self.threads or usable_cores()
         lanes = 1 if on_device else min(cores, len(inputs), _MOST_AT_ONCE)
         resources = Resources(self.device() if on_device else "cpu", cores // lanes)
         if lanes == 1:

@@ -22,7 +22,7 @@ from dist_rec.data.shards import write_part
 from dist_rec.io.manifest import VERSIONS
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import KEPT_VERSIONS, new_version, publish
+from dist_rec.io.versions import KEPT_VERSIONS, begin_version, publish
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.observer import Observer
 from dist_rec.serving.bundle import Bundle
@@ -36,11 +36,27 @@ _SHARD_ARTICLES = 2**15
 def add_articles(
     bundle: Bundle, files: Sequence[Location], config: UpdateConfig, world: World, observer: Observer
 ) -> None:
-    """An article that the model knows keeps its text, and takes the file's other columns."""
-    texts, catalogue = _read(bundle, files, reading_options(bundle, config), observer)
+    draft = begin_version(bundle.folder)
+    if manifest := write_with_articles(
+        bundle, files, reading_options(bundle, config), draft, world, observer
+    ):
+        bundle.keep_as_tested()
+        publish(bundle.folder, draft, manifest, config.keep or KEPT_VERSIONS)
+
+
+def write_with_articles(
+    bundle: Bundle,
+    files: Sequence[Location],
+    options: DataOptions,
+    draft: Location,
+    world: World,
+    observer: Observer,
+) -> dict[str, Any] | None:
+    """Write the model with these articles to `draft` and return its manifest, or None if nothing changes."""
+    texts, catalogue = _read(bundle, files, options, observer)
     if catalogue.table.equals(bundle.catalogue.table):
         observer.on_message("the model has all these articles already, so nothing changes")
-        return
+        return None
     model, tokens = cast(ArticleModel, bundle.model(world.device)), bundle.vocabulary.encode(texts)
     if wordless := int((tokens.lengths == 0).sum()):
         observer.on_message(f"warning: {wordless:,} of the new articles have no word that the model knows")
@@ -53,10 +69,7 @@ def add_articles(
         "metrics": bundle.metrics,
         "update": {"new_articles": len(texts)},
     }
-    with new_version(bundle.folder) as draft:
-        manifest = bundle.manifest | _write(bundle, model, new, draft)
-    bundle.keep_as_tested()
-    publish(bundle.folder, draft, manifest | changed, config.keep or KEPT_VERSIONS)
+    return bundle.manifest | _write(bundle, model, new, draft) | changed
 
 
 def _read(

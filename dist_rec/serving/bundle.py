@@ -23,7 +23,7 @@ from dist_rec.data.views import QueryRows
 from dist_rec.devices import has_room
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
-from dist_rec.io.storage import MANIFEST, Location
+from dist_rec.io.storage import MANIFEST, Location, note_inputs
 from dist_rec.io.tensors import Weights, read_tensors
 from dist_rec.io.versions import Version, current_version, version_metrics
 from dist_rec.models import model_class
@@ -63,6 +63,7 @@ class Bundle:
     def open(run: Location) -> "Bundle":
         """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
         version = current_version(folder := model_folder(run))
+        note_inputs([version.folder / MANIFEST])
         return Bundle(folder, version, version_metrics(version))
 
     @property

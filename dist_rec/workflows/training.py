@@ -38,7 +38,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
     """
     out, kind = check_out(config), model_class(config.name)
     experiment = Experiment(config.mlflow)
-    source = locate(config, kind.kind, kind.reads_word_vectors(config.model), kind.predicts_next)
+    source = locate(config, kind.kind, kind.reads_word_vectors(config.model))
     with launcher(config) as launch, ExitStack() as held:
         data = data_for("train", config, source, later=[out])
         kind.check(config.model, data.sizes)

@@ -105,3 +105,11 @@ def test_a_wrong_store_or_a_missing_library_is_named_before_any_work(
     assert "check MLFLOW_TRACKING_URI" in refused(*words)
     monkeypatch.setitem(sys.modules, "mlflow", None)
     assert "its `mlflow` extra" in refused(*words) and not (tmp_path / "run").exists()
+
+
+def test_a_job_does_not_record_in_its_own_folder(train, refused, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("RAY_JOB_CONFIG_JSON_ENV_VAR", "{}")
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    assert "set MLFLOW_TRACKING_URI" in refused(*train("mlflow=lost"))
+    assert not list(tmp_path.iterdir())

@@ -97,7 +97,7 @@ def _with_ancestors(folder: str) -> list[Path]:
 def _readers_of(path: str, others_bit: int, group_bit: int) -> Readers | None:
     try:
         status = os.stat(path)
-    except FileNotFoundError:  # whoever reads it says so
+    except OSError:  # whoever reads it says so
         return None
     if status.st_mode & others_bit:
         return None

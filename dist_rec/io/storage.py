@@ -29,7 +29,6 @@ _WORD_ID_COLUMNS = "tokens.list.element", "tokens.list.element.list.element"
 REQUESTS_AT_ONCE = 16
 _DAMAGE = re.compile("CRC checksum|thrift|decompression failed|Corrupt", re.IGNORECASE)
 _DRAFT = re.compile(r"(.*/)?\.([^/]*\.)?[0-9a-f]{8}\.partial")
-_JOB_VARIABLE = "RAY_JOB_CONFIG_JSON_ENV_VAR"  # Ray sets it for the command of a job
 _MOST_COPIED_BYTES = 5 * 10**9  # S3 copies no more by itself; a larger file passes through this process
 
 
@@ -340,6 +339,11 @@ def storage_root() -> Location:
     return Location.of(os.environ.get("DIST_REC_STORAGE") or Path(data_home) / "dist_rec")
 
 
+def in_a_job() -> bool:
+    """Whether `ray job submit` started this command."""
+    return "RAY_JOB_CONFIG_JSON_ENV_VAR" in os.environ
+
+
 def resolve_output(text: str) -> Location:
     """Resolve an `out=` or `run=`.
 
@@ -351,6 +355,6 @@ def resolve_output(text: str) -> Location:
         return here
     in_a_copy = "working_dir_files" in Path.cwd().parts
     # An output that is already in the head's folder is the one that `run=` finds, so it is not forked.
-    if in_a_copy or (_JOB_VARIABLE in os.environ and not (here / MANIFEST).exists()):
+    if in_a_copy or (in_a_job() and not (here / MANIFEST).exists()):
         return storage_root() / os.path.normpath(text)
     return here

@@ -14,7 +14,7 @@ from dist_rec.config import ReportConfig
 from dist_rec.data.prepare.sources import DEMOS
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
-from dist_rec.io.storage import Location, resolve_output
+from dist_rec.io.storage import MANIFEST, Location, note_inputs, resolve_output
 from dist_rec.observer import Observer
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.opening import find_run
@@ -51,6 +51,8 @@ def report(config: ReportConfig) -> Location:
     elif Bundle.open(run).kind == "articles" and config.data:
         warn_of_idle_keys(["data"], {"data": "it is for the texts of reviews"})
     data = config.data and Location.of(config.data).uri
+    # On a cluster only a worker opens these, and the page is written here.
+    note_inputs(Location(folder) / MANIFEST for folder in (run.uri, data) if folder)
     with console_observer() as console:
         found = run_once(partial(_gather, run, data, config.sample), config, [run], console)
     html = render("report", sections=SECTIONS, **vars(found))

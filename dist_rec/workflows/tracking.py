@@ -13,7 +13,7 @@ from dist_rec.composition import flatten
 from dist_rec.config import TrainConfig, shown
 from dist_rec.console import say
 from dist_rec.errors import DistRecError, first_line, needs_extra
-from dist_rec.io.storage import Location
+from dist_rec.io.storage import Location, in_a_job
 from dist_rec.workflows.observers import epoch_scalars, metric_means
 from dist_rec.workflows.runs import MLFLOW_RECORD
 
@@ -45,6 +45,10 @@ class Experiment:
         self.name = name
         if name is None:
             return
+        if in_a_job() and not os.environ.get("MLFLOW_TRACKING_URI"):
+            raise DistRecError(
+                f"mlflow={name}: the records would be lost with the job's folder; set MLFLOW_TRACKING_URI"
+            )
         for variable, value in _ENVIRONMENT.items():
             os.environ.setdefault(variable, value)
         with needs_extra("mlflow"):

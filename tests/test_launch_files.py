@@ -13,6 +13,8 @@ import pytest
 
 pytest.importorskip("ray")
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -23,13 +25,14 @@ from ray.autoscaler.v2.instance_manager.config import AutoscalingConfig
 from ray.serve import Application
 from ray.serve.schema import ServeDeploySchema
 
+from dist_rec import fit, load
 from dist_rec.cli.command import model_command_config
-from dist_rec.composition import compose_config
-from dist_rec.config import DeviceOptions, ServeConfig, TuneConfig, UpdateConfig
+from dist_rec.config import DeviceOptions, ServeConfig, TuneConfig
 from dist_rec.distributed.cluster import Nodes, declared_nodes, launcher_nodes, place
+from dist_rec.distributed.serve import PROXY_CALLBACK_VARIABLE
 from dist_rec.errors import DistRecError
-from dist_rec.server.running import TOKEN, _guarded_app
-from tests.helpers import ROOT
+from dist_rec.server.running import PROXY_CALLBACK, TOKEN, _guarded_app
+from tests.helpers import ROOT, run
 
 PINS = dict(line.split("==") for line in (ROOT / "constraints.txt").read_text().splitlines())
 
@@ -266,7 +269,7 @@ def test_the_ray_service_names_an_application_that_builds_and_gives_its_workers_
     assert isinstance(getattr(importlib.import_module(module), name)(app.args), Application)
     [workers] = spec["rayClusterConfig"]["workerGroupSpecs"]
     assert workers["maxReplicas"] * int(workers["rayStartParams"]["num-cpus"]) == app.args["max_replicas"]
-    assert [entry["name"] for entry in workers["template"]["spec"]["containers"][0]["env"]] == [TOKEN]
+    assert TOKEN in [entry["name"] for entry in workers["template"]["spec"]["containers"][0]["env"]]
     assert spec["rayClusterConfig"]["rayVersion"] == PINS["ray"]
 
 
@@ -276,9 +279,56 @@ def test_a_replica_of_a_declared_application_needs_the_token(monkeypatch):
         _guarded_app(ServeConfig(run="unread"))
 
 
-def test_the_nightly_update_is_a_command_that_composes():
-    job = yaml.safe_load((ROOT / "cluster/kuberay/nightly_update.yaml").read_text())["spec"]
-    [command] = job["jobTemplate"]["spec"]["template"]["spec"]["containers"][0]["args"]
-    _, _, verb, *words = subprocess.check_output(["sh", "-c", f"echo {command}"], text=True).split()
-    assert verb == "dist_rec.update" and job["concurrencyPolicy"] == "Forbid"
-    assert re.search(r"/events/\d{4}-\d\d-\d\d$", compose_config(UpdateConfig, words).data)
+def kuberay(name):
+    return yaml.safe_load((ROOT / "cluster" / "kuberay" / f"{name}.yaml").read_text())
+
+
+def test_the_manifests_can_be_applied_together_and_no_worker_pod_restarts():
+    cluster, job, service = map(kuberay, ["raycluster", "rayjob", "rayservice"])
+    assert len({one["metadata"]["name"] for one in (cluster, job, service)}) == 3
+    for spec in cluster["spec"], job["spec"]["rayClusterSpec"], service["spec"]["rayClusterConfig"]:
+        assert [group["template"]["spec"]["restartPolicy"] for group in spec["workerGroupSpecs"]] == ["Never"]
+
+
+def test_each_proxy_of_the_ray_service_limits_its_connections():
+    spec = kuberay("rayservice")["spec"]
+    http = ServeDeploySchema(**yaml.safe_load(spec["serveConfigV2"])).http_options
+    assert (http.host, http.keep_alive_timeout_s) == ("0.0.0.0", ServeConfig.keep_alive_seconds)
+    assert http.keep_alive_timeout_s > 60  # AWS's idle timeout
+    for group in spec["rayClusterConfig"]["headGroupSpec"], *spec["rayClusterConfig"]["workerGroupSpecs"]:
+        settings = group["template"]["spec"]["containers"][0]["env"]
+        assert {"name": PROXY_CALLBACK_VARIABLE, "value": PROXY_CALLBACK} in settings
+
+
+def test_the_nightly_update_ends_before_the_next_and_makes_up_missed_nights(tmp_path):
+    cron = kuberay("nightly_update")["spec"]
+    job = cron["jobTemplate"]["spec"]
+    assert cron["concurrencyPolicy"] == "Forbid"
+    assert cron["startingDeadlineSeconds"] + job["activeDeadlineSeconds"] < 24 * 3600
+    [container] = job["template"]["spec"]["containers"]
+    assert container["command"] == ["python", "-m", "dist_rec.update"]
+    words = [word.replace("s3://YOUR_BUCKET", str(tmp_path)) for word in container["args"]]
+
+    def write_day(day):
+        rows = [
+            f"user-{user},item-{(user + step) % 30},2025-03-{day:02d}T12:00:{step:02d}"
+            for user in range(20 * day, 20 * day + 20)
+            for step in range(6)
+        ]
+        (folder := tmp_path / "events" / f"2025-03-{day:02d}").mkdir(parents=True)
+        (folder / "rows.csv").write_text("\n".join(["user_id,item_id,timestamp", *rows]))
+
+    catalogue = tmp_path / "catalogue.parquet"
+    pq.write_table(pa.table({"item_id": [f"item-{n}" for n in range(30)], "price": range(30)}), catalogue)
+    for day in 1, 2, 3:
+        write_day(day)
+    saved = fit("rp3beta", tmp_path / "events", items=catalogue, out=tmp_path / "dist_rec/runs/YOUR_RUN").path
+    for days in [4], [5, 6, 7]:
+        for day in days:
+            write_day(day)
+        run("update", *words)
+        users = [f"user-{20 * day}" for day in range(1, days[-1] + 2)]
+        assert load(saved).recommend(users).unknown == users[-1:]
+    version = load(saved).version
+    run("update", *words)
+    assert load(saved).version == version

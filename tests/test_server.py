@@ -4,11 +4,13 @@ import gc
 import json
 import os
 import shutil
+import socket
 import subprocess
 import sys
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import wraps
 from pathlib import Path
 
@@ -376,6 +378,12 @@ def test_on_ray_serve_a_killed_replica_comes_back(ranker, tmp_path):
             expected = about(load(model).recommend(USERS[0]))
             assert rows(client, "recommend", user_id=USERS[0]) == expected
             assert client.get("/metrics", headers={"authorization": ""}).status_code == 401
+            assert 'dist_rec_waiting_requests{replica="' in client.get("/metrics").text
+            with (
+                socket.create_connection(("127.0.0.1", port), timeout=60) as silent,
+                suppress(ConnectionError),
+            ):
+                assert silent.recv(1) == b""
             version = publish_copy(model)
             eventually(lambda: client.get("/health").json()["version"] == version)
             [replica] = replicas()

@@ -37,6 +37,7 @@ spec:
       template:
         spec:
           serviceAccountName: YOUR_SERVICE_ACCOUNT
+          restartPolicy: Never  # the autoscaler replaces a failed pod, and loses track of one that restarts
           tolerations:
             - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
           containers:

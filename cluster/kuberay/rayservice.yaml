@@ -1,13 +1,16 @@
 # A model behind HTTP, for KubeRay 1.6 or later. Replace each YOUR_..., then:
 # kubectl create secret generic dist-rec-token --from-literal=token=$(openssl rand -hex 16)
 # kubectl apply -f cluster/kuberay/rayservice.yaml
+# Requests go to port 8000 of the Service dist-rec-model-serve-svc.
 apiVersion: ray.io/v1
 kind: RayService
 metadata:
-  name: dist-rec
+  name: dist-rec-model  # a RayCluster of the same name would claim the same Service for its head
 spec:
   # `args` are keys of `dist-rec serve`. For GPUs, add gpus_per_worker here and nvidia.com/gpu to the workers.
   serveConfigV2: |
+    http_options:
+      keep_alive_timeout_s: 75  # above the load balancer's idle timeout: 60 s on AWS, but 600 s on GCP
     applications:
       - name: dist_rec
         import_path: dist_rec.serve:application
@@ -33,6 +36,9 @@ spec:
           containers:
             - name: ray-head
               image: YOUR_REGISTRY/dist-rec:0.1.0
+              env:
+                - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH  # closes connections that stall
+                  value: dist_rec.server.connections.limit_connections
               ports:
                 - {name: gcs-server, containerPort: 6379}
                 - {name: dashboard, containerPort: 8265}
@@ -49,6 +55,7 @@ spec:
         template:
           spec:
             serviceAccountName: YOUR_SERVICE_ACCOUNT
+            restartPolicy: Never  # the autoscaler replaces a failed pod, and loses track of one that restarts
             containers:
               - name: ray-worker
                 image: YOUR_REGISTRY/dist-rec:0.1.0
@@ -56,5 +63,7 @@ spec:
                   - name: DIST_REC_TOKEN
                     valueFrom:
                       secretKeyRef: {name: dist-rec-token, key: token}
+                  - name: RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH
+                    value: dist_rec.server.connections.limit_connections
                 resources:
                   limits: {cpu: "4", memory: 16Gi}  # each replica holds two versions while it swaps

@@ -97,6 +97,8 @@ def declared_application(config: ServeConfig) -> Any:
     """For a Ray Serve config, which says itself where to listen. Each replica reads the token for itself."""
     from dist_rec.distributed.serve import application
 
+    if config.keep_alive_seconds != ServeConfig.keep_alive_seconds:
+        raise DistRecError("in a Ray Serve config, keep_alive_seconds is http_options.keep_alive_timeout_s")
     gpus = (
         float(config.wanted_device() == "cuda") if config.gpus_per_worker is None else config.gpus_per_worker
     )

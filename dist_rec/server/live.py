@@ -17,6 +17,7 @@ from dist_rec.io.storage import Location
 from dist_rec.io.versions import current_version_name, kept_versions
 from dist_rec.server.describing import examples_of
 from dist_rec.serving.bundle import model_folder
+from dist_rec.serving.newcomers import sentences_for
 from dist_rec.serving.opening import find_run
 
 Recommender = ItemRecommender | ArticleRecommender
@@ -59,6 +60,7 @@ class LiveModel:
         model = load(folder.uri, device=config.wanted_device(), index=config.index, recall=config.recall)
         if not np.isfinite(_first_list(model)["score"].to_numpy()).all():
             raise ValueError("its scores are not finite")
+        _load_encoder(model)
         return model
 
     def start(self) -> None:
@@ -122,6 +124,15 @@ class LiveModel:
             self.on_attempt(False)
             say(f"warning: version {name} is not taken: {first_line(error)}")
         self.refused, self._retry_at = name, monotonic() + _RETRY_SECONDS
+
+
+def _load_encoder(model: Recommender) -> None:
+    """A sentence encoder may take minutes to download, or be missing. No request should find that out."""
+    served = model._server.model
+    if served.reads_sentences:
+        sentences_for(model._bundle, pa.array(["ready"]), served.device)
+    elif isinstance(model, ArticleRecommender) and model._server.model.reads_raw_text:
+        model.related_to_text("ready")
 
 
 def _first_list(model: Recommender) -> pa.Table:

@@ -192,13 +192,13 @@ def test_corpus_metrics_agree_with_the_export(export, evaluate, article_folder):
     assert found["candidate_recall"] > 0.33  # 20 of 181 at random would find 0.11
 
 
-def test_resuming_and_refitting(prepared_articles, trained_polar, refused, tmp_path):
+def test_resuming_and_refitting(prepared_articles, trained_polar, tmp_path):
     words = "train", "polar", f"data={prepared_articles}", f"out={tmp_path}", *SMALL_POLAR
     run(*words, "epochs=1"), run(*words)
     assert same_weights(tmp_path, trained_polar)
     run(*words, "refit=true")
     assert manifest(model_files(tmp_path))["refitted"] and not same_weights(tmp_path, trained_polar)
-    assert "refitted on all rows" in refused("evaluate", f"run={tmp_path}")
+    assert same_weights(tmp_path / "tested", trained_polar)
 
 
 def test_keys_that_do_not_fit_are_refused(trained, trained_polar, article_folder, refused):
@@ -207,7 +207,7 @@ def test_keys_that_do_not_fit_are_refused(trained, trained_polar, article_folder
     assert "hide= is for models of reviews" in refused(
         "evaluate", f"run={trained_polar}", "hide=train_positives"
     )
-    assert "any order would score 1" in refused(
+    assert "any order of them would score 1" in refused(
         "evaluate", f"run={trained_polar}", f"judgments={article_folder / 'train.parquet'}"
     )
     assert "not both" in refused("export", f"run={trained_polar}", f"queries={test}", f"candidates={test}")

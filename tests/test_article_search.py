@@ -18,7 +18,9 @@ from tests.helpers import exported_lists, manifest, metrics, run, write_csv
 TABLES = journal.tables()
 PAPERS = {row["article_id"]: row for row in TABLES["articles"]}
 QUERIES = [name for name, row in PAPERS.items() if row["year"] == 2020 and len(row["references"]) > 2]
-SMALL = {"epochs": 4, "vector_dim": 8, "lr": 0.02, "batch_size": 128, "device": "cpu"}
+# The queries are held-out ones, whose answers a refitted model would know.
+TESTED = {"refit": False, "device": "cpu"}
+SMALL = {"epochs": 4, "vector_dim": 8, "lr": 0.02, "batch_size": 128, **TESTED}
 HYBRID = {"dim": 16, "negatives": 32, "cnn_share": 0.03}
 
 
@@ -31,12 +33,12 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def tfidf():
-    return fit("tfidf", TABLES, device="cpu")
+    return fit("tfidf", TABLES, **TESTED)
 
 
 @pytest.fixture(scope="module")
 def neighbour_links():
-    return fit("neighbour_links", TABLES, device="cpu", older_by="year")
+    return fit("neighbour_links", TABLES, older_by="year", **TESTED)
 
 
 def listed(results):
@@ -66,24 +68,26 @@ def test_it_beats_the_baselines_and_reports_what_it_serves(model, neighbour_link
             mean_ndcg(one, everyone), abs=2e-3
         )
     assert {record["goal"] for record in metrics(Path(model.path).parent)["history"]} == {"corpus_ndcg@10"}
-    assert "corpus_ndcg@10" not in tfidf.metrics["test"]
+    assert "corpus_ndcg@10" in tfidf.metrics["test"]
 
 
-def test_each_table_says_what_it_was_scored_against(model, tfidf, trained_polar, capsys):
+def test_each_table_says_what_it_was_scored_against(model, tfidf, trained_polar, prepared_articles, capsys):
     def printed(*words):
         capsys.readouterr()
         run(*words)
         return capsys.readouterr().out
 
-    both = printed("evaluate", f"run={model.path}")
-    assert "corpus_* is scored against a search of all 1,080 articles, kept to those older" in both
-    assert "negatives drawn at random for 108 lists" in both
+    searched = printed("evaluate", f"run={model.path}")
+    assert "Scored against a search of all 1,080 articles, kept to those older" in searched
+    listed = printed("evaluate", f"run={model.path}", "scope=candidates")
+    assert "negatives drawn at random for 108 lists" in listed and "corpus_" not in listed
     assert "Scored against a search of all 1,080 articles.\n" in printed(
         "evaluate", f"run={tfidf.path}", "scope=corpus"
     )
     assert "Scored against each list's own judged articles." in printed("evaluate", f"run={trained_polar}")
-    assert "negatives drawn at random" in printed("train", "bm25", "data=demo")
-    assert "corpus_ndcg@10" in printed("train", "bm25", "data=demo", "scope=corpus")
+    assert "negatives drawn at random" in printed("train", "bm25", "data=demo", "scope=candidates")
+    both = printed("train", "bm25", f"data={prepared_articles}", "scope=corpus")
+    assert "corpus_* is scored against a search" in both and "The rest is scored against each list's" in both
 
 
 def test_a_run_that_began_without_a_scope_goes_on_by_its_candidates(tmp_path):

@@ -32,7 +32,7 @@ def shop(tmp_path_factory):
     pq.write_table(shop_catalogue(15), folder / "items.parquet")
     words = f"data={folder}/log.parquet", f"items={folder}/items.parquet", *SPLIT
     run("prepare", *words, f"out={folder}/prepared")
-    run("train", "ease", f"data={folder}/prepared", "refit=true", f"out={folder}/run")
+    run("train", "ease", f"data={folder}/prepared", f"out={folder}/run")
     return folder
 
 
@@ -59,9 +59,8 @@ def test_the_page_opens_with_the_answer_and_its_dates(report):
     assert page.text.index("The papers' figures") < page.text.index("TAFA's figure")
 
 
-def test_a_refitted_run_is_judged_by_the_model_that_it_tested(shop, report, refused, tmp_path):
-    assert f"run={shop}/run/tested is the model from before" in refused("evaluate", f"run={shop}/run")
-    expected, own = evaluated(shop / "run/tested", tmp_path), table(report[1]["headline"])["ease"]
+def test_a_refitted_run_is_judged_by_the_model_that_it_tested(shop, report, tmp_path):
+    expected, own = evaluated(shop / "run", tmp_path), table(report[1]["headline"])["ease"]
     assert own["NDCG@10"] == pytest.approx(expected["ndcg@10"])
     assert own["NDCG@10"] == pytest.approx(metrics(shop / "run")["test"]["ndcg@10"])
     assert own["coverage"] == expected["coverage"]["mean"]
@@ -108,7 +107,7 @@ def folder(request, shop, tmp_path):
     """A copy of the shop's run."""
     folder = shutil.copytree(shop / "run", tmp_path / "run")
     if request.param == "not refitted":
-        run("train", "ease", f"data={shop}/prepared", f"out={folder}")
+        run("train", "ease", f"data={shop}/prepared", f"out={folder}", "refit=false")
         assert not (folder / "tested").exists()
     return folder
 

@@ -47,6 +47,6 @@ def test_a_folder_that_was_half_replaced_is_finished_by_the_same_command(
 
 def test_mistakes_on_a_store_get_one_line(bucket, ranker, refused):
     Location.of(f"{bucket}/mine/thesis.tex").write_bytes(b"mine")
-    assert "holds other files (thesis.tex)" in refused("prepare", f"out={bucket}/mine")
+    assert "holds other files (thesis.tex)" in refused("prepare", "data=demo", f"out={bucket}/mine")
     assert "no such file or folder" in refused("prepare", f"data={bucket}/absent.csv")
     assert "cannot write s3://absent/" in refused("export", f"run={ranker}", "out=s3://absent/top.parquet")

@@ -20,7 +20,7 @@ from dist_rec.models.polar_hybrid.task.click_fit import _examples
 from dist_rec.retrieval.related import CorpusSearch, exact_stages
 from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
-SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "device=cpu"]
+SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "refit=false", "device=cpu"]
 
 
 @pytest.fixture(scope="module")
@@ -245,7 +245,7 @@ def noise(tmp_path_factory):
     ]
     write_csv(folder / "articles.csv", articles)
     write_csv(folder / "train.csv", [{"query_id": n, "article_id": rng.integers(2000)} for n in range(1500)])
-    words = *SMALL, "epochs=1", "batch_size=256", "model.cnn_share=0", "vector_dim=8"
+    words = *SMALL, "epochs=1", "batch_size=256", "model.cnn_share=0", "vector_dim=8", "scope=candidates"
     run("train", "polar_hybrid", f"data={folder}", f"out={folder / 'run'}", *words)
     return metrics(folder / "run")
 

@@ -114,16 +114,20 @@ def test_the_threshold_is_exclusive_and_an_unrated_row_is_positive(prepare):
     assert list(dict(sorted(stricter.items())).values()) == [False, False, True, True]
 
 
-def test_a_repeated_pair_keeps_its_latest_row_and_stays_on_the_training_side(prepare, capsys):
+def test_a_repeated_pair_keeps_its_latest_row_of_each_split(prepare, capsys):
     columns = "user_id", "item_id", "rating", "timestamp", "split"
     table = [("u", "a", 5, 1, "train"), ("u", "a", 1, 2, "train"), ("u", "b", 5, 1, "train")]
     table += [("u", "b", 1, 9, "test"), ("u", "c", 5, 3, "valid"), ("", "c", 5, 3, "train")]
     out = prepare([dict(zip(columns, row, strict=True)) for row in table])
-    assert pairs(out, "liked") == {("u", "a"): False, ("u", "b"): True, ("u", "c"): True}
-    assert pairs(out, "split")["u", "b"] == "train"
+    assert [(row["item_id"], row["liked"], row["split"]) for row in prepared_rows(out)] == [
+        ("b", True, "train"),
+        ("a", False, "train"),
+        ("c", True, "valid"),
+        ("b", False, "test"),
+    ]
     printed = " ".join(capsys.readouterr().err.split())
-    assert "no user or item id 1 dropped: repeats of a user and item 2" in printed
-    assert "rows kept 3" in printed
+    assert "no user or item id 1 dropped: repeats of a user and item 1" in printed
+    assert "rows kept 4" in printed
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -140,12 +144,12 @@ def test_k_core_is_the_fixed_point_of_dropping_rare_users_and_items(prepare, see
 
 def test_a_random_split_is_80_10_10_and_holds_out_nothing_unseen(rows, prepare):
     loners = [{**rows[0], "user_id": f"new{n}", "item_id": f"new{n}"} for n in range(20)]
-    out = prepare(rows + loners)
+    out = prepare(rows + loners, "split_by=random")
     splits, moved = pairs(out, "split"), manifest(out)["report"]["moved to train: user or item unseen there"]
     known = {name for pair, split in splits.items() if split == "train" for name in pair}
     assert moved > 0 and all(set(pair) <= known for pair in splits)
     assert Counter(splits.values())["train"] - moved == len(splits) * 8 // 10
-    assert pairs(prepare(rows + loners, "split_seed=1"), "split") != splits
+    assert pairs(prepare(rows + loners, "split_by=random", "split_seed=1"), "split") != splits
 
 
 def test_a_time_split_puts_the_future_after_the_past(rows, prepare):
@@ -247,7 +251,7 @@ def test_a_truncated_file_is_refused(rows, refused, tmp_path, name):
 
 def test_a_folder_of_other_files_is_not_written_to(refused, tmp_path):
     (tmp_path / "thesis.tex").write_text("mine")
-    assert "holds other files (thesis.tex)" in refused("prepare", f"out={tmp_path}")
+    assert "holds other files (thesis.tex)" in refused("prepare", "data=demo", f"out={tmp_path}")
     assert snapshot(tmp_path) == {"thesis.tex": b"mine"}
 
 
@@ -290,7 +294,7 @@ def test_prepared_data_refuses_settings_that_it_was_not_made_with(prepared, refu
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_any_split_keeps_each_pair_once_and_ignores_the_order_of_rows(prepare, seed):
+def test_any_split_ends_with_each_pairs_latest_rating_and_ignores_the_order_of_rows(prepare, seed):
     rng, method = random.Random(seed), ["random", "time", "leave_last_out"][seed % 3]
     rows = [
         {
@@ -308,6 +312,6 @@ def test_any_split_keeps_each_pair_once_and_ignores_the_order_of_rows(prepare, s
     }
     found = prepared_rows(one)
     assert found == prepared_rows(other) and {row["split"] for row in found} == {"train", "valid", "test"}
-    assert sorted((r["user_id"], r["item_id"], r["liked"]) for r in found) == sorted(
-        (*pair, row["rating"] > 3) for pair, row in latest.items()
-    )
+    once_in = () if method == "random" else ("split",)
+    assert len({tuple(r[key] for key in ("user_id", "item_id", *once_in)) for r in found}) == len(found)
+    assert pairs(one, "liked") == {pair: row["rating"] > 3 for pair, row in latest.items()}

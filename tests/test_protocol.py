@@ -30,7 +30,15 @@ def train(tmp_path_factory):
     def call(name, split_by):
         out = data.parent / f"{name}_{split_by}"
         if not out.exists():
-            run("train", name, f"data={data}", f"split_by={split_by}", f"out={out}", *MODELS[name])
+            run(
+                "train",
+                name,
+                f"data={data}",
+                f"split_by={split_by}",
+                f"out={out}",
+                "refit=false",
+                *MODELS[name],
+            )
         return out
 
     return call

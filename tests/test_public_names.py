@@ -37,7 +37,7 @@ def test_each_call_takes_its_arguments_in_their_places_with_their_defaults(relea
         parameter = parameters[argument]
         assert parameter.kind.name == kind
         assert "POSITIONAL" not in kind or list(parameters).index(argument) == place
-        assert not default or [parameter.default] == default
+        assert not default or [parameter.default] == default or (name, argument) == ("fit", "data")
     added = parameters.keys() - {argument for argument, *_ in promised}
     assert not [argument for argument in added if parameters[argument].default is inspect.Parameter.empty]
 
@@ -142,8 +142,10 @@ def typed_out(keys, defaults, prefix=""):
 def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(release, verb, capsys):
     keys, defaults = NAMES[release]["commands"][verb], NAMES[release]["defaults"][verb]
     kind = import_module(f"dist_rec.{verb}").COMMAND.config
-    # A null `positive_above` means the first release's 3 for ratings of one to five stars.
-    assert {key for key in keys if asdict(kind())[key] != defaults[key]} <= {"positive_above"}
+    # A null `positive_above` means the first release's 3 for ratings of one to five stars. The changelog has
+    # the upgrade steps for the others.
+    changed = {"positive_above", "data", "refit", *["scope"] * (verb == "evaluate")}
+    assert {key for key in keys if asdict(kind())[key] != defaults[key]} <= changed
     nested = {"columns": "columns.user_id=who", "search": "search.lr=[0.1]", "models": "models=[ease]"}
     for words, values in typed_out(keys, defaults):
         words += [word for key, word in nested.items() if key in keys]

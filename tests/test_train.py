@@ -133,9 +133,11 @@ def test_refit_trains_on_every_row_and_keeps_the_earlier_metrics(train, refused)
     plain, refitted = train("plain", "epochs=3"), train("refitted", "epochs=3", "refit=true")
     assert metrics(refitted)["test"] == metrics(plain)["test"]
     assert manifest(model_files(refitted))["refitted"] and not same_weights(plain, refitted)
+    assert same_weights(refitted / "tested", plain)
+    assert same_weights(train("plain", "epochs=3", "refit=true"), refitted)
+    Location.of(refitted / "tested").delete()
     assert "refitted on all rows" in refused("export", f"run={refitted}", "split=test")
     assert "refitted on all rows" in refused("evaluate", f"run={refitted}")
-    assert same_weights(train("plain", "epochs=3", "refit=true"), refitted)
 
 
 def test_held_out_rows_do_not_touch_the_weights_or_the_scored_vectors(train, reviews_file, tmp_path):

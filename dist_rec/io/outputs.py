@@ -1,5 +1,6 @@
 """Recognising what dist_rec wrote, so that it may be replaced and is never read as data."""
 
+import hashlib
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -11,7 +12,7 @@ from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.manifest import UNFINISHED, output_kind
 from dist_rec.io.storage import REQUESTS_AT_ONCE, Location, storage_root
 
-EXPORT_MARK = {b"dist_rec": b"export"}  # in a Parquet file's metadata
+EXPORT_MARK = {b"dist_rec": b"export"}  # in a Parquet file's footer
 _REPORT_MARK = b"dist_rec.report"
 # The ids, the rank and the score, exactly as we write them; then any columns of the catalogue.
 _CSV_HEADER = re.compile(rb'("\w+_id",){2,3}"rank","score"(,".*")?$')
@@ -20,14 +21,53 @@ _JSON_LINE = re.compile(rb'\{("\w+_id":(null|"([^"\\]|\\.)*"),){2,3}"rank":\d+,"
 _EVALUATION = re.compile(rb'\{\s*"(valid|test|judgments)":\s*\{\s*"[\w@]+":\s*\{\s*"mean":[^,]+,\s*"ci95":')
 _CACHES = ("sentences", "tables", "downloads")  # the folders of the storage root that have no manifests
 _HEAD_BYTES = 2**14
+_END_BYTES = 2**20
 
 
 def is_export(file: Location) -> bool:
-    """Whether a Parquet, CSV or JSON lines file holds the lists of `export`."""
+    """Whether `export` wrote this file, and so may replace it.
+
+    CSV and JSON lines have no place for a mark, and other tools write the same columns. So such a file
+    counts only if the receipt beside it has its fingerprint.
+    """
+    if _suffix(file) == "parquet":
+        return _holds_lists(file)
+    receipt = _receipt(file)
+    return receipt.exists() and _fingerprint(file) in receipt.read_bytes().split()
+
+
+def write_receipt(result: Location, out: Location) -> None:
+    """Call this before `result` replaces the export `out`. After a kill, either file is then recognised."""
+    if _suffix(out) != "parquet":
+        fingerprints = {_fingerprint(file) for file in (result, out) if file.exists()}
+        _receipt(out).write_bytes(b"\n".join(sorted(fingerprints)))
+
+
+def is_evaluation(file: Location) -> bool:
+    """Whether `evaluate` wrote this file."""
+    with file.reading() as stream:
+        return _EVALUATION.match(stream.read(_HEAD_BYTES)) is not None
+
+
+def _receipt(file: Location) -> Location:
+    return file.parent / f".{file.name}.dist_rec"
+
+
+def _fingerprint(file: Location) -> bytes:
+    """Only the size and the ends of a file count, since an export may be many gigabytes on a store."""
+    with file.reading() as stream:
+        size = stream.size()
+        length = min(size, _END_BYTES)
+        ends = stream.read_at(length, 0) + stream.read_at(length, size - length)
+    return f"{size}:{hashlib.sha256(ends).hexdigest()}".encode()
+
+
+def _holds_lists(file: Location) -> bool:
+    """Whether a Parquet, CSV or JSON lines file looks like an export, wherever it has been moved."""
     suffix = _suffix(file)
     with file.reading() as stream:
         if suffix == "parquet":
-            return EXPORT_MARK.items() <= (pq.read_schema(stream).metadata or {}).items()
+            return EXPORT_MARK.items() <= (pq.read_metadata(stream).metadata or {}).items()
         line = stream.read(_HEAD_BYTES).partition(b"\n")[0]
         return (_CSV_HEADER if suffix == "csv" else _JSON_LINE).match(line) is not None
 
@@ -62,7 +102,7 @@ def _is_output_file(file: Location) -> bool:
     suffix = _suffix(file)
     try:
         if suffix in ("parquet", "csv", "jsonl"):
-            return is_export(file)
+            return _holds_lists(file)
         if suffix not in ("json", "html"):
             return False
         with file.reading() as stream:

@@ -31,7 +31,9 @@ def check_target(out: Location) -> None:
     if not file_format(out):
         claim(out, "export")
     elif out.exists() and out.info().size and not is_export(out):
-        raise DistRecError(f"out={out} exists and is not an export; give another path")
+        raise DistRecError(
+            f"out={out} exists and is not an export as dist_rec left it; delete it, or give another path"
+        )
 
 
 def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], guard: bool = True) -> int:
@@ -48,10 +50,12 @@ def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], g
         kind = pyarrow.csv.CSVWriter if is_csv else partial(pq.ParquetWriter, use_dictionary=repeating)
         if is_csv:
             schema = _for_csv(schema.empty_table(), guard).schema
-        with kind(stream, schema.with_metadata(EXPORT_MARK)) as writer:
+        with kind(stream, schema) as writer:
             for block in blocks:
                 writer.write_table(_for_csv(block, guard) if is_csv else block)
                 rows += len(block)
+            if not is_csv:  # a mark in the schema would pass to every file that is made from this one
+                writer.add_key_value_metadata(EXPORT_MARK)
     return rows
 
 

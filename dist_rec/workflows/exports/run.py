@@ -9,6 +9,7 @@ from dist_rec.console import say
 from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import digest, write_manifest
+from dist_rec.io.outputs import write_receipt
 from dist_rec.io.steps import remove_abandoned_steps, steps_towards
 from dist_rec.io.storage import Location, resolve_output, storage_root
 from dist_rec.serving.opening import FILE_KEYS, open_saved
@@ -46,8 +47,6 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
             raise DistRecError(f"{key} does not go with what={config.what} of {bundle.kind}")
     if config.of and kind is not NeighbourLists:
         raise DistRecError("of= goes with what=neighbours")
-    if config.split:
-        bundle.require_held_out(config.split)
     files = [
         file
         for key in kind.inputs
@@ -112,6 +111,7 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
             steps.once("joining the parts", lambda resources: join_parts(sources, result, schema))
         if single:
             check_target(out)  # a file may have arrived there since the first check
+            write_receipt(result, out)
         steps.publish(result, out)
     first = written[0]["first"] if written else []
     return Exported(out, rows, first and [job.schema.names, *first])

@@ -1,4 +1,4 @@
-"""A key that was given and has no effect gets a warning, and the command goes on."""
+"""A key that was given and has no effect gets a warning, or stops the command if the result would differ."""
 
 import re
 from dataclasses import fields
@@ -28,13 +28,23 @@ def warned(capsys):
     return call
 
 
-def test_data_keys_of_another_kind_or_of_absent_columns(article_folder, tmp_path, warned):
-    words = "split_by=time", "k_core=3", "encoding=cp1252", "vectors=none", "article_text=title"
-    assert warned("prepare", f"data={article_folder}", *words) == {"split_by", "k_core", "encoding"}
+def test_data_keys_of_another_kind_or_of_absent_columns(article_folder, tmp_path, warned, refused):
+    words = "k_core=0", "encoding=cp1252", "vectors=none", "article_text=title"
+    assert warned("prepare", f"data={article_folder}", *words) == {"k_core", "encoding"}
+    error = refused("prepare", f"data={article_folder}", "vectors=none", "split_by=time")
+    assert "split_by= cannot be applied: it is for reviews" in error
     pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 7, "item_id": n % 9} for n in range(40)])
-    words = "article_text=title", "positive_above=2", "max_vocabulary=9", "k_core=2", "encoding=cp1252"
-    words += ("vectors=none",)
-    assert warned("prepare", f"data={pairs}", *words) == {"article_text", "positive_above", "max_vocabulary"}
+    words = "article_text=title", "max_vocabulary=9", "k_core=2", "encoding=cp1252", "vectors=none"
+    assert warned("prepare", f"data={pairs}", *words) == {"article_text", "max_vocabulary"}
+    assert "the data has no ratings" in refused("prepare", f"data={pairs}", "positive_above=2")
+
+
+def test_a_rule_that_would_not_be_applied_stops_the_command(reviews_file, trained_polar, tmp_path, refused):
+    run("prepare", f"data={reviews_file}", "k_core=5", "vectors=none", f"out={tmp_path / 'data'}")
+    out = f"out={tmp_path / 'out'}"
+    assert "prepared, with k_core=5" in refused("train", "ease", f"data={tmp_path / 'data'}", "k_core=0", out)
+    error = refused("export", f"run={trained_polar}", "what=neighbours", "older_by=year", out)
+    assert "older_by= cannot be applied" in error
 
 
 def test_train_evaluate_and_export_warn_only_of_what_was_given(prepared, tmp_path, warned):

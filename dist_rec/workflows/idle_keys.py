@@ -1,10 +1,12 @@
-"""Warnings of keys that the user gave and that have no effect. Such a key is never refused.
+"""Keys that the user gave and that have no effect.
 
-Each function returns, for the keys that would be idle in a command, the reason.
+Each function returns, for the keys that would be idle in a command, the reason. Such a key gets a warning,
+unless the result would then differ from what it asks for.
 """
 
 from collections.abc import Collection, Mapping
 from dataclasses import asdict, fields
+from typing import Any
 
 from dist_rec.composition import with_values
 from dist_rec.config import (
@@ -21,6 +23,7 @@ from dist_rec.config import (
 from dist_rec.console import say
 from dist_rec.data.prepare.sources import Source
 from dist_rec.data.prepared import Prepared
+from dist_rec.errors import DistRecError
 from dist_rec.workflows.hardware import on_a_cluster
 
 Idle = dict[str, str]
@@ -28,14 +31,23 @@ Idle = dict[str, str]
 _OF_RATINGS = ("positive_above", "unrated")
 _OF_ROWS = (*_OF_RATINGS, "events", "repeats", "year", "k_core", "split_by", "valid_from", "test_from")
 _OF_WORDS = ("vectors", "vector_dim")
+_OF_CONTENT = ("k_core", "repeats", "split_seed", "article_text")  # their defaults are choices too
 _OF_STEPS = ("lr", "lr_schedule", "warmup_steps", "batch_size", "scale_batch", "clip_norm", "precision")
 _OF_EPOCHS = ("epochs", "patience", "validate_every", "averaging", "checkpoint_minutes", "grace_epochs")
 _OF_FILES = tuple(entry.name for entry in fields(ReadOptions))
 
 
+class Unmet(str):
+    """The reason why a key's rule cannot be applied. Going on without it would give a wrong result."""
+
+
 def warn_of_idle_keys(given: Collection[str], idle: Mapping[str, str]) -> None:
+    """Warn of each given key that is idle, or stop if its reason is `Unmet`."""
     for key in dict.fromkeys(given):
-        if reason := idle.get(key) or idle.get(key.partition(".")[0]):
+        reason = idle.get(key) or idle.get(key.partition(".")[0])
+        if isinstance(reason, Unmet):
+            raise DistRecError(f"{key}= cannot be applied: {reason}; change that, or leave the key out")
+        if reason:
             say(f"warning: {key}= has no effect: {reason}")
 
 
@@ -43,13 +55,16 @@ def _because(reason: str, *keys: str) -> Idle:
     return dict.fromkeys(keys, reason)
 
 
+def _unmet(config: Any, reason: str, *keys: str) -> Idle:
+    """A key that has its default value asks for nothing, so it only gets the warning."""
+    defaults = asdict(DataOptions())  # the default of every other such key is null
+    return {key: reason if getattr(config, key) == defaults.get(key) else Unmet(reason) for key in keys}
+
+
 def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared) -> Idle:
     idle = Idle()
     if isinstance(source, Prepared):
-        used, values = data.manifest["options"], asdict(options)
-        for key in {entry.name for entry in fields(DataOptions)} & used.keys():
-            if values[key] != used[key]:
-                idle[key] = f"the data is already prepared, with {key}={shown(used[key])}"
+        idle |= _idle_once_prepared(options, data)
     else:
         files = [file for table in (*source.tables.values(), source.catalogue) for file in table]
         if all(file.name.endswith(".parquet") for file in files):
@@ -57,23 +72,34 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
     if options.vectors != "corpus":
         idle["vector_dim"] = "it is the width of vectors=corpus"
     if data.kind == "articles":
-        return idle | _because("it is for reviews, and this data is articles", *_OF_ROWS)
+        return idle | _unmet(options, "it is for reviews, and this data is articles", *_OF_ROWS)
     idle["article_text"] = "it is for articles, and this data is reviews"
     if (headers := data.manifest.get("headers")) is not None:  # format 1 does not record them
         if "rating" not in headers:
-            idle |= _because("the data has no ratings", *_OF_RATINGS)
+            idle |= _unmet(options, "the data has no ratings (columns.rating= names them)", *_OF_RATINGS)
         if "timestamp" not in headers and "catalogue" not in data.manifest:
-            idle["date_format"] = "the data has no times"
+            idle |= _unmet(options, "the data has no times (columns.timestamp= names them)", "date_format")
     if not data.sizes.words:
         vectors = () if options.vectors == "none" else _OF_WORDS
         idle |= _because("the data has no text", *vectors, "max_vocabulary")
     return idle
 
 
+def _idle_once_prepared(options: DataOptions, data: Prepared) -> Idle:
+    idle = Idle()
+    used = data.manifest["options"]
+    values = asdict(options)
+    for key in {entry.name for entry in fields(DataOptions)} & used.keys():
+        if values[key] != used[key]:
+            reason = f"the data is already prepared, with {key}={shown(used[key])}"
+            idle[key] = Unmet(reason) if key in _OF_CONTENT else reason
+    return idle
+
+
 def idle_in_training(config: TrainConfig, source: Source | Prepared, data: Prepared) -> Idle:
     """Of `train` or `tune`."""
     # `prepare` needs no torch.
-    from dist_rec.evaluation.scope import judges_by_search
+    from dist_rec.evaluation.scope import Scope
     from dist_rec.models import model_class
 
     kind, idle = model_class(config.name), idle_in_data(config, source, data)
@@ -91,13 +117,13 @@ def idle_in_training(config: TrainConfig, source: Source | Prepared, data: Prepa
         idle |= _because("no validation row is a positive", "patience", "valid_sample", "validate_every")
     if not kind.learns_by_gradient:
         idle |= _because(f"{config.name} is fitted in one call", *_OF_STEPS, *_OF_EPOCHS)
-    idle |= _idle_protocol(data)
-    if data.kind == "articles" and not judges_by_search(config.scope, kind.is_for_search, data):
-        idle["older_by"] = "only scope=corpus searches"
+    idle |= _idle_protocol(config, data)
+    if data.kind == "articles" and not Scope.of(config.scope, data.manifest).searches:
+        idle |= _unmet(config, "only scope=corpus searches", "older_by")
     if isinstance(config, TuneConfig):
         if config.scheduler == "none":
             idle["grace_epochs"] = "scheduler=none stops no trial early"
-        return idle | {f"search.{key}": reason for key, reason in idle.items()}
+        return idle | {f"search.{key}": str(reason) for key, reason in idle.items()}
     if not kind.seeded:
         idle["seed"] = f"{config.name} draws no random numbers"
     if config.workers == 1 and not on_a_cluster():
@@ -109,7 +135,7 @@ def idle_in_comparison(config: CompareConfig, source: Source | Prepared, data: P
     from dist_rec.models import model_class
 
     kinds = [model_class(name) for name in config.models]
-    idle = idle_in_data(config, source, data) | _idle_protocol(data)
+    idle = idle_in_data(config, source, data) | _idle_protocol(config, data)
     if not any(kind.learns_by_gradient for kind in kinds):
         idle["epochs"] = "each of these models is fitted in one call"
     if config.seeds == 1:
@@ -119,10 +145,11 @@ def idle_in_comparison(config: CompareConfig, source: Source | Prepared, data: P
     return idle
 
 
-def _idle_protocol(data: Prepared) -> Idle:
+def _idle_protocol(config: TrainConfig | CompareConfig, data: Prepared) -> Idle:
     if data.kind == "articles":
         return _because("it is for reviews, and this data is articles", "hide")
-    return _because("it is for articles, and this data is reviews", "scope", "older_by")
+    reason = "it is for articles, and this data is reviews"
+    return _because(reason, "scope") | _unmet(config, reason, "older_by")
 
 
 def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool, searches: bool) -> Idle:
@@ -130,7 +157,8 @@ def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool, sea
     if config.judgments:
         idle["split"] = "judgments= is scored, not a split"
     if kind == "articles" and not searches:
-        idle |= _because("only scope=corpus searches", "index", "recall", "pool", "older_by")
+        idle |= _because("only scope=corpus searches", "index", "recall", "pool")
+        idle |= _unmet(config, "only scope=corpus searches", "older_by")
     return idle
 
 
@@ -142,16 +170,17 @@ def idle_in_export(
         idle["spreadsheet"] = "it is for CSV"
     if not (config.feedback and (config.queries or config.candidates)):
         idle["personalisation"] = "it weighs feedback= against queries= or candidates="
-    if not (config.users or config.queries or config.candidates or config.feedback):
-        idle["unknown"] = "no file of users or queries is given"
+    if not (reads_files or config.where):
+        idle["unknown"] = "no file of ids is given"
     if config.candidates:
         idle |= _because("candidates= are ranked without a search", "index", "recall", "pool")
     if kind == "articles":
         idle["split"] = "it is for reviews, and this model is for articles"
     if config.what != "top_k":
-        idle |= _because("it is for what=top_k", "split", "pool", "older_by")
+        idle |= _because("it is for what=top_k", "pool")
+        idle |= _unmet(config, "it is for what=top_k", "split", "older_by")
     if config.what == "neighbours":
-        idle["popularity"] = "neighbours are found without the biases"
+        idle |= _unmet(config, "neighbours are found without the biases", "popularity")
     if config.what == "embeddings" and config.is_exact:
         idle["k"] = "what=embeddings writes no lists"
     return idle

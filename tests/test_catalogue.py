@@ -198,7 +198,7 @@ def test_the_catalogue_is_part_of_the_fingerprint_and_its_order_is_not(rows, tmp
         (tmp_path / "items.csv").write_text("\n".join(["item_id,price,brand", *lines]))
         return prepared_with(rows, tmp_path / "items.csv", tmp_path / "out").manifest["fingerprint"]
 
-    lines = ["a,1,x", "b,2,", "b,3,y", "c,4,y", "z,5,x", "y,6,x"]
+    lines = ["a,1,x", "b,3,", "b,,y", "c,4,y", "z,5,x", "y,6,x"]
     assert fingerprint(*lines) == fingerprint(*lines[::-1], ",7,x") != fingerprint("a,10,x", *lines[1:])
     catalogue = Prepared.open(Location.of(tmp_path / "out")).catalogue()
     assert catalogue.ids.to_pylist() == list("abcdyz") and catalogue.column("price")[1].as_py() == 3

@@ -5,21 +5,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import KIND, Catalogue
+from dist_rec.data.categories import merge_spellings
 from dist_rec.data.known_ids import described, respellings
-from dist_rec.data.prepare.category_spellings import merge_spellings
-from dist_rec.data.prepare.column_types import holds_codes, nearly_typed, typed_column
+from dist_rec.data.prepare.column_types import nearly_typed, typed_column
+from dist_rec.data.prepare.repeated_entries import one_for_each_id
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, OTHER, Columns
 from dist_rec.data.read.headers import Misfit
 from dist_rec.data.read.tables import Reader
-from dist_rec.data.read.workspace import Workspace, quoted, workspace
+from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
@@ -73,7 +73,7 @@ def _write(
         for header in entries.column_names[1:]:
             if typed := typed_column(work, header, one_chunk(entries[header]), options):
                 (column_kind, values), merged = typed, None
-                if column_kind in ("category", "list") and not holds_codes(header):
+                if column_kind in ("category", "list"):
                     values, merged = merge_spellings(header, values)
                 field = pa.field(header, values.type, metadata={KIND: column_kind})
                 table = table.append_column(field, values.take(places))
@@ -103,7 +103,22 @@ def item_entries(
 ) -> tuple[pa.Table, dict[str, int]]:
     """Each item's cells, and counts to report. The `numbered` ids are known to be items."""
     cells = _spelled_as(numbered, _item_cells(work, files, options, headers), files[0], warnings)
-    return _one_for_each_id(work, _without_totals(cells, numbered, warnings))
+    cells = _without_totals(cells, numbered, warnings)
+    named = cells.filter(cells[0].is_valid())
+    entries, disputes = one_for_each_id(work, named)
+    _refuse(files[0], disputes)
+    return entries, {
+        "catalogue rows dropped: no id": len(cells) - len(named),
+        "catalogue rows merged: a repeated id": len(named) - len(entries),
+    }
+
+
+def _refuse(file: Location, disputes: dict[str, str]) -> None:
+    if disputes:
+        raise DistRecError(
+            f"{file} contradicts itself: {next(iter(disputes.values()))}. Keep the row that is right, "
+            "or give the variants ids of their own"
+        )
 
 
 def _spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[str]) -> pa.Table:
@@ -134,8 +149,12 @@ def article_entries(
     options: DataOptions,
     warnings: list[str],
     headers: dict[str, list[str]] | None = None,
+    known: pa.Array | None = None,
 ) -> pa.Table:
-    """Each article's cells. Training needs none of them, so a fault in one must not stop it."""
+    """Each article's cells. Training needs none of them, so a fault in one must not stop it.
+
+    An update gives the `known` ids. It does stop, since the model's filters would go by outdated values.
+    """
     reader = Reader(work, options, headers)
     has_header = not any(isinstance(header, int) for header in options.columns.values())
     try:
@@ -145,10 +164,19 @@ def article_entries(
     except Interrupted:
         raise
     except DistRecError as error:
+        if known is not None:
+            raise
         warnings.append(f"the catalogue holds only the titles: {error}")
         cells = _cells(reader, files, ARTICLES)
     unwanted = ["abstract", "title"] if cells["title"].null_count == len(cells) else ["abstract"]
-    return _one_for_each_id(work, cells.drop_columns(unwanted))[0]
+    cells = cells.drop_columns(unwanted).filter(cells[0].is_valid())
+    if known is not None:
+        cells = _spelled_as(known, cells, files[0], [])  # reading the articles has told of it
+    entries, disputes = one_for_each_id(work, cells)
+    if known is not None:
+        _refuse(files[0], disputes)
+    warnings += [f"a column of {files[0]} is left out of the catalogue: {why}" for why in disputes.values()]
+    return entries.drop_columns(list(disputes))
 
 
 def _cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
@@ -182,19 +210,6 @@ def _without_totals(cells: pa.Table, numbered: pa.Array, warnings: list[str]) ->
     if totals := ids.filter(is_total).to_pylist():
         warnings.append(f"the catalogue's row {min(totals)!r} is taken as a line of totals, and left out")
     return cells.filter(pc.invert(is_total))
-
-
-def _one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[str, int]]:
-    """A repeated id keeps its fullest row, so that the order of the rows does not matter."""
-    named = cells.filter(cells[0].is_valid())
-    report = {"catalogue rows dropped: no id": len(cells) - len(named)}
-    if repeats := len(named) - len(named[0].unique()):
-        names = [f"c{place}" for place in range(named.num_columns)]
-        work.db.register("entries", named.rename_columns(names).append_column("row", [np.arange(len(named))]))
-        fullness = " + ".join(f"coalesce(trim({name}) <> '', false)::INT" for name in names)
-        order = f"PARTITION BY c0 ORDER BY {fullness} DESC, {', '.join(map(quoted, names))}"
-        named = named.take(work.table(f"SELECT row FROM entries QUALIFY row_number() OVER ({order}) = 1")[0])
-    return named, report | {"catalogue rows dropped: a repeated id keeps its fullest row": repeats}
 
 
 def _check_ids(file: Location, given: pa.ChunkedArray, numbered: pa.Array) -> list[str]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Kind, one_spelling, plain_name
+from dist_rec.data.categories import holds_codes
 from dist_rec.data.prepare.interactions.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.cells import filled, without_thousands
@@ -18,7 +19,6 @@ from dist_rec.data.read.workspace import Workspace, literal
 from dist_rec.errors import DistRecError
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
-_CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
 # Only its header tells a column of dates that are written as numbers from one of prices.
 _DATE_HEADER = re.compile(
     r"(?i:date|time|launch|releas|publish|creat|modif|added|expir|since|until"
@@ -101,7 +101,7 @@ def nearly_typed(header: str, values: pa.Array) -> str | None:
     """Why a column that looks like numbers or dates was not read as such."""
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
         return _may_be_dates(header, values)
-    if values.type != pa.large_string() or plain_name(header) in _TEXT_HEADERS or holds_codes(header):
+    if values.type != pa.large_string() or holds_prose(header) or holds_codes(header):
         return None
     cells = values.drop_null()
 
@@ -116,8 +116,8 @@ def nearly_typed(header: str, values: pa.Array) -> str | None:
     return None
 
 
-def holds_codes(header: str) -> bool:
-    return bool(_CODE_HEADER.search(header))
+def holds_prose(header: str) -> bool:
+    return plain_name(header) in _TEXT_HEADERS
 
 
 def _may_be_dates(header: str, numbers: pa.Array) -> str | None:
@@ -145,7 +145,7 @@ def _typed_values(
 ) -> tuple[Kind, pa.Array] | None:
     """Each distinct cell is typed once."""
     cells = encoded.dictionary
-    if plain_name(header) in _TEXT_HEADERS:
+    if holds_prose(header):
         lists = _bracketed_lists(work, cells)
         # Amazon's descriptions are lists of paragraphs.
         return "text", cells if lists is None else pc.binary_join(lists, "\n").cast(cells.type)

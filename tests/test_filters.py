@@ -114,7 +114,7 @@ def test_articles_take_the_same_filters(trained_hybrid, refused, tmp_path):
     run(*words, f"exclude={write_csv(tmp_path / 'e.csv', [{'user_id': 'b', 'article_id': allow[1]}])}")
     lists = exported_lists(tmp_path / "top.parquet", "user_id", "article_id")
     assert {user: sorted(listed) for user, listed in lists.items()} == {"a": allow[1:], "b": allow[2:]}
-    assert "1 rows name an unknown article" in refused(*words, "unknown=fail")
+    assert "1 articles are unknown, such as 'gone'" in refused(*words, "unknown=fail")
 
 
 ODD_IDS = ["007", "7", "NA", "null", "1e5", "9007199254740992", "9007199254740993", "-5", 'a,"b"\nc', "é好"]

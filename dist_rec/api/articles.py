@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.analysis.pair_explanations import PairExplanation, explain_pair
-from dist_rec.api.base import Recommender
+from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mapping, checked_k
 from dist_rec.config import MOST_PERSONALISATION
@@ -78,13 +78,13 @@ class ArticleRecommender(Recommender):
             warnings.warn(_NO_QUERY, stacklevel=3)
         given = None if candidates is None else as_ids(candidates)
         strangers = self._items.unknown(dict.fromkeys([*ids, *labels, *(given or ())]), unknown)
-        rules = self._rules(where=where, max_per=max_per, show=show)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
         asking = self._asking(k, rules, personalisation)._replace(
             dates=dates_by(self._bundle.catalogue, older_by)
         )
-        return Results(
-            self._ranked(self._items.known(ids), asking, labels, given, rules, allow, deny), strangers
-        )
+        eligible = self._filter(rules, allow, deny, unknown)
+        table = self._ranked(self._items.known(ids), asking, labels, given, rules, eligible)
+        return Results.of(table, strangers, eligible.unknown)
 
     @fork_safe
     def related_to_text(
@@ -106,9 +106,11 @@ class ArticleRecommender(Recommender):
         question, labels = self._question(text), self._labels(support)
         given = None if candidates is None else as_ids(candidates)
         strangers = self._items.unknown(dict.fromkeys([*labels, *(given or ())]), unknown)
-        rules = self._rules(where=where, max_per=max_per, show=show)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
         asking = self._asking(k, rules, personalisation)._replace(text=question)
-        return Results(self._ranked(np.zeros(1, int), asking, labels, given, rules, allow, deny), strangers)
+        eligible = self._filter(rules, allow, deny, unknown)
+        table = self._ranked(np.zeros(1, int), asking, labels, given, rules, eligible)
+        return Results.of(table, strangers, eligible.unknown)
 
     @fork_safe
     def feed(
@@ -124,13 +126,14 @@ class ArticleRecommender(Recommender):
         show: Show | None = None,
     ) -> Results:
         """The `k` best articles for one user's feedback, without a query."""
-        labels, rules = self._labels(support), self._rules(where=where, max_per=max_per, show=show)
-        strangers, (allowed, denied) = self._items.unknown(labels, unknown), self._filter(rules, allow, deny)
+        labels, rules = self._labels(support), self._rules(unknown, where=where, max_per=max_per, show=show)
+        strangers = self._items.unknown(labels, unknown)
+        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
         lists, nobody = self._lists(np.zeros(1, int), labels, np.zeros(0, int)), pa.nulls(1, pa.string())
         found = self._server.feed(
             lists, self._search(allowed), Ragged.repeated(denied, 1), self._asking(k, rules)
         )
-        return Results(self._server.listed(nobody, nobody, found, rules), strangers)
+        return Results.of(self._server.listed(nobody, nobody, found, rules), strangers, unmatched)
 
     @fork_safe
     def similar_articles(
@@ -146,7 +149,7 @@ class ArticleRecommender(Recommender):
         show: Show | None = None,
     ) -> Results:
         """Each article's `k` nearest by the cosine of their vectors alone, with no re-ranking."""
-        rules = self._rules(where=where, max_per=max_per, show=show)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
         return self._similar("articles", self._items, articles, k, unknown, rules, allow, deny)
 
     @fork_safe
@@ -226,11 +229,10 @@ class ArticleRecommender(Recommender):
         labels: dict[str, float],
         candidates: list[str] | None,
         rules: ListRules,
-        allow: Ids | None,
-        deny: Ids | None,
+        eligible: Filter,
     ) -> pa.Table:
         server, tables = self._server, [rules.schema(ARTICLE_LISTS).empty_table()]
-        allowed, denied = self._filter(rules, allow, deny)
+        allowed, denied, _ = eligible
         given = np.unique(self._items.known(candidates or ()))
         for start in range(0, len(queries), _BLOCK_QUERIES):
             block = queries[start : start + _BLOCK_QUERIES]

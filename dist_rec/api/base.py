@@ -5,7 +5,7 @@ import threading
 import warnings
 from collections.abc import Callable, Hashable
 from copy import deepcopy
-from typing import Any, ClassVar, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,14 @@ T = TypeVar("T")
 _CALIBRATED_K = 50
 FEW_DENIED = 1000  # up to here, filtering each list is cheaper than a new index
 _KEPT_FILTERS = 4  # each holds a copy of its items' vectors
+
+
+class Filter(NamedTuple):
+    """What `where`, `allow` and `deny` make of one call."""
+
+    allowed: Allowed  # the items to search
+    denied: np.ndarray  # those to leave out of every list
+    unknown: list[str]
 
 
 class Recommender:
@@ -103,20 +111,20 @@ class Recommender:
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)
 
-    def _rules(self, **keys: Any) -> ListRules:
+    def _rules(self, unknown: str = "skip", **keys: Any) -> ListRules:
         given = {key: value for key, value in keys.items() if value is not None}
         rules = ListRules.of(self._bundle.catalogue, ListOptions(**given))
-        for warning in rules.warnings:
+        for warning in rules.absent_values(unknown):
             warnings.warn(warning, stacklevel=4)
         return rules
 
-    def _filter(self, rules: ListRules, allow: Ids | None, deny: Ids | None) -> tuple[Allowed, np.ndarray]:
-        """The items to search, and those to leave out of every list."""
-        denied = self._items.known(() if deny is None else deny)
-        if allow is None and len(denied) <= FEW_DENIED:
-            return rules.narrowed(None), denied
-        allowed = None if allow is None else self._items.known(allow)
-        return rules.narrowed(allowed_items(len(self._items), allowed, denied)), denied[:0]
+    def _filter(self, rules: ListRules, allow: Ids | None, deny: Ids | None, unknown: str) -> Filter:
+        listed, unlisted = (None, []) if allow is None else self._items.split(allow, unknown, "allow")
+        denied, undenied = self._items.split(() if deny is None else deny, unknown, "deny")
+        if listed is None and len(denied) <= FEW_DENIED:
+            return Filter(rules.narrowed(None), denied, undenied)
+        allowed = rules.narrowed(allowed_items(len(self._items), listed, denied))
+        return Filter(allowed, denied[:0], unlisted + undenied)
 
     def _kept(
         self, name: str, build: Callable[[], T], allowed: Allowed = None, weight: float | None = None
@@ -145,7 +153,9 @@ class Recommender:
     ) -> Results:
         ids = list(dict.fromkeys(as_ids(given)))
         strangers = numbering.unknown(ids, unknown)
-        allowed, denied = self._filter(rules, allow, deny)
+        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
         space = self._kept(of, lambda: Neighbours(self._bundle, of, self._new_searching()))
         search = self._kept(f"nearest {of}", lambda: NeighbourSearch(space, allowed), allowed)
-        return Results(search.serve(numbering.known(ids), rules, checked_k(k), denied), strangers)
+        return Results.of(
+            search.serve(numbering.known(ids), rules, checked_k(k), denied), strangers, unmatched
+        )

@@ -2,7 +2,9 @@
 
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import chain
 from numbers import Integral, Real
 from typing import Literal, cast
 
@@ -93,23 +95,22 @@ class ItemRecommender(Recommender):
         strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
         if unknown == "skip":
             ids = [name for name in ids if self._users.find(name) is not None]
-        own = as_mapping(
-            exclude, "exclude must map users to their items; for items that nobody may get, use deny"
-        )
-        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
-        allowed, denied = self._filter(rules, allow, deny)
+        own, unexcluded = self._exclusions(ids, exclude, unknown)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
+        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
         recommending = self._recommending(allowed, popularity)
         lists = []
         for start in range(0, len(ids), _BLOCK_USERS):
             block = ids[start : start + _BLOCK_USERS]
-            excluded = [np.concatenate([denied, self._items.known(own.get(name, ()))]) for name in block]
+            excluded = [np.concatenate([denied, *own.get(name, ())]) for name in block]
             requests = {
                 "user_id": pa.array(block, pa.string()),
                 "user": pa.array([self._users.find(name) for name in block], pa.int32()),
                 "excluded": pa.array(excluded, pa.list_(pa.int64())),
             }
             lists.append(recommending.serve(pa.table(requests), rules, k))
-        return Results(pa.concat_tables(lists or [rules.schema(ITEM_LISTS).empty_table()]), strangers)
+        table = pa.concat_tables(lists or [rules.schema(ITEM_LISTS).empty_table()])
+        return Results.of(table, strangers, unmatched, unexcluded)
 
     @fork_safe
     def recommend_new(
@@ -119,6 +120,7 @@ class ItemRecommender(Recommender):
         *,
         allow: Ids | None = None,
         deny: Ids | None = None,
+        unknown: Literal["skip", "fail"] = "skip",
         where: Where | None = None,
         max_per: Mapping[str, int] | None = None,
         show: Show | None = None,
@@ -135,8 +137,9 @@ class ItemRecommender(Recommender):
         """
         server, k, name = self._server, checked_k(k), as_id(user)
         rows, ids = self._history_rows(history)
-        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
-        allowed, denied = self._filter(rules, allow, deny)
+        strangers = self._items.unknown(ids, unknown)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
+        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
         recommending = self._recommending(allowed, popularity)
         own = self._items.known(ids)
         unread = own[:0] if rules.keeps_seen else own[own >= server.scored_items]
@@ -150,7 +153,7 @@ class ItemRecommender(Recommender):
         else:
             found = recommending.for_strangers(rules, k, excluded)
         lists = recommending.listed(pa.array([name], pa.string()), found, rules)
-        return Results(lists, self._items.unknown(ids, "skip"))
+        return Results.of(lists, strangers, unmatched)
 
     @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
@@ -172,7 +175,7 @@ class ItemRecommender(Recommender):
         new_share: float = 0.0,
     ) -> Results:
         """Each item's `k` nearest items, by the cosine of their vectors, under the rules of `recommend`."""
-        rules = self._rules(where=where, max_per=max_per, show=show, new_share=new_share)
+        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share)
         return self._similar("items", self._items, items, k, unknown, rules, allow, deny)
 
     @fork_safe
@@ -196,6 +199,30 @@ class ItemRecommender(Recommender):
                 )
             row = shards.take(np.array([self._users.one(str(user))]))
         return explain_item(self._server, self._on_cpu, row, self._items.one(item))
+
+    def _exclusions(
+        self, users: list[str], exclude: Mapping[Id, Ids] | None, unknown: str
+    ) -> tuple[dict[str, list[np.ndarray]], list[str]]:
+        """Return the items that each of the `users` must not get, and the unknown ids in `exclude`."""
+        given = as_mapping(
+            exclude, "exclude must map users to their items; for items that nobody may get, use deny"
+        )
+        keys = {name: [name] for name in users if name in given}
+        strangers = []
+        if others := [name for name in given if name not in keys]:
+            spellings = defaultdict(list)
+            for name in users:
+                spellings[self._users.identity(name)].append(name)
+            for key in others:
+                if not (names := spellings.get(self._users.identity(key), [])):
+                    strangers += self._users.split([key], unknown, "exclude")[1]
+                for name in names:
+                    keys.setdefault(name, []).append(key)
+        numbers = {}
+        for key in dict.fromkeys(chain(*keys.values())):
+            numbers[key], unmatched = self._items.split(given[key], unknown, "exclude")
+            strangers += unmatched
+        return {name: [numbers[key] for key in own] for name, own in keys.items()}, strangers
 
     def _recommending(self, allowed: Allowed, popularity: float | None) -> Recommending:
         if popularity is not None:

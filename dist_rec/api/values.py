@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from numbers import Integral
 from typing import Any
 
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import MOST_K
 from dist_rec.console import aligned, first_rows
-from dist_rec.data.known_ids import KnownIds
+from dist_rec.data.known_ids import KnownIds, spelling_key
 from dist_rec.data.read.columns import Columns, names
 from dist_rec.errors import DistRecError
 from dist_rec.serving.bundle import Bundle
@@ -28,7 +29,11 @@ class Results:
     """Ranked lists, with the columns of an export."""
 
     table: pa.Table
-    unknown: list[str] = field(default_factory=list)  # the ids asked about that the model does not know
+    unknown: list[str] = field(default_factory=list)  # the given ids that the model does not know
+
+    @classmethod
+    def of(cls, table: pa.Table, *strangers: Iterable[str]) -> "Results":
+        return cls(table, list(dict.fromkeys(chain(*strangers))))
 
     def __len__(self) -> int:
         return len(self.table)
@@ -168,6 +173,11 @@ class Numbering:
             name = self._known.find(name, f"the {self.noun}")
         return self._places.get(name)
 
+    def identity(self, name: str) -> int | str:
+        """Return what all the spellings of an id share, whether it is known or not."""
+        number = self.find(name)
+        return spelling_key(name) if number is None else number
+
     def one(self, given: Id) -> int:
         name = as_id(given) or ""
         if (number := self.find(name)) is None:
@@ -175,7 +185,7 @@ class Numbering:
         return number
 
     def known(self, given: Ids) -> np.ndarray:
-        return np.array([n for n in map(self.find, as_ids(given)) if n is not None], np.int64)
+        return self.split(given)[0]
 
     def unknown(
         self, ids: Iterable[str], policy: str, policies: tuple[str, ...] = ("skip", "fail")
@@ -183,7 +193,13 @@ class Numbering:
         """The unknown ones among `ids`, unless the policy is to fail on them."""
         if policy not in policies:
             raise DistRecError(f"unknown={policy}: must be one of {', '.join(policies)}")
-        strangers = [name for name in ids if self.find(name) is None]
+        return self.split(ids, policy)[1]
+
+    def split(self, given: Ids, policy: str = "skip", key: str = "") -> tuple[np.ndarray, list[str]]:
+        """Return the known ids' numbers, and the unknown ids. `key` is the argument that gave them."""
+        found = [(name, self.find(name)) for name in as_ids(given)]
+        strangers = list(dict.fromkeys(name for name, number in found if number is None))
         if strangers and policy == "fail":
-            raise DistRecError(f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}")
-        return strangers
+            problem = f"{len(strangers):,} {self.noun}s are unknown, such as {strangers[0]!r}"
+            raise DistRecError(f"{key}: {problem}" if key else problem)
+        return np.array([number for _, number in found if number is not None], np.int64), strangers

@@ -45,6 +45,12 @@ class ListRules:
             warnings=warnings,
         )
 
+    def absent_values(self, unknown: str | None) -> list[str]:
+        """Return a warning for each condition with a value that no item has, unless the policy is to fail."""
+        if self.warnings and unknown == "fail":
+            raise DistRecError(f"{self.warnings[0]}, and unknown=fail")
+        return self.warnings
+
     def narrowed(self, allowed: Allowed) -> Allowed:
         """Those of the allowed items that meet `where`."""
         return allowed if self.matches is None else only(allowed, self.matches)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from dist_rec.data.read.tables import Reader
 
 _PART_LISTS, _BLOCK_LISTS = 2048, 256  # a list costs a hundred pair scores or more
+_ARTICLE_COLUMNS = {"queries": "query_id", "candidates": "query_id, article_id", "feedback": "article_id"}
 
 
 class ArticleLists(Job):
@@ -60,6 +61,9 @@ class ArticleLists(Job):
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
         name, report = ("feeds", self._read_feeds(reader)) if self.is_feed else self._read_queries(reader)
+        for key, columns in _ARTICLE_COLUMNS.items():
+            if getattr(self.config, key):
+                self.name_unknown(reader, key, "article_id", f"SELECT unnest([{columns}]) FROM {key}_raw")
         report |= self.read_filters(reader, "article_id", self.bundle.catalogue)
         report |= self.read_exclusions(reader, "article_id", f"{name}_lists")
         reader.work.run(
@@ -72,11 +76,9 @@ class ArticleLists(Job):
         from dist_rec.data.read.judgments import read_feeds
 
         assert self.config.feedback
-        report = read_feeds(
+        return read_feeds(
             reader, self.bundle.ids("items"), find_inputs(self.config.feedback, self.config.out)
         )
-        self._fail_on_unknown(reader, self.config.feedback, report["feedback rows dropped: unknown article"])
-        return report
 
     def _read_queries(self, reader: "Reader") -> tuple[str, dict[str, int]]:
         """Returns the name that its tables begin with, and counts to report."""
@@ -91,14 +93,9 @@ class ArticleLists(Job):
         report = read_lists(reader, ids, name, load, find_inputs(path, config.out), feedback)
         if not (config.candidates or config.queries):
             reader.notes.clear()  # of a file that is not the user's
-        self._fail_on_unknown(reader, path, report[f"{name} rows dropped: unknown article"])
         if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
             raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
         return name, report
-
-    def _fail_on_unknown(self, reader: "Reader", path: str, count: int) -> None:
-        if self.config.unknown == "fail" and count:
-            raise DistRecError(f"{path}: {count:,} rows name an unknown article, and unknown=fail")
 
     def open(self) -> None:
         self.rules = ListRules.of(self.bundle.catalogue, self.config)

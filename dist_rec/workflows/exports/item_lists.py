@@ -42,6 +42,8 @@ class ItemLists(Job):
         return self.keep_requests(reader, "requests"), report
 
     def _read_new_items(self, reader: "Reader") -> dict[str, int]:
+        reader.work.append("known_items", pa.table({"id": self.bundle.catalogue.ids}))
+        reader.known["item_id"] = "SELECT id FROM known_items"
         self.load(reader, "new_items", NEW_ITEMS)
         rows = reader.work.table("FROM new_items_raw WHERE item_id NOT NULL")
         model = cast(ItemModel, self.bundle.model(self.searching.device))

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from dist_rec.data.read.tables import Reader
 
 PART_LISTS = 8192
+_MOST_NAMED = 10  # unknown ids of one file
 _PART_ROWS, _BLOCK_ROWS = 2**23, 2**21
 
 
@@ -60,7 +61,7 @@ class Job(ABC):
             rules = ListRules.of(replace(bundle).catalogue, config)
             self.schema = rules.schema(self.schema)
             self.searching.k = search_depth(config.k, rules.quotas)
-            for warning in rules.warnings:
+            for warning in rules.absent_values(config.unknown):
                 say(f"warning: {warning}")
 
     def check(self) -> None:  # noqa: B027
@@ -135,6 +136,21 @@ class Job(ABC):
         path = getattr(self.config, key)
         reader.load(f"{key}_raw", find_inputs(path, self.config.out) if path else [], columns)
 
+    def name_unknown(self, reader: "Reader", key: str, column: str, given: str) -> int:
+        """Name the unknown ids of the query `given`, or stop if the policy says so; return their number."""
+        strangers = f"(({given}) EXCEPT ({reader.known[column]})) strangers(id) WHERE id NOT NULL"
+        if not (count := reader.work.value(f"SELECT count(*) FROM {strangers}")):
+            return 0
+        first = reader.work.table(f"FROM {strangers} ORDER BY id LIMIT {_MOST_NAMED}")[0].to_pylist()
+        problem = (
+            f"{key}={getattr(self.config, key)}: {count:,} {column.removesuffix('_id')}s are unknown, "
+            f"such as {', '.join(repr(name[:60]) for name in first)}"
+        )
+        if self.config.unknown == "fail":
+            raise DistRecError(f"{problem}, and unknown=fail")
+        reader.notes.append(problem)
+        return count
+
     def read_filters(self, reader: "Reader", column: str, catalogue: Catalogue) -> dict[str, int]:
         """Create `catalogue(id, number)`, and keep which of its items `allow`, `deny` and `where` leave."""
         work, ids, numbers, report = reader.work, catalogue.ids, {}, {}
@@ -143,12 +159,9 @@ class Job(ABC):
         for key in "allow", "deny":
             if getattr(self.config, key):
                 self.load(reader, key, Columns((column,)))
-                given = f"(SELECT DISTINCT {column} AS id FROM {key}_raw WHERE {column} NOT NULL)"
-                found = work.table(f"SELECT number FROM {given} LEFT JOIN catalogue USING (id)")["number"]
-                numbers[key], report[f"ids in {key}= are unknown"] = (
-                    found.drop_null().to_numpy(),
-                    found.null_count,
-                )
+                given = f"SELECT {column} FROM {key}_raw"
+                numbers[key] = work.table(f"SELECT number FROM catalogue WHERE id IN ({given})")[0].to_numpy()
+                report[f"ids in {key}= are unknown"] = self.name_unknown(reader, key, column, given)
         listed = allowed_items(len(ids), numbers.get("allow"), numbers.get("deny"))
         if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
             if not len(allowed):
@@ -160,7 +173,13 @@ class Job(ABC):
 
     def read_exclusions(self, reader: "Reader", column: str, served: str) -> dict[str, int]:
         """Create `exclusions(user_id, excluded)`, after `read_filters`. `served` is the table of lists."""
+        users = " UNION ".join(filter(None, [f"SELECT user_id FROM {served}", reader.known.get("user_id")]))
+        reader.known["user_id"] = users
         self.load(reader, "exclude", Columns(("user_id", column)))
+        if self.config.exclude:
+            self.name_unknown(reader, "exclude", column, f"SELECT {column} FROM exclude_raw")
+            if self.bundle.kind == "reviews":  # a model of articles knows no users
+                self.name_unknown(reader, "exclude", "user_id", "SELECT user_id FROM exclude_raw")
         rows = f"exclude_raw LEFT JOIN catalogue ON id = {column}"
         reader.work.run(
             f"""CREATE TABLE exclusions AS
@@ -213,12 +232,9 @@ class Job(ABC):
             """CREATE TABLE wanted AS FROM (SELECT DISTINCT user_id FROM users_raw WHERE user_id NOT NULL)
             LEFT JOIN known USING (user_id)"""
         )
-        strangers = "FROM wanted WHERE wanted.user IS NULL"
-        count, first = (work.value(f"SELECT {what} {strangers}") for what in ("count(*)", "min(user_id)"))
-        if count and unknown == "fail":
-            raise DistRecError(f"{self.config.users}: {count:,} users are unknown, such as {first!r}")
+        count = self.name_unknown(reader, "users", "user_id", "SELECT user_id FROM users_raw")
         if unknown == "skip":
-            work.run(f"DELETE {strangers}")
+            work.run("DELETE FROM wanted WHERE wanted.user IS NULL")
         return {f"unknown users {'were skipped' if unknown == 'skip' else 'got the popular items'}": count}
 
 

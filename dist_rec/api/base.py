@@ -14,8 +14,11 @@ from dist_rec.api.arguments import as_path, plain_settings
 from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
 from dist_rec.composition import with_values
 from dist_rec.config import ListOptions, RunOptions, UpdateConfig, check
+from dist_rec.cores import fit_thread_pools
 from dist_rec.devices import local_device
 from dist_rec.errors import DistRecError
+from dist_rec.io.readers import command_scope
+from dist_rec.io.storage import MANIFEST, note_inputs
 from dist_rec.retrieval.filters import Allowed, allowed_items
 from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.neighbours import Neighbours, NeighbourSearch
@@ -42,6 +45,7 @@ class Recommender:
 
     def __init__(self, run: str | os.PathLike[str], **settings: Any) -> None:
         check(options := RunOptions(run=os.fspath(run), **settings))
+        fit_thread_pools()
         self._settings = settings
         self._bundle, self._options = load_snapshot(options)
         if self._bundle.kind != self._kind:
@@ -83,6 +87,7 @@ class Recommender:
         """Of the latest approximate index for recommending; None if there is none."""
         return self._searching.facts.get("recall")
 
+    @command_scope()
     def update(
         self,
         data: str | os.PathLike[str] | Rows = None,
@@ -97,6 +102,7 @@ class Recommender:
         """
         from dist_rec.workflows.updating.run import update
 
+        note_inputs([self._bundle.version.folder / MANIFEST])  # before any table is stored
         tables = {"data": data, "items": items}
         for key, column in ("remove_users", "user_id"), ("remove_items", "item_id"):
             given = keys.pop(key, None)

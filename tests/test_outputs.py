@@ -144,14 +144,15 @@ def test_on_a_store_a_publisher_waits_for_one_that_has_begun(bucket, monkeypatch
 
 
 def test_a_replacement_that_was_cut_short_is_finished_by_the_next_command(command, tmp_path, monkeypatch):
-    def move(source, target, real=shutil.move):
+    def move(source, target, real=Location.move_to):
         real(source, target)
-        raise KeyboardInterrupt
+        if "/result/" in source.uri and "/result/" not in target.uri:
+            raise KeyboardInterrupt
 
     out = tmp_path / "out"
     run(*command(1), f"out={out}")
     with monkeypatch.context() as patch, pytest.raises(AssertionError):
-        patch.setattr(shutil, "move", move)
+        patch.setattr(Location, "move_to", move)
         run(*command(2), f"out={out}")
     assert not (out / "_manifest.json").exists()
     for folder in out, tmp_path / "alone":

@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow test-gpu lint bench docs constraints
+.PHONY: setup demo test test-slow test-gpu gpu lint bench docs constraints
 
 setup: $(VENV)/.installed
 
@@ -31,6 +31,10 @@ test-slow: setup
 # The GPU tests on two pretend GPUs. On a machine with real ones, `make test` includes them.
 test-gpu: setup
 	PATH="$(abspath $(BIN)):$$PATH" PRETEND_GPUS=2 bash ../shared/bin/pretend-gpu python -m pytest -m gpu $(PYTEST_ARGS)
+
+# The GPU tests and timings on a real GPU. It installs nothing, and uses the packages of PYTHON.
+gpu:
+	$(PYTHON) -m benchmarks.gpu $(GPU_ARGS)
 
 lint: setup
 	$(BIN)/ruff check .

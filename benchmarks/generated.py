@@ -1,4 +1,4 @@
-"""Generated reviews of any size. Users keep to a few topics; popularity and words follow power laws."""
+"""Generated reviews and articles of any size. They keep to topics, and their words follow a power law."""
 
 from pathlib import Path
 
@@ -62,6 +62,31 @@ def write_reviews(folder: Path, rows: int, words: int = 60, suffix: str = "parqu
         write(pa.concat_tables(blocks), folder / f"reviews-{first // _FILE_ROWS}.{suffix}", **options)
     (folder / "_SUCCESS").touch()
     return folder
+
+
+def write_articles(folder: Path, count: int, words: int = 120) -> Path:
+    """Articles in topics of twenty. Each is judged to be related to three others of its topic."""
+    folder.mkdir(parents=True, exist_ok=True)
+    rng = np.random.default_rng(0)
+    plain = lexicon()
+    numbers = np.arange(count)
+    topical = 2000 + numbers[:, None] // 20 % _TOPICS * 50 + _skewed(rng, 50, (count, words))
+    chosen = np.where(rng.random((count, words)) < 0.2, topical, _skewed(rng, len(plain), (count, words)))
+    texts = pa.ListArray.from_arrays(np.arange(count + 1) * words, pa.array(plain).take(chosen.ravel()))
+    articles = {"article_id": numbers, "abstract": pc.binary_join(texts, " ")}
+    pq.write_table(pa.table(articles), folder / "articles.parquet")
+    queries = numbers.repeat(3)
+    related = (queries // 20 * 20 + (queries + np.tile([1, 3, 7], count)) % 20) % count
+    pq.write_table(pa.table({"query_id": queries, "article_id": related}), folder / "train.parquet")
+    return folder
+
+
+def write_word_vectors(file: Path) -> Path:
+    """Random vectors of 50 dimensions for the `lexicon`, in GloVe's format."""
+    rng = np.random.default_rng(0)
+    lines = (f"{word} {' '.join(map(str, rng.normal(size=50).round(5)))}\n" for word in lexicon())
+    file.write_text("".join(lines))
+    return file
 
 
 def clustered_vectors(count: int, width: int, rng: np.random.Generator, centres: np.ndarray) -> np.ndarray:

@@ -20,7 +20,7 @@ import pyarrow as pa
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from benchmarks.generated import lexicon, write_reviews
+from benchmarks.generated import write_reviews, write_word_vectors
 from benchmarks.timing import compare, seconds
 
 _SMALL_FILES = 2000
@@ -32,9 +32,8 @@ def python(*words: object) -> None:
 
 
 def main(rows: int, folder: Path) -> None:
-    raw, rng = write_reviews(folder / "raw", rows, suffix="csv"), np.random.default_rng(0)
-    lines = (f"{word} {' '.join(map(str, rng.normal(size=50).round(5)))}\n" for word in lexicon())
-    (folder / "vectors.txt").write_text("".join(lines))
+    raw = write_reviews(folder / "raw", rows, suffix="csv")
+    write_word_vectors(folder / "vectors.txt")
     command = (
         "-m",
         "dist_rec.prepare",

@@ -101,6 +101,7 @@ def test_evaluate_gives_the_cpus_metrics(name, on_gpu, tmp_path):
 
 @pytest.mark.parametrize(("name", "figure"), [("tafa", "explanation"), ("polar", "metrics")])
 def test_a_report_is_made_on_a_gpu(name, figure, on_gpu, tmp_path):
+    pytest.importorskip("matplotlib")
     run("report", f"run={on_gpu(name)}", "device=cuda", "sample=20", f"out={tmp_path / 'report.html'}")
     assert figure in {entry["key"] for entry in json.loads((tmp_path / "report.json").read_text())["figures"]}
 

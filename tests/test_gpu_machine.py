@@ -17,7 +17,7 @@ import sys
 sys.modules.update(dict.fromkeys({ABSENT.split()}))  # to import one is then an error
 import pytest, benchmarks.gpu, benchmarks.top_k
 from tests.helpers import run
-run("train", "autorec", "model.dim=4", "epochs=1", "device=cpu", "out=" + sys.argv[1])
+run("train", "autorec", "data=demo", "model.dim=4", "epochs=1", "device=cpu", "out=" + sys.argv[1])
 run("export", "run=" + sys.argv[1], "device=cpu", "out=" + sys.argv[1] + ".parquet")
 sys.exit(pytest.main(["-m", "gpu", "--collect-only", "-q", "--disable-plugin-autoload"]))
 """

@@ -26,7 +26,9 @@ def log():
 def shop(log, tmp_path_factory):
     folder = tmp_path_factory.mktemp("shop")
     pq.write_table(log, folder / "log.parquet")
-    run("prepare", f"data={folder / 'log.parquet'}", f"out={folder / 'data'}", "repeats=log")
+    # A random split keeps a pair's rows together, so each stored weight covers them all.
+    words = "repeats=log", "split_by=random"
+    run("prepare", f"data={folder / 'log.parquet'}", f"out={folder / 'data'}", *words)
     return folder / "data"
 
 

@@ -13,6 +13,7 @@ from dist_rec.data.read.headers import listed
 from dist_rec.errors import DistRecError
 
 MOST_WEIGHT = 1e30  # so that a weight fits single precision
+_TOPS = 1, 5, 10  # of the usual scales of ratings
 
 
 class Meaning(NamedTuple):
@@ -21,7 +22,7 @@ class Meaning(NamedTuple):
 
 
 def row_meaning(
-    event_weight: Any, weight: Any, is_opinion: Any, rated: Any, rating: Any, positive_above: Any
+    event_weight: Any, weight: Any, action: Any, rated: Any, rating: Any, positive_above: Any
 ) -> Meaning:
     """The arguments are NumPy arrays or DuckDB expressions, which have the same operators.
 
@@ -29,7 +30,26 @@ def row_meaning(
     """
     negative = (event_weight < 0) | (weight < 0)
     rated_low = rated & (rating <= positive_above)
-    return Meaning(~negative & ~rated_low, rated | negative | is_opinion)
+    return Meaning(~negative & ~rated_low, is_verdict(rated, negative, action))
+
+
+def is_verdict(rated: Any, negative: Any, action: Any) -> Any:
+    """To take an item out of a cart or off a list is no verdict on it."""
+    of_a_list = (action == Action.CART.value) | (action == Action.SAVE.value)
+    return rated | (action == Action.OPINION.value) | (negative & ~of_a_list)
+
+
+def require_scale(ratings: np.ndarray, highest: float | None, positive_above: float) -> None:
+    """Refuse ratings beyond the scale of a model's own, of which `highest` is the highest.
+
+    A model of five stars would take 4 out of 10 for a like. `True` is given as the threshold plus 1.
+    """
+    top = next((top for top in _TOPS if highest is not None and highest <= top), math.inf)
+    if (beyond := ratings[(ratings > top) & (ratings != positive_above + 1)]).size:
+        raise DistRecError(
+            f"the rating {beyond[0]:g} is on another scale than the model's, which ends at {top}; "
+            "convert the ratings, or give true and false"
+        )
 
 
 def event_key(name: object) -> str:

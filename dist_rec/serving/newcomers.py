@@ -6,7 +6,15 @@ import pyarrow.compute as pc
 import torch
 
 from dist_rec.data.event_names import USUAL, Action
-from dist_rec.data.events import action_of, actions_by_code, event_key, event_weights, is_like, row_meaning
+from dist_rec.data.events import (
+    action_of,
+    actions_by_code,
+    event_key,
+    event_weights,
+    is_verdict,
+    require_scale,
+    row_meaning,
+)
 from dist_rec.data.histories import HISTORY_COLUMNS, Histories, chronological
 from dist_rec.data.item_texts import ItemTexts
 from dist_rec.data.prepared import vector_column, vector_matrix
@@ -54,7 +62,7 @@ def visiting_user(
         "text": pa.nulls(len(before.liked), pa.large_string()),
         "rating": pa.array(before.ratings, from_pandas=True),
         "liked": before.liked,
-        "verdict": ~np.isnan(before.ratings) | ~before.liked | (actions == Action.OPINION),
+        "verdict": is_verdict(~np.isnan(before.ratings), ~before.liked, actions),
         "own_weight": before.weights,
         "event": pa.array(before.events, mask=before.events == NO_EVENT),
         "action": actions,
@@ -118,12 +126,12 @@ def _weighed(bundle: Bundle, rows: pa.Table) -> pa.Table:
     weights = event_weights(filter(None, names), given, advice)
     of_events = np.array([1.0 if key is None else weights[key] for key in keys], float)
     of_rows = rows["weight"].fill_null(1).to_numpy()
-    actions = {key: action_of(key, weight) for key, weight in weights.items()}
-    likes = set(filter(is_like, weights))
+    actions = np.array([action_of(key, weights[key]) if key else Action.OTHER for key in keys], np.int8)
     ratings = rows["rating"].to_numpy()
     rated = ~np.isnan(ratings)
-    is_opinion = np.array([key in likes for key in keys], bool)
-    meaning = row_meaning(of_events, of_rows, is_opinion, rated, ratings, bundle.options["positive_above"])
+    above = bundle.options["positive_above"]
+    require_scale(ratings, bundle.manifest["data"].get("highest_rating"), above)
+    meaning = row_meaning(of_events, of_rows, actions, rated, ratings, above)
     own_weights = np.abs(of_events * of_rows).astype(np.float32)
     columns = {name: rows[name] for name in ("item", "time", "text")} | {
         "rating": pa.array(ratings.astype(np.float32), mask=~rated),
@@ -131,7 +139,7 @@ def _weighed(bundle: Bundle, rows: pa.Table) -> pa.Table:
         "verdict": meaning.verdict,
         "own_weight": own_weights,
         "event": pa.array([codes.get(key) for key in keys], pa.int16()),
-        "action": np.array([Action.OTHER if key is None else actions[key] for key in keys], np.int8),
+        "action": actions,
         "split": np.zeros(len(rows), np.int8),
         "tie": np.arange(len(rows)),
     }

@@ -15,7 +15,7 @@ from dist_rec.data.row_columns import NO_EVENT
 _BLOCK_ROWS = 2_000_000
 
 
-def merge_repeats(work: Workspace, rule: str, events: Sequence[dict[str, Any]] = ()) -> int:
+def merge_repeats(work: Workspace, rule: str, events: Sequence[dict[str, Any]]) -> int:
     """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
 
     `events` are the types that the codes in `kept.event` stand for. Under the rule `strongest`, the rows
@@ -31,8 +31,7 @@ def merge_repeats(work: Workspace, rule: str, events: Sequence[dict[str, Any]] =
     for block in range(blocks):
         rows = work.table(f"FROM repeated WHERE draw % {blocks} = {block} ORDER BY draw, user_hash")
         changes = (np.diff(rows["draw"].to_numpy()) != 0) | (np.diff(rows["user_hash"].to_numpy()) != 0)
-        codes = rows["event"].fill_null(NO_EVENT).to_numpy()
-        actions = actions_by_code(events)[codes if events else np.zeros_like(codes)]
+        actions = actions_by_code(events)[rows["event"].fill_null(NO_EVENT).to_numpy()]
         settled = settle_repeats(rows, np.append(0, changes.cumsum()), actions, rule)
         work.append("settled", pa.table({"origin": rows["origin"], **settled._asdict()}))
     work.run("DROP TABLE repeated")

@@ -8,8 +8,8 @@ import pyarrow as pa
 from duckdb import SQLExpression
 
 from dist_rec.config import DataOptions
-from dist_rec.data.event_names import USUAL
-from dist_rec.data.events import event_key, event_weights, is_like, row_meaning
+from dist_rec.data.event_names import USUAL, Action
+from dist_rec.data.events import action_of, actions_by_code, event_key, event_weights, is_verdict, row_meaning
 from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.errors import DistRecError
@@ -17,14 +17,14 @@ from dist_rec.errors import DistRecError
 _MOST_EVENT_TYPES = 1000
 _HEAVY = 100  # times the median weight
 _EVENT_TYPES = pa.schema(
-    {"event": pa.string(), "event_code": pa.int16(), "event_weight": pa.float64(), "is_like": pa.bool_()}
+    {"event": pa.string(), "event_code": pa.int16(), "event_weight": pa.float64(), "action": pa.int8()}
 )
 _NOT_EVENTS = "If the column holds something else, set columns.event=null"
 
 
 class Weighing(NamedTuple):
     events: list[dict[str, Any]]  # each type's `name` and `weight`, in the order of their codes
-    weighted: bool  # whether either column is read
+    weighted: bool
     notes: list[str]  # for every use of the data to print
 
 
@@ -39,21 +39,24 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any
         raise DistRecError(
             "events= is set, and the data has no events; name their column with columns.event="
         )
-    columns = "coalesce(event_weight, 1)", "coalesce(weight, 1)", "coalesce(is_like, false)"
+    columns = "coalesce(event_weight, 1)", "coalesce(weight, 1)", f"coalesce(action, {Action.OTHER:d})"
     ratings = "rating NOT NULL", "rating", f"'{options.positive_above!r}'::DOUBLE"
     meaning = row_meaning(*map(SQLExpression, (*columns, *ratings)))
     work.run(
         f"""CREATE VIEW weighed AS
         SELECT raw.* EXCLUDE (event, weight), event_code, {meaning.liked} AS liked,
                {meaning.verdict} AS verdict,
-               abs(coalesce(event_weight, 1) * coalesce(weight, 1))::FLOAT AS own_weight,
-               coalesce(is_like, false) AS is_like,
-               CASE WHEN least(event_weight, weight) < 0 THEN -own_weight ELSE own_weight END AS strength
+               abs(coalesce(event_weight, 1) * coalesce(weight, 1))::FLOAT AS own_weight
         FROM raw LEFT JOIN event_types USING (event)"""
     )
-    weight_notes = _weight_notes(work)
     events = [{"name": name, "weight": weight} for name, weight in weights.items()]
-    return Weighing(events, bool(events or weight_notes), _event_notes(weights, options) + weight_notes)
+    return Weighing(events, True, _event_notes(weights, options) + _weight_notes(work))
+
+
+def stored_verdict(events: Sequence[dict[str, Any]]) -> str:
+    """SQL for whether a stored row is a verdict, from its `rating`, its `liked` and its code in `events`."""
+    action = f"{actions_by_code(events).tolist()}[coalesce(event + 1, -1)]"
+    return str(is_verdict(*map(SQLExpression, ("rating NOT NULL", "NOT liked", action))))
 
 
 def _event_types(work: Workspace, options: DataOptions, learned: dict[str, float]) -> dict[str, float]:
@@ -75,7 +78,8 @@ def _event_types(work: Workspace, options: DataOptions, learned: dict[str, float
             )
     codes = {name: code for code, name in enumerate(weights)}
     keys = [event_key(spelling) for spelling in spellings]
-    columns = [spellings, [codes[key] for key in keys], [weights[key] for key in keys], [*map(is_like, keys)]]
+    actions = [action_of(key, weights[key]) for key in keys]
+    columns = [spellings, [codes[key] for key in keys], [weights[key] for key in keys], actions]
     work.append("event_types", pa.table(columns, schema=_EVENT_TYPES))
     return weights
 

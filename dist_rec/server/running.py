@@ -11,6 +11,7 @@ from starlette.types import ASGIApp
 
 from dist_rec.config import ServeConfig
 from dist_rec.console import say
+from dist_rec.credentials import require_workers_have_keys
 from dist_rec.errors import DistRecError, needs_extra
 from dist_rec.server.app import new_app
 from dist_rec.server.connections import LimitedConnection
@@ -99,6 +100,7 @@ def declared_application(config: ServeConfig) -> Any:
 
     if config.keep_alive_seconds != ServeConfig.keep_alive_seconds:
         raise DistRecError("in a Ray Serve config, keep_alive_seconds is http_options.keep_alive_timeout_s")
+    require_workers_have_keys()
     gpus = (
         float(config.wanted_device() == "cuda") if config.gpus_per_worker is None else config.gpus_per_worker
     )

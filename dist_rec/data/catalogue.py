@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_rec.data.categories import by_category_key, category_key
 from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.errors import DistRecError, nearest
 
@@ -32,6 +33,7 @@ class Catalogue:
         self._groups: dict[str, tuple[Ragged, pa.Array]] = {}
         self._members: dict[str, Ragged] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
+        self._spellings: dict[str, dict[str, list[int]]] = {}
 
     def __len__(self) -> int:
         return len(self.table)
@@ -99,6 +101,12 @@ class Catalogue:
                 column = pc.binary_join(column, '","')
             self._text_bytes[name] = pc.binary_length(column.cast(pa.large_string())).fill_null(0).to_numpy()
         return self._text_bytes[name]
+
+    def spellings(self, name: str, text: str) -> list[int]:
+        """Return the numbers of the `groups` whose values are this text, in any spelling."""
+        if name not in self._spellings:
+            self._spellings[name] = by_category_key(self.groups(name)[1])
+        return self._spellings[name].get(category_key(text), [])
 
     def numbers(self, name: str) -> np.ndarray:
         """A column of numbers, or of dates in Unix seconds. A missing value is NaN."""

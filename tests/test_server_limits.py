@@ -139,6 +139,28 @@ def test_the_limit_is_on_each_answer_and_not_on_a_batch(model, monkeypatch):
         assert "max_answer_bytes" in explained.json()["detail"]
 
 
+def test_each_request_of_a_batch_hears_of_its_own_unknown_ids(client, model, monkeypatch):
+    rules = {"allow": [*ITEMS[:40], "withdrawn"], "where": {"kind": ["beer", "wine"]}}
+    denied = {
+        USERS[0]: [],
+        USERS[1]: ["stranger"],
+        "stranger": [],
+        USERS[2]: [ITEMS[0], "gone"],
+        USERS[3]: [],
+    }
+    with ThreadPoolExecutor(len(denied)) as threads, held(monkeypatch, "recommend"):
+        asked = {}
+        for user, deny in denied.items():
+            asked[user] = threads.submit(post, client, "recommend", user_id=user, deny=deny, **rules)
+            await_waiting(client, len(asked))
+    for user, deny in denied.items():
+        assert asked[user].result().json()["unknown"] == model.recommend(user, deny=deny, **rules).unknown
+    assert asked[USERS[2]].result().json()["unknown"] == ["withdrawn", "gone"]
+    for asker in {"user_id": USERS[0]}, {"history": ITEMS[:2]}:
+        refusal = post(client, "recommend", deny=["gone"], unknown="fail", **asker)
+        assert refusal.status_code == 400 and "'gone'" in refusal.json()["detail"]
+
+
 @pytest.mark.parametrize(
     ("method", "route", "body"),
     [

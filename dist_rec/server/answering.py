@@ -54,12 +54,17 @@ def _together(model: ItemRecommender, batch: Sequence[Recommend], most_bytes: in
     for request in batch:
         denied.setdefault(str(request.user_id), request.deny or [])
     results = model.recommend(list(denied), exclude=denied, **batch[0].given("user_id", "deny", "show"))
-    unknown = set(results.unknown)
+    unknown = {name: list[str]() for name in denied}
+    if results.unknown:  # it mixes the requests' users and items, so each one's own are looked up again
+        unlisted = model._items.split(batch[0].allow or ())[1]
+        for name, deny in denied.items():
+            strangers = model._users.split(name)[1] + unlisted + model._items.split(deny)[1]
+            unknown[name] = list(dict.fromkeys(strangers))
     lists = {name: list[dict[str, Any]]() for name in denied}
     for row in lists_with_shown(model, results.table, batch[0].show, most_bytes).to_pylist():
         lists[row["user_id"]].append(row)
     return [
-        {"items": lists[name], "unknown": [name] if name in unknown else []}
+        {"items": lists[name], "unknown": unknown[name]}
         if denied[name := str(request.user_id)] == (request.deny or [])
         else None
         for request in batch
@@ -93,14 +98,11 @@ def _recommended(model: Recommender, request: Recommend) -> Results:
         return _call(model, "feed", rules | {"support": _support(request.history)})
     if request.history is None:
         return _call(model, "recommend", rules | {"users": user})
-    policy, history = rules.pop("unknown", "popular"), request.given()["history"]
-    results = _call(model, "recommend_new", rules | {"history": history, "user": user})
-    if policy == "fail" and results.unknown:
-        raise DistRecError(f"{len(results.unknown):,} items are unknown, such as {results.unknown[0]!r}")
-    if user is None:
-        return results
-    strangers = model._users.unknown([str(user)], "fail" if policy == "fail" else "skip")
-    return Results(results.table, strangers + results.unknown)
+    policy = "fail" if request.unknown == "fail" else "skip"
+    strangers = [] if user is None else model._users.split(user, policy)[1]
+    visit = {"history": request.given()["history"], "user": user, "unknown": policy}
+    results = _call(model, "recommend_new", rules | visit)
+    return Results.of(results.table, strangers, results.unknown)
 
 
 def _support(history: Sequence[Any]) -> dict[Any, float]:

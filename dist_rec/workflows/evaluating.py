@@ -8,6 +8,7 @@ from dist_rec.data.read.files import find_inputs
 from dist_rec.errors import DistRecError
 from dist_rec.evaluation.comparison import Record
 from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC
+from dist_rec.io.outputs import is_evaluation
 from dist_rec.io.storage import Location, resolve_output
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.opening import open_saved
@@ -22,7 +23,7 @@ from dist_rec.workflows.scoring.articles import (
     with_scope_settled,
 )
 from dist_rec.workflows.scoring.items import evaluate_items, record_items
-from dist_rec.workflows.scoring.results import BESIDE_LISTS, Results
+from dist_rec.workflows.scoring.results import Results
 
 
 def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Results, str]:
@@ -55,11 +56,8 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Resul
 
 
 def _check_target(out: Location) -> None:
-    if out.exists() and out.info().size:
-        earlier = out.read_json()
-        keys = list(earlier) if isinstance(earlier, dict) else []
-        if keys[:1] not in (["valid"], ["test"], ["judgments"]) or keys[1:] not in ([], list(BESIDE_LISTS)):
-            raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
+    if out.exists() and out.info().size and not is_evaluation(out):
+        raise DistRecError(f"out={out} exists and was not written by evaluate; give another path")
 
 
 def score(bundle: Bundle, config: EvaluateConfig) -> Results:

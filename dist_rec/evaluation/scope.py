@@ -46,10 +46,6 @@ class Scope(NamedTuple):
         return f"Scored against {corpus if self.searches else candidates}."
 
 
-def judges_by_search(scope: str, is_for_search: bool, data: Prepared) -> bool:
-    return Scope.of(scope, data.manifest).searches
-
-
 def drawn_lists(data: dict[str, Any], splits: Sequence[str]) -> int | None:
     """The lists that had only positives, so that `prepare` drew their negatives.
 

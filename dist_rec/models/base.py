@@ -53,9 +53,8 @@ class Model(nn.Module, ABC):
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     kind: ClassVar[str]  # the kind of prepared data that it learns from
     needs_text: ClassVar[bool] = False
-    predicts_next: ClassVar[bool] = False  # if so, `split_by=auto` holds out the latest rows
+    predicts_next: ClassVar[bool] = False  # if so, it reads an undated history in the order given
     scores_whole_catalogue: ClassVar[bool] = False  # the items without rows too
-    is_for_search: ClassVar[bool] = False  # of articles; if so, `scope=auto` may judge it by a corpus search
     trains_on: ClassVar[bool] = False  # from its last weights, in an update; if not, it is fitted again
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it

@@ -59,9 +59,7 @@ class Source:
         return storage_root() / "prepared" / self.key
 
 
-def locate(
-    config: PrepareConfig, kind: str | None = None, word_vectors: bool = True, latest: bool = False
-) -> Source | Prepared:
+def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = True) -> Source | Prepared:
     """Find what `config.data` names. This is quick, so commands do it before they start anything.
 
     `kind` is what the model needs, and makes `demo` stand for that kind's demo. Without

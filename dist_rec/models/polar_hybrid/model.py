@@ -70,7 +70,6 @@ class HybridBatch(NamedTuple):
 class PolarHybrid(Blended, ArticleModel):
     Config = PolarHybridConfig
     config: PolarHybridConfig
-    is_for_search = True
 
     def __init__(self, config: PolarHybridConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)

@@ -36,7 +36,6 @@ class NeighbourLinks(TfIdf):
     """An article scores its cosine, plus `weight` times the weighted share of neighbours that link to it."""
 
     Config = NeighbourLinksConfig
-    is_for_search = True
     ages: Tensor
     _kept: tuple[Ragged, csr_array, WordIndex] | None = None
 

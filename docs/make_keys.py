@@ -16,7 +16,8 @@ Every setting is a `key=value` word. `dist-rec COMMAND --help` lists the keys of
 `dist-rec train MODEL --help` those of one model. `make docs` generates this page from the code.
 
 An unknown key is an error that names the nearest one. A key that has no effect, such as `lr` for `ease`,
-gets a warning. `train` and `tune` also take `preset=NAME`, a file of `configs/preset/`."""
+gets a warning. If the result would then differ from what the key asks for, as with `split_by=time` for
+articles, the command stops. `train` and `tune` also take `preset=NAME`, a file of `configs/preset/`."""
 FEWEST_SHARED_KEYS = 3  # that a model names, where an earlier model has them in its table
 HEADER = "| key | default | meaning |\n|---|---|---|"
 

@@ -117,7 +117,7 @@ def test_two_spellings_in_the_rows_stay_apart_until_the_key_joins_them(tmp_path,
 
 def test_ids_that_all_end_in_a_zero_decimal_are_pointed_out(shop, capsys):
     run("prepare", f"data={shop.parent / 'rows.csv'}", "columns.user_id=Shopper", "vectors=none")
-    assert "'1.0' is known and '1' is not" in capsys.readouterr().err
+    assert "lists will name '1.0'" in capsys.readouterr().err
 
 
 def test_an_export_knows_its_runs_headers_and_spellings(shop, tmp_path, capsys):

@@ -68,7 +68,7 @@ class ExportConfig(ListOptions, RunOptions):
     users: str | None = option(None, "a file of the user_id to serve; null: all")
     unknown: str | None = option(
         None,
-        "what an unknown user or query gets; null: popular items, else skip",
+        "what an unknown user or query gets; null: popular items, else skip. fail stops at any unknown id",
         choices=("popular", "skip", "fail"),
     )
     allow: str | None = option(None, "a file of the only item_id or article_id that may be listed")

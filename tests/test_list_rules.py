@@ -312,10 +312,11 @@ def test_the_catalogue_stays_text_in_every_format(models, tmp_path):
     ("word", "message"),
     [
         ("where.gnere=jazz", "no column 'gnere'; the nearest is 'genre'"),
-        ("where.genre=Jazz", "no item has the value 'Jazz'; the nearest is 'jazz'"),
+        ("where.genre=Jaz", "no item has the value 'Jaz'; the nearest is 'jazz'"),
+        ("where.genre.not=Jaz", "no item has the value 'Jaz', and some have 'jazz'"),
         ("where.genre=nwobhm", "the nearest is 'metal (NWOBHM)'"),
         ("where.genre=${oc.env:HOME}", "the value '${oc.env:HOME}'"),
-        ("where.label=7", "the nearest is '007'"),
+        ("where.label=0077", "the nearest is '007'"),
         ("where.price=3", "the nearest is 2.5"),
         ("where.price.max=cheap", "'cheap' is not a number"),
         ("where.price.maximum=3", "tests are min, max, not"),

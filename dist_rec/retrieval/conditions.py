@@ -10,10 +10,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.data.catalogue import Catalogue, one_spelling
+from dist_rec.data.categories import category_key, is_slip, spelling_may_count
 from dist_rec.errors import DistRecError, nearest
 
 _TESTS = ("min", "max", "not")
 _COMPARED = 2000  # values that a mistyped one is compared with, since each comparison is slow
+_MOST_SLIPS = 10  # absent values of one condition that are compared so
 _DAY_SECONDS = 86_400
 
 
@@ -25,7 +27,9 @@ def matching(catalogue: Catalogue, where: Mapping[str, Any]) -> tuple[np.ndarray
             kept &= _within(catalogue, key, column, test, given)
             continue
         values = _as_values(key, given)
-        found, absent = _having(catalogue, key, column, values)
+        found, absent = _having(catalogue, key, column, values, any_spelling=test == "not")
+        if test == "not":
+            _refuse_slips(catalogue, key, column, absent, values)
         if absent:
             others = f" (nor {len(absent) - 1:,} more of the values)" if len(absent) > 1 else ""
             problem = f"{key}: no item has the value {_short(absent[0])}{others}"
@@ -72,8 +76,13 @@ def _within(catalogue: Catalogue, key: str, column: str, test: str, given: Any) 
     return catalogue.numbers(column) >= first if test == "min" else catalogue.numbers(column) <= last
 
 
-def _having(catalogue: Catalogue, key: str, column: str, values: list[Any]) -> tuple[np.ndarray, list[Any]]:
-    """Whether each item has one of the values, and the values that none has."""
+def _having(
+    catalogue: Catalogue, key: str, column: str, values: list[Any], any_spelling: bool
+) -> tuple[np.ndarray, list[Any]]:
+    """Return whether each item has one of the values, and the values that none has.
+
+    Without `any_spelling`, a value such as `mW` means only itself if the catalogue has it.
+    """
     groups, distinct = catalogue.groups(column)
     present = [value for value in values if value is not None]
     if (kind := catalogue.kinds[column]) in ("number", "date"):
@@ -87,17 +96,44 @@ def _having(catalogue: Catalogue, key: str, column: str, values: list[Any]) -> t
         for start, stop in zip(starts, stops, strict=True):
             wanted[order[start:stop]] = True
     else:
-        texts = [_as_text(key, value) for value in present]
-        if pa.types.is_boolean(distinct.type):
-            texts = [text.lower() for text in texts]
-        asked = pa.array([text.encode(errors="replace") for text in texts], pa.large_string())
-        places = pc.index_in(one_spelling(asked), distinct.cast(pa.large_string()))
-        wanted, known = np.zeros(len(distinct), bool), places.is_valid().to_numpy(zero_copy_only=False)
-        wanted[places.drop_null().to_numpy()] = True
+        wanted = np.zeros(len(distinct), bool)
+        known = np.zeros(len(present), bool)
+        for place, value in enumerate(present):
+            text = _as_text(key, value).encode(errors="replace").decode()
+            fitting = catalogue.spellings(column, text)
+            if len(fitting) > 1 and not any_spelling and spelling_may_count(column, text):
+                exact = one_spelling(pa.array([text]))[0].as_py()
+                fitting = [number for number in fitting if distinct[number].as_py() == exact] or fitting
+            wanted[fitting] = True
+            known[place] = bool(fitting)
     found = groups.where(wanted[groups.values]).lengths > 0
     if len(present) < len(values):
         found |= groups.lengths == 0
     return found, [value for value, is_known in zip(present, known, strict=True) if not is_known]
+
+
+def _refuse_slips(catalogue: Catalogue, key: str, column: str, absent: list[Any], values: list[Any]) -> None:
+    """Stop if a value of `not` that no item has looks like a slip for one that it then lets through.
+
+    Any other absent value is right, as `recalled` is while nothing has been recalled.
+    """
+    if not absent or catalogue.kinds[column] in ("number", "date"):
+        return
+    distinct = catalogue.groups(column)[1].cast(pa.large_string())
+    is_truth = pa.types.is_boolean(catalogue.column(column).type)
+    barred = {category_key(_as_text(key, value)) for value in values if value is not None}
+    for value in absent[:_MOST_SLIPS]:
+        text = category_key(_as_text(key, value).encode(errors="replace").decode())
+        if is_truth and text not in ("true", "false"):
+            raise DistRecError(f"{key}: {_short(value)} is neither true nor false")
+        alike = distinct.filter(pc.starts_with(distinct, text[:1], ignore_case=True))
+        alike = alike.filter(pc.less_equal(pc.abs(pc.subtract(pc.utf8_length(alike), len(text))), 3))
+        for other in alike[:_COMPARED].to_pylist():
+            if (theirs := category_key(other)) not in barred and is_slip(text, theirs):
+                raise DistRecError(
+                    f"{key}: no item has the value {_short(value)}, and some have {_short(other)}; "
+                    "spell it so, or leave it out"
+                )
 
 
 def _as_text(key: str, value: Any) -> str:

@@ -26,8 +26,8 @@ def two_spellings(work: "Workspace", table: str) -> list[str]:
             warnings += _clashes(work, table, column)
         elif shortest(first := work.value(f"SELECT min({column}) FROM {table}")) != first:
             warnings.append(
-                f"every {column} ends in .0, as pandas writes integers with gaps, so lists will name {first!r}; "
-                f"numeric_ids=true makes that {shortest(first)!r}"
+                f"every {column} ends in .0, as pandas writes integers with gaps, so lists will "
+                f"name {first!r}; numeric_ids=true makes that {shortest(first)!r}"
             )
     return warnings
 

@@ -14,7 +14,12 @@ ABSENT = """ray faiss implicit ot uvicorn pydantic fastapi starlette httpx prome
 
 PROGRAM = f"""
 import sys
-sys.modules.update(dict.fromkeys({ABSENT.split()}))  # to import one is then an error
+from importlib.machinery import PathFinder
+class Bare(PathFinder):
+    @classmethod
+    def find_spec(cls, name, path=None, target=None):
+        return None if name in {ABSENT.split()} else super().find_spec(name, path, target)
+sys.meta_path[sys.meta_path.index(PathFinder)] = Bare
 import pytest, benchmarks.gpu, benchmarks.top_k
 from tests.helpers import run
 run("train", "autorec", "data=demo", "model.dim=4", "epochs=1", "device=cpu", "out=" + sys.argv[1])

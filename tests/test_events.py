@@ -190,6 +190,12 @@ def test_every_use_prints_the_weights(prepare, capsys):
     assert "events= names by, which the data does not have" in said
 
 
+def test_merged_repeats_are_not_reported_as_a_loss(prepare, capsys):
+    prepare(random_log(0, rows=900), "split_by=random")
+    said = capsys.readouterr().err
+    assert "dropped: repeats" in said and "warning" not in said
+
+
 def test_a_weight_column_that_holds_something_else_is_passed_over_unless_it_is_named(
     prepare, capsys, refused, tmp_path
 ):

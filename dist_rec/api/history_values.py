@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.data.events import MOST_WEIGHT, is_stray
-from dist_rec.data.read.cells import BLANKS
+from dist_rec.data.read.columns import BLANKS
 
 
 def as_seconds(times: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:

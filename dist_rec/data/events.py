@@ -81,10 +81,6 @@ def event_weights(names: Iterable[str], given: Mapping[str, float], otherwise: s
     return dict(sorted(weights.items()))
 
 
-def known_weight(name: str, given: Mapping[str, float]) -> float | None:
-    return given.get(name, USUAL[name].weight if name in USUAL else None)
-
-
 def click_label(event: str | None, weight: float | None) -> float | None:
     """The label of an unrated row in a feed of articles: 1 for a like, 0 for a dislike, None for neither."""
     advice = "A model of articles takes no such key, so give the row a `rating` or a `weight` in its place"

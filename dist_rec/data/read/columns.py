@@ -40,6 +40,7 @@ _LIKELY: dict[str, str] = {
     "abstract": "summary description text",
 }
 OTHER = "other "
+BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import pytest
 from dist_rec import DistRecError, fit, load
 from dist_rec.data import shards
 from dist_rec.io.storage import Location
-from dist_rec.io.versions import KEPT_VERSIONS, begin_version, current_version, kept_versions
+from dist_rec.io.versions import KEPT_VERSIONS, current_version, kept_versions
 from dist_rec.serving.bundle import Bundle
 from dist_rec.training import saving
 from dist_rec.training.saving import save_bundle
@@ -221,7 +221,8 @@ def test_a_draft_that_another_command_swept_away_is_not_published(tasks, expecte
     save_bundle(tasks[0], folder)
 
     def with_a_rival(*args):
-        begin_version(folder)
+        monkeypatch.undo()
+        save_bundle(tasks[0], folder)
         return write_tensors(*args)
 
     monkeypatch.setattr(saving, "write_tensors", with_a_rival)

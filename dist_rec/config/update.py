@@ -15,8 +15,10 @@ class UpdateConfig(ReadOptions, DeviceOptions):
     items: str | None = option(
         None, "new or changed entries of the catalogue; for articles, the new articles"
     )
-    remove_users: str | None = option(None, "a file of user_id, whose rows are removed")
-    remove_items: str | None = option(None, "a file of item_id, whose rows are removed")
+    remove_users: str | None = option(None, "a file of user_id: they are erased from every copy, for good")
+    remove_items: str | None = option(None, "a file of item_id: they lose their rows and leave every list")
+    readmit_users: str | None = option(None, "a file of erased user_id, whose new rows are read again")
+    readmit_items: str | None = option(None, "a file of removed item_id, which may be listed again")
     date_format: str | None = option(None, "format of the new rows' times, if it has changed")
     events: dict[Any, Any] = mapping("the weights of event types that are new, as {refund:-1}")
     positive_above: float | None = option(
@@ -26,9 +28,12 @@ class UpdateConfig(ReadOptions, DeviceOptions):
         None, "passes over the users with new rows; null is 2, 0 trains nothing", at_least=0
     )
     lr: float | None = option(None, "Adam's learning rate; null is a fifth of the run's", above=0)
-    force: bool = option(False, "publish the new version even if it validates clearly worse")
+    force: bool = option(
+        False, "take new rows that fail the checks, and publish a version that validates clearly worse"
+    )
     keep: int | None = option(None, "versions to keep, the current one included; null is 3", at_least=1)
     version: str | None = option(
         None, "go back to this kept version, or to previous, and change nothing else"
     )
+    discard_rows: bool = option(False, "give up the rows of the versions that were gone back from")
     prepared: str | None = option(None, "the model's prepared data, if it has moved since training")

@@ -9,7 +9,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.data.read.spellings import shortest
+from dist_rec.data.known_ids import spelling_key
 from dist_rec.io.conditional import change_json, read_whole_json
 from dist_rec.io.storage import Location
 
@@ -51,15 +51,15 @@ class Erasures:
         return pa.array([name for name in names if not hashes.isdisjoint(self._hashes(name))], pa.string())
 
     def _hashes(self, name: str) -> tuple[str, str]:
-        """Return the hash that stands for every spelling of the id's number, and that of the id alone."""
-        any_spelling = hashlib.sha256(f"{self.salt}~{shortest(name)}".encode())
+        """Return the hash that stands for every spelling of the id, and that of this spelling alone."""
+        any_spelling = hashlib.sha256(f"{self.salt}~{spelling_key(name)}".encode())
         as_spelled = hashlib.sha256(f"{self.salt}={name}".encode())
         return any_spelling.hexdigest()[:24], as_spelled.hexdigest()[:24]
 
     def with_ids(self, of: str, ids: Iterable[str], spared: Iterable[str]) -> "Erasures":
         """An export may spell 17 as `17.0`, so every spelling is erased, unless one is a `spared` id."""
-        shared = set(map(shortest, spared))
-        added = {self._hashes(name)[shortest(name) in shared] for name in ids}
+        shared = set(map(spelling_key, spared))
+        added = {self._hashes(name)[spelling_key(name) in shared] for name in ids}
         return replace(self, hashes={**self.hashes, of: self.hashes.get(of, frozenset()) | added})
 
     def without_ids(self, of: str, ids: Iterable[str]) -> "Erasures":
@@ -67,8 +67,11 @@ class Erasures:
         return replace(self, hashes={**self.hashes, of: self.hashes.get(of, frozenset()) - lifted})
 
 
-def record_request(model: Location, ids: Mapping[str, tuple[list[str], list[str]]]) -> Erasures:
-    """Add to the record. For `users` and `items`, `ids` has those to erase and the model's other ones."""
+def record_request(model: Location, ids: Mapping[str, tuple[list[str], list[str]]], applied: int) -> None:
+    """Add to the record. For `users` and `items`, `ids` has those to erase and the model's other ones.
+
+    `applied` counts the requests that the model meets. A version that was shipped alone has no record.
+    """
     salt = secrets.token_hex(16)
 
     def change(record: dict[str, Any] | None) -> dict[str, Any] | None:
@@ -77,9 +80,11 @@ def record_request(model: Location, ids: Mapping[str, tuple[list[str], list[str]
             known = set(before.among(of, pa.array(erased, pa.string())).to_pylist())
             if new := [name for name in erased if name not in known]:
                 after = after.with_ids(of, new, spared)
-        return record if after is before else replace(after, requests=after.requests + 1)._as_record()
+        if after is before:
+            return record
+        return replace(after, requests=max(after.requests, applied) + 1)._as_record()
 
-    return Erasures._parsed(change_json(model / RECORD, change))
+    change_json(model / RECORD, change)
 
 
 def record_finished(model: Location, requests: int) -> None:

@@ -1,17 +1,19 @@
 """A model folder: versions that never change, and one small manifest that names the current one.
 
-Publishing writes a whole version under a new name and then replaces the manifest. That needs no rename of
-a folder, so it is atomic on object stores too. docs/formats.md describes the files.
+Publishing writes a whole version under a new name and then replaces the manifest, on condition that nobody
+has replaced it since the work began. A draft has the number after the last one published. So a folder with
+a higher number than that may be in another command's hands, and one with any other can never be published.
+docs/formats.md describes the files.
 """
 
 import re
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from dist_rec.errors import DistRecError, Interrupted
-from dist_rec.io.manifest import digest, holds, read_manifest, write_manifest
+from dist_rec.io.conditional import change_json, read_whole_json
+from dist_rec.io.manifest import VERSIONS, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import MANIFEST, Location
 
 KEPT_VERSIONS = 3  # the current one included
@@ -19,6 +21,25 @@ _VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
 _UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet")
 _FORMAT_1_FILES = (*_UNSHARDED_FILES, "users", "articles", "valid", "test")
 _RETRIES = 2
+
+State = dict[str, Any]  # the manifest of a model folder; empty before the first version
+
+
+class Overtaken(DistRecError):
+    """Another command has changed the model since this one read it."""
+
+
+class Base(NamedTuple):
+    """What a command builds on, and the name of the version that it will publish."""
+
+    state: State
+    name: str
+
+    @classmethod
+    def of(cls, model: Location) -> "Base":
+        state = read_state(model)
+        # The random part keeps a name from meaning two models, even if one folder is copied over another.
+        return cls(state, f"{last_number(state) + 1:06d}-{uuid.uuid4().hex[:8]}")
 
 
 class Version(NamedTuple):
@@ -69,70 +90,103 @@ def version_metrics(version: Version) -> dict[str, Any]:
     return {split: results[split] for split in ("valid", "test") if split in results}
 
 
+def read_state(model: Location) -> State:
+    return read_whole_json(model / MANIFEST) or {}
+
+
+def last_number(state: State) -> int:
+    """Return the number of the last version that was published, whether or not it is still kept."""
+    return max([state.get("last", 0), *map(version_number, state.get("versions", []))])
+
+
 def begin_version(model: Location) -> Location:
     """A new folder to write a version in. No reader sees it before `publish`."""
-    folders = _version_folders(model)
-    published = kept_versions(model)
-    for folder in folders:
-        if folder.name not in published and not (folder / MANIFEST).exists():
-            folder.delete()  # the draft of a command that was killed
-    number = 1 + max(map(_number, published), default=0)
-    # The random part keeps a name from ever meaning two models, even if one folder is copied over another.
-    return model / "versions" / f"{number:06d}-{uuid.uuid4().hex[:8]}"
+    return model / "versions" / Base.of(model).name
 
 
-@contextmanager
-def new_version(model: Location) -> Iterator[Location]:
-    """`begin_version`, for one process. If the block fails, nothing is left of the folder."""
-    draft = begin_version(model)
-    try:
-        yield draft
-    except Exception:
-        draft.delete()
-        raise
+def publish(
+    model: Location,
+    draft: Location,
+    manifest: dict[str, Any],
+    keep: int = KEPT_VERSIONS,
+    base: State | None = None,
+) -> None:
+    """Make a draft the current version, and prune the oldest.
 
-
-def publish(model: Location, draft: Location, manifest: dict[str, Any], keep: int = KEPT_VERSIONS) -> None:
-    """Make a folder of `begin_version` the current version, and prune the oldest."""
+    `base` is the state that the draft was built on. A draft with more `erasures` than that is the only
+    version that is kept.
+    """
+    base = read_state(model) if base is None else base
+    number = version_number(draft.name)
+    if number <= last_number(base):
+        raise _overtaken(model)
     write_manifest(draft, "model", manifest | {"model_version": draft.name})
     _require_whole(draft, manifest)
-    earlier = kept_versions(model)
-    if not earlier and holds(model, "model"):
+    state = {"format": "dist_rec.model", "version": VERSIONS["model"]}
+    state |= {key: base[key] for key in ("erasures", "erased_before") if key in base}
+    earlier = base.get("versions", [])
+    if manifest.get("erasures", 0) > base.get("erasures", 0):
+        state |= {"erasures": manifest["erasures"], "erased_before": number}
+        earlier = []
+    elif earlier:
+        earlier = earlier[: earlier.index(base["current"]) + 1]  # those that were gone back from are given up
+    elif base:
         earlier = [_keep_format_1(model)]
-    elif earlier and (current := current_version_name(model)) in earlier:
-        earlier = earlier[: earlier.index(current) + 1]  # those that were gone back from are given up
-    _keep_only(model, [*earlier, draft.name][-keep:], draft.name)
+    state |= {"current": draft.name, "versions": [*earlier, draft.name][-keep:], "last": number}
+    replace_state(model, base, state | {"waiting": manifest.get("waiting", [])})
+    delete_dead_versions(model)
+
+
+def replace_state(model: Location, base: State, state: State) -> None:
+    """Raise `Overtaken` unless the model's state is still `base`."""
+
+    def change(found: State | None) -> State:
+        if (found or {}) not in (base, state):
+            raise _overtaken(model)
+        return state
+
+    change_json(model / MANIFEST, change)
+
+
+def _overtaken(model: Location) -> Overtaken:
+    return Overtaken(f"another command has changed {model} since this one began; run this one again")
+
+
+def delete_dead_versions(model: Location) -> None:
+    """Delete the versions that are no longer kept, and the drafts that can no longer be published."""
+    state = read_state(model)
+    if "current" not in state:
+        return
+    for folder in _version_folders(model):
+        if folder.name not in state["versions"] and version_number(folder.name) <= last_number(state):
+            folder.delete()
     for entry in model.children():
         if entry.name in _FORMAT_1_FILES:
             entry.delete()
 
 
-def _keep_only(model: Location, kept: list[str], current: str) -> None:
-    write_manifest(model, "model", {"current": current, "versions": kept})
-    for folder in _version_folders(model):
-        # One of the same number may be another command's, and about to become the current one.
-        if folder.name not in kept and _number(folder.name) != _number(current):
-            folder.delete()
-
-
 def prune_versions(model: Location, keep: int) -> None:
     """To `keep` of them: the current one, and the latest before it."""
-    kept, current = kept_versions(model), current_version_name(model)
-    if len(kept) > keep:
-        _keep_only(model, kept[: kept.index(current) + 1][-keep:], current)
+    state = read_state(model)
+    if len(kept := state.get("versions", [])) > keep:
+        kept = kept[: kept.index(state["current"]) + 1][-keep:]
+        replace_state(model, state, state | {"versions": kept, "last": last_number(state)})
+    delete_dead_versions(model)
 
 
-def go_back(model: Location, name: str) -> None:
-    """Make a kept version the current one. `previous` is the one that was published before that."""
-    kept, current = kept_versions(model), current_version_name(model)
+def kept_version_named(model: Location, state: State, name: str) -> str:
+    """`name` is a version's name or number, or `previous` for the one before the current one."""
+    kept = state.get("versions", [])
+    current = state.get("current") or current_version_name(model)
     earlier = kept[: kept.index(current)] if current in kept else []
-    wanted = earlier[-1:] if name == "previous" else [one for one in kept if name in (one, str(_number(one)))]
-    if not wanted:
+    named = [one for one in kept if name in (one, str(version_number(one)))]
+    if not (wanted := earlier[-1:] if name == "previous" else named):
+        cause = "; an erasure deletes the versions before it" if "erased_before" in state else ""
         raise DistRecError(
-            f"version={name}: {model} keeps {', '.join(kept) or 'no other'}, and serves {current}"
+            f"version={name}: {model} keeps {', '.join(kept) or 'no other'}, and serves {current}{cause}"
         )
     read_manifest(model / "versions" / wanted[0], "model")
-    write_manifest(model, "model", {"current": wanted[0], "versions": kept})
+    return wanted[0]
 
 
 def current_version_name(model: Location) -> str:
@@ -140,7 +194,12 @@ def current_version_name(model: Location) -> str:
     return _read_top_manifest(model).get("current") or current_version(model).name
 
 
-def _number(name: str) -> int:
+def predates_erasure(model: Location, name: str) -> bool:
+    """Whether the named version may hold a user or an item that has been erased since."""
+    return version_number(name) < _read_top_manifest(model).get("erased_before", 0)
+
+
+def version_number(name: str) -> int:
     return int(name.partition("-")[0])
 
 
@@ -148,8 +207,18 @@ def _version_folders(model: Location) -> list[Location]:
     return [folder for folder in (model / "versions").children() if _VERSION_NAME.fullmatch(folder.name)]
 
 
+def copy_version(version: Version, draft: Location) -> None:
+    """Copy all of a version but its manifest."""
+    for entry in version.folder.children():
+        if entry.name in (*_FORMAT_1_FILES, "catalogue.parquet", *version.manifest["shards"]):
+            if entry.is_folder():
+                entry.copy_folder_to(draft / entry.name)
+            else:
+                entry.copy_to(draft / entry.name)
+
+
 def _require_whole(draft: Location, manifest: dict[str, Any]) -> None:
-    """Object stores have no locks, so a second command on the same RUN may have swept the draft away."""
+    """A command that has published meanwhile deletes the drafts that it has overtaken."""
     found = set(draft.files())
     wanted = [draft / name for name in _UNSHARDED_FILES]
     wanted += [draft / table / name for table, parts in manifest["shards"].items() for name, _ in parts]
@@ -164,13 +233,7 @@ def _keep_format_1(model: Location) -> str:
     """Copy a model that lies in the folder itself under `versions/`, and return its name there."""
     version = current_version(model)
     copy = model / "versions" / version.name
-    for entry in model.children():
-        if entry.name not in _FORMAT_1_FILES:
-            continue
-        if entry.is_folder():
-            entry.copy_folder_to(copy / entry.name)
-        else:
-            entry.copy_to(copy / entry.name)
+    copy_version(version, copy)
     added = {"model_version": version.name, "metrics": version_metrics(version)}
     (copy / MANIFEST).write_json(version.manifest | added)
     return version.name

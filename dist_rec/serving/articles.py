@@ -62,6 +62,7 @@ class ArticleServer:
         return self.bundle.vectors("articles")
 
     def corpus_search(self, allowed: Allowed) -> CorpusSearch:
+        allowed = self.bundle.listable(allowed, self.ids)
         stages = []
         if self.model.has_vectors:
             index = self.searching.open(self.vectors, allowed, lambda: own_rows(self.vectors))
@@ -127,6 +128,7 @@ class ArticleServer:
 
     def rank(self, lists: Lists, allowed: Allowed, excluded: Ragged, asking: Asking) -> Ranking:
         """The lists' own articles."""
+        allowed = self.bundle.listable(allowed, self.ids)
         scorer, candidates = self.scorer_for(asking, False), eligible(lists.articles, allowed, excluded)
         candidates = Older.than(None if asking.text else asking.dates, lists.queries).among(candidates)
         if asking.quotas is None:

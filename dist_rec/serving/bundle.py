@@ -11,7 +11,9 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import torch
+import yaml
 
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.prepared import Sizes, vector_matrix
@@ -25,14 +27,14 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import MANIFEST, Location, note_inputs
 from dist_rec.io.tensors import Weights, read_tensors
-from dist_rec.io.versions import Version, current_version, version_metrics
+from dist_rec.io.versions import Version, copy_version, current_version, version_metrics
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.serving.run_folder import TESTED, data_store, run_of, training_data_name, training_record
 
 CPU = torch.device("cpu")
-TESTED = "tested"  # a RUN's folder for the model that its metrics were measured on
 
 
 def model_folder(run: Location) -> Location:
@@ -44,11 +46,6 @@ def model_folder(run: Location) -> Location:
     if holds(run, "run"):
         raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
     return run
-
-
-def run_of(model: Location) -> Location | None:
-    """The RUN that a model folder lies in, unless it was moved out."""
-    return model.parent if model.name == "model" and holds(model.parent, "run") else None
 
 
 @dataclass(frozen=True)
@@ -110,10 +107,40 @@ class Bundle:
 
     @property
     def prepared(self) -> Location:
-        """Where its prepared data is. That of an update lies in the RUN, and moves with it."""
+        """Where its prepared data is. A RUN's own copy comes first, and moves with the RUN."""
         recorded = Location.of(self.manifest["prepared"])
-        in_run = self.folder.parent / "data" / recorded.name
-        return in_run if "update" in self.manifest and in_run.exists() else recorded
+        model = self.folder.parent.parent if self.folder.parent.name == "versions" else self.folder
+        names = recorded.name, training_data_name(self.manifest["data"]["fingerprint"])
+        held = (data_store(model) / name for name in names)
+        return next((folder for folder in held if holds(folder, "prepared")), recorded)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The settings of the training that it comes from, with the best number of `epochs`."""
+        if "training" in self.manifest:
+            return self.manifest["training"]
+        # Earlier releases left them in the RUN, which may have been trained anew since.
+        run = run_of(self.folder)
+        if not (run and (run / "config.yaml").exists() and (run / "metrics.json").exists()):
+            return {}
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        if stored.get("name") != self.manifest["name"]:
+            return {}
+        return training_record(stored, (run / "metrics.json").read_json()["best_epoch"])
+
+    @property
+    def own_metrics(self) -> dict[str, Any]:
+        """`metrics` are those of its training. An updated version has only what its update measured."""
+        if (update := self.manifest.get("update")) is None:
+            return self.metrics
+        return {"valid": {}, "test": {}, "update": update.get("validation", {})}
+
+    def listable(self, allowed: np.ndarray | None, ids: pa.Array) -> np.ndarray | None:
+        """Leave the removed items out of `allowed`, which is sorted numbers of `ids`, or None for all."""
+        if not (removed := self.manifest.get("removed_items")):
+            return allowed
+        stays = ~pc.is_in(ids, pa.array(removed, ids.type)).to_numpy(zero_copy_only=False)
+        return np.flatnonzero(stays) if allowed is None else allowed[stays[allowed]]
 
     @property
     def headers(self) -> dict[str, list[str]]:
@@ -218,10 +245,13 @@ class Bundle:
 
     def keep_as_tested(self) -> None:
         """Before an update replaces the tested model, since versions are pruned."""
-        if self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder)):
+        if not (self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder))):
+            return
+        manifest = self.manifest | {"metrics": self.metrics}
+        if not (holds(run / TESTED, "model") and (run / TESTED / MANIFEST).read_json() == manifest):
             (run / TESTED).delete()
-            self.version.folder.copy_folder_to(run / TESTED)
-            (run / TESTED / MANIFEST).write_json(self.manifest | {"metrics": self.metrics})
+            copy_version(self.version, run / TESTED)
+            (run / TESTED / MANIFEST).write_json(manifest)
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:

@@ -160,6 +160,7 @@ class ItemServer:
 
     def search(self, allowed: Allowed, popularity: float | None = None) -> UserSearch:
         """Of the items that the model scores, with no rule but `allowed`."""
+        allowed = self.bundle.listable(allowed, self.ids[: self.scored_items])
         if not self.bundle.model_class.has_vectors:
             return by_history(cast(HistoryModel, self.model), self.last_split, allowed)
         vectors = self.vectors_with(popularity)

@@ -83,6 +83,8 @@ class NeighbourSearch:
     """The searches of one set of allowed neighbours. All but that of the vectors open when first needed."""
 
     def __init__(self, space: Neighbours, allowed: Allowed) -> None:
+        if space.of != "users":
+            allowed = space.bundle.listable(allowed, space.catalogue.ids)
         self.space = space
         self.allowed = allowed
         if space.has_tastes:

@@ -31,9 +31,9 @@ class Recommending:
     def __init__(self, server: ItemServer, allowed: Allowed, popularity: float | None = None) -> None:
         """`popularity` replaces the server's."""
         self.server = server
-        self.allowed = allowed
+        self.allowed = server.bundle.listable(allowed, server.ids)
         self.popularity = server.popularity if popularity is None else popularity
-        self.scored_items = first_items(allowed, server.scored_items)
+        self.scored_items = first_items(self.allowed, server.scored_items)
         self.search = server.search(self.scored_items, self.popularity)
 
     def serve(self, requests: pa.Table, rules: ListRules, k: int) -> pa.Table:

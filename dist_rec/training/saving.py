@@ -3,15 +3,16 @@
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from itertools import chain, islice
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import torch
 
+from dist_rec.data.prepared import Prepared
 from dist_rec.data.shards import ROW_GROUP, Part, write_part
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import KEPT_VERSIONS, Version, begin_version, publish
+from dist_rec.io.versions import KEPT_VERSIONS, Base, Version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
@@ -36,13 +37,15 @@ def save_bundle(
     metrics: dict[str, Any] | None = None,
     approve: Callable[[Version], dict[str, Any]] = lambda draft: {},
     keep: int = KEPT_VERSIONS,
+    base: Base | None = None,
 ) -> None:
     """Publish a new version of the model in `folder`. Every rank calls this and writes its share.
 
     `approve` sees the whole version first. It raises, or returns what more the manifest shall say.
     """
     world = task.world
-    draft = world.from_first(begin_version(folder) if world.leads else folder)
+    base = base or cast(Base, world.from_first(Base.of(folder) if world.leads else None))
+    draft = folder / "versions" / base.name
     try:
         shards = {
             name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
@@ -56,7 +59,7 @@ def save_bundle(
             draft.delete()
         raise
     if world.leads:
-        publish(folder, draft, manifest, keep)
+        publish(folder, draft, manifest, keep, base.state)
     world.barrier()
 
 
@@ -81,8 +84,13 @@ def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
         "refitted": task.data.is_refit or task.is_update,
         "query_rows": asdict(task.data.query_rows),
         **task.described(),
-        "data": {key: value for key, value in task.data.manifest.items() if key in _DATA_KEYS},
+        "data": data_summary(task.data),
     }
+
+
+def data_summary(data: Prepared) -> dict[str, Any]:
+    """Return what a model's manifest says of its data."""
+    return {key: value for key, value in data.manifest.items() if key in _DATA_KEYS}
 
 
 def _write_shards(folder: Location, rank: int, blocks: Iterator[pa.Table]) -> list[Part]:

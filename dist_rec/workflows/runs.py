@@ -15,11 +15,22 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.io.storage import MANIFEST, Location, resolve_output, storage_root
+from dist_rec.serving.bundle import Bundle
 from dist_rec.workflows.format_1_runs import unnamed_runs
 
 C = TypeVar("C", bound=TrainConfig)
 
 MLFLOW_RECORD = "mlflow.json"  # the id of the RUN in MLflow, so that a resumed command goes on with it
+
+_OF_ONE_TRAINING = (
+    "metrics.json",
+    "tensorboard",
+    "trials",
+    "checkpoints",
+    "search.yaml",
+    "leaderboard.csv",
+    MLFLOW_RECORD,
+)
 
 # Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
 _BUDGET = ("trials", "minutes")
@@ -66,7 +77,8 @@ def open_run(
 ) -> Iterator[Location]:
     """Create the RUN, or accept an earlier one that the same command began. Others wait for the block."""
     settings = flatten(asdict(config))
-    del settings["wait_minutes"], settings["mlflow"]  # with other values, the same unnamed run must be found
+    for key in "wait_minutes", "mlflow", "replace":  # with other values, the same unnamed run must be found
+        del settings[key]
     fixed = {
         key: value
         for key, value in settings.items()
@@ -84,23 +96,31 @@ def open_run(
         earlier = (folder for folder, began in unnamed_runs(verb, settings) if implied | began == identity)
         run = next(earlier, run)
     with lock_output(run):
-        _adopt(run, identity, implied)
+        if config.replace:
+            _require_same_kind(run, data)
+        _adopt(run, identity, implied, config.replace)
         run.delete_drafts()
         yield run
 
 
-def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any]) -> None:
+def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any], replaces: bool) -> None:
     claim(run, "run")
     if holds(run, "run"):
         if (earlier := implied | read_manifest(run, "run")["identity"]) == identity:
             return  # the manifest stays, since an unnamed run is found by the keys that it began with
-        if _holds_work(run):
+        if _holds_work(run) and not replaces:
             raise DistRecError(
-                f"out={run} holds a run with {_difference(earlier, identity)}; give another out="
+                f"out={run} holds a run with {_difference(earlier, identity)}; give another out=, "
+                "or replace=true to publish the new model there as the next version"
             )
-        for leftover in "tensorboard", "trials", "checkpoints", MLFLOW_RECORD:
+        for leftover in _OF_ONE_TRAINING:
             (run / leftover).delete()
     write_manifest(run, "run", {"identity": identity})
+
+
+def _require_same_kind(run: Location, data: Prepared) -> None:
+    if holds(run / "model", "model") and (kind := Bundle.open(run).kind) != data.kind:
+        raise DistRecError(f"out={run} serves a model of {kind}, and this one is not that; give another out=")
 
 
 def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
@@ -109,7 +129,7 @@ def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
 
 def _holds_work(run: Location) -> bool:
     """Whether there is a checkpoint or a model. A run that failed before its first has nothing to lose."""
-    return any(file.name == MANIFEST and file.parent != run for file in run.files())
+    return any(name.endswith(f"/{MANIFEST}") and not name.startswith("data/") for name in run.listing())
 
 
 def _difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:

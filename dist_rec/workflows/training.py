@@ -19,6 +19,7 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import Launch, launcher
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.retraining import serve_retrained, training_in
 from dist_rec.workflows.runs import (
     check_out,
     check_scope,
@@ -47,6 +48,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
         config = with_data_options(config, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
         config = with_scope_of(run, config)
+        data = held.enter_context(training_in(run, config, data))
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
         results = finished_results(run, schedule)
         if not results and (done := Checkpoints(run / "checkpoints").position().epoch) > config.epochs:
@@ -57,7 +59,9 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
         if results:
             say("this run is already finished")
         else:
-            results = record_results(run, _launch(launch, config, data, run, tracker), schedule)
+            results = finish_training(
+                run, config, data, _launch(launch, config, data, run, tracker), schedule
+            )
         tracker.results(results)
         return run, results
 
@@ -83,8 +87,15 @@ def finished_results(run: Location, schedule: dict[str, Any]) -> dict[str, Any] 
     return results if same_model and results.get("schedule") == schedule else None
 
 
+def finish_training(
+    run: Location, config: TrainConfig, data: Prepared, results: dict[str, Any], schedule: dict[str, Any]
+) -> dict[str, Any]:
+    """Serve the saved model. metrics.json comes last, and marks the RUN as finished."""
+    serve_retrained(run, config, data)
+    return record_results(run, results, schedule)
+
+
 def record_results(run: Location, results: dict[str, Any], schedule: dict[str, Any]) -> dict[str, Any]:
-    """metrics.json comes last, and marks the RUN as finished."""
     results = {"schedule": schedule, **results}
     (run / "metrics.json").write_json(results)
     return results

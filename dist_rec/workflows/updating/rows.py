@@ -1,76 +1,132 @@
-"""Updating a model of reviews: new data, a model trained on, its validation, and the new version."""
+"""The next version of a model of reviews: new data, a model trained on, and its validation."""
 
-import re
-import uuid
-from datetime import UTC, datetime
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from dist_rec.config import UpdateConfig
+import pyarrow as pa
+
+from dist_rec.config import DeviceOptions
 from dist_rec.console import aligned, say
+from dist_rec.data.erasures import Erasures
 from dist_rec.data.prepare.interactions.adding import add_rows
-from dist_rec.data.prepare.interactions.joining import NEW_ROWS, Changes
-from dist_rec.data.prepare.interactions.removal import REMOVED_ROWS
+from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS, Changes
+from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.files import find_files
 from dist_rec.errors import DistRecError
-from dist_rec.io.manifest import digest, holds, read_manifest
-from dist_rec.io.storage import Location, storage_root
-from dist_rec.io.versions import KEPT_VERSIONS, Version, kept_versions
+from dist_rec.io.manifest import write_manifest
+from dist_rec.io.storage import Location
+from dist_rec.io.versions import Version
 from dist_rec.observer import Observer
-from dist_rec.serving.bundle import TESTED, Bundle, run_of
+from dist_rec.serving.bundle import Bundle
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.world import World
 from dist_rec.workflows.hardware import executor_for, run_once
 from dist_rec.workflows.observers import console_observer
+from dist_rec.workflows.updating.carrying import lacking_entries, lacking_rows, note_changes, reading_of
+from dist_rec.workflows.updating.held_data import data_of
 from dist_rec.workflows.updating.judging import Judge
 from dist_rec.workflows.updating.reading import reading_options
 from dist_rec.workflows.updating.training import trained_on, training_config
+from dist_rec.workflows.updating.turns import Turn, log_update
 
-_DATA_FOLDER = re.compile(r"[0-9a-f]{12}|\.[0-9a-f]{12}.*\.partial")
 _SHOWN_COUNTS = ("rows read", "dropped", "repeats", NEW_ROWS, REMOVED_ROWS, "users", "items", "new words")
 
 
-def update_rows(bundle: Bundle, config: UpdateConfig) -> None:
-    earlier, store = _earlier_data(bundle, config), _data_store(bundle.folder)
-    training_config(bundle, config)  # settings that cannot work are refused first
-    files, items, users_gone, items_gone = (
-        find_files(Location.of(path)) if path else []
-        for path in (config.data, config.items, config.remove_users, config.remove_items)
+def update_rows(turn: Turn) -> int:
+    """Publish the rows that wait and those of the command. Return how many of them were of erased ids."""
+    config = turn.config
+    earlier = data_of(turn.start, config.prepared)
+    training_config(turn.start, config)  # settings that cannot work are refused first
+    files = find_files(Location.of(config.data)) if config.data else []
+    items = find_files(Location.of(config.items)) if config.items else []
+    changes = Changes(
+        reading_options(turn.start, config), validates_anew=True, erased=turn.erased, force=config.force
     )
-    changes = Changes(reading_options(bundle, config), users_gone, items_gone, validates_anew=True)
-    inputs = [bundle.folder, earlier.folder, *files[:1], *items[:1], *users_gone[:1], *items_gone[:1]]
-    try:
-        with executor_for(config, inputs, [store]) as executor:
-            data = add_rows(earlier, files, store / uuid.uuid4().hex[:12], "train", items, executor, changes)
-        _introduce(data)
-        report = data.manifest["report"]
-        if not (report[NEW_ROWS] or report.get(REMOVED_ROWS) or _catalogue_differs(earlier, data)):
-            say("there is nothing new to add or to remove, so nothing changes")
-            return
-        with console_observer() as console:
-            run_once(partial(_publish, bundle, earlier, data, config), config, [data.folder], console)
-    finally:
-        prune_data(bundle.folder)
+    carried = _with_rows_of(turn, turn.waiting, earlier)
+    data = _next_data(carried or earlier, turn.data_folder(), changes, config, files, items)
+    if carried:
+        data = _counting_as_new(carried, data)
+    _introduce(data)
+    if _differs(earlier, data):
+        _publish(turn, earlier, data, is_judged=True)
+    else:
+        say("there is nothing new to add, so nothing changes")
+    return data.manifest["report"].get(ERASED_AGAIN, 0)
 
 
-def _earlier_data(bundle: Bundle, config: UpdateConfig) -> Prepared:
-    folder = Location.of(config.prepared) if config.prepared else bundle.prepared
-    if not holds(folder, "prepared"):
-        advice = "prepare the same files with the same settings again, and give that folder as prepared="
-        if "update" in bundle.manifest:
-            advice = "give a copy of it as prepared=, or else train anew"
-        raise DistRecError(f"an update adds to the model's prepared data, and {folder} is not that; {advice}")
-    data = Prepared.open(folder)
-    if data.manifest["fingerprint"] != bundle.manifest["data"]["fingerprint"]:
-        raise DistRecError(f"{folder} is not the data that version {bundle.version.name} was trained on")
+def erase_rows(turn: Turn) -> None:
+    """Publish a version without the erased rows. Those that wait after a rollback go on waiting."""
+    turn = replace(turn, config=replace(turn.config, epochs=None, lr=None))
+    earlier = data_of(turn.start, turn.config.prepared)
+    changes = Changes(validates_anew=True, erased=turn.erased, force=True)
+    waiting = [
+        without_erased(Prepared.open(folder), turn.data_folder(f"waiting{number}"), turn.erased, turn.config)
+        for number, folder in enumerate(turn.waiting)
+    ]
+    data = _next_data(earlier, turn.data_folder(), changes, turn.config)
+    say(f"{data.manifest['report'].get(REMOVED_ROWS, 0):,} rows are removed")
+    _publish(turn, earlier, data, is_judged=False, waiting=[one.folder.name for one in waiting])
+
+
+def carry_rows(turn: Turn, sources: Sequence[Location]) -> bool:
+    """Publish a retrained model with the rows of the updates in `sources`, unless it has them all."""
+    earlier = data_of(turn.start)
+    if (data := _with_rows_of(turn, sources, earlier)) is None or not _differs(earlier, data):
+        return False
+    _publish(turn, earlier, data, is_judged=False)  # each update was judged in its time
+    return True
+
+
+def without_erased(data: Prepared, out: Location, erased: Erasures, hardware: DeviceOptions) -> Prepared:
+    """Return the data at `out`, where every other row keeps its split."""
+    return _next_data(data, out, Changes(erased=erased, force=True), hardware)
+
+
+def _next_data(
+    earlier: Prepared,
+    out: Location,
+    changes: Changes,
+    hardware: DeviceOptions,
+    files: Sequence[Location] = (),
+    items: Sequence[Location] = (),
+) -> Prepared:
+    with executor_for(hardware, [earlier.folder, *files[:1], *items[:1]], [out.parent]) as executor:
+        data = add_rows(earlier, files, out, "train", items, executor, changes)
+    return note_changes(earlier, data, changes.erased)
+
+
+def _with_rows_of(turn: Turn, folders: Sequence[Location], earlier: Prepared) -> Prepared | None:
+    """Return `earlier` with what updates gave the data in `folders`, or None if it lacks nothing."""
+    if not folders:
+        return None
+    sources = [Prepared.open(folder) for folder in folders]
+    rows = lacking_rows(sources, earlier)
+    entries = lacking_entries(folders[-1], sources[-1].catalogue().table, earlier.catalogue().table)
+    files = [turn.data_folder("given") / "rows.parquet"] if len(rows) else []
+    items = [turn.data_folder("given") / "items.parquet"] if len(entries) and entries.num_columns > 1 else []
+    if not (files or items):
+        return None
+    for file in files:
+        file.write_table(rows)
+    for file in items:
+        file.write_table(entries)
+    changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
+    data = _next_data(earlier, turn.data_folder("carried"), changes, turn.config, files, items)
+    say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
     return data
 
 
-def _data_store(model: Location) -> Location:
-    """It holds the users' text, so it is never part of the model's folder."""
-    run = run_of(model)
-    return run / "data" if run else storage_root() / "updates" / digest(model.uri)
+def _counting_as_new(carried: Prepared, data: Prepared) -> Prepared:
+    """The carried rows are new to the model too, so it trains on them and is judged with them."""
+    added = pa.concat_tables([carried.table(ADDED), data.table(ADDED)])
+    (data.folder / f"{ADDED}.parquet").write_table(added.sort_by("user_id"))
+    report = data.manifest["report"]
+    report = report | {NEW_ROWS: report[NEW_ROWS] + carried.manifest["report"][NEW_ROWS]}
+    write_manifest(data.folder, "prepared", data.manifest | {"report": report})
+    return Prepared.open(data.folder)
 
 
 def _introduce(data: Prepared) -> None:
@@ -84,63 +140,58 @@ def _introduce(data: Prepared) -> None:
         say(line)
 
 
-def _catalogue_differs(earlier: Prepared, data: Prepared) -> bool:
-    return not earlier.catalogue().table.equals(data.catalogue().table)
+def _differs(earlier: Prepared, data: Prepared) -> bool:
+    report = data.manifest["report"]
+    has_rows = report[NEW_ROWS] or report.get(REMOVED_ROWS)
+    return bool(has_rows) or not earlier.catalogue().table.equals(data.catalogue().table)
 
 
 def _publish(
-    bundle: Bundle, earlier: Prepared, data: Prepared, config: UpdateConfig, world: World, observer: Observer
+    turn: Turn, earlier: Prepared, data: Prepared, is_judged: bool, waiting: Sequence[str] = ()
+) -> None:
+    lineage = turn.lineage(data.catalogue().ids) | {"waiting": list(waiting)}
+    work = partial(_train_and_publish, turn, earlier, data, is_judged, lineage)
+    with console_observer() as console:
+        run_once(work, turn.config, [turn.model, data.folder], console)
+
+
+def _train_and_publish(
+    turn: Turn,
+    earlier: Prepared,
+    data: Prepared,
+    is_judged: bool,
+    lineage: dict[str, Any],
+    world: World,
+    observer: Observer,
 ) -> None:
     """Runs on one worker."""
+    bundle = turn.start
     report = data.manifest["report"]
-    judge = Judge(bundle, earlier, data, world.device, observer)
-    record: dict[str, Any] = {
-        "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "from_version": bundle.version.name,
-        "new_rows": report[NEW_ROWS],
-        "removed_rows": report.get(REMOVED_ROWS, 0),
-        "served": judge.served_so_far(),
-    }
+    record = turn.new_record() | {"new_rows": report[NEW_ROWS], "removed_rows": report.get(REMOVED_ROWS, 0)}
+    judge = Judge(bundle, earlier, data, world.device, observer) if is_judged else None
+    if judge:
+        record["served"] = judge.served_so_far()
 
     def approve(draft: Version) -> dict[str, Any]:
-        record["validation"], objection = judge.compare(Bundle(bundle.folder, draft, {}))
-        if objection and not config.force:
-            _log(bundle, record | {"version": None})
-            raise DistRecError(
-                f"the new model is not published: {objection}. Version {bundle.version.name} still serves; "
-                "check the new rows, or give force=true"
-            )
-        if not record["removed_rows"]:
+        if judge:
+            record["validation"], objection = judge.compare(Bundle(turn.model, draft, {}))
+            if objection and not turn.config.force:
+                log_update(turn.model, record | {"version": None})
+                raise _rejection(turn, objection)
+        if not turn.erases:
             bundle.keep_as_tested()
-        record["version"] = draft.name
-        return {"update": record}
+        return lineage | {"update": record}
 
-    save_bundle(
-        trained_on(bundle, data, config, world, observer),
-        bundle.folder,
-        bundle.metrics,
-        approve,
-        config.keep or KEPT_VERSIONS,
-    )
-    _log(bundle, record)
-    if record["removed_rows"] and (run := run_of(bundle.folder)):
-        (run / TESTED).delete()  # it has the removed rows, which a report could quote
+    task = trained_on(bundle, data, turn.config, world, observer)
+    save_bundle(task, turn.model, bundle.metrics, approve, turn.keep, turn.base)
+    log_update(turn.model, record)
 
 
-def _log(bundle: Bundle, record: dict[str, Any]) -> None:
-    if run := run_of(bundle.folder):
-        file = run / "updates.json"
-        file.write_json([*(file.read_json() if file.exists() else []), record])
-
-
-def prune_data(model: Location) -> None:
-    """Delete the data that no kept version was trained on, and what a killed update left."""
-    manifests = (
-        read_manifest(folder, "model")
-        for name in kept_versions(model)
-        if holds(folder := model / "versions" / name, "model")
-    )
-    needed = {Location.of(manifest["prepared"]).name for manifest in manifests}
-    for folder in _data_store(model).children():
-        if folder.name not in needed and _DATA_FOLDER.fullmatch(folder.name):
-            folder.delete()
+def _rejection(turn: Turn, objection: str) -> DistRecError:
+    remedy = "check the new rows, or give force=true"
+    if turn.waiting:
+        remedy += (
+            ". If the rows of the versions that were gone back from are at fault, give discard_rows=true"
+        )
+    served = f"Version {turn.start.version.name} still serves"
+    return DistRecError(f"the new model is not published: {objection}. {served}; {remedy}")

@@ -1,64 +1,115 @@
 """`update` from start to end."""
 
-from contextlib import suppress
-from functools import partial
-
 from dist_rec.config import UpdateConfig
 from dist_rec.console import say
-from dist_rec.data.read.files import find_files
+from dist_rec.data.erasures import Erasures
 from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
-from dist_rec.io.manifest import read_manifest
+from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
-from dist_rec.io.versions import current_version_name, go_back, kept_versions, prune_versions
-from dist_rec.serving.bundle import Bundle, model_folder, run_of
+from dist_rec.io.versions import kept_version_named, prune_versions, read_state, replace_state
+from dist_rec.serving.bundle import Bundle, model_folder
 from dist_rec.serving.opening import find_run
-from dist_rec.workflows.hardware import run_once
-from dist_rec.workflows.observers import console_observer
-from dist_rec.workflows.updating.articles import add_articles
-from dist_rec.workflows.updating.rows import prune_data, update_rows
+from dist_rec.serving.run_folder import run_of
+from dist_rec.workflows.updating.article_versions import carry_articles, update_articles
+from dist_rec.workflows.updating.copies import delete_if_erased, tables_among
+from dist_rec.workflows.updating.erasing import finish_erasures, minding_erasures, readmit, request_erasure
+from dist_rec.workflows.updating.held_data import changes_of, data_of, note_waiting, prune_data
+from dist_rec.workflows.updating.rows import update_rows
+from dist_rec.workflows.updating.turns import log_update, take_turn
 
-_FILES = ("data", "items", "remove_users", "remove_items")
+_FILES = ("data", "items", "remove_users", "remove_items", "readmit_users", "readmit_items")
 
 
 def update(config: UpdateConfig) -> Bundle:
     """Returns the version that the model serves afterwards."""
-    folder, given = model_folder(find_run(config.run)), [key for key in _FILES if getattr(config, key)]
-    if folder.parent.name == "versions":
+    model = model_folder(find_run(config.run))
+    _check_keys(model, config)
+    with lock_output(run_of(model) or model):
+        try:
+            _update(model, config)
+        finally:
+            _delete_given_tables(model, config)
+        return Bundle.open(model)
+
+
+def _check_keys(model: Location, config: UpdateConfig) -> None:
+    if model.parent.name == "versions":
         raise DistRecError(f"run={config.run} is one version, which never changes; give the model's folder")
-    if (given and config.version) or not (given or config.version or config.keep):
+    has_files = any(getattr(config, key) for key in _FILES)
+    erased = Erasures.of(model)
+    has_work = has_files or config.version or config.keep or config.discard_rows
+    if (has_files and config.version) or not (has_work or erased.finished < erased.requests):
         raise DistRecError("give data=, items=, remove_users= or remove_items=; or else version= or keep=")
-    with lock_output(run_of(folder) or folder):
-        if config.version:
-            _go_back(folder, config.version)
-        elif given and (bundle := Bundle.open(folder)).kind == "reviews":
-            update_rows(bundle, config)
-        elif given:
-            _update_articles(bundle, config, given)
-        if config.keep:
-            prune_versions(folder, config.keep)
-            prune_data(folder)
-        return Bundle.open(folder)
+    if has_files and Bundle.open(model).kind == "articles":
+        if config.data:
+            raise DistRecError(
+                "data= is for models of reviews; a model of articles takes new ones as items=FILE"
+            )
+        if config.epochs or config.lr:
+            raise DistRecError(
+                "epochs= and lr= are for models of reviews; articles are added without training"
+            )
+
+
+def _update(model: Location, config: UpdateConfig) -> None:
+    note_waiting(model)
+    if config.version:  # this comes first, as the current version may be damaged
+        _go_back(model, config.version)
+    if config.discard_rows and (state := read_state(model)).get("waiting"):
+        replace_state(model, state, state | {"waiting": []})
+    _settle(Bundle.open(model))
+    if config.readmit_users or config.readmit_items:
+        finish_erasures(model, config, tables_among(*(getattr(config, key) for key in _FILES)))
+        readmit(model, config)
+    # An erasure is a version of its own, so that no fault of the new rows can hold it up.
+    unless_dropped = request_erasure(model, config)
+    with minding_erasures(model):
+        finish_erasures(model, config, tables_among(config.data, config.items))
+        try:
+            dropped_rows = _add(model, config) if config.data or config.items else 0
+        finally:
+            finish_erasures(model, config)
+    if config.keep:
+        prune_versions(model, config.keep)
+    prune_data(model)
+    if config.version and read_state(model).get("waiting"):
+        say(
+            "the next update takes up the rows of the later versions again, unless you give discard_rows=true"
+        )
+    if unless_dropped and not dropped_rows:
+        raise unless_dropped
+
+
+def _settle(bundle: Bundle) -> None:
+    """Make up for what an earlier release, or a command that was killed, left undone."""
+    if holds(bundle.prepared, "prepared") and run_of(bundle.folder):
+        data_of(bundle)
+    if "time" in (record := bundle.manifest.get("update", {})):
+        log_update(bundle.folder, record)
 
 
 def _go_back(model: Location, name: str) -> None:
-    go_back(model, name)
-    kept = kept_versions(model)
-    for later in kept[kept.index(current_version_name(model)) + 1 :]:
-        with suppress(DistRecError):  # it may be gone back from because it is damaged
-            if read_manifest(model / "versions" / later, "model").get("update", {}).get("removed_rows"):
-                say(f"warning: the rows that version {later} removed are back; remove them again")
+    """The rows of the versions that are left behind wait for the next update."""
+    state = read_state(model)
+    wanted = kept_version_named(model, state, name)
+    kept = state["versions"]
+    left = kept[kept.index(wanted) + 1 : kept.index(state["current"]) + 1]
+    waiting = {*state.get("waiting", []), *(name for version in left for name in changes_of(model, version))}
+    waiting -= {name for version in kept[: kept.index(wanted) + 1] for name in changes_of(model, version)}
+    replace_state(model, state, state | {"current": wanted, "waiting": sorted(waiting)})
 
 
-def _update_articles(bundle: Bundle, config: UpdateConfig, given: list[str]) -> None:
-    if given != ["items"]:
-        key = next(key for key in given if key != "items")
-        raise DistRecError(
-            f"{key}= is for models of reviews; a model of articles takes new ones as items=FILE"
-        )
-    if config.epochs or config.lr:
-        say("warning: epochs= and lr= have no effect: articles are added without training")
-    assert config.items
-    files = find_files(Location.of(config.items))
-    with console_observer() as console:
-        run_once(partial(add_articles, bundle, files, config), config, [bundle.folder, files[0]], console)
+def _add(model: Location, config: UpdateConfig) -> int:
+    """Return the number of new rows that were dropped as those of erased users or items."""
+    if Bundle.open(model).kind == "reviews":
+        return take_turn(model, config, update_rows)
+    take_turn(model, config, lambda turn: carry_articles(turn, turn.waiting))
+    take_turn(model, config, update_articles)
+    return 0
+
+
+def _delete_given_tables(model: Location, config: UpdateConfig) -> None:
+    """The Python API has stored them, and they may name an erased user again."""
+    for table in tables_among(*(getattr(config, key) for key in _FILES)):
+        delete_if_erased(table, Erasures.of(model))

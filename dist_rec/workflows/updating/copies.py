@@ -1,0 +1,144 @@
+"""Deleting the copies that dist_rec has made of erased users' rows, in a RUN and in the caches."""
+
+from collections.abc import Collection, Iterator
+
+import pyarrow as pa
+
+from dist_rec.console import say
+from dist_rec.data.erasures import Erasures
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.text.sentences import sentence_cache
+from dist_rec.errors import DistRecError, Interrupted
+from dist_rec.io.manifest import UNFINISHED, holds
+from dist_rec.io.scratch import read_scratch
+from dist_rec.io.storage import Location, parquet_with, storage_root
+from dist_rec.io.temporary import remove_unless_locked
+from dist_rec.io.versions import delete_dead_versions
+from dist_rec.serving.bundle import Bundle
+from dist_rec.serving.run_folder import RETRAINED, TESTED, data_store, run_of
+from dist_rec.workflows.updating.held_data import erasures_applied_to, held_copy, prune_data
+
+_TABLES_OF_USERS = ("users", "train", "valid", "test")
+
+
+def delete_copies(model: Location, erased: Erasures, spared: Collection[Location] = ()) -> None:
+    """For a model whose current version is free of the erased rows. The `spared` tables are still to be read."""
+    bundle = Bundle.open(model)
+    delete_dead_versions(model)
+    prune_data(model, is_wanted=lambda name: erasures_applied_to(name) >= erased.requests)
+    if run := run_of(model):
+        for folder in TESTED, RETRAINED:
+            (run / folder).delete()
+        delete_checkpoints(run)
+        run.delete_drafts()
+    delete_cached(erased, bool(bundle.options.get("encoder")), model, spared)
+
+
+def delete_checkpoints(run: Location) -> None:
+    """They have learned from the rows, and some models keep a vector for each user in them."""
+    for folder in run, *(run / "trials").children():
+        (folder / "checkpoints").delete()
+
+
+def delete_cached(
+    erased: Erasures, has_encoder: bool, model: Location, spared: Collection[Location] = ()
+) -> None:
+    """Delete the cached data and the stored tables that have an erased user, whatever they were made for."""
+    if not erased.has("users"):
+        return
+    cache = storage_root() / "prepared"
+    entries = []
+    for entry in cache.children():
+        if entry.is_local and entry.name.startswith("."):  # the steps of a `prepare`, which may be running
+            remove_unless_locked(entry.uri)
+        elif _has_user(entry, erased):
+            entries.append(entry)
+    complete = [Prepared.open(entry) for entry in entries if _is_whole(entry)]
+    if has_encoder or any(data.manifest["options"].get("encoder") for data in complete):
+        sentence_cache().delete()  # its files do not say whose texts they are of
+    _spare_unnamed_runs({data.folder: data for data in complete}, model)
+    for entry in entries:
+        entry.delete()
+    for folder in stored_tables().children():
+        if folder not in spared:
+            delete_if_erased(folder, erased)
+
+
+def stored_tables() -> Location:
+    """Return the folder in which the Python API stores the tables that it is given."""
+    return storage_root() / "tables"
+
+
+def tables_among(*paths: str | None) -> list[Location]:
+    places = (Location.of(path) for path in paths if path)
+    return [place for place in places if place.parent == stored_tables()]
+
+
+def delete_if_erased(table: Location, erased: Erasures) -> None:
+    """A stored table has its user's own headers, so any column may be that of the users."""
+    if erased.has("users") and _has_user(table, erased, in_any_column=True):
+        table.delete()
+
+
+def _spare_unnamed_runs(doomed: dict[Location, Prepared], model: Location) -> None:
+    """A run of an earlier release reads its data from the cache, so those that can be found get a copy."""
+    for run in (storage_root() / "runs").children() if doomed else []:
+        try:
+            other = Bundle.open(run)
+        except DistRecError:
+            continue
+        if other.folder != model and (data := doomed.get(other.prepared)):
+            held_copy(data, data_store(other.folder))
+            say(f"{run} was trained on the same rows, and keeps them; erase the users there too")
+
+
+def _is_whole(entry: Location) -> bool:
+    try:
+        return holds(entry, "prepared")
+    except DistRecError:
+        return False
+
+
+def _has_user(folder: Location, erased: Erasures, in_any_column: bool = False) -> bool:
+    """A copy that cannot be read may have the user, and is of no use to anyone."""
+    try:
+        columns = (column for file in folder.files() for column in _id_columns(file, in_any_column))
+        if any(len(erased.among("users", column)) for column in columns):
+            return True
+        # A deletion that was killed may have taken the ids and left other files.
+        is_being_written = folder.name.startswith(".") or (folder / UNFINISHED).exists()
+        return not (in_any_column or is_being_written or holds(folder, "prepared"))
+    except Interrupted:
+        raise
+    except DistRecError:
+        return True
+
+
+def _id_columns(file: Location, in_any_column: bool) -> Iterator[pa.ChunkedArray]:
+    if file.name.endswith(".arrow"):
+        table = read_scratch(file)
+    elif ".parquet" in file.name:
+        with file.reading() as stream:
+            parquet = parquet_with(stream, None)
+            names = [name for name in parquet.schema_arrow.names if in_any_column or name == "user_id"]
+            table = parquet.read(names)
+    else:
+        return
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if (in_any_column or name == "user_id") and (texts := _as_texts(column)) is not None:
+            yield texts
+
+
+def _as_texts(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
+    try:
+        return column.cast(pa.large_string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):  # lists and bytes are no ids
+        return None
+
+
+def user_ids_in(source: Bundle | Prepared) -> Iterator[pa.ChunkedArray]:
+    if isinstance(source, Bundle) and source.kind == "articles":
+        return  # only its data says whose its lists are
+    for name in source.manifest["shards"].keys() & _TABLES_OF_USERS:
+        for table in source.shards(name).read(["user_id"]):
+            yield table["user_id"]

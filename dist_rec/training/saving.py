@@ -24,6 +24,7 @@ _DATA_KEYS = (
     "headers",
     "positives",
     "events",
+    "highest_rating",
     "supported",
     "catalogue",
     "report",

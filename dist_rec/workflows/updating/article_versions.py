@@ -126,10 +126,14 @@ def added_articles(bundle: Bundle, spare: Location) -> list[Location]:
     trained = bundle.manifest["data"].get("report", {}).get("articles", len(bundle.catalogue))
     if trained == len(bundle.catalogue):
         return []
-    words = pa.array(["", *bundle.table("vocabulary")["word"].to_pylist()])
-    tokens = one_chunk(pa.concat_tables(bundle.shards("articles").read(["tokens"]))["tokens"])
-    texts = pc.binary_join(type(tokens).from_arrays(tokens.offsets, words.take(tokens.values)), " ")
-    (spare / _GIVEN).write_table(bundle.catalogue.table.append_column("abstract", texts)[trained:])
+    entries = bundle.catalogue.table[trained:]
+    tokens = pa.concat_tables(bundle.shards("articles").read(["tokens"]))["tokens"][trained:].to_pylist()
+    if "title" in entries.column_names:  # an article's words begin with those of its title
+        lengths = bundle.vocabulary.encode(one_chunk(entries["title"]).fill_null("")).lengths
+        tokens = [own[length:] for own, length in zip(tokens, lengths, strict=True)]
+    words = ["", *bundle.table("vocabulary")["word"].to_pylist()]
+    abstracts = pa.array([" ".join(words[token] for token in own) for own in tokens])
+    (spare / _GIVEN).write_table(entries.append_column("abstract", abstracts))
     return [spare]
 
 

@@ -22,7 +22,7 @@ _TABLES_OF_USERS = ("users", "train", "valid", "test")
 
 
 def delete_copies(model: Location, erased: Erasures, spared: Collection[Location] = ()) -> None:
-    """For a model whose current version is free of the erased rows. The `spared` tables are still to be read."""
+    """The current version must be free of the erased rows. The `spared` tables are still to be read."""
     bundle = Bundle.open(model)
     delete_dead_versions(model)
     prune_data(model, is_wanted=lambda name: erasures_applied_to(name) >= erased.requests)

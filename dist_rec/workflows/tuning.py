@@ -29,6 +29,7 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher, run_once
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.retraining import training_in
 from dist_rec.workflows.runs import (
     check_out,
     check_scope,
@@ -39,7 +40,7 @@ from dist_rec.workflows.runs import (
 )
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.workflows.tracking import Experiment, Tracker
-from dist_rec.workflows.training import finished_results, record_results
+from dist_rec.workflows.training import finish_training, finished_results
 from dist_rec.workflows.trial_hardware import hardware_for, place_trials
 from dist_rec.workflows.worker import fit, fit_and_save, new_task
 
@@ -64,6 +65,7 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         grid = Grid(config, data.sizes)
         run = held.enter_context(open_run("tune", config, data))
         config = with_scope_of(run, config)
+        data = held.enter_context(training_in(run, config, data))
         write_config(run, config, "search.yaml")
         tracker = held.enter_context(experiment.tracking(run, config))
         entries = _search_until_done(config, data, run, grid, tracker)
@@ -73,8 +75,8 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         if "score" not in best:
             raise DistRecError(f"every trial failed; the first {best['status']}")
         schedule = {"trial": best["trial"], "refit": config.refit}
-        results = finished_results(run, schedule) or record_results(
-            run, _promote_best_trial(config, data, run, best), schedule
+        results = finished_results(run, schedule) or finish_training(
+            run, config, data, _promote_best_trial(config, data, run, best), schedule
         )
         tracker.results(results, entries)
     return run, results, board

@@ -12,7 +12,7 @@ from dist_rec.io.storage import MANIFEST, Location, require_visible
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.observer import Observer
-from dist_rec.serving.bundle import TESTED
+from dist_rec.serving.run_folder import TESTED, new_model_folder, training_record
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
@@ -102,5 +102,7 @@ def fit_and_save(
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])
-    save_bundle(task, run / "model", metrics)
+    training = training_record(vars(config), position.best_epoch)
+    folder = world.from_first(new_model_folder(run) if world.leads else run)
+    save_bundle(task, folder, metrics, lambda draft: {"training": training})
     return results

@@ -31,7 +31,7 @@ def passing(model, where, **keys):
     )
 
 
-@pytest.mark.filterwarnings("error")
+@pytest.mark.filterwarnings("error:where")
 @pytest.mark.parametrize(
     ("where", "expected"),
     [

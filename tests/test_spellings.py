@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_rec
-from dist_rec.api.values import as_table
+from dist_rec.api.values import Numbering, as_table
 from dist_rec.data.known_ids import KnownIds, respellings, shortest
 from dist_rec.data.read.spellings import shortest_sql
 from dist_rec.data.read.workspace import workspace
@@ -95,6 +95,12 @@ def test_case_counts_where_the_known_ids_show_that_it_does():
     assert found_both_ways("cD4", ["aB3", "Cd4"]) == "Cd4"
     assert found_both_ways("cD4", ["aB3", "Ab3", "Cd4"]) is None
     assert found_both_ways(" Cd4", ["aB3", "Ab3", "Cd4"]) == "Cd4"
+
+
+def test_a_user_is_taken_for_one_in_another_case_only_if_all_have_the_same():
+    for known, expected in (["ann", "bob"], {"Ann": "ann"}), (["ann", "Bob"], {}):
+        assert respellings(pa.array(["Ann"]), pa.array(known), "the id", of_users=True) == expected
+        assert Numbering(pa.array(known), "user").find("Ann") == (0 if expected else None)
 
 
 @pytest.mark.parametrize(("given", "problem"), [("7", "'007' or '07'"), ("4.00638E+12", "lost digits")])

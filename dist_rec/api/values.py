@@ -161,7 +161,7 @@ class Numbering:
 
     def __init__(self, ids: pa.Array, noun: str) -> None:
         self._places = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
-        self._known = KnownIds(ids, self._places)
+        self._known = KnownIds(ids, self._places, of_users=noun == "user")
         self.noun = noun
 
     def __len__(self) -> int:

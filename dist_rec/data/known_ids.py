@@ -5,7 +5,6 @@ for `sku-1`. An exact match wins. Otherwise an id stands for the one known id th
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Container
 from decimal import Decimal
 from functools import cached_property
@@ -33,7 +32,10 @@ class KnownIds:
     `exact` holds the `ids` for quick look-ups. If they are a part of all known ids, `whole` is all of them.
     """
 
-    def __init__(self, ids: pa.Array, exact: Container[str], whole: pa.Array | None = None) -> None:
+    def __init__(
+        self, ids: pa.Array, exact: Container[str], of_users: bool = False, whole: pa.Array | None = None
+    ) -> None:
+        self._of_users = of_users
         self._ids = ids
         self._exact = exact
         self._whole = ids if whole is None else whole
@@ -64,25 +66,30 @@ class KnownIds:
         return fitting.pop() if fitting else None
 
     @cached_property
-    def _unusual(self) -> dict[str, list[str]]:
+    def _unusual(self) -> dict[str, tuple[str, ...]]:
         """The ids that are not plain, by their keys."""
-        by_key = defaultdict(list)
+        by_key: dict[str, tuple[str, ...]] = {}
         for name in self._ids.filter(pc.invert(pc.match_substring_regex(self._ids, _PLAIN))).to_pylist():
-            by_key[spelling_key(name)].append(name)
+            key = spelling_key(name)
+            by_key[key] = (*by_key.get(key, ()), name)
         return by_key
 
     @cached_property
     def _case_counts(self) -> bool:
-        """Known ids such as `aB3` and `ab3` show that a third spelling is somebody else."""
+        """Known ids such as `aB3` and `ab3` show that a third spelling is another thing.
+
+        Taking one person for another does more harm, so users' case counts unless all have the same.
+        """
         lower = pc.utf8_lower(self._whole)
-        is_mixed = pc.and_(
-            pc.not_equal(self._whole, lower), pc.not_equal(self._whole, pc.utf8_upper(self._whole))
-        )
-        mixed = lower.filter(is_mixed).unique()
+        has_capitals = pc.not_equal(self._whole, lower)
+        has_small_letters = pc.not_equal(self._whole, pc.utf8_upper(self._whole))
+        if self._of_users:
+            return has_capitals.true_count > 0 and has_small_letters.true_count > 0
+        mixed = lower.filter(pc.and_(has_capitals, has_small_letters)).unique()
         return len(lower.filter(pc.is_in(lower, mixed))) > len(mixed)
 
 
-def respellings(given: pa.Array, known: pa.Array, subject: str) -> dict[str, str]:
+def respellings(given: pa.Array, known: pa.Array, subject: str, of_users: bool = False) -> dict[str, str]:
     """Map each given id that is another spelling of a known one to that one. The `known` are distinct."""
     given = given.drop_null().unique().cast(pa.large_string())
     known = known.drop_null().cast(pa.large_string())
@@ -94,7 +101,7 @@ def respellings(given: pa.Array, known: pa.Array, subject: str) -> dict[str, str
     ours = _outline(known)
     near = known.filter(pc.is_in(ours, theirs))
     is_suspect = pc.or_(pc.is_in(theirs, ours), pc.match_substring(strangers, "e+", ignore_case=True))
-    ids = KnownIds(near, set(near.to_pylist()), known)
+    ids = KnownIds(near, set(near.to_pylist()), of_users, known)
     found = {name: ids.find(name, subject) for name in sorted(strangers.filter(is_suspect).to_pylist())}
     return {name: twin for name, twin in found.items() if twin is not None}
 
@@ -120,6 +127,8 @@ def shortest(name: str) -> str:
 
 def _bare(name: str) -> str:
     """Return an id without its wrapping, and a number in its shortest spelling."""
+    if name.isascii() and name.isalnum():  # most ids, of which an index may hold millions
+        return (name.lstrip("0") or "0") if name.isdigit() else name
     name = normalize("NFD", name).removeprefix('="').strip(_WRAPPING).replace("\xa0", " ")
     if _THOUSANDS.fullmatch(name):
         name = name.replace(",", "")

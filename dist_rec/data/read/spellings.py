@@ -61,7 +61,9 @@ def match_known(
     matches = {}
     if len(strangers):
         subject = f"{source}: the {column}" if source else f"the {column}"
-        matches = respellings(one_chunk(strangers), one_chunk(work.table(ours)[0]), subject)
+        matches = respellings(
+            one_chunk(strangers), one_chunk(work.table(ours)[0]), subject, column == "user_id"
+        )
     work.run("DROP TABLE IF EXISTS twins")
     schema = pa.schema({"given": pa.string(), "id": pa.string()})
     work.append("twins", pa.table([list(matches), list(matches.values())], schema=schema))

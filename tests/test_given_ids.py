@@ -140,3 +140,11 @@ def test_an_export_that_fails_while_it_replaces_its_file_can_be_run_again(model,
         run(*words, "k=2")
     run(*words, "k=3")
     assert max(row["rank"] for row in csv.DictReader((tmp_path / "top.csv").open())) == "3"
+
+
+def test_an_evaluation_replaces_its_own_file_and_no_other_tools_scores(model, tmp_path, refused):
+    words = "evaluate", f"run={model.path}", "device=cpu", f"out={tmp_path / 'scores.json'}"
+    for split in "valid", "test":
+        run(*words, f"split={split}")
+    (tmp_path / "scores.json").write_text('{"test": {"accuracy": 0.9}}')
+    assert "was not written by evaluate" in refused(*words)

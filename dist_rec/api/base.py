@@ -79,8 +79,8 @@ class Recommender:
 
     @property
     def metrics(self) -> dict[str, Any]:
-        """The `valid` and `test` metrics of that version."""
-        return deepcopy(self._bundle.metrics)
+        """The `valid` and `test` metrics of that version. An updated one has only those of its `update`."""
+        return deepcopy(self._bundle.own_metrics)
 
     @property
     def measured_recall(self) -> float | None:
@@ -104,7 +104,8 @@ class Recommender:
 
         note_inputs([self._bundle.version.folder / MANIFEST])  # before any table is stored
         tables = {"data": data, "items": items}
-        for key, column in ("remove_users", "user_id"), ("remove_items", "item_id"):
+        for key in "remove_users", "remove_items", "readmit_users", "readmit_items":
+            column = "user_id" if key.endswith("users") else "item_id"
             given = keys.pop(key, None)
             is_file = isinstance(given, str | os.PathLike | None)
             tables[key] = given if is_file else pa.table({column: pa.array(as_ids(given), pa.string())})

@@ -163,6 +163,8 @@ class Job(ABC):
                 numbers[key] = work.table(f"SELECT number FROM catalogue WHERE id IN ({given})")[0].to_numpy()
                 report[f"ids in {key}= are unknown"] = self.name_unknown(reader, key, column, given)
         listed = allowed_items(len(ids), numbers.get("allow"), numbers.get("deny"))
+        if column != "user_id":
+            listed = self.bundle.listable(listed, ids)
         if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
             if not len(allowed):
                 keys = "allow= and deny=" if listed is not None and not len(listed) else "the filters"
@@ -194,8 +196,9 @@ class Job(ABC):
         }
 
     def allowed(self) -> Allowed:
-        filtered = self.config.allow or self.config.deny or self.config.where
-        return read_scratch(self.folder / "allowed.arrow")["number"].to_numpy().copy() if filtered else None
+        file = self.folder / "allowed.arrow"  # a model's removed items are left out without any key
+        filtered = self.config.allow or self.config.deny or self.config.where or file.exists()
+        return read_scratch(file)["number"].to_numpy().copy() if filtered else None
 
     def keep_requests(self, reader: "Reader", table: str) -> int:
         """Hand a workspace table on, a part at a time; return its rows."""

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
-from collections.abc import Mapping
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from datetime import date
 from typing import Any
 
@@ -13,7 +15,9 @@ import pyarrow.parquet as pq
 from dist_rec.api.values import Rows, as_table
 from dist_rec.composition import flatten
 from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location, storage_root
+from dist_rec.io.locks import lock_output
+from dist_rec.io.storage import Location
+from dist_rec.serving.run_folder import stored_tables
 
 _ARTICLE_TABLES = ("articles", "train", "valid", "test", "feedback")
 
@@ -22,8 +26,26 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {key: _plain(value) for key, value in flatten(settings).items()}
 
 
-def as_path(data: str | os.PathLike[str] | Rows, kind: str = "reviews") -> str:
-    return os.fspath(data) if isinstance(data, str | os.PathLike) else _stored(data, kind).uri
+def as_path(
+    data: str | os.PathLike[str] | Rows, kind: str = "reviews", within: Location | None = None
+) -> str:
+    if isinstance(data, str | os.PathLike):
+        return os.fspath(data)
+    return _stored(data, kind, within or stored_tables()).uri
+
+
+@contextmanager
+def as_paths_meanwhile(tables: Mapping[str, Any]) -> Iterator[dict[str, str]]:
+    """Yield a path for each file or table that is not None. The tables are stored for the block alone.
+
+    Their folder is locked, so an erasure can tell it from one that a killed process left.
+    """
+    folder = (stored_tables() / uuid.uuid4().hex).staging()
+    with lock_output(folder):
+        try:
+            yield {key: as_path(data, within=folder) for key, data in tables.items() if data is not None}
+        finally:
+            folder.delete()
 
 
 def _plain(value: Any) -> Any:
@@ -36,7 +58,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _stored(data: Rows, kind: str) -> Location:
+def _stored(data: Rows, kind: str, within: Location) -> Location:
     """Tables as Parquet files named by their content, so that they take the same path as any other data."""
     if kind == "articles" and not (isinstance(data, Mapping) and "articles" in data):
         data = {"articles": data}
@@ -48,7 +70,7 @@ def _stored(data: Rows, kind: str) -> Location:
         contents[name] = sink.getvalue()
         key.update(name.encode())
         key.update(contents[name])
-    folder = storage_root() / "tables" / key.hexdigest()[:16]
+    folder = within / key.hexdigest()[:16]
     for name, content in contents.items():
         file = folder / f"{name}.parquet"
         if not file.exists() or file.read_bytes() != memoryview(content).cast("B"):

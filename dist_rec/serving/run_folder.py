@@ -34,6 +34,11 @@ def data_store(model: Location) -> Location:
     return storage_root() / "updates" / digest(model.uri)
 
 
+def stored_tables() -> Location:
+    """Return the folder in which the Python API stores the tables that it is given."""
+    return storage_root() / "tables"
+
+
 def training_data_name(content: Any) -> str:
     return TRAINING_DATA + digest(content)
 

@@ -15,7 +15,7 @@ from dist_rec.io.storage import Location, parquet_with, storage_root
 from dist_rec.io.temporary import remove_unless_locked
 from dist_rec.io.versions import delete_dead_versions
 from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.run_folder import RETRAINED, TESTED, data_store, run_of
+from dist_rec.serving.run_folder import RETRAINED, TESTED, data_store, run_of, stored_tables
 from dist_rec.workflows.updating.held_data import erasures_applied_to, held_copy, prune_data
 
 _TABLES_OF_USERS = ("users", "train", "valid", "test")
@@ -62,11 +62,6 @@ def delete_cached(
     for folder in stored_tables().children():
         if folder not in spared:
             delete_if_erased(folder, erased)
-
-
-def stored_tables() -> Location:
-    """Return the folder in which the Python API stores the tables that it is given."""
-    return storage_root() / "tables"
 
 
 def tables_among(*paths: str | None) -> list[Location]:

@@ -1,0 +1,30 @@
+"""The stand-in for GCS, made to honour `ifGenerationMatch` on uploads, which it ignores by itself.
+
+It answers one request at a time, so the check and the write are one step, as they are on GCS.
+"""
+
+import sys
+from http import HTTPStatus
+
+from gcp_storage_emulator.__main__ import main
+from gcp_storage_emulator.exceptions import NotFound
+from gcp_storage_emulator.handlers import objects
+
+unconditional_upload = objects._multipart_upload
+
+
+def upload(request, response, storage):
+    if wanted := request.query.get("ifGenerationMatch"):
+        try:
+            found = storage.get_file_obj(request.params["bucket_name"], request.data["meta"]["name"])
+        except NotFound:
+            found = {"generation": 0}
+        if str(found["generation"]) != wanted[0]:
+            response.status = HTTPStatus.PRECONDITION_FAILED
+            return
+    unconditional_upload(request, response, storage)
+
+
+if __name__ == "__main__":
+    objects._multipart_upload = upload
+    main(sys.argv[1:])

@@ -393,3 +393,20 @@ def test_on_ray_serve_a_killed_replica_comes_back(ranker, tmp_path):
     finally:
         process.terminate()
         process.wait(120)
+
+
+@pytest.mark.ray
+@pytest.mark.slow
+def test_a_ray_serve_that_listens_elsewhere_is_refused(ranker, refused):
+    from ray import serve
+
+    from dist_rec.distributed.cluster import connected
+
+    port = free_port()
+    with connected():
+        serve.start(http_options={"host": "127.0.0.1", "port": port})
+        try:
+            error = refused("serve", f"run={ranker}", f"port={free_port()}", "replicas=1")
+        finally:
+            serve.shutdown()
+    assert f"already runs on this cluster, with host=127.0.0.1 port={port}" in error

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from ray import serve
+from ray.serve.context import _get_global_client
 
 from dist_rec.config import ServeConfig
 from dist_rec.errors import DistRecError, first_line
@@ -62,6 +63,9 @@ def run_application(bound: Any, config: ServeConfig, proxy_callback: str) -> Ite
     quiet = {"enable_access_log": False, "log_level": "WARNING"}
     http = {"host": config.host, "port": config.port, "keep_alive_timeout_s": config.keep_alive_seconds}
     inherited = {"runtime_env": {"env_vars": {PROXY_CALLBACK_VARIABLE: proxy_callback}}}
+    running = _get_global_client(raise_if_no_controller_running=False)
+    if running:
+        _require_options(running.http_config, config)
     try:
         serve.start(http_options=http, logging_config=quiet, controller_options=inherited)
         serve.run(bound, name=NAME)
@@ -72,3 +76,15 @@ def run_application(bound: Any, config: ServeConfig, proxy_callback: str) -> Ite
         yield stopped.wait
     finally:
         serve.delete(NAME)
+        if not running and not serve.status().applications:
+            serve.shutdown()  # or its proxies would keep this address, whatever the next command asks for
+
+
+def _require_options(running: Any, config: ServeConfig) -> None:
+    """Ray ignores the options of a second start, so a server meant for loopback could be open to all."""
+    is_same_address = (running.host, running.port) == (config.host, config.port)
+    if not is_same_address or running.keep_alive_timeout_s < config.keep_alive_seconds:
+        raise DistRecError(
+            f"Ray Serve already runs on this cluster, with host={running.host} port={running.port} "
+            f"keep_alive_seconds={running.keep_alive_timeout_s}; give those, or run `serve shutdown` first"
+        )

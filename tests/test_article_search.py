@@ -90,11 +90,11 @@ def test_each_table_says_what_it_was_scored_against(model, tfidf, trained_polar,
     assert "corpus_* is scored against a search" in both and "The rest is scored against each list's" in both
 
 
-def test_a_run_that_began_without_a_scope_goes_on_by_its_candidates(tmp_path):
+def test_a_run_that_a_release_began_by_its_candidates_goes_on_by_them(tmp_path):
     words = "train", "neighbour_links", "data=demo", f"out={tmp_path}"
-    run(*words)
+    run(*words, "scope=candidates")
     began = manifest(tmp_path)
-    del began["identity"]["scope"]
+    began["identity"]["scope"] = "auto"
     (tmp_path / "_manifest.json").write_text(json.dumps(began))
     (tmp_path / "metrics.json").unlink()
     run(*words)
@@ -283,11 +283,11 @@ def test_unknown_candidates_and_a_missing_query_are_reported(model):
 
 
 def test_feedback_that_matches_no_query_is_reported(model, tmp_path, capsys):
-    queries = write_csv(tmp_path / "q.csv", [{"query_id": QUERIES[0], "user_id": "Ann"}])
+    queries = write_csv(tmp_path / "q.csv", [{"query_id": QUERIES[0], "user_id": "Anne"}])
     clicks = write_csv(tmp_path / "f.csv", [{"user_id": "ann", "article_id": QUERIES[1]}])
     run("export", f"run={model.path}", f"queries={queries}", f"feedback={clicks}", f"out={tmp_path}/top.csv")
     assert (
-        "matches no query's user: it has users such as 'ann', and the queries such as 'Ann'"
+        "matches no query's user: it has users such as 'ann', and the queries such as 'Anne'"
         in capsys.readouterr().err
     )
 

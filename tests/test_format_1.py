@@ -92,7 +92,8 @@ def test_a_model_of_format_1_explains_from_its_raw_file_or_from_that_prepared_ag
     expected = model.explain("listener-0003", "jazz-01")
     shutil.rmtree(old.uri)
     for name, seed in ("again", 0), ("other", 1):
-        run("prepare", f"data={source}", f"out={tmp_path / name}", "vectors=none", f"split_seed={seed}")
+        words = "vectors=none", "split_by=random", f"split_seed={seed}"
+        run("prepare", f"data={source}", f"out={tmp_path / name}", *words)
     assert manifest(tmp_path / "again")["version"] == 2
     for data in source, tmp_path / "again":
         assert model.explain("listener-0003", "jazz-01", data=data) == expected

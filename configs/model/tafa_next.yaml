@@ -7,5 +7,3 @@ epochs: 28  # later ones gain little that the re-ranker does not
 patience: 8
 averaging: 0.999
 valid_sample: 8192
-model:
-  temperature: null

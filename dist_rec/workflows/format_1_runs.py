@@ -55,7 +55,9 @@ def unnamed_runs(verb: str, settings: dict[str, Any]) -> Iterator[tuple[Location
                 k: v for k, v in settings.items() if k in identity or k.partition(".")[0] in _NAMING_KEYS
             }
             named |= {"command": verb, "data": identity["data"], "trials": None, "minutes": None}
-            if folder.name == prefix + digest(named)[:8]:
+            named |= {key: identity[key] for key in ("model.temperature", "hide") if key in identity}
+            # Those keys and `refit` had other defaults. The identity, which lacks `refit`, is compared later.
+            if folder.name in (prefix + digest(named | {"refit": refit})[:8] for refit in (False, True)):
                 yield folder, identity
 
 

@@ -29,13 +29,13 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import launcher, run_once
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.resuming import with_defaults_as_begun, with_scope_as_begun
 from dist_rec.workflows.retraining import training_in
 from dist_rec.workflows.runs import (
     check_out,
     check_scope,
     open_run,
     with_data_options,
-    with_scope_of,
     write_config,
 )
 from dist_rec.workflows.search import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
@@ -62,9 +62,10 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         check_scope(config, data)
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
+        config = with_defaults_as_begun("tune", config, given, data)
         grid = Grid(config, data.sizes)
         run = held.enter_context(open_run("tune", config, data))
-        config = with_scope_of(run, config)
+        config = with_scope_as_begun(run, config, data)
         data = held.enter_context(training_in(run, config, data))
         write_config(run, config, "search.yaml")
         tracker = held.enter_context(experiment.tracking(run, config))

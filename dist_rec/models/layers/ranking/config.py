@@ -13,7 +13,7 @@ _TEMPERATURE = "the cosine is divided by this; null follows the catalogue, from 
 @dataclass
 class RankingConfig(ModelConfig):
     dim: int = option(256, "width of the learned vectors", at_least=1)
-    temperature: float | None = option(0.2, _TEMPERATURE, above=0)
+    temperature: float | None = option(None, _TEMPERATURE, above=0)
     popularity: float = option(0.6, "weight of log popularity in training; the blend refits it", at_least=0)
     hidden: float = option(
         0.5, "mean share of a user's items that is hidden; 0 predicts the visible ones", at_least=0, below=1

@@ -188,7 +188,7 @@ def gcs_bucket():
     endpoint = f"http://127.0.0.1:{port}"
     options = ["--host", "127.0.0.1", "--port", port, "--in-memory", "--quiet", "--default-bucket", "bucket"]
     with (
-        serving(["gcp_storage_emulator", "start", *options], endpoint),
+        serving(["tests.gcs_server", "start", *options], endpoint),
         pytest.MonkeyPatch.context() as patch,
     ):
         patch.setenv("STORAGE_EMULATOR_HOST", endpoint)

@@ -5,6 +5,7 @@ import random
 import shutil
 from functools import partial
 from pathlib import Path
+from zlib import crc32
 
 import numpy as np
 import pyarrow.parquet as pq
@@ -166,7 +167,7 @@ def test_a_flood_of_random_rows_is_not_published(ease):
     flood = [
         NEW[0] | {"user_id": f"bot{n // 100}", "item_id": rng.choice(ids), "rating": 5} for n in range(40_000)
     ]
-    with pytest.raises(DistRecError, match="not published: on earlier rows"):
+    with pytest.raises(DistRecError, match="not added: their items seem shuffled"):
         ease.update(flood)
 
 
@@ -247,7 +248,8 @@ def test_sampled_tables_train_on_and_keep_their_text_space(device, catalogued, r
     run("train", "tafa_next", f"data={catalogued}", f"out={tmp_path}", *words)
     before = weights(tmp_path)
     rows = [
-        row | {"user_id": f"new {row['user_id']}"} for row in pq.read_table(reviews_file)[:200].to_pylist()
+        row | {"user_id": str(crc32(row["user_id"].encode()))}
+        for row in pq.read_table(reviews_file)[:200].to_pylist()
     ]
     load(tmp_path, device=device).update(rows)
     after = weights(tmp_path)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Catalogue
+from dist_rec.data.categories import merge_spellings
 from dist_rec.data.prepare.catalogue import item_entries
 from dist_rec.data.prepare.column_types import column_of_kind
 from dist_rec.data.prepare.staging import Staging
@@ -16,6 +17,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import one_chunk
 from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.errors import DistRecError
 from dist_rec.io.steps import Resources, Steps
 from dist_rec.io.storage import Location
 
@@ -71,12 +73,18 @@ def with_entries(
     places = pc.index_in(ids, one_chunk(entries[0]).cast(ids.type))
     headers = {catalogue.find(name, name): name for name in entries.column_names[1:] if catalogue.has(name)}
     if others := [name for name in entries.column_names[1:] if name not in headers.values()]:
-        warnings.append(f"the model's catalogue has no column {listed(others)}, so that is not read")
+        problem = f"the model's catalogue has no column {listed(others)}"
+        if catalogue.kinds and not headers:  # filters would go on by the old values
+            raise DistRecError(f"{problem}, so no entry would change; it has {listed(list(catalogue.kinds))}")
+        warnings.append(f"{problem}, so that is not read")
     for name, header in headers.items():
         field = table.field(name)
         given = column_of_kind(
             work, name, one_chunk(entries[header]), catalogue.kinds[name], field.type, options
         )
+        if catalogue.kinds[name] in ("category", "list"):
+            given, merged = merge_spellings(name, given, catalogue.column(name))
+            warnings += filter(None, [merged])
         values = pc.if_else(places.is_valid(), given.take(places), one_chunk(table[name]).cast(given.type))
         table = table.set_column(table.column_names.index(name), field.with_type(given.type), values)
     return Catalogue(table)

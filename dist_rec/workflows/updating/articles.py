@@ -85,7 +85,7 @@ def _read(
         new = work.table(
             "SELECT article_id, text FROM articles ANTI JOIN known USING (article_id) ORDER BY article"
         )
-        entries = article_entries(work, files, options, warnings, bundle.headers)
+        entries = article_entries(work, files, options, warnings, bundle.headers, known.ids)
         catalogue = with_entries(work, known, one_chunk(new["article_id"]), entries, options, warnings)
     for note in *reader.notes, *(f"warning: {warning}" for warning in warnings):
         observer.on_message(note)

@@ -1,38 +1,36 @@
 """How the served model does on an update's new rows, and whether its successor is clearly worse."""
 
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_rec.config import ListOptions
-from dist_rec.data.histories import HISTORY_COLUMNS, TRAIN, VALID, Histories
+from dist_rec.data.histories import HISTORY_COLUMNS, VALID, Histories
 from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS
 from dist_rec.data.prepare.interactions.removal import REMOVED_ROWS
-from dist_rec.data.prepared import Prepared, vector_column
+from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import Ragged, one_chunk
-from dist_rec.data.row_columns import NEVER, with_row_columns
 from dist_rec.evaluation.comparison import paired_p
-from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, ranking_metrics, with_a_positive
+from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics, with_a_positive
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.observer import Observer
 from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.rules import ListRules
 from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.items import ItemServer
-from dist_rec.serving.recommending import Recommending
-from dist_rec.serving.searching import Searching
+from dist_rec.workflows.updating.track_record import TrackRecord
+from dist_rec.workflows.updating.version_lists import VersionLists, ndcgs, with_rows
 
-_MOST_USERS, _EARLIER_USERS = 4096, 500
-_NDCG = ITEM_METRICS.index("ndcg")
+_MOST_USERS = 4096
+_EARLIER_USERS = 500
 # The share of its NDCG that a model may lose. On earlier rows it may lose more, the more of the rows are
-# new, since tastes move on.
-_TOLERATED_ON_NEW, _TOLERATED_ON_EARLIER, _MOST_TOLERATED = 0.05, 0.1, 0.3
+# new, since tastes move on. A history that has grown leads further away from them still.
+_TOLERATED_ON_NEW = 0.05
+_TOLERATED_ON_EARLIER = 0.1
+_MOST_TOLERATED = 0.3
 _CHANCE = 0.02  # of so large a loss between two equal models
+_Tests = dict[str, tuple[np.ndarray, np.ndarray]]  # each user's NDCG under the served and the new version
 
 
 class Judge:
@@ -43,26 +41,15 @@ class Judge:
         self.data = data
         self.device = device
         self.observer = observer
-        self.served = self._server(served)
-
-    def _server(self, bundle: Bundle) -> ItemServer:
-        return ItemServer(bundle, Searching("auto", 0.95, DEPTH, self.device))
+        self.served = VersionLists(served, device)
+        self._record = TrackRecord.of(served)
 
     def served_so_far(self) -> Metrics:
         """The served lists against the new rows' positives, which no model has seen yet."""
-        added = self.data.table(ADDED).filter(pc.field("liked"))
-        users = one_chunk(
-            added["user_id"]
-        ).dictionary_encode()  # its rows are in the order of the users' hashes
-        items = pc.index_in(added["item_id"], self.data.catalogue().ids).to_numpy()
-        wanted = Ragged.from_lengths(items, np.bincount(users.indices.to_numpy()))
-        rows = np.arange(min(len(wanted), _MOST_USERS))
-        found, seen = self._served_lists(users.dictionary.take(rows))
-        wanted = wanted.take(rows).union(Ragged.empty(len(rows)))
-        wanted = wanted.where(~seen.contains(wanted.owners, wanted.values))
+        found, wanted, _ = self._asked(self.data.table(ADDED))
         tally = Tally(ITEM_METRICS)
-        if len(scored := np.flatnonzero(wanted.lengths)):
-            tally.add(ranking_metrics(found.take(scored), wanted.take(scored)))
+        if len(wanted):
+            tally.add(ranking_metrics(found, wanted))
             ndcg = tally.metrics()["ndcg"]
             self.observer.on_message(
                 f"on the new rows of {ndcg['n']:,} users, the served version scores "
@@ -70,93 +57,107 @@ class Judge:
             )
         return tally.metrics()
 
-    @cached_property
-    def _recommending(self) -> Recommending:
-        return Recommending(self.served, None)
+    def _asked(self, rows: pa.Table) -> tuple[Ranking, Ragged, Ragged]:
+        """Return the served lists, the new likes in `rows` and the seen items of the users who have any."""
+        likes = rows.filter(pc.field("liked"))
+        users = one_chunk(likes["user_id"]).dictionary_encode()  # the rows are sorted by their users' hashes
+        items = pc.index_in(likes["item_id"], self.data.catalogue().ids).to_numpy()
+        wanted = Ragged.from_lengths(items, np.bincount(users.indices.to_numpy()))
+        chosen = np.arange(min(len(wanted), _MOST_USERS))
+        found, seen = self.served.for_ids(users.dictionary.take(chosen))
+        wanted = wanted.take(chosen).union(Ragged.empty(len(chosen)))
+        wanted = wanted.where(~seen.contains(wanted.owners, wanted.values))
+        scored = np.flatnonzero(wanted.lengths)
+        return found.take(scored), wanted.take(scored), seen.take(scored)
 
-    def _served_lists(self, user_ids: pa.Array) -> tuple[Ranking, Ragged]:
-        """What these users get now, and the items that they had."""
-        numbers = pc.index_in(user_ids, self.served.bundle.ids("users").cast(user_ids.type))
-        is_known, rules = (
-            numbers.is_valid().to_numpy(zero_copy_only=False),
-            ListRules.of(self.served.catalogue, ListOptions()),
-        )
-        known, unknown = np.flatnonzero(is_known), np.flatnonzero(~is_known)
-        parts = [(unknown, self._recommending.for_strangers(rules, DEPTH, Ragged.empty(len(unknown))))]
-        seen, lengths = np.zeros(0, int), np.zeros(len(user_ids), int)
-        if len(known):
-            users = self.served.users.take(numbers.drop_null().to_numpy())
-            parts.append((known, self._recommending.for_users(users, rules, DEPTH, Ragged.empty(len(known)))))
-            items = Histories.from_table(users).items
-            seen, lengths[known] = items.values, items.lengths
-        return Ranking.merged(parts), Ragged.from_lengths(seen, lengths)
+    def _foreseeable_ndcgs(self) -> tuple[np.ndarray, np.ndarray]:
+        """Score the served lists and the popular items on the rows that the served version could foresee.
+
+        Those are the later rows of known users and items, so that launches and backfills do not count.
+        """
+        server = self.served.server
+        rows = self.data.table(ADDED)
+        rows = rows.filter(self.served.numbers(one_chunk(rows["user_id"])).is_valid())
+        known = server.ids.filter(server.fitted_rows > 0)
+        rows = rows.filter(pc.is_in(rows["item_id"], known.cast(rows["item_id"].type)))
+        times = Histories.from_table(next(self.earlier.shards("users").read(HISTORY_COLUMNS))).times
+        if not np.isnan(times).all():  # the very last times may be wrong ones
+            rows = rows.filter(pc.field("time") >= np.nanquantile(times, 0.99))
+        found, wanted, seen = self._asked(rows)
+        if not len(wanted):
+            return np.zeros(0), np.zeros(0)
+        return ndcgs(found, wanted), ndcgs(self.served.popular(seen), wanted)
 
     def compare(self, draft: Bundle) -> tuple[dict[str, Any], str | None]:
-        """Both models' NDCG, and why the `draft` should not be published, if it should not."""
-        if cast(type[ItemModel], draft.model_class).learns_users:
-            self.observer.on_message(
-                "this model learns a vector for each user, so it cannot be validated here"
-            )
-            return {}, None
-        new, pairs = self._server(draft), {}
-        columns = _columns(new.model)
-        if self.data.scorable("valid"):
-            users = pa.concat_tables(
-                with_a_positive(t, "valid") for t in self.data.shards("users").read(columns)
-            )
-            lists, wanted = (
-                self._served_lists(one_chunk(users["user_id"]))[0],
-                Histories.from_table(users).liked_in("valid"),
-            )
-            pairs["new rows"] = ranking_metrics(lists, wanted)[:, _NDCG], _ndcgs(new, users)
-        # Damaged new rows would pass a test on others like them.
-        users = _with_last_like_hidden(next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS])
-        is_left = self.data.table("items", ["all_positives"])[0].to_numpy() > 0  # after a removal
-        if len(users := users.filter(is_left[Histories.from_table(users).liked_in("valid").values])):
-            pairs["earlier rows"] = _ndcgs(self.served, users), _ndcgs(new, users)
+        """Return what to record, and why the `draft` should not be published, if it should not."""
+        own, popular = self._foreseeable_ndcgs()
+        objection = self._record.objection(own, popular)
+        results: dict[str, Any] = self._record.followed_by(own, popular)
+        new = VersionLists(draft, self.device)
         report = self.data.manifest["report"]
         new_share = (report[NEW_ROWS] + report.get(REMOVED_ROWS, 0)) / self.data.sizes.rows
         on_earlier = min(_MOST_TOLERATED, _TOLERATED_ON_EARLIER + new_share)
-        tolerated, results, objection = {"new rows": _TOLERATED_ON_NEW, "earlier rows": on_earlier}, {}, None
-        for name, (before, after) in pairs.items():
-            found = {
-                "users": len(before),
-                "served": before.mean(),
-                "new": after.mean(),
-                "p": paired_p(after, before),
-            }
+        tolerated = {
+            "new rows": _TOLERATED_ON_NEW,
+            "earlier rows": on_earlier,
+            "whole histories": 2 * on_earlier,
+        }
+        for name, (before, after) in (self._on_new_rows(new) | self._on_earlier_rows(new)).items():
+            p = paired_p(after, before)
             change = f"NDCG goes from {before.mean():.4f} to {after.mean():.4f}"
             said = f"on {name} of {len(before):,} users, {change}"
-            self.observer.on_message(f"{said} (p={found['p']:.2g})")
-            if after.mean() < (1 - tolerated[name]) * before.mean() and found["p"] < _CHANCE:
+            self.observer.on_message(f"{said} (p={p:.2g})")
+            if after.mean() < (1 - tolerated[name]) * before.mean() and p < _CHANCE:
                 objection = said
+            found = {"users": len(before), "served": before.mean(), "new": after.mean(), "p": p}
             results[name.replace(" ", "_")] = found
         only_removes = report.get(REMOVED_ROWS) and not report[NEW_ROWS]  # whatever that costs, it is wanted
         return results, None if only_removes else objection
+
+    def _on_new_rows(self, new: VersionLists) -> _Tests:
+        """Both versions' NDCG on the new rows that were held out of training."""
+        if not self.data.scorable("valid"):
+            return {}
+        blocks = self.data.shards("users").read(_columns(new.server.model))
+        users = pa.concat_tables(with_a_positive(block, "valid") for block in blocks)
+        histories = Histories.from_table(users)
+        wanted = histories.liked_in("valid")
+        before = self.served.for_ids(one_chunk(users["user_id"]))[0]
+        after = new.for_rows(with_rows(users, histories.splits != VALID))
+        return {"new rows": (ndcgs(before, wanted), ndcgs(after, wanted))}
+
+    def _on_earlier_rows(self, new: VersionLists) -> _Tests:
+        """Both versions' NDCG on an earlier like that is hidden, since damaged rows predict their own kind.
+
+        From the earlier rows alone, the last like shows harm to the weights. From all the rows that each
+        version serves with, a random like also shows harm to the histories. The last one would favour the
+        version that has no later row.
+        """
+        columns = _columns(new.server.model)
+        earlier = next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS]
+        later = next(self.data.shards("users").read(columns))[:_EARLIER_USERS]
+        # Users keep their order, so both tables begin with the same ones, but for those who were removed.
+        earlier = earlier.filter(pc.is_in(earlier["user_id"], one_chunk(later["user_id"])))
+        later = later.filter(pc.is_in(later["user_id"], one_chunk(earlier["user_id"])))
+        liked, still_liked = (Histories.from_table(one).through("test").positives for one in (earlier, later))
+        liked = liked.where(still_liked.contains(liked.owners, liked.values))
+        if not len(chosen := np.flatnonzero(liked.lengths > 1)):
+            return {}
+        earlier = earlier.take(chosen)
+        liked = liked.take(chosen)
+        last = liked.last(1)
+        drawn = last.with_values(
+            liked.values[np.random.default_rng(0).integers(liked.offsets[:-1], liked.offsets[1:])]
+        )
+        return {
+            "earlier rows": (self.served.on_hidden(earlier, last), new.on_hidden(earlier, last)),
+            "whole histories": (
+                self.served.on_hidden(earlier, drawn),
+                new.on_hidden(later.take(chosen), drawn),
+            ),
+        }
 
 
 def _columns(model: ItemModel) -> list[str]:
     texts = ["tokens", "sentences"] if model.reads_sentences else ["tokens"]
     return HISTORY_COLUMNS + (texts if model.reads_text else [])
-
-
-def _ndcgs(server: ItemServer, users: pa.Table) -> np.ndarray:
-    """Each user is read with their training rows, and scored on their validation rows."""
-    histories, server.last_split = Histories.from_table(users), "train"
-    if (vectors := server.model.user_vectors(histories.through("train"))) is not None:
-        users = users.append_column("vector", vector_column(vectors))
-    found = server.search(None)(users, DEPTH, histories.before("valid"))
-    return ranking_metrics(found, histories.liked_in("valid"))[:, _NDCG]
-
-
-def _with_last_like_hidden(users: pa.Table) -> pa.Table:
-    """Those who have other items too. That like is their validation row, and all others train."""
-    histories = Histories.from_table(users := with_row_columns(users))
-    rows, stands = histories.items.with_values(np.arange(len(histories.liked))), histories.replaced == NEVER
-    splits = np.full(len(stands), TRAIN, np.int8)
-    splits[rows.where(histories.liked & stands).last(1).values] = VALID
-    for name, values in ("splits", splits), ("replaced", np.where(stands, NEVER, TRAIN).astype(np.int8)):
-        users = users.set_column(
-            users.column_names.index(name), name, rows.with_values(values).to_arrow(pa.int8())
-        )
-    return with_a_positive(users.filter(rows.where(stands).lengths > 1), "valid")

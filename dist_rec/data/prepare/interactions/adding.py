@@ -18,13 +18,16 @@ from dist_rec.data.histories import SPLITS
 from dist_rec.data.prepare.catalogue import with_catalogue
 from dist_rec.data.prepare.catalogue_changes import with_grown_catalogue
 from dist_rec.data.prepare.catalogue_sentences import with_catalogue_sentences
-from dist_rec.data.prepare.interactions.joining import Changes, plan_joined
+from dist_rec.data.prepare.interactions.copies import RECEIVED
+from dist_rec.data.prepare.interactions.joining import Changes, Delivery, plan_joined
 from dist_rec.data.prepare.interactions.reading import read_files
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS, LISTS, write_users
 from dist_rec.data.prepare.sources import finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import one_chunk
+from dist_rec.data.read.files import hive_values
+from dist_rec.data.read.workspace import workspace
 from dist_rec.data.row_columns import with_row_columns
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.errors import DistRecError
@@ -32,8 +35,6 @@ from dist_rec.io.manifest import VERSIONS, claim, digest
 from dist_rec.io.scratch import write_scratch
 from dist_rec.io.steps import Executor, Resources, Steps, ThisProcess, steps_towards
 from dist_rec.io.storage import Location
-
-_TELLING = "rating", "timestamp", "event"  # a row that lacks one of these means something else
 
 
 def add_rows(
@@ -47,9 +48,9 @@ def add_rows(
 ) -> Prepared:
     """New prepared data at `out`, with the rows of `files` in `split`, read by the earlier settings.
 
-    A row that the data has already is passed over, so the same files given twice change nothing. A user and
-    item that are held out stay so. `year` and `k_core` drop no new row. The entries of `catalogue` join the
-    earlier ones, or replace them.
+    Copies of stored rows are passed over, so the same files given twice change nothing. Rows that look
+    damaged raise an error. A user and item that are held out stay so. `year` and `k_core` drop no new row.
+    The entries of `catalogue` join the earlier ones, or replace them.
     """
     if earlier.kind != "reviews":
         raise DistRecError(f"{earlier.folder} holds articles; rows can be added only to reviews")
@@ -62,7 +63,7 @@ def add_rows(
     key = digest([VERSIONS["prepared"], earlier.manifest["fingerprint"], split, stamps, settings])
     with steps_towards(out, key, executor or ThisProcess()) as steps:
         staging = Staging(steps.folder, DataOptions(**earlier.manifest["options"]), sentence_cache(), earlier)
-        body = _write(steps, staging, earlier, files, SPLITS[split], changes)
+        body = _write(steps, staging, earlier, files, catalogue, SPLITS[split], changes)
         reading = replace(staging, options=changes.reading or staging.options)
         if "catalogue" in earlier.manifest:
             body = with_grown_catalogue(steps, reading, earlier, catalogue, body)
@@ -75,27 +76,31 @@ def add_rows(
 
 
 def _write(
-    steps: Steps, staging: Staging, earlier: Prepared, files: Sequence[Location], split: int, changes: Changes
+    steps: Steps,
+    staging: Staging,
+    earlier: Prepared,
+    files: Sequence[Location],
+    catalogue: Sequence[Location],
+    split: int,
+    changes: Changes,
 ) -> dict[str, Any]:
     reading = _reading_options(earlier, changes.reading, staging.options)
-    read = read_files(steps, replace(staging, options=reading), files)
+    received = earlier.manifest.get(RECEIVED, [])
+    digests = {file: digest([file.digest(), hive_values(file)]) for file in files}
+    unseen = [file for file in files if digests[file] not in received]
+    read = read_files(steps, replace(staging, options=reading), unseen or files)
+    delivery = Delivery(read, reading, catalogue, is_resent=not unseen)
     options = replace(staging.options, events=reading.events)
     headers = read.headers.used | earlier.manifest.get("headers", {})
     if "rating" in read.headers.used:
         options = replace(options, positive_above=read.options.positive_above)
-    staging, notes = replace(staging, options=options), read.notes
-    if "rating" in read.headers.used and reading.positive_above is None:
-        notes = [
-            *notes,
-            "warning: these are the first ratings, and their threshold stays; positive_above= sets it",
-        ]
-    if read.chunks and (lacking := [name for name in _TELLING if name in headers.keys() - read.headers.used]):
-        notes = [*notes, f"warning: the earlier rows have a {' and a '.join(lacking)}, and the new ones none"]
+    staging = replace(staging, options=options)
     parts = range(len(earlier.manifest["shards"]["users"]))
     steps.each("reading the earlier rows", partial(_unpack, staging, earlier), parts)
-    plan = steps.once("adding rows", partial(plan_joined, staging, earlier, read.chunks, split, changes))
+    plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
     body = write_users(steps, staging, plan)
-    body |= {"options": asdict(options), "headers": headers, "notes": notes + plan["notes"]}
+    body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
+    body[RECEIVED] = sorted({*received, *digests.values(), *plan[RECEIVED]})
     # A model that trains on from its weights must read an earlier row as it did.
     body["sizes"]["mean_weight"] = earlier.sizes.mean_weight
     return body
@@ -125,6 +130,9 @@ def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources
     texts = {column: rows.pop(column) for column in ("text", "sentence") if column in rows}
     number = EARLIER_CHUNKS + part
     write_scratch(staging.file("texts", number), pa.table(texts), for_picking=True)
+    with workspace() as work:
+        work.db.register("texts", pa.table({"text": texts["text"]}))
+        rows["text_hash"] = work.table("SELECT hash(text) FROM texts")[0]
     rows.setdefault("own_weight", rows["weight"])
     rows |= {name: users[name].take(owners) for name in ("user", "user_id")}
     rows["origin"] = np.arange(len(owners)) + (number << 32)

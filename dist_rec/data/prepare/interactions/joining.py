@@ -1,7 +1,9 @@
 """The step that joins new rows to earlier ones, and removes some. It runs on one worker, and sees no text."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,28 +11,32 @@ import pyarrow as pa
 
 from dist_rec.config import DataOptions
 from dist_rec.data.erasures import Erasures
-from dist_rec.data.events import is_like
 from dist_rec.data.histories import TEST, TRAIN, VALID
+from dist_rec.data.prepare.catalogue import item_entries
+from dist_rec.data.prepare.interactions.checks import check_new_rows
+from dist_rec.data.prepare.interactions.copies import COPIES, RECEIVED, drop_copies, untimed_digest
 from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
-from dist_rec.data.prepare.interactions.reading import USER_HASH, draw
+from dist_rec.data.prepare.interactions.reading import USER_HASH, Read, draw
 from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased, remove_rows
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS
 from dist_rec.data.prepare.interactions.splits import split_dates
-from dist_rec.data.prepare.interactions.weights import weigh
+from dist_rec.data.prepare.interactions.weights import stored_verdict, weigh
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.read.spellings import ADVICE, match_known
+from dist_rec.data.ragged import one_chunk
+from dist_rec.data.read.spellings import match_known, shortest_sql
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
+from dist_rec.errors import DistRecError
 from dist_rec.io.scratch import read_scratch
 from dist_rec.io.steps import Resources
 from dist_rec.io.storage import Location
 
-_SAME_ROW = "user_id", "item_id", "time", "rating", "own_weight", "liked", "event"
 _IS_NEW = f"origin < {EARLIER_CHUNKS << 32}"  # SQL
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000  # users
+_FEWEST_FIRST_RATINGS = 20  # that can show their scale
 ADDED = "added"  # the table of the rows that are new
 NEW_ROWS = "new rows"  # in the report
 
@@ -48,10 +54,20 @@ class Changes:
     erased: Erasures = field(default_factory=Erasures)  # whose rows go, the new ones too
 
 
+@dataclass(frozen=True)
+class Delivery:
+    """The files of an update, once they are read."""
+
+    read: Read
+    reading: DataOptions  # as they were before the rows settled `positive_above`
+    catalogue: Sequence[Location]
+    is_resent: bool  # whether all the files were added before
+
+
 def plan_joined(
     staging: Staging,
     earlier: Prepared,
-    chunks: Sequence[int],
+    delivery: Delivery,
     split: int,
     changes: Changes,
     resources: Resources,
@@ -63,16 +79,32 @@ def plan_joined(
         _keep_earlier(work, earlier, options, changes.validates_anew)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
         notes: list[str] = []
-        if chunks:
-            for number in chunks:
+        received: list[str] = []
+        if delivery.read.chunks:
+            for number in delivery.read.chunks:
                 work.append("raw", read_scratch(staging.file("rows", number)))
-            events, _, notes = weigh(work, options, events)
+            weighing = weigh(work, options, events)
+            events = weighing.events
+            notes += weighing.notes
             read = work.value("SELECT count(*) FROM raw")
             kept = keep_rows(work, options, "user_id NOT NULL AND item_id NOT NULL", str(split))
             report |= {"rows read": read, "dropped: no user or item id, or weight 0": read - kept}
-            report |= drop_erased(work, changes.erased, "kept", ERASED_AGAIN)
-            notes += _match_spellings(work, options.numeric_ids)
-            report["dropped: in the data already"] = _join(work)
+            _require_plain_scale(work, delivery.reading)
+            # An erased id must neither pass for another's spelling, nor come back in a spelling of its own.
+            erased = Counter(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
+            if notes_of_ids := _match_spellings(work, options):
+                erased.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
+            report |= erased
+            notes += notes_of_ids
+            received = untimed_digest(work)
+            came_before = not set(received).isdisjoint(earlier.manifest.get(RECEIVED, ()))
+            counts_repeats = options.repeats != "strongest" and not came_before
+            report[COPIES] = drop_copies(work, delivery.is_resent, counts_repeats)
+            if not (changes.force or delivery.is_resent):
+                headers = earlier.manifest.get("headers", {})
+                listed_items = partial(_listed_items, work, earlier, delivery)
+                check_new_rows(work, delivery.read.headers, headers, listed_items)
+            _join(work)
         else:
             work.run("ALTER TABLE old RENAME TO kept")
         report |= remove_rows(
@@ -83,9 +115,8 @@ def plan_joined(
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         if changes.validates_anew:
             _hold_out_new_rows(work)
-        new_rows = (
-            f"SELECT user_id, item_id, liked FROM kept WHERE {_IS_NEW} ORDER BY user_hash, item_id, liked"
-        )
+        new_rows = f"""SELECT user_id, item_id, liked, time FROM kept WHERE {_IS_NEW}
+            ORDER BY user_hash, item_id, liked, time"""
         (staging.result / f"{ADDED}.parquet").write_table(work.table(new_rows))
         require_positives(work, options)
         found = {
@@ -95,6 +126,7 @@ def plan_joined(
             else {},
             "events": events,
             "notes": notes,
+            RECEIVED: received,
         }
         return found | write_plans(work, staging, report)
 
@@ -104,31 +136,47 @@ def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_
     work.run("CREATE TABLE numbered_users AS SELECT DISTINCT user_id, user AS number FROM stored")
     ids = earlier.catalogue().table[0]
     work.append("numbered_items", pa.table({"item_id": ids, "number": np.arange(len(ids), dtype=np.int32)}))
-    likes = [code for code, event in enumerate(earlier.manifest.get("events", [])) if is_like(event["name"])]
     work.run(
         f"""CREATE TABLE old AS
         SELECT origin, user_id, item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
                rating, time, event, liked, {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
-               rating NOT NULL OR NOT liked OR coalesce(event IN ?::SMALLINT[], false) AS verdict,
+               {stored_verdict(earlier.manifest.get("events", []))} AS verdict,
                own_weight, own_weight AS weight, {NEVER}::TINYINT AS replaced, 0 AS precedence,
-               (stored.replaced <= stored.split)::UBIGINT AS tie
-        FROM stored JOIN numbered_items ON item = number""",
-        likes,
+               (stored.replaced <= stored.split)::UBIGINT AS tie, text_hash
+        FROM stored JOIN numbered_items ON item = number"""
     )
     work.run("DROP TABLE stored")
 
 
-def _match_spellings(work: Workspace, respell: bool) -> list[str]:
-    """Under `numeric_ids`, reading has given all ids one spelling already."""
-    if respell:
-        return []
-    found = (
-        match_known(work, "kept", f"{of}_id", f"SELECT {of}_id FROM numbered_{of}s", False)
-        for of in ("user", "item")
-    )
-    return [
-        f"warning: {warning.removesuffix(ADVICE)}they count as different ids" for warning in found if warning
-    ]
+def _require_plain_scale(work: Workspace, reading: DataOptions) -> None:
+    """The first ratings settle the threshold for good, and a 1 may be a thumb up or a single star."""
+    ratings, values = work.value("SELECT [count(rating), count(DISTINCT rating)] FROM kept")
+    if reading.positive_above is None and ratings and (ratings < _FEWEST_FIRST_RATINGS or values == 1):
+        raise DistRecError(
+            "these are the model's first ratings, and they are too few or too alike to show their scale; "
+            "set positive_above= to the highest rating that is no like"
+        )
+
+
+def _match_spellings(work: Workspace, options: DataOptions) -> list[str]:
+    """Respell the new rows' ids as the known ones, unless those show that the spelling counts."""
+    notes = []
+    for of in "user", "item":
+        known = f"SELECT {of}_id FROM numbered_{of}s"
+        spellings = f"SELECT count(DISTINCT lower({shortest_sql(f'{of}_id')})) < count(*) FROM ({known})"
+        if not work.value(spellings) and (note := match_known(work, "kept", f"{of}_id", known)):
+            notes.append(f"{note}; they are read as the known ones")
+    if notes:
+        work.run(f"UPDATE kept SET user_hash = {USER_HASH}, draw = {draw(options)}")
+    return notes
+
+
+def _listed_items(work: Workspace, earlier: Prepared, delivery: Delivery) -> pa.Array:
+    if not delivery.catalogue:
+        return pa.array([], pa.string())
+    headers = delivery.read.headers.used
+    entries = item_entries(work, delivery.catalogue, delivery.reading, headers, earlier.catalogue().ids, [])
+    return one_chunk(entries[0][0])
 
 
 def _drop_unneeded_numbers(work: Workspace, earlier: Prepared) -> None:
@@ -142,32 +190,16 @@ def _drop_unneeded_numbers(work: Workspace, earlier: Prepared) -> None:
     work.run("DELETE FROM numbered_items WHERE number > ?", last)
 
 
-def _join(work: Workspace) -> int:
-    """Put the rows of `old` among the new ones in `kept`; return how many new ones they had already."""
-    same = ", ".join(_SAME_ROW)
-    is_equal = " AND ".join(f"kept.{name} IS NOT DISTINCT FROM old.{name}" for name in _SAME_ROW)
-    # Without times, the verdict that was given later stands, unless the earlier one is given again.
-    work.run(
-        f"""DELETE FROM old WHERE verdict AND time IS NULL
-        AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM kept WHERE verdict AND time IS NULL)
-        AND NOT EXISTS (FROM kept WHERE {is_equal})"""
-    )
-    # Equal rows may be real repeats, so a row's third copy is new unless the data has three.
-    copies = f"SELECT origin, ({same}) AS row, row_number() OVER (PARTITION BY {same} ORDER BY tie) AS copy"
-    known = work.value(
-        f"""DELETE FROM kept WHERE origin IN (
-            SELECT origin FROM ({copies} FROM kept)
-            SEMI JOIN ({copies} FROM old WHERE draw IN (SELECT draw FROM kept)) USING (row, copy))"""
-    )
+def _join(work: Workspace) -> None:
+    """Put the rows of `old` among the new ones in `kept`."""
     work.run(
         """UPDATE kept SET split = last
         FROM (SELECT user_id, item_id, max(split) AS last FROM old WHERE split > 0 GROUP BY ALL) AS held
         WHERE kept.user_id = held.user_id AND kept.item_id = held.item_id AND split < last"""
     )
     work.run("UPDATE kept SET tie = tie | 2")  # so that no new row displaces its earlier equal
-    work.run("INSERT INTO kept BY NAME FROM old")
+    work.run("INSERT INTO kept BY NAME SELECT * EXCLUDE text_hash FROM old")
     work.run("DROP TABLE old")
-    return known
 
 
 def _hold_out_new_rows(work: Workspace) -> None:

@@ -59,6 +59,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
             "mean_weight": float(items["train_weight"].to_numpy().sum(dtype=float) / scored(TRAIN)),
         },
         "user_span": work.value("SELECT max(user) + 1 FROM users WHERE trains"),
+        "highest_rating": work.value("SELECT max(rating) FROM sharded"),
         "positives": {name: scored(code) for name, code in SPLITS.items()},
         "report": report,
     }

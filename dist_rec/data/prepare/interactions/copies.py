@@ -1,0 +1,84 @@
+"""Which of an update's rows are copies of stored ones, which are edits, and which are real repeats.
+
+The new rows are in the table `kept`, and the stored ones in `old`. Their texts are known by a hash, which
+is `kept.tie` and `old.text_hash`.
+"""
+
+from collections.abc import Sequence
+
+from dist_rec.data.read.workspace import Workspace
+
+RECEIVED = "received"  # in the manifest: the digests of the files and untimed rows that updates have brought
+COPIES = "dropped: in the data already"  # in the report
+_CELLS = "user_id", "item_id", "time", "rating", "own_weight", "liked", "event"
+_SAME = ", ".join(_CELLS)
+_IS_EQUAL = " AND ".join(f"kept.{name} IS NOT DISTINCT FROM old.{name}" for name in _CELLS)
+_MAY_REPEAT = "time IS NULL AND NOT verdict"
+_NO_TEXT = "(hash(NULL::VARCHAR), hash(''))"
+_NEARLY_ALL = 0.9
+
+
+def untimed_digest(work: Workspace) -> list[str]:
+    """Name the new rows that have no time, whatever their order and file format, if there are any."""
+    row = f"md5_number_lower(concat_ws(chr(31), {_SAME}))"
+    name = work.value(f"SELECT left(md5(sum({row})::VARCHAR), 16) FROM kept WHERE {_MAY_REPEAT}")
+    return [name] if name else []
+
+
+def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
+    """Delete the copies from `kept` and the rows that were edited from `old`; return how many copies.
+
+    `is_resent` says that the same files were added before, so that they edit nothing. With `counts_repeats`,
+    an event without a time is new even if the data has its equal.
+    """
+    # Without times, the verdict that was given later stands, unless the earlier one is given again.
+    work.run(
+        f"""DELETE FROM old WHERE verdict AND time IS NULL
+        AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM kept WHERE verdict AND time IS NULL)
+        AND NOT EXISTS (FROM kept WHERE {_IS_EQUAL})"""
+    )
+    comparable = "true"
+    if counts_repeats and not is_resent and not _is_whole_log(work):
+        comparable = f"NOT ({_MAY_REPEAT})"
+    work.run(f"CREATE TABLE given AS FROM kept WHERE {comparable}")
+    work.run(
+        "CREATE TABLE stored AS SELECT * REPLACE (text_hash AS tie) FROM old SEMI JOIN given USING (draw)"
+    )
+    copies = _pair_off(work, [*_CELLS, "tie"])
+    copies += _pair_off(work, _CELLS, "true" if is_resent else f"tie IN {_NO_TEXT}")
+    work.run("DELETE FROM kept WHERE origin IN (SELECT given FROM paired)")
+    work.run("DROP TABLE paired")
+    _pair_off(work, _CELLS)  # what is left to pair differs in its text
+    work.run("UPDATE kept SET split = greatest(split, stored_split) FROM paired WHERE origin = given")
+    work.run("DELETE FROM old WHERE origin IN (SELECT stored FROM paired)")
+    work.run("DROP TABLE paired; DROP TABLE given; DROP TABLE stored")
+    return copies
+
+
+def _pair_off(work: Workspace, columns: Sequence[str], condition: str = "true") -> int:
+    """Move pairs of a `given` and a `stored` row that agree in `columns` to the table `paired`.
+
+    Equal rows may be real repeats, so a row's third copy is left over unless the data has three.
+    """
+    same = ", ".join(columns)
+    numbered = f"""SELECT origin, split, ({same}) AS row,
+        row_number() OVER (PARTITION BY {same} ORDER BY tie) AS copy"""
+    work.run("CREATE TABLE IF NOT EXISTS paired (given BIGINT, stored BIGINT, stored_split TINYINT)")
+    count = work.value(
+        f"""INSERT INTO paired SELECT ours.origin, theirs.origin, theirs.split
+        FROM ({numbered} FROM given WHERE {condition}) AS ours
+        JOIN ({numbered} FROM stored) AS theirs USING (row, copy)"""
+    )
+    for table in "given", "stored":
+        work.run(f"DELETE FROM {table} WHERE origin IN (SELECT paired.{table} FROM paired)")
+    return count
+
+
+def _is_whole_log(work: Workspace) -> bool:
+    """Tell whether the new rows hold nearly all the stored untimed ones, as a full export does."""
+    stored = work.value(f"SELECT count(*) FROM old WHERE {_MAY_REPEAT}")
+    if not stored or work.value(f"SELECT count(*) FROM kept WHERE {_MAY_REPEAT}") < _NEARLY_ALL * stored:
+        return False
+    untimed = f"SELECT {_SAME} FROM {{}} WHERE {_MAY_REPEAT}"
+    common = f"{untimed.format('old')} INTERSECT ALL {untimed.format('kept')}"
+    return work.value(f"SELECT count(*) FROM ({common})") >= _NEARLY_ALL * stored

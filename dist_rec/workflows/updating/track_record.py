@@ -1,0 +1,62 @@
+"""The served versions' scores on the last updates' rows, and whether today's score has collapsed."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy.special import bdtr
+
+from dist_rec.evaluation.comparison import paired_p
+from dist_rec.serving.bundle import Bundle
+
+_KEY = "track_record"  # in an update's validation
+_UPDATES = 7
+_FEWEST_USERS = 20
+_CHANCE = 1e-3
+# The share of its usual score that a version must reach. Training's test is only roughly like an update's.
+_OF_UPDATES = 1 / 4
+_OF_TRAINING = 1 / 10
+
+
+@dataclass(frozen=True)
+class TrackRecord:
+    scores: list[dict[str, float]]  # the mean NDCG of the `served` lists and of the `popular` items
+    tested: float | None  # the NDCG on the test rows of the training
+
+    @classmethod
+    def of(cls, served: Bundle) -> "TrackRecord":
+        scores = served.manifest.get("update", {}).get("validation", {}).get(_KEY, [])
+        return cls(scores, served.metrics.get("test", {}).get("ndcg", {}).get("mean"))
+
+    def followed_by(self, served: np.ndarray, popular: np.ndarray) -> dict[str, Any]:
+        """Return what the next version keeps. The arguments have an NDCG for each user."""
+        today = []
+        if len(served) >= _FEWEST_USERS:
+            today = [{"served": float(served.mean()), "popular": float(popular.mean())}]
+        return {_KEY: [*self.scores, *today][-_UPDATES:]}
+
+    def objection(self, served: np.ndarray, popular: np.ndarray) -> str | None:
+        if len(served) < _FEWEST_USERS:
+            return None
+        said = (
+            f"on the new rows of {len(served):,} known users, the served version scores {served.mean():.4f}"
+        )
+        if not self.scores:
+            if self.tested and _is_far_below(served, self.tested, _OF_TRAINING):
+                return f"{said}, against NDCG {self.tested:.4f} on the test rows of its training"
+            return None
+        usual, usual_popular = (np.median([one[of] for one in self.scores]) for of in ("served", "popular"))
+        if _is_far_below(served, usual, _OF_UPDATES):
+            return f"{said}, against NDCG {usual:.4f} on those of its last updates"
+        # A model that never beat the popular items says nothing of the rows by losing to them.
+        has_fallen = usual > usual_popular and served.mean() < min(usual, popular.mean()) / 2
+        if has_fallen and paired_p(served, popular) < _CHANCE:
+            return (
+                f"{said}, against its usual NDCG {usual:.4f}, and {popular.mean():.4f} for the popular items"
+            )
+        return None
+
+
+def _is_far_below(ndcgs: np.ndarray, usual: float, share: float) -> bool:
+    """Scores from 0 to 1 vary at most as coins do. A t-test would be sure of any few zeros."""
+    return ndcgs.mean() < share * usual and bdtr(np.ceil(ndcgs.sum()), len(ndcgs), usual) < _CHANCE

@@ -152,7 +152,7 @@ def test_late_rows_find_their_place_and_new_items_are_served_without_training(ow
 def test_a_model_that_validates_clearly_worse_is_not_published(own, tmp_path, refused):
     version, file = load(own).version, write_csv(tmp_path / "later.csv", LATER[:150])
     assert "is not published: on " in refused("update", f"run={own}", f"data={file}", "lr=5")
-    assert load(own).version == version and len(list((own / "data").iterdir())) == 1
+    assert load(own).version == version and len(list(own.glob("data/0*"))) == 1
     run("update", f"run={own}", f"data={file}", "lr=5", "force=true")
     assert load(own).version != version
     assert [record["version"] is None for record in json.loads((own / "updates.json").read_text())] == [
@@ -183,14 +183,16 @@ def test_the_last_versions_are_kept_with_their_data_and_a_way_back(ease, refused
     folder, names = Path(ease.path).parent, []
     for start in range(0, 90, 30):
         names.append(ease.update(NEW[start : start + 30]).version)
-    assert manifest(folder / "model")["versions"] == names and len(list((folder / "data").iterdir())) == 3
+    assert manifest(folder / "model")["versions"] == names and len(list(folder.glob("data/0*"))) == 3
     assert ease.update(version="previous").version == names[1]
     assert "keeps" in refused("update", f"run={folder}", f"version={ease.version}")
     again = ease.update(NEW[60:90])  # the version that was gone back to lacks these
     assert manifest(folder / "model")["versions"] == [*names[:2], again.version]
-    assert ease.update(version="previous").version == ease.update(keep=1).version == names[1]
-    assert [len(list((folder / name).iterdir())) for name in ("model/versions", "data")] == [1, 1]
-    assert "was updated" in refused("evaluate", f"run={folder}")
+    assert (
+        ease.update(version="previous").version == ease.update(keep=1, discard_rows=True).version == names[1]
+    )
+    assert [len(list(folder.glob(f"{name}/0*"))) for name in ("model/versions", "data")] == [1, 1]
+    run("evaluate", f"run={folder}")  # which scores the tested model
     assert fit("ease", OLD, out=folder, model={"l2": 30}).version == names[1]
 
 
@@ -202,9 +204,7 @@ def test_a_kill_leaves_the_old_version_serving(ease, tmp_path):
     run_until_killed("dist_rec.training.saving:write_tensors", True, *words)
     assert load(folder).version == ease.version
     run(*words)
-    assert (
-        len(list((folder / "model/versions").iterdir())) == 2 and len(list((folder / "data").iterdir())) == 1
-    )
+    assert len(list((folder / "model/versions").iterdir())) == 2 and len(list(folder.glob("data/0*"))) == 1
 
 
 def test_a_removed_user_or_item_leaves_no_row(own):
@@ -266,7 +266,7 @@ def test_keys_that_do_not_fit_are_refused(ease, trained, trained_polar, refused,
     assert "takes new ones as items=" in refused("update", f"run={trained_polar}", f"data={reviews_file}")
 
 
-def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_path, capsys):
+def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_path):
     def liked(model, user):
         [row] = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)]).to_pylist()
         return sorted(row["liked"])
@@ -286,6 +286,5 @@ def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_pat
         with pytest.raises(DistRecError, match="train it anew"):
             update(both, **keys)
     model.update(remove_users=["x", "X"])
-    model.update(version="previous")
-    said = capsys.readouterr().err
-    assert "1 of the users to remove have no row" in said and "removed are back" in said
+    with pytest.raises(DistRecError, match="an erasure deletes the versions before it"):
+        model.update(version="previous")

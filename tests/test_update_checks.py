@@ -14,7 +14,7 @@ from dist_rec.data.prepare.interactions.joining import Changes
 from dist_rec.data.prepared import Prepared
 from dist_rec.io.storage import Location
 from dist_rec.workflows.updating.track_record import TrackRecord
-from tests.helpers import prepared_rows, run, write_csv
+from tests.helpers import run, write_csv
 
 START = 1_700_000_000
 DAY = 86_400
@@ -131,8 +131,9 @@ def test_force_or_a_catalogue_vouches_for_unknown_items(earlier, add):
 
 
 def test_other_spellings_are_read_as_the_known_ids(earlier, add):
-    respelled = changed("user_id", "{}.0".format, changed("item_id", int))
-    assert add(earlier, respelled).manifest["fingerprint"] == add(earlier, NEW).manifest["fingerprint"]
+    rows = [*NEW, NEW[0] | {"user_id": "999", "item_id": "0007"}]
+    respelled = changed("user_id", "{}.0".format, changed("item_id", int, rows))
+    assert add(earlier, respelled).manifest["fingerprint"] == add(earlier, rows).manifest["fingerprint"]
 
 
 def test_a_row_needs_only_the_cells_that_rows_of_its_kind_had(tmp_path, add):
@@ -154,9 +155,10 @@ def test_an_edited_text_replaces_the_old_one_for_good(tmp_path, add):
     first = [rows[0] | {"user_id": "late"}]
     edits = [row | {"text": "tune"} for row in (rows[0], *first)]
     edited = add(add(prepare(tmp_path, rows, "vectors=none", "repeats=keep"), first), edits + rows[1:])
-    texts = {row["user_id"]: row["words"] for row in prepared_rows(Path(edited.folder.uri))}
+    users = pq.read_table(Path(edited.folder.uri) / "users").to_pylist()
+    texts = {user["user_id"]: user["texts"] for user in users}
     assert (new_rows(edited), edited.manifest["report"]["rows kept"]) == (2, 9)
-    assert [texts[user] for user in ("0", "late", "1")] == [["tune"], ["tune"], ["fine", "tune"]]
+    assert [texts[user] for user in ("0", "late", "1")] == [["tune"], ["tune"], ["fine tune"]]
     assert not new_rows(add(edited, first)) and not new_rows(add(edited, without("text", edits)))
 
 

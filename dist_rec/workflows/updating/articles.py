@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.config import DataOptions, UpdateConfig
+from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Catalogue
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepare.articles.shards import load_articles
@@ -22,26 +22,13 @@ from dist_rec.data.shards import write_part
 from dist_rec.io.manifest import VERSIONS
 from dist_rec.io.storage import Location
 from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import KEPT_VERSIONS, begin_version, publish
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.observer import Observer
 from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.newcomers import sentences_for
 from dist_rec.training.world import World
-from dist_rec.workflows.updating.reading import reading_options
 
 _SHARD_ARTICLES = 2**15
-
-
-def add_articles(
-    bundle: Bundle, files: Sequence[Location], config: UpdateConfig, world: World, observer: Observer
-) -> None:
-    draft = begin_version(bundle.folder)
-    if manifest := write_with_articles(
-        bundle, files, reading_options(bundle, config), draft, world, observer
-    ):
-        bundle.keep_as_tested()
-        publish(bundle.folder, draft, manifest, config.keep or KEPT_VERSIONS)
 
 
 def write_with_articles(

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import yaml
 
 from dist_rec.composition import compose_model_config
 from dist_rec.config import TrainConfig, UpdateConfig
@@ -17,36 +16,22 @@ from dist_rec.errors import DistRecError
 from dist_rec.io.storage import Location
 from dist_rec.io.temporary import temporary_folder
 from dist_rec.observer import Observer
-from dist_rec.serving.bundle import Bundle, run_of
+from dist_rec.serving.bundle import Bundle
 from dist_rec.training.task import Task
 from dist_rec.training.world import World
 from dist_rec.workflows.worker import fit, new_task
 
-_OF_THE_RUN = (
-    "lr",
-    "batch_size",
-    "scale_batch",
-    "lr_schedule",
-    "warmup_steps",
-    "clip_norm",
-    "averaging",
-    "seed",
-    "precision",
-)
 _EPOCHS, _LR_SHARE = 2, 0.2
 _REPLAYED = 1  # other users for each one with new rows, so that the model keeps what it knew of them
 _PART_USERS = 2**15
 
 
 def training_config(bundle: Bundle, config: UpdateConfig) -> TrainConfig:
-    """The run's settings, or the model's defaults if it was moved out of its RUN."""
-    kind, run = bundle.model_class, run_of(bundle.folder)
+    """The settings of the model's training, as far as they are recorded, and else the model's defaults."""
+    kind = bundle.model_class
     training = compose_model_config(TrainConfig, bundle.manifest["name"], kind.Config(), [])
     training.model = kind.Config(**bundle.manifest["config"])
-    if run and (run / "config.yaml").exists() and (run / "metrics.json").exists():
-        stored = yaml.safe_load((run / "config.yaml").read_bytes())
-        training = replace(training, **{key: stored[key] for key in _OF_THE_RUN if key in stored})
-        training.epochs = (run / "metrics.json").read_json()["best_epoch"]
+    training = replace(training, **bundle.training)
     if kind.trains_on:
         epochs, lr = _EPOCHS if config.epochs is None else config.epochs, config.lr or _LR_SHARE * training.lr
         steps = {"scale_batch": False, "lr_schedule": "linear", "warmup_steps": 0, "averaging": 0.0}

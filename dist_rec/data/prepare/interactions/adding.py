@@ -57,8 +57,7 @@ def add_rows(
     if out == earlier.folder:
         raise DistRecError(f"{out} is the data that rows are added to; give another folder")
     claim(out, "prepared")
-    tables = files, catalogue, changes.removed_users, changes.removed_items
-    stamps = [[file.stamp() for file in table] for table in tables]
+    stamps = [[file.stamp() for file in table] for table in (files, catalogue)]
     settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
     key = digest([VERSIONS["prepared"], earlier.manifest["fingerprint"], split, stamps, settings])
     with steps_towards(out, key, executor or ThisProcess()) as steps:

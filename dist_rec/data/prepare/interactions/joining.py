@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -19,14 +19,14 @@ from dist_rec.data.prepare.interactions.merging import merge_repeats
 from dist_rec.data.prepare.interactions.numbering import write_plans
 from dist_rec.data.prepare.interactions.plan import keep_rows, require_positives
 from dist_rec.data.prepare.interactions.reading import USER_HASH, Read, draw
-from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased, remove_rows
+from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased
+from dist_rec.data.prepare.interactions.respelling import respell_ids
 from dist_rec.data.prepare.interactions.shards import EARLIER_CHUNKS
 from dist_rec.data.prepare.interactions.splits import split_dates
 from dist_rec.data.prepare.interactions.weights import stored_verdict, weigh
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.ragged import one_chunk
-from dist_rec.data.read.spellings import match_known, shortest_sql
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
@@ -46,8 +46,6 @@ class Changes:
     """What an update does to the data, beside adding rows."""
 
     reading: DataOptions | None = None  # of the new files, if they are not read as the earlier ones were
-    removed_users: Sequence[Location] = ()  # files of ids whose rows go, the new ones too
-    removed_items: Sequence[Location] = ()
     # If so, the earlier held-out rows join the training rows, and a few users' new rows validate.
     validates_anew: bool = False
     force: bool = False  # whether to take new rows that fail the checks against the earlier ones
@@ -64,6 +62,13 @@ class Delivery:
     is_resent: bool  # whether all the files were added before
 
 
+class _Joined(NamedTuple):
+    events: list[dict[str, Any]]
+    report: dict[str, int]
+    notes: list[str]
+    received: list[str]
+
+
 def plan_joined(
     staging: Staging,
     earlier: Prepared,
@@ -72,46 +77,20 @@ def plan_joined(
     changes: Changes,
     resources: Resources,
 ) -> dict[str, Any]:
-    options, events = staging.options, earlier.manifest.get("events", [])
+    options = staging.options
     with workspace(resources.threads) as work:
         for part in range(len(earlier.manifest["shards"]["users"])):
             work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
         _keep_earlier(work, earlier, options, changes.validates_anew)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
-        notes: list[str] = []
-        received: list[str] = []
+        joined = _Joined(earlier.manifest.get("events", []), {}, [], [])
         if delivery.read.chunks:
-            for number in delivery.read.chunks:
-                work.append("raw", read_scratch(staging.file("rows", number)))
-            weighing = weigh(work, options, events)
-            events = weighing.events
-            notes += weighing.notes
-            read = work.value("SELECT count(*) FROM raw")
-            kept = keep_rows(work, options, "user_id NOT NULL AND item_id NOT NULL", str(split))
-            report |= {"rows read": read, "dropped: no user or item id, or weight 0": read - kept}
-            _require_plain_scale(work, delivery.reading)
-            # An erased id must neither pass for another's spelling, nor come back in a spelling of its own.
-            erased = Counter(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
-            if notes_of_ids := _match_spellings(work, options):
-                erased.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
-            report |= erased
-            notes += notes_of_ids
-            received = untimed_digest(work)
-            came_before = not set(received).isdisjoint(earlier.manifest.get(RECEIVED, ()))
-            counts_repeats = options.repeats != "strongest" and not came_before
-            report[COPIES] = drop_copies(work, delivery.is_resent, counts_repeats)
-            if not (changes.force or delivery.is_resent):
-                headers = earlier.manifest.get("headers", {})
-                listed_items = partial(_listed_items, work, earlier, delivery)
-                check_new_rows(work, delivery.read.headers, headers, listed_items)
-            _join(work)
+            joined = _join_new_rows(work, staging, earlier, delivery, split, changes)
         else:
             work.run("ALTER TABLE old RENAME TO kept")
-        report |= remove_rows(
-            work, earlier, changes.reading, changes.removed_users, changes.removed_items, notes
-        )
+        report |= joined.report
         _drop_unneeded_numbers(work, earlier)
-        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats, events)
+        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats, joined.events)
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         if changes.validates_anew:
             _hold_out_new_rows(work)
@@ -124,11 +103,37 @@ def plan_joined(
             "split_dates": split_dates(work)
             if earlier.manifest.get("split_dates") and not changes.validates_anew
             else {},
-            "events": events,
-            "notes": notes,
-            RECEIVED: received,
+            "events": joined.events,
+            "notes": joined.notes,
+            RECEIVED: joined.received,
         }
         return found | write_plans(work, staging, report)
+
+
+def _join_new_rows(
+    work: Workspace, staging: Staging, earlier: Prepared, delivery: Delivery, split: int, changes: Changes
+) -> _Joined:
+    """Make the table `kept` of the rows of `old` and the new ones, once those have passed the checks."""
+    options = staging.options
+    for number in delivery.read.chunks:
+        work.append("raw", read_scratch(staging.file("rows", number)))
+    weighing = weigh(work, options, earlier.manifest.get("events", []))
+    read = work.value("SELECT count(*) FROM raw")
+    kept = keep_rows(work, options, "user_id NOT NULL AND item_id NOT NULL", str(split))
+    report = Counter({"rows read": read, "dropped: no user or item id, or weight 0": read - kept})
+    _require_plain_scale(work, delivery.reading)
+    # An erased id must neither pass for another's spelling, nor come back in a spelling of its own.
+    report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
+    if notes := respell_ids(work, options):
+        report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
+    received = untimed_digest(work)
+    came_before = not set(received).isdisjoint(earlier.manifest.get(RECEIVED, ()))
+    report[COPIES] = drop_copies(work, delivery.is_resent, options.repeats != "strongest" and not came_before)
+    if not changes.force:
+        listed_items = partial(_listed_items, work, earlier, delivery)
+        check_new_rows(work, delivery.read.headers, earlier.manifest.get("headers", {}), listed_items)
+    _join(work)
+    return _Joined(weighing.events, dict(report), weighing.notes + notes, received)
 
 
 def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_train: bool) -> None:
@@ -156,19 +161,6 @@ def _require_plain_scale(work: Workspace, reading: DataOptions) -> None:
             "these are the model's first ratings, and they are too few or too alike to show their scale; "
             "set positive_above= to the highest rating that is no like"
         )
-
-
-def _match_spellings(work: Workspace, options: DataOptions) -> list[str]:
-    """Respell the new rows' ids as the known ones, unless those show that the spelling counts."""
-    notes = []
-    for of in "user", "item":
-        known = f"SELECT {of}_id FROM numbered_{of}s"
-        spellings = f"SELECT count(DISTINCT lower({shortest_sql(f'{of}_id')})) < count(*) FROM ({known})"
-        if not work.value(spellings) and (note := match_known(work, "kept", f"{of}_id", known)):
-            notes.append(f"{note}; they are read as the known ones")
-    if notes:
-        work.run(f"UPDATE kept SET user_hash = {USER_HASH}, draw = {draw(options)}")
-    return notes
 
 
 def _listed_items(work: Workspace, earlier: Prepared, delivery: Delivery) -> pa.Array:

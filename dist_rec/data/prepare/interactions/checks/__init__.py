@@ -27,7 +27,8 @@ def check_new_rows(
     # A full export brings back the repeats that were merged away, and they would hide a damaged day.
     if not work.value(
         """CREATE TABLE fresh AS FROM kept ANTI JOIN old
-        ON kept.draw = old.draw AND NOT kept.verdict AND kept.own_weight <= old.own_weight
+        ON kept.draw = old.draw
+            AND if(kept.verdict, old.verdict AND kept.time < old.time, kept.own_weight <= old.own_weight)
             AND kept.time BETWEEN (SELECT min(time) FROM old) AND (SELECT max(time) FROM old)"""
     ):
         return

@@ -128,7 +128,7 @@ def _is_series(names: Sequence[str]) -> bool:
     numbers = {int(runs[-1]) for runs in found if runs}
     steps = Counter(number + 1 in numbers for number in numbers)
     is_long_or_first = len(numbers) >= _MANY or min(numbers, default=2) <= 1
-    return 2 * len(numbers) > len(names) and steps[True] >= 0.75 * (len(numbers) - 1) and is_long_or_first
+    return 2 * len(numbers) > len(names) and steps[True] >= 0.85 * (len(numbers) - 1) and is_long_or_first
 
 
 def unknown_items(work: Workspace, listed_items: Callable[[], pa.Array]) -> str | None:

@@ -22,7 +22,7 @@ from dist_rec import ItemRecommender, fit, load
 from dist_rec.config import ServeConfig
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import begin_version, publish
-from dist_rec.server.live import LiveModel
+from dist_rec.server.live import LiveModel, Withdrawn
 from tests.helpers import SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
 from tests.serving import client_of, eventually, server
 
@@ -295,6 +295,28 @@ def test_new_versions_are_taken_and_a_broken_one_is_not_and_no_request_fails(ran
             assert restarted.get("/health").json() == {"version": good, "refused": broken}
         run("update", f"run={model}", "version=previous")
         eventually(lambda: client.get("/health").json() == {"version": good, "refused": None})
+
+
+def test_a_version_with_an_erased_user_is_never_served_for_want_of_a_later_one(prepared, tmp_path):
+    model = fit("rp3beta", prepared, out=tmp_path / "run")
+    folder = Path(model.path)
+    asked = {"user_id": USERS[0]}
+    live = LiveModel(ServeConfig(run=model.path, device="cpu"), lambda taken: None)
+    with server(folder / "versions" / model.version) as pinned:
+        assert pinned.post("/v1/recommend", json=asked).json()["unknown"] == []
+        erased = model.update(remove_users=[USERS[0]])
+        eventually(lambda: pinned.get("/health").status_code == 503)
+        for answer in pinned.post("/v1/recommend", json=asked), pinned.get("/v1/model"):
+            assert answer.status_code == 503 and "erased, and it is pinned" in answer.json()["detail"]
+
+    weights = folder / "versions" / erased.version / "weights.safetensors"
+    weights.rename(tmp_path / "away")
+    live.refresh()
+    with pytest.raises(Withdrawn, match=f"{erased.version} cannot be loaded"):
+        live.served()
+    (tmp_path / "away").rename(weights)
+    live.refresh()
+    assert live.served().recommend(USERS[0]).unknown == [USERS[0]]
 
 
 def test_a_replaced_model_is_freed_after_its_last_request_and_the_served_one_is_never_scanned(

@@ -24,7 +24,7 @@ from dist_rec.server.answering import answer_batch
 from dist_rec.server.describing import description
 from dist_rec.server.guard import Guard, json_response, overloaded, problem
 from dist_rec.server.lanes import Overloaded
-from dist_rec.server.live import LiveModel
+from dist_rec.server.live import LiveModel, Withdrawn
 from dist_rec.server.metrics import Metrics
 from dist_rec.server.scheduling import Scheduler
 from dist_rec.server.warned import route_warnings
@@ -56,7 +56,7 @@ def new_app(config: ServeConfig, token: str | None, replica: str | None = None) 
 
     def take_turn(requests: Sequence[schemas.Body]) -> Sequence[Any]:
         metrics.batches.observe(len(requests))
-        return answer_batch(live.model, requests, config)
+        return answer_batch(live.served(), requests, config)
 
     scheduler = Scheduler(take_turn, config)
 
@@ -76,6 +76,7 @@ def new_app(config: ServeConfig, token: str | None, replica: str | None = None) 
     _add_status(app, live, scheduler, metrics)
     _add_page(app)
     app.add_exception_handler(RequestValidationError, _invalid)
+    app.add_exception_handler(Withdrawn, _withdrawn)
     routes = {getattr(route, "path", "") for route in app.routes}
     app.add_middleware(Guard, config=config, token=token, metrics=metrics, routes=routes)
     return app
@@ -84,7 +85,7 @@ def new_app(config: ServeConfig, token: str | None, replica: str | None = None) 
 def _add_lists(app: FastAPI, live: LiveModel, scheduler: Scheduler) -> None:
     async def answer(request: schemas.Body) -> Response:
         try:
-            return json_response(await scheduler.answer(live.model, request))
+            return json_response(await scheduler.answer(live.served(), request))
         except Overloaded:
             return overloaded()
         except DistRecError as error:
@@ -112,11 +113,13 @@ def _add_status(app: FastAPI, live: LiveModel, scheduler: Scheduler, metrics: Me
     async def health() -> Response:
         if seconds := scheduler.stalled_seconds:
             return problem(503, f"the model has been on one request for {seconds:.0f} seconds")
-        return json_response({"version": live.model.version, "refused": live.refused})
+        return json_response({"version": live.served().version, "refused": live.refused})
 
-    @app.get("/v1/model", response_model=schemas.Description, responses={401: _PROBLEMS[401]})
+    @app.get(
+        "/v1/model", response_model=schemas.Description, responses={401: _PROBLEMS[401], 503: _UNHEALTHY}
+    )
     def model() -> Response:
-        served = live.model
+        served = live.served()
         return json_response({"version": served.version, **description(served)})
 
     @app.get("/metrics", response_class=PlainTextResponse)
@@ -138,6 +141,10 @@ def _add_page(app: FastAPI) -> None:
     @app.get("/", include_in_schema=False)
     async def page() -> Response:
         return HTMLResponse(html, headers={"content-security-policy": policy})
+
+
+async def _withdrawn(request: Request, error: Exception) -> Response:
+    return problem(503, str(error))
 
 
 async def _invalid(request: Request, error: Any) -> Response:

@@ -12,9 +12,10 @@ import pyarrow as pa
 from dist_rec.api import ArticleRecommender, ItemRecommender, load
 from dist_rec.config import ServeConfig
 from dist_rec.console import say
-from dist_rec.errors import first_line
+from dist_rec.errors import DistRecError, first_line
+from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
-from dist_rec.io.versions import current_version_name, kept_versions
+from dist_rec.io.versions import current_version_name, kept_versions, predates_erasure
 from dist_rec.server.describing import examples_of
 from dist_rec.serving.bundle import model_folder
 from dist_rec.serving.newcomers import sentences_for
@@ -22,6 +23,10 @@ from dist_rec.serving.opening import find_run
 
 Recommender = ItemRecommender | ArticleRecommender
 _RETRY_SECONDS = 60  # a version that would not load may have met a passing fault of its store
+
+
+class Withdrawn(Exception):
+    """The loaded version holds a user or an item that has been erased, and there is no other to serve."""
 
 
 class LiveModel:
@@ -33,12 +38,30 @@ class LiveModel:
         self.on_attempt = on_attempt
         self.folder = model_folder(find_run(config.run))
         self.refused: str | None = None  # the published version, if it is not the one that is served
+        self._is_withdrawn = False
+        # Of a pinned version, only the model's own folder knows of later erasures.
+        is_pinned = self.folder.parent.name == "versions" and holds(self.folder.parent.parent, "model")
+        self._pinned_in = self.folder.parent.parent if is_pinned else None
         self._retry_at = 0.0
         self._last_problem = ""
         self._stopped = threading.Event()
         self._replaced: weakref.WeakSet[Recommender] = weakref.WeakSet()
         self._needs_collection = True
         self.model = self._first_model()
+        self._withdraw_if_erased()
+        if self._is_withdrawn:
+            raise DistRecError(
+                f"run={config.run} holds data that has since been erased; give the model's folder"
+            )
+
+    def served(self) -> Recommender:
+        """Return the model for a request."""
+        if self._is_withdrawn:
+            cause = "it is pinned" if self._pinned_in else f"version {self.refused} cannot be loaded"
+            raise Withdrawn(
+                f"version {self.model.version} holds data that has since been erased, and {cause}"
+            )
+        return self.model
 
     def _first_model(self) -> Recommender:
         """If the current version is broken, the latest one before it that is whole."""
@@ -92,18 +115,32 @@ class LiveModel:
         pa.system_memory_pool().release_unused()  # which trims malloc's heap, and so NumPy's and torch's
 
     def refresh(self) -> None:
-        """Whatever is wrong with the folder, the loaded model goes on serving."""
+        """Whatever is wrong with the folder, the loaded model goes on serving, unless it holds erased data."""
         try:
-            name, self._last_problem = current_version_name(self.folder), ""
+            if not self._pinned_in:
+                self._follow(current_version_name(self.folder))
+            self._withdraw_if_erased()
+            self._last_problem = ""
         except Exception as error:
             if (problem := first_line(error)) != self._last_problem:
                 say(f"warning: cannot look for a new version: {problem}")
             self._last_problem = problem
-            return
+
+    def _follow(self, name: str) -> None:
         if name == self.model.version:
             self.refused = None
-        elif name != self.refused or monotonic() >= self._retry_at:
+        elif name != self.refused or self._is_withdrawn or monotonic() >= self._retry_at:
             self._take(name)
+
+    def _withdraw_if_erased(self) -> None:
+        """While the version after an erasure is still being loaded, the one before it goes on serving."""
+        if self._is_withdrawn or not (self._pinned_in or self.refused):
+            return
+        if predates_erasure(self._pinned_in or self.folder, self.model.version):
+            self._is_withdrawn = True
+            say(
+                f"version {self.model.version} holds data that has since been erased, and is no longer served"
+            )
 
     def _take(self, name: str) -> None:
         try:
@@ -115,7 +152,9 @@ class LiveModel:
             return
         self._replaced.add(self.model)
         self._needs_collection = True
-        self.model, self.refused = model, None
+        self.model = model
+        self.refused = None
+        self._is_withdrawn = False
         self.on_attempt(True)
         say(f"serving version {model.version}")
 
@@ -141,4 +180,4 @@ def _first_list(model: Recommender) -> pa.Table:
     if isinstance(model, ArticleRecommender):
         return model.related(examples["articles"][:1], support=examples["articles"][1:]).table
     model.recommend_new(examples["items"], user=examples["users"][0])
-    return model.recommend([*examples["users"], ""]).table
+    return model.recommend([*examples["users"], ""], deny=[""]).table

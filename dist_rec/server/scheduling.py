@@ -5,6 +5,7 @@ from typing import Any
 
 from dist_rec.api import ArticleRecommender
 from dist_rec.config import ServeConfig
+from dist_rec.data.catalogue import plain_name
 from dist_rec.errors import DistRecError
 from dist_rec.server.answering import Answer, batch_key
 from dist_rec.server.lanes import AnswerBatch, Lane
@@ -95,8 +96,15 @@ def _is_costly(model: Recommender, request: ListBody) -> bool:
         or sum(map(len, texts)) > _FEW_CHARACTERS
         or max(_count_values([rule]) for rule in (request.allow, request.deny, request.where))
         > _FEW_RULE_VALUES
+        or (request.where and _filters_by_text(model, request.where))
         or (needs_own_index and model._searching.approximate)
     )
+
+
+def _filters_by_text(model: Recommender, where: Iterable[str]) -> bool:
+    """A value that no item has is compared with the known ones, which is slow if they are long."""
+    texts = tuple(map(plain_name, model._bundle.catalogue.named("text")))
+    return any(plain_name(key).startswith(texts) for key in where)
 
 
 def _count_values(values: Iterable[Any]) -> int:

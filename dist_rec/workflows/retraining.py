@@ -22,7 +22,7 @@ from dist_rec.serving.bundle import Bundle
 from dist_rec.serving.run_folder import RETRAINED, data_store, training_data_name
 from dist_rec.workflows.updating.article_versions import added_articles, carry_articles, without_lists
 from dist_rec.workflows.updating.copies import delete_cached, delete_checkpoints
-from dist_rec.workflows.updating.erasing import finish_erasures, minding_erasures
+from dist_rec.workflows.updating.erasing import finish_erasures, minding_erasures, unrecorded_erasures
 from dist_rec.workflows.updating.held_data import (
     changes_of,
     erasures_applied_to,
@@ -40,7 +40,7 @@ def training_in(run: Location, config: TrainConfig, given: Prepared) -> Iterator
     model = run / "model"
     (run / RETRAINED).delete()
     note_waiting(model)
-    _require_updates(model, config)
+    _require_known_past(run, config)
     with minding_erasures(model):
         if (erased := Erasures.of(model)).requests:
             yield _without_erased(run, config, given, erased)
@@ -50,9 +50,15 @@ def training_in(run: Location, config: TrainConfig, given: Prepared) -> Iterator
             yield held_copy(given, (comparison if is_compared else run) / "data")
 
 
-def _require_updates(model: Location, config: TrainConfig) -> None:
-    """Refuse now, and not after hours of training, if the rows of the updates cannot be kept."""
-    for folder in _update_folders(model) if holds(model, "model") and not config.replace else []:
+def _require_known_past(run: Location, config: TrainConfig) -> None:
+    """Refuse now, and not after hours of training, if the RUN's updates or erasures cannot be kept."""
+    model = run / "model"
+    if versions := unrecorded_erasures(model):
+        raise DistRecError(
+            f"an earlier release removed rows in version {min(versions)} of {run} and kept no record, so "
+            "training could bring them back; give the same ids to update again, with force=true"
+        )
+    for folder in [] if config.replace else _update_folders(model):
         if not folder.exists():
             raise DistRecError(
                 f"{folder} had the rows of this run's updates; restore it, or give replace=true to do without"

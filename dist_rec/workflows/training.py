@@ -92,10 +92,6 @@ def finish_training(
 ) -> dict[str, Any]:
     """Serve the saved model. metrics.json comes last, and marks the RUN as finished."""
     serve_retrained(run, config, data)
-    return record_results(run, results, schedule)
-
-
-def record_results(run: Location, results: dict[str, Any], schedule: dict[str, Any]) -> dict[str, Any]:
     results = {"schedule": schedule, **results}
     (run / "metrics.json").write_json(results)
     return results

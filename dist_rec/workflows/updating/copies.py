@@ -1,6 +1,7 @@
 """Deleting the copies that dist_rec has made of erased users' rows, in a RUN and in the caches."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
+from contextlib import suppress
 
 import pyarrow as pa
 
@@ -11,6 +12,7 @@ from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.errors import DistRecError, Interrupted
 from dist_rec.io.manifest import UNFINISHED, holds
 from dist_rec.io.scratch import read_scratch
+from dist_rec.io.steps import remove_abandoned_steps
 from dist_rec.io.storage import Location, parquet_with, storage_root
 from dist_rec.io.temporary import remove_unless_locked
 from dist_rec.io.versions import delete_dead_versions
@@ -21,8 +23,8 @@ from dist_rec.workflows.updating.held_data import erasures_applied_to, held_copy
 _TABLES_OF_USERS = ("users", "train", "valid", "test")
 
 
-def delete_copies(model: Location, erased: Erasures, spared: Collection[Location] = ()) -> None:
-    """The current version must be free of the erased rows. The `spared` tables are still to be read."""
+def delete_copies(model: Location, erased: Erasures) -> None:
+    """The model's current version must be free of the erased rows."""
     bundle = Bundle.open(model)
     delete_dead_versions(model)
     prune_data(model, is_wanted=lambda name: erasures_applied_to(name) >= erased.requests)
@@ -31,7 +33,7 @@ def delete_copies(model: Location, erased: Erasures, spared: Collection[Location
             (run / folder).delete()
         delete_checkpoints(run)
         run.delete_drafts()
-    delete_cached(erased, bool(bundle.options.get("encoder")), model, spared)
+    delete_cached(erased, bool(bundle.options.get("encoder")), model)
 
 
 def delete_checkpoints(run: Location) -> None:
@@ -40,51 +42,49 @@ def delete_checkpoints(run: Location) -> None:
         (folder / "checkpoints").delete()
 
 
-def delete_cached(
-    erased: Erasures, has_encoder: bool, model: Location, spared: Collection[Location] = ()
-) -> None:
+def delete_cached(erased: Erasures, has_encoder: bool, model: Location) -> None:
     """Delete the cached data and the stored tables that have an erased user, whatever they were made for."""
     if not erased.has("users"):
         return
     cache = storage_root() / "prepared"
-    entries = []
-    for entry in cache.children():
-        if entry.is_local and entry.name.startswith("."):  # the steps of a `prepare`, which may be running
-            remove_unless_locked(entry.uri)
-        elif _has_user(entry, erased):
-            entries.append(entry)
+    entries = [entry for entry in _unheld(cache) if _has_user(entry, erased)]
     complete = [Prepared.open(entry) for entry in entries if _is_whole(entry)]
     if has_encoder or any(data.manifest["options"].get("encoder") for data in complete):
         sentence_cache().delete()  # its files do not say whose texts they are of
-    _spare_unnamed_runs({data.folder: data for data in complete}, model)
+    _spare_other_runs({data.folder: data for data in complete}, model)
     for entry in entries:
         entry.delete()
-    for folder in stored_tables().children():
-        if folder not in spared:
-            delete_if_erased(folder, erased)
+    remove_abandoned_steps(stored_tables())
+    for table in _unheld(stored_tables()):
+        # A stored table has its user's own headers, so any column may be that of the users.
+        if not table.name.startswith(".") and _has_user(table, erased, in_any_column=True):
+            table.delete()
 
 
-def tables_among(*paths: str | None) -> list[Location]:
-    places = (Location.of(path) for path in paths if path)
-    return [place for place in places if place.parent == stored_tables()]
+def _unheld(cache: Location) -> Iterator[Location]:
+    """Yield a cache's entries. A hidden one on a disk is deleted instead, unless its command still runs."""
+    for entry in cache.children():
+        if entry.is_local and entry.name.startswith("."):
+            remove_unless_locked(entry.uri)
+        else:
+            yield entry
 
 
-def delete_if_erased(table: Location, erased: Erasures) -> None:
-    """A stored table has its user's own headers, so any column may be that of the users."""
-    if erased.has("users") and _has_user(table, erased, in_any_column=True):
-        table.delete()
-
-
-def _spare_unnamed_runs(doomed: dict[Location, Prepared], model: Location) -> None:
+def _spare_other_runs(doomed: dict[Location, Prepared], model: Location) -> None:
     """A run of an earlier release reads its data from the cache, so those that can be found get a copy."""
-    for run in (storage_root() / "runs").children() if doomed else []:
-        try:
-            other = Bundle.open(run)
-        except DistRecError:
-            continue
-        if other.folder != model and (data := doomed.get(other.prepared)):
-            held_copy(data, data_store(other.folder))
-            say(f"{run} was trained on the same rows, and keeps them; erase the users there too")
+    places = {storage_root() / "runs", *([own.parent] if (own := run_of(model)) else [])}
+    for place in places if doomed else ():
+        with suppress(OSError):  # a folder that cannot be listed
+            for run in place.children():
+                with suppress(DistRecError, OSError):  # it may be anything, and anybody's
+                    if holds(run, "run") and run / "model" != model:
+                        _spare(Bundle.open(run), doomed)
+
+
+def _spare(other: Bundle, doomed: dict[Location, Prepared]) -> None:
+    if data := doomed.get(other.prepared):
+        held_copy(data, data_store(other.folder))
+        say(f"{other.folder.parent} was trained on the same rows, and keeps them; erase the users there too")
 
 
 def _is_whole(entry: Location) -> bool:

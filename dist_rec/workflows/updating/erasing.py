@@ -3,7 +3,7 @@
 Each step can be done twice, so whichever command comes next finishes one that was killed.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,13 +21,14 @@ from dist_rec.data.read.spellings import match_known
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.errors import DistRecError
+from dist_rec.io.conditional import read_whole_json
 from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import copy_version, kept_versions, read_state
 from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.run_folder import data_store
+from dist_rec.serving.run_folder import data_store, run_of
 from dist_rec.workflows.updating.article_versions import erase_from_articles
-from dist_rec.workflows.updating.copies import delete_cached, delete_copies, tables_among, user_ids_in
+from dist_rec.workflows.updating.copies import delete_cached, delete_copies, user_ids_in
 from dist_rec.workflows.updating.reading import reading_options
 from dist_rec.workflows.updating.rows import erase_rows
 from dist_rec.workflows.updating.turns import Turn, take_turn
@@ -71,7 +72,7 @@ def request_erasure(model: Location, config: UpdateConfig) -> DistRecError | Non
     if any(request.is_repeat and not request.known for request in requests.values()):
         say("some of these ids are erased already")
         # Another command may have read the same files since.
-        delete_cached(Erasures.of(model), False, model, tables_among(config.data, config.items))
+        delete_cached(Erasures.of(model), False, model)
     return error
 
 
@@ -119,16 +120,24 @@ def _known_ids(model: Location, of: str) -> Iterator[pa.Array | pa.ChunkedArray]
                 yield from user_ids_in(data) if of == "users" else [data.catalogue().ids]
 
 
-def finish_erasures(model: Location, config: UpdateConfig, spared: Collection[Location] = ()) -> None:
-    """Carry out what the record asks for, if anything. With `spared` tables, it stays unfinished."""
+def unrecorded_erasures(model: Location) -> set[str]:
+    """Return the versions in which an earlier release removed rows, unless the model has a record by now."""
+    run = run_of(model)
+    if run is None or Erasures.of(model).requests:
+        return set()
+    entries = read_whole_json(run / "updates.json") or []
+    return {entry["version"] for entry in entries if entry["version"] and entry.get("removed_rows")}
+
+
+def finish_erasures(model: Location, config: UpdateConfig) -> None:
+    """Carry out what the record asks for, if anything."""
     erased = Erasures.of(model)
     if erased.finished >= erased.requests:
         return
     take_turn(model, config, _publish_without)
-    delete_copies(model, erased, spared)
-    if not spared:
-        record_finished(model, erased.requests)
-        say("the erasure is finished; your own files, exports and other runs are not touched")
+    delete_copies(model, erased)
+    record_finished(model, erased.requests)
+    say("the erasure is finished; your own files, exports and other runs are not touched")
 
 
 def _publish_without(turn: Turn) -> None:

@@ -1,19 +1,25 @@
 """`update` from start to end."""
 
+from contextlib import suppress
+
 from dist_rec.config import UpdateConfig
 from dist_rec.console import say
 from dist_rec.data.erasures import Erasures
 from dist_rec.errors import DistRecError
 from dist_rec.io.locks import lock_output
-from dist_rec.io.manifest import holds
 from dist_rec.io.storage import Location
 from dist_rec.io.versions import kept_version_named, prune_versions, read_state, replace_state
 from dist_rec.serving.bundle import Bundle, model_folder
 from dist_rec.serving.opening import find_run
 from dist_rec.serving.run_folder import run_of
 from dist_rec.workflows.updating.article_versions import carry_articles, update_articles
-from dist_rec.workflows.updating.copies import delete_if_erased, tables_among
-from dist_rec.workflows.updating.erasing import finish_erasures, minding_erasures, readmit, request_erasure
+from dist_rec.workflows.updating.erasing import (
+    finish_erasures,
+    minding_erasures,
+    readmit,
+    request_erasure,
+    unrecorded_erasures,
+)
 from dist_rec.workflows.updating.held_data import changes_of, data_of, note_waiting, prune_data
 from dist_rec.workflows.updating.rows import update_rows
 from dist_rec.workflows.updating.turns import log_update, take_turn
@@ -26,10 +32,7 @@ def update(config: UpdateConfig) -> Bundle:
     model = model_folder(find_run(config.run))
     _check_keys(model, config)
     with lock_output(run_of(model) or model):
-        try:
-            _update(model, config)
-        finally:
-            _delete_given_tables(model, config)
+        _update(model, config)
         return Bundle.open(model)
 
 
@@ -60,16 +63,14 @@ def _update(model: Location, config: UpdateConfig) -> None:
         replace_state(model, state, state | {"waiting": []})
     _settle(Bundle.open(model))
     if config.readmit_users or config.readmit_items:
-        finish_erasures(model, config, tables_among(*(getattr(config, key) for key in _FILES)))
+        finish_erasures(model, config)
         readmit(model, config)
     # An erasure is a version of its own, so that no fault of the new rows can hold it up.
     unless_dropped = request_erasure(model, config)
     with minding_erasures(model):
-        finish_erasures(model, config, tables_among(config.data, config.items))
-        try:
-            dropped_rows = _add(model, config) if config.data or config.items else 0
-        finally:
-            finish_erasures(model, config)
+        finish_erasures(model, config)
+        dropped_rows = _add(model, config) if config.data or config.items else 0
+        finish_erasures(model, config)  # another command may have recorded one meanwhile
     if config.keep:
         prune_versions(model, config.keep)
     prune_data(model)
@@ -83,8 +84,9 @@ def _update(model: Location, config: UpdateConfig) -> None:
 
 def _settle(bundle: Bundle) -> None:
     """Make up for what an earlier release, or a command that was killed, left undone."""
-    if holds(bundle.prepared, "prepared") and run_of(bundle.folder):
-        data_of(bundle)
+    if run_of(bundle.folder):
+        with suppress(DistRecError):  # only a command that needs the data must miss it
+            data_of(bundle)
     if "time" in (record := bundle.manifest.get("update", {})):
         log_update(bundle.folder, record)
 
@@ -95,6 +97,11 @@ def _go_back(model: Location, name: str) -> None:
     wanted = kept_version_named(model, state, name)
     kept = state["versions"]
     left = kept[kept.index(wanted) + 1 : kept.index(state["current"]) + 1]
+    if unrecorded := unrecorded_erasures(model) & set(left):
+        raise DistRecError(
+            f"version={name} has the rows that version {min(unrecorded)} removed. "
+            "An earlier release did that and kept no record, so give the same ids again, with force=true"
+        )
     waiting = {*state.get("waiting", []), *(name for version in left for name in changes_of(model, version))}
     waiting -= {name for version in kept[: kept.index(wanted) + 1] for name in changes_of(model, version)}
     replace_state(model, state, state | {"current": wanted, "waiting": sorted(waiting)})
@@ -107,9 +114,3 @@ def _add(model: Location, config: UpdateConfig) -> int:
     take_turn(model, config, lambda turn: carry_articles(turn, turn.waiting))
     take_turn(model, config, update_articles)
     return 0
-
-
-def _delete_given_tables(model: Location, config: UpdateConfig) -> None:
-    """The Python API has stored them, and they may name an erased user again."""
-    for table in tables_among(*(getattr(config, key) for key in _FILES)):
-        delete_if_erased(table, Erasures.of(model))

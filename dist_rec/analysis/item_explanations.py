@@ -97,7 +97,9 @@ def _is_alike(data: Prepared, bundle: Bundle) -> bool:
     if data.manifest["version"] == 1 or data.kind != bundle.kind or data.sizes != bundle.sizes:
         return False
     tables = {"items": ITEM_COLUMNS, "vocabulary": ["word", "documents"]}
-    return bundle.options.items() <= data.manifest["options"].items() and all(
+    # `split_by=auto` meant `random` in format 1. The counts show whether the split is the same.
+    options = {key: value for key, value in bundle.options.items() if key != "split_by"}
+    return options.items() <= data.manifest["options"].items() and all(
         data.table(name, columns).equals(bundle.table(name, columns)) for name, columns in tables.items()
     )
 

@@ -65,12 +65,6 @@ def with_data_options(config: C, data: Prepared) -> C:
     return replace(config, **data.manifest["options"])
 
 
-def with_scope_of(run: Location, config: C) -> C:
-    """A run that began before there was a `scope` goes on by the lists' own candidates."""
-    began_without = "scope" not in read_manifest(run, "run")["identity"]
-    return replace(config, scope="candidates") if began_without else config
-
-
 @contextmanager
 def open_run(
     verb: str, config: TrainConfig, data: Prepared, also_free: tuple[str, ...] = ()

@@ -19,13 +19,13 @@ from dist_rec.workflows.format_1_runs import data_for
 from dist_rec.workflows.hardware import Launch, launcher
 from dist_rec.workflows.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.workflows.observers import Logged, console_observer, tensorboard
+from dist_rec.workflows.resuming import with_defaults_as_begun, with_scope_as_begun
 from dist_rec.workflows.retraining import serve_retrained, training_in
 from dist_rec.workflows.runs import (
     check_out,
     check_scope,
     open_run,
     with_data_options,
-    with_scope_of,
     write_config,
 )
 from dist_rec.workflows.tracking import Experiment, Tracker
@@ -46,8 +46,9 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
         check_scope(config, data)
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
+        config = with_defaults_as_begun("train", config, given, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
-        config = with_scope_of(run, config)
+        config = with_scope_as_begun(run, config, data)
         data = held.enter_context(training_in(run, config, data))
         schedule = {"epochs": config.epochs, "patience": config.patience, "refit": config.refit}
         results = finished_results(run, schedule)

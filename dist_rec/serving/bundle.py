@@ -133,7 +133,10 @@ class Bundle:
         """`metrics` are those of its training. An updated version has only what its update measured."""
         if (update := self.manifest.get("update")) is None:
             return self.metrics
-        return {"valid": {}, "test": {}, "update": update.get("validation", {})}
+        measured = {
+            key: value for key, value in update.get("validation", {}).items() if key != "track_record"
+        }
+        return {"valid": {}, "test": {}, "update": measured}
 
     def listable(self, allowed: np.ndarray | None, ids: pa.Array) -> np.ndarray | None:
         """Leave the removed items out of `allowed`, which is sorted numbers of `ids`, or None for all."""

@@ -7,6 +7,7 @@ from typing import Any
 
 from dist_rec.data.prepared import Prepared
 from dist_rec.errors import DistRecError, Interrupted
+from dist_rec.io.integrity import find_damage
 from dist_rec.io.locks import lock_output
 from dist_rec.io.manifest import holds, read_manifest
 from dist_rec.io.storage import MANIFEST, Location
@@ -24,10 +25,11 @@ ADDED_ARTICLES = "added_articles"  # in a version's manifest: the folder of the 
 
 
 def held_copy(data: Prepared, store: Location) -> Prepared:
-    """Return the copy of a training's data in `store`, which is made if it is not there."""
+    """Return the copy of a training's data in `store`, which is made unless it is there and whole."""
     folder = store / training_data_name(data.manifest["fingerprint"])
-    if not holds(folder, "prepared"):
+    if folder != data.folder and (not holds(folder, "prepared") or find_damage(folder, data.manifest)):
         with lock_output(folder):
+            (folder / MANIFEST).delete()
             for name in data.manifest.get("files") or _data_files(data):
                 (data.folder / name).copy_to(folder / name)
             (folder / MANIFEST).write_json(data.manifest)

@@ -171,6 +171,8 @@ def _train_and_publish(
     judge = Judge(bundle, earlier, data, world.device, observer) if is_judged else None
     if judge:
         record["served"] = judge.served_so_far()
+    elif scores := bundle.manifest.get("update", {}).get("validation", {}).get("track_record"):
+        record["validation"] = {"track_record": scores}  # by which the next update's rows are judged
 
     def approve(draft: Version) -> dict[str, Any]:
         if judge:

@@ -147,7 +147,7 @@ def erase_from_articles(turn: Turn) -> None:
         data = without_lists(data_of(start, turn.config.prepared), turn.data_folder("lists"), turn.erased)
         manifest |= {"prepared": data.folder.uri, "data": data_summary(data)}
     held_out = {split: _rewrite_held_out(turn, data, split) for split in ("valid", "test")}
-    manifest["shards"] = manifest["shards"] | held_out
+    manifest["shards"] = start.manifest["shards"] | held_out
     waiting = [folder.name for folder in turn.waiting]
     turn.publish(manifest | turn.lineage(start.catalogue.ids) | {"waiting": waiting})
 

@@ -94,7 +94,7 @@ def test_every_call_of_an_article_model_names_the_unknown_ids_of_its_rules(train
     title = " ".join(pq.read_table(article_folder / "articles.parquet")["title"].to_pylist()[:3])
     model = dist_rec.load(trained_polar, device="cpu")
     for call, asked in [
-        (model.related, "ASTRONOMY-000"),
+        (model.related, ["ASTRONOMY-000", "astronomy-000"]),
         (model.related_to_text, title),
         (model.feed, ["astronomy-000"]),
         (model.similar_articles, "astronomy-000"),
@@ -148,3 +148,15 @@ def test_an_evaluation_replaces_its_own_file_and_no_other_tools_scores(model, tm
         run(*words, f"split={split}")
     (tmp_path / "scores.json").write_text('{"test": {"accuracy": 0.9}}')
     assert "was not written by evaluate" in refused(*words)
+
+
+def test_requests_hold_in_other_spellings(model):
+    pytest.importorskip("uvicorn")
+    from tests.serving import server
+
+    body = {"user_id": "200.0", "allow": ["17001.0", 42, "ghost"], "deny": ["017001"]}
+    with server(model.path) as client:
+        answer = client.post("/v1/recommend", json=body).json()
+        assert [row["item_id"] for row in answer["items"]] == ["0042"] and answer["unknown"] == ["ghost"]
+        for change in {"unknown": "fail"}, {"deny": [7]}:
+            assert client.post("/v1/recommend", json=body | change).status_code == 400

@@ -83,7 +83,7 @@ class ArticleRecommender(Recommender):
             dates=dates_by(self._bundle.catalogue, older_by)
         )
         eligible = self._filter(rules, allow, deny, unknown)
-        table = self._ranked(self._items.known(ids), asking, labels, given, rules, eligible)
+        table = self._ranked(self._items.distinct(ids), asking, labels, given, rules, eligible)
         return Results.of(table, strangers, eligible.unknown)
 
     @fork_safe
@@ -215,11 +215,11 @@ class ArticleRecommender(Recommender):
         return labels
 
     def _lists(self, queries: np.ndarray, labels: dict[str, float], candidates: np.ndarray) -> Lists:
-        weights = np.array(
-            [label for name, label in labels.items() if self._items.find(name) is not None], np.float32
-        )
+        known = {self._items.find(name): label for name, label in labels.items()}
+        known.pop(None, None)
+        weights = np.array(list(known.values()), np.float32)
         listed = Ragged.repeated(candidates, len(queries))
-        support = Ragged.repeated(self._items.known(list(labels)), len(queries))
+        support = Ragged.repeated(np.array(list(known), np.int64), len(queries))
         return Lists(queries, listed, np.ones(len(listed.values)), support, np.tile(weights, len(queries)))
 
     def _ranked(

@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.api.arguments import as_path, plain_settings
+from dist_rec.api.arguments import as_paths_meanwhile, plain_settings
 from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
 from dist_rec.composition import with_values
 from dist_rec.config import ListOptions, RunOptions, UpdateConfig, check
@@ -109,11 +109,10 @@ class Recommender:
             given = keys.pop(key, None)
             is_file = isinstance(given, str | os.PathLike | None)
             tables[key] = given if is_file else pa.table({column: pa.array(as_ids(given), pa.string())})
-        paths = {key: as_path(table) for key, table in tables.items() if table is not None}
         defaults = UpdateConfig(run=self.path, device=self._options.device)
-        return type(self)(
-            update(with_values(defaults, plain_settings(keys) | paths)).folder.uri, **self._settings
-        )
+        with as_paths_meanwhile(tables) as paths:
+            bundle = update(with_values(defaults, plain_settings(keys) | paths))
+        return type(self)(bundle.folder.uri, **self._settings)
 
     def _new_searching(self) -> Searching:
         return Searching(self._options.index, self._options.recall, _CALIBRATED_K, self._device)
@@ -164,5 +163,5 @@ class Recommender:
         space = self._kept(of, lambda: Neighbours(self._bundle, of, self._new_searching()))
         search = self._kept(f"nearest {of}", lambda: NeighbourSearch(space, allowed), allowed)
         return Results.of(
-            search.serve(numbering.known(ids), rules, checked_k(k), denied), strangers, unmatched
+            search.serve(numbering.distinct(ids), rules, checked_k(k), denied), strangers, unmatched
         )

@@ -187,6 +187,10 @@ class Numbering:
     def known(self, given: Ids) -> np.ndarray:
         return self.split(given)[0]
 
+    def distinct(self, given: Ids) -> np.ndarray:
+        """Return each known id's number once, in the given order, however many spellings it came in."""
+        return np.array(list(dict.fromkeys(self.known(given).tolist())), np.int64)
+
     def unknown(
         self, ids: Iterable[str], policy: str, policies: tuple[str, ...] = ("skip", "fail")
     ) -> list[str]:

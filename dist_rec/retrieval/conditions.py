@@ -12,9 +12,11 @@ import pyarrow.compute as pc
 from dist_rec.data.catalogue import Catalogue, one_spelling
 from dist_rec.data.categories import category_key, is_slip, spelling_may_count
 from dist_rec.errors import DistRecError, nearest
+from dist_rec.time_limit import check_time_limit
 
 _TESTS = ("min", "max", "not")
 _COMPARED = 2000  # values that a mistyped one is compared with, since each comparison is slow
+_COMPARED_LETTERS = 20_000  # a long value is compared with fewer
 _MOST_SLIPS = 10  # absent values of one condition that are compared so
 _DAY_SECONDS = 86_400
 
@@ -23,6 +25,7 @@ def matching(catalogue: Catalogue, where: Mapping[str, Any]) -> tuple[np.ndarray
     """Whether each item meets every condition, and a warning for each value that no item has."""
     kept, warnings = np.ones(len(catalogue), bool), []
     for key, column, test, given in _conditions(catalogue, where):
+        check_time_limit()
         if test in ("min", "max"):
             kept &= _within(catalogue, key, column, test, given)
             continue
@@ -175,7 +178,8 @@ def _nearest_value(catalogue: Catalogue, key: str, column: str, value: Any) -> s
         if len(holding) and (part == text or len(known) > _COMPARED):
             known = holding
             break
-    candidates = {other[:100].casefold(): other for other in known[:_COMPARED].to_pylist()}
+    most = min(_COMPARED, _COMPARED_LETTERS // max(1, len(text)))
+    candidates = {other[:100].casefold(): other for other in known[:most].to_pylist()}
     return f"; the nearest is {_short(candidates[nearest(text.casefold(), candidates)])}"
 
 

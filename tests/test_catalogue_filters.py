@@ -101,3 +101,14 @@ def test_a_column_in_which_an_articles_rows_disagree_is_left_out(tmp_path, capsy
         "catalogue: title (text), year (number)\n" in said
         and "'p' with retracted 'no' and with 'yes'" in said
     )
+
+
+def test_an_update_keeps_the_catalogues_spellings_and_must_name_a_column(tmp_path):
+    entries = [{"item_id": item, "kind": kind} for item, kind in zip("abcdef", COLUMNS["kind"], strict=True)]
+    model = dist_rec.fit("popular", ROWS, items=entries, out=tmp_path / "run")
+    with pytest.raises(DistRecError, match="no column type, so no entry would change"):
+        model.update(items=[{"item_id": "c", "type": "Alcohol"}])
+    model = model.update(items=[{"item_id": item, "kind": "ALCOHOL"} for item in "CDE"])
+    found = model.recommend("u0", seen="keep", max_per={"kind": 1}, show="kind")
+    assert sorted(found.table["kind"].to_pylist()) == ["Alcohol", "food"]
+    assert passing(model, {"kind.not": "Alcohol"}) == "f"

@@ -31,20 +31,35 @@ class Question(NamedTuple):
 
 
 class NewArticles(NamedTuple):
-    """Articles that join a saved model. They are numbered after the others."""
+    """Articles that join a saved model, numbered after the others, and known ones whose text has changed."""
 
     corpus: Ragged  # the word ids of all articles, and
     catalogue: Catalogue  # their other columns
-    texts: pa.Array  # of the new ones alone, as are
+    texts: pa.Array  # of the rewritten ones and then of the added ones, as are
     sentences: np.ndarray | None  # their sentence vectors, if the model reads any
+    rewritten: np.ndarray  # their numbers
+    old_tokens: Ragged  # their word ids so far
 
     @property
-    def tokens(self) -> Ragged:
-        return self.corpus.take(np.arange(len(self.corpus) - len(self.texts), len(self.corpus)))
+    def added(self) -> np.ndarray:
+        return np.arange(len(self.corpus) - len(self.texts) + len(self.rewritten), len(self.corpus))
 
     def documents(self, words: int) -> Tensor:
-        """For each word id, how many of the new articles use it."""
-        return torch.from_numpy(counts_matrix(self.tokens, words + 1).sign().sum(0))
+        """For each word id, how many more articles use it now."""
+        tokens = self.corpus.take(np.concatenate([self.rewritten, self.added]))
+        now, before = (counts_matrix(texts, words + 1).sign().sum(0) for texts in (tokens, self.old_tokens))
+        return torch.from_numpy(now - before)
+
+    def placed(self, stored: Tensor, rows: Tensor) -> Tensor:
+        """Return a row for every article, from the `stored` ones and a row for each of the `texts`."""
+        table = torch.cat([stored, rows[len(self.rewritten) :]])
+        table[self.rewritten] = rows[: len(self.rewritten)]
+        return table
+
+
+def differing(stored: Tensor, vectors: Tensor) -> np.ndarray:
+    """Mark the unit vectors that differ by more than half precision or another device explains."""
+    return ((stored - vectors).norm(dim=1) > 0.02).cpu().numpy()
 
 
 class ArticleModel(Model):
@@ -95,8 +110,14 @@ class ArticleModel(Model):
         """For lists that have a support set and no query."""
         return self.scorer(corpus, searching=True)._replace(query=no_scores, proposals=None)
 
+    def has_other_sentences(
+        self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None
+    ) -> np.ndarray:
+        """Mark the articles whose stored sentence vectors, if the model has any, are not of these texts."""
+        return np.zeros(len(numbers), bool)
+
     def add_articles(self, new: NewArticles) -> None:
-        """Make a loaded model score further articles, without training. Its `sizes` count them already."""
+        """Make a loaded model score new and rewritten articles, without training. Its `sizes` count them."""
 
 
 class LexicalModel(ArticleModel):

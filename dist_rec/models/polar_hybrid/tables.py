@@ -55,6 +55,25 @@ class LinkTables(NamedTuple):
             expanded,
         )
 
+    def without_links(self, numbers: np.ndarray) -> np.ndarray:
+        """Return those of the articles that are known to have stand-ins in place of links."""
+        if self.links is None:
+            return numbers[:0]
+        return numbers[(self.counts[numbers] == 0) & (np.diff(self.links.indptr)[numbers] == 0)]
+
+    def with_stand_ins(self, numbers: np.ndarray, stand_ins: csr_array) -> "LinkTables":
+        """Replace the stand-ins of these articles, and the groups that they borrow."""
+        groups = _with_rows(self.groups, numbers, borrowed_groups(self.groups, stand_ins))
+        return self._replace(linked=_with_rows(self.linked, numbers, stand_ins), groups=groups)
+
+    def with_words(self, words: csr_array | None, rewritten: np.ndarray) -> "LinkTables":
+        """Expand the `rewritten` articles again, and those that borrow their words."""
+        if words is None or self.expanded is None or not len(rewritten):
+            return self
+        numbers = np.union1d(rewritten, self.linked[:, rewritten].nonzero()[0])
+        rows = _expanded(words, self.linked[numbers], words[numbers])
+        return self._replace(expanded=_with_rows(self.expanded, numbers, rows))
+
     def tensors(self) -> dict[str, Tensor]:
         tensors = {"counts": torch.tensor(self.counts)}
         for name in self._fields[1:]:
@@ -66,6 +85,12 @@ class LinkTables(NamedTuple):
     def stored(cls, has: Callable[[str], bool], array: Callable[[str], np.ndarray]) -> "LinkTables":
         links, expanded = (as_matrix(array, n) if has(f"{n}_data") else None for n in ("links", "expanded"))
         return cls(array("counts"), links, as_matrix(array, "linked"), as_matrix(array, "groups"), expanded)
+
+
+def _with_rows(matrix: csr_array, numbers: np.ndarray, rows: csr_array) -> csr_array:
+    order = np.arange(matrix.shape[0])
+    order[numbers] = len(order) + np.arange(len(numbers))
+    return vstack([matrix, rows], "csr")[order]
 
 
 def unlinked_articles(graph: Graph) -> np.ndarray:

@@ -48,7 +48,8 @@ def write_with_articles(
     if wordless := int((tokens.lengths == 0).sum()):
         observer.on_message(f"warning: {wordless:,} of the new articles have no word that the model knows")
     sentences = sentences_for(bundle, texts, world.device) if model.reads_sentences else None
-    new = NewArticles(read_corpus(bundle.shards("articles")).followed_by(tokens), catalogue, texts, sentences)
+    corpus = read_corpus(bundle.shards("articles")).followed_by(tokens)
+    new = NewArticles(corpus, catalogue, texts, sentences, np.zeros(0, int), corpus.take(np.zeros(0, int)))
     model.sizes = replace(model.sizes, items=len(catalogue))
     model.add_articles(new)
     changed = {

@@ -115,7 +115,7 @@ class LiveModel:
         pa.system_memory_pool().release_unused()  # which trims malloc's heap, and so NumPy's and torch's
 
     def refresh(self) -> None:
-        """Whatever is wrong with the folder, the loaded model goes on serving, unless it holds erased data."""
+        """Whatever is wrong with the folder, the loaded model serves on, unless it holds erased data."""
         try:
             if not self._pinned_in:
                 self._follow(current_version_name(self.folder))

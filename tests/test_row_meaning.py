@@ -106,6 +106,29 @@ def test_an_unknown_event_stops_with_a_key_that_settles_it(model, refused, tmp_p
             call(history)
 
 
+def test_a_history_out_of_ten_is_refused_by_a_model_of_five_stars(model):
+    history = {"item_id": ["refunded", "like unlike"]}
+    with pytest.raises(DistRecError, match="the rating 9 is on another scale"):
+        model.recommend_new(history | {"rating": [4, 9]})
+    for ratings in [4, 5], [True, False]:
+        assert len(model.recommend_new(history | {"rating": ratings}))
+
+
+def test_without_times_an_update_that_empties_a_cart_leaves_a_like(tmp_path):
+    rows = table("u a like \n u b cart \n v a view \n v b view", "event")
+    model = fit("popular", rows, out=tmp_path).update(table("u a remove_cart \n u b remove_cart", "event"))
+    assert by_item(model, stored(model, "u")) == {"a": 3, "b": -1}
+
+
+def test_over_http(model):
+    with pytest.importorskip("tests.serving").server(model.path) as client:
+        answers = [
+            client.post("/v1/recommend", json={"history": [{"item_id": "refunded", "event": event}]})
+            for event in ("Order Refunded", "zap")
+        ]
+    assert [answer.status_code for answer in answers] == [200, 400] and "zap:WEIGHT" in answers[1].text
+
+
 def test_too_many_kinds_of_event_are_not_all_likes(refused, tmp_path):
     rows = [{"user_id": "u", "item_id": n, "event": f"refund {n}"} for n in range(1001)]
     assert "columns.event=null" in refused("prepare", f"data={write_csv(tmp_path / 'log.csv', rows)}")

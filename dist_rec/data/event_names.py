@@ -60,8 +60,8 @@ def _spellings(name: str) -> set[str]:
     forms = [words]
     for place, word in enumerate(words):
         # Forms that English lacks do no harm, since no log has them.
-        for form in f"{word}s", f"{word.removesuffix('e')}ed", f"{word}{word[-1]}ed":
-            forms.append([*words[:place], form, *words[place + 1 :]])
+        for inflected in f"{word}s", f"{word.removesuffix('e')}ed", f"{word}{word[-1]}ed":
+            forms.append([*words[:place], inflected, *words[place + 1 :]])
     spellings = {"".join(form) for form in forms}
     for form, noun, place in product(forms, _OBJECTS, {0, 1, len(words)}):
         spellings.add("".join([*form[:place], noun, *form[place:]]))

@@ -86,7 +86,7 @@ def click_label(event: str | None, weight: float | None) -> float | None:
     advice = "A model of articles takes no such key, so give the row a `rating` or a `weight` in its place"
     of_event = event_weights([event], {}, advice)[event_key(event)] if event else 1.0
     of_row = 1.0 if weight is None else weight
-    meaning = row_meaning(np.float64(of_event), np.float64(of_row), np.False_, np.False_, np.nan, 0.0)
+    meaning = row_meaning(np.float64(of_event), np.float64(of_row), Action.OTHER, np.False_, np.nan, 0.0)
     return float(meaning.liked) if of_event * of_row else None
 
 
@@ -99,11 +99,6 @@ def action_of(key: str, weight: float) -> Action:
 def actions_by_code(events: Sequence[Mapping[str, Any]]) -> np.ndarray:
     """The action of each of a manifest's `events`. One more follows them, which `NO_EVENT` indexes."""
     return np.array([*(action_of(event["name"], event["weight"]) for event in events), Action.OTHER], np.int8)
-
-
-def is_like(name: str) -> bool:
-    """Whether the event is an opinion, which may overturn an earlier dislike or rating."""
-    return action_of(event_key(name), 1) == Action.OPINION
 
 
 def is_stray(unreadable: int, filled: int) -> bool:

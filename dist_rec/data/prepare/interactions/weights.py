@@ -24,7 +24,6 @@ _NOT_EVENTS = "If the column holds something else, set columns.event=null"
 
 class Weighing(NamedTuple):
     events: list[dict[str, Any]]  # each type's `name` and `weight`, in the order of their codes
-    weighted: bool
     notes: list[str]  # for every use of the data to print
 
 
@@ -50,7 +49,7 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any
         FROM raw LEFT JOIN event_types USING (event)"""
     )
     events = [{"name": name, "weight": weight} for name, weight in weights.items()]
-    return Weighing(events, True, _event_notes(weights, options) + _weight_notes(work))
+    return Weighing(events, _event_notes(weights, options) + _weight_notes(work))
 
 
 def stored_verdict(events: Sequence[dict[str, Any]]) -> str:

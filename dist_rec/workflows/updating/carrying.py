@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.erasures import Erasures
+from dist_rec.data.prepare.interactions.copies import RECEIVED
 from dist_rec.data.prepare.interactions.joining import ADDED
 from dist_rec.data.prepare.interactions.removal import drop_erased
 from dist_rec.data.prepared import Prepared
@@ -41,6 +42,14 @@ def note_changes(earlier: Prepared, data: Prepared, erased: Erasures) -> Prepare
     changed = _changed_ids(before, data.catalogue().table)
     note_former_entries([earlier.folder], before, changed, data.folder)
     write_manifest(data.folder, "prepared", data.manifest)
+    return Prepared.open(data.folder)
+
+
+def with_files_of(sources: Sequence[Prepared], data: Prepared) -> Prepared:
+    """Note in `data`, which has the sources' rows, the files that those came in, as they may come again."""
+    received = {name for one in sources for name in one.manifest.get(RECEIVED, ())}
+    if received != set(data.manifest.get(RECEIVED, ())):
+        write_manifest(data.folder, "prepared", data.manifest | {RECEIVED: sorted(received)})
     return Prepared.open(data.folder)
 
 
@@ -103,8 +112,9 @@ def _as_given(users: pa.Table, item_ids: pa.Array, data: Prepared) -> pa.Table:
     of_event = event_weights.take(values("events")).fill_null(1).to_numpy()
     strength = values("own_weights" if "own_weights" in users.column_names else "weights").to_numpy()
     is_liked = values("liked").to_numpy(zero_copy_only=False)
-    is_rated = values("ratings").is_valid().to_numpy(zero_copy_only=False)
-    has_negative_weight = ~is_liked & ~is_rated & (of_event > 0)
+    threshold = data.manifest["options"]["positive_above"]
+    is_rated_low = pc.less_equal(values("ratings"), threshold).fill_null(False).to_numpy(zero_copy_only=False)
+    has_negative_weight = ~is_liked & ~is_rated_low & (of_event > 0)
     weight = np.where(has_negative_weight, -strength, strength) / np.abs(of_event)
     is_implied = (weight == 1) & ("weight" not in _headers(data))
     pairs = _pairs(users, item_ids)

@@ -27,12 +27,15 @@ ADDED_ARTICLES = "added_articles"  # in a version's manifest: the folder of the 
 def held_copy(data: Prepared, store: Location) -> Prepared:
     """Return the copy of a training's data in `store`, which is made unless it is there and whole."""
     folder = store / training_data_name(data.manifest["fingerprint"])
-    if folder != data.folder and (not holds(folder, "prepared") or find_damage(folder, data.manifest)):
-        with lock_output(folder):
-            (folder / MANIFEST).delete()
-            for name in data.manifest.get("files") or _data_files(data):
-                (data.folder / name).copy_to(folder / name)
-            (folder / MANIFEST).write_json(data.manifest)
+    if holds(folder, "prepared") and not find_damage(folder, data.manifest):
+        return Prepared.open(folder)
+    if find_damage(data.folder, data.manifest):
+        return data  # so that the error of reading it names the file to mend, and not a copy
+    with lock_output(folder):
+        (folder / MANIFEST).delete()
+        for name in data.manifest.get("files") or _data_files(data):
+            (data.folder / name).copy_to(folder / name)
+        (folder / MANIFEST).write_json(data.manifest)
     return Prepared.open(folder)
 
 

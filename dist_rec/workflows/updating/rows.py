@@ -11,6 +11,7 @@ from dist_rec.config import DeviceOptions
 from dist_rec.console import aligned, say
 from dist_rec.data.erasures import Erasures
 from dist_rec.data.prepare.interactions.adding import add_rows
+from dist_rec.data.prepare.interactions.copies import RECEIVED
 from dist_rec.data.prepare.interactions.joining import ADDED, NEW_ROWS, Changes
 from dist_rec.data.prepare.interactions.removal import ERASED_AGAIN, REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
@@ -25,7 +26,13 @@ from dist_rec.training.saving import save_bundle
 from dist_rec.training.world import World
 from dist_rec.workflows.hardware import executor_for, run_once
 from dist_rec.workflows.observers import console_observer
-from dist_rec.workflows.updating.carrying import lacking_entries, lacking_rows, note_changes, reading_of
+from dist_rec.workflows.updating.carrying import (
+    lacking_entries,
+    lacking_rows,
+    note_changes,
+    reading_of,
+    with_files_of,
+)
 from dist_rec.workflows.updating.held_data import data_of
 from dist_rec.workflows.updating.judging import Judge
 from dist_rec.workflows.updating.reading import reading_options
@@ -75,6 +82,7 @@ def carry_rows(turn: Turn, sources: Sequence[Location]) -> bool:
     """Publish a retrained model with the rows of the updates in `sources`, unless it has them all."""
     earlier = data_of(turn.start)
     if (data := _with_rows_of(turn, sources, earlier)) is None or not _differs(earlier, data):
+        with_files_of([earlier, *map(Prepared.open, sources)], earlier)
         return False
     _publish(turn, earlier, data, is_judged=False)  # each update was judged in its time
     return True
@@ -114,9 +122,11 @@ def _with_rows_of(turn: Turn, folders: Sequence[Location], earlier: Prepared) ->
     for file in items:
         file.write_table(entries)
     changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
-    data = _next_data(earlier, turn.data_folder("carried"), changes, turn.config, files, items)
+    # Equal rows may have been carried to this data before, and these are no copies of any that it has.
+    unaware = replace(earlier, manifest=earlier.manifest | {RECEIVED: []})
+    data = _next_data(unaware, turn.data_folder("carried"), changes, turn.config, files, items)
     say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
-    return data
+    return with_files_of([earlier, *sources], data)
 
 
 def _counting_as_new(carried: Prepared, data: Prepared) -> Prepared:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array, vstack
@@ -18,7 +19,7 @@ from dist_rec.data.scorer import Scorer
 from dist_rec.data.text.sentences import stored_sentences
 from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question
+from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question, differing
 from dist_rec.models.base import Blended, finite
 from dist_rec.models.layers.link_votes import query_blocks
 from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
@@ -361,27 +362,42 @@ class PolarHybrid(Blended, ArticleModel):
         cells = np.nonzero((cosines >= np.partition(cosines, -count)[:, -count, None]) & (cosines > 0))
         return strongest(csr_array((cosines[cells], cells), cosines.shape), count).sign()
 
+    def _stand_ins(self, views: Views, numbers: np.ndarray) -> csr_array:
+        blocks = []
+        for some in query_blocks(numbers, views.own.shape[0]):
+            cosines = all_cosines(views.own[some], views.own)
+            cosines[np.arange(len(some)), some] = 0
+            blocks.append(self._nearest(cosines))
+        return vstack(blocks, "csr")
+
+    def has_other_sentences(
+        self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None
+    ) -> np.ndarray:
+        if sentences is None:
+            return super().has_other_sentences(numbers, texts, sentences)
+        return differing(self.statistics["sentences"][numbers], self._centred(sentences))
+
     @torch.no_grad()
     def add_articles(self, new: NewArticles) -> None:
         """They get stand-ins, like any article without a link."""
-        count, tables = len(new.corpus), None
+        tables = None
         documents = self.statistics["documents"]
         self.statistics.keep(documents=documents + new.documents(self.sizes.words).to(documents.device))
         if new.sentences is not None:
             self.statistics.keep(
-                sentences=torch.cat([self.statistics["sentences"], self._centred(new.sentences)])
+                sentences=new.placed(self.statistics["sentences"], self._centred(new.sentences))
             )
         if self.polar is not None:
             self.polar.sizes = self.sizes
             self.polar.add_articles(new)
         if self.config.links:
-            views, stand_ins = self.unlinked_views(new.corpus), []
-            numbers = np.arange(count - len(new.texts), count)
-            for some in query_blocks(numbers, count):
-                cosines = all_cosines(views.own[some], views.own)
-                cosines[np.arange(len(some)), some] = 0
-                stand_ins.append(self._nearest(cosines))
-            tables = self._tables().with_articles(views.words, vstack(stand_ins, "csr"))
+            views = self.unlinked_views(new.corpus)
+            tables = self._tables()
+            if len(new.added):
+                tables = tables.with_articles(views.words, self._stand_ins(views, new.added))
+            if len(unlinked := tables.without_links(new.rewritten)):
+                tables = tables.with_stand_ins(unlinked, self._stand_ins(views, unlinked))
+            tables = tables.with_words(views.words, new.rewritten)
         stage = self.second_stage
         self.keep(tables, stage and replace(stage, columns=self.columns(new.catalogue)))
 

@@ -48,7 +48,7 @@ class NeighbourLinks(TfIdf):
     def add_articles(self, new: NewArticles) -> None:
         super().add_articles(new)
         count, self._kept = len(new.corpus), None
-        article_ages = torch.cat([self.ages, torch.zeros(len(new.texts))])  # unused, as they link to nothing
+        article_ages = torch.cat([self.ages, torch.zeros(len(new.added))])  # unused, as they link to nothing
         self.load_state_dict(as_tensors("links", grown(self._links, count, count)) | {"ages": article_ages})
 
     @property

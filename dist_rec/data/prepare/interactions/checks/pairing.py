@@ -25,16 +25,22 @@ _AT_RANDOM = 0.5
 
 
 def shuffled(work: Workspace) -> str | None:
-    if work.value("SELECT count(DISTINCT user_id) FROM fresh") < _FEWEST_USERS:
+    # A history is surer evidence than a user's other new rows, which a sorted column makes alike.
+    known, everyone = work.value(
+        """SELECT [count(DISTINCT user_id) FILTER (user_id IN (SELECT user_id FROM numbered_users)),
+                   count(DISTINCT user_id)] FROM fresh"""
+    )
+    known_only = known >= max(_FEWEST_USERS, everyone / 2)
+    if everyone < _FEWEST_USERS:
         return None
-    now = _fits(work, "FROM old", "FROM fresh")
+    now = _fits(work, "FROM old", "FROM fresh", known_only)
     if len(now) < _FEWEST_USERS:
         return None
     since = work.value("SELECT quantile_disc(time, 0.9) FROM old")
     is_newest = "draw % 10 = 0"
     if work.value("SELECT avg((time < ?)::INT) > 0.5 FROM old", since):
         is_newest = f"coalesce(time >= {since!r}, false)"
-    before = _fits(work, f"FROM old WHERE NOT ({is_newest})", f"FROM old WHERE {is_newest}")
+    before = _fits(work, f"FROM old WHERE NOT ({is_newest})", f"FROM old WHERE {is_newest}", known_only)
     if len(before) < _FEWEST_USERS:
         return None
     gain = now.mean() - _AT_RANDOM
@@ -51,10 +57,10 @@ def shuffled(work: Workspace) -> str | None:
     )
 
 
-def _fits(work: Workspace, past: str, later: str) -> np.ndarray:
+def _fits(work: Workspace, past: str, later: str, known_only: bool) -> np.ndarray:
     """For each of some users, return how often their `later` items suit them better than others' items.
 
-    A user who is not in the `past` is known by half of their later items.
+    A user who is not in the `past` is left out with `known_only`, or else known by half of their later items.
     """
     neighbours = work.table(
         f"""WITH everyone AS (SELECT DISTINCT user_hash, item_id FROM ({past}))
@@ -70,7 +76,8 @@ def _fits(work: Workspace, past: str, later: str) -> np.ndarray:
                  WHERE user_hash IN (SELECT user_hash FROM later) GROUP BY ALL),
         marked AS (
             SELECT user_hash, item_id, draw, NULL AS time, user_hash IN (SELECT user_hash FROM past)
-                   OR row_number() OVER (PARTITION BY user_hash ORDER BY draw) % 2 = 0 AS is_target
+                   OR (NOT {known_only} AND row_number() OVER (PARTITION BY user_hash ORDER BY draw) % 2 = 0)
+                   AS is_target
             FROM later UNION ALL SELECT *, false FROM past),
         chosen AS (SELECT user_hash FROM marked GROUP BY user_hash HAVING bool_or(is_target)
                    ORDER BY user_hash LIMIT {_MOST_USERS})

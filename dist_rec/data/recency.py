@@ -1,4 +1,4 @@
-"""How popular each item is now: its positives, each fading with its age."""
+"""How popular each item is now: its positives, each fading with its age. No one user can decide it."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,20 @@ import numpy as np
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.views import TrainingData
 
+RECENT_SHARE = 1 / 8  # of the dated rows
+USUAL_USERS = 0.9  # no row counts for more than the heaviest row of this share of the users
+
+
+def most_recent_rows(rows: int) -> int:
+    """Return how many of the recent rows one user may have: a hundredth, unless there are few."""
+    return max(20, int(RECENT_SHARE * rows / 100))
+
 
 class Timeline:
     """The rows that a model may see, each with its age as the share of those rows that are newer.
 
-    That needs no unit of time, and a few wrong dates change little. A row without a time is oldest.
+    That needs no unit of time, and a few wrong dates change little. A row without a time is oldest. The rows
+    of a user who floods the log share the place of `most_recent_rows`, or they would make all others old.
     """
 
     def __init__(self, data: TrainingData) -> None:
@@ -20,15 +29,24 @@ class Timeline:
                 users.items.values,
                 users.times,
                 relative_weights(users, data.sizes) * users.liked,
-                users.items.lengths[users.items.owners].astype(np.float32),
+                users.items.lengths,
             )
             for users in data.all_histories()
         ]
         self._count = data.sizes.items
-        self._items, times, self.likes, self.user_rows = map(np.concatenate, zip(*blocks, strict=True))
+        self._items, times, likes, lengths = map(np.concatenate, zip(*blocks, strict=True))
+        owners = np.repeat(np.arange(len(lengths)), lengths)
+        heaviest = np.maximum.reduceat(likes, (lengths.cumsum() - lengths)[lengths > 0])
+        self.likes = likes.clip(max=np.quantile(heaviest[heaviest > 0], USUAL_USERS, method="inverted_cdf"))
+        self.user_rows = lengths[owners].astype(np.float32)
         self.times = np.nan_to_num(times, nan=-np.inf)
-        self._distinct, places, counts = np.unique(self.times, return_inverse=True, return_counts=True)
-        self._shares = counts.cumsum() / len(times)
+        self._distinct, places = np.unique(self.times, return_inverse=True)
+        is_recent = self.times >= np.quantile(self.times, 1 - RECENT_SHARE, method="inverted_cdf")
+        recent_rows = np.bincount(owners, is_recent & np.isfinite(self.times), len(lengths))
+        counted = most_recent_rows(len(times)) / recent_rows.clip(min=most_recent_rows(len(times)))
+        self.likes *= counted[owners]
+        totals = np.bincount(places, counted[owners]).cumsum()
+        self._shares = totals / totals[-1]
         self._ages = 1 - self._shares[places]
 
     def marks(self, count: int) -> np.ndarray:

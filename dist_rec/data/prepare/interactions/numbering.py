@@ -2,14 +2,15 @@
 
 from typing import Any
 
+from dist_rec.config import DataOptions
 from dist_rec.data.histories import SPLITS, TRAIN
 from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.data.recency import RECENT_SHARE, USUAL_USERS, most_recent_rows
 from dist_rec.data.row_columns import NEVER
 from dist_rec.io.scratch import write_scratch
 
-_RECENT_SHARE = 1 / 8  # of the dated rows
 # The rows that stand for their user and item in training, and when every row is read.
 IN_TRAINING = f"split = {TRAIN} AND replaced > {TRAIN}"
 _IN_ALL = f"replaced = {NEVER}"
@@ -21,7 +22,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     The ids in the tables `numbered_users` and `numbered_items`, if there are any, keep their numbers.
     """
     options = staging.options
-    shards = _number(work, options.shard_rows)
+    shards = _number(work, options)
     items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
     stored = items.select(format_1.ITEM_COLUMNS) if options.as_format_1 else items
     (staging.result / "items.parquet").write_table(stored.combine_chunks())
@@ -65,7 +66,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     }
 
 
-def _number(work: Workspace, shard_rows: int) -> list[int]:
+def _number(work: Workspace, options: DataOptions) -> list[int]:
     """Number the users and items, turn `kept` into `sharded`, and return the shards' numbers.
 
     New users go in hash order, so any range of them is a random sample. Those with no training row come
@@ -76,7 +77,7 @@ def _number(work: Workspace, shard_rows: int) -> list[int]:
     work.run(
         f"""CREATE TABLE items AS
         SELECT item_id, (row_number() OVER (ORDER BY number NULLS LAST, item_id) - 1)::INT AS item,
-               {_item_statistics()}
+               {_item_statistics(work, options)}
         FROM kept FULL JOIN numbered_items USING (item_id) GROUP BY item_id, number"""
     )
     work.run(
@@ -89,7 +90,7 @@ def _number(work: Workspace, shard_rows: int) -> list[int]:
         LEFT JOIN numbered_users USING (user_id)
         WINDOW hashed AS (ORDER BY number NULLS LAST, NOT trains, user_hash, user_id
                           ROWS UNBOUNDED PRECEDING)""",
-        shard_rows,
+        options.shard_rows,
     )
     work.run(
         """CREATE TABLE sharded AS
@@ -101,18 +102,49 @@ def _number(work: Workspace, shard_rows: int) -> list[int]:
     return work.table("SELECT DISTINCT shard FROM users ORDER BY shard")["shard"].to_pylist()
 
 
-def _item_statistics() -> str:
+def _item_statistics(work: Workspace, options: DataOptions) -> str:
     """SQL for the number and the weight of an item's positives: of all time, and among the newest rows."""
-    since = f"SELECT quantile_disc(time, {1 - _RECENT_SHARE}) FROM kept"
-    train, every = f"liked AND {IN_TRAINING}", f"liked AND {_IN_ALL}"
-    columns = [
-        ("train_positives", "train_weight", train),
-        ("all_positives", "all_weight", every),
-        ("train_recent", "train_recent_weight", f"{train} AND time >= ({since} WHERE {IN_TRAINING})"),
-        ("all_recent", "all_recent_weight", f"{every} AND time >= ({since} WHERE {_IN_ALL})"),
-    ]
-    # Threads add in any order. Rounding to single precision hides the difference.
-    return ", ".join(
-        f"count(*) FILTER ({rows}) AS {count}, coalesce(fsum(weight) FILTER ({rows}), 0)::FLOAT AS {weight}"
-        for count, weight, rows in columns
-    )
+    columns = {}
+    for name, rows in ("train", IN_TRAINING), ("all", _IN_ALL):
+        positive = f"liked AND {rows}"
+        recent = f"{positive} AND {_is_recent(work, name, rows, options)}"
+        weight = _limited_weight(work, positive)
+        for count, total, chosen in ("positives", "weight", positive), ("recent", "recent_weight", recent):
+            # Threads add in any order. Rounding to single precision hides the difference.
+            columns[count, name] = (
+                f"count(*) FILTER ({chosen}) AS {name}_{count}, "
+                f"coalesce(fsum({weight}) FILTER ({chosen}), 0)::FLOAT AS {name}_{total}"
+            )
+    return ", ".join(columns[count, name] for count in ("positives", "recent") for name in ("train", "all"))
+
+
+def _is_recent(work: Workspace, name: str, rows: str, options: DataOptions) -> str:
+    """SQL for the newest of the `rows`, among which no user has more than their `most_recent_rows`."""
+    dated = f"kept WHERE {rows} AND time NOT NULL"
+    count = work.value(f"SELECT count(*) FROM {dated}")
+    if not count:
+        return "false"
+    most = count if options.as_format_1 else most_recent_rows(count)
+    quantile = 1 - RECENT_SHARE
+    work.run(f"CREATE TABLE {name}_surplus (origin BIGINT)")
+    since = work.value(f"SELECT quantile_disc(time, {quantile}) FROM {dated}")
+    newest = f"SELECT count(*) AS rows FROM {dated} AND time >= ? GROUP BY user_hash"
+    if work.value(f"SELECT max(rows) FROM ({newest})", since) > most:
+        surplus = work.value(
+            f"""INSERT INTO {name}_surplus SELECT origin FROM {dated}
+            AND user_hash IN (SELECT user_hash FROM {dated} GROUP BY user_hash HAVING count(*) > {most})
+            QUALIFY row_number() OVER (PARTITION BY user_hash ORDER BY time DESC, draw) > {most}"""
+        )
+        quantile = max(0.0, 1 - RECENT_SHARE * count / (count - surplus))
+        left = f"{dated} AND origin NOT IN (FROM {name}_surplus)"
+        since = work.value(f"SELECT quantile_disc(time, {quantile}) FROM {left}")
+    return f"time >= '{since!r}'::DOUBLE AND origin NOT IN (FROM {name}_surplus)"
+
+
+def _limited_weight(work: Workspace, rows: str) -> str:
+    """SQL for a row's weight, up to what the `USUAL_USERS` reach with their heaviest of the `rows`."""
+    if not work.value("SELECT min(weight) < max(weight) FROM kept"):
+        return "weight"
+    heaviest = f"SELECT max(weight) AS weight FROM kept WHERE {rows} GROUP BY user_hash"
+    limit = work.value(f"SELECT coalesce(quantile_disc(weight, {USUAL_USERS}), 0) FROM ({heaviest})")
+    return f"least(weight, '{limit!r}'::FLOAT)"

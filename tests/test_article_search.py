@@ -310,7 +310,7 @@ def test_new_articles_join_a_saved_model(name, request, tmp_path, capsys):
         and "1 of the new articles have no word" in said
     )
     after = load(before.path)
-    assert after.version != before.version and after.metrics == before.metrics
+    assert after.version != before.version and not after.metrics["test"]
     assert "new" in listed(after.related_to_text(text_of(QUERIES[0]), 20))
     assert all(name[:3] == QUERIES[0][:3] for name in listed(after.related("new", 5, support=["blank"])))
     [row] = after.related(QUERIES[0], where={"year": 2021}, show=["authors"]).to_list()

@@ -99,6 +99,13 @@ DAMAGED = {
     "days": (changed("timestamp", lambda time: time // DAY), "1970-01-01 in Unix time.*date_format="),
     "2100": ([*NEW, NEW[0] | {"timestamp": 4_102_444_800}], "1 of them .* future, such as 2100-01-01"),
     "shuffled": (shuffled(), "seem shuffled"),
+    "sorted alone": (
+        [
+            row | {"item_id": item}
+            for row, item in zip(NEW, sorted(row["item_id"] for row in NEW), strict=True)
+        ],
+        "seem shuffled",
+    ),
     "shuffled in a full export": (OLD + shuffled(), "seem shuffled"),
 }
 SOUND = {
@@ -193,13 +200,17 @@ def test_a_collapse_of_the_served_score_stops_the_update(tmp_path):
 
 
 def test_the_track_record_objects_to_a_collapse_and_not_to_a_bad_day():
-    record = TrackRecord([{"served": 0.2, "popular": 0.1}], tested=None)
+    record = TrackRecord([{"served": 0.2, "variance": 0.04, "popular": 0.1}], tested=None)
     popular = np.tile([0.0, 0.4], 100)
     assert "against NDCG 0.2000" in record.objection(popular / 20, popular / 20)
     assert "0.2000 for the popular items" in record.objection(popular / 3, popular)
     assert record.objection(popular / 3, popular / 3) is None
-    assert record.objection(np.zeros(20), np.zeros(20)) is None
-    assert "training" in TrackRecord([], tested=0.2).objection(np.zeros(200), popular)
+    assert record.objection(np.zeros(20), np.zeros(20))
+    rare_hits = TrackRecord([{"served": 0.02, "variance": 0.02, "popular": 0.01}], tested=None)
+    assert rare_hits.objection(np.zeros(100), np.zeros(100)) is None
+    assert "training" in TrackRecord([], tested={"mean": 0.2, "ci95": 0.01, "n": 500}).objection(
+        np.zeros(200), popular
+    )
 
 
 def test_a_model_that_learns_its_users_is_validated(tmp_path):

@@ -114,6 +114,7 @@ SOUND = {
     "new users": changed("user_id", hashed),
     "users numbered like items": log([16, 17], range(500, 620)),
     "launch": NEW + [row | {"item_id": hashed(row["item_id"])} for row in NEW * 3],
+    "guests": changed("user_id", lambda name: f"guest{int(name) * 3 // 2 - 135}"),
     "launch alone": [row | {"item_id": f"new-{500 + n % 60}"} for n, row in enumerate(NEW)],
 }
 

@@ -9,7 +9,7 @@ from dist_rec.data.read.headers import Headers, listed
 from dist_rec.data.read.workspace import Workspace
 
 _CHANCE = 1e-4  # that sound rows look so unlike the earlier ones
-_FEWEST_USERS = 10  # whose rows can show a unit
+_FEWEST_USERS = 10  # whose rows can show a unit or a scale
 _DAY = 86_400
 _YEAR = 365 * _DAY
 _UNIX_1973 = 100_000_000  # dates that are counted in minutes or days, or written as 20240131, are below it
@@ -77,7 +77,8 @@ def other_rating_scale(work: Workspace) -> str | None:
         """SELECT [count(*), avg(likes)]
         FROM (SELECT avg(liked::INT) AS likes FROM fresh WHERE rating NOT NULL GROUP BY user_id)"""
     )
-    if likes < usual_likes / 3 and bdtr(round(likes * users), int(users), usual_likes) < _CHANCE:
+    chance = bdtr(round(likes * users), int(users), (usual_likes * earlier + 1) / (earlier + 2))
+    if users >= _FEWEST_USERS and likes < usual_likes / 3 and chance < _CHANCE:
         shares = f"{likes:.0%} of their ratings are likes, against {usual_likes:.0%} before"
         return f"{shares}: they run {ranges}; {advice}"
     return None

@@ -4,7 +4,7 @@ Unknown ids alone are no damage, since users sign up and items are launched.
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ def renamed(work: Workspace, of: str) -> str | None:
         if len(twins) < _FEWEST_RENAMED or share < 0.05:
             continue
         alike = [name for name in shares if name.startswith(prefix) and name.endswith(suffix)]
-        if 2 * len(twins) > len(alike) and not _is_coincidence(prefix, suffix, twins, known):
+        if 2 * len(twins) > len(alike) and not _is_coincidence(prefix, suffix, alike, twins, known):
             example = min(twins)
             return (
                 f"{share:.0%} of them have an unknown {column} that is a known one in another form, such as "
@@ -109,26 +109,39 @@ def _outline(ids: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(plain, r"^(\pL*)0+([0-9])", r"\1\2", max_replacements=1)
 
 
-def _is_coincidence(prefix: str, suffix: str, twins: Sequence[_Twin], known: pa.Array) -> bool:
-    """Tell whether ids that are really new would look like known ones in this way."""
+def _is_coincidence(
+    prefix: str, suffix: str, alike: Sequence[str], twins: Sequence[_Twin], known: pa.Array
+) -> bool:
+    """Tell whether ids that are really new would look like known ones. The `alike` all have the affix."""
     if not (prefix or suffix):  # as among short ids in which case counts
         return len(_outline(known).unique()) < 0.9 * len(known)
     has_affix = pc.and_(pc.starts_with(known, prefix), pc.ends_with(known, suffix))
     if pc.mean(has_affix).as_py() > 0.01:
         return True
-    # A new series such as new-1, new-2 runs into the known numbers, but seldom through nearly all of them.
-    numbers = [twin.given.removeprefix(prefix).removesuffix(suffix) for twin in twins]
-    covers_all = sum(twin.is_whole for twin in twins) > 0.8 * len(known)
-    return not covers_all and all(re.fullmatch(r"\W*\d+\W*", one) for one in numbers) and _is_series(numbers)
+    rests = [name.removeprefix(prefix).removesuffix(suffix) for name in alike]
+    if not all(re.fullmatch(r"\W*\d+\W*", rest) for rest in rests):
+        return False
+    # A new series such as new-1, new-2 runs into the known numbers, but seldom ends just where they do.
+    numbers = _numbers(rests)
+    ends_alike = 0.8 * len(known) < max(numbers) - min(numbers) + 1 <= len(known)
+    is_whole = any(twin.is_whole for twin in twins)
+    return _is_series(numbers) and not (ends_alike and (is_whole or not _is_gapless(numbers)))
 
 
-def _is_series(names: Sequence[str]) -> bool:
-    """Tell whether most of these ids were numbered one after another."""
-    found = (re.findall(r"[0-9]{1,18}", name) for name in names)
-    numbers = {int(runs[-1]) for runs in found if runs}
-    steps = Counter(number + 1 in numbers for number in numbers)
-    is_long_or_first = len(numbers) >= _MANY or min(numbers, default=2) <= 1
-    return 2 * len(numbers) > len(names) and steps[True] >= 0.85 * (len(numbers) - 1) and is_long_or_first
+def _numbers(names: Sequence[str]) -> set[int]:
+    found = (re.findall(r"\d{1,18}", name) for name in names)
+    return {int(runs[-1]) for runs in found if runs}
+
+
+def _is_series(numbers: set[int]) -> bool:
+    """Tell whether the numbers were counted from the start, or are many and follow one another."""
+    span = max(numbers) - min(numbers) + 1
+    is_from_start = min(numbers) <= max(1, span / 10) and len(numbers) >= 0.4 * span
+    return is_from_start or (len(numbers) >= _MANY and _is_gapless(numbers))
+
+
+def _is_gapless(numbers: set[int]) -> bool:
+    return sum(number + 1 in numbers for number in numbers) >= 0.85 * (len(numbers) - 1)
 
 
 def unknown_items(work: Workspace, listed_items: Callable[[], pa.Array]) -> str | None:
@@ -142,7 +155,8 @@ def unknown_items(work: Workspace, listed_items: Callable[[], pa.Array]) -> str 
         return None
     names = one_chunk(work.table("SELECT item_id FROM fresh EXCEPT SELECT item_id FROM numbered_items")[0])
     is_listed = pc.is_in(names, listed_items().cast(names.type))
-    if pc.mean(is_listed).as_py() > 0.5 or _is_series(names.to_pylist()):
+    numbers = _numbers(names.to_pylist())
+    if pc.mean(is_listed).as_py() > 0.5 or (len(numbers) > 0.9 * len(names) and _is_series(numbers)):
         return None
     return (
         f"{share:.0%} of them are of unknown items, such as {pc.min(names).as_py()[:100]!r}; name the column "

@@ -5,7 +5,7 @@ import pytest
 import dist_rec
 from dist_rec.data.categories import is_slip
 from dist_rec.errors import DistRecError
-from tests.helpers import run
+from tests.helpers import run, write_csv
 
 ROWS = [{"user_id": f"u{user}", "item_id": item} for user in range(4) for item in "abcdef"]
 COLUMNS = {
@@ -69,6 +69,27 @@ def test_which_values_are_slips():
     assert all(is_slip(*pair.split()) and is_slip(*pair.split()[::-1]) for pair in slips.split(","))
     others = "inactive/active,beer/beef,xl/xxl,brand a/brand b,size 10/size 11,discounted/discontinued,a b/a"
     assert not any(is_slip(*pair.split("/")) for pair in others.split(","))
+    grades = "xxxl/xxl,xxxs/xxxl,a+/a,c#/c"
+    assert not any(is_slip(*pair.split("/")) for pair in grades.split(","))
+
+
+def test_entries_may_differ_in_what_no_rule_depends_on(tmp_path):
+    rows = [{"user_id": user, "item_id": item} for user in "uv" for item in "ab"]
+    headers = "item_id", "Product Name", "image_url", "updated_at", "tags", "sizes", "brand_name"
+    cells = [
+        ("a", "Mug", "http://old/a", "2024-01-01", "red|new", '["S","M"]', "Acme"),
+        ("a", "Tea mug", "http://new/a", "2024-01-02", "new|red", '["M", "S"]', "Acme"),
+        ("b", "Pot", "http://new/b", "2024-01-02", "red|new", '["S"]', "Acme"),
+    ]
+    entries = [dict(zip(headers, row, strict=True)) for row in cells]
+    data = write_csv(tmp_path / "rows.csv", rows)
+    model = dist_rec.fit("popular", data, items=write_csv(tmp_path / "a.csv", entries), out=tmp_path / "run")
+    found = model.recommend_new([], where={"tags": "new", "sizes": "M"}, show=["Product Name"])
+    assert [(row["item_id"], row["Product Name"]) for row in found.to_list()] == [("a", "Tea mug")]
+    for header, cell in ("tags", "red|recalled"), ("brand_name", "Other"):
+        items = write_csv(tmp_path / f"{header}.csv", [*entries, entries[0] | {header: cell}])
+        with pytest.raises(DistRecError, match=f"lists 'a' with {header}"):
+            dist_rec.fit("popular", data, items=items, out=tmp_path / header)
 
 
 def test_entries_that_contradict_each_other_stop_training_and_an_update(model):

@@ -13,6 +13,8 @@ from dist_rec.data.known_ids import spelling_key
 _CODE_HEADER = re.compile(r"(?i:(^|[\W_])(id|code|zip|postcode|sku|isbn|ean|upc))$|[a-z]I[dD]$")
 _LEAST_LETTERS = 3  # in a shorter value, such as a unit, the case may be the meaning
 _LEAST_SLIP_LETTERS = 4
+_WORD = re.compile(r"(?:[^\W_]|[+#])+")  # `A+` is not `A`, nor `C#` `C`
+_CLOTHES_SIZE = re.compile(r"x+[sl]")
 _ENDINGS = {("", "es"), ("", "ed"), ("", "ic"), ("y", "ies")}
 
 
@@ -32,12 +34,14 @@ def category_key(text: str) -> str:
 
 def is_slip(one: str, other: str) -> bool:
     """Whether two keys differ only in punctuation, or in one word's ending or a slip of the fingers."""
-    words = [re.findall(r"[^\W_]+", text) for text in (one, other)]
+    words = [_WORD.findall(text) for text in (one, other)]
     if "".join(words[0]) == "".join(words[1]):
         return True
     differing = [pair for pair in zip_longest(*words, fillvalue="") if pair[0] != pair[1]]
     short, long = sorted(differing[0], key=len)
     if len(differing) > 1 or len(long) < _LEAST_SLIP_LETTERS or not (short.isalpha() and long.isalpha()):
+        return False
+    if _CLOTHES_SIZE.fullmatch(long):
         return False
     same = next((place for place, letter in enumerate(short) if letter != long[place]), len(short))
     short = short[same:]

@@ -1,15 +1,23 @@
 """A catalogue that lists an id more than once. Choosing one of its entries could let it pass a filter."""
 
+import re
 from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_rec.data.catalogue import plain_name
 from dist_rec.data.categories import category_key
-from dist_rec.data.prepare.column_types import holds_prose
+from dist_rec.data.prepare.column_types import holds_prose, list_entries
 from dist_rec.data.read.cells import filled
 from dist_rec.data.read.workspace import Workspace
+
+# Such a column is shown, or tells when its row was written. No business rule depends on it.
+_INCIDENTAL = re.compile(
+    r"(product|item|display|short|long)(title|name|description)|.*url|(image|thumbnail|product)?link"
+    r"|(date|last)?(updated|modified|exported|scraped|synced)(at|on|date|time)?"
+)
 
 
 def one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[str, str]]:
@@ -34,9 +42,19 @@ def one_for_each_id(work: Workspace, cells: pa.Table) -> tuple[pa.Table, dict[st
     disputes = {
         header: dispute
         for name, header in zip(names[1:], cells.column_names[1:], strict=True)
-        if not holds_prose(header) and (dispute := next(_disputes(work, name, header), None))
+        if _must_agree(header) and (dispute := next(_disputes(work, name, header), None))
     }
     return pa.concat_tables([cells.filter(np.logical_not(is_repeated)), merged]), disputes
+
+
+def _must_agree(header: str) -> bool:
+    return not (holds_prose(header) or _INCIDENTAL.fullmatch(plain_name(header)))
+
+
+def _meaning(cell: str) -> frozenset[str]:
+    """Return what the spellings of a cell share. The order of a list's entries means nothing."""
+    is_bracketed = cell.startswith("[") and cell.endswith("]")
+    return frozenset(map(category_key, list_entries(cell) if is_bracketed else cell.split("|")))
 
 
 def _disputes(work: Workspace, name: str, header: str) -> Iterator[str]:
@@ -45,6 +63,6 @@ def _disputes(work: Workspace, name: str, header: str) -> Iterator[str]:
         GROUP BY c0 HAVING len(cells) > 1 ORDER BY c0"""
     )
     for row in differing.to_pylist():
-        one, *others = {category_key(cell): cell for cell in row["cells"]}.values()
+        one, *others = {_meaning(cell): cell for cell in row["cells"]}.values()
         if others:
             yield f"it lists {row['id'][:60]!r} with {header} {one[:60]!r} and with {others[0][:60]!r}"

@@ -113,12 +113,36 @@ def test_an_id_that_could_be_several_is_refused(given, problem):
 
 def test_two_spellings_in_the_rows_stay_apart_until_the_key_joins_them(tmp_path, capsys):
     data = write_csv(
-        tmp_path / "a.csv", [{"user_id": "17", "item_id": "a"}, {"user_id": "17.0", "item_id": "b"}]
+        tmp_path / "a.csv", [{"user_id": "17", "item_id": "a"}, {"user_id": "017", "item_id": "b"}]
     )
-    for key, users in ("false", {"17", "17.0"}), ("true", {"17"}):
+    for key, users in ("false", {"17", "017"}), ("true", {"17"}):
         run("prepare", f"data={data}", f"out={tmp_path / key}", "vectors=none", f"numeric_ids={key}")
         assert {row["user_id"] for row in prepared_rows(tmp_path / key)} == users
-        assert ("'17' and '17.0'" in capsys.readouterr().err) == (key == "false")
+        assert ("'017' and '17'" in capsys.readouterr().err) == (key == "false")
+
+
+def test_a_log_that_is_partly_written_as_floats_is_the_same_log(tmp_path):
+    def prepared(name, ending):
+        rows = [
+            {"user_id": f"{n % 7}{ending * (n % 2)}", "item_id": f"{n % 20}{ending * (n % 3 == 0)}"}
+            | {"timestamp": 1_700_000_000 + n, "text": f"word{n}"}
+            for n in range(160)
+        ]
+        data = write_csv(tmp_path / f"{name}.csv", rows)
+        run("prepare", f"data={data}", f"out={tmp_path / name}", "vectors=none", "shard_rows=50")
+        return tmp_path / name
+
+    mixed = prepared("mixed", ".0")
+    assert prepared_rows(mixed) == prepared_rows(prepared("plain", ""))
+    found = dist_rec.fit("popular", mixed, out=tmp_path / "run").recommend_new([], k=99, deny=[17])
+    assert set(found.table["item_id"].to_pylist()) == {str(n) for n in range(20)} - {"17"}
+
+
+def test_ids_whose_decimals_count_stay_apart(tmp_path):
+    items = {"1", "1.0", "1.1"}
+    data = write_csv(tmp_path / "a.csv", [{"user_id": "u", "item_id": item} for item in sorted(items)])
+    run("prepare", f"data={data}", f"out={tmp_path / 'data'}", "vectors=none")
+    assert {row["item_id"] for row in prepared_rows(tmp_path / "data")} == items
 
 
 def test_ids_that_all_end_in_a_zero_decimal_are_pointed_out(shop, capsys):

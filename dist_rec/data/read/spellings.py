@@ -18,6 +18,26 @@ def shortest_sql(text: str) -> str:
     return f"regexp_replace({text}, '{NUMBER}', '{SHORTEST}')"
 
 
+def join_floats(work: "Workspace", table: str) -> list[str]:
+    """Drop the `.0` of a column's ids if it has both `17` and `17.0`; return a note for each such column.
+
+    A rule or an erasure that named one would miss the other. Ids such as `1.1` show that the point counts.
+    """
+    notes = []
+    for column in "user_id", "item_id":
+        is_float = f"suffix({column}, '.0') AND {column} ~ '-?[0-9]+[.]0'"
+        if not work.table(f"FROM {table} WHERE {is_float} LIMIT 1"):
+            continue
+        whole = f"left({column}, -2)"
+        twin = work.value(
+            f"SELECT min({whole}) FROM {table} WHERE {is_float} AND {whole} IN (SELECT {column} FROM {table})"
+        )
+        if twin and not work.table(f"FROM {table} WHERE {column} ~ '[0-9.]+[.]0*[1-9][0-9]*' LIMIT 1"):
+            work.run(f"UPDATE {table} SET {column} = {whole} WHERE {is_float}")
+            notes.append(f"{column} has both {twin} and {twin}.0, so its numbers are read without the .0")
+    return notes
+
+
 def two_spellings(work: "Workspace", table: str) -> list[str]:
     """Warnings if a table's users or items have one number in two spellings, or all end in `.0`."""
     warnings = []

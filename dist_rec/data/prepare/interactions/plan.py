@@ -9,6 +9,7 @@ from typing import Any
 from dist_rec.config import DataOptions
 from dist_rec.data.prepare.interactions.merging import keep_earliest_split, merge_repeats
 from dist_rec.data.prepare.interactions.numbering import IN_TRAINING, write_plans
+from dist_rec.data.prepare.interactions.reading import USER_HASH, draw
 from dist_rec.data.prepare.interactions.splits import assign_splits, split_dates, test_rows_are_later
 from dist_rec.data.prepare.interactions.weights import weigh
 from dist_rec.data.prepare.staging import Staging
@@ -16,7 +17,7 @@ from dist_rec.data.prepared import SPLIT_BY
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
-from dist_rec.data.read.spellings import two_spellings
+from dist_rec.data.read.spellings import join_floats, two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.data.row_columns import NEVER
 from dist_rec.errors import DistRecError
@@ -35,13 +36,16 @@ def plan_reviews(
     with workspace(resources.threads) as work:
         for number in chunks:
             work.append("raw", read_scratch(staging.file("rows", number)))
+        notes = [] if options.as_format_1 else join_floats(work, "raw")
+        if notes:
+            work.run(f"UPDATE raw SET user_hash = {USER_HASH}, draw = {draw(options)}")
         weighing = weigh(work, options)
         report, method = _clean(work, files, options, weighing.events)
         found = {
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
             "events": weighing.events,
-            "notes": weighing.notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
+            "notes": notes + weighing.notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
         }
         return found | write_plans(work, staging, report)
 

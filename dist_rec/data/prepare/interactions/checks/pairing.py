@@ -99,7 +99,10 @@ def _fits(work: Workspace, past: str, later: str, known_only: bool) -> np.ndarra
     likeness.data[others[likeness.indices] == np.repeat(users, np.diff(likeness.indptr))] = 0
     targets, columns = np.unique(places[is_target], return_inverse=True)
     scores = (likeness @ by_item[targets].T).toarray()
-    return np.array([_wins(row[columns], owners[is_target] == user) for user, row in enumerate(scores)])
+    choosers = owners[is_target]
+    # Each user counts once on both sides, or those with few rows would win by having the popular items.
+    weights = 1 / np.bincount(choosers)[choosers]
+    return np.array([_wins(row[columns], choosers == user, weights) for user, row in enumerate(scores)])
 
 
 def _places(rows: pa.Table, items: pa.Array) -> np.ndarray:
@@ -110,8 +113,7 @@ def _ones(rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> csr
     return csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(height, width))
 
 
-def _wins(scores: np.ndarray, is_own: np.ndarray) -> float:
+def _wins(scores: np.ndarray, is_own: np.ndarray, weights: np.ndarray) -> float:
     """Return the share of the pairs of an own and another's item in which the own scores higher."""
-    theirs = np.sort(scores[~is_own])
-    below, through = (np.searchsorted(theirs, scores[is_own], side) for side in ("left", "right"))
-    return float((below + through).mean() / (2 * len(theirs)))
+    signs = np.sign(scores[is_own, None] - scores[~is_own]).mean(0)
+    return float(1 + np.average(signs, weights=weights[~is_own])) / 2

@@ -78,7 +78,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["workers", "tafa", *data.ratebeer, *data.vectors],
         ["many_users"],
         # Serving costs the same however long a model has trained.
-        ["train", "tafa_rank", *data.ratebeer, "epochs=1", f"out={rank}", *device],
+        ["train", "tafa_rank", *data.ratebeer, "epochs=1", "refit=false", f"out={rank}", *device],
         ["train", "tafa_next", *data.log, "epochs=1", f"out={following}", *device],
         [
             "train",

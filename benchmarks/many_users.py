@@ -50,7 +50,7 @@ def milliseconds_a_call(model: dist_rec.ItemRecommender, users: int, rng: np.ran
 
 
 def main(scratch: Location) -> None:
-    quietly("train", "tafa_rank", "model.dim=64", "epochs=1", "device=cpu", f"out={scratch}/run")
+    quietly("train", "tafa_rank", "data=demo", "model.dim=64", "epochs=1", "device=cpu", f"out={scratch}/run")
     bundle, models = Bundle.open(scratch / "run"), {}
     print(f"one recommend of {bundle.sizes.items:,} items, in CPU time")
     for users in USER_COUNTS:

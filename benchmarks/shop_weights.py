@@ -60,7 +60,9 @@ def ndcg_on_purchases(run: Path, split: str, bought: dict[str, set[str]]) -> np.
 
 def train(model: str, settings: str, side: str, run: Path) -> Path:
     dates = [f"{split}_from={day}" for split, day in DATES.items()]
-    quietly("train", model, "data=demo_shop", *dates, SIDES[side], *settings.split(), f"out={run}")
+    quietly(
+        "train", model, "data=demo_shop", *dates, SIDES[side], *settings.split(), "refit=false", f"out={run}"
+    )
     return run
 
 

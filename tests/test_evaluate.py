@@ -231,3 +231,13 @@ def test_on_real_reviews_given_lists_score_as_an_independent_scorer_says(shared,
     for name in ITEM_METRICS:
         ours = {part: found["test"][name][part] for part in ("mean", "ci95")}
         assert ours == pytest.approx(expected[name], abs=1e-4)
+
+
+def test_lists_that_hide_the_held_out_items_are_refused(tmp_path, evaluate, refused):
+    rows = [{"user_id": n % 40, "item_id": n % 31, "timestamp": 1_700_000_000 + n} for n in range(600)]
+    run("train", "rp3beta", f"data={write_csv(tmp_path / 'rows.csv', rows)}", f"out={tmp_path / 'run'}")
+    run("export", f"run={tmp_path / 'run'}", f"out={tmp_path / 'today.csv'}")
+    error = refused("evaluate", f"run={tmp_path / 'run'}", f"lists={tmp_path / 'today.csv'}")
+    assert "their system has seen those rows" in error
+    run("export", f"run={tmp_path / 'run'}", "split=test", f"out={tmp_path / 'then.csv'}")
+    assert evaluate(tmp_path / "run", f"lists={tmp_path / 'then.csv'}")["difference"]["ndcg"]["mean"] == 0

@@ -81,7 +81,7 @@ def _without_erased(run: Location, config: TrainConfig, given: Prepared, erased:
             say(f"leaving out {report.get(REMOVED_ROWS, 0):,} rows of users and items that were erased")
         else:
             without_lists(given, folder, erased)
-    delete_cached(erased, bool(given.manifest["options"].get("encoder")), run / "model")
+    delete_cached(erased, run / "model")
     try:
         finish_erasures(run / "model", _update_config(config))
     except Interrupted:

@@ -33,7 +33,7 @@ def delete_copies(model: Location, erased: Erasures) -> None:
             (run / folder).delete()
         delete_checkpoints(run)
         run.delete_drafts()
-    delete_cached(erased, bool(bundle.options.get("encoder")), model)
+    delete_cached(erased, model, has_encoder=bool(bundle.options.get("encoder")))
 
 
 def delete_checkpoints(run: Location) -> None:
@@ -42,7 +42,7 @@ def delete_checkpoints(run: Location) -> None:
         (folder / "checkpoints").delete()
 
 
-def delete_cached(erased: Erasures, has_encoder: bool, model: Location) -> None:
+def delete_cached(erased: Erasures, model: Location, has_encoder: bool = False) -> None:
     """Delete the cached data and the stored tables that have an erased user, whatever they were made for."""
     if not erased.has("users"):
         return

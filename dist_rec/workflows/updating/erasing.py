@@ -72,7 +72,7 @@ def request_erasure(model: Location, config: UpdateConfig) -> DistRecError | Non
     if any(request.is_repeat and not request.known for request in requests.values()):
         say("some of these ids are erased already")
         # Another command may have read the same files since.
-        delete_cached(Erasures.of(model), False, model)
+        delete_cached(Erasures.of(model), model)
     return error
 
 

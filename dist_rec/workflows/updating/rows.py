@@ -52,7 +52,7 @@ def update_rows(turn: Turn) -> int:
     changes = Changes(
         reading_options(turn.start, config), validates_anew=True, erased=turn.erased, force=config.force
     )
-    carried = _with_rows_of(turn, turn.waiting, earlier)
+    carried = _with_rows_of(turn, turn.waiting, earlier, turn.data_folder("carried"))
     data = _next_data(carried or earlier, turn.data_folder(), changes, config, files, items)
     if carried:
         data = _counting_as_new(carried, data)
@@ -81,7 +81,8 @@ def erase_rows(turn: Turn) -> None:
 def carry_rows(turn: Turn, sources: Sequence[Location]) -> bool:
     """Publish a retrained model with the rows of the updates in `sources`, unless it has them all."""
     earlier = data_of(turn.start)
-    if (data := _with_rows_of(turn, sources, earlier)) is None or not _differs(earlier, data):
+    data = _with_rows_of(turn, sources, earlier, turn.data_folder())
+    if data is None or not _differs(earlier, data):
         with_files_of([earlier, *map(Prepared.open, sources)], earlier)
         return False
     _publish(turn, earlier, data, is_judged=False)  # each update was judged in its time
@@ -106,7 +107,9 @@ def _next_data(
     return note_changes(earlier, data, changes.erased)
 
 
-def _with_rows_of(turn: Turn, folders: Sequence[Location], earlier: Prepared) -> Prepared | None:
+def _with_rows_of(
+    turn: Turn, folders: Sequence[Location], earlier: Prepared, out: Location
+) -> Prepared | None:
     """Return `earlier` with what updates gave the data in `folders`, or None if it lacks nothing."""
     if not folders:
         return None
@@ -124,7 +127,7 @@ def _with_rows_of(turn: Turn, folders: Sequence[Location], earlier: Prepared) ->
     changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
     # Equal rows may have been carried to this data before, and these are no copies of any that it has.
     unaware = replace(earlier, manifest=earlier.manifest | {RECEIVED: []})
-    data = _next_data(unaware, turn.data_folder("carried"), changes, turn.config, files, items)
+    data = _next_data(unaware, out, changes, turn.config, files, items)
     say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
     return with_files_of([earlier, *sources], data)
 

@@ -15,7 +15,7 @@ from dist_rec.analysis.headline.summary import System, comparison, spread
 from dist_rec.data.catalogue import KIND, Catalogue
 from dist_rec.data.demo import demo_articles
 from dist_rec.data.demo_shop import shop_catalogue, shop_events
-from tests.helpers import ROOT, exported_lists, metrics, reported, run, write_csv
+from tests.helpers import ROOT, exported_lists, manifest, metrics, model_files, reported, run, write_csv
 
 SPLIT = "valid_from=2024-09-01", "test_from=2024-11-01"
 TEST_FROM = 1_730_419_200
@@ -114,7 +114,7 @@ def folder(request, shop, tmp_path):
 
 def test_an_updated_run_keeps_its_answer_and_adds_its_running_scores(folder, report, tmp_path):
     listed = load(folder).recommend("shopper-0100", 1).to_list()[0]["item_id"]
-    rows = [{"user_id": "shopper-0100", "item_id": listed, "event": "purchase", "timestamp": 1_800_000_000}]
+    rows = [{"user_id": "shopper-0100", "item_id": listed, "event": "purchase", "timestamp": 1_750_000_000}]
     run("update", f"run={folder}", f"data={write_csv(tmp_path / 'new.csv', rows)}", "keep=1")
     figures = reported(folder, tmp_path)[1]
     assert figures["headline"] == report[1]["headline"]
@@ -130,8 +130,9 @@ def test_a_removed_user_is_in_no_later_report(folder, report, tmp_path):
 
 def test_the_data_of_an_update_may_be_given(ranker, tmp_path):
     folder = shutil.copytree(ranker, tmp_path / "run")
-    load(folder).update([{"user_id": "newcomer", "item_id": "jazz-01"}], epochs=0)
-    [data] = (folder / "data").iterdir()
+    row = {"user_id": "newcomer", "item_id": "jazz-01", "rating": 5, "timestamp": 1_700_000_000}
+    load(folder).update([row], epochs=0)
+    data = manifest(model_files(folder / "model"))["prepared"]
     assert "explanation" in reported(folder, tmp_path, f"data={data}")[1]
 
 

@@ -56,14 +56,28 @@ def data_of(bundle: Bundle, given: str | None = None) -> Prepared:
         raise DistRecError(
             f"an update needs the model's prepared data, and {folder} is not that; "
             "give a copy of it as prepared=, or train into the run again with replace=true"
+            + _how_to_prepare(bundle)
         )
     data = Prepared.open(folder)
     if data.manifest["fingerprint"] != bundle.manifest["data"]["fingerprint"]:
         if given and holds(bundle.prepared, "prepared"):
             return data_of(bundle)  # an earlier step of this command has built on the given data
-        raise DistRecError(f"{folder} is not the data that version {bundle.version.name} was trained on")
+        raise DistRecError(
+            f"{folder} is not the data that version {bundle.version.name} was trained on"
+            + _how_to_prepare(bundle)
+        )
     store = data_store(bundle.folder)
     return data if folder.parent == store else held_copy(data, store)
+
+
+def _how_to_prepare(bundle: Bundle) -> str:
+    """Name the settings that a training chooses by itself, as `prepare` alone may choose others."""
+    if "update" in bundle.manifest or bundle.kind != "reviews":
+        return ""
+    keys = f"vectors={bundle.options['vectors']}"
+    if "rows split by: random" in bundle.manifest["data"].get("report", ()):
+        keys += " split_by=random"
+    return f". To make it again, prepare the training's files with its settings and {keys}"
 
 
 def changes_of(model: Location, version: str) -> list[str]:

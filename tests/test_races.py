@@ -72,6 +72,7 @@ def test_the_loser_of_two_updates_adds_its_rows_to_the_winners(live, store, monk
     assert_tidy(store, updates=2)
 
 
+@pytest.mark.slow
 def test_an_update_that_an_erasure_overtakes_leaves_no_copy(live, store, tmp_path, monkeypatch):
     overtake(monkeypatch, saving, "write_tensors", lambda: live.update(remove_users=[GONE]))
     live.update(MONDAY)

@@ -117,6 +117,7 @@ def test_after_a_rollback_the_next_update_keeps_the_later_rows_unless_they_are_d
     assert served_pairs(out) == pairs(OLD, TUESDAY)
 
 
+@pytest.mark.slow
 def test_rows_outlive_a_rollback_from_a_retrained_model_and_a_retraining_after_a_rollback(out):
     first = fit("popular", OLD, out=out)
     fit("rp3beta", OLD, out=out, replace=True).update(MONDAY)

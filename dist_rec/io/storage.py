@@ -120,12 +120,17 @@ class Location:
         filesystem, path = self.resolve()
         kind = self.info().type
         # Another command may get there first. And GCS, having emptied a folder, fails to find its marker.
-        with suppress(FileNotFoundError):
+        try:
             if kind == pafs.FileType.Directory:
                 (self / MANIFEST).delete()  # first, so that a half-deleted folder never counts as written
                 filesystem.delete_dir(path)
             elif kind != pafs.FileType.NotFound:
                 filesystem.delete_file(path)
+        except FileNotFoundError:
+            pass
+        except OSError:  # which is all that GCS says of a folder that has gone
+            if self.exists():
+                raise
 
     @contextmanager
     def reading(self) -> Iterator[pa.NativeFile]:

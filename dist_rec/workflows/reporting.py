@@ -98,6 +98,11 @@ def _add_records(page: ReportPage, runs: dict[str, Location], is_comparison: boo
     }
     if not is_comparison:
         [(name, run)] = runs.items()
+        # After a rollback past a retraining, metrics.json is that of another model.
+        if any(
+            recorded.get(name, {}).get(split) != scores for split, scores in Bundle.open(run).metrics.items()
+        ):
+            recorded.pop(name, None)
         if name in recorded:
             page.figures += curves.metrics_table(recorded[name])
         if (run / "updates.json").exists():

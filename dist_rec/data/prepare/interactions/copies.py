@@ -31,12 +31,7 @@ def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
     `is_resent` says that the same files were added before, so that they edit nothing. With `counts_repeats`,
     an event without a time is new even if the data has its equal.
     """
-    # Without times, the verdict that was given later stands, unless the earlier one is given again.
-    work.run(
-        f"""DELETE FROM old WHERE verdict AND time IS NULL
-        AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM kept WHERE verdict AND time IS NULL)
-        AND NOT EXISTS (FROM kept WHERE {_IS_EQUAL})"""
-    )
+    outdated = _drop_outdated_verdicts(work, is_resent)
     comparable = "true"
     if counts_repeats and not is_resent and not _is_whole_log(work):
         comparable = f"NOT ({_MAY_REPEAT})"
@@ -52,7 +47,18 @@ def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
     work.run("UPDATE kept SET split = greatest(split, stored_split) FROM paired WHERE origin = given")
     work.run("DELETE FROM old WHERE origin IN (SELECT stored FROM paired)")
     work.run("DROP TABLE paired; DROP TABLE given; DROP TABLE stored")
-    return copies
+    return copies + outdated
+
+
+def _drop_outdated_verdicts(work: Workspace, is_resent: bool) -> int:
+    """Without times, the verdict that was given later stands. Return how many of the new rows go."""
+    earlier, later = ("kept", "old") if is_resent else ("old", "kept")
+    count = work.value(
+        f"""DELETE FROM {earlier} WHERE verdict AND time IS NULL
+        AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM {later} WHERE verdict AND time IS NULL)
+        AND NOT EXISTS (FROM {later} WHERE {_IS_EQUAL})"""
+    )
+    return count if is_resent else 0
 
 
 def _pair_off(work: Workspace, columns: Sequence[str], condition: str = "true") -> int:

@@ -10,6 +10,7 @@ from dist_rec.data.read.workspace import Workspace
 
 _CHANCE = 1e-4  # that sound rows look so unlike the earlier ones
 _FEWEST_USERS = 10  # whose rows can show a unit or a scale
+_TOP_STARS = 5, 10  # of the usual scales, which begin at 1
 _DAY = 86_400
 _YEAR = 365 * _DAY
 _UNIX_1973 = 100_000_000  # dates that are counted in minutes or days, or written as 20240131, are below it
@@ -68,6 +69,8 @@ def other_rating_scale(work: Workspace) -> str | None:
         return None
     ranges = f"from {new_lowest:g} to {new_highest:g}, and the earlier ones from {lowest:g} to {highest:g}"
     advice = "give them on the earlier scale"
+    if highest in _TOP_STARS:
+        lowest = min(lowest, 1)  # a shop may have had no bad review yet
     outside = work.value("SELECT count(*) FROM fresh WHERE rating NOT BETWEEN ? AND ?", lowest, highest)
     # On one scale, a rating is the lowest or the highest of n + 1 with a chance of at most 2 / (n + 1).
     if outside > 0.05 * rated and bdtrc(outside - 1, int(rated), 2 / (earlier + 1)) < 0.01:

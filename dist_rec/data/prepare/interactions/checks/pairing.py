@@ -22,6 +22,12 @@ _HISTORY = 100  # rows of a user
 _TARGETS = 20
 _CHANCE = 1e-3
 _AT_RANDOM = 0.5
+# SQL. People of every taste take what is on sale. Its share of the rows jumps, which no shuffle brings about.
+_PROMOTED = """SELECT item_id
+    FROM (SELECT item_id, count(*) / sum(count(*)) OVER () AS share, count(DISTINCT user_id) AS users
+          FROM fresh GROUP BY item_id)
+    JOIN (SELECT item_id, count(*) / sum(count(*)) OVER () AS usual FROM old GROUP BY item_id) USING (item_id)
+    WHERE users >= 10 AND share > greatest(0.01, 2 * usual)"""
 
 
 def shuffled(work: Workspace) -> str | None:
@@ -33,7 +39,7 @@ def shuffled(work: Workspace) -> str | None:
     known_only = known >= max(_FEWEST_USERS, everyone / 2)
     if everyone < _FEWEST_USERS:
         return None
-    now = _fits(work, "FROM old", "FROM fresh", known_only)
+    now = _fits(work, "FROM old", f"FROM fresh WHERE item_id NOT IN ({_PROMOTED})", known_only)
     if len(now) < _FEWEST_USERS:
         return None
     since = work.value("SELECT quantile_disc(time, 0.9) FROM old")

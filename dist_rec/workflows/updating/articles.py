@@ -1,4 +1,4 @@
-"""Adding articles to a saved model, without training."""
+"""Adding articles to a saved model, and changing known ones, without training."""
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
@@ -6,6 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.data.catalogue import Catalogue
@@ -14,7 +15,7 @@ from dist_rec.data.prepare.articles.shards import load_articles
 from dist_rec.data.prepare.catalogue import article_entries
 from dist_rec.data.prepare.catalogue_changes import with_entries
 from dist_rec.data.prepared import vector_column
-from dist_rec.data.ragged import one_chunk
+from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.data.read.columns import ARTICLES
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
@@ -40,45 +41,104 @@ def write_with_articles(
     observer: Observer,
 ) -> dict[str, Any] | None:
     """Write the model with these articles to `draft` and return its manifest, or None if nothing changes."""
-    texts, catalogue = _read(bundle, files, options, observer)
-    if catalogue.table.equals(bundle.catalogue.table):
+    added, given, catalogue = _read(bundle, files, options, observer)
+    model = cast(ArticleModel, bundle.model(world.device))
+
+    def sentences(texts: pa.Array) -> np.ndarray | None:
+        return sentences_for(bundle, texts, world.device) if model.reads_sentences else None
+
+    corpus = read_corpus(bundle.shards("articles"))
+    numbers, known = _whole_texts(bundle, corpus, given, catalogue, options, observer)
+    is_changed = ~_are_equal(bundle.vocabulary.encode(known), corpus.take(numbers))
+    if len(numbers):
+        is_changed |= model.has_other_sentences(numbers, known, sentences(known))
+    rewritten = numbers[is_changed]
+    observer.on_message(
+        f"{len(added):,} articles are new, and {len(given):,} are known already, "
+        f"of which {len(rewritten):,} have another text"
+    )
+    if not len(rewritten) and catalogue.table.equals(bundle.catalogue.table):
         observer.on_message("the model has all these articles already, so nothing changes")
         return None
-    model, tokens = cast(ArticleModel, bundle.model(world.device)), bundle.vocabulary.encode(texts)
+    texts = pa.concat_arrays([known.filter(is_changed), added.cast(known.type)])
+    tokens = bundle.vocabulary.encode(texts)
     if wordless := int((tokens.lengths == 0).sum()):
         observer.on_message(f"warning: {wordless:,} of the new articles have no word that the model knows")
-    sentences = sentences_for(bundle, texts, world.device) if model.reads_sentences else None
-    corpus = read_corpus(bundle.shards("articles")).followed_by(tokens)
-    new = NewArticles(corpus, catalogue, texts, sentences, np.zeros(0, int), corpus.take(np.zeros(0, int)))
+    order = np.arange(len(catalogue))
+    order[np.concatenate([rewritten, order[len(corpus) :]])] = len(corpus) + np.arange(len(tokens))
+    grown = corpus.followed_by(tokens).take(order)
+    new = NewArticles(grown, catalogue, texts, sentences(texts), rewritten, corpus.take(rewritten))
     model.sizes = replace(model.sizes, items=len(catalogue))
     model.add_articles(new)
     changed = {
         "version": VERSIONS["model"],
         "metrics": bundle.metrics,
-        "update": {"new_articles": len(texts)},
+        "update": {"new_articles": len(added), "rewritten_articles": len(rewritten)},
     }
     return bundle.manifest | _write(bundle, model, new, draft) | changed
 
 
 def _read(
     bundle: Bundle, files: Sequence[Location], options: DataOptions, observer: Observer
-) -> tuple[pa.Array, Catalogue]:
-    """The new articles' texts, and the catalogue of all."""
-    known, warnings = bundle.catalogue, list[str]()
+) -> tuple[pa.Array, pa.Table, Catalogue]:
+    """Return the new articles' texts, what the files have of the known ones, and the catalogue of all."""
+    known = bundle.catalogue
+    warnings: list[str] = []
     with workspace() as work:
         reader = Reader(work, options, bundle.headers)
-        work.append("known", pa.table({"article_id": known.ids}))
+        work.append("known", pa.table({"article_id": known.ids, "number": np.arange(len(known))}))
         reader.known["article_id"] = "SELECT article_id FROM known"
-        given = load_articles(reader, files, ARTICLES, options.article_text)["articles"]
+        load_articles(reader, files, ARTICLES, options.article_text)
         new = work.table(
             "SELECT article_id, text FROM articles ANTI JOIN known USING (article_id) ORDER BY article"
+        )
+        given = work.table(
+            """SELECT number, text, has_title, has_abstract FROM articles JOIN known USING (article_id)
+            JOIN (SELECT article_id, count(title) > 0 AS has_title, count(abstract) > 0 AS has_abstract
+                  FROM articles_raw GROUP BY article_id) USING (article_id) ORDER BY number"""
         )
         entries = article_entries(work, files, options, warnings, bundle.headers, known.ids)
         catalogue = with_entries(work, known, one_chunk(new["article_id"]), entries, options, warnings)
     for note in *reader.notes, *(f"warning: {warning}" for warning in warnings):
         observer.on_message(note)
-    observer.on_message(f"{len(new):,} articles are new, and {given - len(new):,} are known already")
-    return one_chunk(new["text"]), catalogue
+    return one_chunk(new["text"]), given, catalogue
+
+
+def _whole_texts(
+    bundle: Bundle,
+    corpus: Ragged,
+    given: pa.Table,
+    catalogue: Catalogue,
+    options: DataOptions,
+    observer: Observer,
+) -> tuple[np.ndarray, pa.Array]:
+    """Return the numbers and texts of the known articles that the files give a whole text for.
+
+    A model keeps the titles but not the abstracts, so a title alone must not replace a longer text.
+    """
+    numbers = given["number"].to_numpy()
+    texts = one_chunk(given["text"]).cast(pa.string())
+    is_whole = pc.not_equal(texts, "").to_numpy(zero_copy_only=False)
+    if options.article_text == "both":
+        had_title_alone = _are_equal(
+            bundle.vocabulary.encode(_titles(bundle.catalogue, numbers)), corpus.take(numbers)
+        )
+        is_whole = is_whole & (given["has_abstract"].to_numpy() | had_title_alone)
+        titled = pc.utf8_ltrim(pc.binary_join_element_wise(_titles(catalogue, numbers), texts, "\n"), "\n")
+        texts = pc.if_else(one_chunk(given["has_title"]), texts, titled)
+    if kept := int((~is_whole).sum()):
+        observer.on_message(f"{kept:,} known articles come without their abstract, and so keep their text")
+    return numbers[is_whole], texts.filter(is_whole)
+
+
+def _titles(catalogue: Catalogue, numbers: np.ndarray) -> pa.Array:
+    if not catalogue.has("title"):
+        return pa.repeat("", len(numbers))
+    return catalogue.column("title").take(numbers).cast(pa.string()).fill_null("")
+
+
+def _are_equal(one: Ragged, other: Ragged) -> np.ndarray:
+    return np.array([np.array_equal(one[number], other[number]) for number in range(len(one))], bool)
 
 
 def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Location) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from dist_rec.data.text.encoder_pins import pinned
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
 from dist_rec.errors import DistRecError
-from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question
+from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question, differing
 from dist_rec.models.base import ScoredOnHost
 
 
@@ -70,7 +70,8 @@ class Doc2Vec(CosineModel):
         raise DistRecError("doc2vec learns a vector for each article, so it cannot encode another text")
 
     def add_articles(self, new: NewArticles) -> None:
-        raise DistRecError("doc2vec learns a vector for each article, so train it again on all of them")
+        if len(new.texts):
+            raise DistRecError("doc2vec learns a vector for each article, so train it again on all of them")
 
 
 @dataclass
@@ -102,6 +103,14 @@ class SentenceEncoder(CosineModel):
         scorer = self.scorer(corpus)._replace(query=row_products(vector, vectors))
         return Question(tokens, vector, None, lambda searched: scorer)
 
+    def has_other_sentences(
+        self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None
+    ) -> np.ndarray:
+        return differing(self.vectors[numbers], self._encoded(texts))
+
     def add_articles(self, new: NewArticles) -> None:
-        added = sentence_vectors(self._encoder(), new.texts, self.device.type)
-        self.keep(np.concatenate([self.vectors.numpy(), added]))
+        if len(new.texts):
+            self.keep(new.placed(self.vectors, self._encoded(new.texts)).numpy())
+
+    def _encoded(self, texts: pa.Array) -> Tensor:
+        return F.normalize(torch.from_numpy(sentence_vectors(self._encoder(), texts, self.device.type)))

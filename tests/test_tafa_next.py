@@ -154,6 +154,7 @@ def test_held_out_rows_reach_no_table_and_no_weight(files, tmp_path):
     for name in "plain", "changed":
         rows.to_parquet(tmp_path / f"{name}.parquet", index=False)
         words = f"data={tmp_path / name}.parquet", files[1], *SMALL_NEXT, "epochs=1", "refit=false"
+        words += ("positive_above=3",)
         run("train", "tafa_next", *words, f"out={tmp_path / name}")
         found.append(metrics(tmp_path / name))
         rows.loc[is_test, "rating"] = 5.5 - rows.loc[is_test, "rating"] * 2

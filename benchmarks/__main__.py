@@ -17,7 +17,7 @@ from time import monotonic
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from dist_rec.data.demo_shop import shop_catalogue, shop_events
+from dist_rec.data.demo.shop import shop_catalogue, shop_events
 
 WEEK = 7 * 86_400
 APART = """

@@ -14,11 +14,11 @@ import numpy as np
 
 from benchmarks.generated import clustered_vectors
 from benchmarks.timing import compare, device_of
-from dist_rec.data.ragged import Ragged
-from dist_rec.io.storage import Location
-from dist_rec.retrieval.approximate import recalls
-from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.searching import SAMPLE_QUERIES, Searching
+from dist_rec.core.ragged import Ragged
+from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
+from dist_rec.search.approximate import recalls
+from dist_rec.storage.storage import Location
 
 K, QUERIES = 50, 4096
 

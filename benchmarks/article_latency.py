@@ -11,8 +11,8 @@ import numpy as np
 import dist_rec
 from benchmarks.timing import seconds
 from dist_rec.data.matrices import read_corpus
-from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 
 CALLS, CLICKS = 100, 20
 

@@ -15,17 +15,17 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
 
-from dist_rec.data.article_dates import dates_by
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.dates import dates_by
+from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ndcgs, recalls
 from dist_rec.evaluation.comparison import paired_p
-from dist_rec.io.storage import Location
-from dist_rec.retrieval.older import Older
-from dist_rec.retrieval.ranking import Ranking
-from dist_rec.serving.articles import ArticleServer, Asking
-from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.searching import Searching
+from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.articles import ArticleServer, Asking
+from dist_rec.recommend.older import Older
+from dist_rec.recommend.searching import Searching
+from dist_rec.search.ranking import Ranking
+from dist_rec.storage.storage import Location
 
 BLOCK = 256
 CLICKS = {  # genuine, random, another query's positives, and disliked results that are no positives

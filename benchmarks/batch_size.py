@@ -10,9 +10,9 @@ import sys
 import tempfile
 
 from benchmarks.timing import fresh_loop
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
 from dist_rec.config import TrainConfig
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 from dist_rec.training.batch_size import scaled
 
 _SHARE = 0.98

@@ -11,12 +11,12 @@ from itertools import product
 from time import perf_counter
 
 from benchmarks.timing import fresh_loop, seconds
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.hardware import this_process
+from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepare.sources import locate, prepare
-from dist_rec.io.storage import Location
-from dist_rec.workflows.hardware import this_process
-from dist_rec.workflows.worker import new_task
+from dist_rec.storage.storage import Location
 
 
 def main(words: list[str], folder: str) -> None:

@@ -8,13 +8,13 @@ import sys
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.lists import Lists
+from dist_rec.data.articles.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.evaluation.articles import CUTOFFS, ndcgs
-from dist_rec.io.storage import Location
+from dist_rec.models.bundle import Bundle
 from dist_rec.models.polar_hybrid.model import PRIORS, PolarHybrid
-from dist_rec.retrieval.related import query_scores, rank
-from dist_rec.serving.bundle import Bundle
+from dist_rec.recommend.related import query_scores, rank
+from dist_rec.storage.storage import Location
 from dist_rec.training.blending import Judged, fit_blend
 
 GROUPS = {

@@ -15,10 +15,10 @@ import pyarrow as pa
 import dist_rec
 from benchmarks.timing import quietly
 from dist_rec.data.prepared import vector_column
-from dist_rec.data.shards import write_part
-from dist_rec.io.storage import Location
-from dist_rec.io.versions import begin_version, publish
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.shards import write_part
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import begin_version, publish
 
 USER_COUNTS = 10_000, 1_000_000
 SHARD_USERS, ROUNDS, CALLS = 32_768, 7, 200

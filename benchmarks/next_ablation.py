@@ -9,8 +9,8 @@ import sys
 import tempfile
 
 from benchmarks.timing import Silent, fresh_task
-from dist_rec.io.storage import Location
-from dist_rec.workflows.worker import fit
+from dist_rec.commands.train.worker import fit
+from dist_rec.storage.storage import Location
 
 # Switches of the second stage alone follow the defaults, and take over their trained vectors.
 SECOND_STAGE = ["", "rerank=false", "transitions=false", "cooccurrence=false"]

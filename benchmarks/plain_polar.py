@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
 from dist_rec.models.polar.model import Polar
 
 

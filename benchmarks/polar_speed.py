@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.plain_polar import PlainPolar, padded
 from benchmarks.timing import compare, fresh_loop
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.triples import draw_triples
-from dist_rec.devices import on_device
+from dist_rec.core.devices import on_device
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.lists import Lists
+from dist_rec.data.articles.triples import draw_triples
 
 PAIRS, PLAIN_BATCH, STEPS = 1024, 128, 6
 

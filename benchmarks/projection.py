@@ -35,17 +35,17 @@ from benchmarks.generated import write_reviews
 from benchmarks.metering import Assumptions, Cost, CountingMeter, Meter
 from benchmarks.run_parts import CALLERS, MAKING_A_STEP, PHASES, SEARCH, STEP, WRITES, Part, Shape, shape_of
 from benchmarks.timing import Silent, fresh_loop, quietly
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.train import worker
 from dist_rec.config import TrainConfig
-from dist_rec.console import aligned
+from dist_rec.core.console import aligned
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
-from dist_rec.io.storage import MANIFEST, Location
-from dist_rec.models.layers.ranking import statistics
+from dist_rec.models.tafa_next.ranking import statistics
+from dist_rec.parallel.world import World
+from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.training import checkpoint_writer
 from dist_rec.training.loop import Loop
-from dist_rec.training.world import World
-from dist_rec.workflows import worker
 
 GPUS = 1, 8, 64
 WARMING_ROWS, SMALL_ROWS = 5000, 200_000

@@ -10,12 +10,12 @@ from statistics import mean
 import torch
 
 from benchmarks.timing import Silent
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.train.worker import fit, new_task
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepare.sources import locate, prepare
-from dist_rec.io.storage import Location
-from dist_rec.training.world import World
-from dist_rec.workflows.worker import fit, new_task
+from dist_rec.parallel.world import World
+from dist_rec.storage.storage import Location
 
 SWITCHES = [
     "",

@@ -14,7 +14,7 @@ from pathlib import Path
 from time import perf_counter
 
 from benchmarks.timing import fresh_loop, fresh_task
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 
 def main(python: str, file: str, words: list[str], folder: str) -> None:

@@ -6,26 +6,26 @@ from dataclasses import asdict, dataclass, replace
 
 import torch
 
+from dist_rec.commands.train import worker
 from dist_rec.config import TrainConfig
-from dist_rec.data.shards import Shards, Share
 from dist_rec.data.views import TrainingData
-from dist_rec.models.layers.ranking import statistics
-from dist_rec.models.layers.ranking.feed import Feed
-from dist_rec.models.layers.ranking.network import RankingNetwork
-from dist_rec.models.layers.ranking.text import TextSpace
-from dist_rec.retrieval import sharded_index
-from dist_rec.retrieval.sharded_index import ShardedIndex
-from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.models.tafa_next import ranking_task as rank_task
+from dist_rec.models.tafa_next.ranking import statistics
+from dist_rec.models.tafa_next.ranking.feed import Feed
+from dist_rec.models.tafa_next.ranking.network import RankingNetwork
+from dist_rec.models.tafa_next.ranking.text import TextSpace
+from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.parallel.world import World
+from dist_rec.search import sharded_index
+from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.search.torch_index import TorchIndex
+from dist_rec.storage.shards import Shards, Share
 from dist_rec.training import blending, resident, saving
-from dist_rec.training import ranking_task as rank_task
 from dist_rec.training.batch_size import batch_scale, scaled
 from dist_rec.training.checkpoint_writer import CheckpointWriter
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from dist_rec.training.ranking_task import RankingTask
 from dist_rec.training.task import Task
-from dist_rec.training.world import World
-from dist_rec.workflows import worker
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.generated import write_reviews
-from dist_rec.cli import main as command
-from dist_rec.console import aligned
-from dist_rec.io.storage import Location
-from dist_rec.io.versions import current_version
+from dist_rec.commands.main import main as command
+from dist_rec.core.console import aligned
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import current_version
 
 PHASES = "prepare", "train", "save", "export"
 STEPS, USERS = 200, 20_000

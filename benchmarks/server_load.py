@@ -23,9 +23,9 @@ from typing import NamedTuple
 import psutil
 
 from dist_rec.config import ServeConfig
-from dist_rec.io.storage import Location
-from dist_rec.io.versions import begin_version, publish
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import begin_version, publish
 
 SECONDS, CONNECTIONS, SWAPS = 5, 64, 20
 # wrk sends a connection's next request when the last is answered. With a pause, its rate can be set.

@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow.parquet as pq
 
 from benchmarks.timing import quietly
-from dist_rec.data.demo_shop import shop_events
+from dist_rec.data.demo.shop import shop_events
 
 DATES = {"valid": "2024-10-01", "test": "2024-11-15"}
 SIDES = {"flat": "events={view:1,cart:1,purchase:1}", "weighted": "events={view:1,cart:3,purchase:5}"}

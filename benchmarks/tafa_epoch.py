@@ -11,8 +11,8 @@ import torch
 
 from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
 from benchmarks.timing import compare, fresh_loop
-from dist_rec.data.histories import Histories
-from dist_rec.io.storage import Location
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.storage.storage import Location
 from dist_rec.training.loop import Loop
 
 

@@ -9,20 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_rec.cli import main as command
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.hardware import this_process
+from dist_rec.commands.main import main as command
+from dist_rec.commands.observers import ConsoleObserver
+from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
+from dist_rec.core.devices import local_device
 from dist_rec.data.prepare.sources import locate, prepare
-from dist_rec.devices import local_device
-from dist_rec.io.storage import storage_root
 from dist_rec.models import model_class
+from dist_rec.parallel.world import World
+from dist_rec.storage.storage import storage_root
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.task import Task
-from dist_rec.training.world import World
-from dist_rec.workflows.hardware import this_process
-from dist_rec.workflows.observers import ConsoleObserver
-from dist_rec.workflows.worker import new_task
 
 
 class Silent:

@@ -19,10 +19,10 @@ import pyarrow.parquet as pq
 from scipy.sparse import csr_matrix
 
 from benchmarks.timing import compare, device_of, quietly
-from dist_rec.data.matrices import counts_matrix
-from dist_rec.data.ragged import Ragged
-from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 
 ITEMS, WIDTH, USERS, K = 64_443, 256, 16_384, 50
 

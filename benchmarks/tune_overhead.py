@@ -7,9 +7,9 @@ import sys
 import tempfile
 
 from benchmarks.timing import Silent, fresh_loop, quietly, seconds
+from dist_rec.commands.tune.grid import Ledger
 from dist_rec.config import shown
-from dist_rec.io.storage import Location
-from dist_rec.workflows.search import Ledger
+from dist_rec.storage.storage import Location
 
 
 def main(words: list[str], folder: Location) -> None:

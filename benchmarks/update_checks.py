@@ -20,8 +20,8 @@ import pyarrow.parquet as pq
 
 import dist_rec
 from benchmarks.timing import quietly
-from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 
 DAY = 86_400
 YEAR_2100 = 4_102_444_800

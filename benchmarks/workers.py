@@ -14,8 +14,8 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.timing import fresh_loop
+from dist_rec.parallel.world import World
 from dist_rec.training.loop import Loop
-from dist_rec.training.world import World
 
 STEPS = 20
 

@@ -5,7 +5,7 @@ The names in `__all__` are the Python API; docs/api.md describes it. Every modul
 
 from typing import TYPE_CHECKING, Any
 
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
 
 if TYPE_CHECKING:
     from dist_rec.api import (

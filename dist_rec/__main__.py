@@ -1,3 +1,3 @@
-from dist_rec.cli import main
+from dist_rec.commands.main import main
 
 raise SystemExit(main())

@@ -1,6 +1,6 @@
 """`python -m dist_rec.demo`."""
 
-from dist_rec.cli.demo import COMMAND
+from dist_rec.commands.demo import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

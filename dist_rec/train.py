@@ -1,6 +1,6 @@
 """`python -m dist_rec.train`."""
 
-from dist_rec.cli.train import COMMAND
+from dist_rec.commands.train import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

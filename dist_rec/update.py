@@ -1,6 +1,6 @@
 """`python -m dist_rec.update`."""
 
-from dist_rec.cli.update import COMMAND
+from dist_rec.commands.update import COMMAND
 
 if __name__ == "__main__":
     raise SystemExit(COMMAND.main())

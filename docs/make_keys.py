@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import fields
 from typing import Any
 
-from dist_rec.cli import COMMANDS
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.main import COMMANDS
 from dist_rec.config import TrainConfig, shown
 from dist_rec.models import MODELS
 

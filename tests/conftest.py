@@ -14,10 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 import torch
 
-from dist_rec import composition
-from dist_rec.cli import main
-from dist_rec.data.demo import demo_articles, demo_reviews
-from dist_rec.io.storage import Location
+from dist_rec.commands.main import main
+from dist_rec.config import composition
+from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
+from dist_rec.storage.storage import Location
 from tests import quick_hydra
 from tests.helpers import SMALL_POLAR, SMALL_RANK, SMALL_TAFA, free_port, run
 

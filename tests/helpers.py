@@ -14,16 +14,17 @@ import pyarrow.parquet as pq
 import safetensors.torch
 import torch
 
-from dist_rec.cli import main
-from dist_rec.cli.command import model_command_config
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.main import main
+from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
-from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
-from dist_rec.training.world import World
-from dist_rec.workflows.worker import new_task
+from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.world import World
+from dist_rec.storage.storage import Location
 
 ROOT = Path(__file__).parents[1]
+FIXTURES = ROOT / "tests" / "fixtures"
 # A refit doubles the time of a test, and most tests set served lists beside the run's own metrics.
 SMALL_TAFA = [
     "model.encoder_dim=24",
@@ -76,7 +77,7 @@ def run_until_killed(target, condition, *words):
     module, _, name = target.partition(":")
     code = f"""
 import os, sys, {module} as module
-from dist_rec.cli import main
+from dist_rec.commands.main import main
 def killing(*args, real=module.{name}, **options):
     result = real(*args, **options)
     if {condition}:

@@ -6,8 +6,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_rec.data.prepared import Prepared
-from dist_rec.io.storage import Location
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 
 GONE, SECRET = "zelda-quux", "xyzzyplugh"  # her id, and a word that only she writes
 ITEMS = [f"tea-{number:02d}" for number in range(24)]

@@ -13,11 +13,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from dist_rec.api.values import Rows, as_table
-from dist_rec.composition import flatten
-from dist_rec.errors import DistRecError
-from dist_rec.io.locks import lock_output
-from dist_rec.io.storage import Location
-from dist_rec.serving.run_folder import stored_tables
+from dist_rec.config.composition import flatten
+from dist_rec.core.errors import DistRecError
+from dist_rec.storage.locks import lock_output
+from dist_rec.storage.run_folder import stored_tables
+from dist_rec.storage.storage import Location
 
 _ARTICLE_TABLES = ("articles", "train", "valid", "test", "feedback")
 

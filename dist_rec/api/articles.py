@@ -8,20 +8,20 @@ from typing import Literal
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.analysis.pair_explanations import PairExplanation, explain_pair
 from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mapping, checked_k
 from dist_rec.config import MOST_PERSONALISATION
-from dist_rec.data.article_dates import dates_by
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.dates import dates_by
+from dist_rec.data.articles.lists import Lists
 from dist_rec.models.article_scoring import Question
-from dist_rec.retrieval.filters import Allowed
-from dist_rec.retrieval.related import CorpusSearch
-from dist_rec.retrieval.rules import ListRules
-from dist_rec.serving.articles import ARTICLE_LISTS, ArticleServer, Asking
+from dist_rec.recommend.articles import ARTICLE_LISTS, ArticleServer, Asking
+from dist_rec.recommend.related import CorpusSearch
+from dist_rec.recommend.rules import ListRules
+from dist_rec.report.pair_explanations import PairExplanation, explain_pair
+from dist_rec.search.filters import Allowed
 
 SupportSet = Mapping[Id, float] | Ids  # articles with their labels, or just the liked ones
 _BLOCK_QUERIES = 256

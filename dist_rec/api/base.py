@@ -12,18 +12,18 @@ import pyarrow as pa
 
 from dist_rec.api.arguments import as_paths_meanwhile, plain_settings
 from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
-from dist_rec.composition import with_values
 from dist_rec.config import ListOptions, RunOptions, UpdateConfig, check
-from dist_rec.cores import fit_thread_pools
-from dist_rec.devices import local_device
-from dist_rec.errors import DistRecError
-from dist_rec.io.readers import command_scope
-from dist_rec.io.storage import MANIFEST, note_inputs
-from dist_rec.retrieval.filters import Allowed, allowed_items
-from dist_rec.retrieval.rules import ListRules
-from dist_rec.serving.neighbours import Neighbours, NeighbourSearch
-from dist_rec.serving.searching import Searching
-from dist_rec.serving.snapshot import load_snapshot
+from dist_rec.config.composition import with_values
+from dist_rec.core.cores import fit_thread_pools
+from dist_rec.core.devices import local_device
+from dist_rec.core.errors import DistRecError
+from dist_rec.recommend.neighbours import Neighbours, NeighbourSearch
+from dist_rec.recommend.rules import ListRules
+from dist_rec.recommend.searching import Searching
+from dist_rec.recommend.snapshot import load_snapshot
+from dist_rec.search.filters import Allowed, allowed_items
+from dist_rec.storage.readers import command_scope
+from dist_rec.storage.storage import MANIFEST, note_inputs
 
 T = TypeVar("T")
 _CALIBRATED_K = 50
@@ -100,7 +100,7 @@ class Recommender:
         `data` and `items` are files or tables, and `keys` are that command's others. `remove_users` and
         `remove_items` are a file or a list of ids. This object does not change.
         """
-        from dist_rec.workflows.updating.run import update
+        from dist_rec.commands.update.run import update
 
         note_inputs([self._bundle.version.folder / MANIFEST])  # before any table is stored
         tables = {"data": data, "items": items}

@@ -9,14 +9,14 @@ from dist_rec.api.articles import ArticleRecommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows
-from dist_rec.composition import compose_model_config, fixes_the_batch, with_values
 from dist_rec.config import TrainConfig
-from dist_rec.credentials import take_secrets
-from dist_rec.errors import DistRecError, actionable
-from dist_rec.io.readers import command_scope
+from dist_rec.config.composition import compose_model_config, fixes_the_batch, with_values
+from dist_rec.core.credentials import take_secrets
+from dist_rec.core.errors import DistRecError, actionable
 from dist_rec.models import model_class
-from dist_rec.serving.bundle import Bundle
-from dist_rec.serving.opening import find_run
+from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.opening import find_run
+from dist_rec.storage.readers import command_scope
 
 
 @fork_safe
@@ -44,7 +44,7 @@ def fit(
     `settings` are that command's keys, such as `out="runs/a"`, `epochs=20` or `model={"dim": 128}`.
     `items`, the catalogue, is a file or a table.
     """
-    from dist_rec.workflows.training import train
+    from dist_rec.commands.train.run import train
 
     if settings.get("items") is not None:
         settings["items"] = as_path(settings["items"])

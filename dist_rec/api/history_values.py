@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.data.events import MOST_WEIGHT, is_stray
+from dist_rec.data.interactions.events import MOST_WEIGHT, is_stray
 from dist_rec.data.read.columns import BLANKS
 
 

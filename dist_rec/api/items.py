@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.analysis.item_explanations import ItemExplanation, explain_item, training_data
 from dist_rec.api.base import Recommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.history_values import as_seconds, as_weights
@@ -31,15 +30,16 @@ from dist_rec.api.values import (
     checked_k,
     history_columns,
 )
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.errors import DistRecError, first_line
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.read.columns import Columns
-from dist_rec.errors import DistRecError, first_line
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.retrieval.filters import Allowed
-from dist_rec.serving.items import ITEM_LISTS, ItemServer
-from dist_rec.serving.newcomers import new_user, visiting_user, with_vector
-from dist_rec.serving.opening import refuse_foreign_keys
-from dist_rec.serving.recommending import Recommending
+from dist_rec.recommend.items import ITEM_LISTS, ItemServer
+from dist_rec.recommend.newcomers import new_user, visiting_user, with_vector
+from dist_rec.recommend.opening import refuse_foreign_keys
+from dist_rec.recommend.recommending import Recommending
+from dist_rec.report.item_explanations import ItemExplanation, explain_item, training_data
+from dist_rec.search.filters import Allowed
 
 _HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
 _BLOCK_USERS = 2048

@@ -11,11 +11,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import MOST_K
-from dist_rec.console import aligned, first_rows
+from dist_rec.core.console import aligned, first_rows
+from dist_rec.core.errors import DistRecError
 from dist_rec.data.known_ids import KnownIds, spelling_key
 from dist_rec.data.read.columns import Columns, names
-from dist_rec.errors import DistRecError
-from dist_rec.serving.bundle import Bundle
+from dist_rec.models.bundle import Bundle
 
 Id = str | int
 Ids = Id | Iterable[Id]

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dist_rec.config.options import option
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
 
 
 @dataclass

@@ -4,7 +4,7 @@ import math
 from dataclasses import field, fields, is_dataclass
 from typing import Any
 
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
 
 
 def option(

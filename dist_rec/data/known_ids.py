@@ -13,7 +13,7 @@ from unicodedata import normalize
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
 
 NUMBER = r"^ *(-?)0*([0-9]+?)(?:\.0*|(\.[0-9]*?[1-9])0*)? *$"
 SHORTEST = r"\1\2\3"

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.catalogue import Catalogue
-from dist_rec.data.ragged import one_chunk
-from dist_rec.data.shards import Shards
-from dist_rec.errors import CannotFit
-from dist_rec.io.manifest import read_manifest
-from dist_rec.io.storage import MANIFEST, Location, note_inputs
+from dist_rec.core.errors import CannotFit
+from dist_rec.core.ragged import one_chunk
+from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.storage.manifest import read_manifest
+from dist_rec.storage.shards import Shards
+from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 
 CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
 SPLIT_BY = "rows split by: "  # in the report, before the method

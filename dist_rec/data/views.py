@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.histories import HISTORY_COLUMNS, SPLITS, Histories
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.shards import regrouped
+from dist_rec.storage.shards import regrouped
 
 _LARGE_BLOCK = 2**15
 

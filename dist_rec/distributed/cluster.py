@@ -14,9 +14,9 @@ import ray
 from omegaconf import OmegaConf
 
 from dist_rec.config import DeviceOptions
-from dist_rec.credentials import keys_for_child_processes, require_workers_have_keys
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import storage_root
+from dist_rec.core.credentials import keys_for_child_processes, require_workers_have_keys
+from dist_rec.core.errors import DistRecError
+from dist_rec.storage.storage import storage_root
 
 Options = TypeVar("Options", bound=DeviceOptions)
 _LAUNCHER_CONFIG = "~/ray_bootstrap_config.yaml"  # `ray up` leaves it on the head node

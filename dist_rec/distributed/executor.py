@@ -11,11 +11,11 @@ from typing import Any, TypeVar
 import ray
 
 from dist_rec.config import DeviceOptions
-from dist_rec.console import say
+from dist_rec.core.console import say
+from dist_rec.core.errors import Interrupted, actionable, first_line
 from dist_rec.distributed.cluster import Placement, cluster_nodes, place
 from dist_rec.distributed.waiting import POLL_SECONDS, is_alive, wait_for
-from dist_rec.errors import Interrupted, actionable, first_line
-from dist_rec.io.steps import Resources
+from dist_rec.storage.steps import Resources
 
 S = TypeVar("S")
 _RESTARTS = 3  # of each actor

@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from dist_rec.core.errors import Interrupted
 from dist_rec.distributed.cluster import Nodes, Placement
-from dist_rec.errors import Interrupted
-from dist_rec.io.storage import Location, not_shared
+from dist_rec.storage.storage import Location, not_shared
 
 T = TypeVar("T")
 

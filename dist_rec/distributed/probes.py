@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from dist_rec.console import say
+from dist_rec.core.console import say
+from dist_rec.core.errors import NoWorkers
 from dist_rec.distributed.autoscaler import Autoscaler
 from dist_rec.distributed.cluster import Nodes, cluster_nodes
 from dist_rec.distributed.waiting import POLL_SECONDS, Wait, why_waiting
-from dist_rec.errors import NoWorkers
 
 T = TypeVar("T")
 _CALL_SECONDS = 300

@@ -10,7 +10,7 @@ import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 if TYPE_CHECKING:  # or the mailbox's process would spend seconds importing torch
-    from dist_rec.observer import Observer
+    from dist_rec.core.observer import Observer
 
 
 class _Mailbox:

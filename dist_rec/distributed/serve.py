@@ -10,7 +10,7 @@ from ray import serve
 from ray.serve.context import _get_global_client
 
 from dist_rec.config import ServeConfig
-from dist_rec.errors import DistRecError, first_line
+from dist_rec.core.errors import DistRecError, first_line
 
 NAME = "dist_rec"
 PROXY_CALLBACK_VARIABLE = "RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"

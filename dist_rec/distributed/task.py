@@ -7,13 +7,13 @@ import ray
 import torch
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from dist_rec.devices import local_device
+from dist_rec.core.devices import local_device
+from dist_rec.core.observer import Observer
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.executor import result_of
 from dist_rec.distributed.relay import relayed
 from dist_rec.distributed.waiting import POLL_SECONDS, is_placed, requested, wait_for
-from dist_rec.observer import Observer
-from dist_rec.training.world import World
+from dist_rec.parallel.world import World
 
 T = TypeVar("T")
 

@@ -11,14 +11,14 @@ import ray.train
 import ray.train.torch
 import torch
 
+from dist_rec.core.errors import Interrupted, actionable, first_line
+from dist_rec.core.observer import Observer
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.nodes import room_left
 from dist_rec.distributed.relay import relayed
 from dist_rec.distributed.waiting import await_room
-from dist_rec.errors import Interrupted, actionable, first_line
-from dist_rec.io.storage import Location, not_shared
-from dist_rec.observer import Observer
-from dist_rec.training.world import World
+from dist_rec.parallel.world import World
+from dist_rec.storage.storage import Location, not_shared
 
 T = TypeVar("T")
 _HOUR = 3600

@@ -17,12 +17,12 @@ from ray import tune
 from ray.tune.schedulers import ASHAScheduler
 from ray.tune.search import Searcher
 
-from dist_rec.console import say
+from dist_rec.core.console import say
+from dist_rec.core.errors import Interrupted
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.stopwatch import Stopwatch
 from dist_rec.distributed.waiting import POLL_SECONDS, Wait, job_holds_cpus, wait_for
-from dist_rec.errors import Interrupted
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 ReportScore = Callable[[int, float], bool]  # (epoch, best score so far) -> whether to go on
 _REDUCTION = 3

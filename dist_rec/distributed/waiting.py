@@ -8,10 +8,10 @@ from typing import Any
 import ray
 from ray.util.placement_group import PlacementGroup, placement_group_table
 
+from dist_rec.core.errors import NoWorkers
 from dist_rec.distributed.autoscaler import Autoscaler
 from dist_rec.distributed.cluster import Nodes, Placement
 from dist_rec.distributed.nodes import room_left
-from dist_rec.errors import NoWorkers
 
 POLL_SECONDS = 2
 _QUIET_SECONDS = 15  # a worker takes some seconds to start even where there is room

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import Scorer
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.tally import Tally
-from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.related import CorpusSearch, query_scores, rank, recommend, support_scores
+from dist_rec.models.pair_scorer import Scorer
+from dist_rec.recommend.related import CorpusSearch, query_scores, rank, recommend, support_scores
+from dist_rec.search.ranking import Ranking
 
 CUTOFFS = (1, 3, 5, 10)
 _NDCGS = [f"ndcg@{k}" for k in CUTOFFS]

@@ -6,16 +6,16 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.sparse import csr_array
 
-from dist_rec.data.catalogue import Catalogue
-from dist_rec.data.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.likeness import catalogue_features
-from dist_rec.data.matrices import counts_matrix, unit_rows
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.shards import Shards
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, unit_rows
+from dist_rec.data.catalogue.similarity import catalogue_features
+from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.evaluation.comparison import TOP, Means, Values, surprise
 from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
 from dist_rec.evaluation.tally import Metrics
-from dist_rec.retrieval.ranking import Ranking
+from dist_rec.search.ranking import Ranking
+from dist_rec.storage.shards import Shards
 
 GROUPS = ("known_users", "new_users", "known_items", "new_items")
 # Diversity costs a list its items' features, which may be thousands, so it is measured on samples.

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.special import stdtr
 
 from dist_rec.evaluation.tally import Metrics, Tally
-from dist_rec.retrieval.ranking import Ranking
+from dist_rec.search.ranking import Ranking
 
 TOP = 10  # entries of each list that coverage, novelty and popularity describe
 Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none

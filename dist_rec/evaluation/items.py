@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.evaluation.tally import Tally
-from dist_rec.retrieval.ranking import Ranking
-from dist_rec.retrieval.users import UserSearch
+from dist_rec.recommend.user_search import UserSearch
+from dist_rec.search.ranking import Ranking
 
 DEPTH = 50
 _PRECISION_CUTOFFS = (5, 20, 50)

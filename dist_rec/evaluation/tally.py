@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_rec.retrieval.ranking import Ranking
+from dist_rec.search.ranking import Ranking
 
 Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
 

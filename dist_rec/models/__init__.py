@@ -1,6 +1,6 @@
 """Models: tensors in, tensors out. `configs/model/NAME.yaml` holds each name's defaults."""
 
-from dist_rec.errors import DistRecError, nearest
+from dist_rec.core.errors import DistRecError, nearest
 from dist_rec.models.base import Model
 from dist_rec.models.baselines.articles.encoders import Doc2Vec, SentenceEncoder
 from dist_rec.models.baselines.articles.lexical import Bm25, TfIdf

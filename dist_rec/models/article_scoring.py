@@ -10,14 +10,14 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.data.catalogue import Catalogue
-from dist_rec.data.matrices import counts_matrix
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import Scorer, no_scores
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
+from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.models.base import Model, finite
+from dist_rec.models.pair_scorer import Scorer, no_scores
 
 if TYPE_CHECKING:
-    from dist_rec.models.layers.matching.network import MatchingNetwork
+    from dist_rec.models.polar.network import MatchingNetwork
 
 
 class Question(NamedTuple):

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig
+from dist_rec.core.errors import CannotFit, Diverged
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
-from dist_rec.errors import CannotFit, Diverged
 
 
 class Statistics(nn.Module):

@@ -10,20 +10,21 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.item_texts import ItemTexts
-from dist_rec.data.matrices import counts_matrix, relative_weights
+from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
+from dist_rec.core.time_limit import check_time_limit
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.item_texts import ItemTexts
+from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
-from dist_rec.devices import copy_to_device, moved_to
-from dist_rec.errors import DistRecError
 from dist_rec.models.base import Model, finite
-from dist_rec.models.layers.reranker import Evidence, Reranker
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.time_limit import check_time_limit
+from dist_rec.nn.reranker import Evidence, Reranker
 
 if TYPE_CHECKING:
-    from dist_rec.models.layers.review_encoder import Attended
+    from dist_rec.nn.review_encoder import Attended
 
 _EXPLAINED_ROWS = 2**14  # of histories that are encoded at once, for an explanation
 

@@ -7,13 +7,13 @@ from typing import Any, cast
 from dist_rec.api import ArticleRecommender, ItemRecommender, Results
 from dist_rec.api.base import FEW_DENIED
 from dist_rec.config import ServeConfig
-from dist_rec.data.events import click_label
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.time_limit import OutOfTime, time_limit
+from dist_rec.data.interactions.events import click_label
 from dist_rec.server.live import Recommender
 from dist_rec.server.schemas import Body, Event, Explain, Recommend, Related, Similar
 from dist_rec.server.showing import lists_with_shown, reasons_with_shown
 from dist_rec.server.warned import collected_warnings
-from dist_rec.time_limit import OutOfTime, time_limit
 
 Answer = dict[str, Any]
 

@@ -17,8 +17,8 @@ from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from dist_rec.config import ServeConfig
-from dist_rec.cores import fit_thread_pools, usable_cores
-from dist_rec.errors import DistRecError
+from dist_rec.core.cores import fit_thread_pools, usable_cores
+from dist_rec.core.errors import DistRecError
 from dist_rec.server import schemas
 from dist_rec.server.answering import answer_batch
 from dist_rec.server.describing import description

@@ -11,15 +11,15 @@ import pyarrow as pa
 
 from dist_rec.api import ArticleRecommender, ItemRecommender, load
 from dist_rec.config import ServeConfig
-from dist_rec.console import say
-from dist_rec.errors import DistRecError, first_line
-from dist_rec.io.manifest import holds
-from dist_rec.io.storage import Location
-from dist_rec.io.versions import current_version_name, kept_versions, predates_erasure
+from dist_rec.core.console import say
+from dist_rec.core.errors import DistRecError, first_line
+from dist_rec.models.bundle import model_folder
+from dist_rec.recommend.newcomers import sentences_for
+from dist_rec.recommend.opening import find_run
 from dist_rec.server.describing import examples_of
-from dist_rec.serving.bundle import model_folder
-from dist_rec.serving.newcomers import sentences_for
-from dist_rec.serving.opening import find_run
+from dist_rec.storage.manifest import holds
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import current_version_name, kept_versions, predates_erasure
 
 Recommender = ItemRecommender | ArticleRecommender
 _RETRY_SECONDS = 60  # a version that would not load may have met a passing fault of its store

@@ -10,14 +10,14 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from dist_rec.config import ServeConfig
-from dist_rec.console import say
-from dist_rec.credentials import require_workers_have_keys
-from dist_rec.errors import DistRecError, needs_extra
+from dist_rec.core.console import say
+from dist_rec.core.credentials import require_workers_have_keys
+from dist_rec.core.errors import DistRecError, needs_extra
+from dist_rec.models.bundle import model_folder
+from dist_rec.recommend.opening import find_run
 from dist_rec.server.app import new_app
 from dist_rec.server.connections import LimitedConnection
 from dist_rec.server.guard import is_loopback
-from dist_rec.serving.bundle import model_folder
-from dist_rec.serving.opening import find_run
 
 TOKEN = "DIST_REC_TOKEN"  # not a key, since anyone on a machine can read its commands
 _SHORTEST_TOKEN = 16
@@ -73,8 +73,8 @@ def _address(config: ServeConfig) -> str:
 
 
 def _serve_on_ray(config: ServeConfig, token: str | None) -> None:
+    from dist_rec.commands.hardware import require_shared
     from dist_rec.distributed.cluster import cluster_nodes, connected, place
-    from dist_rec.workflows.hardware import require_shared
 
     with needs_extra("ray-serve"):
         from dist_rec.distributed.serve import application, run_application

@@ -5,8 +5,8 @@ from typing import Any
 
 from dist_rec.api import ArticleRecommender
 from dist_rec.config import ServeConfig
-from dist_rec.data.catalogue import plain_name
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
+from dist_rec.data.catalogue.table import plain_name
 from dist_rec.server.answering import Answer, batch_key
 from dist_rec.server.lanes import AnswerBatch, Lane
 from dist_rec.server.live import Recommender

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.api.base import Recommender
-from dist_rec.errors import DistRecError
-from dist_rec.retrieval.rules import shown_columns
+from dist_rec.core.errors import DistRecError
+from dist_rec.recommend.rules import shown_columns
 from dist_rec.server.schemas import Show
 
 _ROW_BYTES = 80  # of a row's keys, rank and score in JSON

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 from torch.optim.adam import adam
 
-from dist_rec.io.tensors import Weights
-from dist_rec.models.layers.rows import RowGradient, sparse_tables
+from dist_rec.parallel.tables import RowGradient, sparse_tables
+from dist_rec.storage.tensors import Weights
 
 _BETAS, _EPSILON = (0.9, 0.999), 1e-8  # torch's
 _SETTINGS: dict[str, Any] = {

@@ -11,26 +11,26 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import RunOptions, TrainConfig
-from dist_rec.data.article_dates import dates_by
-from dist_rec.data.device_ragged import DeviceRagged
-from dist_rec.data.device_triples import DeviceLists, DeviceSampler, DeviceTriples
-from dist_rec.data.lists import Lists
+from dist_rec.core.device_ragged import DeviceRagged
+from dist_rec.core.devices import seeded
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.dates import dates_by
+from dist_rec.data.articles.device_triples import DeviceLists, DeviceSampler, DeviceTriples
+from dist_rec.data.articles.lists import Lists
+from dist_rec.data.articles.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import vector_column
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.shards import Shards, Share, regrouped
-from dist_rec.data.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import seeded
 from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, score_lists, score_search, support_source
 from dist_rec.evaluation.scope import Scope
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
-from dist_rec.models.layers.pairs import PairNetwork
-from dist_rec.retrieval.related import CorpusSearch, exact_stages
+from dist_rec.models.pair_network import PairNetwork
+from dist_rec.parallel.world import World
+from dist_rec.recommend.related import CorpusSearch, exact_stages
+from dist_rec.storage.shards import Shards, Share, regrouped
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
-from dist_rec.training.world import World
 
 _COLUMNS = ["query", "articles", "labels", "support", "support_labels", "near"]
 _LONG_ENOUGH = 20_000  # triples in an epoch

@@ -8,8 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from dist_rec.io.tensors import Weights
-from dist_rec.models.layers.rows import read_rows, sparse_tables
+from dist_rec.parallel.tables import read_rows, sparse_tables
+from dist_rec.storage.tensors import Weights
 
 _BLOCK_CELLS = 2**22
 

@@ -9,9 +9,9 @@ import torch
 from scipy.optimize import minimize
 from torch import Tensor
 
-from dist_rec.data.ragged import Ragged
-from dist_rec.devices import moved_to
-from dist_rec.training.world import World
+from dist_rec.core.devices import moved_to
+from dist_rec.core.ragged import Ragged
+from dist_rec.parallel.world import World
 
 _CAUTION = 0.5  # log-likelihood that moving a weight by one standard deviation of its score must gain
 _USUAL_SPREAD = 2.0  # of the margins of a blend that fits well

@@ -7,9 +7,9 @@ from time import monotonic
 
 import torch
 
-from dist_rec.io.tensors import Weights
+from dist_rec.parallel.world import World
+from dist_rec.storage.tensors import Weights
 from dist_rec.training.checkpoints import Checkpoints, Position, Sharding
-from dist_rec.training.world import World
 
 _MOST_COPIED_BYTES = 2**29  # on a CPU, a larger state is written at once: a copy would double the memory
 _TRAINING_TO_WRITING = 4  # an epoch's end gets a checkpoint after this many times what the last one took

@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from dist_rec.errors import DistRecError, Interrupted
-from dist_rec.io.manifest import holds, read_manifest, write_manifest
-from dist_rec.io.storage import Location
-from dist_rec.io.tensors import Weights, read_tensors, write_tensors
-from dist_rec.models.layers.partition import Partition
+from dist_rec.core.errors import DistRecError, Interrupted
+from dist_rec.parallel.partition import Partition
+from dist_rec.storage.manifest import holds, read_manifest, write_manifest
+from dist_rec.storage.storage import Location
+from dist_rec.storage.tensors import Weights, read_tensors, write_tensors
 
 _OURS = ("epoch-", "best-", ".")
 

@@ -3,9 +3,9 @@
 from time import monotonic
 from typing import cast
 
-from dist_rec.errors import memory_advice
+from dist_rec.core.errors import memory_advice
+from dist_rec.core.observer import Observer
 from dist_rec.models.base import Fitted
-from dist_rec.observer import Observer
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.task import Task
 

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import TrainConfig
-from dist_rec.data.histories import HISTORY_COLUMNS, Histories
+from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import vector_column
-from dist_rec.data.shards import Share, regrouped
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import copy_to_device, moved_to
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, Answers, left_out, score_users, with_a_positive
 from dist_rec.evaluation.scope import held_out_rows
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
-from dist_rec.models.layers.partition import Partition
-from dist_rec.retrieval.selection import Exclusions
-from dist_rec.retrieval.sharded_index import ShardedIndex
-from dist_rec.retrieval.users import by_history
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.world import World
+from dist_rec.recommend.user_search import by_history
+from dist_rec.search.selection import Exclusions
+from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.storage.shards import Share, regrouped
 from dist_rec.training.task import Task
-from dist_rec.training.world import World
 
 _MOST_KEPT_USERS = 2**15  # of a validation sample that stays on the device between epochs
 

@@ -11,13 +11,14 @@ import numpy as np
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-from dist_rec.devices import uses_bf16, without_tf32
-from dist_rec.errors import Diverged, memory_advice
-from dist_rec.io.tensors import Weights
+from dist_rec.core.devices import uses_bf16, without_tf32
+from dist_rec.core.errors import Diverged, memory_advice
+from dist_rec.core.observer import Observer
 from dist_rec.models.base import Trained
-from dist_rec.models.layers.partition import Partition
-from dist_rec.models.layers.rows import read_rows
-from dist_rec.observer import Observer
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.tables import read_rows
+from dist_rec.parallel.world import World
+from dist_rec.storage.tensors import Weights
 from dist_rec.training.adam import DenseAdam, RowAdam
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.batch_size import batch_advice, batch_scale, scaled
@@ -25,7 +26,6 @@ from dist_rec.training.checkpoint_writer import CheckpointWriter, host_copy
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.schedules import clip_gradients, learning_rate
 from dist_rec.training.task import Task
-from dist_rec.training.world import World
 
 _STEPS_BETWEEN_CHECKS = {"cpu": 10, "cuda": 100}  # reading the loss stalls a GPU
 

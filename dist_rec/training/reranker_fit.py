@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_rec.data.ragged import Ragged
-from dist_rec.models.layers.reranker import Reranker
+from dist_rec.core.ragged import Ragged
+from dist_rec.nn.reranker import Reranker
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64

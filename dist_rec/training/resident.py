@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_rec.data.shards import Share, read_pieces
-from dist_rec.threads import ahead
-from dist_rec.training.world import World
+from dist_rec.core.threads import ahead
+from dist_rec.parallel.world import World
+from dist_rec.storage.shards import Share, read_pieces
 
 T = TypeVar("T")
 _HOST_BYTES = 2**30

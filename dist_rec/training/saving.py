@@ -9,10 +9,10 @@ import pyarrow as pa
 import torch
 
 from dist_rec.data.prepared import Prepared
-from dist_rec.data.shards import ROW_GROUP, Part, write_part
-from dist_rec.io.storage import Location
-from dist_rec.io.tensors import write_tensors
-from dist_rec.io.versions import KEPT_VERSIONS, Base, Version, publish
+from dist_rec.storage.shards import ROW_GROUP, Part, write_part
+from dist_rec.storage.storage import Location
+from dist_rec.storage.tensors import write_tensors
+from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 import torch
 
 from dist_rec.config import TrainConfig
-from dist_rec.models.layers.partition import Partition
-from dist_rec.models.layers.rows import RowGradient
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.tables import RowGradient
 
 
 def learning_rate(config: TrainConfig, step: int, steps_in_an_epoch: int) -> float:

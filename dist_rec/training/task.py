@@ -10,16 +10,16 @@ import pyarrow as pa
 import torch
 
 from dist_rec.config import TrainConfig
-from dist_rec.data.shards import Share
+from dist_rec.core.devices import on_device
+from dist_rec.core.errors import memory_advice
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import on_device
-from dist_rec.errors import memory_advice
 from dist_rec.evaluation.tally import Metrics, Tally
-from dist_rec.io.tensors import Weights
 from dist_rec.models.base import Model
-from dist_rec.models.layers.rows import RowGradient, RowTable
+from dist_rec.parallel.tables import RowGradient, RowTable
+from dist_rec.parallel.world import World
+from dist_rec.storage.shards import Share
+from dist_rec.storage.tensors import Weights
 from dist_rec.training.checkpoints import UNSHARDED
-from dist_rec.training.world import World
 
 _FULL_BATCH = 100  # of a model that reads the text of each example
 

@@ -7,12 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions, PrepareConfig, subset
-from dist_rec.console import aligned, say
-from dist_rec.data.demo import demo_articles, demo_reviews
-from dist_rec.data.demo_shop import shop_catalogue, shop_events
-from dist_rec.data.events import checked_events
+from dist_rec.core.console import aligned, say
+from dist_rec.core.errors import DistRecError, Interrupted
+from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
+from dist_rec.data.demo.shop import shop_catalogue, shop_events
+from dist_rec.data.interactions.events import checked_events
+from dist_rec.data.interactions.prepare.dates import split_moments
 from dist_rec.data.prepare import format_1
-from dist_rec.data.prepare.interactions.dates import split_moments
 from dist_rec.data.prepare.losses import heavy_losses
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
@@ -21,11 +22,10 @@ from dist_rec.data.read.downloads import DATA_SETS, VECTORS, YELP_YEARS, data_fi
 from dist_rec.data.read.files import article_tables, find_files, table_name
 from dist_rec.data.text.encoder_pins import pinned, split_pin
 from dist_rec.data.text.sentences import encoder_identity, sentence_cache
-from dist_rec.errors import DistRecError, Interrupted
-from dist_rec.io.integrity import find_damage
-from dist_rec.io.manifest import UNFINISHED, VERSIONS, claim, digest, holds, write_manifest
-from dist_rec.io.outputs import outputs_among
-from dist_rec.io.steps import (
+from dist_rec.storage.integrity import find_damage
+from dist_rec.storage.manifest import UNFINISHED, VERSIONS, claim, digest, holds, write_manifest
+from dist_rec.storage.outputs import outputs_among
+from dist_rec.storage.steps import (
     Executor,
     Steps,
     ThisProcess,
@@ -33,7 +33,7 @@ from dist_rec.io.steps import (
     remove_finished_steps,
     steps_towards,
 )
-from dist_rec.io.storage import Location, match_inputs, resolve_output, storage_root
+from dist_rec.storage.storage import Location, match_inputs, resolve_output, storage_root
 
 DEMOS = {"demo": None, "demo_articles": "articles", "demo_shop": "reviews"}
 _DESCRIPTIONS = {
@@ -254,10 +254,10 @@ def _damage(source: Source, folder: Location) -> str | None:
 
 def _build(source: Source, steps: Steps) -> Location:
     # Imported only now: finding data in the cache needs neither DuckDB nor SciPy.
-    from dist_rec.data.prepare.articles.shards import write_articles
-    from dist_rec.data.prepare.catalogue import with_catalogue
-    from dist_rec.data.prepare.catalogue_sentences import with_catalogue_sentences
-    from dist_rec.data.prepare.interactions.shards import write_reviews
+    from dist_rec.data.articles.prepare.shards import write_articles
+    from dist_rec.data.catalogue.prepare.entries import with_catalogue
+    from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
+    from dist_rec.data.interactions.prepare.shards import write_reviews
 
     staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
     if source.kind == "reviews":

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dist_rec.config import DataOptions
 from dist_rec.data.prepared import Prepared
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 
 @dataclass(frozen=True)

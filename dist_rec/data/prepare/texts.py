@@ -8,18 +8,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.core.errors import memory_advice
+from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import typical, vector_column, vector_matrix
-from dist_rec.data.ragged import Ragged, one_chunk
 from dist_rec.data.read.workspace import workspace
-from dist_rec.data.shards import Part, write_part
 from dist_rec.data.text.sentences import BLOCK_TEXTS, sentence_vectors
 from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.data.text.vectors import TextSample, write_grown_vocabulary, write_vocabulary
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
-from dist_rec.errors import memory_advice
-from dist_rec.io.scratch import pick_scratch, read_scratch, write_scratch
-from dist_rec.io.steps import Resources, Steps
+from dist_rec.storage.scratch import pick_scratch, read_scratch, write_scratch
+from dist_rec.storage.shards import Part, write_part
+from dist_rec.storage.steps import Resources, Steps
 
 
 class TextKind(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from typing import Any
 
-from dist_rec.errors import DistRecError, nearest
+from dist_rec.core.errors import DistRecError, nearest
 
 # Each column's other headers, in order of preference.
 _ALIASES: dict[str, tuple[str, ...]] = {

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from time import sleep
 from urllib.parse import urlsplit
 
-from dist_rec.console import Advance, progress, say
-from dist_rec.credentials import split_login
-from dist_rec.errors import DistRecError, first_line
-from dist_rec.io.readers import set_mode, usual_mode
-from dist_rec.io.storage import Location
-from dist_rec.io.temporary import temporary_folder
+from dist_rec.core.console import Advance, progress, say
+from dist_rec.core.credentials import split_login
+from dist_rec.core.errors import DistRecError, first_line
+from dist_rec.storage.readers import set_mode, usual_mode
+from dist_rec.storage.storage import Location
+from dist_rec.storage.temporary import temporary_folder
 
 _AMAZON = "https://snap.stanford.edu/data/amazon/productGraph/categoryFiles/reviews_{}_5.json.gz"
 _GLOVE = "https://nlp.stanford.edu/data/glove.{}.zip"

@@ -8,8 +8,8 @@ from contextlib import contextmanager
 import duckdb
 import pyarrow as pa
 
-from dist_rec.errors import DistRecError, first_line
-from dist_rec.io.storage import Location
+from dist_rec.core.errors import DistRecError, first_line
+from dist_rec.storage.storage import Location
 
 MOST_LINE_BYTES = 2_000_000
 MOST_RECORD_BYTES = 16_000_000  # of JSON

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location, note_inputs, resolve_output
+from dist_rec.core.errors import DistRecError
+from dist_rec.storage.storage import Location, note_inputs, resolve_output
 
 _HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}

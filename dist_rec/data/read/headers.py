@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from dist_rec.errors import DistRecError
+from dist_rec.core.errors import DistRecError
 
 _MOST_LISTED = 100  # JSON records may have thousands of optional keys
 _MOST_HEADER_CHARACTERS = 60

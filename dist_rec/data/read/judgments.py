@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.core.errors import DistRecError
 from dist_rec.data.read.columns import FEEDBACK, JUDGMENTS, QUERIES, Columns
 from dist_rec.data.read.headers import Headers, Misfit
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 _HIGHEST_GRADE = 10
 _PAIRS = "q.article AS query, user_id, a.article"

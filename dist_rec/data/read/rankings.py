@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.read.cells import filled
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.headers import Headers
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 _ORDER_COLUMNS = ("rank", "score")
 _OF_USERS = Columns(("user_id", "item_id"), _ORDER_COLUMNS)

@@ -14,7 +14,7 @@ from dist_rec.data.read.delimited import Layout, layout_of
 from dist_rec.data.read.failures import MOST_RECORD_BYTES, NotTheTable, blaming
 from dist_rec.data.read.files import file_groups, hive_values
 from dist_rec.data.read.workspace import Workspace, file_list, literal
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 Files = dict[str, Location]  # the paths that DuckDB reads, and the users' files that they stand for
 K = TypeVar("K", bound=Hashable)

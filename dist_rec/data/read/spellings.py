@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from dist_rec.core.ragged import one_chunk
 from dist_rec.data.known_ids import NUMBER, SHORTEST, described, respellings, shortest
-from dist_rec.data.ragged import one_chunk
 
 if TYPE_CHECKING:
     from dist_rec.data.read.workspace import Workspace

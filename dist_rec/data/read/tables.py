@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import ReadOptions
+from dist_rec.core.errors import DistRecError
 from dist_rec.data.read.cells import Check, as_number, boolean_as_digit, cell, checks, filled
 from dist_rec.data.read.columns import OTHER, Columns, check_mapping, given_headers, names, require_mapped
 from dist_rec.data.read.failures import NotTheTable, blaming
@@ -18,8 +19,7 @@ from dist_rec.data.read.headers import Headers, Misfit, listed
 from dist_rec.data.read.scans import Scan, scans
 from dist_rec.data.read.spellings import match_known, shortest_sql
 from dist_rec.data.read.workspace import Workspace, literal, quoted
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 _BLOCK_ROWS = 2**16
 _TEXTS = ("text", "title", "abstract")

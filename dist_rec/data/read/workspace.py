@@ -9,8 +9,8 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from dist_rec.errors import Interrupted, first_line
-from dist_rec.io.temporary import temporary_folder
+from dist_rec.core.errors import Interrupted, first_line
+from dist_rec.storage.temporary import temporary_folder
 
 _MEMORY_LIMIT = "1500MB"  # beyond it DuckDB spills to the scratch folder
 _MOST_THREADS = 8  # each needs its share of that memory

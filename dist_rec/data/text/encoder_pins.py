@@ -5,7 +5,7 @@ import re
 from functools import lru_cache
 from pathlib import Path
 
-from dist_rec.errors import CannotFit, first_line, needs_extra
+from dist_rec.core.errors import CannotFit, first_line, needs_extra
 
 _PINNED = re.compile(r"(.+)@([0-9a-f]{40})")
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.core.errors import CannotFit, first_line, memory_advice, needs_extra
 from dist_rec.data.prepared import Prepared, vector_column, vector_matrix
 from dist_rec.data.text.encoder_pins import folder_digest, folder_stamps, split_pin
-from dist_rec.errors import CannotFit, first_line, memory_advice, needs_extra
-from dist_rec.io.manifest import digest
-from dist_rec.io.storage import Location, match_inputs, storage_root
+from dist_rec.storage.manifest import digest
+from dist_rec.storage.storage import Location, match_inputs, storage_root
 
 BLOCK_TEXTS = 1024
 _E5 = re.compile(r"(^|/|--)(multilingual-)?e5-(small|base|large)(?!-instruct)", re.IGNORECASE)

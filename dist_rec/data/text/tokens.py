@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.data.ragged import Ragged, one_chunk
+from dist_rec.core.ragged import Ragged, one_chunk
 
 _TAG = r"</?[A-Za-z][^<>]*>"
 # Han and kana are written without spaces, so each character is a word.
@@ -67,7 +67,7 @@ def load_kernel() -> None:
 
 
 def _scanned(texts: pa.Array) -> tuple[Ragged, pa.Array]:
-    from dist_rec.data.text.token_kernel import scan
+    from dist_rec.kernels.tokens import scan
 
     _, offsets, data = texts.buffers()
     arrays = np.frombuffer(data, np.uint8), np.frombuffer(offsets, np.int64)[texts.offset :][: len(texts) + 1]

@@ -9,13 +9,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from dist_rec.console import say
+from dist_rec.core.console import say
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.prepared import vector_column, vector_matrix
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.read.downloads import vector_file
 from dist_rec.data.text.vocabulary import Vocabulary
-from dist_rec.errors import DistRecError
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 SAMPLE_TOKENS = 2_000_000
 _TOKENS_SEEN = 8_000_000  # over all passes, so that fitting takes about as long on any corpus

@@ -8,9 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from scipy.sparse import csr_array
 
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.text.tokens import tokenize_column
-from dist_rec.io.storage import Location
+from dist_rec.storage.storage import Location
 
 MAX_TOKENS = 512  # stored for each text; models read a prefix
 _WORTH_COMPILING = 2**20  # tokens
@@ -55,7 +55,7 @@ class Vocabulary:
     def renumber(self, tokens: Ragged, words: pa.Array | pa.ChunkedArray) -> Ragged:
         """Texts that are numbers into `words`, as ids."""
         if len(tokens.values) >= _WORTH_COMPILING:
-            from dist_rec.data.text.word_kernels import known_ids
+            from dist_rec.kernels.words import known_ids
 
             places = pc.index_in(words, pa.array(self.words, words.type)).fill_null(-1).to_numpy()
             return Ragged(*known_ids(*_read_only(tokens.values, tokens.offsets, places + 1), MAX_TOKENS))
@@ -71,7 +71,7 @@ class Vocabulary:
 def document_counts(tokens: Ragged, texts: np.ndarray, documents: np.ndarray, words: int) -> np.ndarray:
     """In how many documents each word stands. The text `texts[i]` is part of `documents[i]`."""
     if len(tokens.values) >= _WORTH_COMPILING:
-        from dist_rec.data.text.word_kernels import count_documents
+        from dist_rec.kernels.words import count_documents
 
         order = np.argsort(documents, kind="stable")
         grouped = texts[order], documents[order].astype(np.int32)

@@ -1,6 +1,6 @@
-"""POLAR as published. `layers/matching/` holds its equations, since `polar_hybrid` uses them too."""
+"""POLAR as published."""
 
-from dist_rec.models.layers.matching.network import MatchingNetwork
+from dist_rec.models.polar.network import MatchingNetwork
 
 
 class Polar(MatchingNetwork):

@@ -7,10 +7,10 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.data.lists import Lists
-from dist_rec.data.matrices import strongest
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import PairScorer
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import strongest
+from dist_rec.data.articles.lists import Lists
+from dist_rec.models.pair_scorer import PairScorer
 from dist_rec.models.polar_hybrid.views import Views, stacked
 
 USES = ("listed", "searched", "feed")

@@ -8,11 +8,11 @@ import torch
 from scipy.sparse import csr_array, hstack
 from torch import Tensor
 
-from dist_rec.data.article_dates import ages, date_column, publication_dates
-from dist_rec.data.catalogue import Catalogue
-from dist_rec.data.likeness import features_by_column
-from dist_rec.data.matrices import Rows, rows_of
-from dist_rec.models.layers.stored_matrices import as_matrix, as_tensors
+from dist_rec.core.sparse import Rows, rows_of
+from dist_rec.data.articles.dates import ages, date_column, publication_dates
+from dist_rec.data.catalogue.similarity import features_by_column
+from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.nn.stored_matrices import as_matrix, as_tensors
 
 _MOST_COLUMNS = 8  # of each sort. Further texts, categories and lists join the first
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from dist_rec.config import option
-from dist_rec.models.layers.matching.config import MatchingConfig
+from dist_rec.models.polar.config import MatchingConfig
 
 
 @dataclass

@@ -4,15 +4,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.data.device_ragged import DeviceRagged, DeviceSets, with_spare
-from dist_rec.data.device_triples import DeviceLists, DeviceTriples
-from dist_rec.data.lists import Lists
-from dist_rec.data.matrices import unit_rows
-from dist_rec.data.ragged import Ragged
-from dist_rec.devices import copy_to_device
-from dist_rec.models.layers.word_vectors import word_weights
+from dist_rec.core.device_ragged import DeviceRagged, DeviceSets, with_spare
+from dist_rec.core.devices import copy_to_device
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import unit_rows
+from dist_rec.data.articles.device_triples import DeviceLists, DeviceTriples
+from dist_rec.data.articles.lists import Lists
 from dist_rec.models.polar_hybrid.embedding import Bags
 from dist_rec.models.polar_hybrid.episodes import MOST_SUPPORT, known_positives, support_pool
+from dist_rec.nn.word_vectors import word_weights
 
 _CAPACITY_STEPS = 16  # the room for a step's words is rounded up, so that most epochs have the same
 

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.data.matrices import unit_rows
+from dist_rec.core.devices import copy_to_device
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import unit_rows
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
-from dist_rec.devices import copy_to_device
-from dist_rec.models.layers.word_vectors import whitened, word_weights
+from dist_rec.nn.word_vectors import whitened, word_weights
 
 _START = 0.05  # standard deviation of the columns that the given word vectors do not fill
 

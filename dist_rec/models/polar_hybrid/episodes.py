@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_rec.data.lists import Lists
-from dist_rec.data.matrices import counts_matrix
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.triples import Triples
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
+from dist_rec.data.articles.lists import Lists
+from dist_rec.data.articles.triples import Triples
 
 MOST_SUPPORT = 3
 

@@ -5,13 +5,13 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from dist_rec.data.matrices import Rows, rows_of, scaled_rows, strongest
-from dist_rec.data.ragged import Ragged
-from dist_rec.models.layers import link_votes
-from dist_rec.models.layers.pair_products import sparse_products
-from dist_rec.models.layers.sparse_scores import listed_products
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import Rows, rows_of, scaled_rows, strongest
+from dist_rec.kernels.pair_products import sparse_products
+from dist_rec.kernels.sparse_scores import listed_products
 from dist_rec.models.polar_hybrid.columns import Columns
 from dist_rec.models.polar_hybrid.views import Views, all_cosines
+from dist_rec.nn import link_votes
 
 _NEIGHBOURS = 100
 _SHARPNESS = (1, 3)  # powers of a neighbour's lead, for a wide and a narrow vote

@@ -11,19 +11,17 @@ import torch.nn.functional as F
 from scipy.sparse import csr_array, vstack
 from torch import Tensor, nn
 
-from dist_rec.data.catalogue import Catalogue
-from dist_rec.data.matrices import strongest
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import strongest
+from dist_rec.data.articles.triples import Triples
+from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import Scorer
 from dist_rec.data.text.sentences import stored_sentences
-from dist_rec.data.triples import Triples
 from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question, differing
 from dist_rec.models.base import Blended, finite
-from dist_rec.models.layers.link_votes import query_blocks
-from dist_rec.models.layers.matching.network import MatchingBatch, MatchingNetwork
-from dist_rec.models.layers.word_vectors import idf
+from dist_rec.models.pair_scorer import Scorer
+from dist_rec.models.polar.network import MatchingBatch, MatchingNetwork
 from dist_rec.models.polar_hybrid import clicks
 from dist_rec.models.polar_hybrid.clicks import ClickWeights
 from dist_rec.models.polar_hybrid.columns import Columns
@@ -34,6 +32,8 @@ from dist_rec.models.polar_hybrid.phrases import Phrases
 from dist_rec.models.polar_hybrid.scoring import Library, Scoring, SecondStage
 from dist_rec.models.polar_hybrid.tables import LinkTables, borrowed_groups, tf_idf
 from dist_rec.models.polar_hybrid.views import Views, all_cosines
+from dist_rec.nn.link_votes import query_blocks
+from dist_rec.nn.word_vectors import idf
 
 # The rows of `blend`: what the candidates are, and what they are scored against.
 USES = [(candidates, against) for candidates in ("listed", "searched") for against in ("query", "support")]

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
 from dist_rec.models.polar_hybrid.tables import tf_idf
 
 

@@ -9,14 +9,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import PairScorer, Proposer, Scorer
-from dist_rec.models.layers.link_votes import by_query
-from dist_rec.models.layers.reranker import Reranker
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.lists import Lists
+from dist_rec.models.pair_scorer import PairScorer, Proposer, Scorer
 from dist_rec.models.polar_hybrid.clicks import Bearings, ClickWeights, click_shares
 from dist_rec.models.polar_hybrid.columns import Columns
 from dist_rec.models.polar_hybrid.views import Views, stacked, weighted_sum
+from dist_rec.nn.link_votes import by_query
+from dist_rec.nn.reranker import Reranker
 
 if TYPE_CHECKING:
     from dist_rec.models.polar_hybrid.evidence import ArticleFacts, QueryEvidence

@@ -8,11 +8,11 @@ import torch
 from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
-from dist_rec.data.graph import Graph
-from dist_rec.data.matrices import counts_matrix, grown, scaled_rows, strongest, unit_rows
-from dist_rec.data.ragged import Ragged
-from dist_rec.models.layers.link_votes import MOST_LINKS
-from dist_rec.models.layers.stored_matrices import as_matrix, as_tensors
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, grown, scaled_rows, strongest, unit_rows
+from dist_rec.data.articles.graph import Graph
+from dist_rec.nn.link_votes import MOST_LINKS
+from dist_rec.nn.stored_matrices import as_matrix, as_tensors
 
 _MOST_GROUPS = 512  # of one article; the smallest are kept
 _BORROWED_WORDS = 200

@@ -8,11 +8,11 @@ import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array
 
-from dist_rec.data.matrices import Rows, rows_of
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import PairScorer
-from dist_rec.models.layers.word_index import WordIndex
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import Rows, rows_of
+from dist_rec.models.pair_scorer import PairScorer
 from dist_rec.models.polar_hybrid.tables import LinkTables
+from dist_rec.nn.word_index import WordIndex
 
 
 @dataclass(frozen=True)
@@ -77,7 +77,7 @@ class Views:
 
     def similarities(self, queries: "Views") -> dict[str, PairScorer]:
         """Of pairs of one of the `queries` and one of these articles."""
-        from dist_rec.models.layers.pair_products import dense_products, sparse_products  # they load Numba
+        from dist_rec.kernels.pair_products import dense_products, sparse_products  # they load Numba
 
         scorers = {"embedding": dense_products(queries.embedding, self.embedding)}
         if self.tables is not None:

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.data.device_ragged import DeviceRagged
-from dist_rec.data.histories import Histories
-from dist_rec.data.ragged import Ragged, offsets_of, spans
-from dist_rec.devices import copy_to_device
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.layers.review_encoder import PaddedReviews
+from dist_rec.core.device_ragged import DeviceRagged
+from dist_rec.core.devices import copy_to_device
+from dist_rec.core.ragged import Ragged, offsets_of, spans
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.tafa.model import Tafa, TafaBatch
+from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.review_encoder import PaddedReviews
 
 
 class _Slots(NamedTuple):

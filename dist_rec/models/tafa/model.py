@@ -6,19 +6,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.data.histories import Histories
+from dist_rec.core.devices import moved_to
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import moved_to
 from dist_rec.models.base import Trained
 from dist_rec.models.item_scoring import VectorModel
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.layers.decoder import Head, nce_targets
-from dist_rec.models.layers.fusion import LateFusion
-from dist_rec.models.layers.review_encoder import Attended, PaddedReviews, ReviewBatch, ReviewEncoder
 from dist_rec.models.tafa.config import TafaConfig
+from dist_rec.models.tafa.fusion import LateFusion
 from dist_rec.models.tafa.preference import PreferenceEncoder
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.decoder import Head, nce_targets
+from dist_rec.nn.review_encoder import Attended, PaddedReviews, ReviewBatch, ReviewEncoder
 
 _PAPER_L2 = 0.01
 

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.models.layers.bags import ItemBags
+from dist_rec.nn.bags import ItemBags
 
 
 class PreferenceEncoder(nn.Module):

@@ -9,13 +9,13 @@ import pyarrow as pa
 import torch
 
 from dist_rec.config import TrainConfig
+from dist_rec.core.devices import seeded
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import seeded
 from dist_rec.models.tafa.feed import UserBlock
 from dist_rec.models.tafa.model import Tafa
+from dist_rec.parallel.world import World
 from dist_rec.training.item_task import VectorTask
 from dist_rec.training.resident import ResidentShare
-from dist_rec.training.world import World
 
 _USER_BYTES, _POSITIVE_BYTES, _REVIEW_BYTES, _WORD_BYTES = 64, 4, 20, 4  # in a `UserBlock`
 

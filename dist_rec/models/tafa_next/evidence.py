@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.matrices import Rows, counts_matrix, rows_of
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.recency import ages_by_marks
-from dist_rec.models.layers.sparse_scores import best_scores, listed_products, listed_scores
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import Rows, counts_matrix, rows_of
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import ages_by_marks
+from dist_rec.kernels.sparse_scores import best_scores, listed_products, listed_scores
 from dist_rec.models.tafa_next.sequence import seconds_before_last
 from dist_rec.models.tafa_next.signals import Signals
 

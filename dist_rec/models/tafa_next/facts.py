@@ -3,7 +3,7 @@
 import numpy as np
 from scipy.sparse import csr_array
 
-from dist_rec.data.recency import Timeline
+from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.verdicts import RatingScale
 

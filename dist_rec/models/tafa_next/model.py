@@ -9,27 +9,27 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.likeness import joined_features, learned_features
+from dist_rec.core.errors import CannotFit
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.catalogue.similarity import joined_features, learned_features
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
-from dist_rec.errors import CannotFit
 from dist_rec.models.item_scoring import Reranked
-from dist_rec.models.layers.partition import Partition
-from dist_rec.models.layers.ranking.batch import Step, Users
-from dist_rec.models.layers.ranking.network import START, RankingNetwork
-from dist_rec.models.layers.ranking.softmax import one_target_loss, unit
-from dist_rec.models.layers.reranker import Evidence, Reranker
-from dist_rec.models.layers.rows import RowTable, Table
-from dist_rec.models.layers.spectrum import SparseRows, leading_axes
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.plan import Plan
+from dist_rec.models.tafa_next.ranking.batch import Step, Users
+from dist_rec.models.tafa_next.ranking.network import START, RankingNetwork
+from dist_rec.models.tafa_next.ranking.softmax import one_target_loss, unit
 from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
 from dist_rec.models.tafa_next.signals import Signals
 from dist_rec.models.tafa_next.verdicts import RatingScale, signs
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.nn.reranker import Evidence, Reranker
+from dist_rec.nn.spectrum import SparseRows, leading_axes
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.tables import RowTable, Table
 
 _SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
 _SIGNALS = "signals."

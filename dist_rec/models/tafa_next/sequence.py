@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.data.histories import Histories
-from dist_rec.models.layers.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.tafa_next.verdicts import signs
+from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 
 HEADS = 2
 # The columns of a batch's `details`. Those of a padding entry are all 0.

@@ -6,9 +6,9 @@ from functools import cached_property
 import numpy as np
 from scipy.sparse import csr_array, hstack
 
-from dist_rec.data.likeness import joined_features, learned_features
-from dist_rec.data.matrices import Rows, rows_of
-from dist_rec.data.recency import Timeline
+from dist_rec.core.sparse import Rows, rows_of
+from dist_rec.data.catalogue.similarity import joined_features, learned_features
+from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next import tables
 from dist_rec.models.tafa_next.facts import RISING, ROWS, item_facts

@@ -3,11 +3,12 @@
 import numpy as np
 from scipy.sparse import csr_array, vstack
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.matrices import counts_matrix, relative_weights, scaled_rows, strongest
-from dist_rec.data.products import strongest_products
-from dist_rec.data.recency import ages_by_marks
+from dist_rec.core.sparse import counts_matrix, scaled_rows, strongest
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import ages_by_marks
+from dist_rec.data.matrices import relative_weights
 from dist_rec.data.views import TrainingData
+from dist_rec.models.item_products import strongest_products
 from dist_rec.models.tafa_next.sequence import seconds_before_last
 
 _KEPT = 200  # entries in an item's row of a table

@@ -6,18 +6,18 @@ from itertools import chain
 import numpy as np
 import torch
 
-from dist_rec.data.histories import Histories
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.shards import Share
-from dist_rec.devices import copy_to_device
+from dist_rec.core.devices import copy_to_device
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.ranking_task import RankingTask
 from dist_rec.models.tafa_next.signals import Signals
-from dist_rec.retrieval.reranking import Candidates
-from dist_rec.retrieval.selection import Exclusions
-from dist_rec.training.ranking_task import RankingTask
+from dist_rec.recommend.reranking import Candidates
+from dist_rec.search.selection import Exclusions
+from dist_rec.storage.shards import Share
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 
 _MOST_FITTED_USERS = 2**15

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from dist_rec.data.histories import Histories
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 
 

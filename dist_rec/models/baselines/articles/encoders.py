@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.matrices import read_corpus
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import row_products
 from dist_rec.data.text.encoder_pins import pinned
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
-from dist_rec.errors import DistRecError
 from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question, differing
 from dist_rec.models.base import ScoredOnHost
+from dist_rec.models.pair_scorer import row_products
 
 
 class CosineModel(ScoredOnHost, ArticleModel):

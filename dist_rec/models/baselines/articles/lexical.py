@@ -8,12 +8,13 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.matrices import counts_matrix, read_corpus, unit_rows
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import row_products
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, unit_rows
+from dist_rec.data.matrices import read_corpus
 from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import LexicalModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
+from dist_rec.models.pair_scorer import row_products
 
 
 class WordCounts(ScoredOnHost, LexicalModel):

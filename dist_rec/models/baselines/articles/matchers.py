@@ -13,12 +13,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import option
+from dist_rec.core.devices import without_tf32
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.time_limit import check_time_limit
+from dist_rec.data.articles.triples import Triples
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.triples import Triples
-from dist_rec.devices import without_tf32
-from dist_rec.models.layers.pairs import PairConfig, PairNetwork
-from dist_rec.time_limit import check_time_limit
+from dist_rec.models.pair_network import PairConfig, PairNetwork
 
 _BLOCK_PAIRS = {"cpu": 128, "cuda": 4096}
 

@@ -9,17 +9,17 @@ from scipy.sparse import csr_array, vstack
 from torch import Tensor
 
 from dist_rec.config import option
-from dist_rec.data.article_dates import ages, publication_dates
-from dist_rec.data.graph import Graph
-from dist_rec.data.matrices import grown, strongest
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import Scorer, row_products
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import grown, strongest
+from dist_rec.data.articles.dates import ages, publication_dates
+from dist_rec.data.articles.graph import Graph
 from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import NewArticles, Question
 from dist_rec.models.baselines.articles.lexical import TfIdf, TfIdfConfig
-from dist_rec.models.layers import link_votes
-from dist_rec.models.layers.stored_matrices import as_matrix, as_tensors
-from dist_rec.models.layers.word_index import WordIndex
+from dist_rec.models.pair_scorer import Scorer, row_products
+from dist_rec.nn import link_votes
+from dist_rec.nn.stored_matrices import as_matrix, as_tensors
+from dist_rec.nn.word_index import WordIndex
 
 _PROPOSED = 100
 

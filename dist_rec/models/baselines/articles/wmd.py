@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.errors import needs_extra
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.views import TrainingData
-from dist_rec.errors import needs_extra
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
-from dist_rec.models.layers.word_vectors import bag_of_vectors, centred, idf, whitened
-from dist_rec.time_limit import check_time_limit
+from dist_rec.nn.word_vectors import bag_of_vectors, centred, idf, whitened
 
 _FARTHEST = 2.0  # between unit vectors
 

@@ -10,15 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained
 from dist_rec.models.item_scoring import VectorModel
-from dist_rec.models.layers.bags import ItemBags
-from dist_rec.models.layers.decoder import Head
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.decoder import Head
 
 
 class UserBatch(NamedTuple):

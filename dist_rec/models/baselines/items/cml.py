@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Trained
 from dist_rec.models.baselines.items.autoencoders import UserBatch

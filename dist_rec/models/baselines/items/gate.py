@@ -9,19 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
-from dist_rec.data.matrices import (
-    counts_matrix,
-    item_documents,
-    positives_matrix,
-    unit_rows,
-)
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, unit_rows
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.matrices import item_documents, positives_matrix
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.products import strongest_products
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained
 from dist_rec.models.baselines.items.autoencoders import UserBatch, penalised_matrices
+from dist_rec.models.item_products import strongest_products
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 

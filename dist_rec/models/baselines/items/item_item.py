@@ -13,17 +13,13 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.matrices import (
-    item_word_counts,
-    positives_matrix,
-    scaled_rows,
-    unit_rows,
-)
-from dist_rec.data.products import strongest_products
+from dist_rec.core.devices import copy_to_device
+from dist_rec.core.errors import CannotFit
+from dist_rec.core.sparse import scaled_rows, unit_rows
+from dist_rec.data.matrices import item_word_counts, positives_matrix
 from dist_rec.data.views import TrainingData
-from dist_rec.devices import copy_to_device
-from dist_rec.errors import CannotFit
 from dist_rec.models.base import Fitted, ScoredOnHost
+from dist_rec.models.item_products import strongest_products
 from dist_rec.models.item_scoring import HistoryModel
 
 _EASE_COPIES = 4  # of the items x items matrix: while inverting, and again while writing it

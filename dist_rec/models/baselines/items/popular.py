@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Fitted
 from dist_rec.models.item_scoring import VectorModel

@@ -9,16 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
+from dist_rec.core.packing import Packed, pack
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import item_documents
-from dist_rec.data.packing import Packed, pack
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.ragged import Ragged
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Trained
 from dist_rec.models.item_scoring import VectorModel
-from dist_rec.models.layers.lstm import BiLstm
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.nn.lstm import BiLstm
 
 _MOST_POSITIVES = 256  # a user's latest, from which their factors are solved
 

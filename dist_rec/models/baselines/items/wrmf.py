@@ -9,11 +9,11 @@ from scipy.sparse import csr_matrix
 from torch import Tensor
 
 from dist_rec.config import ModelConfig, option
-from dist_rec.data.histories import Histories
+from dist_rec.core.errors import Diverged, needs_extra
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import positives_matrix, relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
-from dist_rec.errors import Diverged, needs_extra
 from dist_rec.models.base import Fitted
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout

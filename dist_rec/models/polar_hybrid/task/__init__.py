@@ -13,13 +13,12 @@ from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.config import TrainConfig
-from dist_rec.data.article_dates import publication_dates
-from dist_rec.data.device_triples import DeviceTriples
-from dist_rec.data.graph import Graph
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.dates import publication_dates
+from dist_rec.data.articles.device_triples import DeviceTriples
+from dist_rec.data.articles.graph import Graph
+from dist_rec.data.articles.lists import Lists
 from dist_rec.data.views import TrainingData
-from dist_rec.models.layers.reranker import Reranker
 from dist_rec.models.polar_hybrid import clicks
 from dist_rec.models.polar_hybrid.device_episodes import CatalogueBags, EpisodeLists
 from dist_rec.models.polar_hybrid.episodes import MOST_SUPPORT, draw_episodes
@@ -28,9 +27,10 @@ from dist_rec.models.polar_hybrid.scoring import Library, SecondStage
 from dist_rec.models.polar_hybrid.tables import LinkTables, unlinked_articles
 from dist_rec.models.polar_hybrid.task.calibration import Calibration, recent_articles
 from dist_rec.models.polar_hybrid.views import Views
-from dist_rec.retrieval.torch_index import TorchIndex
+from dist_rec.nn.reranker import Reranker
+from dist_rec.parallel.world import World
+from dist_rec.search.torch_index import TorchIndex
 from dist_rec.training.article_task import ArticleTask
-from dist_rec.training.world import World
 
 _FITTED_LISTS = 2048
 _BLOCK = {"cpu": 2**10, "cuda": 2**13}  # articles whose stand-ins are searched for at once

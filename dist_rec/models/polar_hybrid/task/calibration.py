@@ -8,19 +8,19 @@ import numpy as np
 import torch
 
 from dist_rec.config import RunOptions
-from dist_rec.data.graph import Graph
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.graph import Graph
+from dist_rec.data.articles.lists import Lists
 from dist_rec.models.polar_hybrid import clicks
 from dist_rec.models.polar_hybrid.model import PRIORS, USES, PolarHybrid
 from dist_rec.models.polar_hybrid.scoring import Library, Scoring
 from dist_rec.models.polar_hybrid.task.click_fit import fit_clicks
 from dist_rec.models.polar_hybrid.views import stacked, weighted_sum
-from dist_rec.retrieval.older import Older
-from dist_rec.retrieval.related import CorpusSearch, exact_stages, query_scores, rank
+from dist_rec.parallel.world import World
+from dist_rec.recommend.older import Older
+from dist_rec.recommend.related import CorpusSearch, exact_stages, query_scores, rank
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
-from dist_rec.training.world import World
 
 _RIVALS = 24  # sampled from a search's candidates
 _BLOCK_LISTS = {"cpu": 256, "cuda": 2**13}

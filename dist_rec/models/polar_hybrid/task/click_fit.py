@@ -13,13 +13,13 @@ import torch.nn.functional as F
 from scipy.optimize import minimize
 from torch import Tensor
 
-from dist_rec.data.lists import Lists
-from dist_rec.data.ragged import Ragged
-from dist_rec.data.scorer import PairScorer
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.lists import Lists
+from dist_rec.models.pair_scorer import PairScorer
 from dist_rec.models.polar_hybrid.clicks import ClickWeights, signs
 from dist_rec.models.polar_hybrid.scoring import Scoring
 from dist_rec.models.polar_hybrid.views import stacked
-from dist_rec.retrieval.related import query_scores, rank
+from dist_rec.recommend.related import query_scores, rank
 
 _MOST_LISTS, _FEWEST_LISTS = 512, 10
 _BEST_RIVALS, _SAMPLED_RIVALS = 32, 32  # of a list; the sample stands for all that follow the best

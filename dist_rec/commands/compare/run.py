@@ -1,0 +1,186 @@
+"""`compare`: tune each model under one budget, retrain it with several seeds, and table the test scores."""
+
+from collections.abc import Collection
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.commands.compare.table import ComparisonTable, Result, write_tables
+from dist_rec.commands.evaluate.run import record_scores
+from dist_rec.commands.idle_keys import idle_in_comparison, warn_of_idle_keys
+from dist_rec.commands.train.format_1_runs import data_for
+from dist_rec.commands.train.run import train
+from dist_rec.commands.train.runs import check_scope
+from dist_rec.commands.train.tracking import Experiment
+from dist_rec.commands.tune.grid import Ledger, ranked
+from dist_rec.commands.tune.run import tune
+from dist_rec.commands.tune.trial_hardware import hardware_for
+from dist_rec.config import (
+    CompareConfig,
+    DeviceOptions,
+    EvaluateConfig,
+    ProtocolOptions,
+    ScopeOptions,
+    TrainConfig,
+    TuneConfig,
+    subset,
+)
+from dist_rec.config.composition import compose_model_config, with_values
+from dist_rec.core.console import say
+from dist_rec.core.errors import DistRecError, NoWorkers, actionable, first_line
+from dist_rec.data.prepare.sources import locate
+from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.distributed.cluster import cluster_nodes, connected, place
+from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.evaluation.scope import Scope, held_out_rows
+from dist_rec.models import model_class
+from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.opening import held_out_model
+from dist_rec.storage.locks import lock_output
+from dist_rec.storage.manifest import claim, digest, holds, read_manifest, write_manifest
+from dist_rec.storage.storage import Location, resolve_output, storage_root
+
+
+def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Location, ComparisonTable]:
+    """Returns the folder and the table, in which a model that failed has its cause."""
+    names = list(dict.fromkeys(config.models))
+    kinds = {model_class(name).kind for name in names}
+    if len(kinds) != 1:
+        raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
+    if config.out:
+        claim(resolve_output(config.out), "comparison")
+    Experiment(config.mlflow)  # or every model would fail in turn
+    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
+    with connected():
+        for name in names:
+            place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
+        data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
+        if not (data.scorable("valid") and data.scorable("test")):
+            raise DistRecError("a comparison needs positives among both the validation and the test rows")
+        warn_of_idle_keys(given, idle_in_comparison(config, source, data))
+        check_scope(config, data)
+        config = replace(config, scope=_scope(config, data))
+        out = _open(config, data)
+        results, failures = {}, {}
+        for name in names:
+            try:
+                results[name] = _result(name, config, data, out)
+            except NoWorkers:  # or each later model would wait as long again
+                raise
+            except Exception as error:  # whatever became of one model, the others' hours are not lost
+                failures[name] = first_line(actionable(error) or error)
+                say(f"{name} failed: {failures[name]}")
+    if not results:
+        raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
+    said = held_out_rows(data)
+    if data.kind == "articles":
+        said = Scope.of(config.scope, data.manifest).note(
+            data.manifest, data.sizes.items, ["test"], config.older_by
+        )
+    table = ComparisonTable.of(results, failures, config, said)
+    write_tables(out, table)
+    return out, table
+
+
+def _reads_word_vectors(name: str) -> bool:
+    kind = model_class(name)
+    return kind.reads_word_vectors(compose_model_config(TrainConfig, name, kind.Config(), []).model)
+
+
+def _identity(config: CompareConfig, data: Prepared, scope: str) -> dict[str, Any]:
+    identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
+    return identity | {"scope": scope, "older_by": config.older_by} if scope == "corpus" else identity
+
+
+def _folder(config: CompareConfig, identity: dict[str, Any]) -> Location:
+    if config.out:
+        return resolve_output(config.out)
+    return storage_root() / "runs" / f"compare-{digest(identity)[:8]}"
+
+
+def _identity_of(folder: Location) -> dict[str, Any] | None:
+    return read_manifest(folder, "comparison")["identity"] if holds(folder, "comparison") else None
+
+
+def _scope(config: CompareConfig, data: Prepared) -> str:
+    """That of all the models. Under `auto`, a comparison that has begun keeps its own."""
+    if data.kind != "articles":
+        return "candidates"
+    for scope in ("corpus", "candidates") if config.scope == "auto" else ():
+        identity = _identity(config, data, scope)
+        if _identity_of(_folder(config, identity)) == identity:
+            return scope
+    return Scope.of(config.scope, data.manifest).name
+
+
+def _open(config: CompareConfig, data: Prepared) -> Location:
+    identity = _identity(config, data, config.scope)
+    with lock_output(out := _folder(config, identity)):
+        claim(out, "comparison")  # another command may have taken it while the data was prepared
+        if _identity_of(out) not in (None, identity):
+            raise DistRecError(
+                f"out={out} holds a comparison with other data, hide=, epochs= or scope=; give another out="
+            )
+        write_manifest(out, "comparison", {"identity": identity})
+    return out
+
+
+def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
+    kind, shared = model_class(name), subset(config, DeviceOptions) | subset(config, ProtocolOptions)
+    search = compose_model_config(TuneConfig, name, kind.Config(), [])
+    budget: dict[str, Any] = {
+        "trials": config.trials,
+        "minutes": config.minutes,
+        "mlflow": config.mlflow,
+        "epochs": min(search.epochs, config.epochs or search.epochs),
+    }
+    if data.kind == "articles":
+        budget |= subset(config, ScopeOptions)
+    search = replace(
+        search, data=data.folder.uri, out=f"{out}/{name}/tuned", workers=config.workers, **budget, **shared
+    )
+    run, first, leaderboard = tune(search)
+    best = ranked([entry for entry in Ledger(run).entries() if "status" in entry])[0]
+
+    runs = [(run, first)]
+    # The tuned run may go on to serve. The further seeds are only scored, so they need no refit.
+    retrain = replace(TrainConfig(**subset(search, TrainConfig)), refit=False)
+    retrain = hardware_for(retrain, name, data.sizes, config.workers)
+    slow = config.slow_minutes is not None and first["train_seconds"] > 60 * config.slow_minutes
+    for seed in range(1, config.seeds if kind.seeded and not slow else 1):
+        # A winner that the time budget cut short gets no longer under another seed.
+        epochs = best["epochs"] if best["status"] == "cut short" else search.epochs
+        again = {"seed": seed, "epochs": epochs, "out": f"{out}/{name}/trial-{best['trial']}-seed-{seed}"}
+        runs.append(train(with_values(retrain, best["values"] | again)))
+
+    scope = (
+        "candidates" if config.scope == "candidates" else "auto"
+    )  # which names the metrics as training does
+    evaluate = hardware_for(EvaluateConfig(scope=scope, **shared), name, data.sizes, 1)
+    scored = [_scores(folder, results, evaluate) for folder, results in runs]
+    return Result(
+        values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},
+        described={key: float(np.mean([described[key] for _, described in scored])) for key in scored[0][1]},
+        seconds=float(np.mean([results["train_seconds"] for _, results in runs])),
+        trials=len(leaderboard) - 1,
+        settings=best["values"],
+    )
+
+
+def _scores(
+    run: Location, results: dict[str, Any], config: EvaluateConfig
+) -> tuple[dict[str, np.ndarray], dict[str, float]]:
+    """Each test user's metrics and a description of their lists, kept beside the run that they came from."""
+    file = run / "scores" / f"{digest([results, ITEM_METRICS])}.parquet"
+    if file.read_cached_table() is None:
+        bundle = held_out_model(Bundle.open(run), config.split)
+        record = record_scores(bundle, config)
+        popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()
+        popularity = np.pad(popularity, (0, bundle.sizes.items_without_rows))
+        columns = {name: [record.values(name)] for name in record.metrics()}
+        file.write_table(pa.table(columns | {"described": [record.described(popularity)]}))
+    table = file.read_table()
+    values = {name: table[name][0].values.to_numpy() for name in table.column_names if name != "described"}
+    return values, table["described"][0].as_py()

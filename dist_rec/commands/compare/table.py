@@ -1,0 +1,122 @@
+"""A comparison's table, for the terminal, Markdown and CSV."""
+
+import textwrap
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from dist_rec.commands.tune.grid import write_csv
+from dist_rec.config import CompareConfig, shown
+from dist_rec.core.console import aligned
+from dist_rec.evaluation.comparison import TOP, holm, paired_p
+from dist_rec.evaluation.tally import ci95
+from dist_rec.storage.storage import Location
+
+_LEADING = ("ndcg", "corpus_ndcg@10", "ndcg@3")  # the first of these that the models have orders them
+_ON_A_TERMINAL = (*_LEADING, "recall@20", "one_shot_ndcg@3")
+
+
+@dataclass(frozen=True)
+class Result:
+    values: dict[str, np.ndarray]  # metric -> seeds x users
+    described: dict[str, float]
+    seconds: float
+    trials: int
+    settings: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class ComparisonTable:
+    metrics: list[str]
+    rows: list[dict[str, Any]]  # best first
+    failures: dict[str, str]
+    method: str
+
+    @classmethod
+    def of(
+        cls,
+        results: dict[str, Result],
+        failures: dict[str, str],
+        config: CompareConfig,
+        scored_against: str = "",
+    ) -> "ComparisonTable":
+        metrics = list(next(iter(results.values())).values)
+        leading = next(name for name in _LEADING if name in metrics)
+        per_user = {name: result.values[leading].mean(0) for name, result in results.items()}
+        best, *others = sorted(results, key=lambda name: -per_user[name].mean())
+        p_values = dict(
+            zip(others, holm([paired_p(per_user[best], per_user[o]) for o in others]), strict=True)
+        )
+        rows = [_row(name, results[name], leading, p_values.get(name)) for name in (best, *others)]
+        limits = [f"{config.trials} trials"] if config.trials else []
+        limits += [f"{config.minutes:g} minutes"] if config.minutes else []
+        method = (
+            f"Test rows, hide={config.hide}; {len(per_user[best]):,} users or queries. "
+            "Each model was tuned on the "
+            f"validation rows {'for at most ' + ' and '.join(limits) if limits else 'over its whole grid'}. "
+            "A user's score is the mean over seeds, and intervals are 95% over users. "
+            f"p is a paired t-test of {leading} against the best model, with Holm's correction. "
+            f"Coverage, novelty (bits) and popularity (training positives) describe each list's top {TOP}."
+        )
+        return cls(metrics, rows, failures, " ".join([method, *scored_against.splitlines()]))
+
+    @property
+    def leading(self) -> str:
+        return next(name for name in _LEADING if name in self.metrics)
+
+    @property
+    def main_metrics(self) -> list[str]:
+        return [name for name in self.metrics if name in _ON_A_TERMINAL]
+
+    def cells(self, metrics: list[str], plus_minus: str) -> list[list[str]]:
+        header = ["model", *metrics, "p", "coverage", "novelty", "popularity", "train s", "trials", "seeds"]
+        return [header] + [
+            [
+                row["model"],
+                *(f"{row[name]:.4f} {plus_minus} {row[f'{name}_ci95']:.4f}" for name in metrics),
+                "best" if row["p"] is None else "<0.001" if row["p"] < 0.001 else f"{row['p']:.3f}",
+                f"{row['coverage']:.3f}",
+                *(f"{row[key]:.1f}" for key in ("novelty", "popularity", "train_seconds")),
+                *(str(row[key]) for key in ("trials", "seeds")),
+            ]
+            for row in self.rows
+        ]
+
+    def notes(self) -> list[str]:
+        return [
+            textwrap.fill(self.method, 110),
+            *(f"{name} failed: {why}" for name, why in self.failures.items()),
+        ]
+
+    def for_terminal(self) -> str:
+        cells = self.cells(self.main_metrics, "+/-")
+        return "\n\n".join([aligned(cells), *self.notes()])
+
+    def markdown(self) -> str:
+        header, *body = self.cells(self.metrics, "±")
+        lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body)]
+        return "\n\n".join(["\n".join(lines), *self.notes()]) + "\n"
+
+
+def _row(name: str, result: Result, leading: str, p: float | None) -> dict[str, Any]:
+    row: dict[str, Any] = {"model": name}
+    for metric, values in result.values.items():
+        users = values.mean(0)
+        row |= {metric: float(users.mean()), f"{metric}_ci95": ci95(users)}
+    by_seed = result.values[leading].mean(1)
+    return row | {
+        "p": p,
+        **result.described,
+        "train_seconds": result.seconds,
+        "trials": result.trials,
+        "seeds": len(by_seed),
+        "seed_sd": float(by_seed.std(ddof=1)) if len(by_seed) > 1 else None,
+        "settings": " ".join(f"{key}={shown(value)}" for key, value in result.settings.items()),
+    }
+
+
+def write_tables(out: Location, table: ComparisonTable) -> None:
+    (out / "results.json").write_json(asdict(table))
+    (out / "results.md").write_bytes(table.markdown().encode())
+    write_csv(out / "results.csv", [list(table.rows[0]), *(list(row.values()) for row in table.rows)])

@@ -1,0 +1,118 @@
+"""Each query's related articles, or each user's feed."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import pyarrow as pa
+
+from dist_rec.commands.export.job import Job
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.articles.dates import dates_by
+from dist_rec.data.articles.lists import Lists
+from dist_rec.data.read.files import find_inputs
+from dist_rec.recommend.articles import ARTICLE_LISTS, ArticleServer, Asking
+from dist_rec.recommend.rules import ListRules
+from dist_rec.storage.storage import Location
+
+if TYPE_CHECKING:
+    from dist_rec.data.read.tables import Reader
+
+_PART_LISTS, _BLOCK_LISTS = 2048, 256  # a list costs a hundred pair scores or more
+_ARTICLE_COLUMNS = {"queries": "query_id", "candidates": "query_id, article_id", "feedback": "article_id"}
+
+
+class ArticleLists(Job):
+    inputs = ("candidates", "queries", "feedback", "allow", "deny", "exclude")
+    rule_keys = ("where", "max_per", "show")
+    schema = ARTICLE_LISTS
+    needs_plan = True
+
+    def check(self) -> None:
+        config, given = self.config, self.config.candidates or self.config.queries
+        self.part_lists, self.block_lists = (
+            min(self.part_lists, _PART_LISTS),
+            min(self.block_lists, _BLOCK_LISTS),
+        )
+        if config.candidates and config.queries:
+            raise DistRecError("give candidates= or queries=, not both")
+        if config.split and not given:
+            raise DistRecError(
+                f"split={config.split} does not choose an article model's queries; give candidates=FILE"
+            )
+        if config.exclude and not (given or config.feedback):
+            raise DistRecError("exclude= needs feedback=, or queries= or candidates= with a user_id column")
+        if self.is_feed and config.older_by:
+            raise DistRecError("older_by= needs a query, and a feed has none; filter by where.COLUMN.max=")
+        if config.older_by:
+            dates_by(replace(self.bundle).catalogue, config.older_by)
+        if config.unknown == "popular":
+            raise DistRecError("unknown=popular is for users' items; an unknown article is skipped, or fails")
+
+    @property
+    def is_feed(self) -> bool:
+        """Feedback without queries gives each of its users a list."""
+        return bool(self.config.feedback and not (self.config.queries or self.config.candidates))
+
+    @property
+    def lists(self) -> int:
+        return self.bundle.sizes.items
+
+    def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
+        name, report = ("feeds", self._read_feeds(reader)) if self.is_feed else self._read_queries(reader)
+        for key, columns in _ARTICLE_COLUMNS.items():
+            if getattr(self.config, key):
+                self.name_unknown(reader, key, "article_id", f"SELECT unnest([{columns}]) FROM {key}_raw")
+        report |= self.read_filters(reader, "article_id", self.bundle.catalogue)
+        report |= self.read_exclusions(reader, "article_id", f"{name}_lists")
+        reader.work.run(
+            f"""CREATE TABLE requests AS SELECT l.*, coalesce(excluded, []) AS excluded
+            FROM {name}_lists l LEFT JOIN exclusions USING (user_id) ORDER BY l.rowid"""
+        )
+        return self.keep_requests(reader, "requests"), report
+
+    def _read_feeds(self, reader: "Reader") -> dict[str, int]:
+        from dist_rec.data.read.judgments import read_feeds
+
+        assert self.config.feedback
+        return read_feeds(
+            reader, self.bundle.ids("items"), find_inputs(self.config.feedback, self.config.out)
+        )
+
+    def _read_queries(self, reader: "Reader") -> tuple[str, dict[str, int]]:
+        """Returns the name that its tables begin with, and counts to report."""
+        from dist_rec.data.read.judgments import load_candidates, load_queries, read_lists
+
+        config, ids = self.config, self.bundle.ids("items")
+        name, load = ("candidates", load_candidates) if config.candidates else ("queries", load_queries)
+        if not (path := config.candidates or config.queries):
+            path = str(reader.work.scratch / "every_article.parquet")
+            Location.of(path).write_table(pa.table({"query_id": ids}))
+        feedback = find_inputs(config.feedback, config.out) if config.feedback else []
+        report = read_lists(reader, ids, name, load, find_inputs(path, config.out), feedback)
+        if not (config.candidates or config.queries):
+            reader.notes.clear()  # of a file that is not the user's
+        if config.exclude and not reader.work.value(f"SELECT count(user_id) FROM {name}_lists"):
+            raise DistRecError(f"exclude= is by user, and {path} has no user_id; use deny= for everyone")
+        return name, report
+
+    def open(self) -> None:
+        self.rules = ListRules.of(self.bundle.catalogue, self.config)
+        self.searching.k = max(self.searching.k, self.config.pool)
+        self.server = ArticleServer(self.bundle, self.searching, self.config.pool)
+        self.eligible = self.allowed()
+        self.search = None if self.config.candidates else self.server.corpus_search(self.eligible)
+
+    def blocks(self, part: int) -> Iterator[pa.Table]:
+        server, config = self.server, self.config
+        dates = dates_by(self.rules.catalogue, config.older_by)
+        asking = Asking(config.k, self.rules.quotas, config.personalisation, dates)
+        for requests in self.in_blocks(self.requests(part)):
+            lists, excluded = Lists.from_table(requests), Ragged.from_arrow(requests["excluded"])
+            if self.search is None:
+                found = server.rank(lists, self.eligible, excluded, asking)
+            else:
+                found = (server.feed if self.is_feed else server.search)(lists, self.search, excluded, asking)
+            queries = pa.nulls(len(lists), pa.string()) if self.is_feed else server.ids.take(lists.queries)
+            yield server.listed(queries, requests["user_id"], found, self.rules)

@@ -1,0 +1,108 @@
+"""What each rank does in a run. The same functions run in process and under Ray Train."""
+
+from typing import Any
+
+import torch
+
+from dist_rec.config import TrainConfig
+from dist_rec.core.errors import memory_advice
+from dist_rec.core.observer import Observer
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.views import TrainingData
+from dist_rec.models import model_class
+from dist_rec.models.base import Model
+from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.parallel.world import World
+from dist_rec.storage.run_folder import TESTED, new_model_folder, training_record
+from dist_rec.storage.storage import MANIFEST, Location, require_visible
+from dist_rec.training.article_task import ArticleTask
+from dist_rec.training.checkpoints import Checkpoints, Position
+from dist_rec.training.fitting import fit_once
+from dist_rec.training.item_task import HistoryTask, VectorTask
+from dist_rec.training.loop import Loop
+from dist_rec.training.saving import save_bundle
+from dist_rec.training.task import Task
+
+_STANDARD_TASKS: dict[str, type[Task]] = {
+    "vectors": VectorTask,
+    "ranking": RankingTask,
+    "history": HistoryTask,
+    "pairs": ArticleTask,
+}
+
+
+@memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
+def new_task(
+    config: TrainConfig, data: Prepared, world: World, refit: bool = False, earlier: Model | None = None
+) -> Task:
+    """A model that is the same on every rank, with this rank's view of the data.
+
+    It is freshly initialised, or has the weights of an `earlier` one.
+    """
+    require_visible(data.folder)
+    torch.manual_seed(config.seed)
+    kind, shown = model_class(config.name), TrainingData.of(data, refit)
+    if kind.scores_whole_catalogue:
+        shown = shown.with_whole_catalogue()
+    model = kind(config.model, shown.sizes)
+    model.initialise(shown)
+    task_class = model.task_class() or _STANDARD_TASKS[model.scoring]
+    if earlier is not None:
+        model.take_weights(earlier)
+    task = task_class(model.to(world.device), shown, config, world)
+    if earlier is not None:
+        model.take_weights(earlier)  # the task has made the item tables
+    return task
+
+
+def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
+    """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one."""
+    checkpoints, validate = Checkpoints(folder), task.validates
+    if not task.model.learns_by_gradient:
+        return fit_once(task, checkpoints, observer, validate)
+    loop = Loop(task, checkpoints, observer)
+    loop.run(epochs, validate)
+    return loop.position
+
+
+def fit_and_save(
+    config: TrainConfig, data: Prepared, run: Location, world: World, observer: Observer
+) -> dict[str, Any]:
+    """Train, test, perhaps refit, and save the model. Returns what metrics.json holds."""
+    require_visible(run / MANIFEST)
+    task = new_task(config, data, world)
+    position = fit(task, run / "checkpoints", observer, config.epochs)
+    task.finish()
+    results = {
+        "model": config.name,
+        "world_size": world.size,
+        "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else "cpu",
+        "epochs_run": position.epoch,
+        "best_epoch": position.best_epoch,
+        "train_seconds": position.seconds,
+        "refitted": config.refit,
+        "hide": config.hide,
+        **{split: task.evaluate(split) if data.scorable(split) else {} for split in ("valid", "test")},
+        **task.described(),
+        **task.model.described(),
+        "history": position.history,
+    }
+    metrics = {split: results[split] for split in ("valid", "test")}
+    if world.leads:
+        (run / TESTED).delete()
+    if config.refit:
+        if any(metrics.values()):
+            save_bundle(task, run / TESTED, metrics)
+        if world.leads:
+            observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
+        validated = task.model.fitted_on_validation()
+        del task  # or two models would be in memory at once
+        task = new_task(config, data, world, refit=True)
+        fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
+        task.finish()
+        for name, weight in task.model.fitted_on_validation().items():
+            weight.copy_(validated[name])
+    training = training_record(vars(config), position.best_epoch)
+    folder = world.from_first(new_model_folder(run) if world.leads else run)
+    save_bundle(task, folder, metrics, lambda draft: {"training": training})
+    return results

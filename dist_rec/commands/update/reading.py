@@ -1,0 +1,43 @@
+"""The settings by which an update's files are read."""
+
+from dataclasses import replace
+
+from dist_rec.config import DataOptions, ReadOptions, UpdateConfig, subset
+from dist_rec.core.errors import DistRecError
+from dist_rec.data.interactions.events import checked_events
+from dist_rec.models.bundle import Bundle
+
+
+def reading_options(bundle: Bundle, config: UpdateConfig) -> DataOptions:
+    """Those that the model's data was prepared with, unless the command gives others."""
+    defaults, options = vars(ReadOptions()), DataOptions(**bundle.options)
+    given = {key: value for key, value in subset(config, ReadOptions).items() if value != defaults[key]}
+    given["date_format"] = config.date_format or options.date_format
+    # Places and headers do not mix.
+    sorts = {isinstance(header, int) for header in config.columns.values() if header is not None}
+    kept = {name: header for name, header in options.columns.items() if sorts <= {isinstance(header, int)}}
+    given["columns"] = kept | config.columns
+    given["events"] = options.events | _new_events(bundle, config)
+    given["positive_above"] = _threshold(bundle, config)
+    return replace(options, **given)
+
+
+def _new_events(bundle: Bundle, config: UpdateConfig) -> dict[str, float]:
+    events = checked_events(config.events)
+    for event in bundle.manifest["data"].get("events", []):
+        if events.get(event["name"], event["weight"]) != event["weight"]:
+            learned = f"{event['name']} with the weight {event['weight']:g}"
+            raise DistRecError(f"the model has learned {learned}; train it anew for another")
+    return events
+
+
+def _threshold(bundle: Bundle, config: UpdateConfig) -> float | None:
+    """None if it follows from the new rows, as they have the first ratings. Format 1 does not tell."""
+    earlier = bundle.options["positive_above"]
+    if "rating" not in bundle.manifest["data"].get("headers", ["rating"]):
+        return config.positive_above
+    if config.positive_above not in (None, earlier):
+        raise DistRecError(
+            f"the model has learned with positive_above={earlier:g}; train it anew for another"
+        )
+    return earlier

@@ -1,0 +1,212 @@
+"""The next version of a model of reviews: new data, a model trained on, and its validation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import pyarrow as pa
+
+from dist_rec.commands.hardware import executor_for, run_once
+from dist_rec.commands.observers import console_observer
+from dist_rec.commands.update.carrying import (
+    lacking_entries,
+    lacking_rows,
+    note_changes,
+    reading_of,
+    with_files_of,
+)
+from dist_rec.commands.update.held_data import data_of
+from dist_rec.commands.update.judging import Judge
+from dist_rec.commands.update.reading import reading_options
+from dist_rec.commands.update.training import trained_on, training_config
+from dist_rec.commands.update.turns import Turn, log_update
+from dist_rec.config import DeviceOptions
+from dist_rec.core.console import aligned, say
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.observer import Observer
+from dist_rec.data.interactions.erasures import Erasures
+from dist_rec.data.interactions.prepare.adding import add_rows
+from dist_rec.data.interactions.prepare.copies import RECEIVED
+from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS, Changes
+from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.read.files import find_files
+from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.world import World
+from dist_rec.storage.manifest import write_manifest
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import Version
+from dist_rec.training.saving import save_bundle
+
+_SHOWN_COUNTS = ("rows read", "dropped", "repeats", NEW_ROWS, REMOVED_ROWS, "users", "items", "new words")
+
+
+def update_rows(turn: Turn) -> int:
+    """Publish the rows that wait and those of the command. Return how many of them were of erased ids."""
+    config = turn.config
+    earlier = data_of(turn.start, config.prepared)
+    training_config(turn.start, config)  # settings that cannot work are refused first
+    files = find_files(Location.of(config.data)) if config.data else []
+    items = find_files(Location.of(config.items)) if config.items else []
+    changes = Changes(
+        reading_options(turn.start, config), validates_anew=True, erased=turn.erased, force=config.force
+    )
+    carried = _with_rows_of(turn, turn.waiting, earlier, turn.data_folder("carried"))
+    data = _next_data(carried or earlier, turn.data_folder(), changes, config, files, items)
+    if carried:
+        data = _counting_as_new(carried, data)
+    _introduce(data)
+    if _differs(earlier, data):
+        _publish(turn, earlier, data, is_judged=True)
+    else:
+        say("there is nothing new to add, so nothing changes")
+    return data.manifest["report"].get(ERASED_AGAIN, 0)
+
+
+def erase_rows(turn: Turn) -> None:
+    """Publish a version without the erased rows. Those that wait after a rollback go on waiting."""
+    turn = replace(turn, config=replace(turn.config, epochs=None, lr=None))
+    earlier = data_of(turn.start, turn.config.prepared)
+    changes = Changes(validates_anew=True, erased=turn.erased, force=True)
+    waiting = [
+        without_erased(Prepared.open(folder), turn.data_folder(f"waiting{number}"), turn.erased, turn.config)
+        for number, folder in enumerate(turn.waiting)
+    ]
+    data = _next_data(earlier, turn.data_folder(), changes, turn.config)
+    say(f"{data.manifest['report'].get(REMOVED_ROWS, 0):,} rows are removed")
+    _publish(turn, earlier, data, is_judged=False, waiting=[one.folder.name for one in waiting])
+
+
+def carry_rows(turn: Turn, sources: Sequence[Location]) -> bool:
+    """Publish a retrained model with the rows of the updates in `sources`, unless it has them all."""
+    earlier = data_of(turn.start)
+    data = _with_rows_of(turn, sources, earlier, turn.data_folder())
+    if data is None or not _differs(earlier, data):
+        with_files_of([earlier, *map(Prepared.open, sources)], earlier)
+        return False
+    _publish(turn, earlier, data, is_judged=False)  # each update was judged in its time
+    return True
+
+
+def without_erased(data: Prepared, out: Location, erased: Erasures, hardware: DeviceOptions) -> Prepared:
+    """Return the data at `out`, where every other row keeps its split."""
+    return _next_data(data, out, Changes(erased=erased, force=True), hardware)
+
+
+def _next_data(
+    earlier: Prepared,
+    out: Location,
+    changes: Changes,
+    hardware: DeviceOptions,
+    files: Sequence[Location] = (),
+    items: Sequence[Location] = (),
+) -> Prepared:
+    with executor_for(hardware, [earlier.folder, *files[:1], *items[:1]], [out.parent]) as executor:
+        data = add_rows(earlier, files, out, "train", items, executor, changes)
+    return note_changes(earlier, data, changes.erased)
+
+
+def _with_rows_of(
+    turn: Turn, folders: Sequence[Location], earlier: Prepared, out: Location
+) -> Prepared | None:
+    """Return `earlier` with what updates gave the data in `folders`, or None if it lacks nothing."""
+    if not folders:
+        return None
+    sources = [Prepared.open(folder) for folder in folders]
+    rows = lacking_rows(sources, earlier)
+    entries = lacking_entries(folders[-1], sources[-1].catalogue().table, earlier.catalogue().table)
+    files = [turn.data_folder("given") / "rows.parquet"] if len(rows) else []
+    items = [turn.data_folder("given") / "items.parquet"] if len(entries) and entries.num_columns > 1 else []
+    if not (files or items):
+        return None
+    for file in files:
+        file.write_table(rows)
+    for file in items:
+        file.write_table(entries)
+    changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
+    # Equal rows may have been carried to this data before, and these are no copies of any that it has.
+    unaware = replace(earlier, manifest=earlier.manifest | {RECEIVED: []})
+    data = _next_data(unaware, out, changes, turn.config, files, items)
+    say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
+    return with_files_of([earlier, *sources], data)
+
+
+def _counting_as_new(carried: Prepared, data: Prepared) -> Prepared:
+    """The carried rows are new to the model too, so it trains on them and is judged with them."""
+    added = pa.concat_tables([carried.table(ADDED), data.table(ADDED)])
+    (data.folder / f"{ADDED}.parquet").write_table(added.sort_by("user_id"))
+    report = data.manifest["report"]
+    report = report | {NEW_ROWS: report[NEW_ROWS] + carried.manifest["report"][NEW_ROWS]}
+    write_manifest(data.folder, "prepared", data.manifest | {"report": report})
+    return Prepared.open(data.folder)
+
+
+def _introduce(data: Prepared) -> None:
+    counts = [
+        (label, n) for label, n in data.manifest["report"].items() if n and label.startswith(_SHOWN_COUNTS)
+    ]
+    for line in (
+        *data.manifest["notes"],
+        aligned([(f"  {label}", f"{count:>11,}") for label, count in counts]),
+    ):
+        say(line)
+
+
+def _differs(earlier: Prepared, data: Prepared) -> bool:
+    report = data.manifest["report"]
+    has_rows = report[NEW_ROWS] or report.get(REMOVED_ROWS)
+    return bool(has_rows) or not earlier.catalogue().table.equals(data.catalogue().table)
+
+
+def _publish(
+    turn: Turn, earlier: Prepared, data: Prepared, is_judged: bool, waiting: Sequence[str] = ()
+) -> None:
+    lineage = turn.lineage(data.catalogue().ids) | {"waiting": list(waiting)}
+    work = partial(_train_and_publish, turn, earlier, data, is_judged, lineage)
+    with console_observer() as console:
+        run_once(work, turn.config, [turn.model, data.folder], console)
+
+
+def _train_and_publish(
+    turn: Turn,
+    earlier: Prepared,
+    data: Prepared,
+    is_judged: bool,
+    lineage: dict[str, Any],
+    world: World,
+    observer: Observer,
+) -> None:
+    """Runs on one worker."""
+    bundle = turn.start
+    report = data.manifest["report"]
+    record = turn.new_record() | {"new_rows": report[NEW_ROWS], "removed_rows": report.get(REMOVED_ROWS, 0)}
+    judge = Judge(bundle, earlier, data, world.device, observer) if is_judged else None
+    if judge:
+        record["served"] = judge.served_so_far()
+    elif scores := bundle.manifest.get("update", {}).get("validation", {}).get("track_record"):
+        record["validation"] = {"track_record": scores}  # by which the next update's rows are judged
+
+    def approve(draft: Version) -> dict[str, Any]:
+        if judge:
+            record["validation"], objection = judge.compare(Bundle(turn.model, draft, {}))
+            if objection and not turn.config.force:
+                log_update(turn.model, record | {"version": None})
+                raise _rejection(turn, objection)
+        if not turn.erases:
+            bundle.keep_as_tested()
+        return lineage | {"update": record}
+
+    task = trained_on(bundle, data, turn.config, world, observer)
+    save_bundle(task, turn.model, bundle.metrics, approve, turn.keep, turn.base)
+    log_update(turn.model, record)
+
+
+def _rejection(turn: Turn, objection: str) -> DistRecError:
+    remedy = "check the new rows, or give force=true"
+    if turn.waiting:
+        remedy += (
+            ". If the rows of the versions that were gone back from are at fault, give discard_rows=true"
+        )
+    served = f"Version {turn.start.version.name} still serves"
+    return DistRecError(f"the new model is not published: {objection}. {served}; {remedy}")

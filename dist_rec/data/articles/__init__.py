@@ -1,0 +1,1 @@
+"""Articles, and the judged lists that link them."""

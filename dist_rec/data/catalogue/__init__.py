@@ -1,0 +1,1 @@
+"""What is known of each item apart from its interactions."""

@@ -1,0 +1,1 @@
+"""From a catalogue's files to its typed table."""

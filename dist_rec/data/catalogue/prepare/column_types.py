@@ -1,0 +1,263 @@
+"""What a catalogue column holds. The reader gives text, so every file format is typed by the same rules."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.config import DataOptions
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import one_chunk
+from dist_rec.data.catalogue.categories import holds_codes
+from dist_rec.data.catalogue.table import Kind, one_spelling, plain_name
+from dist_rec.data.interactions.prepare.times import LOOKALIKES, days_as_seconds
+from dist_rec.data.read.cells import filled, without_thousands
+from dist_rec.data.read.workspace import Workspace, literal
+
+_TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
+# Only its header tells a column of dates that are written as numbers from one of prices.
+_DATE_HEADER = re.compile(
+    r"(?i:date|time|launch|releas|publish|creat|modif|added|expir|since|until"
+    r"|(^|[\W_])(at|on|day|from|start|end)$)|[a-z](At|On)$"
+)
+_LAST_SPREADSHEET_DAY = 2_958_465  # in the year 9999
+# Digits with a leading zero, or more of them than a float holds, are a code.
+_NUMBER = r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]?\d+)?"
+_SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|N/A)$"
+_ISO_DATE = r"\d{4}[-/]\d\d?[-/]\d.*"
+_BRACKETED = r"(?s)\[.*\]"
+_RECORDS = r"(?s)[\[\s]*\{.*\}[\]\s]*|\[\]"
+# What looks like a date or a number, what is plainly one, and the way from the first to the second.
+_NEAR_MISSES = [
+    (
+        r"\d\d?[-./ ](\d\d?|[A-Za-z]{3,9})[-./ ]\d\d(\d\d)?\b.*|[A-Za-z]{3,9} \d\d?, \d{4}\b.*",
+        _ISO_DATE,
+        "if it is dates, say how they are written with date_format=, such as %d/%m/%Y",
+    ),
+    (
+        r"[-+\x{2212}(]?\p{Sc}?\s?[1-9\x{FF11}-\x{FF19}][\p{Nd}.,\x{FF0E}'\p{Zs}]*(\p{Sc}|%|\))?"
+        r"|\p{Sc}?0[.,]\d+\s?(\p{Sc}|%)?",
+        r"-?(0|[1-9]\d{0,14})(\.\d+)?",
+        "if it is numbers, write them without units, and set decimal=point or decimal=comma if need be",
+    ),
+]
+_LONGEST_CATEGORY = 100  # characters, on average
+_LONGEST_NUMBER_LIST = 32  # on average; longer ones are vectors
+_LIST_ENTRY = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,\[\]][^,\[\]]*)""", re.DOTALL)
+
+
+def typed_column(
+    work: Workspace, header: str, cells: pa.Array, options: DataOptions
+) -> tuple[Kind, pa.Array] | None:
+    """The kind and values of a column of text cells, or None if it is empty or holds records or vectors.
+
+    A column is of a kind only if all its cells are, so no value is ever lost as unreadable.
+    """
+    encoded = _cleaned(cells).dictionary_encode()
+    if not len(encoded.dictionary):
+        return None
+    work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
+    found = _typed_values(work, header, encoded, options)
+    return found and (found[0], found[1].take(encoded.indices))
+
+
+def column_of_kind(
+    work: Workspace, header: str, cells: pa.Array, kind: Kind, stored: pa.DataType, options: DataOptions
+) -> pa.Array:
+    """Further cells of a column whose kind is settled. Whole numbers and days widen if they must."""
+    found, values = typed_column(work, header, cells, options) or (None, pa.nulls(len(cells), stored))
+    if found is None or (found == kind and values.type == stored):
+        return values
+    if found == kind and kind in ("number", "date"):
+        return values.cast(pa.float64() if kind == "number" else pa.timestamp("us"))
+    if kind == "list":  # a few cells cannot show that their entries recur
+        lists = [cell and _distinct(cell.split("|")) for cell in _cleaned(cells).to_pylist()]
+        return pa.array(lists, stored)
+    if stored == pa.large_string():
+        return _cleaned(cells)
+    odd = (
+        cell
+        for cell in _cleaned(cells).drop_null().unique().to_pylist()
+        if (typed_column(work, header, pa.array([cell]), options) or [None])[0] != kind
+    )
+    example = next(odd, cells[0].as_py() or "")[:60]
+    holds = {"number": "numbers", "date": "dates"}.get(kind, "true or false")
+    raise DistRecError(
+        f"the catalogue's column {header} holds {holds}, and {example!r} cannot be read as that"
+    )
+
+
+def _cleaned(cells: pa.Array) -> pa.Array:
+    cells = one_spelling(cells)
+    is_missing = pc.or_(pc.equal(cells, ""), pc.match_substring_regex(cells, _SPREADSHEET_ERROR))
+    return pc.if_else(is_missing, None, cells)
+
+
+def nearly_typed(header: str, values: pa.Array) -> str | None:
+    """Why a column that looks like numbers or dates was not read as such."""
+    if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
+        return _may_be_dates(header, values)
+    if values.type != pa.large_string() or holds_prose(header) or holds_codes(header):
+        return None
+    cells = values.drop_null()
+
+    def fitting(*patterns: str) -> pa.Array:
+        return pc.match_substring_regex(cells, f"^({'|'.join(patterns)})$")
+
+    for loose, strict, advice in _NEAR_MISSES:
+        if (pc.mean(fitting(loose, strict)).as_py() or 0) > 0.5:
+            odd = cells.filter(pc.invert(fitting(strict)))
+            example = min(odd.to_pylist() or cells.to_pylist())[:60]
+            return f"the catalogue's column {header} is taken as text, since it holds {example!r}; {advice}"
+    return None
+
+
+def holds_prose(header: str) -> bool:
+    return plain_name(header) in _TEXT_HEADERS
+
+
+def _may_be_dates(header: str, numbers: pa.Array) -> str | None:
+    middle = pc.quantile(numbers)[0].as_py()
+    for lowest, highest, what, form in LOOKALIKES:
+        if _DATE_HEADER.search(header) and lowest <= middle <= highest:
+            advice = f"if they are {what}, set date_format={form}"
+            return f"the catalogue's column {header} is taken as numbers, such as {middle:.0f}; {advice}"
+    return None
+
+
+def _spreadsheet_dates(work: Workspace, header: str, days: pa.Array) -> pa.Array | None:
+    """A year or a duration may stand under such a header too, but is far smaller."""
+    lowest, highest, *_ = LOOKALIKES[0]
+    fits = lowest <= pc.quantile(days)[0].as_py() <= highest and pc.min(days).as_py() > 0
+    if not (_DATE_HEADER.search(header) and fits and pc.max(days).as_py() <= _LAST_SPREADSHEET_DAY):
+        return None
+    work.db.register("spreadsheet_days", pa.table({"days": days}))
+    moments = work.table(f"SELECT to_timestamp({days_as_seconds('days')}) FROM spreadsheet_days")
+    return _days_if_whole(one_chunk(moments[0]))
+
+
+def _typed_values(
+    work: Workspace, header: str, encoded: pa.DictionaryArray, options: DataOptions
+) -> tuple[Kind, pa.Array] | None:
+    """Each distinct cell is typed once."""
+    cells = encoded.dictionary
+    if holds_prose(header):
+        lists = _bracketed_lists(work, cells)
+        # Amazon's descriptions are lists of paragraphs.
+        return "text", cells if lists is None else pc.binary_join(lists, "\n").cast(cells.type)
+    if options.date_format and "%" in options.date_format:
+        moments = _all_read(work, f"try_strptime(cell, {literal(options.date_format)})::TIMESTAMPTZ")
+        if moments is not None and not _is_years(moments):
+            return "date", _days_if_whole(moments)
+    if (numbers := _numbers(work, options)) is not None:
+        if holds_codes(header):
+            return "category", numbers.cast(cells.type)
+        dates = _spreadsheet_dates(work, header, numbers) if options.date_format == "spreadsheet" else None
+        return ("number", numbers) if dates is None else ("date", dates)
+    if (moments := _all_read(work, "try_cast(cell AS TIMESTAMPTZ)", _ISO_DATE)) is not None:
+        return "date", _days_if_whole(moments)
+    truth = "CASE lower(cell) WHEN 'true' THEN true WHEN 'false' THEN false END"
+    if (truths := _all_read(work, truth)) is not None:
+        return "category", truths
+    if _all_read(work, "true", _RECORDS) is not None:
+        return None
+    if (lists := _bracketed_lists(work, cells)) is not None:
+        return None if _is_vectors(lists) else ("list", lists)
+    if (lists := _barred_lists(encoded)) is not None:
+        return "list", lists
+    repeats = 2 * len(cells) <= len(encoded) - encoded.null_count
+    is_short = pc.mean(pc.utf8_length(cells)).as_py() <= _LONGEST_CATEGORY
+    return "category" if repeats and is_short else "text", cells
+
+
+def _all_read(work: Workspace, reading: str, pattern: str = "(?s).*") -> pa.Array | None:
+    """The SQL `reading` of every cell, if all fit the `pattern` and none fails. NA counts as missing."""
+    reading = f"CASE WHEN regexp_full_match(cell, {literal(pattern)}) THEN {reading} END"
+    if work.table(f"FROM distinct_cells WHERE {filled('cell')} AND ({reading}) IS NULL LIMIT 1"):
+        return None
+    values = one_chunk(work.table(f"SELECT {reading} FROM distinct_cells")[0])
+    return values if values.null_count < len(values) else None
+
+
+def _numbers(work: Workspace, options: DataOptions) -> pa.Array | None:
+    """Without `decimal=`, a column with commas must mean the same under each mark that fits it."""
+    marks = [options.decimal or "point"]
+    if not options.decimal and work.table("FROM distinct_cells WHERE contains(cell, ',') LIMIT 1"):
+        marks.append("comma")
+    readings = [_with_decimal_mark(work, replace(options, decimal=mark)) for mark in marks]
+    fitting = [numbers for numbers in readings if numbers is not None]
+    if not fitting or fitting[0] != fitting[-1] or not pc.all(pc.is_finite(fitting[0])).as_py():
+        return None
+    numbers = fitting[0]
+    is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
+    return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
+
+
+def _with_decimal_mark(work: Workspace, options: DataOptions) -> pa.Array | None:
+    plain = without_thousands("cell", "true", options)
+    if options.decimal == "comma":
+        plain = f"replace({plain}, ',', '.')"
+    return _all_read(
+        work, f"CASE WHEN regexp_full_match({plain}, '{_NUMBER}') THEN try_cast({plain} AS DOUBLE) END"
+    )
+
+
+def _is_years(moments: pa.Array) -> bool:
+    """Whether `date_format`, which is meant for the rows, only happened to fit some small numbers."""
+    return pc.max(pc.year(moments)).as_py() < 1000
+
+
+def _days_if_whole(moments: pa.Array) -> pa.Array:
+    moments = moments.cast(pa.timestamp("us"))  # in UTC
+    is_midnight = pc.all(pc.equal(pc.floor_temporal(moments, unit="day"), moments)).as_py()
+    return moments.cast(pa.date32()) if is_midnight else moments
+
+
+def _bracketed_lists(work: Workspace, cells: pa.Array) -> pa.Array | None:
+    """Lists as JSON, Parquet, Python and NumPy write them. Lists of lists are flattened."""
+    bracketed = _all_read(work, "true", _BRACKETED)
+    if bracketed is None:
+        return None
+    lists = [
+        cell and _distinct(list_entries(cell)) for cell in pc.if_else(bracketed, cells, None).to_pylist()
+    ]
+    return pa.array(lists, pa.list_(pa.string()))
+
+
+def list_entries(cell: str) -> Iterator[str]:
+    try:
+        yield from _flattened(json.loads(cell, parse_int=str, parse_float=str))
+    except (ValueError, RecursionError):
+        for single, double, bare in _LIST_ENTRY.findall(cell):
+            if bare.strip() not in ("NULL", "None", "nan"):
+                yield bare or re.sub(r"\\(.)", r"\1", single or double)
+
+
+def _flattened(value: Any) -> list[str]:
+    if isinstance(value, list):
+        return [entry for part in value for entry in _flattened(part)]
+    return [] if value is None else [value if isinstance(value, str) else json.dumps(value)]
+
+
+def _distinct(entries: Iterator[str] | list[str]) -> list[str]:
+    return list(dict.fromkeys(filter(None, map(str.strip, entries))))
+
+
+def _is_vectors(lists: pa.Array) -> bool:
+    entries = lists.flatten()
+    is_long = len(entries) > _LONGEST_NUMBER_LIST * len(lists)
+    return is_long and pc.all(pc.match_substring_regex(entries, f"^({_NUMBER})$")).as_py()
+
+
+def _barred_lists(encoded: pa.DictionaryArray) -> pa.Array | None:
+    """Lists such as MovieLens's `Action|Comedy`. Unlike the parts of titles, their entries recur."""
+    cells = encoded.dictionary
+    if pc.mean(pc.match_substring(cells, "|")).as_py() < 0.1:
+        return None
+    lists = pa.array([_distinct(cell.split("|")) for cell in cells.to_pylist()], pa.list_(pa.string()))
+    counts = lists.take(encoded.indices).flatten().value_counts().field("counts").to_numpy()
+    return lists if 4 * counts[counts == 1].sum() <= counts.sum() else None

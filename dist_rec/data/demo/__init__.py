@@ -1,0 +1,1 @@
+"""Generated data, so that every command runs without a download."""

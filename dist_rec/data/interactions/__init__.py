@@ -1,0 +1,1 @@
+"""Users' interactions with items."""

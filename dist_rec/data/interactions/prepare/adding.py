@@ -1,0 +1,138 @@
+"""Adding rows to prepared data. Every user, item, word and type of event keeps its number.
+
+The earlier rows go through the steps of `prepare` again beside the new ones. They keep their splits, verdicts
+and sentence vectors, and no word vector is fitted again.
+"""
+
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.config import DataOptions
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import one_chunk
+from dist_rec.data.catalogue.prepare.changes import with_grown_catalogue
+from dist_rec.data.catalogue.prepare.entries import with_catalogue
+from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
+from dist_rec.data.interactions.histories import SPLITS
+from dist_rec.data.interactions.prepare.copies import RECEIVED
+from dist_rec.data.interactions.prepare.joining import Changes, Delivery, plan_joined
+from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, write_users
+from dist_rec.data.interactions.row_columns import with_row_columns
+from dist_rec.data.prepare.sources import finish_folder
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.read.files import hive_values
+from dist_rec.data.read.workspace import workspace
+from dist_rec.data.text.sentences import sentence_cache
+from dist_rec.storage.manifest import VERSIONS, claim, digest
+from dist_rec.storage.scratch import write_scratch
+from dist_rec.storage.steps import Executor, Resources, Steps, ThisProcess, steps_towards
+from dist_rec.storage.storage import Location
+
+
+def add_rows(
+    earlier: Prepared,
+    files: Sequence[Location],
+    out: Location,
+    split: str = "train",
+    catalogue: Sequence[Location] = (),
+    executor: Executor | None = None,
+    changes: Changes = Changes(),  # noqa: B008 - it is frozen
+) -> Prepared:
+    """New prepared data at `out`, with the rows of `files` in `split`, read by the earlier settings.
+
+    Copies of stored rows are passed over, so the same files given twice change nothing. Rows that look
+    damaged raise an error. A user and item that are held out stay so. `year` and `k_core` drop no new row.
+    The entries of `catalogue` join the earlier ones, or replace them.
+    """
+    if earlier.kind != "reviews":
+        raise DistRecError(f"{earlier.folder} holds articles; rows can be added only to reviews")
+    if out == earlier.folder:
+        raise DistRecError(f"{out} is the data that rows are added to; give another folder")
+    claim(out, "prepared")
+    stamps = [[file.stamp() for file in table] for table in (files, catalogue)]
+    settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
+    key = digest([VERSIONS["prepared"], earlier.manifest["fingerprint"], split, stamps, settings])
+    with steps_towards(out, key, executor or ThisProcess()) as steps:
+        staging = Staging(steps.folder, DataOptions(**earlier.manifest["options"]), sentence_cache(), earlier)
+        body = _write(steps, staging, earlier, files, catalogue, SPLITS[split], changes)
+        reading = replace(staging, options=changes.reading or staging.options)
+        if "catalogue" in earlier.manifest:
+            body = with_grown_catalogue(steps, reading, earlier, catalogue, body)
+        else:
+            body = with_catalogue(steps, reading, "reviews", catalogue, body)
+        body = with_catalogue_sentences(steps, staging, body)
+        head = {"kind": "reviews", "source": earlier.manifest["source"], "key": key}
+        steps.publish(finish_folder(staging, head | body), out)
+    return Prepared.open(out)
+
+
+def _write(
+    steps: Steps,
+    staging: Staging,
+    earlier: Prepared,
+    files: Sequence[Location],
+    catalogue: Sequence[Location],
+    split: int,
+    changes: Changes,
+) -> dict[str, Any]:
+    reading = _reading_options(earlier, changes.reading, staging.options)
+    received = earlier.manifest.get(RECEIVED, [])
+    digests = {file: digest([file.digest(), hive_values(file)]) for file in files}
+    unseen = [file for file in files if digests[file] not in received]
+    read = read_files(steps, replace(staging, options=reading), unseen or files)
+    delivery = Delivery(read, reading, catalogue, is_resent=not unseen)
+    options = replace(staging.options, events=reading.events)
+    headers = read.headers.used | earlier.manifest.get("headers", {})
+    if "rating" in read.headers.used:
+        options = replace(options, positive_above=read.options.positive_above)
+    staging = replace(staging, options=options)
+    parts = range(len(earlier.manifest["shards"]["users"]))
+    steps.each("reading the earlier rows", partial(_unpack, staging, earlier), parts)
+    plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
+    body = write_users(steps, staging, plan)
+    body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
+    body[RECEIVED] = sorted({*received, *digests.values(), *plan[RECEIVED]})
+    # A model that trains on from its weights must read an earlier row as it did.
+    body["sizes"]["mean_weight"] = earlier.sizes.mean_weight
+    return body
+
+
+def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataOptions) -> DataOptions:
+    """A few new rows could not confirm a guess at a header or a scale, so the earlier ones are given."""
+    options = given or stored
+    headers, columns = earlier.manifest.get("headers", {}), options.columns
+    if not any(isinstance(place, int) for place in columns.values()):
+        columns = {name: own for name, own in headers.items() if name != "split"} | columns
+    had_no_ratings = headers and "rating" not in headers
+    threshold = None if had_no_ratings and not given else options.positive_above
+    return replace(options, columns=columns, positive_above=threshold, split_by="random")
+
+
+def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources) -> None:
+    """A shard of the earlier users, as a chunk of rows and one of texts."""
+    name = earlier.manifest["shards"]["users"][part][0]
+    users = with_row_columns((earlier.folder / "users" / name).read_table())
+    owners = pc.list_parent_indices(one_chunk(users["items"]))
+    rows = {
+        column: one_chunk(users[name]).flatten()
+        for name, column in LISTS.items()
+        if name in users.column_names and name != "tokens"
+    }
+    texts = {column: rows.pop(column) for column in ("text", "sentence") if column in rows}
+    number = EARLIER_CHUNKS + part
+    write_scratch(staging.file("texts", number), pa.table(texts), for_picking=True)
+    with workspace() as work:
+        work.db.register("texts", pa.table({"text": texts["text"]}))
+        rows["text_hash"] = work.table("SELECT hash(text) FROM texts")[0]
+    rows.setdefault("own_weight", rows["weight"])
+    rows |= {name: users[name].take(owners) for name in ("user", "user_id")}
+    rows["origin"] = np.arange(len(owners)) + (number << 32)
+    write_scratch(staging.file("rows", number), pa.table(rows))

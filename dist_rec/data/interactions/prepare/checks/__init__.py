@@ -1,0 +1,52 @@
+"""Checks of an update's new rows against the earlier ones. docs/update_checks.md gives their limits.
+
+They read the new rows in the table `fresh` and the earlier ones in `old`. The known ids are in
+`numbered_users` and `numbered_items`.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import pyarrow as pa
+
+from dist_rec.core.errors import DistRecError
+from dist_rec.data.interactions.prepare.checks import cells, ids, pairing
+from dist_rec.data.read.headers import Headers
+from dist_rec.data.read.workspace import Workspace
+
+
+def check_new_rows(
+    work: Workspace,
+    headers: Headers,
+    earlier_headers: Mapping[str, Sequence[str]],
+    listed_items: Callable[[], pa.Array],
+) -> None:
+    """Raise an error that names each kind of damage in the table `kept`.
+
+    `listed_items` reads the ids of the update's catalogue.
+    """
+    # A full export brings back the repeats that were merged away, and they would hide a damaged day.
+    if not work.value(
+        """CREATE TABLE fresh AS FROM kept ANTI JOIN old
+        ON kept.draw = old.draw
+            AND if(kept.verdict, old.verdict AND kept.time < old.time, kept.own_weight <= old.own_weight)
+            AND kept.time BETWEEN (SELECT min(time) FROM old) AND (SELECT max(time) FROM old)"""
+    ):
+        return
+    problems = [
+        *(cells.missing_cells(work, column, headers) for column in ("rating", "event", "timestamp")),
+        cells.missing_weights(work, headers) if "weight" in earlier_headers else None,
+        cells.other_rating_scale(work),
+        cells.other_weight_unit(work),
+        cells.other_time_unit(work) or cells.times_ahead(work),
+        # Each of these would also fail the checks after it, which can say less of the cause.
+        ids.swapped_columns(work)
+        or ids.renamed(work, "item")
+        or ids.renamed(work, "user")
+        or ids.unknown_items(work, listed_items)
+        or pairing.shuffled(work),
+    ]
+    work.run("DROP TABLE fresh")
+    if found := [problem for problem in problems if problem]:
+        raise DistRecError(
+            f"the new rows are not added: {'. Also, '.join(found)}. If they are right, give force=true"
+        )

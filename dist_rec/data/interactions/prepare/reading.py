@@ -1,0 +1,210 @@
+"""The first step for reviews: files to chunks of typed rows, with the text set apart.
+
+Cleaning and splitting need every row at once, but no text. A chunk is sorted by its users' hashes, as
+the shards will be, so that a shard later finds its texts side by side in each chunk.
+"""
+
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from itertools import chain
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
+from dist_rec.core.ragged import one_chunk
+from dist_rec.core.threads import ahead
+from dist_rec.data.interactions.events import MOST_WEIGHT
+from dist_rec.data.interactions.histories import SPLITS
+from dist_rec.data.interactions.prepare import misfits, times, verdicts
+from dist_rec.data.interactions.prepare.verdicts import Scale
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.read.cells import as_number, filled
+from dist_rec.data.read.columns import REVIEWS, Columns
+from dist_rec.data.read.files import file_groups, split_name
+from dist_rec.data.read.headers import Headers, Misfit
+from dist_rec.data.read.tables import Loaded, Reader
+from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.storage.scratch import write_scratch
+from dist_rec.storage.steps import Resources, Steps
+from dist_rec.storage.storage import Location
+
+USER_HASH = "md5_number_lower(user_id)"  # SQL
+_CHUNK_BYTES = 2**26
+_CHUNKS_OF_A_TASK = 2**16
+# NaN where a cell is filled with something else.
+_WEIGHT = f"""CASE WHEN {filled("weight")} THEN
+    CASE WHEN abs({as_number("weight")}) < {MOST_WEIGHT} THEN {as_number("weight")}
+    ELSE 'NaN'::DOUBLE END END"""
+
+
+@dataclass(frozen=True)
+class Read:
+    """What reading the files found."""
+
+    chunks: list[int]
+    files: dict[Location, Headers]
+    headers: Headers  # of all files together
+    options: DataOptions  # with `positive_above` settled
+    notes: list[str]  # for every use of the data to print
+
+
+def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Read:
+    """Write the chunks. If a guessed header's values do not fit, the files are read again without it."""
+    tasks = list(enumerate(file_groups(files)))
+    rejected: dict[str, Misfit] = {}
+    while True:
+        label = f"reading files again ({len(rejected)})" if rejected else "reading files"
+        results = steps.each(label, partial(_read_group, staging, REVIEWS.rejecting(*rejected)), tasks)
+        found = [Misfit(*result["misfit"]) for result in results if "misfit" in result]
+        if not found:
+            return _gathered(files, results, rejected, staging.options)
+        rejected |= {misfit.header: misfit for misfit in found}
+
+
+def _gathered(
+    files: Sequence[Location],
+    results: list[dict[str, Any]],
+    rejected: dict[str, Misfit],
+    options: DataOptions,
+) -> Read:
+    warnings = {header: str(misfit) for header, misfit in rejected.items()}
+    everyones = Headers(warnings=dict(warnings))
+    moments: list[float] = []
+    by_uri: dict[str, Headers] = {}
+    scales: dict[str, list[Scale]] = {}
+    for scan in (scan for result in results for scan in result["scans"]):
+        headers = Headers(**scan["headers"])
+        headers.warnings |= warnings
+        everyones.add(headers)
+        by_uri |= dict.fromkeys(scan["files"], headers)
+        moments += [moment for moment in scan["times"] if moment is not None]
+        for scale in scan["scales"]:
+            scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
+    misfits.require_meanings(rejected.values(), everyones)
+    notes = everyones.notes("interaction")
+    above = FIVE_STAR_THRESHOLD if options.positive_above is None else options.positive_above
+    if scales:
+        overall = Scale.covering(chain(*scales.values()))
+        above = verdicts.threshold(next(iter(scales)), overall, options)
+        for header in everyones.guessed:
+            if header in scales:
+                verdicts.check_guess(header, Scale.covering(scales[header]), above, options)
+        notes.append(f"ratings run {overall}, and those above {above:g} are likes")
+    if moments:
+        notes += times.notes(min(moments), max(moments), options)
+    return Read(
+        chunks=[number for result in results for number in result["chunks"]],
+        files={file: by_uri.get(file.uri, Headers()) for file in files},
+        headers=everyones,
+        options=replace(options, positive_above=above),
+        notes=notes,
+    )
+
+
+def _read_group(
+    staging: Staging, columns: Columns, task: tuple[int, list[Location]], resources: Resources
+) -> dict[str, Any]:
+    """Returns the numbers of the chunks written and what each scan found, or else a misfit."""
+    chunks: list[int] = []
+    scans: list[dict[str, Any]] = []
+    with (
+        workspace(resources.threads) as work,
+        workspace() as hashing,  # on this thread, while another reads on
+        closing(_typed_chunks(Reader(work, staging.options), task[1], columns, scans)) as tables,
+        closing(ahead(tables, 1)) as ready,
+    ):
+        try:
+            for number, rows in enumerate(ready, task[0] * _CHUNKS_OF_A_TASK):
+                _write_chunk(staging, number, _with_hashes(hashing, rows, staging.options))
+                chunks.append(number)
+        except Misfit as misfit:
+            return {"misfit": list(misfit.args)}
+    return {"chunks": chunks, "scans": scans}
+
+
+def _typed_chunks(
+    reader: Reader, files: Sequence[Location], columns: Columns, scans: list[dict[str, Any]]
+) -> Generator[pa.Table, None, None]:
+    """Adds to `scans` the files, headers, scales and extreme times of each scan."""
+    held: list[pa.Table] = []
+    named: dict[str | None, list[Location]] = {}
+    for file in files:
+        named.setdefault(split_name(file), []).append(file)
+    for split, own in named.items():
+        for scan in reader.scans(own, columns):
+            scales, moments = [], []
+            with reader.blocks(scan, columns) as (headers, blocks):
+                for block, rows in blocks:
+                    typed = _typed(block, headers, split, cast(DataOptions, reader.options))
+                    if scale := Scale.of(typed):
+                        scales.append(scale)
+                    moments += pc.min_max(typed["time"]).as_py().values()
+                    held.append(typed.append_column("text", rows["text"]))
+                    if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
+                        yield pa.concat_tables(held)
+                        held.clear()
+            uris = [file.uri for file in scan.files.values()]
+            scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _with_hashes(work: Workspace, rows: pa.Table, options: DataOptions) -> pa.Table:
+    """MD5 is slow, so each user's is worked out once."""
+    users = one_chunk(rows["user_id"]).dictionary_encode()
+    work.db.register("users", pa.table({"user_id": users.dictionary}))
+    work.db.register("pairs", rows.select(["user_id", "item_id"]))
+    rows = rows.append_column(
+        "user_hash", work.table(f"SELECT {USER_HASH} FROM users")[0].take(users.indices)
+    )
+    return rows.append_column("draw", work.table(f"SELECT {draw(options)} FROM pairs")[0])
+
+
+def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
+    rows = rows.take(np.argsort(rows["user_hash"].fill_null(0).to_numpy()))
+    write_scratch(staging.file("texts", number), rows.select(["text"]), for_picking=True)
+    origins = pa.array(np.arange(len(rows)) + (number << 32))
+    write_scratch(staging.file("rows", number), rows.drop_columns("text").append_column("origin", origins))
+
+
+def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
+    split = str(SPLITS.get(named or "", "NULL"))
+    if "split" in headers.used and options.reads_split_column:
+        codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
+        cases = " ".join(f"WHEN '{name}' THEN {code}" for name, code in codes.items())
+        split = f"(CASE lower(trim(split)) {cases} END)"
+        block.refuse(
+            "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
+        )
+    rating, (seconds, problem) = as_number("rating"), times.seconds(options)
+    if options.unrated is not None:
+        rating = f"nullif({rating}, {options.unrated!r})"
+    typed = block.work.table(
+        f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
+               nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
+               hash(text) AS text_hash
+        FROM {block.name}"""
+    )
+    # A cell that could not be read became null, as a blank one did.
+    if typed["rating"].null_count:
+        misfits.require_numbers(block, "rating", f"{as_number('rating')} IS NULL AND {filled('rating')}")
+    if "weight" in headers.used:
+        misfits.require_numbers(block, "weight", f"isnan({_WEIGHT})")
+    if typed["time"].null_count:
+        block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
+    if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration
+        problem = (
+            "is too small for Unix time; set columns.timestamp= to read it, with date_format= if it is a date"
+        )
+        block.refuse("timestamp", f"{as_number('timestamp')} BETWEEN 1e-9 AND 1e8", problem)
+    return typed
+
+
+def draw(options: DataOptions) -> str:
+    """SQL for the hash of a user and item, which settles ties between pairs."""
+    return f"md5_number_lower(concat_ws(chr(31), '{options.split_seed}', user_id, item_id))"

@@ -1,0 +1,107 @@
+"""Reviews to the prepared folder: one row for each user."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import asdict, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.core.ragged import offsets_of, one_chunk
+from dist_rec.data.interactions.histories import TRAIN, chronological
+from dist_rec.data.interactions.prepare.plan import plan_reviews
+from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.prepare.staging import Staging
+from dist_rec.data.prepare.texts import TextKind, write_text_shards
+from dist_rec.data.prepared import Sizes, typical
+from dist_rec.data.text.tokens import load_kernel
+from dist_rec.storage.scratch import pick_scratch, read_scratch
+from dist_rec.storage.steps import Steps, ThisProcess
+from dist_rec.storage.storage import Location
+
+_MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
+_VECTOR_DIM = 64
+EARLIER_CHUNKS = 2**30  # where the numbers of the chunks that hold the rows of `Staging.earlier` begin
+# Each list of the `users` table, with the column of a shard's rows that it is made of.
+LISTS = {
+    "items": "item",
+    "liked": "liked",
+    "splits": "split",
+    "times": "time",
+    "ratings": "rating",
+    "weights": "weight",
+    "events": "event",
+    "replaced": "replaced",
+    "own_weights": "own_weight",
+    "tokens": "tokens",
+    "texts": "text",
+    "sentences": "sentence",
+}
+
+
+def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[Location]]) -> dict[str, Any]:
+    """Write the folder's files and return the body of its manifest."""
+    read = read_files(steps, staging, tables["reviews"])
+    staging = replace(staging, options=read.options)
+    with ThreadPoolExecutor(1) as spare:
+        # Numba takes a second to load, and splitting the rows leaves a core idle about as long.
+        if isinstance(steps.executor, ThisProcess) and "text" in read.headers.used and len(read.chunks) > 2:
+            spare.submit(load_kernel)
+        plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
+    found = {"options": asdict(read.options), "headers": read.headers.used}
+    return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
+
+
+def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[str, Any]:
+    """Write the planned shards and the vocabulary, and return the body of the manifest."""
+    kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
+    text = write_text_shards(steps, staging, kind, plan["shards"])
+    sizes = Sizes(**plan["sizes"] | text.sizes, typical_reviews=typical(text.written))
+    return plan | {
+        "sizes": asdict(sizes),
+        "shards": {"users": text.parts},
+        "report": plan["report"]
+        | {"training reviews with a known word": int(text.lengths[1:].sum())}
+        | text.report,
+        "digests": text.digests,
+    }
+
+
+def _rows(staging: Staging, shard: int) -> pa.Table:
+    """A shard's planned rows, with their texts."""
+    plan = read_scratch(staging.file("plans", shard))
+    origins = plan["origin"].to_numpy()
+    chunks, starts = np.unique(origins >> 32, return_index=True)
+    places = zip(chunks.tolist(), np.split(origins & 0xFFFFFFFF, starts[1:]), strict=True)
+    picked = (pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)
+    texts = pa.concat_tables(picked, promote_options="default")  # earlier rows bring their `sentence`
+    counts = (plan["split"].to_numpy() == TRAIN) & (plan["replaced"].to_numpy() > TRAIN)
+    stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
+    if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
+        stored.remove("own_weight")
+    if staging.options.as_format_1:
+        stored = ["user", "user_id", "item", "liked", "split"]
+    added = dict(zip(texts.column_names, texts.columns, strict=True))
+    rows = pa.table(
+        {name: plan[name] for name in stored} | added | {"document": plan["user"], "counts": counts}
+    )
+    # Among equal times, earlier rows keep their order and come first. Format 1 has an order and no times.
+    earlier = (
+        np.where(origins >> 32 >= EARLIER_CHUNKS, origins, np.iinfo(np.int64).max)
+        if staging.earlier
+        else None
+    )
+    users, precedence = plan["user"].to_numpy(), plan["precedence"].to_numpy()
+    return rows.take(chronological(users, plan["time"], plan["item"], precedence, earlier))
+
+
+def _by_user(rows: pa.Table) -> pa.Table:
+    offsets = offsets_of(np.unique(rows["user"].to_numpy(), return_counts=True)[1])
+    lists = {name: column for name, column in LISTS.items() if column in rows.column_names}
+    starts = pa.array(offsets, pa.int32())
+    return pa.table(
+        {name: one_chunk(rows[name].take(offsets[:-1])) for name in ("user", "user_id")}
+        | {name: pa.ListArray.from_arrays(starts, one_chunk(rows[column])) for name, column in lists.items()}
+    )

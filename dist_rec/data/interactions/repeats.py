@@ -1,0 +1,109 @@
+"""Which of a user's several rows of one item stands for them all, and with what weight."""
+
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.interactions.event_names import Action
+from dist_rec.data.interactions.row_columns import NEVER
+
+# To take an item off one of these lists cancels the steps that led there, but is no verdict on the item.
+_LISTS = {Action.SAVE: [Action.VIEW], Action.CART: [Action.VIEW, Action.SAVE]}
+_REVERSIBLE = *_LISTS, Action.FOLLOW, Action.PURCHASE
+_REMOVAL, _ORDINARY, _PURCHASE, _VERDICT = range(4)  # a row of a higher tier wins, whatever the weights
+
+
+class Settled(NamedTuple):
+    replaced: np.ndarray  # the split from which a row no longer stands; its own split if it never does
+    weights: np.ndarray  # of a row that stands, what it and its repeats add up to; of another, its own
+    precedence: np.ndarray  # a row's place among those of its pair, the weakest first
+
+
+def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule: str) -> Settled:
+    """`pairs` numbers each row's user and item, `actions` has its `Action`, and `rule` is `repeats=`.
+
+    `rows` have `split`, `verdict`, `liked`, `own_weight`, `time`, `rating`, `event` and `tie`. Among a pair's
+    rows that no later one cancels, the latest verdict stands, or else a purchase, or else the heaviest row.
+    Each split is settled from the rows up to it, so a held-out row changes nothing that training reads.
+    """
+    splits, liked, weights = (rows[name].to_numpy() for name in ("split", "liked", "own_weight"))
+    times = rows["time"].fill_null(-np.finfo(float).max).to_numpy()
+    undoes = np.zeros(len(rows), bool)
+    if not liked.all():
+        undoes = ~liked & rows["rating"].is_null().to_numpy() & np.isin(actions, _REVERSIBLE)
+    order = _weakest_first(rows, pairs, times, _tiers(rows, actions, undoes))
+    replaced = splits.astype(np.int8)
+    totals = weights.astype(np.float32)
+    for split in range(NEVER):
+        if not len(rivals := order[splits[order] <= split]):
+            continue
+        starts = np.flatnonzero(np.append(True, np.diff(pairs[rivals]) != 0))
+        lengths = np.diff(starts, append=len(rivals))
+        last = starts + lengths - 1
+        counts = np.ones(len(rivals), bool)
+        if undoes.any():
+            counts = ~_cancelled(actions[rivals], undoes[rivals], times[rivals], starts, lengths)
+            # A row stands for one run of splits, so one that has lost cannot come back.
+            places = np.where(replaced[rivals] == split, np.arange(len(rivals)) + len(rivals) * counts, -1)
+            last = np.maximum.reduceat(places, starts) % len(rivals)
+            counts[last] = True
+        winners = rivals[last]
+        agreeing = np.where(
+            counts & (liked[rivals] == np.repeat(liked[winners], lengths)), weights[rivals], 0
+        )
+        new = splits[winners] == split
+        totals[winners[new]] = _added_up(agreeing.astype(np.float64), starts, rule)[new]
+        replaced[winners] = split + 1
+    precedence = np.empty(len(order), np.int32)
+    precedence[order] = np.arange(len(order)) - np.searchsorted(pairs[order], pairs[order])
+    return Settled(replaced, totals, precedence)
+
+
+def _tiers(rows: pa.Table, actions: np.ndarray, undoes: np.ndarray) -> np.ndarray:
+    tiers = np.where(actions == Action.PURCHASE, _PURCHASE, _ORDINARY).astype(np.int8)
+    tiers[rows["verdict"].to_numpy()] = _VERDICT
+    if undoes.any():
+        tiers[undoes & np.isin(actions, list(_LISTS))] = _REMOVAL
+    return tiers
+
+
+def _cancelled(
+    actions: np.ndarray, undoes: np.ndarray, times: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+) -> np.ndarray:
+    """A return cancels the purchases before it, and a purchase the returns before it; so for each action.
+
+    Each pair's rows begin at one of `starts`. At equal times, the row that takes back is the later one.
+    """
+
+    def latest(chosen: np.ndarray) -> np.ndarray:
+        return np.repeat(np.maximum.reduceat(np.where(chosen, times, -np.inf), starts), lengths)
+
+    cancelled = np.zeros(len(actions), bool)
+    for action in map(Action, np.unique(actions[undoes])):
+        taken_back = undoes & (actions == action)
+        done = ~undoes & (actions == action)
+        earlier_steps = ~undoes & np.isin(actions, _LISTS.get(action, []))
+        cancelled |= (done | earlier_steps) & (times <= latest(taken_back))
+        cancelled |= taken_back & (times < latest(done))
+    return cancelled
+
+
+def _weakest_first(rows: pa.Table, pairs: np.ndarray, times: np.ndarray, tiers: np.ndarray) -> np.ndarray:
+    """No tie is left to the order of the rows, so the order of the files does not matter either."""
+    liked, weights = (rows[name].to_numpy() for name in ("liked", "own_weight"))
+    ratings = rows["rating"].fill_null(-np.inf).to_numpy()
+    events = rows["event"].fill_null(-1).to_numpy()
+    lowest_tie = ~rows["tie"].to_numpy()
+    contested_weights = np.where(tiers == _VERDICT, 0, weights)
+    keys = pairs, tiers, contested_weights, times, ratings, liked, weights, events, lowest_tie
+    return np.lexsort(keys[::-1])
+
+
+def _added_up(weights: np.ndarray, starts: np.ndarray, rule: str) -> np.ndarray:
+    if rule == "sum":
+        return np.add.reduceat(weights, starts)
+    heaviest = np.maximum.reduceat(weights, starts)
+    if rule == "log":
+        return heaviest * (1 + np.log(np.add.reduceat(weights, starts) / heaviest))
+    return heaviest

@@ -1,1 +1,0 @@
-"""Files that we write and read back: storage, manifests, locks, tensors and resumable steps."""

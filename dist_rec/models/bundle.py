@@ -1,0 +1,271 @@
+"""The saved model: a folder that serves recommendations without the training data.
+
+docs/formats.md describes its files.
+"""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, cast
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import torch
+import yaml
+
+from dist_rec.core.devices import has_room
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import one_chunk
+from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.prepared import Sizes, vector_matrix
+from dist_rec.data.read.columns import given_headers
+from dist_rec.data.text.vocabulary import Vocabulary
+from dist_rec.data.views import QueryRows
+from dist_rec.models import model_class
+from dist_rec.models.base import Model
+from dist_rec.models.item_scoring import ItemModel
+from dist_rec.models.vectors import VectorLayout
+from dist_rec.storage.manifest import holds
+from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_data_name, training_record
+from dist_rec.storage.shards import Shards
+from dist_rec.storage.storage import MANIFEST, Location, note_inputs
+from dist_rec.storage.tensors import Weights, read_tensors
+from dist_rec.storage.versions import Version, copy_version, current_version, version_metrics
+
+CPU = torch.device("cpu")
+
+
+def model_folder(run: Location) -> Location:
+    """That of a RUN, or `run` itself."""
+    if not run.exists():
+        raise DistRecError(f"run={run}: no such folder")
+    if (run / "model" / MANIFEST).exists():
+        return run / "model"
+    if holds(run, "run"):
+        raise DistRecError(f"run={run} has no model yet; run its command again to finish it")
+    return run
+
+
+@dataclass(frozen=True)
+class Bundle:
+    """One version of a model, whose parts are read as they are needed. It can be sent to workers."""
+
+    folder: Location
+    version: Version
+    metrics: dict[str, Any]
+
+    @staticmethod
+    def open(run: Location) -> "Bundle":
+        """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
+        version = current_version(folder := model_folder(run))
+        note_inputs([version.folder / MANIFEST])
+        return Bundle(folder, version, version_metrics(version))
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return self.version.manifest
+
+    @property
+    def kind(self) -> str:
+        return self.manifest["data"]["kind"]
+
+    @property
+    def model_class(self) -> type[Model]:
+        return model_class(self.manifest["name"])
+
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(**self.manifest["sizes"])
+
+    @property
+    def refitted(self) -> bool:
+        return self.manifest["refitted"]
+
+    @property
+    def query_rows(self) -> QueryRows:
+        # A model of format 1 read the rows that it was fitted on, whatever the use.
+        fitted = dict.fromkeys(("served", "valid", "test"), "test" if self.refitted else "train")
+        return QueryRows(**self.manifest.get("query_rows", fitted))
+
+    @property
+    def vector_layout(self) -> VectorLayout:
+        """Of an item model's user and item vectors."""
+        kind = cast(type[ItemModel], self.model_class)
+        return kind.vector_layout(kind.Config(**self.manifest["config"]), self.sizes)
+
+    def users(self, scored: str | None = None) -> Shards:
+        """The users, with the vectors that are served or with those that a split is `scored` by."""
+        name = f"users_through_{self.query_rows.last_split(scored)}"
+        return self.shards(name if name in self.manifest["shards"] else "users")
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that its data was prepared with."""
+        return self.manifest["data"]["options"]
+
+    @property
+    def prepared(self) -> Location:
+        """Where its prepared data is. A RUN's own copy comes first, and moves with the RUN."""
+        recorded = Location.of(self.manifest["prepared"])
+        model = self.folder.parent.parent if self.folder.parent.name == "versions" else self.folder
+        names = recorded.name, training_data_name(self.manifest["data"]["fingerprint"])
+        held = (data_store(model) / name for name in names)
+        return next((folder for folder in held if holds(folder, "prepared")), recorded)
+
+    @property
+    def training(self) -> dict[str, Any]:
+        """The settings of the training that it comes from, with the best number of `epochs`."""
+        if "training" in self.manifest:
+            return self.manifest["training"]
+        # Earlier releases left them in the RUN, which may have been trained anew since.
+        run = run_of(self.folder)
+        if not (run and (run / "config.yaml").exists() and (run / "metrics.json").exists()):
+            return {}
+        stored = yaml.safe_load((run / "config.yaml").read_bytes())
+        if stored.get("name") != self.manifest["name"]:
+            return {}
+        return training_record(stored, (run / "metrics.json").read_json()["best_epoch"])
+
+    @property
+    def own_metrics(self) -> dict[str, Any]:
+        """`metrics` are those of its training. An updated version has only what its update measured."""
+        if (update := self.manifest.get("update")) is None:
+            return self.metrics
+        measured = {
+            key: value for key, value in update.get("validation", {}).items() if key != "track_record"
+        }
+        return {"valid": {}, "test": {}, "update": measured}
+
+    def listable(self, allowed: np.ndarray | None, ids: pa.Array) -> np.ndarray | None:
+        """Leave the removed items out of `allowed`, which is sorted numbers of `ids`, or None for all."""
+        if not (removed := self.manifest.get("removed_items")):
+            return allowed
+        stays = ~pc.is_in(ids, pa.array(removed, ids.type)).to_numpy(zero_copy_only=False)
+        return np.flatnonzero(stays) if allowed is None else allowed[stays[allowed]]
+
+    @property
+    def headers(self) -> dict[str, list[str]]:
+        """The headers that each column had in its data. Format 1 knows only those that `columns` gave."""
+        given = {column: given_headers(entry) for column, entry in self.options["columns"].items()}
+        return self.manifest["data"].get("headers", given)
+
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        return Vocabulary(*self.table("vocabulary").to_pydict().values())
+
+    @cached_property
+    def catalogue(self) -> Catalogue:
+        """It goes on beyond the `items` with those that have no rows."""
+        if "catalogue" in self.manifest["data"]:
+            return Catalogue(self.table("catalogue"))
+        return Catalogue(pa.table({"id": self.ids("items")}))
+
+    def ids(self, of: str) -> pa.Array:
+        """Of the `users` or the `items`, by their numbers."""
+        if of == "users":
+            return one_chunk(pa.concat_tables(self.shards("users").read(["user_id"]))["user_id"])
+        return one_chunk(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"])[0])
+
+    def vectors(self, of: str) -> np.ndarray:
+        """Of the `users`, `items` or `articles`, in a new array."""
+        self.require_vectors()
+        if of == "items":
+            rows, blocks = self.sizes.items, self._item_blocks(["vector"])
+        else:
+            rows, blocks = self.shards(of).rows, self.shards(of).read(["vector"])
+        vectors, start = None, 0
+        for table in blocks:
+            if vectors is None:
+                vectors = np.empty((rows, table["vector"].type.list_size), np.float32)
+            vectors[start : start + len(table)] = vector_matrix(table["vector"])
+            start += len(table)
+        assert vectors is not None
+        return vectors
+
+    def _item_blocks(self, columns: Sequence[str]) -> Iterable[pa.Table]:
+        return Shards(self.version.folder, [("items.parquet", self.sizes.items)], self._reading).read(columns)
+
+    def require_vectors(self) -> None:
+        if not self.model_class.has_vectors:
+            raise DistRecError(f"{self.manifest['name']} scores without vectors, so it has none to index")
+
+    def model(self, device: torch.device = CPU) -> Model:
+        with self._reading():
+            weights = read_tensors(self.version.folder / "weights.safetensors", self.manifest["weights"])
+        return self._model_from(weights, device)
+
+    def _model_from(self, weights: Weights, device: torch.device) -> Model:
+        kind = self.model_class
+        with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
+            model = kind(kind.Config(**self.manifest["config"]), self.sizes)
+        model.restore(weights)
+        # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
+        fits = has_room(device, sum(value.nbytes for value in weights.values()))
+        return model.eval().requires_grad_(False).to(device if fits else CPU)
+
+    def shards(self, name: str) -> Shards:
+        return Shards(self.version.folder / name, self.manifest["shards"][name], self._reading)
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        with self._reading():
+            return (self.version.folder / f"{name}.parquet").read_table(columns)
+
+    @contextmanager
+    def _reading(self) -> Iterator[None]:
+        """Refuse to mix the parts of two models, and tell a pruned version from a damaged one."""
+        try:
+            yield
+        except DistRecError:
+            self._require_unchanged()
+            raise
+        # A folder under `versions/` only ever holds one model. Any other may have been copied over.
+        if self.version.folder == self.folder:
+            self._require_unchanged()
+
+    def _require_unchanged(self) -> None:
+        file = self.version.folder / MANIFEST
+        if not file.exists() or file.read_json() != self.manifest:
+            raise DistRecError(
+                f"version {self.version.name} of {self.folder} was replaced or removed while in use; "
+                "run the command again"
+            )
+
+    @property
+    def is_as_tested(self) -> bool:
+        """Whether its metrics were measured on this very model, with no refit or update since."""
+        return not self.refitted and "update" not in self.manifest
+
+    def tested(self) -> "Bundle | None":
+        """The model that this one's metrics were measured on, if its RUN has kept that."""
+        if self.is_as_tested:
+            return self
+        if not ((run := run_of(self.folder)) and holds(run / TESTED, "model")):
+            return None
+        kept = Bundle.open(run / TESTED)
+        return kept if kept.metrics == self.metrics else None  # a killed training may have left another
+
+    def keep_as_tested(self) -> None:
+        """Before an update replaces the tested model, since versions are pruned."""
+        if not (self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder))):
+            return
+        manifest = self.manifest | {"metrics": self.metrics}
+        if not (holds(run / TESTED, "model") and (run / TESTED / MANIFEST).read_json() == manifest):
+            (run / TESTED).delete()
+            copy_version(self.version, run / TESTED)
+            (run / TESTED / MANIFEST).write_json(manifest)
+
+    def require_held_out(self, split: str) -> None:
+        if self.refitted:
+            if "update" in self.manifest:
+                cause = "this model was updated, so no split is held out"
+                record = "updates.json has its scores on each update's new rows"
+            else:
+                cause = "this model was refitted on all rows, so none is held out"
+                record = "metrics.json has the figures from before the refit"
+            tested = self.tested()
+            advice = f", and run={tested.folder} is the model from before" if tested else ""
+            raise DistRecError(f"split={split}: {cause}; its run's {record}{advice}")
+        if not self.manifest["data"]["positives"][split]:
+            raise DistRecError(f"split={split}: the model's data has no positive in that split")

@@ -1,0 +1,41 @@
+"""What `tafa_rank` is given: users to encode, and in training the items that they must find."""
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+from dist_rec.models.tafa_next.ranking.text import Reviews
+from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.review_encoder import ReviewBatch
+from dist_rec.parallel.tables import Rows
+
+
+class Users(NamedTuple):
+    """An entry is one row of one user."""
+
+    rows: Rows  # the items that the batch names
+    entries: ItemBags  # with items as places among `rows`
+    weights: Tensor  # of each entry; 0 if it is hidden or padding
+    sequences: ReviewBatch | None  # for the review encoder
+    reviews: Reviews | None = None  # of a query's entries
+    written: Tensor | None = None  # in training instead: the sum of each user's visible reviews' vectors
+    details: Tensor | None = None  # [entries, `detail_count`]; zeros for padding
+
+
+class Negatives(NamedTuple):
+    """The items of a sampled softmax."""
+
+    places: Tensor  # among the batch's rows, ascending
+    chances: Tensor  # of each to be drawn
+
+
+class Step(NamedTuple):
+    """Its tensors run parallel to the users' entries."""
+
+    users: Users
+    targets: Tensor  # each entry's weight as a target; 0 for most
+    known: Tensor  # whether it is visible or a target, and so no negative for its user
+    liked: Tensor  # whether it is a positive, for the NCE head
+    present: Tensor  # for each user: false if the slot is padding
+    negatives: Negatives | None  # None: the softmax is over the whole catalogue
+    row_targets: Tensor | None = None  # each entry's weight as a target, whether it is hidden or not

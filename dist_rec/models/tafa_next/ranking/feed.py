@@ -1,0 +1,186 @@
+"""Training steps, made on the device from rows that lie there: dealing, hiding, negatives and renumbering."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_rec.core.devices import copy_to_device, moved_to, seeded
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.views import TrainingData
+from dist_rec.models.tafa_next.ranking.batch import Negatives, Step, Users
+from dist_rec.models.tafa_next.ranking.negatives import STRIDE, NegativeSampler
+from dist_rec.models.tafa_next.ranking.network import RankingNetwork
+from dist_rec.models.tafa_next.ranking.text import Reviews
+from dist_rec.models.tafa_next.step_batches import Dealer
+from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.review_encoder import ReviewBatch
+from dist_rec.parallel.tables import LocalRows, Rows, SampledRows
+from dist_rec.storage.shards import regrouped
+
+_HIDDEN_SPREAD = 0.8  # users' hidden shares vary, so that training sees histories of many lengths
+_COPIED_USERS = 2**14
+_CAPACITY_STEPS = 16  # a sharded step's capacity is rounded up, so that most epochs have the same
+
+
+class Block(NamedTuple):
+    """Some users' rows, and a spare one, so that padding can name a row even if they have none."""
+
+    dealer: Dealer
+    items: Tensor
+    input_weights: Tensor
+    target_weights: Tensor
+    liked: Tensor
+    details: Tensor | None
+    review_vectors: Tensor | None  # in half precision
+    histories: Histories | None  # on the host, for the review encoder, whose packing needs lengths there
+
+
+class Feed:
+    def __init__(self, model: RankingNetwork, data: TrainingData, drawn: int) -> None:
+        """`drawn` is the number of negatives, or 0 for the whole catalogue."""
+        self.model = model
+        self.data = data
+        self.sampler = NegativeSampler(data.item_weights(), drawn, model.device) if drawn else None
+
+    @property
+    def row_bytes(self) -> int:
+        projection = self.model.from_user_text
+        return 16 + 4 * self.model.detail_count + (0 if projection is None else 2 * len(projection))
+
+    @torch.no_grad()
+    def load(self, tables: Iterable[pa.Table], steps: int) -> Block:
+        model, device = self.model, self.model.device
+        text = model.text if model.from_user_text is not None else None
+        lengths, kept = [np.zeros(0, np.int64)], []
+        columns: list[list[Tensor]] = []
+        vectors: list[Tensor] = []
+        details: list[Tensor] = []
+        for table in regrouped(tables, _COPIED_USERS):
+            users = self.data.histories(table)
+            lengths.append(users.items.lengths)
+            arrays = users.items.values, model.input_weights(users), model.target_weights(users), users.liked
+            columns.append(copy_to_device(device, *arrays))
+            if model.detail_count:
+                details += copy_to_device(device, model.row_details(users))
+            if text is not None:
+                vectors.append(text.of_reviews(moved_to(device, Reviews.of(users))).half())
+            if model.lstm is not None:
+                kept.append(table)
+        types = torch.int32, torch.float32, torch.float32, torch.int32
+        columns.append([torch.zeros(1, dtype=dtype, device=device) for dtype in types])
+        items, inputs, targets, liked = map(torch.cat, zip(*columns, strict=True))
+        return Block(
+            dealer=Dealer(np.concatenate(lengths), steps, device),
+            items=items,
+            input_weights=inputs,
+            target_weights=targets,
+            liked=liked.bool(),
+            details=torch.cat([*details, inputs.new_zeros(1, model.detail_count)])
+            if model.detail_count
+            else None,
+            review_vectors=None
+            if text is None
+            else torch.cat([*vectors, text.words.new_zeros(1, text.dim).half()]),
+            histories=self.data.histories(pa.concat_tables(kept)) if kept else None,
+        )
+
+    def steps(
+        self, block: Block, own: Sequence[int], common: Sequence[int], start: int = 0
+    ) -> Iterator[Step]:
+        """The block's steps from `start` on. The `common` seeds are the same on all ranks."""
+        device = self.model.device
+        generator = torch.Generator(device)
+        dealt = block.dealer.deal(seeded(generator, *own, 0))
+        offsets = torch.randint(STRIDE, (len(dealt),), generator=seeded(generator, *common), device=device)
+        capacity = self._capacity(block, dealt)
+        for step in range(start, len(dealt)):
+            yield self._step(block, dealt[step], offsets[step], capacity, seeded(generator, *own, step + 1))
+
+    def _capacity(self, block: Block, dealt: Tensor) -> int:
+        """How many distinct items of one owner a step can name. Ranks must agree on it, which syncs once."""
+        partition = self.model.partition
+        if self.sampler is None:
+            return 0
+        if partition.ranks == 1:
+            return min(partition.rows, len(block.dealer.slots) + self.sampler.count)
+        pairs = (block.dealer.step_of_each_row(dealt) * partition.rows + block.items[:-1]).unique()
+        cells = pairs // partition.rows * partition.ranks + partition.owners(pairs % partition.rows)
+        most = partition.largest(torch.bincount(cells, minlength=1).amax(0, keepdim=True))
+        needed = int(most) + self.sampler.most_of_one_owner(partition)
+        unit = max(1, 2 ** needed.bit_length() // _CAPACITY_STEPS)
+        return min(-(-needed // unit) * unit, -(-partition.rows // partition.ranks))
+
+    def _step(
+        self, block: Block, users: Tensor, offset: Tensor, capacity: int, generator: torch.Generator
+    ) -> Step:
+        slots, starts = block.dealer.slots, block.dealer.slot_starts
+        entries, real = block.dealer.rows_of(users, generator)
+        visible, wanted = self._hide(real, slots, len(users), generator)
+        row_targets = block.target_weights[entries]
+        targets = row_targets * wanted
+        items = block.items[entries].long()
+        rows: Rows = LocalRows(slice(None))
+        negatives = None
+        if self.sampler is not None:
+            drawn = self.sampler.draw(offset)
+            # Padding names an item that is in the step anyway.
+            rows = SampledRows(
+                torch.cat([torch.where(real, items, drawn[0]), drawn]), self.model.partition, capacity
+            )
+            items, places = rows.places.split([len(items), len(drawn)])
+            negatives = Negatives(places, self.sampler.chances[drawn])
+        written = None
+        if block.review_vectors is not None:
+            written = F.embedding_bag(
+                entries, block.review_vectors, starts, mode="sum", per_sample_weights=visible.half()
+            ).float()
+        inputs = Users(
+            rows=rows,
+            entries=ItemBags(slots, items, starts),
+            weights=block.input_weights[entries] * visible,
+            sequences=self._sequences(block, entries, visible),
+            written=written,
+            details=None if block.details is None else block.details[entries] * real[:, None],
+        )
+        return Step(
+            inputs,
+            targets,
+            visible | (targets > 0),
+            block.liked[entries] & real,
+            real[starts],
+            negatives,
+            row_targets,
+        )
+
+    def _hide(
+        self, real: Tensor, slots: Tensor, users: int, generator: torch.Generator
+    ) -> tuple[Tensor, Tensor]:
+        """Which entries are visible, and which are to be found. A user with none visible has none to find."""
+        mean = self.model.config.hidden
+        if not mean:
+            return real, real
+        spread = _HIDDEN_SPREAD * min(mean, 1 - mean)
+        shares = torch.empty(users, device=real.device).uniform_(
+            mean - spread, mean + spread, generator=generator
+        )
+        hidden = torch.rand(len(real), generator=generator, device=real.device) < shares[slots]
+        visible = real & ~hidden
+        shown = torch.zeros_like(shares).index_add_(0, slots, visible.float())
+        return visible, real & hidden & (shown[slots] > 0)
+
+    def _sequences(self, block: Block, entries: Tensor, visible: Tensor) -> ReviewBatch | None:
+        """The visible reviews, for `model.lstm=true`. This alone needs the host, and so a sync."""
+        if block.histories is None:
+            return None
+        dealer, sizes = block.dealer, self.model.sizes
+        rows, slots = torch.stack([entries, dealer.slots])[:, visible].cpu().numpy()
+        lists = Ragged.from_lengths(rows, np.bincount(slots, minlength=len(dealer.slot_starts)))
+        users = replace(block.histories, numbers=np.zeros(1, np.int32)).rearranged(lists)
+        return moved_to(self.model.device, ReviewBatch.of(users, sizes.typical_reviews, sizes.typical_words))

@@ -1,0 +1,174 @@
+"""The losses, over the catalogue or a sample of it. Their shapes do not depend on the data."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_rec.models.tafa_next.ranking.batch import Negatives, Step
+
+_SHORTEST = 1e-2
+_MASKED = -1e9
+_LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**30}  # a CPU's should stay in its cache
+
+
+class _MaskedLogSumExp(torch.autograd.Function):
+    """Each user's log-sum-exp of the logits that are not masked, and the logits of the `cells`.
+
+    It works in place on the one users x items matrix, where autograd would make five.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, queries: Tensor, items: Tensor, biases: Tensor, cells: Tensor, masked: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        products = queries @ items.T
+        logits = products.float().add_(biases)
+        flat = logits.view(-1)
+        chosen = flat.index_select(0, cells)
+        flat.index_add_(0, cells, masked.float(), alpha=_MASKED)
+        highest = logits.amax(1, keepdim=True)
+        sums = logits.sub_(highest).exp_().sum(1)
+        ctx.save_for_backward(queries, items, logits, sums, cells)
+        ctx.precision = products.dtype
+        return highest[:, 0] + sums.log(), chosen
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        queries, items, slopes, sums, cells = ctx.saved_tensors
+        slopes.mul_((grads[0] / sums)[:, None]).view(-1).index_add_(0, cells, grads[1])
+        queries, items, slopes = (tensor.to(ctx.precision) for tensor in (queries, items, slopes))
+        return slopes @ items, slopes.T @ queries, None, None, None
+
+
+def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> Tensor:
+    """The weighted sum of the targets' negative log-probabilities, in a softmax without the visible items.
+
+    `items` and `biases` are those of the batch's rows. Sampled logits get the logQ correction. A user's
+    own targets are always in their softmax, and count once.
+    """
+    entries, negatives = step.users.entries, step.negatives
+    if negatives is None:
+        others, own = _MaskedLogSumExp.apply(queries, items, biases, entries.places(len(items)), step.known)
+    else:
+        cells, is_drawn = _drawn_cells(step)
+        corrected = biases[negatives.places] - negatives.chances.log()
+        drawn = items.index_select(0, negatives.places)
+        others = _MaskedLogSumExp.apply(queries, drawn, corrected, cells, step.known & is_drawn)[0]
+        own = _entry_products(queries, items, step) + biases[entries.items]
+    wanted = own.masked_fill(step.targets == 0, 2 * _MASKED)
+    highest = others.detach().scatter_reduce(0, entries.users, wanted.detach(), "amax")
+    sums = (others - highest).exp().index_add(0, entries.users, (wanted - highest[entries.users]).exp())
+    return (step.targets * ((highest + sums.log()).index_select(0, entries.users) - own)).sum()
+
+
+class _AgainstOthers(torch.autograd.Function):
+    """The weighted loss of each query's `own` logit, in a softmax with all items but a masked one.
+
+    It takes some queries at a time, and their gradients at once, so that it keeps no logits.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        queries: Tensor,
+        items: Tensor,
+        own: Tensor,
+        biases: Tensor,
+        columns: Tensor,
+        masked: Tensor,
+        weights: Tensor,
+    ) -> Tensor:
+        of_queries, of_items, margins = torch.empty_like(queries), torch.zeros_like(items), -own
+        step = max(1, _LOGITS_AT_ONCE[queries.device.type] // len(items))
+        for start in range(0, len(queries), step):
+            rows = slice(start, start + step)
+            products = queries[rows] @ items.T
+            items = items.to(products.dtype)
+            logits = products.float().add_(biases)
+            logits.scatter_add_(1, columns[rows, None], masked[rows, None] * _MASKED)
+            highest = logits.amax(1, keepdim=True)
+            sums = logits.sub_(highest).exp_().sum(1)
+            margins[rows] += highest[:, 0] + sums.log()
+            scales = (weights[rows] * margins[rows].sigmoid() / sums)[:, None]
+            odds = logits.to(products.dtype)
+            of_queries[rows] = (odds @ items) * scales
+            of_items += odds.T @ (queries[rows] * scales)
+        ctx.save_for_backward(of_queries, of_items, -weights * margins.sigmoid())
+        return (weights * F.softplus(margins)).sum()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return *(slopes * grads[0] for slopes in ctx.saved_tensors), None, None, None, None
+
+
+def one_target_loss(
+    queries: Tensor,
+    items: Tensor,
+    biases: Tensor,
+    targets: Tensor,
+    weights: Tensor,
+    negatives: Negatives | None,
+) -> Tensor:
+    """`ranking_loss` for many queries that each have one target, as a place among the `items`."""
+    own = (queries * items.index_select(0, targets)).sum(1) + biases[targets]
+    columns, is_drawn = targets, torch.ones_like(targets, dtype=torch.bool)
+    if negatives is not None:
+        columns, is_drawn = _drawn_columns(negatives, targets)
+        items = items.index_select(0, negatives.places)
+        biases = biases[negatives.places] - negatives.chances.log()
+    return _AgainstOthers.apply(queries, items, own, biases, columns, is_drawn, weights)
+
+
+def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:
+    """Squared errors from `wanted` at the positives and from 0 elsewhere. A sample is weighted."""
+    own = _entry_products(users, head, step)
+    columns, weights = head, torch.ones_like(head[:, 0])
+    own_weights = torch.ones_like(own)
+    if step.negatives is not None:
+        columns, weights = head.index_select(0, step.negatives.places), step.negatives.chances.reciprocal()
+        cells, is_drawn = _drawn_cells(step)
+        own_weights = weights[cells % len(weights)] * is_drawn
+    from_zero = ((users @ columns.T).float().square() * weights).sum(1)
+    mended = (own - wanted[step.users.entries.items]).square() - own.square() * own_weights
+    return (from_zero * step.present).sum() + (mended * step.liked).sum()
+
+
+def _drawn_cells(step: Step) -> tuple[Tensor, Tensor]:
+    """Each entry's cell in the flat users x negatives matrix, and whether its item was drawn at all."""
+    assert step.negatives is not None
+    columns, is_drawn = _drawn_columns(step.negatives, step.users.entries.items)
+    return step.users.entries.users * len(step.negatives.places) + columns, is_drawn
+
+
+def _drawn_columns(negatives: Negatives, items: Tensor) -> tuple[Tensor, Tensor]:
+    columns = torch.searchsorted(negatives.places, items).clamp_(max=len(negatives.places) - 1)
+    return columns, negatives.places[columns] == items
+
+
+def _entry_products(users: Tensor, items: Tensor, step: Step) -> Tensor:
+    entries = step.users.entries
+    return (users.index_select(0, entries.users) * items.index_select(0, entries.items)).sum(1)
+
+
+class _Unit(torch.autograd.Function):
+    """The gradient of scaling rows to length 1, without autograd's temporaries of the table's size."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor) -> Tensor:
+        lengths = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+        scales = lengths.clamp(min=_SHORTEST).reciprocal()
+        ctx.save_for_backward(units := rows * scales, scales, lengths >= _SHORTEST)
+        return units
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> Tensor:
+        units, scales, long = ctx.saved_tensors
+        along = torch.bmm(grads[0][:, None], units[:, :, None])[:, 0] * long
+        return torch.addcmul(grads[0], units, along, value=-1).mul_(scales)
+
+
+def unit(rows: Tensor) -> Tensor:
+    """Zero stays zero. The floor keeps the gradient of such a row within bounds."""
+    return _Unit.apply(rows.float())

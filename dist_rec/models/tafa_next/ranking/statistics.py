@@ -1,0 +1,104 @@
+"""What `tafa_rank` measures before it trains: the closed-form score and the text space."""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.ragged import offsets_of
+from dist_rec.core.threads import ahead
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.views import TrainingData
+from dist_rec.models.tafa_next.ranking.neighbours import fit_neighbours
+from dist_rec.models.tafa_next.ranking.network import RankingNetwork
+from dist_rec.models.tafa_next.ranking.text import Reviews, TextSpace
+from dist_rec.nn.spectrum import SparseRows
+from dist_rec.parallel.partition import Partition
+from dist_rec.storage.shards import Share, read_pieces
+
+_TEXT_BLOCK_CELLS = 2**24  # words, about
+
+
+@torch.no_grad()
+def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: bool, seed: int) -> None:
+    """Give the model its item tables. Each rank reads its own `users`, and works on its own items.
+
+    `sparse` tables stay sharded, with their statistics in half precision. Others are joined on every rank.
+    The largest temporaries come first, while the other tables take no memory.
+    """
+    partition = Partition(model.sizes.items, users.rank, users.ranks)
+
+    def kept(table: Tensor) -> Tensor:
+        return table.bfloat16().contiguous() if sparse else partition.joined(table.contiguous())
+
+    interactions = _interactions(model, data, users)
+    unowned = partition.total(torch.bincount(interactions.columns, minlength=model.sizes.items)) == 0
+    if count := model.widths.get("neighbours"):
+        inputs, shrinkage, scales = fit_neighbours(interactions, count, partition)
+        model.statistics.keep(
+            neighbour_inputs=kept(inputs),
+            neighbour_filter=shrinkage,
+            neighbour_scales=scales if sparse else partition.joined(scales),
+        )
+        del inputs
+    del interactions
+    if model.text is not None:
+        sums = _text_sums(model.text, data, users.total, partition)
+        model.text.items = nn.Parameter(kept(model.text.item_vectors(sums, partition)), False)
+        del sums
+    model.fill_tables(data, partition if sparse else Partition(model.sizes.items), sparse, unowned, seed)
+
+
+def _interactions(model: RankingNetwork, data: TrainingData, users: Share) -> SparseRows:
+    items, weights, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.float32)], [np.zeros(0, np.int64)]
+    for block in map(data.histories, read_pieces(users.pieces, HISTORY_COLUMNS)):
+        items.append(block.items.values)
+        weights.append(model.input_weights(block).clip(min=0))
+        lengths.append(block.items.lengths)
+    arrays = np.concatenate(items), np.concatenate(weights), offsets_of(np.concatenate(lengths))
+    columns, values, offsets = copy_to_device(model.device, *arrays)
+    return SparseRows(columns, values, offsets, model.sizes.items)
+
+
+def _text_sums(text: TextSpace, data: TrainingData, users: int, partition: Partition) -> Tensor:
+    """The reviews are read in blocks of users, which the ranks take in turn. The first gives the axes."""
+    device = text.words.device
+    sums = torch.zeros(partition.own_count, text.dim + 1, device=device)
+    blocks = _review_blocks(data, users, len(text.centre), partition)
+    for turn, block in enumerate(ahead(blocks, 1)):
+        about, reviews = moved_to(device, block)
+        items, about = about.unique(return_inverse=True)
+        counts = reviews.counts(about, len(items), len(text.words))
+        if turn == 0 and not text.has_axes:
+            if partition.rank == 0:
+                text.fit_words(counts)
+            partition.from_first(text.words.data)
+        partition.add(sums, items, text.sums(counts, reviews.sentences, about))
+        del counts  # before the next are made
+    return sums
+
+
+def _review_blocks(
+    data: TrainingData, users: int, sentence_dim: int, partition: Partition
+) -> Iterator[tuple[Tensor, Reviews]]:
+    """Each review's item, and the reviews. All ranks get as many blocks, of which the last may be empty."""
+    sizes, shards = data.sizes, data.shards("users")
+    columns = [*HISTORY_COLUMNS, "tokens"]
+    if sentence_dim:
+        columns.append("sentences")
+    cells = sizes.rows * (sizes.typical_words + sentence_dim // 8)
+    step = max(1, _TEXT_BLOCK_CELLS * sizes.users // max(1, cells))
+    no_users = shards.pieces(0, 1)[0].read(columns)[:0]
+    for turn in range(math.ceil(users / (step * partition.ranks))):
+        start = (turn * partition.ranks + partition.rank) * step
+        pieces = shards.pieces(start, min(start + step, users))
+        yield _joined(map(data.histories, read_pieces(pieces, columns) if pieces else [no_users]))
+
+
+def _joined(blocks: Iterator[Histories]) -> tuple[Tensor, Reviews]:
+    """Held-out rows are dropped from small blocks, since that takes many times their memory."""
+    items, reviews = zip(*((block.items.values, Reviews.of(block)) for block in blocks), strict=True)
+    return torch.from_numpy(np.concatenate(items)).long(), Reviews.joined(reviews)

@@ -1,0 +1,1 @@
+"""From a query to its list, with a saved model."""

@@ -1,0 +1,101 @@
+"""The list keys, checked against a catalogue. `export` and the Python API apply them through this alone."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.config import MOST_K, ListOptions, check
+from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.recommend.conditions import matching
+from dist_rec.recommend.filling import Quotas
+from dist_rec.search.filters import Allowed, only
+
+_LIST_COLUMNS = ("user_id", "query_id", "item_id", "article_id", "neighbour_id", "rank", "score")
+
+
+@dataclass(frozen=True)
+class ListRules:
+    catalogue: Catalogue
+    matches: np.ndarray | None  # whether each item meets `where`
+    quotas: Quotas | None
+    shown: list[str]
+    new_share: float
+    keeps_seen: bool
+    warnings: list[str]
+
+    @classmethod
+    def of(cls, catalogue: Catalogue, options: ListOptions) -> "ListRules":
+        _check_types(options)
+        check(options)
+        matches, warnings = matching(catalogue, options.where) if options.where else (None, [])
+        return cls(
+            catalogue=catalogue,
+            matches=matches,
+            quotas=_quotas(catalogue, options.max_per) if options.max_per else None,
+            shown=shown_columns(catalogue, options.show),
+            new_share=float(options.new_share),
+            keeps_seen=options.seen == "keep",
+            warnings=warnings,
+        )
+
+    def absent_values(self, unknown: str | None) -> list[str]:
+        """Return a warning for each condition with a value that no item has, unless the policy is to fail."""
+        if self.warnings and unknown == "fail":
+            raise DistRecError(f"{self.warnings[0]}, and unknown=fail")
+        return self.warnings
+
+    def narrowed(self, allowed: Allowed) -> Allowed:
+        """Those of the allowed items that meet `where`."""
+        return allowed if self.matches is None else only(allowed, self.matches)
+
+    def new_places(self, k: int) -> int:
+        return math.ceil(round(k * self.new_share, 6))
+
+    def schema(self, lists: pa.Schema) -> pa.Schema:
+        """Of lists with the columns that `show` names."""
+        return self.with_shown(lists.empty_table(), np.zeros(0, np.int64)).schema
+
+    def with_shown(self, lists: pa.Table, items: np.ndarray) -> pa.Table:
+        """`items` are the numbers of the lists' entries."""
+        for name in self.shown:
+            header = f"catalogue_{name}" if name.lower() in _LIST_COLUMNS else name
+            lists = lists.append_column(header, self.catalogue.column(name).take(items))
+        return lists
+
+
+def shown_columns(catalogue: Catalogue, show: str | Iterable[str]) -> list[str]:
+    names = [show] if isinstance(show, str) else show
+    return list(dict.fromkeys(catalogue.find(str(name), "show") for name in names))
+
+
+def _check_types(options: ListOptions) -> None:
+    """Python callers may pass anything."""
+    examples = {"where": "{'brand': ['A', 'B'], 'price': {'max': 5}}", "max_per": "{'brand': 2}"}
+    for key, example in examples.items():
+        if not isinstance(getattr(options, key), Mapping):
+            raise DistRecError(f"{key} must map columns of the catalogue to values, as {example}")
+    if not isinstance(options.show, Iterable):
+        raise DistRecError("show must be columns of the catalogue")
+    if not isinstance(options.new_share, Real):
+        raise DistRecError(f"new_share={options.new_share}: must be a number from 0 to 1")
+
+
+def _quotas(catalogue: Catalogue, max_per: Mapping[str, Any]) -> Quotas:
+    """The groups of all the columns, numbered one column after another."""
+    groups, members, most = Ragged.empty(len(catalogue)), Ragged.empty(0), np.zeros(0, np.int64)
+    for name, count in max_per.items():
+        column = catalogue.find(str(name), f"max_per.{name}")
+        if not isinstance(count, Integral) or int(count) < 1:
+            raise DistRecError(f"max_per.{name}={count}: must be a whole number of at least 1")
+        own, distinct = catalogue.groups(column)
+        groups = groups.union(own.with_values(own.values + len(most))) if len(most) else own
+        members = members.followed_by(catalogue.members(column))
+        most = np.concatenate([most, np.full(len(distinct), min(int(count), MOST_K))])
+    return Quotas(groups, members, most)

@@ -1,0 +1,80 @@
+"""Opening the index that a command or a caller asked for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from dist_rec.core.ragged import Ragged
+from dist_rec.search.approximate import FEWEST_ITEMS, KINDS, ApproximateIndex, build_approximate
+from dist_rec.search.backends import build_index
+from dist_rec.search.faiss_index import faiss_device, faiss_library
+from dist_rec.search.filters import Allowed, among, as_places
+from dist_rec.search.ranking import Index
+from dist_rec.storage.storage import Location
+
+SAMPLE_QUERIES = 1024
+Sample = Callable[[], tuple[np.ndarray, Ragged]]  # typical queries, with what each leaves out
+
+
+@dataclass
+class Searching:
+    backend: str
+    recall: float
+    k: int
+    device: torch.device
+    kept_in: Location | None = None  # where one worker leaves an approximate index for the others
+    facts: dict[str, Any] = field(default_factory=dict)  # of the last index that was opened
+
+    @property
+    def approximate(self) -> bool:
+        return self.backend in KINDS
+
+    def open(self, vectors: np.ndarray, allowed: Allowed, sample: Sample) -> Index:
+        def build(rows: Any) -> Index:
+            items = vectors[rows]
+            if self.approximate and len(items) >= FEWEST_ITEMS:
+                return self._approximate(items, allowed, sample)
+            index, where = build_index(torch.from_numpy(items), self.backend, self.device)
+            self.facts = {"vectors": len(items), "searched_by": where}
+            return index
+
+        return among(allowed, build)
+
+    def _approximate(self, items: np.ndarray, allowed: Allowed, sample: Sample) -> Index:
+        faiss = faiss_library()
+        faiss.omp_set_num_threads(torch.get_num_threads())
+        if self.kept_in and (self.kept_in / "index.json").exists():
+            self.facts = (self.kept_in / "index.json").read_json()
+            with (self.kept_in / "index.faiss").on_disk() as path:
+                built = faiss.read_index(path)
+        else:
+            queries, excluded = sample()
+            index = ApproximateIndex(built := build_approximate(self.backend, items, queries), items)
+            recall = index.calibrate(queries, self.k, as_places(excluded, allowed), self.recall)
+            self.facts = {"vectors": len(items), "searched_by": self.backend, "effort": index.effort}
+            self.facts |= {"settings": index.settings, "k": self.k, "recall": recall, "target": self.recall}
+            if self.kept_in:
+                write_index(self.kept_in / "index.faiss", built)
+                (self.kept_in / "index.json").write_json(self.facts)
+        return ApproximateIndex(built, items, self.facts["effort"], faiss_device(self.device))
+
+
+def write_index(file: Location, index: Any) -> None:
+    faiss = faiss_library()
+    with file.writing() as stream:
+        faiss.write_index(index, faiss.PyCallbackIOWriter(stream.write))
+
+
+def described(facts: dict[str, Any]) -> str:
+    if not facts:
+        return "no index was searched"
+    line = f"searched {facts['vectors']:,} vectors with {facts['searched_by']}"
+    if "recall" not in facts:
+        return f"{line}, exactly"
+    settings = ", ".join(f"{key}={value}" for key, value in facts["settings"].items())
+    measured = f"recall@{facts['k']} {facts['recall']:.3f} on a sample"
+    short = ", which it missed; index=auto is exact" if facts["recall"] < facts["target"] else ""
+    return f"{line} ({settings}): {measured}, for a target of {facts['target']:g}{short}"

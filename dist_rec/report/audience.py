@@ -1,0 +1,164 @@
+"""An item model's lists, looked at by who gets them and by what is in them."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.prepared import vector_matrix
+from dist_rec.evaluation.comparison import TOP
+from dist_rec.evaluation.items import DEPTH, ranking_metrics
+from dist_rec.recommend.items import ItemServer
+from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
+from dist_rec.report.headline.items import lists_of
+from dist_rec.report.headline.summary import spread
+from dist_rec.search.faiss_index import faiss_library, has_faiss
+from dist_rec.search.ranking import Ranking
+
+GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
+
+
+def even_groups(values: np.ndarray, count: int) -> np.ndarray:
+    """Groups of one size, by rising value. Equal values go by their order, which for users is random."""
+    return np.argsort(np.argsort(values, kind="stable")) * count // len(values)
+
+
+def same_group_shares(vectors: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """For each user, the share of their nearest others, by Euclidean distance, who are in their group."""
+    (index := faiss_library().IndexFlatL2(vectors.shape[1])).add(vectors)
+    found = index.search(vectors, min(NEIGHBOURS + 1, len(vectors)))[1]
+    # Among equal vectors a user need not come first, nor be found at all.
+    others = np.argsort(found == np.arange(len(found))[:, None], axis=1, kind="stable")[:, :-1]
+    return (groups[np.take_along_axis(found, others, 1)] == groups[:, None]).mean(1)
+
+
+@dataclass
+class Audience:
+    """Gathers one series for each model of the same data."""
+
+    sample: int
+    split: str | None = None
+    by_activity: list[Point] = field(default_factory=list)
+    by_popularity: list[Point] = field(default_factory=list)
+    popularity: list[Point] = field(default_factory=list)
+    same_group: list[Point] = field(default_factory=list)
+    sizes: list[Point] = field(default_factory=list)
+    summary: list[list] = field(default_factory=list)
+
+    @torch.no_grad()
+    def add(self, name: str, server: ItemServer) -> None:
+        self.split = server.scored
+        table = server.users.take(spread(server.users.rows, self.sample))
+        users = Histories.from_table(table)
+        found = lists_of(server.search(None), table, self.split)
+        seen = users.through(server.last_split)
+        groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
+        self.sizes = _means("", groups, seen.items.lengths)
+        if self.split:
+            self._add_accuracy(name, users, found, groups, server.counts)
+        listed, shares = server.counts[found.items.values[found.ranks <= TOP]], None
+        if not len(listed):
+            return
+        self._add_popularity(name, listed, server.counts.max())
+        if server.bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
+            vectors = server.model.preference_vectors(seen)
+            if vectors is None:
+                vectors = vector_matrix(table["vector"])
+            self.same_group += _means(name, groups, shares := same_group_shares(vectors, groups))
+        mean = None if shares is None else float(shares.mean())
+        self.summary.append([name, float(np.median(listed)), float(listed.mean()), mean])
+
+    def _add_accuracy(
+        self, name: str, users: Histories, found: Ranking, groups: np.ndarray, counts: np.ndarray
+    ) -> None:
+        assert self.split
+        wanted = users.liked_in(self.split)
+        if not len(scored := np.flatnonzero(wanted.lengths)):
+            return
+        ndcgs = ranking_metrics(found.take(scored), wanted.take(scored))[:, 0]
+        self.by_activity += _means(name, groups[scored], ndcgs)
+        hits, fame = found.items.contains(wanted.owners, wanted.values), counts[wanted.values].astype(int)
+        bars = np.unique(np.quantile(fame, np.arange(1, _POPULARITY_GROUPS) / _POPULARITY_GROUPS))
+        for band in np.unique(bands := np.searchsorted(bars, fame)):
+            inside = bands == band
+            self.by_popularity.append(
+                Point.mean(name, _span(fame[inside].min(), fame[inside].max()), hits[inside])
+            )
+
+    def _add_popularity(self, name: str, listed: np.ndarray, most: float) -> None:
+        edges = np.unique(np.geomspace(1, most + 2, 13).round().astype(int)) - 1
+        shares = np.histogram(listed, edges - 0.5)[0] / len(listed)
+        self.popularity += map(Point, [name] * len(shares), map(_span, edges, edges[1:] - 1), shares.tolist())
+
+    def figures(self) -> list[Figure]:
+        groups, fame = "users by their number of rows, fewest first", "training positives of the item"
+        charts = [
+            Chart(
+                "by_activity",
+                "Accuracy by user activity",
+                f"On the {self.split} rows, in ten groups of one size.",
+                "lines",
+                groups,
+                "NDCG",
+                self.by_activity,
+            ),
+            Chart(
+                "by_popularity",
+                "Accuracy by item popularity",
+                f"The share of {self.split} positives that are in their user's top {DEPTH}.",
+                "lines",
+                fame,
+                f"recall@{DEPTH}",
+                self.by_popularity,
+            ),
+            Chart(
+                "popularity",
+                f"Popularity of the top {TOP}",
+                "TAFA's figure 4. Further left is less known.",
+                "lines",
+                fame,
+                "share of recommendations",
+                self.popularity,
+                section=PAPERS,
+            ),
+            Chart(
+                "activity",
+                "The activity groups",
+                "TAFA's figure 5a.",
+                "bars",
+                groups,
+                "mean rows",
+                self.sizes,
+                section=PAPERS,
+            ),
+            Chart(
+                "same_group",
+                "Neighbours in the same activity group",
+                f"TAFA's figure 5b: {NEIGHBOURS} nearest users through FAISS, by the preference encoder's "
+                "vectors for TAFA and the query vectors otherwise. Chance is 0.1.",
+                "lines",
+                groups,
+                "share in the same group",
+                self.same_group,
+                section=PAPERS,
+            ),
+        ]
+        header = ["model", "median popularity", "mean popularity", "same-group share"]
+        summary = Table(
+            "lists",
+            "What is recommended",
+            f"Popularity is of the top {TOP}.",
+            header,
+            self.summary,
+            section=PAPERS,
+        )
+        return [*(chart for chart in charts if chart.points), summary]
+
+
+def _means(name: str, groups: np.ndarray, values: np.ndarray) -> list[Point]:
+    return [Point.mean(name, group + 1, values[groups == group]) for group in np.unique(groups).tolist()]
+
+
+def _span(low: int, high: int) -> str:
+    return f"{low}" if low == high else f"{low}-{high}"

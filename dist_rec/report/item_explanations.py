@@ -1,0 +1,145 @@
+"""Why a user got an item: which of their rows drove it, and what the review encoder attended to."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from dist_rec.config import PrepareConfig
+from dist_rec.core.errors import DistRecError
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.prepare.format_1 import ITEM_COLUMNS, is_format_1
+from dist_rec.data.prepare.sources import Source, as_format_1, locate, prepare
+from dist_rec.data.prepared import Prepared
+from dist_rec.data.text.tokens import word_spans
+from dist_rec.data.text.vocabulary import Vocabulary
+from dist_rec.models.bundle import Bundle
+from dist_rec.models.item_scoring import ItemModel
+from dist_rec.recommend.items import ItemServer
+from dist_rec.report.pages import render
+from dist_rec.storage.manifest import holds
+from dist_rec.storage.storage import Location
+
+_MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
+
+
+class Driver(NamedTuple):
+    item_id: str
+    liked: bool
+    effect: float  # how far the score falls without this item and its review
+
+
+class Word(NamedTuple):
+    start: int  # in the review's text
+    end: int
+    attention: float  # a review's add up to 1
+
+
+class Review(NamedTuple):
+    item_id: str
+    text: str
+    attention: float  # a user's add up to 1
+    words: list[Word]
+
+    def pieces(self) -> list[tuple[str, float]]:
+        """The whole text in order, each piece with its attention over the review's highest."""
+        most, pieces, done = max((word.attention for word in self.words), default=1), [], 0
+        for start, end, attention in self.words:
+            pieces += [(self.text[done:start], 0.0), (self.text[start:end], attention / most)]
+            done = end
+        return [*pieces, (self.text[done:], 0.0)]
+
+
+@dataclass(frozen=True)
+class ItemExplanation:
+    user_id: str | None
+    item_id: str
+    score: float
+    drivers: list[Driver]  # the strongest first
+    reviews: list[Review]  # oldest first; empty for a model without a review encoder
+
+    def to_html(self) -> str:
+        return render("item_explanation", explanation=self, titles={})
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
+
+
+def training_data(bundle: Bundle, path: str | None) -> Prepared:
+    """A model holds no review text, so explaining a known user reads it from the prepared data."""
+    folder, fingerprint = (
+        Location.of(path) if path else bundle.prepared,
+        bundle.manifest["data"]["fingerprint"],
+    )
+    if holds(folder, "prepared"):
+        data = Prepared.open(folder)
+    elif path and is_format_1(fingerprint) and (source := _raw_source(bundle, path)):
+        data = prepare(source)
+    else:
+        raise DistRecError(
+            f"the reviews are read from the prepared data, and {folder} is not that; give data="
+        )
+    if data.manifest["fingerprint"] == fingerprint or (is_format_1(fingerprint) and _is_alike(data, bundle)):
+        return data
+    advice = "; give data= its raw files" if is_format_1(fingerprint) else ""
+    raise DistRecError(f"{folder} is not the data that this model was trained on{advice}")
+
+
+def _raw_source(bundle: Bundle, path: str) -> Source | None:
+    """`prepare` writes format 2, which may read a model's raw files otherwise than they were read for it."""
+    return as_format_1(locate(PrepareConfig(data=path, **bundle.options), bundle.kind))
+
+
+def _is_alike(data: Prepared, bundle: Bundle) -> bool:
+    """Whether data of another format has the model's settings, sizes, numbering and counts."""
+    if data.manifest["version"] == 1 or data.kind != bundle.kind or data.sizes != bundle.sizes:
+        return False
+    tables = {"items": ITEM_COLUMNS, "vocabulary": ["word", "documents"]}
+    # `split_by=auto` meant `random` in format 1. The counts show whether the split is the same.
+    options = {key: value for key, value in bundle.options.items() if key != "split_by"}
+    return options.items() <= data.manifest["options"].items() and all(
+        data.table(name, columns).equals(bundle.table(name, columns)) for name, columns in tables.items()
+    )
+
+
+@torch.no_grad()
+def explain_item(server: ItemServer, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
+    """`user` is one row of prepared data, and `model` is on the CPU."""
+    everything = Histories.from_table(user)
+    seen = np.flatnonzero(everything.standing(server.last_split))
+    history = everything.through(server.last_split)
+    ids = server.ids.take(history.items.values).to_pylist()
+    rows = np.arange(len(ids))[-_MOST_ROWS:]
+    score, effects = model.row_effects(history, rows, item, lambda: server.vectors[item])
+    drivers = [
+        Driver(ids[row], bool(history.liked[row]), e) for row, e in zip(rows, effects.tolist(), strict=True)
+    ]
+    reviews = []
+    for row, weight, words in model.attention(history):
+        text = user["texts"][0][seen[row]].as_py()
+        reviews.append(Review(ids[row], text, weight, _laid_over(text, words, server.bundle.vocabulary)))
+    drivers.sort(key=lambda driver: -driver.effect)
+    return ItemExplanation(user["user_id"][0].as_py(), server.ids[item].as_py(), score, drivers, reviews)
+
+
+def _laid_over(text: str, weights: np.ndarray, vocabulary: Vocabulary) -> list[Word]:
+    """The weights are of the text's first known words. A word that was spelled otherwise marks its piece."""
+    found: list[Word] = []
+    remaining = iter(weights.tolist())
+    for start, end, words in word_spans(text):
+        piece, at = text[start:end].lower(), 0
+        spelled = len(piece) == end - start and "&" not in piece and all(word in piece for word in words)
+        for word in words:
+            place = piece.find(word, at) if spelled else 0
+            at = place + len(word)
+            if word not in vocabulary.ids:
+                continue
+            if (weight := next(remaining, None)) is None:
+                return found
+            span = (start + place, start + at) if spelled else (start, end)
+            if found and found[-1][:2] == span:
+                weight += found.pop().attention
+            found.append(Word(*span, weight))
+    return found

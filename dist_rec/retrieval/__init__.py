@@ -1,1 +1,0 @@
-"""Top-K search, and the one home of item filtering."""

@@ -1,0 +1,1 @@
+"""Indexes and top-k. Nothing here knows of users or rules."""

@@ -1,0 +1,157 @@
+"""Approximate search through FAISS, with as little effort as reaches a given recall.
+
+FAISS's indexes group items that are near each other, but a recommender needs groups that its queries
+score alike. So the items are first stretched by the root of the queries' second moment, and the queries
+shrunk by it. That changes no inner product.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from dist_rec.core.devices import copy_to_device, has_room
+from dist_rec.core.ragged import Ragged
+from dist_rec.search.faiss_gpu import GPU_DEPTH, faiss_has_room
+from dist_rec.search.faiss_index import FaissIndex, faiss_library
+from dist_rec.search.ranking import Ranking, without_padding
+from dist_rec.search.selection import Exclusions, TopK, best_candidates
+from dist_rec.search.torch_index import TorchIndex
+
+KINDS = ("ivf", "ivfpq", "hnsw")
+FEWEST_ITEMS = 1000  # below that there is too little to cluster, and nothing to gain
+_RIDGE = 0.01  # of the mean variance, for directions that the sample of queries lacks
+_POINTS_PER_CELL = 40  # that k-means is given
+# What FAISS supports on a GPU: the bytes of a code, and the numbers that each byte stands for.
+_GPU_CODE_BYTES, _GPU_CODE_WIDTHS = (4, 8, 16, 24, 32, 48), (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32)
+_LINKS = 32
+_BLOCK = 2**16
+_RESCORED_NUMBERS = {"cpu": 2**19, "cuda": 2**26}  # of the vectors that are gathered at a time
+_CPU = torch.device("cpu")
+
+
+def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
+    """A FAISS index that takes queries as they are."""
+    faiss, width = faiss_library(), items.shape[1]
+    variances, axes = np.linalg.eigh(queries.T.astype(float) @ queries / len(queries))
+    roots = np.sqrt(variances / (variances.mean() or 1) + _RIDGE)
+    codes = next((size for size in _GPU_CODE_BYTES if 2 * size >= width), _GPU_CODE_BYTES[-1])
+    wide = codes * next((w for w in _GPU_CODE_WIDTHS if codes * w >= width), math.ceil(width / codes))
+    # A random rotation gives each byte of a code an equal share of the variance.
+    turn = np.linalg.qr(np.random.default_rng(0).normal(size=(wide if kind == "ivfpq" else width, width))).Q.T
+    stretch, shrink = (np.ascontiguousarray(axes * scale @ turn, np.float32) for scale in (roots, 1 / roots))
+    if kind == "hnsw":
+        # Linked by inner product, all items would point to the few popular ones, and none to the others.
+        inner = faiss.IndexHNSWFlat(width, _LINKS, faiss.METRIC_L2)
+        inner.hnsw.efConstruction, by_distance = 3 * _LINKS, [inner, inner.storage]
+    else:
+        cells = min(round(4 * len(items) ** 0.5), len(items) // _POINTS_PER_CELL)
+        storage = "Flat" if kind == "ivf" else f"PQ{codes}np"
+        inner = faiss.index_factory(turn.shape[1], f"IVF{cells},{storage}", faiss.METRIC_INNER_PRODUCT)
+        # An item goes to the centre that is nearest to it; a query visits those that it scores highest.
+        centres = faiss.downcast_index(inner.quantizer)
+        centres.metric_type = faiss.METRIC_L2
+        inner.cp.spherical = False
+        inner.cp.min_points_per_centroid = 1
+        by_distance = [centres]
+        if kind == "ivfpq":
+            inner.pq.cp.min_points_per_centroid = 1
+        sample = np.random.default_rng(0).permutation(len(items))[: max(2**14, cells * _POINTS_PER_CELL)]
+        inner.train(items[np.sort(sample)] @ stretch)
+    for start in range(0, len(items), _BLOCK):
+        inner.add(items[start : start + _BLOCK] @ stretch)
+    for part in by_distance:
+        part.metric_type = faiss.METRIC_INNER_PRODUCT
+    if kind == "hnsw" and hasattr(inner.hnsw, "is_similarity"):  # newer FAISS keeps the metric here too
+        inner.hnsw.is_similarity = True
+    transform = faiss.LinearTransform(*shrink.shape)
+    faiss.copy_array_to_vector(shrink.T.ravel(), transform.A)
+    transform.is_trained = True
+    return faiss.IndexPreTransform(transform, inner)
+
+
+class ApproximateIndex(FaissIndex):
+    """Scores are exact. A query that the index leaves short of `k` is searched exactly."""
+
+    def __init__(self, index: Any, items: np.ndarray, effort: int = 1, device: torch.device = _CPU) -> None:
+        self.inner = faiss_library().downcast_index(index.index)
+        self.graph = hasattr(self.inner, "hnsw")
+        self.coded = hasattr(self.inner, "pq")
+        self._set(effort)
+        movable = not self.graph and self.inner.nprobe <= GPU_DEPTH  # a GPU has no HNSW
+        # Each item has a code, or its whole vector, and an id of 8 bytes.
+        movable = movable and faiss_has_room(device, self.inner.ntotal * (self.inner.code_size + 8))
+        super().__init__(index, device if movable else _CPU)
+        self.items = torch.from_numpy(items)
+        if self.coded and self.gpu is not None:
+            # Codes are also for catalogues whose vectors outgrow the GPU. Those are rescored on the host.
+            if not has_room(self.device, items.nbytes):
+                self.device = _CPU
+            self.items = self.items.to(self.device)
+        self.exact = TorchIndex(self.items)
+
+    def _set(self, effort: int) -> None:
+        self.effort = effort
+        self.surplus = 2 + math.isqrt(effort) if self.coded else 1
+        if self.graph:
+            self.inner.hnsw.efSearch = 16 * effort
+        else:
+            self.inner.nprobe = min(effort, self.inner.nlist)
+
+    @property
+    def settings(self) -> dict[str, int]:
+        if self.graph:
+            return {"efSearch": self.inner.hnsw.efSearch}
+        rescored = {"rescored_multiple": self.surplus} if self.coded else {}
+        return {"nlist": self.inner.nlist, "nprobe": self.inner.nprobe, **rescored}
+
+    def calibrate(self, queries: np.ndarray, k: int, excluded: Ragged, target: float) -> float:
+        """Choose the effort on half of the queries, and return the recall on the other half.
+
+        The index must reach the target without the exact search of short lists, which is slow and which an
+        exported index lacks.
+        """
+        k = min(k, len(self.items))
+        halves = [np.arange(len(queries))[start::2] for start in (0, len(queries) > 1)]
+        samples = [(queries[rows], k, excluded.take(rows)) for rows in halves]
+        truths = [self.exact.search(*sample) for sample in samples]
+        most = len(self.items) // 16 if self.graph else 16 * self.inner.nlist
+        while self.effort < most:
+            found = recalls(without_padding(*super().padded(*samples[0])), truths[0])
+            if found.mean() - 2 * found.std() / len(found) ** 0.5 >= target:
+                break
+            self._set(math.ceil(self.effort * 1.25))
+        return float(recalls(self.search(*samples[1]), truths[1]).mean())
+
+    def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
+        if not self.coded:
+            return super().best(queries, k, depth, excluded)
+        _, nearest = self.nearest(queries, min(depth * self.surplus, len(self.items)))
+        block, found, *pairs = copy_to_device(self.device, queries, nearest, excluded.owners, excluded.values)
+        return best_candidates(found, self._rescored(block, found), k, Exclusions(*pairs))
+
+    def _rescored(self, queries: Tensor, found: Tensor) -> Tensor:
+        """The exact scores of [queries, depth] candidates."""
+        rows = max(1, _RESCORED_NUMBERS[self.device.type] // (found.shape[1] * queries.shape[1]))
+        blocks = zip(queries.split(rows), found.clamp(min=0).split(rows), strict=True)
+        scores = [torch.embedding(self.items, numbers) @ block[:, :, None] for block, numbers in blocks]
+        return torch.cat(scores).squeeze(2)
+
+    def padded(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
+        items, scores = super().padded(queries, k, excluded)
+        if len(short := np.flatnonzero(items[:, -1] < 0)):
+            found = self.exact.search(queries[short], k, excluded.take(short))
+            items[short] = -1
+            cells = short[found.items.owners], found.ranks - 1
+            items[cells], scores[cells] = found.items.values, found.scores
+        return items, scores
+
+
+def recalls(found: Ranking, truth: Ranking) -> np.ndarray:
+    """For each query, the share of its exact list that was found. An item that ties with its last counts."""
+    lengths = truth.items.lengths
+    bars = np.append(truth.scores, 0)[truth.items.offsets[1:] - 1][found.items.owners]
+    hits = found.items.where(found.scores >= bars - 1e-5 * np.abs(bars)).lengths
+    return np.where(lengths > 0, hits / np.maximum(lengths, 1), 1)

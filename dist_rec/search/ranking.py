@@ -1,0 +1,51 @@
+"""Ranked lists, and what every back end of a search offers."""
+
+from functools import reduce
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from dist_rec.core.ragged import Ragged
+
+
+class Ranking(NamedTuple):
+    """For each query its best items, best first. `scores` runs parallel to `items.values`."""
+
+    items: Ragged
+    scores: np.ndarray
+
+    @property
+    def ranks(self) -> np.ndarray:
+        """Each entry's place in its list, from 1."""
+        return np.arange(len(self.scores)) - self.items.offsets[self.items.owners] + 1
+
+    @classmethod
+    def in_order(cls, items: Ragged) -> "Ranking":
+        """Lists that have an order and no scores."""
+        return cls(items, np.zeros(len(items.values), np.float32))
+
+    @classmethod
+    def joined(cls, blocks: list["Ranking"]) -> "Ranking":
+        items = reduce(Ragged.followed_by, (block.items for block in blocks))
+        return cls(items, np.concatenate([block.scores for block in blocks]))
+
+    @classmethod
+    def merged(cls, parts: list[tuple[np.ndarray, "Ranking"]]) -> "Ranking":
+        """Each part has the lists of the numbered queries, in order. Together they cover all."""
+        if len(parts) == 1:
+            return parts[0][1]
+        queries, lists = zip(*parts, strict=True)
+        return cls.joined(list(lists)).take(np.argsort(np.concatenate(queries)))
+
+    def take(self, queries: np.ndarray) -> "Ranking":
+        return Ranking(self.items.take(queries), self.items.with_values(self.scores).take(queries).values)
+
+
+class Index(Protocol):
+    def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
+        """Each query's `k` highest inner products outside its `excluded` list, or all that are left."""
+
+
+def without_padding(items: np.ndarray, scores: np.ndarray) -> Ranking:
+    real = items >= 0
+    return Ranking(Ragged.from_lengths(items[real], real.sum(1)), scores[real])

@@ -1,0 +1,98 @@
+"""Exact search of items that are too many for one device: each block is searched, and the lists merged."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from dist_rec.core.ragged import Ragged
+from dist_rec.parallel.partition import Partition
+from dist_rec.search.part_scores import part_scores
+from dist_rec.search.ranking import Ranking
+from dist_rec.search.selection import Exclusions, TopK, best_candidates
+from dist_rec.search.torch_index import TorchIndex, search_on_device
+
+_BLOCK_CELLS = 2**26
+_STREAMED_QUERIES = 2**15  # that share one copy of the items to the device
+
+
+class ShardedIndex:
+    """Each rank searches its own items for the queries of all ranks, so all must call at the same time.
+
+    `block` gives the vectors of some of this rank's items. Only one block is on the device at a time.
+    """
+
+    def __init__(self, block: Callable[[slice], Tensor], width: int, partition: Partition) -> None:
+        self._block = block
+        self._partition = partition
+        self._slices = list(partition.own_blocks(max(1, _BLOCK_CELLS // width)))
+        self._only = block(self._slices[0]) if len(self._slices) == 1 else None
+
+    def _blocks(self) -> Iterator[tuple[int, Tensor]]:
+        """Each with the number of its first item."""
+        for rows in self._slices:
+            yield (
+                self._partition.own.start + rows.start,
+                self._block(rows) if self._only is None else self._only,
+            )
+
+    def top_k(self, queries: Tensor, k: int, excluded: Exclusions) -> TopK:
+        """[queries, min(k, items)] results for this rank's queries."""
+        partition = self._partition
+        if partition.ranks == 1 and self._only is not None:
+            return TorchIndex(self._only).top_k(queries, k, excluded)
+        k = min(k, partition.rows)
+        lengths = partition.lengths(queries)
+        everyones = partition.joined(queries, lengths)
+        owners, hidden = (part.flatten().long() for part in torch.broadcast_tensors(*excluded))
+        owners, hidden = partition.joined(
+            torch.stack([owners + sum(lengths[: partition.rank]), hidden], dim=1)
+        ).T
+        best = TopK(
+            owners.new_full((len(everyones), k), -1), everyones.new_full((len(everyones), k), -torch.inf)
+        )
+        for first, items in self._blocks():
+            inside = torch.where(hidden < first + len(items), hidden - first, -1)
+            found = TorchIndex(items).top_k(everyones, k, Exclusions(owners, inside))
+            best = _merged(
+                [best, TopK(torch.where(found.items < 0, -1, found.items + first), found.scores)], k
+            )
+        expected = [len(queries)] * partition.ranks
+        received = (partition.send(part, lengths, expected).split(expected) for part in best)
+        return _merged(list(map(TopK, *received)), k)
+
+    def part_scores(self, queries: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
+        """[queries, listed, parts]: each listed item's score, split by ranges of columns. Padding gets 0."""
+        partition = self._partition
+        lengths = partition.lengths(queries)
+        places = listed.shape[1]
+        if partition.ranks > 1:
+            most = int(partition.largest(listed.new_full((1,), places)))
+            listed = F.pad(listed, (0, most - places), value=-1)
+        queries, listed = partition.joined(queries, lengths), partition.joined(listed, lengths)
+        scores = queries.new_zeros(*listed.shape, len(widths))
+        for first, items in self._blocks():
+            rows = torch.where(listed < first + len(items), listed - first, -1)
+            scores += part_scores(queries, items, rows, widths)
+        return partition.total(scores).split(lengths)[partition.rank][:, :places]
+
+
+class StreamedIndex:
+    """The items stay on the host. Each search copies them to the device, a shard at a time."""
+
+    def __init__(self, items: Tensor, device: torch.device) -> None:
+        self._device = device
+        self._shards = ShardedIndex(
+            lambda rows: items[rows].to(device), items.shape[1], Partition(len(items))
+        )
+
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
+        return search_on_device(self._shards.top_k, self._device, _STREAMED_QUERIES, queries, k, excluded)
+
+
+def _merged(lists: list[TopK], k: int) -> TopK:
+    items, scores = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
+    nothing = items.new_empty(0)
+    return best_candidates(items, scores, k, Exclusions(nothing, nothing))

@@ -1,0 +1,1 @@
+"""Files on disks and object stores: manifests, shards, and a model's versions."""

@@ -1,0 +1,239 @@
+"""A model folder: versions that never change, and one small manifest that names the current one.
+
+Publishing writes a whole version under a new name and then replaces the manifest, on condition that nobody
+has replaced it since the work began. A draft has the number after the last one published. So a folder with
+a higher number than that may be in another command's hands, and one with any other can never be published.
+docs/formats.md describes the files.
+"""
+
+import re
+import uuid
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dist_rec.core.errors import DistRecError, Interrupted
+from dist_rec.storage.conditional import change_json, read_whole_json
+from dist_rec.storage.manifest import VERSIONS, digest, holds, read_manifest, write_manifest
+from dist_rec.storage.storage import MANIFEST, Location
+
+KEPT_VERSIONS = 3  # the current one included
+_VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
+_UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet")
+_FORMAT_1_FILES = (*_UNSHARDED_FILES, "users", "articles", "valid", "test")
+_RETRIES = 2
+
+State = dict[str, Any]  # the manifest of a model folder; empty before the first version
+
+
+class Overtaken(DistRecError):
+    """Another command has changed the model since this one read it."""
+
+
+class Base(NamedTuple):
+    """What a command builds on, and the name of the version that it will publish."""
+
+    state: State
+    name: str
+
+    @classmethod
+    def of(cls, model: Location) -> "Base":
+        state = read_state(model)
+        # The random part keeps a name from meaning two models, even if one folder is copied over another.
+        return cls(state, f"{last_number(state) + 1:06d}-{uuid.uuid4().hex[:8]}")
+
+
+class Version(NamedTuple):
+    name: str
+    folder: Location
+    manifest: dict[str, Any]
+
+
+def current_version(model: Location) -> Version:
+    """The version that a model folder serves. A format 1 model, or a version's own folder, has only one."""
+    manifest = _read_top_manifest(model)
+    while "current" in manifest:
+        folder = model / "versions" / manifest["current"]
+        try:
+            return Version(folder.name, folder, read_manifest(folder, "model"))
+        except DistRecError:
+            # If newer versions were published since the first read, this one may have been pruned.
+            manifest = _read_top_manifest(model)
+            if manifest.get("current") == folder.name:
+                raise
+    return Version(manifest.get("model_version") or f"000000-{digest(manifest)[:8]}", model, manifest)
+
+
+def _read_top_manifest(model: Location) -> dict[str, Any]:
+    """A store is asked for an object's size and then its bytes, so replacing it can fail a read."""
+    if not model.is_local:
+        for _ in range(_RETRIES):
+            with suppress(DistRecError):
+                return read_manifest(model, "model")
+    return read_manifest(model, "model")
+
+
+def kept_versions(model: Location) -> list[str]:
+    """The names of the published versions under `versions/`, oldest first."""
+    if not holds(model, "model"):
+        return []
+    return read_manifest(model, "model").get("versions", [])
+
+
+def version_metrics(version: Version) -> dict[str, Any]:
+    """Its `valid` and `test` metrics. Format 1 left those in the RUN, so a moved model has none."""
+    if "metrics" in version.manifest:
+        return version.manifest["metrics"]
+    file = version.folder.parent / "metrics.json"
+    if version.folder.name != "model" or not file.exists():
+        return {}
+    results = file.read_json()
+    return {split: results[split] for split in ("valid", "test") if split in results}
+
+
+def read_state(model: Location) -> State:
+    return read_whole_json(model / MANIFEST) or {}
+
+
+def last_number(state: State) -> int:
+    """Return the number of the last version that was published, whether or not it is still kept."""
+    return max([state.get("last", 0), *map(version_number, state.get("versions", []))])
+
+
+def begin_version(model: Location) -> Location:
+    """A new folder to write a version in. No reader sees it before `publish`."""
+    return model / "versions" / Base.of(model).name
+
+
+def publish(
+    model: Location,
+    draft: Location,
+    manifest: dict[str, Any],
+    keep: int = KEPT_VERSIONS,
+    base: State | None = None,
+) -> None:
+    """Make a draft the current version, and prune the oldest.
+
+    `base` is the state that the draft was built on. A draft with more `erasures` than that is the only
+    version that is kept.
+    """
+    base = read_state(model) if base is None else base
+    number = version_number(draft.name)
+    if number <= last_number(base):
+        raise _overtaken(model)
+    write_manifest(draft, "model", manifest | {"model_version": draft.name})
+    _require_whole(draft, manifest)
+    state = {"format": "dist_rec.model", "version": VERSIONS["model"]}
+    state |= {key: base[key] for key in ("erasures", "erased_before") if key in base}
+    earlier = base.get("versions", [])
+    if manifest.get("erasures", 0) > base.get("erasures", 0):
+        state |= {"erasures": manifest["erasures"], "erased_before": number}
+        earlier = []
+    elif earlier:
+        earlier = earlier[: earlier.index(base["current"]) + 1]  # those that were gone back from are given up
+    elif base:
+        earlier = [_keep_format_1(model)]
+    state |= {"current": draft.name, "versions": [*earlier, draft.name][-keep:], "last": number}
+    replace_state(model, base, state | {"waiting": manifest.get("waiting", [])})
+    delete_dead_versions(model)
+
+
+def replace_state(model: Location, base: State, state: State) -> None:
+    """Raise `Overtaken` unless the model's state is still `base`."""
+
+    def change(found: State | None) -> State:
+        if (found or {}) not in (base, state):
+            raise _overtaken(model)
+        return state
+
+    change_json(model / MANIFEST, change)
+
+
+def _overtaken(model: Location) -> Overtaken:
+    return Overtaken(f"another command has changed {model} since this one began; run this one again")
+
+
+def delete_dead_versions(model: Location) -> None:
+    """Delete the versions that are no longer kept, and the drafts that can no longer be published."""
+    state = read_state(model)
+    if "current" not in state:
+        return
+    for folder in _version_folders(model):
+        if folder.name not in state["versions"] and version_number(folder.name) <= last_number(state):
+            folder.delete()
+    for entry in model.children():
+        if entry.name in _FORMAT_1_FILES:
+            entry.delete()
+
+
+def prune_versions(model: Location, keep: int) -> None:
+    """To `keep` of them: the current one, and the latest before it."""
+    state = read_state(model)
+    if len(kept := state.get("versions", [])) > keep:
+        kept = kept[: kept.index(state["current"]) + 1][-keep:]
+        replace_state(model, state, state | {"versions": kept, "last": last_number(state)})
+    delete_dead_versions(model)
+
+
+def kept_version_named(model: Location, state: State, name: str) -> str:
+    """`name` is a version's name or number, or `previous` for the one before the current one."""
+    kept = state.get("versions", [])
+    current = state.get("current") or current_version_name(model)
+    earlier = kept[: kept.index(current)] if current in kept else []
+    named = [one for one in kept if name in (one, str(version_number(one)))]
+    if not (wanted := earlier[-1:] if name == "previous" else named):
+        cause = "; an erasure deletes the versions before it" if "erased_before" in state else ""
+        raise DistRecError(
+            f"version={name}: {model} keeps {', '.join(kept) or 'no other'}, and serves {current}{cause}"
+        )
+    read_manifest(model / "versions" / wanted[0], "model")
+    return wanted[0]
+
+
+def current_version_name(model: Location) -> str:
+    """It reads one small file, and nothing of the version itself, which may be damaged."""
+    return _read_top_manifest(model).get("current") or current_version(model).name
+
+
+def predates_erasure(model: Location, name: str) -> bool:
+    """Whether the named version may hold a user or an item that has been erased since."""
+    return version_number(name) < _read_top_manifest(model).get("erased_before", 0)
+
+
+def version_number(name: str) -> int:
+    return int(name.partition("-")[0])
+
+
+def _version_folders(model: Location) -> list[Location]:
+    return [folder for folder in (model / "versions").children() if _VERSION_NAME.fullmatch(folder.name)]
+
+
+def copy_version(version: Version, draft: Location) -> None:
+    """Copy all of a version but its manifest."""
+    for entry in version.folder.children():
+        if entry.name in (*_FORMAT_1_FILES, "catalogue.parquet", *version.manifest["shards"]):
+            if entry.is_folder():
+                entry.copy_folder_to(draft / entry.name)
+            else:
+                entry.copy_to(draft / entry.name)
+
+
+def _require_whole(draft: Location, manifest: dict[str, Any]) -> None:
+    """A command that has published meanwhile deletes the drafts that it has overtaken."""
+    found = set(draft.files())
+    wanted = [draft / name for name in _UNSHARDED_FILES]
+    wanted += [draft / table / name for table, parts in manifest["shards"].items() for name, _ in parts]
+    for file in wanted:
+        if file not in found:
+            raise Interrupted(
+                f"{file} was removed before it was published; does another command write there?"
+            )
+
+
+def _keep_format_1(model: Location) -> str:
+    """Copy a model that lies in the folder itself under `versions/`, and return its name there."""
+    version = current_version(model)
+    copy = model / "versions" / version.name
+    copy_version(version, copy)
+    added = {"model_version": version.name, "metrics": version_metrics(version)}
+    (copy / MANIFEST).write_json(version.manifest | added)
+    return version.name

@@ -1,1 +1,0 @@
-"""What each command does, from a typed config to its outputs."""

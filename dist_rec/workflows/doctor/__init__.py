@@ -1,1 +1,0 @@
-"""`doctor`: whether the machines are ready for work."""

@@ -1,1 +1,0 @@
-"""`export`: one job for each thing that it writes."""

@@ -1,1 +1,0 @@
-"""The work of `evaluate`, for each kind of data."""

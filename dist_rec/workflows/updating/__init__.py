@@ -1,1 +1,0 @@
-"""`update`: from a saved model and what is new to its next version."""

@@ -1,0 +1,197 @@
+"""The fast paths of `tafa_next` and `sasrec` against plain twins, and the re-ranker's fitting."""
+
+from collections import defaultdict
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+import torch.nn.functional as F
+from scipy.sparse import csr_array
+
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import rows_of
+from dist_rec.data.catalogue.similarity import features_by_column
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.kernels.sparse_scores import best_scores
+from dist_rec.models.tafa_next import sequence, tables
+from dist_rec.models.tafa_next.ranking import softmax
+from dist_rec.models.tafa_next.ranking.batch import Negatives
+from dist_rec.models.tafa_next.verdicts import RatingScale
+from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
+from dist_rec.nn.reranker import Reranker
+from dist_rec.search.part_scores import part_scores
+from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+from tests import taproom
+from tests.helpers import SMALL_NEXT, run, task_for
+
+
+@pytest.fixture(scope="module")
+def task(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("next_parts")
+    run("prepare", *taproom.write(folder, 150), "split_by=time", "vectors=none", f"out={folder}/prepared")
+    task = task_for("tafa_next", folder / "prepared", *SMALL_NEXT)
+    task.model.eval()
+    task.finish()
+    return task
+
+
+@pytest.fixture(scope="module")
+def users(task):
+    return Histories.from_table(pa.concat_tables(task.everyone.in_order())).through("train")
+
+
+@pytest.mark.parametrize("sampled", [False, True])
+def test_the_blockwise_softmax_has_the_loss_and_gradients_of_a_plain_one(sampled, monkeypatch):
+    monkeypatch.setitem(softmax._LOGITS_AT_ONCE, "cpu", 50)
+    torch.manual_seed(0)
+    queries, items = torch.randn(23, 5, requires_grad=True), torch.randn(12, 5, requires_grad=True)
+    biases, targets, weights = torch.randn(12), torch.randint(12, (23,)), torch.rand(23).round(decimals=1)
+    negatives, corrections = None, torch.zeros(12)
+    if sampled:
+        negatives = Negatives(torch.tensor([1, 2, 5, 7, 11]), torch.rand(5))
+        corrections = torch.full((12,), -torch.inf).index_copy(0, negatives.places, -negatives.chances.log())
+    logits = queries @ items.T + biases + torch.where(F.one_hot(targets, 12) > 0, 0, corrections)
+    plain = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()
+    fast = softmax.one_target_loss(queries, items, biases, targets, weights, negatives)
+    found, expected = ((loss, torch.autograd.grad(3 * loss, [queries, items])) for loss in (fast, plain))
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("window", [1, 3, 8])
+def test_attention_in_chunks_equals_that_over_each_rows_own_window(window):
+    torch.manual_seed(window)
+    block, owners = CausalBlock(8, 2, 16, 0), torch.repeat_interleave(torch.tensor([1, 11, 0, 4, 8]))
+    rows = torch.randn(len(owners), 8)
+    for place, found in enumerate(block(rows, causal_mask(owners, window))):
+        seen = rows[[n for n in range(place + 1) if owners[n] == owners[place]][-window:]]
+        query, keys, values = block.to_attention(seen).view(-1, 3, 2, 4).permute(1, 2, 0, 3)
+        attended = F.scaled_dot_product_attention(query[:, -1:], keys, values).flatten()
+        expected = rows[place] + block.from_attention(attended)
+        torch.testing.assert_close(found, expected + block.feed_forward(expected), atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("count", [0, 3, 300])
+def test_the_scores_of_parts_are_their_products(count):
+    torch.manual_seed(count)
+    queries, items, listed = torch.randn(count, 41), torch.randn(9, 41), torch.randint(-1, 9, (count, 6))
+    products = (queries[:, None] * items[listed] * (listed >= 0)[:, :, None]).split([37, 3, 1], dim=2)
+    expected = torch.stack([part.sum(2) for part in products], dim=2)
+    torch.testing.assert_close(part_scores(queries, items, listed, [37, 3, 1]), expected)
+
+
+def dense(rows, width):
+    return csr_array(rows[::-1], shape=(len(rows[0]) - 1, width)).toarray()
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_best_sparse_scores_are_those_of_a_dense_product_with_ties(seed):
+    rng = np.random.default_rng(seed)
+    queries, table = (rng.integers(-1, 3, shape) * (rng.random(shape) < 0.2) for shape in ((9, 20), (20, 30)))
+    is_allowed, hidden = rng.random(30) < 0.8, csr_array(rng.random((9, 30)) < 0.2)
+    matrices, excluded = (
+        (rows_of(csr_array(m)) for m in (queries, table)),
+        Ragged(hidden.indices, hidden.indptr),
+    )
+    offsets, found, scores = best_scores(*matrices, seed + 1, is_allowed, excluded)
+    for query, row in enumerate(queries @ table * is_allowed * ~hidden.toarray()):
+        expected = [column for column in np.argsort(-row, kind="stable")[: seed + 1] if row[column] > 0]
+        own = slice(offsets[query], offsets[query + 1])
+        assert found[own].tolist() == expected and scores[own].tolist() == row[expected].tolist()
+
+
+def test_transitions_are_those_of_a_plain_count(task, users):
+    counts, rows = np.zeros([task.data.sizes.items] * 2), defaultdict(list)
+    for owner, *row in zip(users.items.owners, users.items.values, users.times, users.liked, strict=True):
+        rows[owner].append(row)
+    for own in rows.values():
+        for place, (item, time, liked) in enumerate(own):
+            for between, (later, then, also_liked) in enumerate(own[place + 1 : place + 11]):
+                nearness = 0.3 + 0.7 * np.exp((time - then) / (7 * taproom.DAY))
+                counts[item, later] += 0.8**between * nearness * 0.5 ** (1 - liked / 2 - also_liked / 2)
+    sources = np.bincount(users.items.values, minlength=len(counts)).clip(min=1)
+    expected = (counts + 0.3 * counts.T) / sources[:, None] ** 0.7
+    assert tables.transitions(task.data).toarray() == pytest.approx(expected, rel=1e-3)
+
+
+def test_features_and_proposals_are_those_of_dense_products(task, users):
+    model, rng = task.model, np.random.default_rng(0)
+    signals, found = model.signals, model.evidence(users)
+    views = {name: dense(view, signals.items) for name, view in found.views.items()}
+    scores = [views[view] @ dense(signals.tables[table], signals.items) for table, view in model.plan.scores]
+    is_allowed = rng.random(signals.items) < 0.7
+    proposed = found.proposals(is_allowed, users.items)
+    assert (
+        is_allowed[proposed.values].all() and not users.items.contains(proposed.owners, proposed.values).any()
+    )
+    for score in scores:
+        eligible = score * is_allowed * (views["all"] == 0)
+        beats_the_25th = eligible > np.sort(eligible)[:, -25:-24].clip(min=0) + 1e-4
+        assert proposed.contains(*np.nonzero(beats_the_25th)).all()
+
+    candidates = proposed.union(users.items)
+    features, cells = found.features(candidates), (candidates.owners, candidates.values)
+    assert features.shape[1] == model.plan.width
+    [styles] = (column.toarray() for column in features_by_column(task.data.catalogue()))
+    for score in scores:
+        assert np.isclose(features, np.arcsinh(4 * score[cells])[:, None], atol=1e-4).all(0).any()
+    for view, column in zip(views.values(), features[:, -3:].T, strict=True):
+        cosines = view @ styles @ styles.T / np.abs(view).sum(1, keepdims=True).clip(min=1e-12)
+        assert column * np.abs(column) == pytest.approx(cosines[cells], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("scale", "ratings", "grades"),
+    [((1, 3, 5), [1, 2, 3, 4, 5], [-1, -0.5, 0, 0.5, 1]), ((0, 0, 1), [0, 1], [-1, 1])],
+)
+def test_grades_run_from_the_lowest_rating_to_the_highest(scale, ratings, grades):
+    class Rows:
+        def __init__(self):
+            self.ratings = np.array([*ratings, np.nan, np.nan])
+            self.liked = np.append(np.array(ratings) > scale[1], [True, False])
+
+    assert RatingScale(*scale).grades(Rows()).tolist() == [*grades, 0, -1]
+
+
+def judged(rng, lists, worth):
+    """The relevant entry of each list of 20 is drawn by the scores and `worth` of the features."""
+    scores, features = rng.normal(size=lists * 20), rng.normal(size=(lists * 20, 3))
+    utility = (scores + worth(features) + rng.gumbel(size=len(scores))).reshape(lists, 20)
+    gains = (utility == utility.max(1, keepdims=True)).ravel().astype(float)
+    entries = Ragged.from_lengths(np.arange(len(scores)), np.full(lists, 20))
+    return JudgedLists.of(entries, scores.astype(np.float32), features.astype(np.float32), gains)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_reranker_learns_an_interaction(device):
+    def worth(features):
+        return 2 * features[:, 0] * features[:, 1]
+
+    torch.manual_seed(0)
+    reranker, rng = Reranker(3).to(device), np.random.default_rng(0)
+    fit_reranker(reranker, [judged(rng, 800, worth), judged(rng, 400, worth)], 0)
+    features = torch.randn(500, 3)
+    assert np.corrcoef(reranker.cpu()(torch.zeros(500), features), worth(features))[0, 1] > 0.8
+
+
+@pytest.mark.parametrize("lists", [0, 59, 300])
+def test_the_reranker_changes_little_where_it_has_nothing_to_learn(lists):
+    torch.manual_seed(0)
+    reranker = Reranker(3)
+    fit_reranker(reranker, [judged(np.random.default_rng(0), lists, lambda features: 0)], 0)
+    assert reranker(torch.zeros(500), torch.randn(500, 3)).std() <= (0.15 if lists > 60 else 0)
+
+
+@pytest.mark.parametrize("lengths", [[0], [0, 1, 4, 0, 5, 13, 3, 0], [9]])
+def test_the_latest_states_are_the_last_of_all_states(lengths):
+    torch.manual_seed(0)
+    encoder = sequence.SequenceEncoder(dim=8, window=4, events=2, dropout=0.3).eval()
+    for weight in encoder.parameters():
+        torch.nn.init.normal_(weight, std=0.5)
+    lengths = torch.tensor(lengths)
+    users, starts = torch.repeat_interleave(lengths), lengths.cumsum(0) - lengths
+    items, details = torch.randn(len(users), 8), torch.rand(len(users), sequence.DETAILS)
+    details[:, sequence.MINUTES] = (10 ** (4 * torch.rand(len(users)))).flip(0).cumsum(0).flip(0)
+    details[:, sequence.EVENT] = torch.randint(3, (len(users),))
+    expected = last_rows(encoder(items, users, details), starts)
+    torch.testing.assert_close(encoder.latest(items, users, details, starts), expected)

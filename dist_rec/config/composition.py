@@ -26,7 +26,7 @@ from dist_rec.core.errors import DistRecError, first_line, masked, nearest
 
 C = TypeVar("C")
 
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parents[1]
 # A wheel carries configs/ inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 

@@ -12,8 +12,8 @@ from dist_rec.models import MODELS
 
 INTRODUCTION = """# Keys
 
-Every setting is a `key=value` word. `dist-rec COMMAND --help` lists the keys of one command, and
-`dist-rec train MODEL --help` those of one model. `make docs` generates this page from the code.
+Every setting is a `key=value` word. `dist-rec COMMAND --help` shows the dozen that matter most, and
+`--help-all` all those of the command and its MODEL. `make docs` generates this page from the code.
 
 An unknown key is an error that names the nearest one. A key that has no effect, such as `lr` for `ease`,
 gets a warning. If the result would then differ from what the key asks for, as with `split_by=time` for

@@ -23,10 +23,11 @@ class Command:
     usage: str
     config: type
     run: Callable[[list[str]], None]
+    main_keys: str = ""  # those that `--help` shows a newcomer, if there are too many to show all
 
     def main(self, words: Sequence[str] | None = None) -> int:
         words = list(sys.argv[1:] if words is None else words)
-        if {"-h", "--help"} & set(words):
+        if {"-h", "--help", "--help-all"} & set(words):
             return _guarded(lambda: print(self._help(words)))
         return _guarded(lambda: self.run(words))
 
@@ -37,8 +38,13 @@ class Command:
             config = model_command_config(type(config), named)
         lines = _key_lines(config)
         if isinstance(config, TrainConfig):
-            lines += _key_lines(config.model, "model.")
-        return f"{self.usage.strip()}\n\nKeys, with their defaults:\n" + "\n".join(lines)
+            lines |= _key_lines(config.model, "model.")
+        usage = self.usage.strip()
+        if "--help-all" in words or not self.main_keys:
+            return "\n".join([usage, "", "Keys, with their defaults:", *lines.values()])
+        main_lines = [lines[key] for key in self.main_keys.split()]
+        others = f"--help-all lists {len(lines) - len(main_lines)} more."
+        return "\n".join([usage, "", "The main keys, with their defaults:", *main_lines, "", others])
 
 
 def model_command_config(kind: type[C], words: list[str]) -> C:
@@ -86,13 +92,14 @@ def metrics_table(columns: dict[str, Any]) -> str:
     return aligned([header, *([name, *(cell(m.get(name)) for m in columns.values())] for name in names)])
 
 
-def _key_lines(config: Any, prefix: str = "") -> list[str]:
-    lines = []
+def _key_lines(config: Any, prefix: str = "") -> dict[str, str]:
+    lines = {}
     for entry in fields(config):
         if entry.metadata:
             choices = "|".join(map(str, entry.metadata.get("choices", ())))
             setting = f"{prefix}{entry.name}={shown(getattr(config, entry.name))}"
-            lines.append(f"  {setting:<28} {entry.metadata['help']}" + (f" [{choices}]" if choices else ""))
+            line = f"  {setting:<28} {entry.metadata['help']}"
+            lines[prefix + entry.name] = f"{line} [{choices}]" if choices else line
     return lines
 
 

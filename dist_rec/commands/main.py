@@ -44,5 +44,5 @@ def main(words: Sequence[str] | None = None) -> int:
     print("usage: dist-rec COMMAND [MODEL] [key=value ...]\n")
     for name, command in COMMANDS.items():
         print(f"  {name:<10}{command.usage.strip().splitlines()[0]}")
-    print("\n`dist-rec COMMAND --help` lists a command's keys, with examples.")
+    print("\n`dist-rec COMMAND --help` lists a command's main keys, with examples.")
     return 0

@@ -14,6 +14,8 @@ from dist_rec.commands.command import Command
 from dist_rec.config import ServeConfig
 from dist_rec.core.errors import needs_extra
 
+_MAIN_KEYS = "run host port index device replicas max_replicas"
+
 
 def _run(words: list[str]) -> None:
     from dist_rec.config.composition import compose_config
@@ -33,4 +35,4 @@ def application(args: dict[str, Any]) -> Any:
     return declared_application(with_values(ServeConfig(), args))
 
 
-COMMAND = Command(__doc__, ServeConfig, _run)
+COMMAND = Command(__doc__, ServeConfig, _run, _MAIN_KEYS)

@@ -1,6 +1,7 @@
 """Keys, help and configs."""
 
 import os
+import re
 import subprocess
 import sys
 from dataclasses import asdict
@@ -9,6 +10,7 @@ import hydra
 import pytest
 
 from dist_rec.commands.command import model_command_config
+from dist_rec.commands.main import COMMANDS
 from dist_rec.commands.tune.grid import Grid
 from dist_rec.config import CompareConfig, PrepareConfig, TrainConfig, TuneConfig
 from dist_rec.config.composition import CONFIGS, compose_config, flatten
@@ -30,8 +32,14 @@ def test_help_has_examples_and_keys_and_imports_nothing_heavy(verb):
 
 
 def test_help_for_a_model_shows_its_own_defaults(capsys):
-    run("train", "tafa_base", "--help")
+    run("train", "tafa_base", "--help-all")
     assert "model.nce=false" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("words", [["train", "tafa_next"], *([verb] for verb in COMMANDS)], ids=" ".join)
+def test_help_shows_a_newcomer_at_most_a_dozen_keys(words, capsys):
+    run(*words, "--help")
+    assert 1 <= len(re.findall(r"^  [\w.]+=", capsys.readouterr().out, re.MULTILINE)) <= 12
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,8 @@ from dist_rec.commands.command import Command
 from dist_rec.config import CompareConfig
 from dist_rec.core.errors import DistRecError
 
+_MAIN_KEYS = "models data items out columns events positive_above test_from trials minutes seeds device"
+
 
 def _run(words: list[str]) -> None:
     from dist_rec.config.composition import compose_config, given_keys
@@ -26,4 +28,4 @@ def _run(words: list[str]) -> None:
         raise DistRecError(f"{', '.join(table.failures)} failed; the table has the other models")
 
 
-COMMAND = Command(__doc__, CompareConfig, _run)
+COMMAND = Command(__doc__, CompareConfig, _run, _MAIN_KEYS)

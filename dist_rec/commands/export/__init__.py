@@ -15,6 +15,8 @@ usage: dist-rec export run=RUN out=PATH [k=50] [key=value ...]
 from dist_rec.commands.command import Command
 from dist_rec.config import ExportConfig
 
+_MAIN_KEYS = "run out what k users where max_per show deny exclude split index"
+
 
 def _run(words: list[str]) -> None:
     from dist_rec.config.composition import compose_config, given_keys
@@ -29,4 +31,4 @@ def _run(words: list[str]) -> None:
     print(f"wrote {rows:,} rows: {out}")
 
 
-COMMAND = Command(__doc__, ExportConfig, _run)
+COMMAND = Command(__doc__, ExportConfig, _run, _MAIN_KEYS)

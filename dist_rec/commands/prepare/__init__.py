@@ -10,6 +10,10 @@ usage: dist-rec prepare data=SOURCE out=DIR [key=value ...]
 from dist_rec.commands.command import Command
 from dist_rec.config import PrepareConfig
 
+_MAIN_KEYS = (
+    "data items out columns events positive_above date_format split_by valid_from test_from vectors encoder"
+)
+
 
 def _run(words: list[str]) -> None:
     from dist_rec.commands.idle_keys import idle_in_data, warn_of_idle_keys
@@ -25,4 +29,4 @@ def _run(words: list[str]) -> None:
     print(f"prepared data: {data.folder}")
 
 
-COMMAND = Command(__doc__, PrepareConfig, _run)
+COMMAND = Command(__doc__, PrepareConfig, _run, _MAIN_KEYS)

@@ -9,11 +9,13 @@ usage: dist-rec train MODEL [data=SOURCE] [out=RUN] [preset=NAME] [key=value ...
   dist-rec train tafa data=reviews.csv.gz preset=tafa_paper model.fusion_dim=128
   dist-rec train polar data=article_folder out=runs/polar
 
-`dist-rec train MODEL --help` shows that model's own keys and defaults.
+`dist-rec train MODEL --help-all` shows that model's own keys and defaults.
 """
 
 from dist_rec.commands.command import Command, model_command_config, run_table
 from dist_rec.config import TrainConfig
+
+_MAIN_KEYS = "data items out columns events positive_above test_from epochs workers device replace mlflow"
 
 
 def _run(words: list[str]) -> None:
@@ -25,4 +27,4 @@ def _run(words: list[str]) -> None:
     print(f"results: {run}")
 
 
-COMMAND = Command(__doc__, TrainConfig, _run)
+COMMAND = Command(__doc__, TrainConfig, _run, _MAIN_KEYS)

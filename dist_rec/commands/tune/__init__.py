@@ -6,11 +6,13 @@ usage: dist-rec tune MODEL [data=SOURCE] [out=RUN] [trials=N] [minutes=N] [key=v
   dist-rec tune tafa "search.model.fusion_dim=[64,256]" model.lstm_dim=64 trials=null scheduler=none
   ray job submit -- python -m dist_rec.tune tafa
 
-A key that you set is not searched. `dist-rec tune MODEL --help` shows that model's keys and grid.
+A key that you set is not searched. `dist-rec tune MODEL --help-all` shows that model's keys and grid.
 """
 
 from dist_rec.commands.command import Command, model_command_config, run_table
 from dist_rec.config import TuneConfig
+
+_MAIN_KEYS = "data items out columns events positive_above test_from trials minutes search workers device"
 
 
 def _run(words: list[str]) -> None:
@@ -25,4 +27,4 @@ def _run(words: list[str]) -> None:
     print(f"results: {run}")
 
 
-COMMAND = Command(__doc__, TuneConfig, _run)
+COMMAND = Command(__doc__, TuneConfig, _run, _MAIN_KEYS)

@@ -12,6 +12,8 @@ usage: dist-rec update run=RUN [data=NEW_ROWS] [items=FILE] [epochs=N] [key=valu
 from dist_rec.commands.command import Command
 from dist_rec.config import UpdateConfig
 
+_MAIN_KEYS = "run data items remove_users remove_items version discard_rows force keep"
+
 
 def _run(words: list[str]) -> None:
     from dist_rec.config.composition import compose_config
@@ -23,4 +25,4 @@ def _run(words: list[str]) -> None:
     print(f"version {bundle.version.name}: {bundle.folder}")
 
 
-COMMAND = Command(__doc__, UpdateConfig, _run)
+COMMAND = Command(__doc__, UpdateConfig, _run, _MAIN_KEYS)

@@ -41,7 +41,7 @@ from dist_rec.config import TrainConfig
 from dist_rec.core.console import aligned
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next.ranking import statistics
+from dist_rec.models.tafa_next import statistics
 from dist_rec.parallel.world import World
 from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.training import checkpoint_writer

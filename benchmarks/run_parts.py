@@ -10,11 +10,11 @@ from dist_rec.commands.train import worker
 from dist_rec.config import TrainConfig
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next import ranking_task as rank_task
-from dist_rec.models.tafa_next.ranking import statistics
-from dist_rec.models.tafa_next.ranking.feed import Feed
-from dist_rec.models.tafa_next.ranking.network import RankingNetwork
-from dist_rec.models.tafa_next.ranking.text import TextSpace
+from dist_rec.models.tafa_next import statistics
+from dist_rec.models.tafa_next.feed import Feed
+from dist_rec.models.tafa_next.network import RankingNetwork
 from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.models.tafa_next.text import TextSpace
 from dist_rec.parallel.world import World
 from dist_rec.search import sharded_index
 from dist_rec.search.sharded_index import ShardedIndex

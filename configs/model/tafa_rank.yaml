@@ -1,5 +1,5 @@
 # @package _global_
-# The architecture's defaults are in dist_rec/models/tafa_next/ranking/config.py.
+# The architecture's defaults are in dist_rec/models/tafa_next/config.py.
 lr: 0.006
 batch_size: 256
 scale_batch: true

@@ -15,11 +15,11 @@ from dist_rec.data.catalogue.similarity import features_by_column
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.kernels.sparse_scores import best_scores
 from dist_rec.models.tafa_next import sequence, tables
-from dist_rec.models.tafa_next.ranking import softmax
-from dist_rec.models.tafa_next.ranking.batch import Negatives
-from dist_rec.models.tafa_next.verdicts import RatingScale
+from dist_rec.models.tafa_next.ratings import RatingScale
+from dist_rec.nn import softmax
 from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
 from dist_rec.nn.reranker import Reranker
+from dist_rec.nn.softmax import Negatives
 from dist_rec.search.part_scores import part_scores
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 from tests import taproom

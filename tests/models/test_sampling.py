@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.tafa_next.ranking.config import RankingConfig
-from dist_rec.models.tafa_next.ranking.negatives import STRIDE, NegativeSampler
+from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
+from dist_rec.models.tafa_next.ranking_config import RankingConfig
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient, RowTable, distinct, read_rows
 from dist_rec.storage.storage import Location

@@ -13,12 +13,13 @@ from scipy.sparse import csr_array
 from dist_rec.core.devices import moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.models.tafa_next.ranking import text
-from dist_rec.models.tafa_next.ranking.batch import Negatives, Step, Users
-from dist_rec.models.tafa_next.ranking.neighbours import fit_neighbours
-from dist_rec.models.tafa_next.ranking.softmax import ranking_loss, unit
-from dist_rec.models.tafa_next.ranking.text import Reviews
+from dist_rec.models.tafa_next import text
+from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.neighbours import fit_neighbours
+from dist_rec.models.tafa_next.softmax import ranking_loss, unit
+from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.bags import ItemBags
+from dist_rec.nn.softmax import Negatives
 from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import LocalRows

@@ -17,7 +17,7 @@ from dist_rec.core.devices import on_device
 from dist_rec.data.prepared import Prepared
 from dist_rec.models import MODELS
 from dist_rec.models.base import Trained
-from dist_rec.models.tafa_next.ranking import statistics
+from dist_rec.models.tafa_next import statistics
 from dist_rec.parallel.world import World
 from dist_rec.storage.shards import write_part
 from dist_rec.storage.storage import MANIFEST, Location

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dist_rec.config import option
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.tafa_next.ranking.config import RankingConfig
+from dist_rec.models.tafa_next.ranking_config import RankingConfig
 
 _FEW_AXES, _CHEAP_CELLS = 256, 2**21
 

@@ -17,16 +17,17 @@ from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.item_scoring import Reranked
+from dist_rec.models.tafa_next.batch import Step, Users
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.plan import Plan
-from dist_rec.models.tafa_next.ranking.batch import Step, Users
-from dist_rec.models.tafa_next.ranking.network import START, RankingNetwork
-from dist_rec.models.tafa_next.ranking.softmax import one_target_loss, unit
+from dist_rec.models.tafa_next.feature_spec import Plan
+from dist_rec.models.tafa_next.feature_store import Signals
+from dist_rec.models.tafa_next.network import START, RankingNetwork
+from dist_rec.models.tafa_next.ratings import RatingScale, signs
 from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
-from dist_rec.models.tafa_next.signals import Signals
-from dist_rec.models.tafa_next.verdicts import RatingScale, signs
+from dist_rec.models.tafa_next.softmax import unit
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.nn.reranker import Evidence, Reranker
+from dist_rec.nn.softmax import one_target_loss
 from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowTable, Table
@@ -224,7 +225,7 @@ class TafaNext(RankingNetwork, Reranked):
         return self.signals is not None
 
     def evidence(self, users: Histories) -> Evidence:
-        from dist_rec.models.tafa_next.evidence import UserSignals  # it loads Numba
+        from dist_rec.models.tafa_next.candidates import UserSignals  # it loads Numba
 
         assert self.signals is not None
         return UserSignals(self.signals, users, self.input_weights(users))

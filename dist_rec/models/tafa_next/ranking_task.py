@@ -15,10 +15,10 @@ from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import finite
-from dist_rec.models.tafa_next.ranking.batch import Step
-from dist_rec.models.tafa_next.ranking.feed import Block, Feed
-from dist_rec.models.tafa_next.ranking.network import RankingNetwork
-from dist_rec.models.tafa_next.ranking.statistics import measure
+from dist_rec.models.tafa_next.batch import Step
+from dist_rec.models.tafa_next.feed import Block, Feed
+from dist_rec.models.tafa_next.network import RankingNetwork
+from dist_rec.models.tafa_next.statistics import measure
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
 from dist_rec.search.sharded_index import ShardedIndex

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.models.tafa_next.verdicts import signs
+from dist_rec.models.tafa_next.ratings import signs
 from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 
 HEADS = 2

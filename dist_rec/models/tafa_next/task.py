@@ -12,9 +12,9 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
+from dist_rec.models.tafa_next.feature_store import Signals
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.ranking_task import RankingTask
-from dist_rec.models.tafa_next.signals import Signals
 from dist_rec.recommend.reranking import Candidates
 from dist_rec.search.selection import Exclusions
 from dist_rec.storage.shards import Share

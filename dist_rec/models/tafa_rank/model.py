@@ -1,6 +1,6 @@
 """`tafa_rank` is the ranking network on its own. docs/tafa_rank.md gives the formulas."""
 
-from dist_rec.models.tafa_next.ranking.network import RankingNetwork
+from dist_rec.models.tafa_next.network import RankingNetwork
 
 
 class TafaRank(RankingNetwork):

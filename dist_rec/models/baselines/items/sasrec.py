@@ -14,11 +14,10 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Trained
 from dist_rec.models.item_scoring import VectorModel
-from dist_rec.models.tafa_next.ranking.batch import Negatives
-from dist_rec.models.tafa_next.ranking.softmax import one_target_loss
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
+from dist_rec.nn.softmax import Negatives, one_target_loss
 
 _START = 0.02  # standard deviation of the initial embeddings
 

@@ -12,9 +12,9 @@ from dist_rec.core.ragged import offsets_of
 from dist_rec.core.threads import ahead
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next.ranking.neighbours import fit_neighbours
-from dist_rec.models.tafa_next.ranking.network import RankingNetwork
-from dist_rec.models.tafa_next.ranking.text import Reviews, TextSpace
+from dist_rec.models.tafa_next.neighbours import fit_neighbours
+from dist_rec.models.tafa_next.network import RankingNetwork
+from dist_rec.models.tafa_next.text import Reviews, TextSpace
 from dist_rec.nn.spectrum import SparseRows
 from dist_rec.parallel.partition import Partition
 from dist_rec.storage.shards import Share, read_pieces

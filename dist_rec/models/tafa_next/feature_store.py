@@ -11,9 +11,9 @@ from dist_rec.data.catalogue.similarity import joined_features, learned_features
 from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next import tables
-from dist_rec.models.tafa_next.facts import RISING, ROWS, item_facts
-from dist_rec.models.tafa_next.plan import Plan
-from dist_rec.models.tafa_next.verdicts import RatingScale
+from dist_rec.models.tafa_next.feature_spec import Plan
+from dist_rec.models.tafa_next.item_features import RISING, ROWS, item_facts
+from dist_rec.models.tafa_next.ratings import RatingScale
 
 _FEW_ROWS = 5
 _RISING_ITEMS = 25

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.facts import fact_count
+from dist_rec.models.tafa_next.item_features import fact_count
 
 _MOST_COLUMNS = 8  # of the catalogue that are told apart; further ones join them
 

@@ -1,12 +1,13 @@
-"""What `tafa_rank` is given: users to encode, and in training the items that they must find."""
+"""The network's inputs: users to encode, and in training the items that they must find."""
 
 from typing import NamedTuple
 
 from torch import Tensor
 
-from dist_rec.models.tafa_next.ranking.text import Reviews
+from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.review_encoder import ReviewBatch
+from dist_rec.nn.softmax import Negatives
 from dist_rec.parallel.tables import Rows
 
 
@@ -20,13 +21,6 @@ class Users(NamedTuple):
     reviews: Reviews | None = None  # of a query's entries
     written: Tensor | None = None  # in training instead: the sum of each user's visible reviews' vectors
     details: Tensor | None = None  # [entries, `detail_count`]; zeros for padding
-
-
-class Negatives(NamedTuple):
-    """The items of a sampled softmax."""
-
-    places: Tensor  # among the batch's rows, ascending
-    chances: Tensor  # of each to be drawn
 
 
 class Step(NamedTuple):

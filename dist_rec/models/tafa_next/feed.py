@@ -14,13 +14,14 @@ from dist_rec.core.devices import copy_to_device, moved_to, seeded
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next.ranking.batch import Negatives, Step, Users
-from dist_rec.models.tafa_next.ranking.negatives import STRIDE, NegativeSampler
-from dist_rec.models.tafa_next.ranking.network import RankingNetwork
-from dist_rec.models.tafa_next.ranking.text import Reviews
+from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
+from dist_rec.models.tafa_next.network import RankingNetwork
 from dist_rec.models.tafa_next.step_batches import Dealer
+from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.review_encoder import ReviewBatch
+from dist_rec.nn.softmax import Negatives
 from dist_rec.parallel.tables import LocalRows, Rows, SampledRows
 from dist_rec.storage.shards import regrouped
 

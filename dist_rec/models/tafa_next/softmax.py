@@ -3,14 +3,12 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
-from dist_rec.models.tafa_next.ranking.batch import Negatives, Step
+from dist_rec.models.tafa_next.batch import Step
+from dist_rec.nn.softmax import MASKED, drawn_columns
 
 _SHORTEST = 1e-2
-_MASKED = -1e9
-_LOGITS_AT_ONCE = {"cpu": 2**20, "cuda": 2**30}  # a CPU's should stay in its cache
 
 
 class _MaskedLogSumExp(torch.autograd.Function):
@@ -27,7 +25,7 @@ class _MaskedLogSumExp(torch.autograd.Function):
         logits = products.float().add_(biases)
         flat = logits.view(-1)
         chosen = flat.index_select(0, cells)
-        flat.index_add_(0, cells, masked.float(), alpha=_MASKED)
+        flat.index_add_(0, cells, masked.float(), alpha=MASKED)
         highest = logits.amax(1, keepdim=True)
         sums = logits.sub_(highest).exp_().sum(1)
         ctx.save_for_backward(queries, items, logits, sums, cells)
@@ -57,68 +55,10 @@ def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> 
         drawn = items.index_select(0, negatives.places)
         others = _MaskedLogSumExp.apply(queries, drawn, corrected, cells, step.known & is_drawn)[0]
         own = _entry_products(queries, items, step) + biases[entries.items]
-    wanted = own.masked_fill(step.targets == 0, 2 * _MASKED)
+    wanted = own.masked_fill(step.targets == 0, 2 * MASKED)
     highest = others.detach().scatter_reduce(0, entries.users, wanted.detach(), "amax")
     sums = (others - highest).exp().index_add(0, entries.users, (wanted - highest[entries.users]).exp())
     return (step.targets * ((highest + sums.log()).index_select(0, entries.users) - own)).sum()
-
-
-class _AgainstOthers(torch.autograd.Function):
-    """The weighted loss of each query's `own` logit, in a softmax with all items but a masked one.
-
-    It takes some queries at a time, and their gradients at once, so that it keeps no logits.
-    """
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        queries: Tensor,
-        items: Tensor,
-        own: Tensor,
-        biases: Tensor,
-        columns: Tensor,
-        masked: Tensor,
-        weights: Tensor,
-    ) -> Tensor:
-        of_queries, of_items, margins = torch.empty_like(queries), torch.zeros_like(items), -own
-        step = max(1, _LOGITS_AT_ONCE[queries.device.type] // len(items))
-        for start in range(0, len(queries), step):
-            rows = slice(start, start + step)
-            products = queries[rows] @ items.T
-            items = items.to(products.dtype)
-            logits = products.float().add_(biases)
-            logits.scatter_add_(1, columns[rows, None], masked[rows, None] * _MASKED)
-            highest = logits.amax(1, keepdim=True)
-            sums = logits.sub_(highest).exp_().sum(1)
-            margins[rows] += highest[:, 0] + sums.log()
-            scales = (weights[rows] * margins[rows].sigmoid() / sums)[:, None]
-            odds = logits.to(products.dtype)
-            of_queries[rows] = (odds @ items) * scales
-            of_items += odds.T @ (queries[rows] * scales)
-        ctx.save_for_backward(of_queries, of_items, -weights * margins.sigmoid())
-        return (weights * F.softplus(margins)).sum()
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        return *(slopes * grads[0] for slopes in ctx.saved_tensors), None, None, None, None
-
-
-def one_target_loss(
-    queries: Tensor,
-    items: Tensor,
-    biases: Tensor,
-    targets: Tensor,
-    weights: Tensor,
-    negatives: Negatives | None,
-) -> Tensor:
-    """`ranking_loss` for many queries that each have one target, as a place among the `items`."""
-    own = (queries * items.index_select(0, targets)).sum(1) + biases[targets]
-    columns, is_drawn = targets, torch.ones_like(targets, dtype=torch.bool)
-    if negatives is not None:
-        columns, is_drawn = _drawn_columns(negatives, targets)
-        items = items.index_select(0, negatives.places)
-        biases = biases[negatives.places] - negatives.chances.log()
-    return _AgainstOthers.apply(queries, items, own, biases, columns, is_drawn, weights)
 
 
 def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:
@@ -138,13 +78,8 @@ def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:
 def _drawn_cells(step: Step) -> tuple[Tensor, Tensor]:
     """Each entry's cell in the flat users x negatives matrix, and whether its item was drawn at all."""
     assert step.negatives is not None
-    columns, is_drawn = _drawn_columns(step.negatives, step.users.entries.items)
+    columns, is_drawn = drawn_columns(step.negatives, step.users.entries.items)
     return step.users.entries.users * len(step.negatives.places) + columns, is_drawn
-
-
-def _drawn_columns(negatives: Negatives, items: Tensor) -> tuple[Tensor, Tensor]:
-    columns = torch.searchsorted(negatives.places, items).clamp_(max=len(negatives.places) - 1)
-    return columns, negatives.places[columns] == items
 
 
 def _entry_products(users: Tensor, items: Tensor, step: Step) -> Tensor:

@@ -7,8 +7,8 @@ from dist_rec.core.sparse import Rows, counts_matrix, rows_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.kernels.sparse_scores import best_scores, listed_products, listed_scores
+from dist_rec.models.tafa_next.feature_store import Signals
 from dist_rec.models.tafa_next.sequence import seconds_before_last
-from dist_rec.models.tafa_next.signals import Signals
 
 _MONTH = 30 * 86_400
 _MOST_FADED_ROWS = 20

@@ -19,11 +19,11 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Blended, finite
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.tafa.fusion import LateFusion
-from dist_rec.models.tafa_next.ranking.batch import Step, Users
-from dist_rec.models.tafa_next.ranking.config import RankingConfig
-from dist_rec.models.tafa_next.ranking.neighbours import half_normalised
-from dist_rec.models.tafa_next.ranking.softmax import nce_loss, ranking_loss, unit
-from dist_rec.models.tafa_next.ranking.text import Reviews, TextSpace
+from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.neighbours import half_normalised
+from dist_rec.models.tafa_next.ranking_config import RankingConfig
+from dist_rec.models.tafa_next.softmax import nce_loss, ranking_loss, unit
+from dist_rec.models.tafa_next.text import Reviews, TextSpace
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.decoder import nce_targets

@@ -1,1 +1,0 @@
-"""The network of `tafa_rank`, which `tafa_next` builds on."""

@@ -10,6 +10,7 @@ from dist_rec.core.errors import CannotFit
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.storage.manifest import read_manifest
+from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 
@@ -100,7 +101,7 @@ class Prepared:
         return Shards(self.folder / name, self.manifest["shards"][name])
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        return (self.folder / f"{name}.parquet").read_table(columns)
+        return read_table(self.folder / f"{name}.parquet", columns)
 
     def catalogue(self) -> Catalogue:
         if "catalogue" in self.manifest:

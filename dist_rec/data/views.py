@@ -87,7 +87,7 @@ class TrainingData(Prepared):
 
     def item_weights(self, recent: bool = False) -> np.ndarray:
         """`item_counts`, with each positive counted by its weight over the mean weight."""
-        if self.kind != "reviews" or self.manifest["version"] == 1:
+        if self.kind != "reviews":
             return self.item_counts(recent).astype(np.float64)
         column = ("all_" if self.is_refit else "train_") + ("recent_weight" if recent else "weight")
         return self.table("items", [column])[column].to_numpy().astype(np.float64) / self.sizes.mean_weight

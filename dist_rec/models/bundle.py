@@ -27,7 +27,9 @@ from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.storage.manifest import holds
+from dist_rec.storage.manifest import holds, read_manifest
+from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.migrate.tensors import upgrade_weights
 from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_data_name, training_record
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
@@ -200,7 +202,7 @@ class Bundle:
         kind = self.model_class
         with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
-        model.restore(weights)
+        model.restore(upgrade_weights(self.manifest["name"], weights, model.state_dict()))
         # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
         fits = has_room(device, sum(value.nbytes for value in weights.values()))
         return model.eval().requires_grad_(False).to(device if fits else CPU)
@@ -210,7 +212,7 @@ class Bundle:
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         with self._reading():
-            return (self.version.folder / f"{name}.parquet").read_table(columns)
+            return read_table(self.version.folder / f"{name}.parquet", columns)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -225,8 +227,8 @@ class Bundle:
             self._require_unchanged()
 
     def _require_unchanged(self) -> None:
-        file = self.version.folder / MANIFEST
-        if not file.exists() or file.read_json() != self.manifest:
+        folder = self.version.folder
+        if not holds(folder, "model") or read_manifest(folder, "model") != self.manifest:
             raise DistRecError(
                 f"version {self.version.name} of {self.folder} was replaced or removed while in use; "
                 "run the command again"

@@ -7,9 +7,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from dist_rec.core.errors import DistRecError
+from dist_rec.storage.migrate.manifests import VERSIONS, upgrade_manifest
 from dist_rec.storage.storage import MANIFEST, Location, is_draft
 
-VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 2, "model": 2, "export": 1, "comparison": 1}
 # While an output is being replaced, this journal lists the files of both the old one and the new one.
 UNFINISHED = "_unfinished.json"
 # These kinds are replaced whole, and their manifests list their files. Under a manifest without the
@@ -49,7 +49,7 @@ def read_manifest(folder: Location, kind: str) -> dict[str, Any]:
             f"{folder} has {kind} format {manifest['version']} and this dist_rec reads up to "
             f"{VERSIONS[kind]}; upgrade dist_rec"
         )
-    return manifest
+    return upgrade_manifest(kind, manifest)
 
 
 def claim(folder: Location, kind: str) -> None:

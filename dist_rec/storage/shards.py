@@ -12,8 +12,9 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.data.interactions.row_columns import ROW_COLUMNS, with_row_columns
-from dist_rec.storage.storage import Location, parquet_with
+from dist_rec.core.errors import DistRecError
+from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.storage import Location
 
 ROW_GROUP = 1024  # part of the format: it lets a rank find its rows from the manifest alone
 _WINDOW_GROUPS = 32  # row groups held in memory and shuffled together
@@ -40,15 +41,9 @@ class Piece:
     rows: int
 
     def read(self, columns: Sequence[str] | None) -> pa.Table:
-        """A file of format 1 lacks the `ROW_COLUMNS`, which get their defaults if `items` is read too."""
-        added = [name for name in columns or () if name in ROW_COLUMNS]
-        with self.file.reading() as stream:
-            required = [name for name in columns or () if name not in added]
-            table = with_row_columns(
-                parquet_with(stream, required).read_row_group(self.group, columns), added
-            )
-            if table.num_rows < self.start + self.rows:
-                raise ValueError("it has fewer rows than its manifest lists")
+        table = read_table(self.file, columns, self.group)
+        if table.num_rows < self.start + self.rows:
+            raise DistRecError(f"cannot read {self.file}: it has fewer rows than its manifest lists")
         return table.slice(self.start, self.rows)
 
 
@@ -136,9 +131,8 @@ class HeldShards(Shards):
         return _take_from_blocks(self._blocks.__getitem__, self._starts, rows)
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        added = [name for name in columns or () if name in ROW_COLUMNS]
         for block in self._blocks:
-            yield block if columns is None else with_row_columns(block, added).select(columns)
+            yield block if columns is None else block.select(columns)
 
 
 def _take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:

@@ -71,8 +71,6 @@ class RowAdam:
         for name, table in self.tables.items():
             rows, device = len(table.weight), table.weight.device
             squares = saved.get(f"{name}.square", torch.zeros(rows))
-            if squares.dim() == 2:  # format 1 kept one for each weight
-                squares = squares.mean(1)
             stamps = saved.get(f"{name}.stamps", torch.full((rows,), steps_done, dtype=torch.int32))
             self.moments[f"{name}.square"] = squares.to(device, copy=True)
             self.moments[f"{name}.stamps"] = stamps.to(device, copy=True)

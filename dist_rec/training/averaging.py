@@ -40,9 +40,7 @@ class WeightAverage:
         for name, table in self.tables.items():
             weight = table.weight.detach()
             self.offsets[name] = torch.zeros_like(weight, dtype=torch.float16)
-            if name in saved:  # format 1 kept the average itself
-                self.offsets[name].copy_(saved[name].to(weight.device) - weight)
-            elif f"{name}.offset" in saved:
+            if f"{name}.offset" in saved:
                 self.offsets[name].copy_(saved[f"{name}.offset"])
             stamps = saved.get(f"{name}.stamps", torch.full((len(weight),), self.clock, dtype=torch.float64))
             self.stamps[name] = stamps.to(weight.device, copy=True)

@@ -12,7 +12,9 @@ import torch
 
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.tables import sparse_tables
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
+from dist_rec.storage.migrate.tensors import upgrade_average, upgrade_moments, upgrade_weights
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import Weights, read_tensors, write_tensors
 
@@ -111,6 +113,23 @@ class Checkpoints:
         latest = self.latest()
         with self._naming_a_remedy():
             return _read_set(latest, name, sharding) if latest else {}
+
+    def load_weights(self, model: torch.nn.Module, name: str, sharding: Sharding = UNSHARDED) -> None:
+        """Give the model called `name` the weights of the latest checkpoint, if there is one."""
+        if weights := self.read("weights", sharding):
+            model.load_state_dict(upgrade_weights(name, weights, model.state_dict()))
+
+    def load_best(
+        self, model: torch.nn.Module, name: str, position: Position, sharding: Sharding = UNSHARDED
+    ) -> None:
+        model.load_state_dict(upgrade_weights(name, self.read_best(position, sharding), model.state_dict()))
+
+    def read_moments(self, model: torch.nn.Module, sharding: Sharding) -> Weights:
+        return upgrade_moments(self.read("optimizer", sharding), sparse_tables(model))
+
+    def read_average(self, model: torch.nn.Module, sharding: Sharding) -> Weights:
+        """The model must have the checkpoint's weights already."""
+        return upgrade_average(self.read("average", sharding), sparse_tables(model))
 
     @contextmanager
     def _naming_a_remedy(self) -> Iterator[None]:

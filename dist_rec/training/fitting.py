@@ -17,7 +17,7 @@ def fit_once(task: Task, checkpoints: Checkpoints, observer: Observer, validate:
     world = task.world
     position = checkpoints.position()
     if position.epoch:
-        model.load_state_dict(checkpoints.read_best(position))
+        checkpoints.load_best(model, task.config.name, position)
         model.to(world.device)
         return position
     start = monotonic()

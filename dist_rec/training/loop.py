@@ -42,15 +42,13 @@ class Loop:
         if not (self.position.epoch or self.position.step):  # a resumed run keeps its batch, on any workers
             self.position.batch_scale = batch_scale(task)
         self.config = task.config = scaled(task.config, self.position.batch_scale)
-        if weights := checkpoints.read("weights", task.sharding):
-            self.model.load_state_dict(weights)
-        del weights
-        moments = checkpoints.read("optimizer", task.sharding)
+        checkpoints.load_weights(self.model, self.config.name, task.sharding)
+        moments = checkpoints.read_moments(self.model, task.sharding)
         self.optimizer = DenseAdam(self.model, moments, self.model.parameter_groups())
         self.row_optimizer = RowAdam(self.model, moments, self._steps_done)
         del moments
         self.average = WeightAverage(
-            self.model, self.config.averaging, checkpoints.read("average", task.sharding)
+            self.model, self.config.averaging, checkpoints.read_average(self.model, task.sharding)
         )
         self.bf16 = uses_bf16(self.config.precision, self.world.device, self.model.gains_from_cpu_bf16)
         self.replica: torch.nn.Module = self.model
@@ -77,7 +75,7 @@ class Loop:
             self.writer.abandon()
             raise
         self.writer.wait()
-        self.model.load_state_dict(self.checkpoints.read_best(at, self.task.sharding))
+        self.checkpoints.load_best(self.model, self.config.name, at, self.task.sharding)
         self.model.eval()
 
     def _train(self, epochs: int, validate: bool) -> None:

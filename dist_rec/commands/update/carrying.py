@@ -17,7 +17,6 @@ from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.prepare.copies import RECEIVED
 from dist_rec.data.interactions.prepare.joining import ADDED
 from dist_rec.data.interactions.prepare.removal import drop_erased
-from dist_rec.data.interactions.row_columns import with_row_columns
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import REVIEWS
 from dist_rec.data.read.workspace import Workspace, workspace
@@ -96,7 +95,7 @@ def _load_updated_rows(work: Workspace, data: Prepared, table: str) -> None:
     work.run(f"DROP TABLE IF EXISTS {table}")
     for users in data.shards("users").read():
         users = users.filter(pc.is_in(users["user_id"], wanted.cast(users["user_id"].type)))
-        work.append(table, _as_given(with_row_columns(users), item_ids, data))
+        work.append(table, _as_given(users, item_ids, data))
     work.run(f"DELETE FROM {table} WHERE (user_id, item_id) NOT IN (SELECT (user_id, item_id) FROM updated)")
 
 

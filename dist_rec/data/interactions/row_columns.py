@@ -1,4 +1,4 @@
-"""The lists of the `users` table that format 2 added, and what they hold for data of format 1."""
+"""The lists of the `users` table that a row may leave unsaid, and what they then hold."""
 
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -24,7 +24,6 @@ from dist_rec.data.interactions.prepare.copies import RECEIVED
 from dist_rec.data.interactions.prepare.joining import Changes, Delivery, plan_joined
 from dist_rec.data.interactions.prepare.reading import read_files
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, write_users
-from dist_rec.data.interactions.row_columns import with_row_columns
 from dist_rec.data.prepare.sources import finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
@@ -32,6 +31,7 @@ from dist_rec.data.read.files import hive_values
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.storage.manifest import VERSIONS, claim, digest
+from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.scratch import write_scratch
 from dist_rec.storage.steps import Executor, Resources, Steps, ThisProcess, steps_towards
 from dist_rec.storage.storage import Location
@@ -119,7 +119,7 @@ def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataO
 def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources) -> None:
     """A shard of the earlier users, as a chunk of rows and one of texts."""
     name = earlier.manifest["shards"]["users"][part][0]
-    users = with_row_columns((earlier.folder / "users" / name).read_table())
+    users = read_table(earlier.folder / "users" / name)
     owners = pc.list_parent_indices(one_chunk(users["items"]))
     rows = {
         column: one_chunk(users[name]).flatten()

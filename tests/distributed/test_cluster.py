@@ -234,7 +234,6 @@ def test_a_killed_and_resumed_run_ends_with_an_unbroken_ones_weights(twice_kille
     assert stored.read_bytes() == (model_files(unbroken) / "weights.safetensors").read_bytes()
 
 
-@pytest.mark.slow
 def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):
     words = "tune", "rp3beta", f"data={prepared}", f"out={tmp_path}", "trials=6"
     run_until_killed("dist_rec.commands.tune.run:say", "args[0].startswith('[2/6]')", *words)

@@ -372,7 +372,6 @@ def test_the_command_serves_without_ray_and_stops_cleanly(shop):
 
 
 @pytest.mark.ray
-@pytest.mark.slow
 def test_on_ray_serve_a_killed_replica_comes_back(ranker, tmp_path):
     port, model = free_port(), shutil.copytree(ranker / "model", tmp_path / "model")
     command = [

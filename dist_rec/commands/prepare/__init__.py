@@ -10,9 +10,7 @@ usage: dist-rec prepare data=SOURCE out=DIR [key=value ...]
 from dist_rec.commands.command import Command
 from dist_rec.config import PrepareConfig
 
-_MAIN_KEYS = (
-    "data items out columns events positive_above date_format split_by valid_from test_from vectors encoder"
-)
+_MAIN_KEYS = "data items out columns events positive_above date_format split_by test_from vectors encoder"
 
 
 def _run(words: list[str]) -> None:

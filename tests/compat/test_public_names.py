@@ -151,7 +151,7 @@ def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(release,
         takes_model = kind in (TrainConfig, TuneConfig)
         config = model_command_config(kind, ["tafa", *words]) if takes_model else compose_config(kind, words)
         assert asdict(config).items() >= values.items()
-    run(verb, "--help")
+    run(verb, "--help-all")
     shown_keys = {line.strip().partition("=")[0] for line in capsys.readouterr().out.splitlines()}
     assert shown_keys >= keys.keys()
 

@@ -4,17 +4,14 @@ python -m benchmarks.polar_speed data=article_folder
 """
 
 import sys
-from itertools import islice
 
-import numpy as np
 import torch
 
 from benchmarks.plain_polar import PlainPolar, padded
 from benchmarks.timing import compare, fresh_loop
-from dist_rec.core.devices import on_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.articles.triples import draw_triples
+from dist_rec.training.triples import TrainingLists
 
 PAIRS, PLAIN_BATCH, STEPS = 1024, 128, 6
 
@@ -41,27 +38,28 @@ def main(words: list[str]) -> None:
     ways = {"plain POLAR": plain_scoring, "polar": lambda: model.eval().score_pairs(task.corpus, left, right)}
     compare(f"{title}, scoring {len(left)} pairs", ways, operations=each * len(left))
 
-    rng = np.random.default_rng(0)
-    steps = [
-        draw_triples(Lists.from_table(rows), Ragged.from_arrow(rows["near"]), 0.15, task.sampler, rng)
-        for rows, _ in islice(task.training.shuffled(loop.config.batch_size, rng), STEPS)
-    ]
+    generator = torch.Generator(device).manual_seed(0)
+    table = next(task.training.in_order())
+    training = TrainingLists(Lists.from_table(table), Ragged.from_arrow(table["near"]), device)
+    rows = training.deal(STEPS, loop.config.batch_size, generator)[:, : loop.config.batch_size]
+    triples = training.triples(rows, 0.15, task.sampler, generator)
+    steps = list(zip(triples.articles.unbind(1), triples.worse_labels, strict=True))
     optimizer = torch.optim.Adam(plain.parameters(), lr=loop.config.lr)
 
     def plain_training() -> None:
-        for triples in steps:
+        for articles, _ in steps:
             optimizer.zero_grad()
-            tokens = padded(task.corpus, np.concatenate(triples[:3]), model.terms).to(device)
+            tokens = padded(task.corpus, articles.flatten().cpu().numpy(), model.terms).to(device)
             plain.train().loss(tokens, hinge=False).backward()
             optimizer.step()
 
     def tuned_training() -> None:
         model.train()
-        for batch in on_device((model.batch(task.corpus, triples, rng) for triples in steps), device):
-            loop.backward(batch, len(batch.worse_labels))
+        for articles, labels in steps:
+            loop.backward(task.pair_batch(model, articles, labels, generator), len(labels))
             loop.optimizer.step(loop.config.lr)
 
-    pairs = 2 * sum(len(triples.queries) for triples in steps)
+    pairs = 2 * rows.numel()
     ways = {"plain POLAR": plain_training, "polar": tuned_training}
     compare(f"{title}, training on {pairs} pairs", ways, operations=3 * each * pairs)
 

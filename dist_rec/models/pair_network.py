@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from dist_rec.config import ModelConfig, option
 from dist_rec.core.errors import CannotFit
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.articles.triples import Triples
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
@@ -79,12 +78,8 @@ class PairNetwork(Trained, ArticleModel):
         return idf(self.documents, self.sizes.items)
 
     @abstractmethod
-    def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> Any:
-        """Host tensors for `forward`. Runs on the prefetch thread."""
-
-    @abstractmethod
-    def padded_batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> Any:
-        """A batch on the device. `words` is [3, triples, terms], with zeros beyond an article's end."""
+    def batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> Any:
+        """Make the input of `forward`. `words` is [3, triples, terms], with zeros beyond an article's end."""
 
     def loss(self, scores: Tensor, worse_labels: Tensor) -> Tensor:
         """`scores` are those of the triples' better articles, then of their worse ones."""

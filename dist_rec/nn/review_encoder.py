@@ -21,6 +21,14 @@ class PaddedReviews(NamedTuple):
     reviews: Tensor  # [reviews, users]: each user's, oldest first, by their columns in `words`
     counts: Tensor  # of each user's reviews
 
+    def packed(self) -> "ReviewBatch | None":
+        """Return the same reviews without the padding. They must be on the host."""
+        counts = self.counts.numpy()
+        columns = self.reviews.numpy().T[np.arange(len(self.reviews)) < counts[:, None]]
+        words = self.words.numpy().T[columns]
+        is_real = words > 0
+        return ReviewBatch.of_words(Ragged.from_lengths(words[is_real], is_real.sum(1)), counts)
+
 
 class ReviewBatch(NamedTuple):
     words: Packed  # each review's word ids
@@ -31,11 +39,16 @@ class ReviewBatch(NamedTuple):
     def of(cls, users: Histories, max_reviews: int, max_words: int) -> "ReviewBatch | None":
         assert users.tokens is not None
         rows = users.recent_reviews(max_reviews)
-        writers = np.flatnonzero(rows.lengths)
+        return cls.of_words(users.tokens.take(rows.values, first=max_words), rows.lengths)
+
+    @classmethod
+    def of_words(cls, tokens: Ragged, counts: np.ndarray) -> "ReviewBatch | None":
+        """`tokens` holds the reviews user by user, and `counts` says how many each has."""
+        writers = np.flatnonzero(counts)
         if not len(writers):
             return None
-        words = pack(users.tokens.take(rows.values, first=max_words))
-        reviews = pack(Ragged.from_lengths(np.argsort(words.order.numpy()), rows.lengths[writers]))
+        words = pack(tokens)
+        reviews = pack(Ragged.from_lengths(np.argsort(words.order.numpy()), counts[writers]))
         return cls(words, reviews, torch.from_numpy(writers)[reviews.order])
 
     @staticmethod

@@ -15,9 +15,7 @@ from dist_rec.core.device_ragged import DeviceRagged
 from dist_rec.core.devices import seeded
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.dates import dates_by
-from dist_rec.data.articles.device_triples import DeviceLists, DeviceSampler, DeviceTriples
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.articles.triples import NegativeSampler, Triples, draw_triples
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.views import TrainingData
@@ -31,6 +29,7 @@ from dist_rec.recommend.related import CorpusSearch, exact_stages
 from dist_rec.storage.shards import Shards, Share, regrouped
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
+from dist_rec.training.triples import PopularitySampler, TrainingLists, Triples
 
 _COLUMNS = ["query", "articles", "labels", "support", "support_labels", "near"]
 _LONG_ENOUGH = 20_000  # triples in an epoch
@@ -43,15 +42,13 @@ class ArticleTask(Task):
     """An epoch draws one triple from each list. With few lists it passes over them several times."""
 
     goal = "ndcg@10"  # the steadiest of the cutoffs
-    lists_class = DeviceLists
+    lists_class = TrainingLists
     model: ArticleModel
 
     def __init__(self, model: ArticleModel, data: TrainingData, config: TrainConfig, world: World) -> None:
         super().__init__(model, data, config, world)
         # Any list may name any article, so each rank holds the catalogue's word ids.
         self.corpus = read_corpus(data.shards("articles"))
-        self.counts = data.item_counts() if data.sizes.grades else np.ones(data.sizes.items, np.int64)
-        self.sampler = NegativeSampler(self.counts)
         self.scope = Scope.of(config.scope, data.manifest)
         self.dates = dates_by(data.catalogue(), config.older_by) if config.older_by else None
         if self.scope.searches:
@@ -62,29 +59,24 @@ class ArticleTask(Task):
         lists, positives = data.shards("train").rows, data.manifest["positives"]["train"]
         passes = max(1, min(_LONG_ENOUGH, positives) // lists)
         self.training = Share(Shards(data.folder, parts * passes), _COLUMNS, world.rank, world.size)
-        # A CPU gains more from batches that have no padding.
-        self.draws_on_device = world.device.type != "cpu"
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
-        return self._device_batches(epoch, start) if self.draws_on_device else super().batches(epoch, start)
-
-    def _device_batches(self, epoch: int, start: int) -> Iterator[tuple[Any, float]]:
-        """A few lists come twice to make all steps equally wide, since padding would skew the batch norms."""
-        seed, ranks = self.config.seed, self.world.size
+        seed = self.config.seed
+        ranks = self.world.size
         width = math.ceil(self.training.total / (self.steps * ranks))
         generator = torch.Generator(self.world.device)
         for lists, steps in self._resident.epoch(np.random.default_rng([seed, epoch]), start):
             counters = seed, self.world.rank, epoch, steps.start
             rows = lists.deal(len(steps), width, seeded(generator, *counters, 0))
-            triples = lists.triples(rows, self.model.config.near_negatives, self.device_sampler, generator)
+            triples = lists.triples(rows, self.model.config.near_negatives, self.sampler, generator)
             batch_of = self.plan(lists, rows, triples, generator)
             for step in range(max(0, start - steps.start), len(steps)):
                 yield batch_of(step, seeded(generator, *counters, step + 1)), width * ranks
 
     def plan(
-        self, lists: Any, rows: Tensor, triples: DeviceTriples, generator: torch.Generator
+        self, lists: Any, rows: Tensor, triples: Triples, generator: torch.Generator
     ) -> Callable[[int, torch.Generator], Any]:
-        """What makes the batch of each of a block's steps. `rows` is [steps, width]."""
+        """Return what makes the batch of each of a block's steps. `rows` is [steps, width]."""
         model = cast(PairNetwork, self.model)
         return lambda step, generator: self.pair_batch(
             model, triples.articles[:, step], triples.worse_labels[step], generator
@@ -94,18 +86,20 @@ class ArticleTask(Task):
         self, network: PairNetwork, articles: Tensor, worse_labels: Tensor, generator: torch.Generator
     ) -> Any:
         words = self.device_corpus.padded(articles.flatten(), network.terms)
-        return network.padded_batch(words.unflatten(0, articles.shape), worse_labels, generator)
+        return network.batch(words.unflatten(0, articles.shape), worse_labels, generator)
 
     @cached_property
     def device_corpus(self) -> DeviceRagged:
         return DeviceRagged.of(self.corpus, self.world.device)
 
     @cached_property
-    def device_sampler(self) -> DeviceSampler:
-        return DeviceSampler(self.counts, self.world.device)
+    def sampler(self) -> PopularitySampler:
+        sizes = self.data.sizes
+        counts = self.data.item_counts() if sizes.grades else np.ones(sizes.items, np.int64)
+        return PopularitySampler(counts, self.world.device)
 
     @cached_property
-    def _resident(self) -> ResidentShare[DeviceLists]:
+    def _resident(self) -> ResidentShare[TrainingLists]:
         """The lists are in hash order, so the first tell the size of all."""
         sample = next(self.data.shards("train").read(_COLUMNS))
         per_list = _GROWTH_ON_DEVICE * sample.nbytes // len(sample) + _DRAWN_BYTES
@@ -113,16 +107,9 @@ class ArticleTask(Task):
             self.training, self.steps, per_list * self.training.total, self._load, self.world
         )
 
-    def _load(self, tables: Iterable[pa.Table], steps: int) -> DeviceLists:
+    def _load(self, tables: Iterable[pa.Table], steps: int) -> TrainingLists:
         table = pa.concat_tables(list(tables) or [self.training.no_rows()])
         return self.lists_class(Lists.from_table(table), Ragged.from_arrow(table["near"]), self.world.device)
-
-    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
-        return cast(PairNetwork, self.model).batch(self.corpus, self.triples(rows, rng), rng)
-
-    def triples(self, rows: pa.Table, rng: np.random.Generator) -> Triples:
-        near, share = Ragged.from_arrow(rows["near"]), self.model.config.near_negatives
-        return draw_triples(Lists.from_table(rows), near, share, self.sampler, rng)
 
     def held_out(self, split: str, most: int | None = None) -> Share:
         """Lists are in hash order, so the first `most` are a random sample."""

@@ -5,11 +5,12 @@ from collections import Counter
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.articles.triples import NegativeSampler, draw_triples
 from dist_rec.data.demo.reviews_and_articles import demo_articles
+from dist_rec.training.triples import PopularitySampler, TrainingLists
 from tests.helpers import manifest, metrics, model_files, run, write_csv
 
 
@@ -171,20 +172,20 @@ def lists_of(queries, articles, labels):
 
 
 def test_triples_prefer_judged_articles_and_otherwise_draw_by_popularity():
-    count, rng = 3000, np.random.default_rng(0)
-    sampler = NegativeSampler(np.array([5, 5, 5, 1, 3, 0, 0, 0]))
-    graded = lists_of([0] * count, [[1, 2, 5]] * count, [[2, 1, 0]] * count)
-    near = Ragged.from_lists([[7]] * count)
-    triples = draw_triples(graded, near, 0.5, sampler, rng)
-    assert set(zip(triples.better, triples.worse, triples.worse_labels, strict=True)) == {
-        (1, 2, 1),
-        (1, 5, 0),
-        (2, 5, 0),
-    }
+    count = 3000
+    generator = torch.Generator().manual_seed(0)
+    sampler = PopularitySampler(np.array([5, 5, 5, 1, 3, 0, 0, 0]), generator.device)
 
-    triples = draw_triples(lists_of([0] * count, [[1, 2]] * count, [[1, 1]] * count), near, 0.5, sampler, rng)
-    drawn = Counter(triples.worse.tolist())
-    assert set(triples.better) == {1, 2} and not drawn.keys() & {0, 1, 2}
+    def draw(articles, labels):
+        lists = TrainingLists(lists_of([0], [articles], [labels]), Ragged.from_lists([[7]]), generator.device)
+        triples = lists.triples(torch.zeros(count, dtype=torch.long), 0.5, sampler, generator)
+        return *triples.articles[1:].tolist(), triples.worse_labels.tolist()
+
+    assert set(zip(*draw([1, 2, 5], [2, 1, 0]), strict=True)) == {(1, 2, 1), (1, 5, 0), (2, 5, 0)}
+
+    better, worse, _ = draw([1, 2], [1, 1])
+    drawn = Counter(worse)
+    assert set(better) == {1, 2} and not drawn.keys() & {0, 1, 2}
     assert drawn[7] / count == pytest.approx(0.55, abs=0.06) and drawn[4] > 1.5 * drawn[3] > 1.5 * drawn[6]
 
 

@@ -1,5 +1,6 @@
-"""The steps that `tafa`, `polar` and `polar_hybrid` make on a device, against those made on the host."""
+"""The steps of `tafa`, `polar` and `polar_hybrid`, against plain twins and on a GPU."""
 
+import random
 from collections import Counter
 
 import numpy as np
@@ -9,17 +10,17 @@ import torch
 
 from dist_rec.core.devices import map_tensors
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.articles.device_triples import DeviceLists, DeviceSampler
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.articles.triples import NegativeSampler, Triples, draw_triples
-from dist_rec.models.polar_hybrid.device_episodes import EpisodeLists
-from dist_rec.models.polar_hybrid.episodes import Episodes, draw_episodes
+from dist_rec.models.polar_hybrid.embedding import Bags
+from dist_rec.models.polar_hybrid.task.episodes import EpisodeLists
 from dist_rec.models.tafa.feed import UserBlock
+from dist_rec.nn.review_encoder import PaddedReviews
 from dist_rec.parallel.world import World
 from dist_rec.storage.storage import Location
 from dist_rec.training import resident
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
+from dist_rec.training.triples import PopularitySampler, TrainingLists
 from tests.helpers import SMALL_TAFA, Quiet, task_for
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -35,13 +36,9 @@ OURS = "tafa", "polar", "polar_hybrid"
 
 @pytest.fixture
 def new_task(prepared, prepared_articles):
-    """Its steps are made as on a GPU, on whichever device."""
-
     def make(name, *words, world=None):
         data = prepared if name.startswith("tafa") else prepared_articles
-        task = task_for(name, data, *SMALL[name], "precision=fp32", *words, world=world)
-        task.draws_on_device = True
-        return task
+        return task_for(name, data, *SMALL[name], "precision=fp32", *words, world=world)
 
     return make
 
@@ -78,7 +75,7 @@ def assert_same_step(model, batch, plain_batch):
     ],
 )
 def test_an_epoch_of_padded_users_holds_each_once_and_gives_the_gradients_of_packed_ones(
-    new_task, name, words
+    new_task, name, words, monkeypatch
 ):
     task = new_task(name, *words, "model.dropout=0")
     with torch.no_grad():  # at their initial scale, the attention scores hardly differ
@@ -86,11 +83,14 @@ def test_an_epoch_of_padded_users_holds_each_once_and_gives_the_gradients_of_pac
             weight.normal_(0, 0.4)
     table = pa.concat_tables(task.training.in_order())
     block = UserBlock(task.model, map(task.data.histories, (table[:70], table[70:])), steps=4)
-    dealt = block.deal(torch.Generator().manual_seed(0))
+    dealt = block.strata.deal(torch.Generator().manual_seed(0))
     assert sorted(dealt.flatten().tolist()) == list(range(152)) and len(table) == 150
     for users in dealt:
         exact = task.batch(table.take(users[users < 150].numpy()), None)
         assert_same_step(task.model, block.batch(users), exact)
+        with monkeypatch.context() as as_on_a_gpu:
+            as_on_a_gpu.setattr(PaddedReviews, "packed", lambda padded: padded)
+            assert_same_step(task.model, block.batch(users), exact)
 
 
 def graded_lists():
@@ -109,61 +109,93 @@ def assert_same_shares(found, expected):
     assert all(abs(found[key] - expected[key]) < 5 * (found[key] + expected[key]) ** 0.5 for key in expected)
 
 
-def test_triples_come_as_often_as_on_the_host():
-    (lists, near, counts), rows = graded_lists(), np.tile(np.arange(4), 5000)
-    expected = draw_triples(
-        lists.take(rows), near.take(rows), 0.3, NegativeSampler(counts), np.random.default_rng(0)
-    )
-    found = DeviceLists(lists, near, CPU).triples(
-        torch.from_numpy(rows), 0.3, DeviceSampler(counts, CPU), torch.Generator().manual_seed(0)
+def plain_triple(lists, near, counts, row, rng):
+    query = lists.queries[row]
+    labels = dict(zip(lists.articles[row], lists.articles.with_values(lists.labels)[row], strict=True))
+    better = rng.choice([article for article, label in labels.items() if label > 0])
+    if lower := [article for article, label in labels.items() if label < labels[better]]:
+        worse = rng.choice(lower)
+        return query, better, worse, labels[worse]
+    if len(near[row]) and rng.random() < 0.3:
+        return query, better, rng.choice(list(near[row])), 0
+    for attempt in range(24):
+        (worse,) = rng.choices(range(12), counts if attempt < 4 else None)
+        if worse != query and worse not in labels:
+            break
+    return query, better, worse, 0
+
+
+def test_triples_come_as_often_as_plain_ones():
+    lists, near, counts = graded_lists()
+    rows = np.tile(np.arange(4), 5000)
+    rng = random.Random(0)
+    found = TrainingLists(lists, near, CPU).triples(
+        torch.from_numpy(rows), 0.3, PopularitySampler(counts, CPU), torch.Generator().manual_seed(0)
     )
     assert_same_shares(
         zip(*found.articles.tolist(), found.worse_labels.tolist(), strict=True),
-        zip(*(column.tolist() for column in expected), strict=True),
+        [plain_triple(lists, near, counts, row, rng) for row in rows],
     )
 
 
-def test_support_sets_come_as_often_as_on_the_host_and_the_same_candidates_are_masked():
-    (lists, near, counts), rows = graded_lists(), torch.arange(4)
-    on_device, generator = EpisodeLists(lists, near, CPU), torch.Generator().manual_seed(0)
-    rng, found, expected = np.random.default_rng(0), [], []
+def plain_support(lists, row, answer, rng):
+    articles, labels = lists.support, lists.support_labels
+    if not len(articles[row]):
+        articles, labels = lists.articles, lists.labels.clip(max=1)
+    pool = zip(articles[row], articles.with_values(labels)[row], strict=True)
+    pool = [entry for entry in pool if entry[0] not in (lists.queries[row], answer)]
+    chosen = rng.sample(pool, min(len(pool), rng.randint(1, 3) * (rng.random() < 0.7)))
+    return [(row, article, round(float(label or -0.5) / len(chosen), 3)) for article, label in chosen]
+
+
+def test_support_sets_come_as_often_as_plain_ones_and_known_positives_are_masked():
+    lists, near, counts = graded_lists()
+    rows = torch.arange(4)
+    episodes = EpisodeLists(lists, near, CPU)
+    generator = torch.Generator().manual_seed(0)
+    rng = random.Random(0)
+    known = [{0, 1, 2, 4}, {1, 5, 6}, {2, 7, 4, 5, 6}, {3, 8, 9, 2, 1}]  # the query, its positives and likes
+    found = []
+    expected = []
     for _ in range(600):
-        triples = on_device.triples(rows, 0.3, DeviceSampler(counts, CPU), generator)
-        on_host = Triples(*triples.articles.numpy(), triples.worse_labels.numpy())
-        episodes = draw_episodes(lists, on_host, np.arange(12), 0.7, 0.5, 12, rng)
-        masked = on_device.masked(rows, torch.from_numpy(episodes.candidates), triples.worse_labels)
-        assert np.array_equal(masked, episodes.masked)
-        articles, weights = (part.numpy() for part in on_device.support(rows, triples, 0.7, 0.5, generator))
-        owners, places = weights.nonzero()
-        assert not (articles[owners, places] == triples.articles[:2, owners].numpy()).any()
-        found += zip(owners, articles[owners, places], weights[owners, places].round(3), strict=True)
-        support = episodes.support
-        expected += zip(support.owners, support.values, episodes.support_weights.round(3), strict=True)
+        triples = episodes.triples(rows, 0.3, PopularitySampler(counts, CPU), generator)
+        candidates = torch.cat([*triples.articles[1:], torch.arange(12)])
+        masked = episodes.masked(rows, candidates, triples.worse_labels)
+        articles, weights = (part.tolist() for part in episodes.support(rows, triples, 0.7, 0.5, generator))
+        for row, answer in enumerate(triples.articles[1].tolist()):
+            rivals = [row, 4 + row] if triples.worse_labels[row] else [row]
+            plain = [one in known[row] and n not in rivals for n, one in enumerate(candidates.tolist())]
+            assert masked[row].tolist() == plain
+            drawn = [(row, a, round(w, 3)) for a, w in zip(articles[row], weights[row], strict=True) if w]
+            assert not {row, answer} & {article for _, article, _ in drawn}
+            found += drawn
+            expected += plain_support(lists, row, answer, rng)
     assert_same_shares(found, expected)
 
 
-def test_a_padded_episode_gives_the_gradients_of_an_exact_one(new_task):
-    task = new_task("polar_hybrid", "model.word_dropout=0", "model.dropout=0", "model.swap=false")
+@pytest.mark.parametrize("device", [CPU, pytest.param(GPU, marks=pytest.mark.gpu)], ids=str)
+def test_an_episode_gives_the_gradients_of_one_without_padding(new_task, device):
+    words = "model.word_dropout=0", "model.dropout=0"
+    task = new_task("polar_hybrid", *words, world=World(device))
     batch, _ = next(task.batches(0))
-    (count, width), used = batch.masked.shape, batch.support_weights != 0
-    queries, candidates, support = np.split(batch.bags.articles.numpy(), [count, count + width])
-    labels = np.zeros(count, np.float32)
-    episodes = Episodes(
-        Triples(queries, candidates[:count], candidates[count : 2 * count], labels),
-        candidates,
-        batch.masked.numpy(),
-        Ragged.from_lengths(support[used], np.bincount(batch.support_owners[used], minlength=count)),
-        batch.support_weights[used].numpy(),
+    used = batch.support_weights != 0
+    ranked, support = batch.bags.articles.split([sum(batch.masked.shape), len(used)])
+    bags = Bags.of(task.corpus, torch.cat([ranked, support[used]]).cpu().numpy(), task.model.rarity)
+    assert used.any() and (len(bags.words) < len(batch.bags.words)) == (device == GPU)
+    exact = batch._replace(
+        bags=bags.sent_to(device),
+        support_owners=batch.support_owners[used],
+        support_weights=batch.support_weights[used],
     )
-    exact = task.model.batch(task.corpus, episodes, np.random.default_rng(0))
-    assert used.any() and len(exact.bags.words) < len(batch.bags.words)
     assert_same_step(task.model, batch, exact)
 
 
-def test_a_baselines_padded_batch_is_the_hosts(new_task):
-    task, numbers = new_task("matchpyramid"), torch.arange(180).view(3, -1)
-    exact = task.model.batch(task.corpus, Triples(*numbers.numpy(), np.zeros(60, np.float32)), None)
-    torch.testing.assert_close(task.pair_batch(task.model, numbers, torch.zeros(60), None), exact)
+def test_a_baselines_batch_pairs_each_query_with_its_better_and_its_worse_article(new_task):
+    task = new_task("matchpyramid")
+    numbers = np.arange(180).reshape(3, -1)
+    batch = task.pair_batch(task.model, torch.from_numpy(numbers), torch.zeros(60), None)
+    assert torch.equal(batch.left_PT, task.model.padded(task.corpus, np.tile(numbers[0], 2)))
+    assert torch.equal(batch.right_PT, task.model.padded(task.corpus, numbers[1:].ravel()))
 
 
 @pytest.mark.parametrize("name", SMALL)

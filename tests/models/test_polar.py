@@ -6,7 +6,6 @@ import torch
 
 from benchmarks.plain_polar import PlainPolar, padded, plain_layout
 from dist_rec.core.devices import map_tensors
-from dist_rec.data.articles.triples import Triples
 from dist_rec.models.polar import cnn
 from dist_rec.models.polar import network as polar
 from tests.helpers import task_for
@@ -70,10 +69,10 @@ def test_loss_gradients_and_running_statistics_equal_the_plain_models(
     expected = plain.loss(
         padded(task.corpus, numbers.ravel(), model.terms), model.config.loss == "hinge", swapped
     )
-    batch = model.batch(task.corpus, Triples(*numbers, np.zeros(9, np.float32)), np.random.default_rng(0))
+    batch = task.pair_batch(model, torch.from_numpy(numbers), torch.zeros(9), None)
     if is_padded:
-        batch = task.pair_batch(model, torch.from_numpy(numbers), batch.worse_labels, None)
-    batch = batch._replace(swapped=torch.tensor(swapped) if is_padded else swapped)
+        batch = batch._replace(articles=padded(task.corpus, numbers.ravel(), model.terms))
+    batch = batch._replace(swapped=torch.tensor(swapped))
     found = model.to(device)(map_tensors(lambda tensor: tensor.to(device), batch)) / 9
     torch.testing.assert_close(found.cpu(), expected)
 
@@ -121,8 +120,8 @@ def test_a_pairs_score_does_not_depend_on_its_batch_and_is_always_finite(prepare
 def test_a_batch_with_no_triple_or_no_word_can_be_stepped(prepared_articles, count):
     task = task_for("polar", prepared_articles)
     empty = np.flatnonzero(task.corpus.lengths == 0)[:count]
-    triples = Triples(empty, empty, empty, np.zeros(count, np.float32))
-    task.model(task.model.batch(task.corpus, triples, np.random.default_rng(0))).backward()
+    articles = torch.from_numpy(empty).expand(3, -1)
+    task.model(task.pair_batch(task.model, articles, torch.zeros(count), None)).backward()
     assert all(value.isfinite().all() for value in task.model.state_dict().values())
     assert all(w.grad.isfinite().all() for w in task.model.parameters() if w.grad is not None)
 

@@ -14,9 +14,9 @@ import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.models.polar_hybrid.episodes import draw_episodes
 from dist_rec.models.polar_hybrid.tables import unlinked_articles
 from dist_rec.models.polar_hybrid.task.click_fit import _examples
+from dist_rec.models.polar_hybrid.task.episodes import EpisodeLists
 from dist_rec.recommend.related import CorpusSearch, exact_stages
 from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
@@ -38,20 +38,24 @@ def task(prepared_articles):
 @pytest.mark.parametrize("with_feedback", [True, False])
 @pytest.mark.parametrize("seed", range(3))
 def test_an_episode_never_holds_its_answer_or_counts_a_positive_against_it(task, seed, with_feedback):
-    rng, rows = np.random.default_rng(seed), next(task.training.in_order())
-    lists, triples = Lists.from_table(rows), task.triples(rows, rng)
+    lists = Lists.from_table(next(task.training.in_order()))
     library = lists.articles.union(Ragged.from_lengths(lists.queries, np.ones(len(lists), int)))
     library = library.union(lists.support)
     lists = replace(lists, support=library, support_labels=np.ones(len(library.values), np.float32))
     lists = lists.with_support(with_feedback)
-    found = draw_episodes(lists, triples, rng.integers(182, size=50), 0.5, 0.5, 182, rng)
-    assert 0.3 < (found.support.lengths > 0).mean() < 0.7 and found.support.lengths.max() <= 3
-    for n, (query, answer) in enumerate(zip(triples.queries, triples.better, strict=True)):
+    episodes = EpisodeLists(lists, Ragged.empty(len(lists)), task.world.device)
+    rows = torch.arange(len(lists))
+    generator = torch.Generator().manual_seed(seed)
+    triples = episodes.triples(rows, 0, task.sampler, generator)
+    support, weights = episodes.support(rows, triples, 0.5, 0.5, generator)
+    candidates = torch.cat([*triples.articles[1:], torch.randint(182, (50,), generator=generator)])
+    masked = episodes.masked(rows, candidates, triples.worse_labels)
+    assert 0.3 < weights.any(1).float().mean() < 0.7 and support.shape[1] == 3
+    for n, (query, answer) in enumerate(triples.articles[:2].T.tolist()):
         source = set(lists.support[n] if with_feedback else lists.articles[n])
-        assert set(found.support[n]) <= source - {query, answer}
+        assert set(support[n, weights[n] != 0].tolist()) <= source - {query, answer}
         known = {query, *lists.articles[n], *lists.support[n]}
-        assert found.candidates[n] == answer
-        assert found.masked[n].tolist() == [c in known and m != n for m, c in enumerate(found.candidates)]
+        assert masked[n].tolist() == [c in known and m != n for m, c in enumerate(candidates.tolist())]
 
 
 def test_each_score_equals_its_plain_twin(task):

@@ -13,6 +13,7 @@ from typing import Any
 from dist_rec.commands.command import Command, metrics_table
 from dist_rec.config import EvaluateConfig
 
+_MAIN_KEYS = "run split lists out judgments scope older_by device"
 _SHOWN_OF_A_GROUP = ("ndcg", "ndcg@10", "recall@10")  # `out` has the other metrics too
 
 
@@ -65,4 +66,4 @@ def _cell(name: str, estimate: dict[str, float] | None, sign: str = "") -> str:
     return f"{estimate['mean']:{sign}.4f}" + ("" if name == "coverage" else f" +/- {estimate['ci95']:.4f}")
 
 
-COMMAND = Command(__doc__, EvaluateConfig, _run)
+COMMAND = Command(__doc__, EvaluateConfig, _run, _MAIN_KEYS)

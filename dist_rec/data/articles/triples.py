@@ -5,7 +5,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.articles.lists import Lists
 
 TRIES_BY_POPULARITY, TRIES = 4, 24
 
@@ -41,29 +40,3 @@ class NegativeSampler:
             if not len(waiting):
                 break
         return drawn
-
-
-def draw_triples(
-    lists: Lists, near: Ragged, near_share: float, sampler: NegativeSampler, rng: np.random.Generator
-) -> Triples:
-    """One triple for each list, all of which hold a positive.
-
-    The worse article is one that the list labels lower. Failing that it is drawn: in `near_share` of
-    the cases from `near`, the positives of the query's positives, and otherwise by popularity.
-    """
-    places = lists.articles.with_values(np.arange(len(lists.labels)))
-    better = _one_of_each(places.where(lists.labels > 0), rng)
-    lower = places.where(lists.labels < lists.labels[better][places.owners])
-
-    worse = sampler.draw(np.arange(len(lists)), lists.queries, lists.articles, rng)
-    close = np.flatnonzero((near.lengths > 0) & (rng.random(len(lists)) < near_share))
-    worse[close] = _one_of_each(near.take(close), rng)
-    worse_labels = np.zeros(len(lists), np.float32)
-    judged = np.flatnonzero(lower.lengths)
-    chosen = _one_of_each(lower.take(judged), rng)
-    worse[judged], worse_labels[judged] = lists.articles.values[chosen], lists.labels[chosen]
-    return Triples(lists.queries, lists.articles.values[better], worse, worse_labels)
-
-
-def _one_of_each(lists: Ragged, rng: np.random.Generator) -> np.ndarray:
-    return lists.values[lists.offsets[:-1] + rng.integers(lists.lengths)]

@@ -12,7 +12,6 @@ from dist_rec.core.device_ragged import DeviceRagged, with_spare
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import check_time_limit
-from dist_rec.data.articles.triples import Triples
 from dist_rec.data.prepared import Sizes
 from dist_rec.kernels.compiled import HAS_NUMBA
 from dist_rec.models.pair_network import PairNetwork
@@ -28,7 +27,7 @@ class MatchingBatch(NamedTuple):
     # The queries, then the better articles, then the worse. A tensor holds their padded words.
     articles: Articles | Tensor
     worse_labels: Tensor
-    swapped: bool | Tensor
+    swapped: Tensor
 
 
 class _EncodedBlock(NamedTuple):
@@ -88,27 +87,22 @@ class MatchingNetwork(PairNetwork):
             scale = scale * self.local.of_padded(vectors, real)
         return vectors * scale[..., None]
 
-    def padded_batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> MatchingBatch:
-        swapped = self.config.swap and torch.rand((), generator=generator, device=words.device) < 0.5
-        return MatchingBatch(words.flatten(0, 1), worse_labels, swapped)
-
-    def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> MatchingBatch:
-        articles = Articles.of(corpus, np.concatenate(triples[:3]), self.terms)
-        return MatchingBatch(
-            articles, torch.from_numpy(triples.worse_labels), self.config.swap and rng.random() < 0.5
-        )
+    def batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> MatchingBatch:
+        """A CPU gains from dropping the padding, and a GPU from steps of one shape."""
+        chance = 0.5 if self.config.swap else 0
+        swapped = torch.rand((), generator=generator, device=words.device) < chance
+        words = words.flatten(0, 1)
+        return MatchingBatch(Articles.of_padded(words) if words.is_cpu else words, worse_labels, swapped)
 
     def forward(self, batch: MatchingBatch) -> Tensor:
         if not len(batch.worse_labels):
             return self.no_loss()
-        articles, swapped = batch.articles, batch.swapped
+        articles = batch.articles
         encoded = self.encode_padded(articles) if isinstance(articles, Tensor) else self.encode(articles)
         queries, *others = encoded.chunk(3)
-        if isinstance(swapped, Tensor):  # the host cannot look at it without a sync
-            matrices = torch.cat([queries @ other.mT for other in others])
-            matrices = torch.where(swapped, matrices.mT, matrices).contiguous()
-        else:
-            matrices = torch.cat([other @ queries.mT if swapped else queries @ other.mT for other in others])
+        matrices = torch.cat([queries @ other.mT for other in others])
+        # The host cannot look at `swapped` without a sync.
+        matrices = torch.where(batch.swapped, matrices.mT, matrices).contiguous()
         return self.loss(self.cnn(matrices), batch.worse_labels)
 
     @torch.no_grad()

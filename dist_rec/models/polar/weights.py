@@ -29,6 +29,13 @@ class Articles(NamedTuple):
         arrays = tokens.values, tokens.owners, cells, tokens.lengths
         return cls(*(torch.from_numpy(array.astype(np.int64)) for array in arrays))
 
+    @classmethod
+    def of_padded(cls, words: Tensor) -> "Articles":
+        """`words` is [articles, terms], in which 0 is padding. On a GPU this would sync."""
+        is_real = words > 0
+        cells = is_real.flatten().nonzero().flatten()
+        return cls(words.flatten()[cells], cells // words.shape[1], cells, is_real.sum(1))
+
 
 class LocalWeights(nn.Module):
     """How much a word matters in its article, from its difference to the article's mean vector."""

@@ -16,7 +16,6 @@ from dist_rec.config import option
 from dist_rec.core.devices import without_tf32
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import check_time_limit
-from dist_rec.data.articles.triples import Triples
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.pair_network import PairConfig, PairNetwork
 
@@ -44,15 +43,7 @@ class Matcher(PairNetwork):
     def cosines(self, left_PT: Tensor, right_PT: Tensor) -> Tensor:
         return F.normalize(self.vectors(left_PT), dim=2) @ F.normalize(self.vectors(right_PT), dim=2).mT
 
-    def batch(self, corpus: Ragged, triples: Triples, rng: np.random.Generator) -> PairBatch:
-        sides = np.tile(triples.queries, 2), np.concatenate([triples.better, triples.worse])
-        return PairBatch(
-            self.padded(corpus, sides[0]),
-            self.padded(corpus, sides[1]),
-            torch.from_numpy(triples.worse_labels),
-        )
-
-    def padded_batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> PairBatch:
+    def batch(self, words: Tensor, worse_labels: Tensor, generator: torch.Generator) -> PairBatch:
         return PairBatch(words[0].repeat(2, 1), words[1:].flatten(0, 1), worse_labels)
 
     def forward(self, batch: PairBatch) -> Tensor:

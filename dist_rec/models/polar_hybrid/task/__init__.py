@@ -7,7 +7,6 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
@@ -15,22 +14,21 @@ from torch import Tensor
 from dist_rec.config import TrainConfig
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.dates import publication_dates
-from dist_rec.data.articles.device_triples import DeviceTriples
 from dist_rec.data.articles.graph import Graph
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.views import TrainingData
 from dist_rec.models.polar_hybrid import clicks
-from dist_rec.models.polar_hybrid.device_episodes import CatalogueBags, EpisodeLists
-from dist_rec.models.polar_hybrid.episodes import MOST_SUPPORT, draw_episodes
 from dist_rec.models.polar_hybrid.model import HybridBatch, PolarHybrid
 from dist_rec.models.polar_hybrid.scoring import Library, SecondStage
 from dist_rec.models.polar_hybrid.tables import LinkTables, unlinked_articles
 from dist_rec.models.polar_hybrid.task.calibration import Calibration, recent_articles
+from dist_rec.models.polar_hybrid.task.episodes import MOST_SUPPORT, CatalogueBags, EpisodeLists
 from dist_rec.models.polar_hybrid.views import Views
 from dist_rec.nn.reranker import Reranker
 from dist_rec.parallel.world import World
 from dist_rec.search.torch_index import TorchIndex
 from dist_rec.training.article_task import ArticleTask
+from dist_rec.training.triples import Triples
 
 _FITTED_LISTS = 2048
 _BLOCK = {"cpu": 2**10, "cuda": 2**13}  # articles whose stand-ins are searched for at once
@@ -47,19 +45,13 @@ class PolarHybridTask(ArticleTask):
         if self.graph is not None:
             model.keep(LinkTables.of(self.graph, model.tf_idf(self.corpus)))
 
-    def batch(self, rows: pa.Table, rng: np.random.Generator) -> Any:
-        lists, config = Lists.from_table(rows), self.model.config
-        triples, drawn = self.triples(rows, rng), self.sampler.by_popularity(config.negatives, rng)
-        episodes = draw_episodes(
-            lists, triples, drawn, config.episodes, config.dislike, len(self.corpus), rng
-        )
-        return self.model.batch(self.corpus, episodes, rng)
-
     def plan(
-        self, lists: EpisodeLists, rows: Tensor, triples: DeviceTriples, generator: torch.Generator
+        self, lists: EpisodeLists, rows: Tensor, triples: Triples, generator: torch.Generator
     ) -> Callable[[int, torch.Generator], HybridBatch]:
-        config, polar, (steps, width) = self.model.config, self.model.polar, rows.shape
-        drawn = self.device_sampler.by_popularity((steps, config.negatives), generator)
+        config = self.model.config
+        polar = self.model.polar
+        steps, width = rows.shape
+        drawn = self.sampler.by_popularity((steps, config.negatives), generator)
         support, weights = lists.support(rows, triples, config.episodes, config.dislike, generator)
         candidates = torch.cat([*triples.articles[1:], drawn], 1)
         articles = torch.cat([triples.articles[0], candidates, support.flatten(1)], 1)
@@ -68,14 +60,23 @@ class PolarHybridTask(ArticleTask):
         for_cnn = math.ceil(width * config.cnn_share)
 
         def batch(step: int, generator: torch.Generator) -> HybridBatch:
-            labels, pairs = triples.worse_labels[step], None
+            labels = triples.worse_labels[step]
+            pairs = None
             if polar is not None:
                 pairs = self.pair_batch(
                     polar, triples.articles[:, step, :for_cnn], labels[:for_cnn], generator
                 )
-            bags = self._bags.of(articles[step], capacity)
             masked = lists.masked(rows[step], candidates[step], labels)
-            return HybridBatch(bags, owners, weights[step].flatten(), masked, pairs)
+            step_weights = weights[step].flatten()
+            if not rows.is_cpu:
+                return HybridBatch(
+                    self._bags.of(articles[step], capacity), owners, step_weights, masked, pairs
+                )
+            # A CPU gains from dropping the padding, and a GPU from steps of one shape.
+            is_used = step_weights != 0
+            used = torch.cat([triples.articles[0, step], candidates[step], support[step].flatten()[is_used]])
+            bags = self._bags.of(used, int(self._bags.words.lengths[used].sum()))
+            return HybridBatch(bags, owners[is_used], step_weights[is_used], masked, pairs)
 
         return batch
 

@@ -1,4 +1,4 @@
-"""What `triples.py` draws, drawn on a device for a whole block of lists at once."""
+"""Training examples for pair scorers, drawn on the device for a whole block of lists at once."""
 
 import math
 from typing import NamedTuple
@@ -14,13 +14,13 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.data.articles.triples import TRIES, TRIES_BY_POPULARITY
 
 
-class DeviceTriples(NamedTuple):
+class Triples(NamedTuple):
     articles: Tensor  # [3, ...]: the queries, the better articles and the worse
-    worse_labels: Tensor
+    worse_labels: Tensor  # above 0 where graded labels put one positive below another
 
 
-class DeviceSampler:
-    """Draws articles as often as they are positives."""
+class PopularitySampler:
+    """Draws articles as often as they are positives, so popularity cannot tell the two apart."""
 
     def __init__(self, counts: np.ndarray, device: torch.device) -> None:
         self.cumulative = copy_to_device(device, counts)[0].cumsum(0)
@@ -34,7 +34,7 @@ class DeviceSampler:
         return torch.randint(len(self.cumulative), shape, generator=generator, device=generator.device)
 
 
-class DeviceLists:
+class TrainingLists:
     """Judged lists, all of which hold a positive.
 
     Each is sorted by falling label. Its positives are then its first entries, and those below any entry
@@ -62,8 +62,12 @@ class DeviceLists:
         self.near = DeviceRagged.of(near, device)
 
     def deal(self, steps: int, width: int, generator: torch.Generator) -> Tensor:
-        """[steps, at least `width`]: all list numbers in a random order, whose start fills what is left."""
-        count, device = len(self.queries), self.queries.device
+        """Return all list numbers in a random order, as [steps, at least `width`].
+
+        The first few come twice to make all steps equally wide, since padding would skew the batch norms.
+        """
+        count = len(self.queries)
+        device = self.queries.device
         if not count:
             return self.queries.view(steps, 0)
         width = max(width, math.ceil(count / steps))
@@ -71,11 +75,15 @@ class DeviceLists:
         return order[torch.arange(steps * width, device=device) % count].view(steps, width)
 
     def triples(
-        self, rows: Tensor, near_share: float, sampler: DeviceSampler, generator: torch.Generator
-    ) -> DeviceTriples:
-        """One for each of the numbered lists, by the rules of `draw_triples`."""
-        starts, queries = self.articles.starts[rows], self.queries[rows]
-        better = starts + random_below(self.positive_counts[rows], generator)
+        self, rows: Tensor, near_share: float, sampler: PopularitySampler, generator: torch.Generator
+    ) -> Triples:
+        """Draw one triple from each of the numbered lists.
+
+        The worse article is one that the list labels lower. Failing that it is drawn: in `near_share` of
+        the cases from `near`, the positives of the query's positives, and otherwise by popularity.
+        """
+        queries = self.queries[rows]
+        better = self.articles.starts[rows] + random_below(self.positive_counts[rows], generator)
 
         worse = self._unlisted(rows, queries, sampler, generator)
         places, has_near = self.near.places(rows, random_below(self.near.lengths[rows], generator))
@@ -87,12 +95,12 @@ class DeviceLists:
         within = self.articles.lengths[rows] - lower_counts + random_below(lower_counts, generator)
         places, is_judged = self.articles.places(rows, within)
         worse = torch.where(is_judged, self.articles.values[places], worse)
-        return DeviceTriples(
+        return Triples(
             torch.stack([queries, self.articles.values[better].long(), worse]), self.labels[places]
         )
 
     def _unlisted(
-        self, rows: Tensor, queries: Tensor, sampler: DeviceSampler, generator: torch.Generator
+        self, rows: Tensor, queries: Tensor, sampler: PopularitySampler, generator: torch.Generator
     ) -> Tensor:
         """Every try is made for every list, since asking whether any still waits would sync."""
         drawn = sampler.by_popularity(rows.shape, generator)

@@ -67,6 +67,13 @@ class MatchingNetwork(PairNetwork):
         local = vectors.new_ones(len(vectors)) if self.local is None else self.local(vectors, articles)
         return vectors, local, self._global_weights(articles.words)
 
+    @torch.no_grad()
+    def word_weights(self, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
+        """Return the ids, unit vectors, local weights and global weights of the tokens that are read."""
+        tokens = Articles(*(part.to(self.device) for part in Articles.of(corpus, articles, self.terms)))
+        vectors, local, rarity = self.weighed(tokens)
+        return [part.cpu().numpy() for part in (tokens.words, F.normalize(vectors), local, rarity)]
+
     def _global_weights(self, words: Tensor) -> Tensor:
         return self.idf[words] ** (self.config.beta * self.config.global_weights)
 

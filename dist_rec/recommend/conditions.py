@@ -23,7 +23,8 @@ _DAY_SECONDS = 86_400
 
 def matching(catalogue: Catalogue, where: Mapping[str, Any]) -> tuple[np.ndarray, list[str]]:
     """Whether each item meets every condition, and a warning for each value that no item has."""
-    kept, warnings = np.ones(len(catalogue), bool), []
+    kept = np.ones(len(catalogue), bool)
+    warnings = []
     for key, column, test, given in _conditions(catalogue, where):
         check_time_limit()
         if test in ("min", "max"):
@@ -51,7 +52,8 @@ def _conditions(catalogue: Catalogue, where: Mapping[str, Any]) -> Iterator[tupl
         head, _, tail = name.rpartition(".")
         tests = given if isinstance(given, Mapping) else {None: given}
         if head and not isinstance(given, Mapping) and not catalogue.has(name):
-            name, tests = head, {tail: given}
+            name = head
+            tests = {tail: given}
         column = catalogue.find(name, f"where.{name}")
         for test, value in tests.items():
             key = f"where.{name}" if test is None else f"where.{name}.{test}"
@@ -88,18 +90,17 @@ def _having(
     """
     groups, distinct = catalogue.groups(column)
     present = [value for value in values if value is not None]
+    found = np.zeros(len(catalogue), bool)
     if (kind := catalogue.kinds[column]) in ("number", "date"):
-        points = np.empty(len(distinct))
-        points[groups.values] = catalogue.numbers(column)[groups.owners]
-        order = np.argsort(points)
+        order = catalogue.ascending(column)
         spans = np.array([_span(key, kind, value) for value in present]).reshape(-1, 2)
-        starts = np.searchsorted(points[order], spans[:, 0], "left")
-        stops = np.searchsorted(points[order], spans[:, 1], "right")
-        wanted, known = np.zeros(len(distinct), bool), stops > starts
-        for start, stop in zip(starts, stops, strict=True):
-            wanted[order[start:stop]] = True
+        starts = np.searchsorted(catalogue.numbers(column), spans[:, 0], "left", order)
+        stops = np.searchsorted(catalogue.numbers(column), spans[:, 1], "right", order)
+        known = stops > starts
+        for start, stop in set(zip(starts, stops, strict=True)):
+            found[order[start:stop]] = True
     else:
-        wanted = np.zeros(len(distinct), bool)
+        wanted: set[int] = set()
         known = np.zeros(len(present), bool)
         for place, value in enumerate(present):
             text = _as_text(key, value).encode(errors="replace").decode()
@@ -107,9 +108,10 @@ def _having(
             if len(fitting) > 1 and not any_spelling and spelling_may_count(column, text):
                 exact = one_spelling(pa.array([text]))[0].as_py()
                 fitting = [number for number in fitting if distinct[number].as_py() == exact] or fitting
-            wanted[fitting] = True
+            wanted.update(fitting)
             known[place] = bool(fitting)
-    found = groups.where(wanted[groups.values]).lengths > 0
+        for group in wanted:
+            found[catalogue.members(column)[group]] = True
     if len(present) < len(values):
         found |= groups.lengths == 0
     return found, [value for value, is_known in zip(present, known, strict=True) if not is_known]
@@ -163,16 +165,15 @@ def _span(key: str, kind: str, value: Any) -> tuple[float, float]:
 
 
 def _nearest_value(catalogue: Catalogue, key: str, column: str, value: Any) -> str:
-    distinct, kind = catalogue.groups(column)[1], catalogue.kinds[column]
+    distinct = catalogue.groups(column)[1]
+    kind = catalogue.kinds[column]
     if not len(distinct):
         return ""
     if kind in ("number", "date"):
         distances = np.abs(catalogue.numbers(column) - _span(key, kind, value)[0])
         return f"; the nearest is {catalogue.column(column)[int(np.nanargmin(distances))]}"
-    text, known = (
-        _as_text(key, value)[:100].encode(errors="replace").decode(),
-        distinct.cast(pa.large_string()),
-    )
+    text = _as_text(key, value)[:100].encode(errors="replace").decode()
+    known = distinct.cast(pa.large_string())
     for part in text, text[:3], text[-3:]:  # `IPA` is nearer to `India Pale Ale (IPA)` than to `Pils`
         holding = known.filter(pc.match_substring(known, part, ignore_case=True))
         if len(holding) and (part == text or len(known) > _COMPARED):

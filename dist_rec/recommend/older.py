@@ -5,10 +5,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.search.ranking import Index, Ranking
+from dist_rec.search.ranking import Index, Mask, Ranking
 
-_DEEPER = 4  # how much further each next search goes
-_MOST_FOUND = 2**22  # entries of one search
+_MOST_BETWEEN = 256  # articles that are dated between the limits of queries which share a mask
 
 
 class Older(NamedTuple):
@@ -27,20 +26,27 @@ class Older(NamedTuple):
             return lists
         return lists.where(self.dates[lists.values] < self.limits[lists.owners])
 
-    def search(self, index: Index, queries: Any, k: int, excluded: Ragged) -> Ragged:
-        """Each list's best `k`. One that finds too few is searched for again, and deeper."""
+    def search(self, index: Index, queries: Any, k: int, excluded: Ragged, allowed: Mask = None) -> Ragged:
+        """Return each list's best `k`.
+
+        Queries of nearly the same date share the mask of the newest among them, and so one search. Each
+        excludes the few articles of that mask which are too new for itself.
+        """
         if self.dates is None or not len(excluded):
-            return index.search(queries, k, excluded).items
-        oldest = np.sort(np.partition(self.dates, min(k, len(self.dates) - 1))[:k])
-        wanted = np.searchsorted(oldest, self.limits)  # k, or as many as are old enough
-        pending, depth, parts = np.arange(len(excluded)), 2 * k, []
-        while len(pending):
-            size, unfinished = max(1, _MOST_FOUND // depth), []
-            for rows in np.split(pending, range(size, len(pending), size)):
-                found = index.search(queries[rows], depth, excluded.take(rows)).items
-                kept = Older(self.dates, self.limits[rows]).among(found).first(k)
-                is_done = (kept.lengths >= wanted[rows]) | (found.lengths < depth)
-                parts.append((rows[is_done], Ranking.in_order(kept.take(np.flatnonzero(is_done)))))
-                unfinished.append(rows[~is_done])
-            pending, depth = np.concatenate(unfinished), _DEEPER * depth
+            return index.search(queries, k, excluded, allowed).items
+        groups = np.zeros(len(self.limits), np.int64)
+        if self.limits.min() < self.limits.max():
+            groups = np.searchsorted(np.sort(self.dates), self.limits) // _MOST_BETWEEN
+        parts = []
+        for group in np.unique(groups):
+            rows = np.flatnonzero(groups == group)
+            limits = self.limits[rows]
+            is_older = self.dates < limits.max()
+            if allowed is not None:
+                is_older &= allowed[: len(is_older)]
+            hidden = excluded.take(rows)
+            if limits.min() < limits.max():
+                between = Ragged.repeated(np.flatnonzero(is_older & (self.dates >= limits.min())), len(rows))
+                hidden = hidden.union(between.where(self.dates[between.values] >= limits[between.owners]))
+            parts.append((rows, index.search(queries[rows], k, hidden, is_older)))
         return Ranking.merged(parts).items

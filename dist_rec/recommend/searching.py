@@ -32,18 +32,17 @@ class Searching:
     def approximate(self) -> bool:
         return self.backend in KINDS
 
-    def open(self, vectors: np.ndarray, allowed: Allowed, sample: Sample) -> Index:
-        def build(rows: Any) -> Index:
-            items = vectors[rows]
-            if self.approximate and len(items) >= FEWEST_ITEMS:
-                return self._approximate(items, allowed, sample)
-            index, where = build_index(torch.from_numpy(items), self.backend, self.device)
-            self.facts = {"vectors": len(items), "searched_by": where}
-            return index
+    def open(self, vectors: np.ndarray, sample: Any, *older: Sample) -> Index:
+        """Return the one index of these vectors, which serves every filter."""
+        if older:
+            return among(sample, lambda rows: self.open(vectors[rows], lambda: _among(older[0], sample)))
+        if self.approximate and len(vectors) >= FEWEST_ITEMS:
+            return self._approximate(vectors, sample)
+        index, where = build_index(torch.from_numpy(vectors), self.backend, self.device)
+        self.facts = {"vectors": len(vectors), "searched_by": where}
+        return index
 
-        return among(allowed, build)
-
-    def _approximate(self, items: np.ndarray, allowed: Allowed, sample: Sample) -> Index:
+    def _approximate(self, items: np.ndarray, sample: Sample) -> Index:
         faiss = faiss_library()
         faiss.omp_set_num_threads(torch.get_num_threads())
         if self.kept_in and (self.kept_in / "index.json").exists():
@@ -53,13 +52,18 @@ class Searching:
         else:
             queries, excluded = sample()
             index = ApproximateIndex(built := build_approximate(self.backend, items, queries), items)
-            recall = index.calibrate(queries, self.k, as_places(excluded, allowed), self.recall)
+            recall = index.calibrate(queries, self.k, excluded, self.recall)
             self.facts = {"vectors": len(items), "searched_by": self.backend, "effort": index.effort}
             self.facts |= {"settings": index.settings, "k": self.k, "recall": recall, "target": self.recall}
             if self.kept_in:
                 write_index(self.kept_in / "index.faiss", built)
                 (self.kept_in / "index.json").write_json(self.facts)
         return ApproximateIndex(built, items, self.facts["effort"], faiss_device(self.device))
+
+
+def _among(sample: Sample, allowed: Allowed) -> tuple[np.ndarray, Ragged]:
+    queries, excluded = sample()
+    return queries, as_places(excluded, allowed)
 
 
 def write_index(file: Location, index: Any) -> None:

@@ -10,15 +10,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dist_rec.core.devices import copy_to_device, has_room
 from dist_rec.core.ragged import Ragged
 from dist_rec.search.faiss_gpu import GPU_DEPTH, faiss_has_room
-from dist_rec.search.faiss_index import FaissIndex, faiss_library
-from dist_rec.search.ranking import Ranking, without_padding
-from dist_rec.search.selection import Exclusions, TopK, best_candidates
-from dist_rec.search.torch_index import TorchIndex
+from dist_rec.search.faiss_index import FaissIndex, best_found, faiss_library
+from dist_rec.search.part_scores import part_scores
+from dist_rec.search.ranking import Mask, Ranking
 
 KINDS = ("ivf", "ivfpq", "hnsw")
 FEWEST_ITEMS = 1000  # below that there is too little to cluster, and nothing to gain
@@ -28,13 +26,16 @@ _POINTS_PER_CELL = 40  # that k-means is given
 _GPU_CODE_BYTES, _GPU_CODE_WIDTHS = (4, 8, 16, 24, 32, 48), (1, 2, 3, 4, 6, 8, 10, 12, 16, 20, 24, 28, 32)
 _LINKS = 32
 _BLOCK = 2**16
-_RESCORED_NUMBERS = {"cpu": 2**19, "cuda": 2**26}  # of the vectors that are gathered at a time
+_NEIGHBOURHOOD = 64  # a query's nearest items, among which a mask's share is counted
+_PLAIN_SHARE = 0.75  # a query with so much of its neighbourhood allowed needs no more effort
+_EXACT_SPEEDUP = 4  # the items that an exact search gets through while the index visits one
 _CPU = torch.device("cpu")
 
 
 def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
     """A FAISS index that takes queries as they are."""
-    faiss, width = faiss_library(), items.shape[1]
+    faiss = faiss_library()
+    width = items.shape[1]
     variances, axes = np.linalg.eigh(queries.T.astype(float) @ queries / len(queries))
     roots = np.sqrt(variances / (variances.mean() or 1) + _RIDGE)
     codes = next((size for size in _GPU_CODE_BYTES if 2 * size >= width), _GPU_CODE_BYTES[-1])
@@ -45,7 +46,8 @@ def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
     if kind == "hnsw":
         # Linked by inner product, all items would point to the few popular ones, and none to the others.
         inner = faiss.IndexHNSWFlat(width, _LINKS, faiss.METRIC_L2)
-        inner.hnsw.efConstruction, by_distance = 3 * _LINKS, [inner, inner.storage]
+        inner.hnsw.efConstruction = 3 * _LINKS
+        by_distance = [inner, inner.storage]
     else:
         cells = min(round(4 * len(items) ** 0.5), len(items) // _POINTS_PER_CELL)
         storage = "Flat" if kind == "ivf" else f"PQ{codes}np"
@@ -83,14 +85,11 @@ class ApproximateIndex(FaissIndex):
         movable = not self.graph and self.inner.nprobe <= GPU_DEPTH  # a GPU has no HNSW
         # Each item has a code, or its whole vector, and an id of 8 bytes.
         movable = movable and faiss_has_room(device, self.inner.ntotal * (self.inner.code_size + 8))
-        super().__init__(index, device if movable else _CPU)
-        self.items = torch.from_numpy(items)
-        if self.coded and self.gpu is not None:
-            # Codes are also for catalogues whose vectors outgrow the GPU. Those are rescored on the host.
-            if not has_room(self.device, items.nbytes):
-                self.device = _CPU
-            self.items = self.items.to(self.device)
-        self.exact = TorchIndex(self.items)
+        super().__init__(index, items, device if movable else _CPU)
+        # Codes are also for catalogues whose vectors outgrow the GPU. Those are rescored on the host.
+        self._rescoring = torch.from_numpy(items)
+        if self.coded and has_room(self.device, items.nbytes):
+            self._rescoring = self._rescoring.to(self.device)
 
     def _set(self, effort: int) -> None:
         self.effort = effort
@@ -119,34 +118,79 @@ class ApproximateIndex(FaissIndex):
         truths = [self.exact.search(*sample) for sample in samples]
         most = len(self.items) // 16 if self.graph else 16 * self.inner.nlist
         while self.effort < most:
-            found = recalls(without_padding(*super().padded(*samples[0])), truths[0])
+            found = recalls(self.in_tiers(*samples[0]), truths[0])
             if found.mean() - 2 * found.std() / len(found) ** 0.5 >= target:
                 break
             self._set(math.ceil(self.effort * 1.25))
         return float(recalls(self.search(*samples[1]), truths[1]).mean())
 
-    def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
-        if not self.coded:
-            return super().best(queries, k, depth, excluded)
-        _, nearest = self.nearest(queries, min(depth * self.surplus, len(self.items)))
-        block, found, *pairs = copy_to_device(self.device, queries, nearest, excluded.owners, excluded.values)
-        return best_candidates(found, self._rescored(block, found), k, Exclusions(*pairs))
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        k = min(k, len(self.items))
+        if allowed is None or not (k and len(queries)):
+            return self.completed(self.in_tiers(queries, k, excluded), queries, k, excluded, None)
+        allowed = allowed[: len(self.items)]
+        passing = np.count_nonzero(allowed)
+        if self._exact_is_faster(len(allowed) / max(passing, 1), passing):
+            return self.exactly(queries, k, excluded, allowed)
+        parts = []
+        for rows, depth in self.tiers(max(math.ceil(k / _PLAIN_SHARE), _NEIGHBOURHOOD), excluded):
+            parts.append((rows, self._masked(queries[rows], k, depth, excluded.take(rows), allowed, passing)))
+        return self.completed(Ranking.merged(parts), queries, k, excluded, allowed)
 
-    def _rescored(self, queries: Tensor, found: Tensor) -> Tensor:
-        """The exact scores of [queries, depth] candidates."""
-        rows = max(1, _RESCORED_NUMBERS[self.device.type] // (found.shape[1] * queries.shape[1]))
-        blocks = zip(queries.split(rows), found.clamp(min=0).split(rows), strict=True)
-        scores = [torch.embedding(self.items, numbers) @ block[:, :, None] for block, numbers in blocks]
-        return torch.cat(scores).squeeze(2)
+    def _masked(
+        self, queries: np.ndarray, k: int, depth: int, excluded: Ragged, allowed: np.ndarray, passing: int
+    ) -> Ranking:
+        """Give each query the effort that meets as many allowed items as the calibrated one met items.
 
-    def padded(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
-        items, scores = super().padded(queries, k, excluded)
-        if len(short := np.flatnonzero(items[:, -1] < 0)):
-            found = self.exact.search(queries[short], k, excluded.take(short))
-            items[short] = -1
-            cells = short[found.items.owners], found.ranks - 1
-            items[cells], scores[cells] = found.items.values, found.scores
-        return items, scores
+        A mask may allow half of the catalogue and nothing near a query, so each query first counts the
+        allowed share of its own neighbourhood. The effort is then multiplied by the inverse, or more.
+        """
+        found, scores = self.nearest(queries, depth)
+        near = found[:, :depth]
+        shares = (allowed[near] & (near >= 0)).sum(1) / np.maximum((near >= 0).sum(1), 1)
+        boosts = np.where(shares >= _PLAIN_SHARE, 1, 2 ** np.ceil(-np.log2(shares.clip(min=2**-30))))
+        parts = []
+        for boost in np.unique(boosts).astype(int).tolist():
+            rows = np.flatnonzero(boosts == boost)
+            hidden = excluded.take(rows)
+            if boost == 1:
+                lists = best_found(found[rows], scores[rows], k, hidden, allowed)
+            elif self._exact_is_faster(boost, passing):
+                lists = self.exactly(queries[rows], k, hidden, allowed)
+            else:
+                lists = best_found(*self.nearest(queries[rows], depth, allowed, boost), k, hidden, allowed)
+            parts.append((rows, lists))
+        return Ranking.merged(parts)
+
+    def _exact_is_faster(self, boost: float, passing: int) -> bool:
+        if self.graph:
+            visited = 2 * _LINKS * self.inner.hnsw.efSearch
+        else:
+            visited = len(self.items) * self.inner.nprobe / self.inner.nlist
+        return passing <= _EXACT_SPEEDUP * visited * boost
+
+    def nearest(
+        self, queries: np.ndarray, depth: int, allowed: Mask = None, boost: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Search with `boost` times the effort. A GPU also returns items that the mask does not allow."""
+        faiss = faiss_library()
+        depth = min(depth * self.surplus, len(self.items))
+        # The effort goes with the call, since other threads are searching the same index.
+        if self.graph:
+            params = faiss.SearchParametersHNSW(efSearch=self.inner.hnsw.efSearch * boost)
+        else:
+            params = faiss.SearchParametersIVF(nprobe=min(self.inner.nprobe * boost, self.inner.nlist))
+        if self.gpu is not None and max(depth * boost, params.nprobe) <= GPU_DEPTH:
+            scores, found = self.gpu.search(queries, depth * boost, params if boost > 1 else None)
+        else:
+            if allowed is not None:
+                selector = faiss.IDSelectorBitmap(np.packbits(allowed, bitorder="little"))
+                params.sel = selector  # which does not keep it alive
+            scores, found = self.cpu.search(queries, depth, params=params)
+        if self.coded:
+            rows, listed = copy_to_device(self._rescoring.device, queries, found)
+            scores = part_scores(rows, self._rescoring, listed, [queries.shape[1]]).cpu().numpy()[:, :, 0]
+        return found, scores
 
 
 def recalls(found: Ranking, truth: Ranking) -> np.ndarray:

@@ -3,8 +3,10 @@
 import torch
 
 from dist_rec.core.devices import has_room
+from dist_rec.kernels.compiled import HAS_NUMBA
 from dist_rec.search.faiss_gpu import faiss_has_room
 from dist_rec.search.faiss_index import faiss_device, flat_index
+from dist_rec.search.host_index import HostIndex
 from dist_rec.search.ranking import Index
 from dist_rec.search.sharded_index import StreamedIndex
 from dist_rec.search.torch_index import TorchIndex
@@ -24,4 +26,6 @@ def build_index(items: torch.Tensor, backend: str, device: torch.device) -> tupl
 
 def torch_index(items: torch.Tensor, device: torch.device) -> Index:
     """Items that do not fit on the device stay on the host."""
+    if device.type == "cpu" and HAS_NUMBA:
+        return HostIndex(items.detach().cpu().numpy())
     return TorchIndex(items.to(device)) if has_room(device, items.nbytes) else StreamedIndex(items, device)

@@ -45,9 +45,9 @@ class GpuIndex:
                 _resources[gpu] = faiss.StandardGpuResources()
             self._index = faiss.index_cpu_to_gpu(_resources[gpu], gpu, index)
 
-    def search(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+    def search(self, queries: np.ndarray, depth: int, params: Any = None) -> tuple[np.ndarray, np.ndarray]:
         with self._lock:
-            return self._index.search(queries, depth)
+            return self._index.search(queries, depth, params=params)
 
     def __del__(self) -> None:
         with self._lock:

@@ -1,10 +1,12 @@
-"""Exact search through FAISS.
+"""Search through FAISS, and its exact index.
 
-GPU indexes ignore an IDSelector, so a query asks for k plus as many as it excludes, and the surplus
-is filtered afterwards. They also stop at 2,048 results; deeper queries go to the CPU index.
+A query asks for k plus as many as it excludes, and the surplus is dropped afterwards. GPU indexes take no
+IDSelector, so under a mask they are asked for more still. They stop at 2,048 results; deeper queries go to
+the CPU index.
 """
 
 import os
+from collections.abc import Iterator
 from functools import cache
 from importlib.util import find_spec
 from typing import Any
@@ -12,15 +14,16 @@ from typing import Any
 import numpy as np
 import torch
 
-from dist_rec.core.devices import copy_to_device
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.search.faiss_gpu import GPU_DEPTH, GpuIndex, gpu_number
-from dist_rec.search.ranking import Ranking, without_padding
-from dist_rec.search.selection import Exclusions, TopK, best_candidates, best_of_few
+from dist_rec.search.ranking import Index, Mask, Ranking
+from dist_rec.search.selection import best_listed
+from dist_rec.search.sharded_index import StreamedIndex
+from dist_rec.search.torch_index import TorchIndex
 
 _BLOCK_RESULTS = 2**23
-_FEW_RESULTS = 2**11
+_WORTH_STREAMING = 256  # queries; the host is through fewer before the items have reached the GPU
 _OPENBLAS_KERNELS = {"AVX512": "SkylakeX", "AVX2": "Haswell"}
 
 
@@ -57,41 +60,80 @@ def faiss_library() -> Any:
 
 
 class FaissIndex:
-    """`device` is where it searches and filters: the CPU, or the one GPU that holds a copy of `cpu`."""
+    """`device` is where it searches: the CPU, or the one GPU that holds a copy of `cpu`."""
 
-    def __init__(self, index: Any, device: torch.device) -> None:
+    def __init__(self, index: Any, items: np.ndarray, device: torch.device) -> None:
         self.cpu = index
+        self.items = items
         self.device = device
-        self.gpu = None
-        if device.type == "cuda":
-            self.gpu = GpuIndex(faiss_library(), index, gpu_number(device))
+        self.gpu = GpuIndex(faiss_library(), index, gpu_number(device)) if device.type == "cuda" else None
+        self.exact: Index = TorchIndex(torch.from_numpy(items))
 
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        return without_padding(*self.padded(queries, min(k, self.cpu.ntotal), excluded))
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        k = min(k, len(self.items))
+        if allowed is None or not (k and len(queries)):
+            return self.in_tiers(queries, k, excluded)
+        allowed = allowed[: len(self.items)]
+        # Twice the depth at which k allowed items are expected leaves few lists short.
+        depth = 2 * k * len(allowed) // max(np.count_nonzero(allowed), 1)
+        # On a CPU, a selector would make FAISS give up its matrix product.
+        if self.gpu is None or depth > GPU_DEPTH // 2:
+            return self.exactly(queries, k, excluded, allowed)
+        return self.completed(
+            self.in_tiers(queries, k, excluded, allowed, depth), queries, k, excluded, allowed
+        )
 
-    def padded(self, queries: np.ndarray, k: int, excluded: Ragged) -> tuple[np.ndarray, np.ndarray]:
-        items, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
-        needed = np.minimum(k + excluded.lengths, self.cpu.ntotal)
-        # Queries of like depth go together, so that one user with many items does not slow the rest.
+    def exactly(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+        """Search the allowed items' own vectors."""
+        if self.gpu is not None and len(queries) >= _WORTH_STREAMING:
+            return StreamedIndex(torch.from_numpy(self.items), self.device).search(
+                queries, k, excluded, allowed
+            )
+        return self.exact.search(queries, k, excluded, allowed)
+
+    def completed(
+        self, found: Ranking, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask
+    ) -> Ranking:
+        """Replace each list that is short of `k` by an exact search's."""
+        if len(found.scores) == k * len(queries):
+            return found
+        full = np.flatnonzero(found.items.lengths == k)
+        short = np.flatnonzero(found.items.lengths < k)
+        again = self.exactly(queries[short], k, excluded.take(short), allowed)
+        return Ranking.merged([(full, found.take(full)), (short, again)])
+
+    def in_tiers(
+        self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None, depth: int = 0
+    ) -> Ranking:
+        """Return the best `k` eligible items among each query's `depth` nearest that it does not exclude."""
+        if not (k and len(queries)):
+            return Ranking.in_order(Ragged.empty(len(queries)))
+        parts = []
+        for rows, needed in self.tiers(max(k, depth), excluded):
+            found, scores = self.nearest(queries[rows], needed)
+            parts.append((rows, best_found(found, scores, k, excluded.take(rows), allowed)))
+        return Ranking.merged(parts)
+
+    def tiers(self, depth: int, excluded: Ragged) -> Iterator[tuple[np.ndarray, int]]:
+        """Yield queries of like depth with that depth, so that one with many exclusions slows no others."""
+        needed = np.minimum(depth + excluded.lengths, len(self.items))
         tiers = np.ceil(np.log2(np.maximum(needed, 128)))
         for tier in np.unique(tiers):
             members = np.flatnonzero(tiers == tier)
-            depth = int(needed[members].max())
-            for rows in np.array_split(members, -(-len(members) * depth // _BLOCK_RESULTS)):
-                items[rows], scores[rows] = self.best(queries[rows], k, depth, excluded.take(rows)).arrays()
-        return items, scores
-
-    def best(self, queries: np.ndarray, k: int, depth: int, excluded: Ragged) -> TopK:
-        """The best `k` eligible items among each query's `depth` nearest."""
-        scores, found = self.nearest(queries, depth)
-        if found.size <= _FEW_RESULTS:
-            return best_of_few(found, scores, k, excluded)
-        items, values, *pairs = copy_to_device(self.device, found, scores, excluded.owners, excluded.values)
-        return best_candidates(items, values, k, Exclusions(*pairs))
+            most = int(needed[members].max())
+            for rows in np.array_split(members, min(len(members), -(-len(members) * most // _BLOCK_RESULTS))):
+                yield rows, most
 
     def nearest(self, queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
+        """Return [queries, depth] items, padded with -1, and their scores."""
         index = self.gpu if self.gpu is not None and depth <= GPU_DEPTH else self.cpu
-        return index.search(queries, depth)
+        scores, found = index.search(queries, depth)
+        return found, scores
+
+
+def best_found(found: np.ndarray, scores: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+    lists = Ragged(found.ravel(), np.arange(len(found) + 1) * found.shape[1])
+    return best_listed(lists, scores.ravel(), k, excluded, allowed)
 
 
 def flat_index(items: np.ndarray, device: torch.device) -> FaissIndex:
@@ -99,4 +141,4 @@ def flat_index(items: np.ndarray, device: torch.device) -> FaissIndex:
     faiss.omp_set_num_threads(torch.get_num_threads())
     index = faiss.IndexFlatIP(items.shape[1])
     index.add(items)
-    return FaissIndex(index, device)
+    return FaissIndex(index, items, device)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.search.ranking import Index, Ranking
+from dist_rec.search.ranking import Index, Mask, Ranking
 
 Allowed = np.ndarray | None  # sorted item numbers; None is all
 
@@ -58,8 +58,9 @@ class _Restricted:
         self.inner = inner
         self.allowed = allowed
 
-    def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
+    def search(self, queries: Any, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
         if self.inner is None:
             return Ranking(Ragged.empty(len(excluded)), np.zeros(0, np.float32))
-        found = self.inner.search(queries, k, as_places(excluded, self.allowed))
+        mask = None if allowed is None else allowed[self.allowed]
+        found = self.inner.search(queries, k, as_places(excluded, self.allowed), mask)
         return Ranking(found.items.with_values(self.allowed[found.items.values]), found.scores)

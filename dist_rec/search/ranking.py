@@ -1,11 +1,12 @@
 """Ranked lists, and what every back end of a search offers."""
 
-from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
+
+Mask = np.ndarray | None  # whether each item may be listed; None allows all
 
 
 class Ranking(NamedTuple):
@@ -26,7 +27,8 @@ class Ranking(NamedTuple):
 
     @classmethod
     def joined(cls, blocks: list["Ranking"]) -> "Ranking":
-        items = reduce(Ragged.followed_by, (block.items for block in blocks))
+        values = np.concatenate([block.items.values for block in blocks])
+        items = Ragged.from_lengths(values, np.concatenate([block.items.lengths for block in blocks]))
         return cls(items, np.concatenate([block.scores for block in blocks]))
 
     @classmethod
@@ -42,8 +44,11 @@ class Ranking(NamedTuple):
 
 
 class Index(Protocol):
-    def search(self, queries: Any, k: int, excluded: Ragged) -> Ranking:
-        """Each query's `k` highest inner products outside its `excluded` list, or all that are left."""
+    def search(self, queries: Any, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        """Return each query's `k` best allowed items outside its `excluded` list, or all that are left.
+
+        The mask and the exclusions may go on past the index's last item. No filter changes the index.
+        """
 
 
 def without_padding(items: np.ndarray, scores: np.ndarray) -> Ranking:

@@ -3,32 +3,30 @@
 from collections.abc import Callable
 
 import numpy as np
-import torch
 from scipy.sparse import csr_array
+from torch import Tensor
 
-from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
-from dist_rec.search.ranking import Ranking
-from dist_rec.search.selection import TopK, best_keys
+from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.selection import best_scored
 
 _BLOCK_SCORES = 2**22
 
 
 class ScoreIndex:
-    def __init__(self, scores: Callable[[csr_array], torch.Tensor], items: int) -> None:
+    def __init__(self, scores: Callable[[csr_array], Tensor | np.ndarray], items: int) -> None:
         self.scores = scores
         self.items = items
 
-    def search(self, queries: csr_array, k: int, excluded: Ragged) -> Ranking:
-        if not len(excluded) or not k:
-            return Ranking(Ragged.empty(len(excluded)), np.zeros(0, np.float32))
-        rows = max(1, _BLOCK_SCORES // self.items)
-        keys = []
-        for start in range(0, len(excluded), rows):
-            stop = min(start + rows, len(excluded))
-            scores = self.scores(queries[start:stop])
+    def search(self, queries: csr_array, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        if not (len(excluded) and k and self.items):
+            return Ranking.in_order(Ragged.empty(len(excluded)))
+        size = max(1, _BLOCK_SCORES // self.items)
+        if len(excluded) <= size:
+            return best_scored(self.scores(queries), k, excluded, allowed)
+        blocks = []
+        for start in range(0, len(excluded), size):
+            stop = min(start + size, len(excluded))
             hidden = excluded.take(np.arange(start, stop))
-            cells = copy_to_device(scores.device, hidden.owners, hidden.values)
-            scores.index_put_(tuple(cells), scores.new_full((), -torch.inf))
-            keys.append(best_keys(scores, k))
-        return TopK.of_keys(torch.cat(keys)).ranking()
+            blocks.append(best_scored(self.scores(queries[start:stop]), k, hidden, allowed))
+        return Ranking.joined(blocks)

@@ -7,12 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.parallel.partition import Partition
 from dist_rec.search.part_scores import part_scores
-from dist_rec.search.ranking import Ranking
-from dist_rec.search.selection import Exclusions, TopK, best_candidates
-from dist_rec.search.torch_index import TorchIndex, search_on_device
+from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.selection import Exclusions, TopK
+from dist_rec.search.torch_index import TorchIndex, in_blocks
 
 _BLOCK_CELLS = 2**26
 _STREAMED_QUERIES = 2**15  # that share one copy of the items to the device
@@ -56,12 +57,12 @@ class ShardedIndex:
         for first, items in self._blocks():
             inside = torch.where(hidden < first + len(items), hidden - first, -1)
             found = TorchIndex(items).top_k(everyones, k, Exclusions(owners, inside))
-            best = _merged(
+            best = TopK.merged(
                 [best, TopK(torch.where(found.items < 0, -1, found.items + first), found.scores)], k
             )
         expected = [len(queries)] * partition.ranks
         received = (partition.send(part, lengths, expected).split(expected) for part in best)
-        return _merged(list(map(TopK, *received)), k)
+        return TopK.merged(list(map(TopK, *received)), k)
 
     def part_scores(self, queries: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
         """[queries, listed, parts]: each listed item's score, split by ranges of columns. Padding gets 0."""
@@ -80,19 +81,28 @@ class ShardedIndex:
 
 
 class StreamedIndex:
-    """The items stay on the host. Each search copies them to the device, a shard at a time."""
+    """The items stay on the host. Each search copies the allowed ones to the device, a shard at a time."""
 
     def __init__(self, items: Tensor, device: torch.device) -> None:
+        self._items = items
         self._device = device
-        self._shards = ShardedIndex(
-            lambda rows: items[rows].to(device), items.shape[1], Partition(len(items))
-        )
 
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        return search_on_device(self._shards.top_k, self._device, _STREAMED_QUERIES, queries, k, excluded)
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        count, width = self._items.shape
+        numbers = np.arange(count) if allowed is None else np.flatnonzero(allowed[:count])
+        if not len(numbers):
+            return Ranking.in_order(Ragged.empty(len(queries)))
 
+        def shard(rows: slice) -> Tensor:
+            return self._items[rows if allowed is None else torch.from_numpy(numbers[rows])].to(self._device)
 
-def _merged(lists: list[TopK], k: int) -> TopK:
-    items, scores = (torch.cat(parts, dim=1) for parts in zip(*lists, strict=True))
-    nothing = items.new_empty(0)
-    return best_candidates(items, scores, k, Exclusions(nothing, nothing))
+        shards = ShardedIndex(shard, width, Partition(len(numbers)))
+
+        def search_block(block: np.ndarray, hidden: Ragged) -> TopK:
+            places = np.searchsorted(numbers, hidden.values).clip(max=len(numbers) - 1)
+            places[numbers[places] != hidden.values] = -1
+            rows, *pairs = copy_to_device(self._device, block, hidden.owners, places)
+            return shards.top_k(rows, k, Exclusions(*pairs))
+
+        found = in_blocks(search_block, _STREAMED_QUERIES, queries, excluded)
+        return Ranking(found.items.with_values(numbers[found.items.values]), found.scores)

@@ -1,6 +1,7 @@
-"""Exact search as tiles of a matrix product, on a CPU or a GPU."""
+"""Exact search as tiles of a matrix product, for tensors on any device."""
 
 from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -9,14 +10,14 @@ from torch import Tensor
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.kernels.compiled import HAS_NUMBA
-from dist_rec.search.ranking import Ranking
-from dist_rec.search.selection import Exclusions, TopK, best_keys, highest
+from dist_rec.search.host_index import HostIndex
+from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.selection import NO_MASK, Exclusions, TopK, best_keys, highest
 
 _BLOCK_SCORES = {"cpu": 2**23, "cuda": 2**27}
 _BLOCK_QUERIES = {"cpu": 512, "cuda": 4096}
 _COPIED_QUERIES = 2**13  # that `search` sends to the device at a time
 _SCORES_PER_RESULT = 64  # in a tile's row, at least; selecting from fewer takes more memory than the tile
-_FEW_QUERIES = 8  # with so few, a CPU's product is up to three times as fast with the items on the left
 _WORTH_COMPILING = 2**22  # scores; torch is through fewer before Numba has loaded
 
 
@@ -26,12 +27,26 @@ class TorchIndex:
     def __init__(self, items: Tensor) -> None:
         self.items = items.detach().float()
 
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        return search_on_device(self.top_k, self.items.device, _COPIED_QUERIES, queries, k, excluded)
+    @cached_property
+    def _host(self) -> HostIndex:
+        return HostIndex(self.items.numpy())
+
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        if self.items.is_cpu and HAS_NUMBA:
+            return self._host.search(queries, k, excluded, allowed)
+        denied = NO_MASK if allowed is None else ~allowed[: len(self.items)]
+
+        def search_block(block: np.ndarray, hidden: Ragged) -> TopK:
+            rows, *pairs, mask = copy_to_device(
+                self.items.device, block, hidden.owners, hidden.values, denied
+            )
+            return self.top_k(rows, k, Exclusions(*pairs), None if allowed is None else mask.bool())
+
+        return in_blocks(search_block, _COPIED_QUERIES, queries, excluded)
 
     @torch.no_grad()
-    def top_k(self, queries: Tensor, k: int, excluded: Exclusions) -> TopK:
-        """[queries, min(k, items)] results. All tensors are on the index's device, and nothing syncs."""
+    def top_k(self, queries: Tensor, k: int, excluded: Exclusions, denied: Tensor | None = None) -> TopK:
+        """Return [queries, min(k, items)] results. Tensors are on the index's device, and nothing syncs."""
         k = min(k, len(self.items))
         if not k or not len(queries):
             scores = self.items.new_empty(len(queries), k)
@@ -39,12 +54,21 @@ class TorchIndex:
         queries = queries.detach().float()
         excluded = Exclusions(*(part.flatten().long() for part in torch.broadcast_tensors(*excluded)))
         if self.items.is_cpu and HAS_NUMBA and len(queries) * len(self.items) >= _WORTH_COMPILING:
-            from dist_rec.kernels.top_k import best_on_cpu
+            return self._on_host(queries, k, excluded, denied)
+        return TopK.of_keys(self._in_tiles(queries, k, excluded, denied))
 
-            return best_on_cpu(self.items, queries, k, excluded)
-        return TopK.of_keys(self._in_tiles(queries, k, excluded))
+    def _on_host(self, queries: Tensor, k: int, excluded: Exclusions, denied: Tensor | None) -> TopK:
+        from dist_rec.kernels.top_k import sort_heaps
 
-    def _in_tiles(self, queries: Tensor, k: int, excluded: Exclusions) -> Tensor:
+        owners, hidden = (part[excluded.items >= 0].numpy() for part in excluded)
+        lists = Ragged.from_lengths(hidden[owners.argsort()], np.bincount(owners, minlength=len(queries)))
+        best, found = self._host.heaps(
+            queries.numpy(), k, lists, NO_MASK if denied is None else ~denied.numpy()
+        )
+        sort_heaps(best, found)
+        return TopK(torch.from_numpy(found), torch.from_numpy(best))
+
+    def _in_tiles(self, queries: Tensor, k: int, excluded: Exclusions, denied: Tensor | None) -> Tensor:
         device = self.items.device
         most_scores = _BLOCK_SCORES[device.type]
         most_rows = min(_BLOCK_QUERIES[device.type], most_scores // (_SCORES_PER_RESULT * k))
@@ -55,21 +79,20 @@ class TorchIndex:
         blocks = []
         for first in range(0, len(queries), rows):
             in_block = Exclusions(excluded.queries - first, excluded.items)
-            blocks.append(self._block_keys(queries[first : first + rows], k, in_block, buffer, width))
+            blocks.append(self._block_keys(queries[first : first + rows], k, in_block, denied, buffer, width))
         return torch.cat(blocks)
 
     def _block_keys(
-        self, queries: Tensor, k: int, excluded: Exclusions, buffer: Tensor, width: int
+        self, queries: Tensor, k: int, excluded: Exclusions, denied: Tensor | None, buffer: Tensor, width: int
     ) -> Tensor:
         in_block = (excluded.queries >= 0) & (excluded.queries < len(queries))
         best = torch.empty(0)
         for start in range(0, len(self.items), width):
             items = self.items[start : start + width]
             tile = buffer[: len(queries) * len(items)].view(len(queries), len(items))
-            if items.is_cpu and len(queries) <= _FEW_QUERIES:
-                tile.copy_((items @ queries.T).T)
-            else:
-                torch.mm(queries, items.T, out=tile)
+            torch.mm(queries, items.T, out=tile)
+            if denied is not None:
+                tile.masked_fill_(denied[start : start + width], -torch.inf)
             # Other tiles' exclusions go to the buffer's spare last cell, since dropping them would sync.
             columns = excluded.items - start
             in_tile = in_block & (columns >= 0) & (columns < len(items))
@@ -80,18 +103,9 @@ class TorchIndex:
         return best
 
 
-def search_on_device(
-    top_k: Callable[[Tensor, int, Exclusions], TopK],
-    device: torch.device,
-    at_once: int,
-    queries: np.ndarray,
-    k: int,
-    excluded: Ragged,
+def in_blocks(
+    search: Callable[[np.ndarray, Ragged], TopK], size: int, queries: np.ndarray, excluded: Ragged
 ) -> Ranking:
-    """`top_k` of queries on the host, with one copy each way for `at_once` of them."""
-    blocks = []
-    for rows in np.split(np.arange(len(queries)), range(at_once, len(queries), at_once)):
-        hidden = excluded.take(rows)
-        block, *pairs = copy_to_device(device, queries[rows], hidden.owners, hidden.values)
-        blocks.append(top_k(block, k, Exclusions(*pairs)).ranking())
-    return Ranking.joined(blocks)
+    """Search for `size` queries at a time, and bring each block's lists to the host in one copy."""
+    blocks = np.split(np.arange(len(queries)), range(size, len(queries), size))
+    return Ranking.joined([search(queries[rows], excluded.take(rows)).ranking() for rows in blocks])

@@ -45,11 +45,11 @@ class GpuCopy:
         with resources.used():
             self.index = faiss.deserialize_index(faiss.serialize_index(index))
 
-    def search(self, queries, k):
-        assert k <= 2048
+    def search(self, queries, k, params=None):
+        assert k <= 2048 and (params is None or (params.sel is None and params.nprobe <= 2048))
         with self.resources.used():
             self.searches += 1
-            return self.index.search(queries, k)
+            return self.index.search(queries, k, params=params)
 
 
 @pytest.fixture
@@ -75,7 +75,7 @@ def generated(items, queries):
 
 
 def opened(kind, device, items, queries, excluded):
-    return Searching(kind, 0.9, 10, torch.device(device)).open(items, None, lambda: (queries, excluded))
+    return Searching(kind, 0.9, 10, torch.device(device)).open(items, lambda: (queries, excluded))
 
 
 def test_concurrent_calls_take_turns_in_faiss_and_get_their_own_lists(ranker, gpu_copies):
@@ -139,12 +139,14 @@ def test_ivfpq_rescores_on_the_gpu_if_the_vectors_fit(fits, gpu_copies, counting
 
 
 @pytest.mark.parametrize("kind", ["torch", "faiss", "ivf"])
-def test_a_search_makes_one_copy_and_one_sync(kind, gpu_copies, counting):
+def test_a_search_makes_at_most_one_copy_and_one_sync(kind, gpu_copies, counting):
     _, queries, excluded = data = generated(1000, 200)
     index = opened(kind, "cuda", *data)
     with counting() as counts:
         index.search(queries, 10, excluded)
-    assert (counts.copies_to_device, counts.syncs.total()) == (1, 1), str(counts)
+    assert (counts.copies_to_device, counts.syncs.total()) == ((1, 1) if kind == "torch" else (0, 0)), str(
+        counts
+    )
 
 
 @pytest.mark.parametrize("kind", ["auto", "ivf", "ivfpq"])
@@ -187,6 +189,12 @@ def test_vectors_that_do_not_fit_are_searched_shard_by_shard(kind, k, gpu_copies
     assert found.items.offsets.tolist() == whole.items.offsets.tolist()
     assert found.items.values.tolist() == whole.items.values.tolist()
     assert found.scores.tolist() == whole.scores.tolist()
+    allowed = np.arange(1001) % 5 == 0
+    with counting() as searching:
+        found = index.search(queries, k, excluded, allowed)
+    whole = TorchIndex(torch.from_numpy(items)).search(queries, k, excluded, allowed)
+    assert searching.copies_to_device == 1 + 2
+    assert found.items.values.tolist() == whole.items.values.tolist()
 
 
 def test_an_ivf_index_that_does_not_fit_stays_on_the_host(gpu_copies, monkeypatch):

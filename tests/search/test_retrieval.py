@@ -13,19 +13,25 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ndcgs
 from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
 from dist_rec.evaluation.tally import Tally
-from dist_rec.recommend.related import rank
-from dist_rec.search import selection, torch_index
+from dist_rec.search import backends, host_index, selection, torch_index
 from dist_rec.search.backends import build_index
 from dist_rec.search.ranking import Ranking
 from dist_rec.search.selection import Exclusions
 from tests.helpers import plain_item_metrics
 
 
-@pytest.fixture(params=["torch", "faiss", "compiled"])
+@pytest.fixture(params=["torch", "faiss", "tiles", "codes"])
 def backend(request, monkeypatch):
-    if request.param == "compiled":
+    if request.param == "torch":
+        for module in backends, torch_index:
+            monkeypatch.setattr(module, "HAS_NUMBA", False)
+    if request.param == "codes":
+        monkeypatch.setattr(host_index, "_FEW_QUERIES", 100)
+        return "torch"
+    if request.param == "tiles":
         monkeypatch.setattr(torch_index, "_WORTH_COMPILING", 1)
-        monkeypatch.setattr("dist_rec.kernels.top_k._ITEMS", 150)
+        for name, value in ("_FEW_QUERIES", 0), ("_TILE_ITEMS", 150), ("_WORTH_THREADS", 1000):
+            monkeypatch.setattr(host_index, name, value)
         torch.set_num_threads(3)
         return "torch"
     if request.param == "faiss":
@@ -38,16 +44,18 @@ def device(request):
     return torch.device(request.param)
 
 
-def check_against_brute_force(backend, device, rng, items, excluded, k):
+def check_against_brute_force(backend, device, rng, items, excluded, k, allowed=None):
     # Small whole numbers make every product exact, and ties common.
     matrix = rng.integers(-9, 10, (items, 6)).astype(np.float32)
     queries = rng.integers(-9, 10, (len(excluded), 6)).astype(np.float32)
     found = build_index(torch.from_numpy(matrix), backend, device)[0].search(
-        queries, k, Ragged.from_lists(excluded)
+        queries, k, Ragged.from_lists(excluded), allowed
     )
     assert len(found.items) == len(excluded)
     for user, scores in enumerate(queries @ matrix.T):
-        listed, eligible = found.items[user], np.setdiff1d(np.arange(items), excluded[user])
+        listed = found.items[user]
+        eligible = np.setdiff1d(np.arange(items), excluded[user])
+        eligible = eligible if allowed is None else eligible[allowed[eligible]]
         assert len(set(listed)) == len(listed) and set(listed) <= set(eligible)
         best = sorted(scores[eligible], reverse=True)[:k]
         assert scores[listed].tolist() == best == found.items.with_values(found.scores)[user].tolist()
@@ -66,6 +74,10 @@ def test_search_equals_brute_force(backend, device, seed, monkeypatch):
     items = int(rng.integers(1, 400))
     excluded = [rng.permutation(items)[: rng.integers(items + 1)] for _ in range(seed * 2)]
     check_against_brute_force(backend, device, rng, items, excluded, k=int(rng.integers(1, 80)))
+    # Both rules go on past the index's last item.
+    excluded = [rng.integers(items + 9, size=len(hidden) // 2) for hidden in excluded]
+    allowed = rng.random(items + 9) < (0, 0.05, 0.5, 0.9, 1)[seed % 5]
+    check_against_brute_force(backend, device, rng, items, excluded, int(rng.integers(1, 80)), allowed)
 
 
 @pytest.mark.parametrize("k", [50, 2500, 9000])
@@ -75,7 +87,7 @@ def test_heavy_users_and_lists_longer_than_what_is_left(backend, device, k):
     check_against_brute_force(backend, device, rng, 3000, excluded, k)
 
 
-@pytest.mark.parametrize("backend", ["torch", "compiled"], indirect=True)
+@pytest.mark.parametrize("backend", ["torch", "tiles"], indirect=True)
 @pytest.mark.parametrize("k", [1, 7, 900])
 def test_top_k_of_tensors_equals_a_stable_sort(backend, device, k):
     rng = np.random.default_rng(k)
@@ -96,15 +108,25 @@ def test_top_k_of_tensors_equals_a_stable_sort(backend, device, k):
 
 
 @pytest.mark.parametrize("seed", range(5))
-def test_both_filters_of_candidates_agree(device, seed):
+def test_listed_and_dense_scores_equal_a_stable_sort(device, seed):
     rng = np.random.default_rng(seed)
-    items = np.stack([rng.permutation(np.arange(-10, 40))[:30].clip(min=-1) for _ in range(9)])
-    scores = rng.integers(-2, 3, items.shape).astype(np.float32)
-    excluded = Ragged.from_lists([rng.permutation(40)[: 5 * row] for row in range(9)])
-    parts = [torch.tensor(part).to(device) for part in (items, scores, excluded.owners, excluded.values)]
-    found = selection.best_candidates(*parts[:2], 12, Exclusions(*parts[2:]))
-    expected = selection.best_of_few(items, scores, 12, excluded)
-    assert torch.equal(found.items.cpu(), expected.items) and torch.equal(found.scores.cpu(), expected.scores)
+    scores = rng.integers(-2, 3, (9, 150)).astype(np.float32)
+    excluded = Ragged.from_lists([rng.permutation(160)[: 18 * row] for row in range(9)])
+    allowed = rng.random(160) < 0.7
+    expected = [
+        [item for item in np.argsort(-row, kind="stable") if allowed[item] and item not in excluded[query]][
+            :12
+        ]
+        for query, row in enumerate(scores)
+    ]
+    shuffled = Ragged.from_lists([rng.permutation(np.arange(-10, 150).clip(min=-1)) for _ in scores])
+    for found in (
+        selection.best_listed(shuffled, scores[shuffled.owners, shuffled.values], 12, excluded, allowed),
+        selection.best_scored(scores.copy(), 12, excluded, allowed),
+        selection.best_scored(torch.tensor(scores).to(device), 12, excluded, allowed),
+    ):
+        assert [found.items[row].tolist() for row in range(9)] == expected
+        assert found.scores.tolist() == scores[found.items.owners, found.items.values].tolist()
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -131,7 +153,7 @@ def test_the_metrics_are_scikit_learns(seed):
     scores, labels = rng.random((30, 90)), rng.integers(1, 4, (30, 90)) * (rng.random((30, 90)) < 0.15)
     labels[:, 0] = 1
     everything = Ragged.from_lists([range(90)] * 30)
-    ranking = rank(everything, scores.ravel(), 50)
+    ranking = selection.best_listed(everything, scores.ravel(), 50)
     found = dict(
         zip(ITEM_METRICS, ranking_metrics(ranking, everything.where(labels.ravel() > 0)).mean(0), strict=True)
     )

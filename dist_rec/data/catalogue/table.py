@@ -32,6 +32,8 @@ class Catalogue:
         self._columns = {name: one_chunk(table[name]) for name in self.kinds}
         self._groups: dict[str, tuple[Ragged, pa.Array]] = {}
         self._members: dict[str, Ragged] = {}
+        self._numbers: dict[str, np.ndarray] = {}
+        self._ascending: dict[str, np.ndarray] = {}
         self._text_bytes: dict[str, np.ndarray] = {}
         self._spellings: dict[str, dict[str, list[int]]] = {}
 
@@ -110,10 +112,23 @@ class Catalogue:
 
     def numbers(self, name: str) -> np.ndarray:
         """A column of numbers, or of dates in Unix seconds. A missing value is NaN."""
-        column = self.column(name)
-        if self.kinds[name] == "date":
-            return column.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
-        return column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+        if name not in self._numbers:
+            column = self.column(name)
+            if self.kinds[name] == "date":
+                numbers = (
+                    column.cast(pa.timestamp("us")).cast(pa.int64()).to_numpy(zero_copy_only=False) / 1e6
+                )
+            else:
+                numbers = column.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            numbers.flags.writeable = False
+            self._numbers[name] = numbers
+        return self._numbers[name]
+
+    def ascending(self, name: str) -> np.ndarray:
+        """Return the items in the order of their `numbers`. Those without one come last."""
+        if name not in self._ascending:
+            self._ascending[name] = np.argsort(self.numbers(name), kind="stable")
+        return self._ascending[name]
 
     def titles(self, items: np.ndarray) -> list[str]:
         """What a reader would call these items: their title or name, else their first text, else their id."""

@@ -1,7 +1,6 @@
 """Filling lists place by place, under `max_per` and `new_share`, from whichever index."""
 
 from collections.abc import Callable
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -10,14 +9,13 @@ from numpy import ndarray as Array
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.core.time_limit import check_time_limit
-from dist_rec.kernels.compiled import HAS_NUMBA
 from dist_rec.search.ranking import Ranking, without_padding
 
 Search = Callable[[Array, int, Ragged], Ranking]  # the numbered queries of a block, k, what each leaves out
 
 _SURPLUS = 4  # candidates for each place, where some may find their group full
 _MOST_BLOCKED = 2**23  # items that the queries of one search leave out, about
-_WORTH_COMPILING = 2**15  # candidates; Python is through fewer before Numba has loaded
+_WORTH_COMPILING = 2**15  # candidates; Python is through fewer before the kernel has loaded
 
 
 class Quotas(NamedTuple):
@@ -49,14 +47,16 @@ def fill_lists(
     A list that uses up its candidates is searched for again, without its full groups. So there are at most
     k searches, however many queries there are, and usually one.
     """
-    depth, queries = search_depth(k, quotas), np.arange(len(excluded))
+    depth = search_depth(k, quotas)
+    queries = np.arange(len(excluded))
     found = best(queries, depth, excluded)
     if quotas is None and not (new and (new.places or (found.items.lengths < k).any())):
         return found
     lists = _Lists(len(queries), k, items, quotas, new)
     pending = lists.extend(queries, found, depth, excluded)
     while len(pending):
-        blocks, pending = lists.in_blocks(pending), pending[:0]
+        blocks = lists.in_blocks(pending)
+        pending = pending[:0]
         for rows in blocks:
             check_time_limit()
             left_out = excluded.take(rows).union(lists.blocked(rows))
@@ -87,18 +87,23 @@ class _Lists:
         return np.union1d(unfinished, self._take(rows[ran_out], nothing.take(ran_out), fresh, depth))
 
     def _take(self, rows: Array, found: Ranking, fresh: Ranking, depth: int) -> Array:
-        groups, places = self.quotas.groups, self.new.places if self.new else 0
+        from dist_rec.kernels.filling import compiled_fill_places, fill_places
+
+        groups = self.quotas.groups
+        places = self.new.places if self.new else 0
         is_new = self.new.is_new() if self.new and places else np.zeros(len(groups), bool)
         both = Ranking.joined([found, fresh])
-        items, scores = self.items[rows], self.scores[rows]
-        fill = _compiled_fill() if HAS_NUMBA and len(both.scores) >= _WORTH_COMPILING else _fill
+        items = self.items[rows]
+        scores = self.scores[rows]
+        fill = compiled_fill_places if len(both.scores) >= _WORTH_COMPILING else fill_places
         unfinished = fill(
             (items, scores),
             (both.items.values, both.items.offsets, both.scores, both.items.lengths >= depth),
             (groups.values, groups.offsets, self.quotas.most),
             (is_new, places, self.k),
         )
-        self.items[rows], self.scores[rows] = items, scores
+        self.items[rows] = items
+        self.scores[rows] = scores
         return rows[unfinished]
 
     def blocked(self, rows: Array) -> Ragged:
@@ -121,69 +126,3 @@ class _Lists:
             self.quotas.groups.take(listed.values).regroup(listed.offsets), len(self.quotas.most)
         )
         return Ragged(used.indices, used.indptr).where(used.data >= self.quotas.most[used.indices])
-
-
-@cache
-def _compiled_fill() -> Callable[..., Array]:
-    from dist_rec.kernels.compiled import njit
-
-    return njit(nogil=True, cache=True)(_fill)
-
-
-def _fill(
-    lists: tuple[Array, Array],
-    candidates: tuple[Array, Array, Array, Array],
-    quotas: tuple[Array, Array, Array],
-    share: tuple[Array, int, int],
-) -> Array:
-    """Write into the lists' empty places; return which lists ran into the end of a search that was cut off.
-
-    The candidates are each list's best items, and after all those each list's best new items.
-    """
-    items, scores = lists
-    found, starts, found_scores, was_cut = candidates
-    groups, group_starts, most = quotas
-    is_new, new_places, k = share
-    room, is_listed = most.copy(), np.zeros(len(is_new), np.bool_)
-    unfinished = np.zeros(len(items), np.bool_)
-
-    def first_with_room(at: int, end: int) -> int:
-        while at < end:
-            fits = not is_listed[found[at]]
-            for cell in range(group_starts[found[at]], group_starts[found[at] + 1]):
-                fits = fits and room[groups[cell]] > 0
-            if fits:
-                break
-            at += 1
-        return at
-
-    def count(item: int, step: int) -> None:
-        is_listed[item] = step > 0
-        for cell in range(group_starts[item], group_starts[item + 1]):
-            room[groups[cell]] -= step
-
-    for row in range(len(items)):
-        new_row, new_items = len(items) + row, 0
-        best, best_end = starts[row], starts[row + 1]
-        new, new_end = starts[new_row], starts[new_row + 1]
-        for place in range(items.shape[1]):
-            if items[row, place] < 0:
-                best = first_with_room(best, best_end)
-                wants_new = best == best_end or new_items < (place + 1) * new_places // k
-                if wants_new:
-                    new = first_with_room(new, new_end)
-                if (best == best_end and was_cut[row]) or (wants_new and new == new_end and was_cut[new_row]):
-                    unfinished[row] = True
-                    break
-                if best == best_end and new == new_end:
-                    break
-                items[row, place] = found[new if wants_new and new < new_end else best]
-                # A later search in two stages may find a better item than an earlier one did.
-                score = found_scores[best if best < best_end else new]
-                scores[row, place] = min(score, scores[row, place - 1] if place else np.inf)
-            count(items[row, place], 1)
-            new_items += int(is_new[items[row, place]])
-        for item in items[row]:
-            if item >= 0:
-                count(item, -1)
-    return unfinished

@@ -14,16 +14,15 @@ from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.models.bundle import Bundle
-from dist_rec.recommend.articles import own_rows
 from dist_rec.recommend.filling import NewItems, fill_lists
-from dist_rec.recommend.likeness import likeness_index
 from dist_rec.recommend.newcomers import FEW_ROWS, fitted_rows
 from dist_rec.recommend.rules import ListRules
-from dist_rec.recommend.searching import Searching
+from dist_rec.recommend.searching import Searching, own_rows
 from dist_rec.search.backends import torch_index
 from dist_rec.search.faiss_index import has_faiss
-from dist_rec.search.filters import Allowed, among, first_items, only
-from dist_rec.search.ranking import Index, Ranking
+from dist_rec.search.filters import Allowed
+from dist_rec.search.ranking import Index, Mask, Ranking
+from dist_rec.search.score_index import sparse_index
 
 
 def neighbour_lists(of: str) -> pa.Schema:
@@ -59,6 +58,50 @@ class Neighbours:
         self.by_vector[: len(self.vectors)] = self.vectors.any(1) if self.has_features else True
         by_faiss = searching.backend == "auto" and searching.device.type == "cpu" and has_faiss()
         self.searching = replace(searching, backend="faiss") if by_faiss else searching
+        if self.has_tastes:
+            self._index = self.searching.open(self.vectors, lambda: own_rows(self.vectors))
+
+    def rank(
+        self, numbers: np.ndarray, rules: ListRules, k: int, allowed: Mask, denied: np.ndarray | None = None
+    ) -> Ranking:
+        """Return the `k` nearest allowed neighbours of each of the numbered ones."""
+        excluded = Ragged.singles(numbers)
+        if not len(numbers):
+            return Ranking.in_order(excluded)
+        if denied is not None and len(denied):
+            excluded = excluded.union(Ragged.repeated(denied, len(numbers)))
+
+        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
+            return self._nearest(numbers[rows], depth, left_out, allowed)
+
+        def new(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
+            is_wanted = self.is_new if allowed is None else self.is_new & allowed
+            if self.has_features:
+                return self._feature_index.search(self.features[numbers[rows]], depth, left_out, is_wanted)
+            return self._exact_index.search(self.vectors[numbers[rows]], depth, left_out, is_wanted)
+
+        new_items = None
+        if rules.new_share or len(self.vectors) < len(self.catalogue):
+            new_items = NewItems(new, lambda: self.is_new, rules.new_places(k))
+        return fill_lists(best, k, excluded, len(self.catalogue), rules.quotas, new_items)
+
+    def _nearest(self, numbers: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+        found = []
+        if len(rows := np.flatnonzero(self.by_vector[numbers])):
+            queries = self.vectors[numbers[rows]]
+            found.append((rows, self._index.search(queries, k, excluded.take(rows), allowed)))
+        if len(rows := np.flatnonzero(~self.by_vector[numbers])):
+            features = self.features[numbers[rows]]
+            found.append((rows, self._feature_index.search(features, k, excluded.take(rows), allowed)))
+        return Ranking.merged(found)
+
+    @cached_property
+    def _feature_index(self) -> Index:
+        return sparse_index(self.features)
+
+    @cached_property
+    def _exact_index(self) -> Index:
+        return torch_index(torch.from_numpy(self.vectors), self.searching.device)
 
     @cached_property
     def features(self) -> csr_array:
@@ -74,7 +117,8 @@ class Neighbours:
         return fitted_rows(self.bundle, len(self.catalogue)) < FEW_ROWS
 
     def _positives(self) -> csr_array:
-        last_split, items = self.bundle.query_rows.served, len(self.bundle.catalogue)
+        last_split = self.bundle.query_rows.served
+        items = len(self.bundle.catalogue)
         blocks = map(Histories.from_table, self.bundle.shards("users").read(HISTORY_COLUMNS))
         return vstack([counts_matrix(users.through(last_split).positives, items) for users in blocks], "csr")
 
@@ -86,57 +130,16 @@ class NeighbourSearch:
         if space.of != "users":
             allowed = space.bundle.listable(allowed, space.catalogue.ids)
         self.space = space
-        self.allowed = allowed
-        if space.has_tastes:
-            with_vectors = first_items(allowed, len(space.vectors))
-            self._index = space.searching.open(space.vectors, with_vectors, lambda: own_rows(space.vectors))
+        self.allowed = None if allowed is None else np.bincount(allowed, minlength=len(space.catalogue)) > 0
 
     def serve(
         self, numbers: np.ndarray, rules: ListRules, k: int, denied: np.ndarray | None = None
     ) -> pa.Table:
-        space, excluded = self.space, Ragged.singles(numbers)
-        if not len(numbers):
-            return rules.schema(neighbour_lists(space.of)).empty_table()
-        if denied is not None and len(denied):
-            excluded = excluded.union(Ragged.repeated(denied, len(numbers)))
-
-        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            return self._nearest(numbers[rows], depth, left_out)
-
-        def new(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            queries = space.features if space.has_features else space.vectors
-            return self._new_index.search(queries[numbers[rows]], depth, left_out)
-
-        new_items = None
-        if rules.new_share or len(space.vectors) < len(space.catalogue):
-            new_items = NewItems(new, lambda: space.is_new, rules.new_places(k))
-        found = fill_lists(best, k, excluded, len(space.catalogue), rules.quotas, new_items)
+        space = self.space
+        found = space.rank(numbers, rules, k, self.allowed, denied)
         ids = space.catalogue.ids
         columns = ids.take(numbers[found.items.owners]), ids.take(found.items.values)
         lists = pa.table(
             [*columns, found.ranks.astype(np.int32), found.scores], schema=neighbour_lists(space.of)
         )
         return rules.with_shown(lists, found.items.values)
-
-    def _nearest(self, numbers: np.ndarray, k: int, excluded: Ragged) -> Ranking:
-        space, found = self.space, []
-        if len(rows := np.flatnonzero(space.by_vector[numbers])):
-            left_out = excluded.where(excluded.values < len(space.vectors)).take(rows)
-            found.append((rows, self._index.search(space.vectors[numbers[rows]], k, left_out)))
-        if len(rows := np.flatnonzero(~space.by_vector[numbers])):
-            queries = space.features[numbers[rows]]
-            found.append((rows, self._feature_index.search(queries, k, excluded.take(rows))))
-        return Ranking.merged(found)
-
-    @cached_property
-    def _feature_index(self) -> Index:
-        return likeness_index(self.space.features, self.allowed)
-
-    @cached_property
-    def _new_index(self) -> Index:
-        space = self.space
-        new = only(self.allowed, space.is_new)
-        if space.has_features:
-            return likeness_index(space.features, new)
-        device = space.searching.device
-        return among(new, lambda items: torch_index(torch.from_numpy(space.vectors[items]), device))

@@ -66,6 +66,12 @@ def _among(sample: Sample, allowed: Allowed) -> tuple[np.ndarray, Ragged]:
     return queries, as_places(excluded, allowed)
 
 
+def own_rows(vectors: np.ndarray) -> tuple[np.ndarray, Ragged]:
+    """Return a sample of an index's own vectors as queries, each of which leaves itself out."""
+    rows = np.sort(np.random.default_rng(0).permutation(len(vectors))[:SAMPLE_QUERIES])
+    return vectors[rows], Ragged.singles(rows)
+
+
 def write_index(file: Location, index: Any) -> None:
     faiss = faiss_library()
     with file.writing() as stream:

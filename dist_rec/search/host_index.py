@@ -36,13 +36,24 @@ class HostIndex:
     def _codes(self) -> Any:
         return self._kernels.quantize(self.items)
 
-    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+    def search(
+        self,
+        queries: np.ndarray,
+        k: int,
+        excluded: Ragged,
+        allowed: Mask = None,
+        added: np.ndarray | None = None,
+    ) -> Ranking:
+        """`added` has [queries, items] scores to add to the products."""
         count, width = self.items.shape
         # The kernels check no bounds.
         if queries.shape != (len(excluded.offsets) - 1, width) or (
             allowed is not None and len(allowed) < count
         ):
             raise ValueError(f"the queries, exclusions or mask do not fit an index of {count} x {width}")
+        if added is not None and added.shape != (len(queries), count):
+            raise ValueError(f"the added scores must be {len(queries)} x {count}, and are {added.shape}")
+        extra = _NO_SCORES if added is None else np.ascontiguousarray(added, np.float32)
         k = min(k, count)
         # These are copies, since Numba would compile again for each read-only or strided array.
         mask = NO_MASK if allowed is None else allowed[:count].copy()
@@ -50,16 +61,14 @@ class HostIndex:
             rows = queries.astype(np.float32, "C")
             hidden = excluded.values.astype(np.int64)
             bounds = excluded.offsets.astype(np.int64)
-            lists = self._kernels.best_by_codes(
-                self.items, self._codes, rows, k, mask, hidden, bounds, _NO_SCORES
-            )
+            lists = self._kernels.best_by_codes(self.items, self._codes, rows, k, mask, hidden, bounds, extra)
         else:
-            lists = self._kernels.sorted_lists(*self.heaps(queries, k, excluded, mask))
+            lists = self._kernels.sorted_lists(*self.heaps(queries, k, excluded, mask, extra))
         items, offsets, scores = lists
         return Ranking(Ragged(items, offsets), scores)
 
     def heaps(
-        self, queries: np.ndarray, k: int, excluded: Ragged, mask: np.ndarray = NO_MASK
+        self, queries: np.ndarray, k: int, excluded: Ragged, mask: np.ndarray, added: np.ndarray = _NO_SCORES
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the scores and the items of each query's heap. Threads take blocks of queries."""
         best, found = self._kernels.empty_heaps(len(queries), k)
@@ -76,9 +85,12 @@ class HostIndex:
             buffer = np.empty((last - first) * _TILE_ITEMS, np.float32)
             for start in range(0, len(numbers), _TILE_ITEMS):
                 columns = numbers[start : start + _TILE_ITEMS]
-                tile = self.items[columns] if gathers else self.items[start : start + _TILE_ITEMS]
+                chosen = columns if gathers else slice(start, start + _TILE_ITEMS)
+                tile = self.items[chosen]
                 scores = buffer[: (last - first) * len(tile)].reshape(last - first, len(tile))
                 np.matmul(queries[rows], tile.T, out=scores)
+                if len(added):
+                    scores += added[rows, chosen]
                 self._kernels.offer_tile(
                     scores, columns, mask, hidden, bounds[first : last + 1], best[rows], found[rows]
                 )

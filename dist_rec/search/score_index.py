@@ -30,3 +30,9 @@ class ScoreIndex:
             hidden = excluded.take(np.arange(start, stop))
             blocks.append(best_scored(self.scores(queries[start:stop]), k, hidden, allowed))
         return Ranking.joined(blocks)
+
+
+def sparse_index(rows: csr_array) -> ScoreIndex:
+    """Return an index of the products with these sparse rows."""
+    by_column = rows.T.tocsr()
+    return ScoreIndex(lambda queries: (queries @ by_column).toarray(), rows.shape[0])

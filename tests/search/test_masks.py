@@ -49,6 +49,18 @@ def test_the_first_pass_over_codes_changes_no_list_and_no_score(kind, adds):
         assert Ragged(best, offsets)[row].tolist() == line[expected].tolist()
 
 
+@pytest.mark.parametrize("count", [3, 40])
+@pytest.mark.parametrize("share", [0.3, 0.9])
+def test_added_scores_count_like_products(count, share):
+    rng = np.random.default_rng(0)
+    shapes = (2500, 4), (count, 4), (count, 2500)
+    items, queries, added = (rng.integers(-9, 10, shape).astype(np.float32) for shape in shapes)
+    allowed = rng.random(2500) < share
+    found = HostIndex(items).search(queries, 9, Ragged.empty(count), allowed, added)
+    scores = np.where(allowed, queries @ items.T + added, -np.inf)
+    assert found.items.values.tolist() == np.argsort(-scores, kind="stable")[:, :9].ravel().tolist()
+
+
 def test_a_mask_or_a_query_of_the_wrong_size_is_refused():
     index = HostIndex(np.ones((5, 3), np.float32))
     for width, allowed in (3, np.ones(4, bool)), (2, None):

@@ -71,8 +71,7 @@ def test_imports_follow_the_layers():
         allowed = ["commands", "cli"] if layer in ENTRY_POINTS else LAYERS[: LAYERS.index(layer) + 1]
         for imported in own_imports_of(module):
             is_own_task = layer_of(imported) == "training" and tuple(imported[:2]) == module[:2]
-            is_excepted = tuple(module) == ("kernels", "top_k")
-            assert is_own_task or is_excepted or layer_of(imported) in allowed, (module, imported)
+            assert is_own_task or layer_of(imported) in allowed, (module, imported)
 
 
 def test_only_one_package_imports_ray():

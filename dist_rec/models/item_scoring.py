@@ -3,14 +3,14 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, cast
 
 import numpy as np
 import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.devices import moved_to
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
@@ -21,7 +21,7 @@ from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Model, finite
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.nn.reranker import Evidence, Reranker
+from dist_rec.nn.reranker import Candidates, Reranker
 
 if TYPE_CHECKING:
     from dist_rec.nn.review_encoder import Attended
@@ -67,6 +67,11 @@ class ItemModel(Model):
     def preference_vectors(self, users: Histories) -> np.ndarray | None:
         """What its preference encoder makes of the users, if it has one apart from its query vectors."""
         return None
+
+    @classmethod
+    def has_second_stage(cls, config: Any) -> bool:
+        """Whether a trained one `reranks`. If not, its vectors are served without loading it."""
+        return False
 
     @property
     def reranks(self) -> bool:
@@ -134,8 +139,23 @@ class VectorModel(ItemModel):
         return float(whole @ target), np.concatenate(effects)
 
 
+class CandidateGenerator(Protocol):
+    def __call__(
+        self,
+        users: Histories,
+        found: Ragged,
+        part_scores: Callable[[Ragged], np.ndarray],
+        excluded: Ragged | None = None,
+        is_allowed: np.ndarray | None = None,
+    ) -> Candidates:
+        """Return the `found` items and the model's own proposals, with features that depend on no other.
+
+        `part_scores` gives [candidates, parts of the vectors]. Without `excluded`, nothing is proposed.
+        """
+
+
 class Reranked(VectorModel):
-    """Its vectors only propose. docs/tafa_next.md describes the second stage, which orders."""
+    """Its vectors may only propose. docs/tafa_next.md describes the second stage, which orders."""
 
     may_rerank = True
     reranker: Reranker
@@ -146,30 +166,23 @@ class Reranked(VectorModel):
         """How many candidates the vectors propose."""
 
     @abstractmethod
-    def evidence(self, users: Histories) -> Evidence: ...
-
-    @abstractmethod
-    def candidate_features(
-        self, evidence: Evidence, candidates: Ragged, part_scores: np.ndarray
-    ) -> np.ndarray:
-        """The re-ranker's input. `part_scores` has a column for each part of the vectors."""
-
-    @torch.no_grad()
-    def reranked(self, scores: np.ndarray, features: np.ndarray) -> np.ndarray:
-        return finite(self.reranker(*copy_to_device(self.device, scores, features))).cpu().numpy()
+    def candidate_generator(self) -> CandidateGenerator: ...
 
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
     ) -> tuple[float, np.ndarray]:
         if not self.reranks:
             return super().row_effects(user, rows, item, item_vector)
-        target, layout = item_vector(), self.vector_layout(self.config, self.sizes)
+        target = item_vector()
+        layout = self.vector_layout(self.config, self.sizes)
         starts = [layout.columns(part).start for part in layout.widths]
+        generator = self.candidate_generator()
+        reranker = self.reranker.folded()
 
         def scores(users: Histories) -> np.ndarray:
             parts = np.add.reduceat(self.user_vectors(users) * target, starts, axis=1)
-            listed = Ragged.singles(np.full(len(users), item))
-            return self.reranked(parts.sum(1), self.candidate_features(self.evidence(users), listed, parts))
+            candidates = generator(users, Ragged.singles(np.full(len(users), item)), lambda items: parts)
+            return reranker(candidates.scores, candidates.features)
 
         found = np.concatenate([scores(users) for users in (user, *_without_each(user, rows))])
         return float(found[0]), found[0] - found[1:]

@@ -1,26 +1,26 @@
 """The second stage of a search: small networks that correct the first stage's score of each candidate."""
 
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dist_rec.core.errors import Diverged
 from dist_rec.core.ragged import Ragged
 
 MEMBERS = 4  # networks that are fitted apart and averaged, since validation lists are often few
 _HIDDEN = 32
 _MOST_DEVIATIONS = 6  # a feature is held within these, since the network has seen nothing beyond
+_BLOCK_ROWS = 1024  # candidates whose hidden layer stays in a CPU's cache
 
 
-class Evidence(Protocol):
-    """What a model knows of a block of queries beside their vectors."""
+class Candidates(NamedTuple):
+    """The candidates of a block of queries. The arrays have a row for each of `items.values`."""
 
-    def proposals(self, is_allowed: np.ndarray | None, excluded: Ragged) -> Ragged:
-        """Further candidates of each query, in any order and perhaps repeated."""
-
-    def features(self, candidates: Ragged) -> np.ndarray:
-        """A row for each candidate, which must not depend on the others."""
+    items: Ragged
+    scores: np.ndarray  # the first stage's
+    features: np.ndarray
 
 
 class Correction(nn.Module):
@@ -54,3 +54,48 @@ class Reranker(nn.Module):
     def forward(self, scores: Tensor, features: Tensor) -> Tensor:
         standardised = self.standardised(features)
         return scores + sum(member(standardised) for member in self.members) / len(self.members)
+
+    def folded(self) -> "FoldedReranker":
+        """Return its present weights as one network on the host."""
+        weights = {name: weight.detach().cpu().double().numpy() for name, weight in self.named_parameters()}
+
+        def joined(name: str) -> np.ndarray:
+            return np.concatenate([weights[f"members.{member}.{name}"] for member in range(MEMBERS)])
+
+        scales = weights["scales"]
+        # silu(x) is h + h * tanh(h) for h = x / 2. The first term is linear, and joins the linear layer.
+        hidden = joined("hidden.weight").T * scales[:, None] / 2
+        bias = joined("hidden.bias") / 2
+        output = joined("last.weight").ravel() / MEMBERS
+        linear = joined("linear.weight").mean(0) * scales + hidden @ output
+        limits = _MOST_DEVIATIONS / np.where(scales > 0, scales, np.inf)
+        arrays = weights["means"], -limits, limits, hidden, bias, output, linear, bias @ output
+        return FoldedReranker(*(np.array(array, np.float32, order="C") for array in arrays))
+
+
+class FoldedReranker(NamedTuple):
+    """A `Reranker` for inference, with its members side by side and the features' scales in their weights."""
+
+    means: np.ndarray  # they stay apart, since folding them in would lose digits of a nearly constant feature
+    lowest: np.ndarray
+    highest: np.ndarray
+    hidden: np.ndarray
+    bias: np.ndarray
+    output: np.ndarray
+    linear: np.ndarray
+    constant: np.ndarray
+
+    def __call__(self, scores: np.ndarray, features: np.ndarray) -> np.ndarray:
+        corrected = scores + self.constant
+        for start in range(0, len(scores), _BLOCK_ROWS):
+            rows = slice(start, start + _BLOCK_ROWS)
+            centred = features[rows] - self.means
+            np.minimum(centred, self.highest, out=centred)
+            np.maximum(centred, self.lowest, out=centred)
+            halves = centred @ self.hidden
+            halves += self.bias
+            halves *= np.tanh(halves)
+            corrected[rows] += halves @ self.output + centred @ self.linear
+        if not np.isfinite(corrected).all():
+            raise Diverged("the model's scores are NaN or infinite; try a lower lr")
+        return corrected

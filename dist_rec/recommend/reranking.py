@@ -1,74 +1,80 @@
-"""A search in two stages: the vectors and a model's other evidence propose, and its re-ranker orders."""
+"""The second stage of a search: a model adds candidates to those of its vectors, and re-ranks them all."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import torch
-from torch import Tensor
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.item_scoring import Reranked
-from dist_rec.nn.reranker import Evidence
-from dist_rec.recommend.user_search import UserSearch
-from dist_rec.search.filters import Allowed
-from dist_rec.search.part_scores import part_scores
-from dist_rec.search.ranking import Index, Ranking, without_padding
-from dist_rec.search.selection import TopK, best_keys
+from dist_rec.nn.reranker import Candidates
+from dist_rec.search.ranking import Index, Ranking
+from dist_rec.search.selection import best_listed
 
-_BLOCK_USERS = 1024
+_BLOCK_USERS = 256
 # Items with equal catalogue entries score alike but for rounding, which must not order them by the batch.
 _GRAIN = 2**-14
 
 
-class Candidates(NamedTuple):
-    """Each list is in the order of the items' numbers. The arrays have a row for each entry."""
+class SecondStage:
+    """It works on NumPy arrays, and holds a copy of the re-ranker's present weights. Threads may share it."""
 
-    items: Ragged
-    scores: np.ndarray  # the vectors'
-    features: np.ndarray
+    def __init__(self, model: Reranked) -> None:
+        from dist_rec.kernels.top_k import part_products  # it loads Numba
 
-    @classmethod
-    def of(cls, model: Reranked, evidence: Evidence, items: Ragged, parts: Tensor) -> "Candidates":
-        """`parts` has the scores of the padded `items`, split by the vectors' parts."""
-        scores = parts.cpu().numpy()[items.padded()[1]]
-        return cls(items, scores.sum(1), model.candidate_features(evidence, items, scores))
+        self.pool = model.pool
+        self.candidates = model.candidate_generator()
+        self._reranker = model.reranker.folded()
+        self._part_bounds = np.cumsum([0, *model.vector_layout(model.config, model.sizes).widths.values()])
+        self._part_products = part_products
 
-    def best(self, model: Reranked, k: int) -> Ranking:
-        listed, is_real = self.items.padded()
-        if not (k and listed.size):
-            return Ranking.in_order(Ragged.empty(len(listed)))
-        scores = np.full(listed.shape, -np.inf, np.float32)
-        scores[is_real] = np.round(model.reranked(self.scores, self.features) / _GRAIN) * _GRAIN
-        places, found = TopK.of_keys(best_keys(torch.from_numpy(scores), k)).arrays()
-        return without_padding(np.where(places < 0, -1, np.take_along_axis(listed, places, 1)), found)
+    def rank(
+        self,
+        users: Histories,
+        queries: np.ndarray,
+        item_vectors: np.ndarray,
+        found: Ragged,
+        k: int,
+        excluded: Ragged,
+        is_allowed: np.ndarray | None = None,
+    ) -> Ranking:
+        """Return each user's `k` best items. `found` is the first stage's `max(k, pool)` best."""
+        if len(queries) > _BLOCK_USERS:
+            blocks = []
+            for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // _BLOCK_USERS)):
+                block = _taken(users, rows), queries[rows], item_vectors, found.take(rows)
+                blocks.append(self.rank(*block, k, excluded.take(rows), is_allowed))
+            return Ranking.joined(blocks)
+
+        def part_scores(items: Ragged) -> np.ndarray:
+            return self._part_products(queries, item_vectors, items.values, items.offsets, self._part_bounds)
+
+        return self.best(self.candidates(users, found, part_scores, excluded, is_allowed), k)
+
+    def best(self, candidates: Candidates, k: int) -> Ranking:
+        scores = self._reranker(candidates.scores, candidates.features)
+        return best_listed(candidates.items, np.rint(scores / _GRAIN) * _GRAIN, k)
+
+
+def _taken(users: Histories, rows: np.ndarray) -> Histories:
+    places = users.items.with_values(np.arange(len(users.liked)))
+    return replace(users, numbers=users.numbers[rows]).rearranged(places.take(rows))
 
 
 def in_two_stages(
-    model: Reranked, index: Index, vectors: np.ndarray, allowed: Allowed, last_split: str
-) -> UserSearch:
+    model: Reranked, index: Index, vectors: np.ndarray, allowed: np.ndarray | None, last_split: str
+) -> Callable[[pa.Table, int, Ragged], Ranking]:
     """`index` holds the `allowed` ones of the items' `vectors`. Users are read up to `last_split`."""
-    items, widths = (
-        torch.from_numpy(vectors),
-        list(model.vector_layout(model.config, model.sizes).widths.values()),
-    )
-    is_allowed = None if allowed is None else np.bincount(allowed, minlength=len(items)) > 0
-
-    def search_block(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        queries = vector_matrix(users["vector"])
-        evidence = model.evidence(Histories.from_table(users).through(last_split))
-        found = index.search(queries, max(k, model.pool), excluded).items
-        found = found.union(evidence.proposals(is_allowed, excluded))
-        parts = part_scores(torch.from_numpy(queries), items, torch.from_numpy(found.padded()[0]), widths)
-        return Candidates.of(model, evidence, found, parts).best(model, k)
+    second = SecondStage(model)
+    is_allowed = None if allowed is None else np.bincount(allowed, minlength=len(vectors)) > 0
 
     def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        blocks = [Ranking.in_order(Ragged.empty(0))] if not len(users) else []
-        for start in range(0, len(users), _BLOCK_USERS):
-            block = users.slice(start, _BLOCK_USERS)
-            blocks.append(search_block(block, k, excluded.take(start + np.arange(len(block)))))
-        return Ranking.joined(blocks)
+        queries = vector_matrix(users["vector"])
+        found = index.search(queries, max(k, second.pool), excluded).items
+        histories = Histories.from_table(users).through(last_split)
+        return second.rank(histories, queries, vectors, found, k, excluded, is_allowed)
 
     return search

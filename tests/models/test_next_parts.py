@@ -1,6 +1,8 @@
 """The fast paths of `tafa_next` and `sasrec` against plain twins, and the re-ranker's fitting."""
 
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -9,10 +11,11 @@ import torch
 import torch.nn.functional as F
 from scipy.sparse import csr_array
 
+from dist_rec.core.errors import Diverged
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import rows_of
-from dist_rec.data.catalogue.similarity import features_by_column
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.kernels.sparse_scores import best_scores
 from dist_rec.models.tafa_next import sequence, tables
 from dist_rec.models.tafa_next.ratings import RatingScale
@@ -20,7 +23,9 @@ from dist_rec.nn import softmax
 from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
 from dist_rec.nn.reranker import Reranker
 from dist_rec.nn.softmax import Negatives
+from dist_rec.recommend import reranking
 from dist_rec.search.part_scores import part_scores
+from dist_rec.search.selection import best_scored
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 from tests import taproom
 from tests.helpers import SMALL_NEXT, run, task_for
@@ -80,10 +85,6 @@ def test_the_scores_of_parts_are_their_products(count):
     torch.testing.assert_close(part_scores(queries, items, listed, [37, 3, 1]), expected)
 
 
-def dense(rows, width):
-    return csr_array(rows[::-1], shape=(len(rows[0]) - 1, width)).toarray()
-
-
 @pytest.mark.parametrize("seed", range(5))
 def test_the_best_sparse_scores_are_those_of_a_dense_product_with_ties(seed):
     rng = np.random.default_rng(seed)
@@ -114,30 +115,112 @@ def test_transitions_are_those_of_a_plain_count(task, users):
     assert tables.transitions(task.data).toarray() == pytest.approx(expected, rel=1e-3)
 
 
-def test_features_and_proposals_are_those_of_dense_products(task, users):
-    model, rng = task.model, np.random.default_rng(0)
-    signals, found = model.signals, model.evidence(users)
-    views = {name: dense(view, signals.items) for name, view in found.views.items()}
-    scores = [views[view] @ dense(signals.tables[table], signals.items) for table, view in model.plan.scores]
-    is_allowed = rng.random(signals.items) < 0.7
-    proposed = found.proposals(is_allowed, users.items)
-    assert (
-        is_allowed[proposed.values].all() and not users.items.contains(proposed.owners, proposed.values).any()
-    )
-    for score in scores:
-        eligible = score * is_allowed * (views["all"] == 0)
-        beats_the_25th = eligible > np.sort(eligible)[:, -25:-24].clip(min=0) + 1e-4
-        assert proposed.contains(*np.nonzero(beats_the_25th)).all()
+def best(scores, count):
+    return {item for item in np.argsort(-scores, kind="stable")[:count].tolist() if scores[item] > 0}
 
-    candidates = proposed.union(users.items)
-    features, cells = found.features(candidates), (candidates.owners, candidates.values)
-    assert features.shape[1] == model.plan.width
-    [styles] = (column.toarray() for column in features_by_column(task.data.catalogue()))
-    for score in scores:
-        assert np.isclose(features, np.arcsinh(4 * score[cells])[:, None], atol=1e-4).all(0).any()
-    for view, column in zip(views.values(), features[:, -3:].T, strict=True):
-        cosines = view @ styles @ styles.T / np.abs(view).sum(1, keepdims=True).clip(min=1e-12)
-        assert column * np.abs(column) == pytest.approx(cosines[cells], abs=1e-5)
+
+def plain_candidates(model, rows, weights, times, is_eligible):
+    """One user's proposals, and the features of every item, from dense products."""
+    store, spec = model.feature_store, model.feature_spec
+    dense = {name: store.matrix(name).toarray().astype(float) for name in (*spec.tables, "column_0")}
+    later = np.arange(len(rows))[::-1]
+    by_time = np.exp(np.nan_to_num(times - times[-1:]) / (30 * taproom.DAY)).clip(0.3, 1)
+    factors = {
+        "all": 1 / max(len(rows), 1) ** 0.5,
+        "recent": 0.6**later * by_time * (later < 20),
+        "last": later == 0,
+    }
+    history = {name: np.bincount(rows, weights * own, len(is_eligible)) for name, own in factors.items()}
+    scores = {(table, name): history[name] @ dense[table] for table, name in spec.scores}
+    is_cold = np.expm1(store.item_features[:, 0]) < 4.5
+    sources = [*scores.values(), scores["likeness", "all"] * is_cold]
+    trending = np.argsort(-store.item_features[:, -1], kind="stable")[:25]
+    # Rounding may order nearly equal scores either way.
+    surely = set(trending[is_eligible[trending]].tolist())
+    perhaps = surely.copy()
+    for source in sources:
+        ranked = np.sort(source * is_eligible)[::-1]
+        surely |= set(np.flatnonzero(source * is_eligible > max(ranked[25], 0) + 1e-4).tolist())
+        perhaps |= set(np.flatnonzero(is_eligible & (source != 0) & (source > ranked[24] - 1e-4)).tolist())
+
+    graph = dense["cooccurrence"]
+    hop = list(best(scores["cooccurrence", "all"], 100))
+    before, last = np.append([np.nan, np.nan], times)[-2:]
+    since = ages_by_marks(store.arrays["time_marks"], last)
+    own = [np.log1p(len(rows)), np.log1p(np.nan_to_num(last - before) / 3600), since**0.5]
+    styles = dense["column_0"] @ dense["column_0"].T
+    cosines = [vector @ styles / max(np.abs(vector).sum(), 1e-12) for vector in history.values()]
+    columns = [
+        *store.item_features.T,
+        *(np.full(len(graph), value) for value in own),
+        *np.log1p([graph.sum(1), graph.sum(0)]),
+        *(np.arcsinh(4 * score) for score in scores.values()),
+        np.arcsinh(0.1 * scores["cooccurrence", "all"][hop] @ graph[hop]),
+        np.arcsinh(4 * history["all"] @ graph**0.25),
+        *(np.sign(cosine) * np.abs(cosine) ** 0.5 for cosine in cosines),
+    ]
+    return surely, perhaps, np.stack(columns, axis=1)
+
+
+def test_candidates_and_features_are_those_of_dense_products(task, users):
+    model = task.model
+    rng = np.random.default_rng(0)
+    users = users.where((users.items.owners > 1) | (np.arange(len(users.liked)) == 0))  # one row, and none
+    users = replace(users, times=np.where(users.items.owners == 2, np.nan, users.times))
+    is_allowed = rng.random(model.sizes.items) < 0.7
+    excluded = users.items.union(Ragged.singles(np.full(len(users), model.sizes.items + 7)))
+    unseen = [np.setdiff1d(np.flatnonzero(is_allowed), users.items[user]) for user in range(len(users))]
+    found = Ragged.from_lists([rng.choice(items, 3, replace=False) for items in unseen])
+
+    def part_scores(items):
+        return np.outer(items.values, np.ones(len(model.parts))).astype(np.float32)
+
+    listed, scores, features = model.candidate_generator()(users, found, part_scores, excluded, is_allowed)
+    assert features.shape[1] == len(model.reranker.means)
+    assert scores.tolist() == (len(model.parts) * listed.values).tolist()
+    assert (features[:, len(model.parts) - 1] == model.statistics.on_host("popularity")[listed.values]).all()
+    weights, times = map(users.items.with_values, (model.input_weights(users), users.times))
+    assert weights.values.min() < 0
+    for user in range(40):
+        is_eligible = np.isin(np.arange(model.sizes.items), unseen[user])
+        history = users.items[user], weights[user], times[user]
+        surely, perhaps, plain = plain_candidates(model, *history, is_eligible)
+        own = listed[user].tolist()
+        assert len(set(own)) == len(own)
+        assert surely | set(found[user]) <= set(own) <= perhaps | set(found[user])
+        rows = listed.with_values(features)[user][:, len(model.parts) :]
+        np.testing.assert_allclose(rows, plain[own], atol=1e-3)
+
+
+def test_threads_and_blocks_change_no_list_of_the_second_stage(task, users, monkeypatch):
+    model = task.model
+    queries = model.user_vectors(replace(users, tokens=Ragged.empty(len(users.liked))))
+    items = model.item_matrix().detach().numpy()
+    found = best_scored(queries @ items.T, model.pool, users.items).items
+    second = reranking.SecondStage(model)
+    expected = second.rank(users, queries, items, found, 10, users.items)
+    monkeypatch.setattr(reranking, "_BLOCK_USERS", 7)
+    with ThreadPoolExecutor(3) as pool:
+        rankings = [pool.submit(second.rank, users, queries, items, found, 10, users.items) for _ in range(3)]
+    for ranking in rankings:
+        assert ranking.result().items.values.tolist() == expected.items.values.tolist()
+        assert ranking.result().scores == pytest.approx(expected.scores, abs=1e-4)
+
+
+def test_the_folded_reranker_gives_the_scores_of_its_members():
+    torch.manual_seed(0)
+    reranker = Reranker(5)
+    for weight in reranker.members.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    reranker.means.copy_(torch.tensor([0, 9, -3, 1, 2]))
+    reranker.scales.copy_(torch.tensor([1, 1e4, 0.1, 0, 5]))
+    scores = torch.randn(2500)
+    features = reranker.means + 4 * torch.randn(2500, 5) / reranker.scales.clamp(min=0.01)
+    folded = reranker.folded()
+    expected = reranker(scores, features).numpy()
+    assert folded(scores.numpy(), features.numpy()) == pytest.approx(expected, abs=2e-5)
+    with pytest.raises(Diverged):
+        folded(scores.numpy(), features.numpy() * np.nan)
 
 
 @pytest.mark.parametrize(

@@ -203,7 +203,7 @@ def test_a_sentence_encoder_reads_the_catalogue_of_a_log_without_text(reviews_fi
     run("prepare", *words, f"encoder={encoder}", f"out={tmp_path / 'prepared'}")
     shutil.rmtree(encoder)
     task = task_for("tafa_next", tmp_path / "prepared", *SMALL_NEXT)
-    assert task.model.plan.columns == 2 and not task.model.reads_sentences
+    assert task.model.feature_spec.columns == 2 and not task.model.reads_sentences
     sentences, numbered = learned_features(task.data)[-1].toarray(), task.data.catalogue().ids.to_pylist()
     jazz, more_jazz, folk, blank = (numbered.index(id_) for id_ in ("jazz-01", "jazz-02", "folk-01", "blank"))
     assert sentences[jazz] @ sentences[more_jazz] == pytest.approx(1, abs=1e-3)

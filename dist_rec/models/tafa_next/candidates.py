@@ -1,98 +1,139 @@
-"""The candidates that the sparse scores propose to a block of users, and every candidate's features."""
+"""The second stage's candidates for a block of users, and the features of each."""
+
+from collections.abc import Callable
 
 import numpy as np
+from scipy.sparse import csr_array, hstack
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import Rows, counts_matrix, rows_of
+from dist_rec.core.sparse import rows_of
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import ages_by_marks
-from dist_rec.kernels.sparse_scores import best_scores, listed_products, listed_scores
-from dist_rec.models.tafa_next.feature_store import Signals
-from dist_rec.models.tafa_next.sequence import seconds_before_last
+from dist_rec.kernels.candidates import ABSENT, Lists, Tables, candidates_and_features
+from dist_rec.models.tafa_next.feature_spec import FeatureSpec
+from dist_rec.models.tafa_next.feature_store import FeatureStore
+from dist_rec.models.tafa_next.item_features import LOG_ROWS, LOG_TREND
+from dist_rec.models.tafa_next.ratings import RowWeights
+from dist_rec.nn.reranker import Candidates
 
-_MONTH = 30 * 86_400
-_MOST_FADED_ROWS = 20
-_PROPOSED = 25  # by each sparse score, and of the new items
-_SECOND_HOP = 100  # a user's best items by co-occurrence, whose own neighbours are scored
+_TABLES = "transitions", "cooccurrence", "likeness"
+_OVERLAP = len(_TABLES)  # the kernel's fourth table is made of the co-occurrences
+_LONGEST_GAP = 1e12  # seconds
 
 
-class UserSignals:
-    """The signals of a block of users. `weights` are their rows', and negative for a strong dislike."""
+class SparseCandidates:
+    """A `CandidateGenerator`. The features are, in order: the scores of the vectors' parts, the item's own,
+    the user's own, the item's degrees, the sparse scores, and the affinity by each column of the catalogue.
+    """
 
-    def __init__(self, signals: Signals, users: Histories, weights: np.ndarray) -> None:
-        self.signals = signals
-        self.plan = signals.plan
-        self.users = users
-        self.count = len(users)
-        rows = users.items
-        back = rows.offsets[rows.owners + 1] - 1 - np.arange(len(weights))
-        recency = 0.6**back * np.exp(-seconds_before_last(users) / _MONTH).clip(min=0.3)
-        views = {
-            "all": weights / np.sqrt(rows.lengths)[rows.owners],
-            "recent": weights * recency * (back < _MOST_FADED_ROWS),
-            "last": weights * (back == 0),
-        }
-        self.views = {}
-        for name in self.plan.views:
-            counts = views[name] != 0
-            self.views[name] = rows_of(counts_matrix(rows.where(counts), signals.items, views[name][counts]))
+    def __init__(
+        self, spec: FeatureSpec, store: FeatureStore, weights: RowWeights, parts: int, popularity: np.ndarray
+    ) -> None:
+        self.spec = spec
+        self.constants = store.constants
+        self.time_marks = store.arrays.get("time_marks", np.zeros(0))
+        self.row_weights = weights
+        self.parts = parts
+        self.popularity = popularity
+        self.tables = _kernel_tables(spec, store)
+        self.everything = np.ones(len(popularity), bool)
 
-    def proposals(self, is_allowed: np.ndarray | None, excluded: Ragged) -> Ragged:
-        signals = self.signals
-        is_allowed = np.ones(signals.items, bool) if is_allowed is None else is_allowed
-        searches = [(table, view, is_allowed) for table, view in self.plan.scores]
-        if self.plan.columns:
-            searches.append(("likeness", "all", is_allowed & signals.is_new))
-        owners, items = [np.zeros(0, np.int64)], [np.zeros(0, np.int32)]
-        for table, view, eligible in searches:
-            offsets, best, _ = best_scores(
-                self.views[view], signals.tables[table], _PROPOSED, eligible, excluded
-            )
-            owners.append(np.repeat(np.arange(self.count), np.diff(offsets)))
-            items.append(best)
-        if self.plan.times:
-            rising = Ragged.repeated(signals.rising[is_allowed[signals.rising]], self.count)
-            rising = rising.where(~excluded.contains(rising.owners, rising.values))
-            owners.append(rising.owners)
-            items.append(rising.values)
-        whose = np.concatenate(owners)
-        by_user = np.concatenate(items)[np.argsort(whose, kind="stable")]
-        return Ragged.from_lengths(by_user, np.bincount(whose, minlength=self.count))
+    def __call__(
+        self,
+        users: Histories,
+        found: Ragged,
+        part_scores: Callable[[Ragged], np.ndarray],
+        excluded: Ragged | None = None,
+        is_allowed: np.ndarray | None = None,
+    ) -> Candidates:
+        starts = users.items.offsets.astype(np.int64)
+        lengths = starts[1:] - starts[:-1]
+        owners = np.arange(len(lengths)).repeat(lengths)
+        # Sums are taken in the order of the items, so that rounding does not depend on that of the rows.
+        order = ((owners << 32) + users.items.values).argsort()
+        weights = self._weightings(users, owners, starts, lengths)
+        offsets, items, features = candidates_and_features(
+            self.tables,
+            (starts, users.items.values[order].astype(np.int32), weights[order]),
+            self._user_features(users.times, starts, lengths),
+            _lists(found),
+            _lists(Ragged.empty(len(lengths)) if excluded is None else excluded),
+            self.everything if is_allowed is None else is_allowed,
+            0 if excluded is None else self.constants.proposals,
+            self.parts,
+        )
+        listed = Ragged(items, offsets)
+        scores = part_scores(listed)
+        features[:, : self.parts] = scores
+        # The re-ranker reads popularity without its weight, so that `popularity=` only adds to the score.
+        features[:, self.parts - 1] = self.popularity[items]
+        return Candidates(listed, scores.sum(1), features)
 
-    def features(self, candidates: Ragged) -> np.ndarray:
-        """[candidates, `Plan.width`]. None depends on the other candidates."""
-        signals, items = self.signals, candidates.values
+    def _weightings(
+        self, users: Histories, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        """Return [rows, weightings]. A missing time is taken to be that of the user's last row."""
+        constants = self.constants
+        weights = self.row_weights(users)
+        weightings = np.empty((len(weights), len(self.spec.weightings)), np.float32)
+        weightings[:, 0] = weights / np.sqrt(lengths)[owners]
+        if self.spec.times:
+            last = starts[1:][owners] - 1
+            later_rows = last - np.arange(len(weights))
+            seconds = np.fmax(users.times[last] - users.times, 0)
+            by_time = np.fmax(np.exp(-seconds / constants.time_decay), constants.least_time_decay)
+            recency = constants.row_decay**later_rows * by_time
+            weightings[:, 1] = weights * recency * (later_rows < constants.recent_rows)
+            weightings[:, 2] = weights * (later_rows == 0)
+        return weightings
 
-        def score(queries: Rows, table: Rows, scale: float = 4) -> np.ndarray:
-            return np.arcsinh(scale * listed_scores(queries, table, signals.items, candidates))
+    def _user_features(self, times: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+        """Return each user's number of rows, their last gap, and the share of all rows since their last."""
+        features = np.empty((len(lengths), 3 if self.spec.times else 1), np.float32)
+        features[:, 0] = np.log1p(lengths)
+        if self.spec.times:
+            times = np.concatenate([[np.nan], times])
+            last = times[starts[1:] * (lengths >= 1)]
+            before = times[(starts[1:] - 1) * (lengths >= 2)]
+            features[:, 1] = np.log1p(np.fmin(np.fmax(last - before, 0), _LONGEST_GAP) / 3600)
+            features[:, 2] = np.sqrt(1 - self.time_marks.searchsorted(last, "right") / len(self.time_marks))
+        return features
 
-        parts = [signals.facts[items], self._user_facts()[candidates.owners]]
-        columns = [score(self.views[view], signals.tables[table]) for table, view in self.plan.scores]
-        if "cooccurrence" in self.plan.tables:
-            table, rows = signals.tables["cooccurrence"], self.views["all"]
-            nearest = best_scores(
-                rows, table, _SECOND_HOP, np.ones(signals.items, bool), Ragged.empty(self.count)
-            )
-            columns += [score(nearest, table, 0.1), score(rows, signals.overlap)]
-            parts.append(signals.ties[items])
-        for features, width in signals.columns:
-            columns += [self._affinities(view, features, width, candidates) for view in self.views.values()]
-        return np.column_stack([*parts, *columns]).astype(np.float32)
 
-    def _user_facts(self) -> np.ndarray:
-        """How many rows each has; how long their last gap was; and how much has happened since their last."""
-        rows = self.users.items
-        facts = [np.log1p(rows.lengths)]
-        if self.plan.times:
-            times = np.append(self.users.times, np.nan)
-            last, before = (times[np.where(rows.lengths >= n, rows.offsets[1:] - n, -1)] for n in (1, 2))
-            since = ages_by_marks(self.signals.arrays["time_marks"], last)
-            facts += [np.log1p(np.nan_to_num(last - before).clip(0, 1e12) / 3600), np.sqrt(since)]
-        return np.stack(facts, axis=1)
+def _lists(lists: Ragged) -> Lists:
+    return lists.offsets.astype(np.int64), lists.values.astype(np.int32)
 
-    def _affinities(self, view: Rows, features: Rows, width: int, candidates: Ragged) -> np.ndarray:
-        """The signed root of each candidate's mean cosine to its user's items, in one catalogue column."""
-        offsets, _, weights = view
-        totals = np.bincount(np.repeat(np.arange(self.count), np.diff(offsets)), np.abs(weights), self.count)
-        sums = listed_products(view, features, width, features, candidates)
-        return np.sign(sums) * np.sqrt(np.abs(sums) / totals.clip(min=1e-12)[candidates.owners])
+
+def _kernel_tables(spec: FeatureSpec, store: FeatureStore) -> Tables:
+    constants = store.constants
+    features = np.require(store.item_features, np.float32, ("C", "W"))
+    empty = csr_array((len(features), 0), dtype=np.float32)
+    matrices = {name: store.matrix(name) if name in spec.tables else empty for name in _TABLES}
+    sparse = [rows_of(matrix) for matrix in matrices.values()]
+    offsets, neighbours, values = sparse[_TABLES.index("cooccurrence")]
+    scores = [(_TABLES.index(table), spec.weightings.index(weighting)) for table, weighting in spec.scores]
+    scales = [constants.score_scale] * len(scores)
+    first_hop = ABSENT
+    degrees = np.zeros((len(features), 0))
+    if "cooccurrence" in spec.tables:
+        first_hop = spec.scores.index(("cooccurrence", "all"))
+        scores += [(_TABLES.index("cooccurrence"), ABSENT), (_OVERLAP, spec.weightings.index("all"))]
+        scales += [constants.hop_scale, constants.score_scale]
+        degrees = np.log1p(np.stack([matrices["cooccurrence"].sum(axis) for axis in (1, 0)], axis=1))
+    columns = [store.matrix(f"column_{number}") for number in range(spec.columns)]
+    trending = constants.trending_items if spec.times else 0
+    return Tables(
+        sparse=(*sparse, (offsets, neighbours, values**constants.overlap_power)),
+        scores=np.array(scores, np.int64).reshape(-1, 2),
+        scales=np.array(scales, np.float64),
+        proposing=len(spec.scores),
+        cold_score=spec.scores.index(("likeness", "all")) if columns else ABSENT,
+        first_hop=first_hop,
+        hop_items=constants.hop_items,
+        is_cold=np.expm1(features[:, LOG_ROWS]).round() < constants.cold_rows,
+        trending=np.argsort(-features[:, LOG_TREND], kind="stable")[:trending].copy(),
+        item_features=features,
+        degrees=degrees.astype(np.float32),
+        attributes=rows_of(hstack(columns, format="csr") if columns else empty),
+        attribute_columns=np.arange(len(columns), dtype=np.uint8).repeat([c.shape[1] for c in columns]),
+        column_count=len(columns),
+    )

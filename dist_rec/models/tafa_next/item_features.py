@@ -1,4 +1,4 @@
-"""What the re-ranker knows of an item, whoever the user is."""
+"""The re-ranker's features of an item, which are the same for every user."""
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -8,42 +8,47 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.ratings import RatingScale
 
 _HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # as shares of the rows
-_PRIOR_ROWS = 3  # of the mean verdict, added to each item's own
+_PRIOR_ROWS = 3  # of the mean rating, added to each item's own
 _DAY = 86_400
-_YEAR, _SEASON = 365.25 * _DAY, 60 * _DAY
-ROWS, RISING = 0, -1  # columns: the log of an item's rows and, with times, of its very latest likes
+_YEAR = 365.25 * _DAY
+_SEASON = 60 * _DAY
+LOG_ROWS = 0  # the column with the log of an item's rows
+LOG_TREND = -1  # with times, the column with the log of its very latest likes
 
 
-def fact_count(times: bool, ratings: bool, columns: int) -> int:
+def item_feature_count(times: bool, ratings: bool, columns: int) -> int:
     return 2 + 2 * ratings + 2 * columns + 9 * times
 
 
-def item_facts(
+def item_features(
     data: TrainingData, timeline: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
 ) -> np.ndarray:
-    """[items, `fact_count`]. Without a `scale` it reads no ratings. `columns` are the catalogue's."""
-    rows, likes = timeline.totals(np.ones_like(timeline.likes)), timeline.totals(timeline.likes)
+    """Return [items, features]. Without a `scale` it reads no ratings. `columns` are the catalogue's."""
+    rows = timeline.totals(np.ones_like(timeline.likes))
+    likes = timeline.totals(timeline.likes)
     # Most users have few rows, and like other things than the few users who have most.
-    facts = [np.log1p(rows), np.log(0.05 + timeline.totals(timeline.likes / timeline.user_rows))]
+    features = [np.log1p(rows), np.log(0.05 + timeline.totals(timeline.likes / timeline.user_rows))]
     if scale:
-        facts += _mean_verdicts(data, scale, rows)
+        features += _mean_ratings(data, scale, rows)
     lately = timeline.faded(timeline.likes, _HALF_LIVES) if times else None
-    for features in columns:
-        facts.append(_among_alike(features, likes, rows, _PRIOR_ROWS))
-        facts.append(_among_alike(features, likes if lately is None else lately[:, 1], np.ones_like(rows), 1))
+    for column in columns:
+        features.append(_rate_among_similar(column, likes, rows, _PRIOR_ROWS))
+        features.append(
+            _rate_among_similar(column, likes if lately is None else lately[:, 1], np.ones_like(rows), 1)
+        )
     if lately is not None:
-        facts += [
+        features += [
             np.sqrt(timeline.item_ages()),
             *_a_year_ago(timeline),
             *np.log(0.05 + timeline.faded(timeline.likes / np.sqrt(timeline.user_rows), _HALF_LIVES[1:])).T,
             *np.log(0.1 + timeline.faded(1.0, _HALF_LIVES[:1])).T,
             *np.log(0.1 + lately).T[::-1],
         ]
-    return np.stack(facts, axis=1).astype(np.float32)
+    return np.stack(features, axis=1).astype(np.float32)
 
 
-def _mean_verdicts(data: TrainingData, scale: RatingScale, rows: np.ndarray) -> list[np.ndarray]:
-    """The share of an item's rows that are likes, and its mean grade."""
+def _mean_ratings(data: TrainingData, scale: RatingScale, rows: np.ndarray) -> list[np.ndarray]:
+    """Return the share of an item's rows that are likes, and its mean grade."""
     sums = np.zeros((2, data.sizes.items))
     for users in data.large_histories():
         for total, values in zip(sums, (users.liked, scale.grades(users)), strict=True):
@@ -51,8 +56,10 @@ def _mean_verdicts(data: TrainingData, scale: RatingScale, rows: np.ndarray) -> 
     return [(total + _PRIOR_ROWS * total.sum() / rows.sum()) / (rows + _PRIOR_ROWS) for total in sums]
 
 
-def _among_alike(features: csr_array, amounts: np.ndarray, bases: np.ndarray, prior: float) -> np.ndarray:
-    """The log of `amounts` over `bases` among the other items, each counted by its cosine to the item.
+def _rate_among_similar(
+    features: csr_array, amounts: np.ndarray, bases: np.ndarray, prior: float
+) -> np.ndarray:
+    """Return the log of `amounts` over `bases` among the other items, each counted by its cosine to the item.
 
     It says how the rest of a brand does, which is much of what is known of a new item.
     """
@@ -64,7 +71,7 @@ def _among_alike(features: csr_array, amounts: np.ndarray, bases: np.ndarray, pr
 
 
 def _a_year_ago(timeline: Timeline) -> list[np.ndarray]:
-    """How an item did in last year's coming season: against the months before, and in likes."""
+    """Return how an item did in last year's coming season: against the months before, and in likes."""
     then = timeline.marks(1000)[-2] - _YEAR  # the very last times may be wrong ones
     is_coming = (timeline.times > then) & (timeline.times <= then + _SEASON)
     coming = timeline.totals(is_coming)

@@ -10,23 +10,22 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.core.errors import CannotFit
-from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.similarity import joined_features, learned_features
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
-from dist_rec.models.item_scoring import Reranked
+from dist_rec.models.item_scoring import CandidateGenerator, Reranked
 from dist_rec.models.tafa_next.batch import Step, Users
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.feature_spec import Plan
-from dist_rec.models.tafa_next.feature_store import Signals
+from dist_rec.models.tafa_next.feature_spec import FeatureSpec
+from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import START, RankingNetwork
-from dist_rec.models.tafa_next.ratings import RatingScale, signs
+from dist_rec.models.tafa_next.ratings import RatingScale, RowWeights, signs
 from dist_rec.models.tafa_next.sequence import DETAILS, HEADS, IS_REAL, SequenceEncoder, row_details
 from dist_rec.models.tafa_next.softmax import unit
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.nn.reranker import Evidence, Reranker
+from dist_rec.nn.reranker import Reranker
 from dist_rec.nn.softmax import one_target_loss
 from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
@@ -64,9 +63,10 @@ class TafaNext(RankingNetwork, Reranked):
             # A frozen parameter, not a statistic, since learned weights depend on its very axes.
             self.catalogue_vectors = nn.Parameter(torch.zeros(0, config.catalogue_dim), False)
             self.from_catalogue = nn.Parameter(torch.randn(config.catalogue_dim, config.dim + width) * START)
-        self.plan = Plan.of(config, sizes)
-        self.signals: Signals | None = None
-        self.reranker = Reranker(len(self.parts) + self.plan.width)
+        self.feature_spec = FeatureSpec.of(config, sizes)
+        self.feature_store: FeatureStore | None = None
+        self._generator: CandidateGenerator | None = None
+        self.reranker = Reranker(len(self.parts) + self.feature_spec.width)
         self.fit_report: dict[str, Any] = {}
 
     @classmethod
@@ -222,21 +222,24 @@ class TafaNext(RankingNetwork, Reranked):
 
     @property
     def reranks(self) -> bool:
-        return self.signals is not None
+        return self.feature_store is not None
 
-    def evidence(self, users: Histories) -> Evidence:
-        from dist_rec.models.tafa_next.candidates import UserSignals  # it loads Numba
+    @classmethod
+    def has_second_stage(cls, config: TafaNextConfig) -> bool:
+        return config.rerank
 
-        assert self.signals is not None
-        return UserSignals(self.signals, users, self.input_weights(users))
+    def candidate_generator(self) -> CandidateGenerator:
+        from dist_rec.models.tafa_next.candidates import SparseCandidates  # it loads Numba
 
-    def candidate_features(
-        self, evidence: Evidence, candidates: Ragged, part_scores: np.ndarray
-    ) -> np.ndarray:
-        """The popularity part is left out, so that `popularity=` adds to the final score and does no more."""
-        scores = part_scores.copy()
-        scores[:, -1] = self.statistics.on_host("popularity")[candidates.values]
-        return np.concatenate([scores, evidence.features(candidates)], axis=1)
+        assert self.feature_store is not None
+        if self._generator is None:
+            scale = self.rating_scale if self.config.ratings else None
+            weights = RowWeights(self.sizes.mean_weight, self.config.disliked_input, scale)
+            popularity = self.statistics.on_host("popularity")
+            self._generator = SparseCandidates(
+                self.feature_spec, self.feature_store, weights, len(self.parts), popularity
+            )
+        return self._generator
 
     def described(self) -> dict[str, Any]:
         return super().described() | {"reranker": self.fit_report}
@@ -245,14 +248,14 @@ class TafaNext(RankingNetwork, Reranked):
         return super().fitted_on_validation() | dict(self.reranker.named_parameters("reranker"))
 
     def tensors(self) -> dict[str, Tensor]:
-        arrays = {} if self.signals is None else self.signals.arrays
+        arrays = {} if self.feature_store is None else self.feature_store.arrays
         return super().tensors() | {
             _SIGNALS + name: torch.from_numpy(array) for name, array in arrays.items()
         }
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
         arrays = {n.removeprefix(_SIGNALS): t.numpy() for n, t in tensors.items() if n.startswith(_SIGNALS)}
-        self.signals = Signals(self.plan, arrays) if arrays else None
+        self.feature_store = FeatureStore(arrays) if arrays else None
         super().restore({name: value for name, value in tensors.items() if not name.startswith(_SIGNALS)})
 
 

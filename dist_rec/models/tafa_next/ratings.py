@@ -1,4 +1,4 @@
-"""Ratings on any scale, as numbers from -1 to 1."""
+"""Ratings on any scale as grades from -1 to 1, and the weight that they give a row of a history."""
 
 from typing import NamedTuple
 
@@ -22,17 +22,31 @@ class RatingScale(NamedTuple):
         return cls(float(lowest), threshold, float(highest))
 
     def grades(self, users: Histories) -> np.ndarray:
-        """Each row's verdict: 1 at the highest rating, 0 at the threshold and -1 at the lowest.
+        """Return 1 for the highest rating, 0 for the threshold and -1 for the lowest.
 
         An unrated like is 0, and a dislike that no rating grades is -1.
         """
         excess = users.ratings - self.threshold
-        above, below = self.highest - self.threshold, self.threshold - self.lowest
-        likes = np.nan_to_num(excess / (above or 1)).clip(0, 1)
-        dislikes = np.where((excess <= 0) & (below > 0), excess / (below or 1), -1).clip(min=-1)
+        above = self.highest - self.threshold
+        below = self.threshold - self.lowest
+        likes = np.fmin(np.fmax(excess / (above or 1), 0), 1)  # `fmax` also replaces NaN
+        dislikes = np.where(excess <= 0, np.fmax(excess / below, -1), -1) if below else -1
         return np.where(users.liked, likes, dislikes).astype(np.float32)
 
 
 def signs(grades: np.ndarray) -> np.ndarray:
-    """A near miss still says what a user looks at, and so counts for. The worst verdict counts against."""
-    return 1 + 2 * grades.clip(max=0)
+    """Mildly low ratings keep a positive sign, since they show an interest. The lowest gets -1."""
+    return 1 + 2 * np.fmin(grades, 0)
+
+
+class RowWeights(NamedTuple):
+    """The weight of each row of a history."""
+
+    unit: float  # the training positives' mean weight, so that the weights' unit changes no model
+    disliked: float  # the factor of a disliked row
+    scale: RatingScale | None = None  # with it, a strong dislike is negative
+
+    def __call__(self, users: Histories) -> np.ndarray:
+        factors = np.where(users.liked, np.float32(1), np.float32(self.disliked))
+        weights = factors * (users.weights / np.float32(self.unit))
+        return weights if self.scale is None else weights * signs(self.scale.grades(users))

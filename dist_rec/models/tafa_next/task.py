@@ -1,10 +1,12 @@
 """`tafa_next`'s second stage: counted and fitted once, after the vectors' best epoch is known."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import chain
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
@@ -12,11 +14,13 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
-from dist_rec.models.tafa_next.feature_store import Signals
+from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.ranking_task import RankingTask
-from dist_rec.recommend.reranking import Candidates
+from dist_rec.nn.reranker import Candidates
+from dist_rec.recommend.reranking import SecondStage
 from dist_rec.search.selection import Exclusions
+from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.shards import Share
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 
@@ -31,9 +35,10 @@ class TafaNextTask(RankingTask):
         model, world = self.model, self.world
         if not model.config.rerank:
             return
+        scale = model.rating_scale if model.config.ratings else None
         with world.waiting_for_first():
-            arrays = Signals.measure(model.plan, self.data, model.rating_scale).arrays if world.leads else {}
-        model.signals = Signals(model.plan, world.from_first(arrays))
+            arrays = FeatureStore.measure(model.feature_spec, self.data, scale).arrays if world.leads else {}
+        model.feature_store = FeatureStore(world.from_first(arrays))
         if not self.validates:
             return
         lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists()))))
@@ -50,26 +55,32 @@ class TafaNextTask(RankingTask):
 
     def _candidates(self, share: Share, split: str) -> Iterator[tuple[Ragged, Candidates]]:
         """For blocks of users who have a positive in `split`: those positives, and their candidates."""
-        model, device = self.model, self.world.device
-        index, widths = self.index(), list(model.widths.values())
+        index = self.index()
+        generator = self.model.candidate_generator()
         last_split = self.data.query_rows.last_split(split)
         tables = (with_a_positive(table, split) for table in share.in_order())
         for table in self.blocks(tables, self.scored_at_once):
             users = Histories.from_table(table)
             hidden = left_out(users, split, self.config.hide)
             queries = finite(self.encoder(table, last_split)())
-            excluded = Exclusions(*copy_to_device(device, hidden.owners, hidden.values))
-            found = index.top_k(queries, max(DEPTH, model.pool), excluded).ranking().items
-            evidence = model.evidence(users.through(last_split))
-            found = found.union(evidence.proposals(None, hidden))
-            parts = index.part_scores(queries, torch.from_numpy(found.padded()[0]).to(device), widths)
+            excluded = Exclusions(*copy_to_device(self.world.device, hidden.owners, hidden.values))
+            found = index.top_k(queries, max(DEPTH, self.model.pool), excluded).ranking().items
+            part_scores = partial(self._part_scores, index, queries)
+            candidates = generator(users.through(last_split), found, part_scores, hidden)
             if len(users):
-                yield users.liked_in(split), Candidates.of(model, evidence, found, parts)
+                yield users.liked_in(split), candidates
+
+    def _part_scores(self, index: ShardedIndex, queries: Tensor, items: Ragged) -> np.ndarray:
+        listed, is_real = items.padded()
+        widths = list(self.model.widths.values())
+        scores = index.part_scores(queries, torch.from_numpy(listed).to(queries.device), widths)
+        return scores.cpu().numpy()[is_real]
 
     def tally(self, split: str, quick: bool) -> Tally:
         if not self.model.reranks:
             return super().tally(split, quick)
+        second = SecondStage(self.model)
         tally = Tally(ITEM_METRICS)
         for wanted, candidates in self._candidates(self.everyone, split):
-            tally.add(ranking_metrics(candidates.best(self.model, DEPTH), wanted))
+            tally.add(ranking_metrics(second.best(candidates, DEPTH), wanted))
         return tally

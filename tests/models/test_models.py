@@ -126,8 +126,12 @@ def test_it_runs_in_mixed_precision(name, train, device):
 @pytest.mark.parametrize("trained_name", TRAINED)
 def test_a_rank_with_no_example_still_has_a_gradient_to_share(trained_name, prepared, prepared_articles):
     task = task_for(trained_name, prepared if MODELS[trained_name].kind == "reviews" else prepared_articles)
-    rows = pa.concat_tables(task.training.in_order()).slice(0, 0)
-    loss = task.model(task.batch(rows, np.random.default_rng(0)))
+    if MODELS[trained_name].kind == "reviews":
+        batch = task.batch(pa.concat_tables(task.training.in_order()).slice(0, 0), np.random.default_rng(0))
+    else:
+        task.training.pieces = []
+        batch, _ = next(task.batches(0))
+    loss = task.model(batch)
     loss.backward()
     gradients = [weight.grad for weight in task.model.parameters() if weight.grad is not None]
     assert loss.item() == 0 and gradients and not any(gradient.any() for gradient in gradients)

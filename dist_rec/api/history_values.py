@@ -1,30 +1,73 @@
-"""The times and weights of a history that a caller gives."""
+"""Reading a history that a caller gives into a column of each kind."""
 
 import math
 import warnings
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from dist_rec.api.values import Rows, as_id, as_ids, as_table, history_columns
+from dist_rec.core.errors import DistRecError, first_line
 from dist_rec.data.interactions.events import MOST_WEIGHT, is_stray
-from dist_rec.data.read.columns import BLANKS
+from dist_rec.data.interactions.time_units import FINEST_UNIT, UNITS, is_in_unit
+from dist_rec.data.read.columns import BLANKS, Columns
+from dist_rec.models.bundle import Bundle
+
+_HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
 
 
-def as_seconds(times: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
-    """Seconds since 1970. Values of another kind that have an order get their ranks."""
+def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[str, np.ndarray]]:
+    """Return the rows' item ids, and their other columns by the names that `weighed_rows` takes."""
+    if isinstance(history, Mapping) and isinstance(history.get("item_id"), str | int):
+        history = [history]
+    is_table = hasattr(history, "columns") or isinstance(history, Mapping)
+    is_dicts = isinstance(history, list | tuple) and history and isinstance(history[0], Mapping)
+    ids: list[str | None]
+    if is_table or is_dicts:
+        given = history_columns(as_table(history, "the history"), _HISTORY, bundle)
+        if missing := _HISTORY.missing(given):
+            raise DistRecError(f"the history has no column {missing}")
+        ids = [as_id(name) for name in given["item_id"].to_pylist()]
+    else:
+        given = {}
+        ids = list(as_ids(history))
+    no_numbers = np.full(len(ids), np.nan)
+    no_texts = np.full(len(ids), None)
+    try:
+        return ids, {
+            "times": _as_seconds(given["timestamp"]) if "timestamp" in given else no_numbers,
+            "ratings": _as_numbers(given["rating"]) if "rating" in given else no_numbers,
+            "weights": _as_weights(given["weight"]) if "weight" in given else no_numbers,
+            "events": _as_texts(given["event"]) if "event" in given else no_texts,
+            "texts": _as_texts(given["text"]) if "text" in given else no_texts,
+        }
+    except (pa.ArrowException, ValueError) as error:
+        raise DistRecError(f"cannot read the history: {first_line(error)}") from error
+
+
+def _as_numbers(column: pa.ChunkedArray) -> np.ndarray:
+    return column.cast(pa.float64(), safe=False).to_numpy()
+
+
+def _as_texts(column: pa.ChunkedArray) -> np.ndarray:
+    return column.cast(pa.large_string()).to_numpy()
+
+
+def _as_seconds(times: pa.ChunkedArray) -> np.ndarray:
+    """Return seconds since 1970. Values of another kind that have an order get their ranks."""
     if pa.types.is_timestamp(times.type) or pa.types.is_date(times.type):
-        micro = times.cast(pa.timestamp("us"), safe=False).cast(pa.int64())
-        return pc.divide(micro.cast(pa.float64(), safe=False), 1e6)
+        return _as_numbers(times.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     if isinstance(next(iter(times.drop_null().to_pylist()), None), str):
-        times = pa.array([_moment(t) if t and t.strip() else None for t in times.to_pylist()], pa.float64())
-    if pa.types.is_null(times.type) or pa.types.is_integer(times.type) or pa.types.is_floating(times.type):
-        numbers = times.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-        # The largest number's size tells the unit: 1e11 seconds is the year 5138.
-        largest = np.abs(numbers[np.isfinite(numbers)]).max(initial=0)
-        return pa.array(numbers / 1e3 ** np.searchsorted([1e11, 1e14, 1e17], largest), from_pandas=True)
-    return pc.if_else(times.is_valid(), pc.rank(times, tiebreaker="dense").cast(pa.float64()), None)
+        numbers = np.array([_moment(text) if text and text.strip() else np.nan for text in times.to_pylist()])
+    elif pa.types.is_null(times.type) or pa.types.is_integer(times.type) or pa.types.is_floating(times.type):
+        numbers = _as_numbers(times)
+    else:
+        ranks = pc.rank(times, tiebreaker="dense").to_numpy()
+        return np.where(times.is_valid().to_numpy(), ranks, np.nan)
+    return numbers / np.select([is_in_unit(numbers, unit) for unit in UNITS], UNITS, FINEST_UNIT)
 
 
 def _moment(text: str) -> float:
@@ -34,21 +77,21 @@ def _moment(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def as_weights(weights: pa.ChunkedArray | pa.Array) -> pa.ChunkedArray | pa.Array:
+def _as_weights(weights: pa.ChunkedArray) -> np.ndarray:
     """As in a file, a column that mostly holds something else, such as `1.2 kg`, is not read."""
     if pa.types.is_primitive(weights.type):
-        numbers = weights.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+        numbers = _as_numbers(weights)
     else:
         numbers = np.array([_number(cell) for cell in weights.to_pylist()], float)
     unreadable = np.abs(numbers) >= MOST_WEIGHT
     if not unreadable.any():
-        return pa.array(numbers, from_pandas=True)
+        return numbers
     if is_stray(unreadable.sum(), (~np.isnan(numbers)).sum()):
         raise ValueError(f"the weight {str(weights[int(unreadable.argmax())])[:60]!r} is not a number")
     warnings.warn(
         "the history's weight column holds other things than numbers, so it is not read", stacklevel=2
     )
-    return pa.nulls(len(weights), pa.float64())
+    return np.full(len(weights), np.nan)
 
 
 def _number(cell: object) -> float:

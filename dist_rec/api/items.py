@@ -1,20 +1,18 @@
 """A saved item model, in Python."""
 
-import math
 import os
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from functools import cached_property
 from itertools import chain
-from numbers import Integral, Real
+from numbers import Integral
 from typing import Literal, cast
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
-from dist_rec.api.base import Recommender
+from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.forking import fork_safe
-from dist_rec.api.history_values import as_seconds, as_weights
+from dist_rec.api.history_values import read_history
 from dist_rec.api.values import (
     Id,
     Ids,
@@ -26,22 +24,19 @@ from dist_rec.api.values import (
     as_id,
     as_ids,
     as_mapping,
-    as_table,
     checked_k,
-    history_columns,
 )
-from dist_rec.core.errors import DistRecError, first_line
-from dist_rec.core.ragged import Ragged
-from dist_rec.data.read.columns import Columns
+from dist_rec.core.errors import DistRecError
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.items import ITEM_LISTS, ItemServer
-from dist_rec.recommend.newcomers import new_user, visiting_user, with_vector
-from dist_rec.recommend.opening import refuse_foreign_keys
-from dist_rec.recommend.recommending import Recommending
-from dist_rec.report.item_explanations import ItemExplanation, explain_item, training_data
-from dist_rec.search.filters import Allowed
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.held_bundle import HeldUsers
+from dist_rec.recommend.history_rows import HistoryRows, as_histories, weighed_rows
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.query import NO_ITEMS, Query
+from dist_rec.recommend.rules import NO_RULES, ListRules
+from dist_rec.report.item_explanations import ItemExplanation, explain_history, explain_item, training_data
+from dist_rec.search.ranking import Ranking
 
-_HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
 _BLOCK_USERS = 2048
 
 
@@ -64,9 +59,14 @@ class ItemRecommender(Recommender):
         super().__init__(
             run, device=device, index=index, recall=recall, popularity=popularity, numeric_ids=numeric_ids
         )
-        self._server = ItemServer(self._bundle, self._searching, popularity)
+        self._saved = SavedItems(self._bundle, self._searching, popularity)
         self._users = Numbering(self._bundle.ids("users"), "user")
         self._on_cpu = cast(ItemModel, self._bundle.model())
+
+    @cached_property
+    def _engine(self) -> Engine:
+        """The first list opens it, since `similar_items` and `explain` need no index of the items."""
+        return Engine.of(self._saved, cast(HeldUsers, self._saved.users).table)
 
     @fork_safe
     def recommend(
@@ -91,26 +91,33 @@ class ItemRecommender(Recommender):
         columns of the catalogue, `new_share` keeps places for new items, and `seen="keep"` leaves the user's
         own items eligible. docs/catalogue.md describes them. `popularity` replaces that of `load`.
         """
-        ids, k = list(dict.fromkeys(as_ids(users))), checked_k(k)
+        k = checked_k(k)
+        ids = list(dict.fromkeys(as_ids(users)))
         strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
-        if unknown == "skip":
+        if strangers and unknown == "skip":
             ids = [name for name in ids if self._users.find(name) is not None]
-        own, unexcluded = self._exclusions(ids, exclude, unknown)
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
-        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
-        recommending = self._recommending(allowed, popularity)
-        lists = []
-        for start in range(0, len(ids), _BLOCK_USERS):
-            block = ids[start : start + _BLOCK_USERS]
-            excluded = [np.concatenate([denied, *own.get(name, ())]) for name in block]
-            requests = {
-                "user_id": pa.array(block, pa.string()),
-                "user": pa.array([self._users.find(name) for name in block], pa.int32()),
-                "excluded": pa.array(excluded, pa.list_(pa.int64())),
-            }
-            lists.append(recommending.serve(pa.table(requests), rules, k))
-        table = pa.concat_tables(lists or [rules.schema(ITEM_LISTS).empty_table()])
-        return Results.of(table, strangers, unmatched, unexcluded)
+        own, unexcluded = ({}, []) if exclude is None else self._exclusions(ids, exclude, unknown)
+        rules, denied, unmatched = self._list_rules(
+            unknown,
+            allow,
+            deny,
+            popularity,
+            where=where,
+            max_per=max_per,
+            show=show,
+            new_share=new_share,
+            seen=seen,
+        )
+        queries = []
+        for name in ids:
+            excluded = np.concatenate([denied, *own[name]]) if name in own else denied
+            queries.append(Query(self._users.find(name), k=k, rules=rules, excluded=excluded))
+        if len(queries) <= _BLOCK_USERS:
+            found = self._engine.rank(queries)
+        else:
+            starts = range(0, len(queries), _BLOCK_USERS)
+            found = Ranking.joined([self._engine.rank(queries[at : at + _BLOCK_USERS]) for at in starts])
+        return self._results(ids, found, rules, strangers, unmatched, unexcluded)
 
     @fork_safe
     def recommend_new(
@@ -135,30 +142,26 @@ class ItemRecommender(Recommender):
         and `weight`. Unknown items are passed over, and listed in the result's `unknown`. If the model knows
         the `user`, the history is their current visit, and follows the rows that they have.
         """
-        server, k, name = self._server, checked_k(k), as_id(user)
-        rows, ids = self._history_rows(history)
-        strangers = self._items.unknown(ids, unknown)
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen)
-        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
-        recommending = self._recommending(allowed, popularity)
-        own = self._items.known(ids)
-        unread = own[:0] if rules.keeps_seen else own[own >= server.scored_items]
-        excluded = Ragged.repeated(np.union1d(denied, unread), 1)
-        if (number := self._users.find(name)) is not None:
-            stored = server.users.take(np.array([number]))
-            visiting = visiting_user(self._bundle, server.model, stored, rows, server.now)
-            found = recommending.for_users(visiting, rules, k, excluded)
-        elif len((new := new_user(self._bundle, server.model, rows))["items"][0]) or not server.knows_now:
-            found = recommending.for_users(with_vector(server.model, new), rules, k, excluded)
-        else:
-            found = recommending.for_strangers(rules, k, excluded)
-        lists = recommending.listed(pa.array([name], pa.string()), found, rules)
-        return Results.of(lists, strangers, unmatched)
+        k = checked_k(k)
+        name = as_id(user)
+        given = self._list_rules(
+            unknown,
+            allow,
+            deny,
+            popularity,
+            where=where,
+            max_per=max_per,
+            show=show,
+            new_share=new_share,
+            seen=seen,
+        )
+        query, strangers = self._history_query(name, history, k, unknown, given)
+        return self._results([name], self._engine.rank([query]), given.rules, strangers, given.unknown)
 
     @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each user's `k` nearest users, by the cosine of their vectors."""
-        return self._similar("users", self._users, users, k, unknown, self._rules())
+        return self._neighbours("users", self._users, users, k, unknown, Filter(NO_RULES, NO_ITEMS, []))
 
     @fork_safe
     def similar_items(
@@ -175,8 +178,10 @@ class ItemRecommender(Recommender):
         new_share: float = 0.0,
     ) -> Results:
         """Each item's `k` nearest items, by the cosine of their vectors, under the rules of `recommend`."""
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show, new_share=new_share)
-        return self._similar("items", self._items, items, k, unknown, rules, allow, deny)
+        given = self._list_rules(
+            unknown, allow, deny, where=where, max_per=max_per, show=show, new_share=new_share
+        )
+        return self._neighbours("items", self._items, items, k, unknown, given)
 
     @fork_safe
     def explain(
@@ -187,21 +192,37 @@ class ItemRecommender(Recommender):
         A model that reads reviews takes a known user's from the prepared data: where that was in
         training, or else at `data`.
         """
-        if self._items.one(item) >= self._server.scored_items:
+        saved = self._saved
+        number = self._items.one(item)
+        if number >= saved.scored_items:
             raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
-            row = new_user(self._bundle, self._server.model, self._history_rows(user)[0])
-        else:
-            shards = self._server.users
-            if self._on_cpu.reads_text:
-                shards = training_data(self._bundle, None if data is None else os.fspath(data)).shards(
-                    "users"
-                )
-            row = shards.take(np.array([self._users.one(str(user))]))
-        return explain_item(self._server, self._on_cpu, row, self._items.one(item))
+            history, texts = as_histories(saved, [self._history_rows(user)[0]])
+            return explain_history(saved, self._on_cpu, None, history, texts.tolist(), number)
+        shards = saved.users
+        if self._on_cpu.reads_text:
+            shards = training_data(self._bundle, None if data is None else os.fspath(data)).shards("users")
+        return explain_item(saved, self._on_cpu, shards.take(np.array([self._users.one(str(user))])), number)
+
+    def _results(
+        self, users: Sequence[str | None], found: Ranking, rules: ListRules, *unknown: list[str]
+    ) -> Results:
+        return Results.ranked({"user_id": users}, "item_id", self._items.names, found, rules, *unknown)
+
+    def _history_query(
+        self, user: str | None, history: Rows, k: int, unknown: str, given: Filter
+    ) -> tuple[Query, list[str]]:
+        """Return the query for a history or a known user's visit, and the history's unknown ids."""
+        rows, ids = self._history_rows(history)
+        strangers = self._items.unknown(ids, unknown)
+        excluded = given.denied
+        if not given.rules.keeps_seen:  # the model cannot read an item without rows, but it is seen
+            own = self._items.known(ids)
+            excluded = np.concatenate([excluded, own[own >= self._saved.scored_items]])
+        return Query(self._users.find(user), rows, k=k, rules=given.rules, excluded=excluded), strangers
 
     def _exclusions(
-        self, users: list[str], exclude: Mapping[Id, Ids] | None, unknown: str
+        self, users: list[str], exclude: Mapping[Id, Ids], unknown: str
     ) -> tuple[dict[str, list[np.ndarray]], list[str]]:
         """Return the items that each of the `users` must not get, and the unknown ids in `exclude`."""
         given = as_mapping(
@@ -224,44 +245,12 @@ class ItemRecommender(Recommender):
             strangers += unmatched
         return {name: [numbers[key] for key in own] for name, own in keys.items()}, strangers
 
-    def _recommending(self, allowed: Allowed, popularity: float | None) -> Recommending:
-        if popularity is not None:
-            refuse_foreign_keys(self._bundle, ["popularity"])
-            if not (isinstance(popularity, Real) and math.isfinite(popularity)):
-                raise DistRecError(f"popularity={popularity}: must be a finite number")
-        return self._kept(
-            "lists", lambda: Recommending(self._server, allowed, popularity), allowed, popularity
-        )
-
-    def _history_rows(self, history: Rows) -> tuple[pa.Table, list[str]]:
-        """The rows of the items that the model scores, and all the ids of the history."""
-        if isinstance(history, Mapping) and isinstance(history.get("item_id"), str | int):
-            history = [history]
-        is_table = hasattr(history, "columns") or isinstance(history, Mapping)
-        if not is_table and not (
-            isinstance(history, list | tuple) and history and isinstance(history[0], Mapping)
-        ):
-            history = {"item_id": pa.array(as_ids(history), pa.string())}
-        table = as_table(history, "the history")
-        columns = history_columns(table, _HISTORY, self._bundle)
-        if missing := _HISTORY.missing(columns):
-            raise DistRecError(f"the history has no column {missing}")
-        ids, blank = (
-            [as_id(name) for name in columns["item_id"].to_pylist()],
-            pa.nulls(len(table), pa.float64()),
-        )
-        try:
-            rows = pa.table(
-                {
-                    "item": pa.array([self._items.find(name) for name in ids], pa.int32()),
-                    "rating": columns.get("rating", blank).cast(pa.float64()),
-                    "time": as_seconds(columns.get("timestamp", blank)),
-                    "event": columns.get("event", blank).cast(pa.string()),
-                    "weight": as_weights(columns.get("weight", blank)),
-                    "text": columns.get("text", blank).cast(pa.large_string()),
-                }
-            )
-        except (pa.ArrowException, ValueError) as error:
-            raise DistRecError(f"cannot read the history: {first_line(error)}") from error
-        scored = rows.filter(pc.less(rows["item"], self._server.scored_items))
-        return scored, list(dict.fromkeys(filter(None, ids)))
+    def _history_rows(self, history: Rows) -> tuple[HistoryRows, list[str]]:
+        """Return the rows of the items that the model scores, and all the ids of the history."""
+        ids, columns = read_history(history, self._bundle)
+        numbers = [self._items.find(name) for name in ids]
+        scored_items = self._saved.scored_items
+        scored = [row for row, number in enumerate(numbers) if number is not None and number < scored_items]
+        items = np.array([numbers[row] for row in scored], np.int32)
+        rows = weighed_rows(self._bundle, items, **{name: column[scored] for name, column in columns.items()})
+        return rows, list(dict.fromkeys(filter(None, ids)))

@@ -1,7 +1,7 @@
 """What callers pass and get: ids, tables and results."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from numbers import Integral
 from typing import Any
@@ -13,9 +13,12 @@ import pyarrow.compute as pc
 from dist_rec.config import MOST_K
 from dist_rec.core.console import aligned, first_rows
 from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import one_chunk
 from dist_rec.data.known_ids import KnownIds, spelling_key
 from dist_rec.data.read.columns import Columns, names
 from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.rules import ListRules
+from dist_rec.search.ranking import Ranking
 
 Id = str | int
 Ids = Id | Iterable[Id]
@@ -24,26 +27,62 @@ Show = str | Sequence[str]
 Rows = Any  # a list of dicts, or a table that Arrow can take: its own, or a pandas or Polars DataFrame
 
 
-@dataclass(frozen=True)
 class Results:
     """Ranked lists, with the columns of an export."""
 
-    table: pa.Table
-    unknown: list[str] = field(default_factory=list)  # the given ids that the model does not know
+    def __init__(self, columns: Mapping[str, Any], *unknown: Iterable[str]) -> None:
+        """Each column is a NumPy or an Arrow array. `table` is made from them when it is first read."""
+        self._columns = columns
+        self.unknown = list(dict.fromkeys(chain(*unknown)))  # the given ids that the model does not know
 
     @classmethod
-    def of(cls, table: pa.Table, *strangers: Iterable[str]) -> "Results":
-        return cls(table, list(dict.fromkeys(chain(*strangers))))
+    def of(cls, table: pa.Table, *unknown: Iterable[str]) -> "Results":
+        return cls(dict(zip(table.column_names, map(one_chunk, table.columns), strict=True)), *unknown)
+
+    @classmethod
+    def ranked(
+        cls,
+        owners: Mapping[str, Sequence[str | None]],
+        header: str,
+        ids: np.ndarray,
+        found: Ranking,
+        rules: ListRules,
+        *unknown: Iterable[str],
+    ) -> "Results":
+        """`owners` has the leading columns, with an id for each list. The entries are numbers of `ids`."""
+        offsets = found.items.offsets
+        lengths = offsets[1:] - offsets[:-1]
+        columns = {name: np.array(values, object).repeat(lengths) for name, values in owners.items()}
+        columns[header] = ids[found.items.values]
+        columns["rank"] = (np.arange(1, len(found.scores) + 1) - offsets[:-1].repeat(lengths)).astype(
+            np.int32
+        )
+        columns["score"] = found.scores.astype(np.float32, copy=False)
+        if rules.shown:
+            columns |= rules.shown_of(found.items.values)
+        return cls(columns, *unknown)
+
+    @cached_property
+    def table(self) -> pa.Table:
+        columns = {
+            name: pa.array(column, pa.string()) if getattr(column, "dtype", None) == "O" else column
+            for name, column in self._columns.items()
+        }
+        return pa.table(columns)
 
     def __len__(self) -> int:
-        return len(self.table)
+        return len(self._columns["rank"])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Results) and self.table == other.table and self.unknown == other.unknown
 
     def __repr__(self) -> str:
         rows = aligned([self.table.column_names, *first_rows([self.table], 20)])
         return f"{rows}\n[{len(self):,} rows, {len(self.unknown):,} unknown ids]"
 
     def to_list(self) -> list[dict[str, Any]]:
-        return self.table.to_pylist()
+        rows = zip(*[column.tolist() for column in self._columns.values()], strict=True)
+        return [dict(zip(self._columns, row, strict=True)) for row in rows]
 
     def to_pandas(self) -> Any:
         return self.table.to_pandas()
@@ -61,6 +100,8 @@ def as_id(value: Any) -> str | None:
 
 
 def as_ids(given: Ids) -> list[str]:
+    if type(given) is str:  # the commonest call, which the tests below would slow
+        return [given]
     if hasattr(given, "columns"):  # iterating a DataFrame would give its headers
         if (
             table := as_table(
@@ -160,7 +201,8 @@ class Numbering:
     """From ids, in any spelling, to their numbers."""
 
     def __init__(self, ids: pa.Array, noun: str) -> None:
-        self._places = dict(zip(ids.to_pylist(), range(len(ids)), strict=True))
+        self.names = ids.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
+        self._places = dict(zip(self.names, range(len(ids)), strict=True))
         self._known = KnownIds(ids, self._places, of_users=noun == "user")
         self.noun = noun
 

@@ -79,4 +79,3 @@ class ExportConfig(ListOptions, RunOptions):
     )
     candidates: str | None = option(None, "articles: rank the pairs in this file of query_id, article_id")
     queries: str | None = option(None, "articles: search the corpus for this file's query_id; null: for all")
-    new_items: str | None = option(None, "tafa_rank: a file of item_id, text, to recommend beside the known")

@@ -1,7 +1,7 @@
 """The list keys, checked against a catalogue. `export` and the Python API apply them through this alone."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 from typing import Any
@@ -13,31 +13,43 @@ from dist_rec.config import MOST_K, ListOptions, check
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.conditions import matching
 from dist_rec.recommend.filling import Quotas
 from dist_rec.search.filters import Allowed, only
+from dist_rec.search.ranking import Mask
 
 _LIST_COLUMNS = ("user_id", "query_id", "item_id", "article_id", "neighbour_id", "rank", "score")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class ListRules:
-    catalogue: Catalogue
-    matches: np.ndarray | None  # whether each item meets `where`
-    quotas: Quotas | None
-    shown: list[str]
-    new_share: float
-    keeps_seen: bool
-    warnings: list[str]
+    """Rules are compared by identity. A `RuleCache` gives one object for equal keys."""
+
+    catalogue: Catalogue | None = None
+    allowed: Mask = None  # whether each item of the catalogue may be listed
+    quotas: Quotas | None = None
+    shown: Sequence[str] = ()
+    new_share: float = 0.0
+    keeps_seen: bool = False
+    popularity: float | None = None  # replaces the weight that the model was opened with
+    personalisation: float = 1.0  # how much a support set of articles counts
+    dates: np.ndarray | None = None  # of each article, if only those older than the query may be listed
+    warnings: Sequence[str] = ()
 
     @classmethod
-    def of(cls, catalogue: Catalogue, options: ListOptions) -> "ListRules":
+    def of(cls, catalogue: Catalogue, options: ListOptions, listed: Mask = None) -> "ListRules":
+        """`listed` marks the items that `allow` and `deny` leave, and `where` narrows those."""
         _check_types(options)
         check(options)
-        matches, warnings = matching(catalogue, options.where) if options.where else (None, [])
+        allowed = listed
+        warnings: list[str] = []
+        if options.where:
+            matches, warnings = matching(catalogue, options.where)
+            allowed = matches if listed is None else matches & listed
         return cls(
             catalogue=catalogue,
-            matches=matches,
+            allowed=allowed,
             quotas=_quotas(catalogue, options.max_per) if options.max_per else None,
             shown=shown_columns(catalogue, options.show),
             new_share=float(options.new_share),
@@ -45,7 +57,7 @@ class ListRules:
             warnings=warnings,
         )
 
-    def absent_values(self, unknown: str | None) -> list[str]:
+    def absent_values(self, unknown: str | None) -> Sequence[str]:
         """Return a warning for each condition with a value that no item has, unless the policy is to fail."""
         if self.warnings and unknown == "fail":
             raise DistRecError(f"{self.warnings[0]}, and unknown=fail")
@@ -53,7 +65,7 @@ class ListRules:
 
     def narrowed(self, allowed: Allowed) -> Allowed:
         """Those of the allowed items that meet `where`."""
-        return allowed if self.matches is None else only(allowed, self.matches)
+        return allowed if self.allowed is None else only(allowed, self.allowed)
 
     def new_places(self, k: int) -> int:
         return math.ceil(round(k * self.new_share, 6))
@@ -64,10 +76,39 @@ class ListRules:
 
     def with_shown(self, lists: pa.Table, items: np.ndarray) -> pa.Table:
         """`items` are the numbers of the lists' entries."""
-        for name in self.shown:
-            header = f"catalogue_{name}" if name.lower() in _LIST_COLUMNS else name
-            lists = lists.append_column(header, self.catalogue.column(name).take(items))
+        for header, column in self.shown_of(items).items():
+            lists = lists.append_column(header, column)
         return lists
+
+    def shown_of(self, items: np.ndarray) -> dict[str, pa.Array]:
+        """Return these items' values in the columns that `show` names, by their headers in a list."""
+        columns = {}
+        for name in self.shown:
+            assert self.catalogue is not None
+            header = f"catalogue_{name}" if name.lower() in _LIST_COLUMNS else name
+            columns[header] = self.catalogue.column(name).take(items)
+        return columns
+
+
+NO_RULES = ListRules()
+
+
+def listed_items(count: int, allow: np.ndarray | None, deny: np.ndarray | None, listable: Mask) -> Mask:
+    """Return which of the `listable` items the numbers in `allow` and `deny` leave. Denying wins."""
+    if allow is None and deny is None:
+        return listable
+    listed = np.full(count, allow is None)
+    if allow is not None:
+        listed[allow] = True
+    if deny is not None:
+        listed[deny] = False
+    return listed if listable is None else listed & listable
+
+
+def listable_items(bundle: Bundle, ids: pa.Array) -> Mask:
+    """Return which of the items have not been removed by an update, or None if none has."""
+    numbers = bundle.listable(None, ids)
+    return None if numbers is None else np.bincount(numbers, minlength=len(ids)) > 0
 
 
 def shown_columns(catalogue: Catalogue, show: str | Iterable[str]) -> list[str]:

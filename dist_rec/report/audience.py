@@ -9,9 +9,9 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH, ranking_metrics
-from dist_rec.recommend.items import ItemServer
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
 from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
-from dist_rec.report.headline.items import lists_of
 from dist_rec.report.headline.summary import spread
 from dist_rec.search.faiss_index import faiss_library, has_faiss
 from dist_rec.search.ranking import Ranking
@@ -47,22 +47,23 @@ class Audience:
     summary: list[list] = field(default_factory=list)
 
     @torch.no_grad()
-    def add(self, name: str, server: ItemServer) -> None:
-        self.split = server.scored
-        table = server.users.take(spread(server.users.rows, self.sample))
-        users = Histories.from_table(table)
-        found = lists_of(server.search(None), table, self.split)
-        seen = users.through(server.last_split)
+    def add(self, name: str, items: SavedItems) -> None:
+        self.split = items.scored
+        table = items.users.take(spread(items.users.rows, self.sample))
+        engine = Engine.of(items, table)
+        users = engine.users.stored
+        found = engine.rank_users(np.arange(len(table)), DEPTH, engine.users.seen)
+        seen = users.through(items.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
         self.sizes = _means("", groups, seen.items.lengths)
         if self.split:
-            self._add_accuracy(name, users, found, groups, server.counts)
-        listed, shares = server.counts[found.items.values[found.ranks <= TOP]], None
+            self._add_accuracy(name, users, found, groups, items.counts)
+        listed, shares = items.counts[found.items.values[found.ranks <= TOP]], None
         if not len(listed):
             return
-        self._add_popularity(name, listed, server.counts.max())
-        if server.bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
-            vectors = server.model.preference_vectors(seen)
+        self._add_popularity(name, listed, items.counts.max())
+        if items.bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
+            vectors = items.model.preference_vectors(seen)
             if vectors is None:
                 vectors = vector_matrix(table["vector"])
             self.same_group += _means(name, groups, shares := same_group_shares(vectors, groups))

@@ -17,7 +17,7 @@ from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.items import ItemServer
+from dist_rec.recommend.items import SavedItems
 from dist_rec.report.pages import render
 from dist_rec.storage.manifest import holds
 from dist_rec.storage.storage import Location
@@ -104,24 +104,31 @@ def _is_alike(data: Prepared, bundle: Bundle) -> bool:
     )
 
 
-@torch.no_grad()
-def explain_item(server: ItemServer, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
+def explain_item(items: SavedItems, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
     """`user` is one row of prepared data, and `model` is on the CPU."""
-    everything = Histories.from_table(user)
-    seen = np.flatnonzero(everything.standing(server.last_split))
-    history = everything.through(server.last_split)
-    ids = server.ids.take(history.items.values).to_pylist()
+    texts = user["texts"][0].as_py() if "texts" in user.column_names else []
+    return explain_history(items, model, user["user_id"][0].as_py(), Histories.from_table(user), texts, item)
+
+
+@torch.no_grad()
+def explain_history(
+    items: SavedItems, model: ItemModel, user_id: str | None, user: Histories, texts: list[str], item: int
+) -> ItemExplanation:
+    """`texts` has the text of each of the one user's rows, if the model attends to reviews."""
+    read = np.flatnonzero(user.standing(items.last_split))
+    history = user.through(items.last_split)
+    ids = items.ids.take(history.items.values).to_pylist()
     rows = np.arange(len(ids))[-_MOST_ROWS:]
-    score, effects = model.row_effects(history, rows, item, lambda: server.vectors[item])
+    score, effects = model.row_effects(history, rows, item, lambda: items.vectors[item])
     drivers = [
         Driver(ids[row], bool(history.liked[row]), e) for row, e in zip(rows, effects.tolist(), strict=True)
     ]
     reviews = []
     for row, weight, words in model.attention(history):
-        text = user["texts"][0][seen[row]].as_py()
-        reviews.append(Review(ids[row], text, weight, _laid_over(text, words, server.bundle.vocabulary)))
+        text = texts[read[row]]
+        reviews.append(Review(ids[row], text, weight, _laid_over(text, words, items.bundle.vocabulary)))
     drivers.sort(key=lambda driver: -driver.effect)
-    return ItemExplanation(user["user_id"][0].as_py(), server.ids[item].as_py(), score, drivers, reviews)
+    return ItemExplanation(user_id, items.ids[item].as_py(), score, drivers, reviews)
 
 
 def _laid_over(text: str, weights: np.ndarray, vocabulary: Vocabulary) -> list[Word]:

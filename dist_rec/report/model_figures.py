@@ -9,7 +9,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.articles import ArticleServer
-from dist_rec.recommend.items import ItemServer
+from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching
 from dist_rec.report.audience import Audience
 from dist_rec.report.cases import article_cases, item_cases
@@ -42,7 +42,7 @@ def add_model_figures(
         served = Bundle.open(folder)
         bundle, searching = served.tested() or served, Searching("torch", RunOptions.recall, DEPTH, device)
         if bundle.kind == "reviews":
-            server = ItemServer(bundle, searching, scored=_held_out_split(bundle))
+            server = SavedItems(bundle, searching, scored=_held_out_split(bundle))
             audience.add(name, server)
             texts = (
                 _texts(page, server, _unless_only_of(served, bundle, data))
@@ -52,7 +52,7 @@ def add_model_figures(
             if name == best:
                 _open_with(page, _of_items(server, texts, sample), served, bundle)
             if name == studied and not server.model.learns_users and (texts or not server.model.reads_text):
-                cases = item_cases(ItemServer(bundle, searching), texts)
+                cases = item_cases(SavedItems(bundle, searching), texts)
         elif name in (best, studied):
             articles = ArticleServer(bundle, searching, RunOptions.pool)
             if name == best:
@@ -76,7 +76,7 @@ def _unless_only_of(served: Bundle, tested: Bundle, path: str | None) -> str | N
     return None if given == of_served != of_tested else path
 
 
-def _texts(page: ReportPage, server: ItemServer, path: str | None) -> Prepared | None:
+def _texts(page: ReportPage, server: SavedItems, path: str | None) -> Prepared | None:
     """The prepared data, if the model reads reviews and they can be found."""
     if server.model.learns_users or not server.model.reads_text:
         return None
@@ -89,7 +89,7 @@ def _texts(page: ReportPage, server: ItemServer, path: str | None) -> Prepared |
         return None
 
 
-def _of_items(server: ItemServer, texts: Prepared | None, sample: int) -> Headline:
+def _of_items(server: SavedItems, texts: Prepared | None, sample: int) -> Headline:
     if server.scored:
         users = scored_users(server.bundle, server.scored, sample)
         found = item_headline(server, users)

@@ -1,81 +1,119 @@
-"""From a batch of requests to their answers, through the Python API."""
+"""From a batch of requests to their answers."""
 
 from collections.abc import Callable, Sequence
 from inspect import signature
 from typing import Any, cast
 
-from dist_rec.api import ArticleRecommender, ItemRecommender, Results
-from dist_rec.api.base import FEW_DENIED
+import numpy as np
+
+from dist_rec.api import ItemRecommender
 from dist_rec.config import ServeConfig
 from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import OutOfTime, time_limit
 from dist_rec.data.interactions.events import click_label
+from dist_rec.recommend.query import Query
+from dist_rec.search.ranking import Ranking
 from dist_rec.server.live import Recommender
 from dist_rec.server.schemas import Body, Event, Explain, Recommend, Related, Similar
-from dist_rec.server.showing import lists_with_shown, reasons_with_shown
+from dist_rec.server.showing import (
+    ROW_BYTES,
+    AnswerTooLarge,
+    lists_with_shown,
+    reasons_with_shown,
+    shown_bytes,
+)
 from dist_rec.server.warned import collected_warnings
 
 Answer = dict[str, Any]
+_RULE_FIELDS = ("allow", "deny", "popularity", "where", "max_per", "show", "new_share", "seen")
 
 
-def batch_key(model: Recommender, request: Body) -> str | None:
-    """Known users who ask under the same rules share one search, and so have the same key.
-
-    A long `deny` list gets an index of its own, which other requests cannot share.
-    """
-    if not (isinstance(model, ItemRecommender) and isinstance(request, Recommend)):
-        return None
-    if request.history is not None or len(request.deny or ()) > FEW_DENIED:
-        return None
-    return request.model_dump_json(exclude={"user_id", "deny"}, exclude_unset=True)
-
-
-def answer_batch(model: Recommender, requests: Sequence[Body], config: ServeConfig) -> list[Answer | None]:
-    """Answer one request, or several with the same `batch_key`. None stands for one to ask again alone."""
+def answer_batch(
+    model: Recommender, requests: Sequence[Body], config: ServeConfig
+) -> Sequence[Answer | DistRecError]:
+    """Answer any number of requests for an item model's lists, or one request of another kind."""
     try:
-        with time_limit(config.max_seconds), collected_warnings() as warnings:
-            if len(requests) == 1:
-                answers: list[Answer | None] = [_alone(model, requests[0], config.max_answer_bytes)]
-            else:
-                batch = cast(Sequence[Recommend], requests)
-                answers = _together(cast(ItemRecommender, model), batch, config.max_answer_bytes)
+        with time_limit(config.max_seconds):
+            if isinstance(model, ItemRecommender) and isinstance(requests[0], Recommend):
+                return _item_lists(model, cast(Sequence[Recommend], requests), config.max_answer_bytes)
+            [request] = requests
+            with collected_warnings() as warnings:
+                return [_answer(model, _by_python_call(model, request, config.max_answer_bytes), warnings)]
     except OutOfTime:
         raise DistRecError(
             f"the model was stopped after max_seconds={config.max_seconds:g}; "
             "send a shorter history or support set, fewer queries or a smaller k"
         ) from None
-    warned = {"warnings": warnings} if warnings else {}
-    return [answer and {"version": model.version, **answer, **warned} for answer in answers]
 
 
-def _together(model: ItemRecommender, batch: Sequence[Recommend], most_bytes: int) -> list[Answer | None]:
-    """A user who asks again with another `deny` is left out. The whole batch must fit in `most_bytes`."""
-    denied: dict[Any, Any] = {}
-    for request in batch:
-        denied.setdefault(str(request.user_id), request.deny or [])
-    results = model.recommend(list(denied), exclude=denied, **batch[0].given("user_id", "deny", "show"))
-    unknown = {name: list[str]() for name in denied}
-    if results.unknown:  # it mixes the requests' users and items, so each one's own are looked up again
-        unlisted = model._items.split(batch[0].allow or ())[1]
-        for name, deny in denied.items():
-            strangers = model._users.split(name)[1] + unlisted + model._items.split(deny)[1]
-            unknown[name] = list(dict.fromkeys(strangers))
-    lists = {name: list[dict[str, Any]]() for name in denied}
-    for row in lists_with_shown(model, results.table, batch[0].show, most_bytes).to_pylist():
-        lists[row["user_id"]].append(row)
-    return [
-        {"items": lists[name], "unknown": unknown[name]}
-        if denied[name := str(request.user_id)] == (request.deny or [])
-        else None
-        for request in batch
-    ]
+def _answer(model: Recommender, fields: Answer, warnings: list[str]) -> Answer:
+    answer = {"version": model.version, **fields}
+    return answer | {"warnings": warnings} if warnings else answer
 
 
-def _alone(model: Recommender, request: Body, most_bytes: int) -> Answer:
+def _item_lists(
+    model: ItemRecommender, requests: Sequence[Recommend], most_bytes: int
+) -> list[Answer | DistRecError]:
+    """One call of the engine ranks for all the requests. The whole batch must fit in `most_bytes`."""
+    answers: list[Answer | DistRecError] = []
+    queries = []
+    waiting = []  # for each query, its user and the answer that its list goes in
+    for request in requests:
+        user = None if request.user_id is None else str(request.user_id)
+        try:
+            with collected_warnings() as warnings:
+                query, unknown = _query(model, request, user)
+        except OutOfTime:
+            raise
+        except DistRecError as error:
+            answers.append(error)
+            continue
+        answers.append(answer := _answer(model, {"items": [], "unknown": unknown}, warnings))
+        if query is not None:
+            queries.append(query)
+            waiting.append((user, answer))
+
+    found = model._engine.rank(queries)
+    scores = found.items.with_values(found.scores)
+    size = 0
+    for number, (query, (user, answer)) in enumerate(zip(queries, waiting, strict=True)):
+        items = found.items[number]
+        size += (ROW_BYTES + len(user or "")) * len(items) + sum(map(len, model._items.names[items]))
+        if query.rules.shown:
+            size += shown_bytes(model, query.rules.shown, items)
+        if size > most_bytes:
+            raise AnswerTooLarge(size, most_bytes)
+        own = Ranking(Ragged(items, np.array([0, len(items)])), scores[number])
+        answer["items"] = model._results([user], own, query.rules).to_list()
+    return answers
+
+
+def _query(model: ItemRecommender, request: Recommend, user: str | None) -> tuple[Query | None, list[str]]:
+    """Return the request's query, or None if its user is skipped, and its unknown ids."""
+    policy = "fail" if request.unknown == "fail" else "skip"
+    unknown = [] if user is None else model._users.split(user, policy)[1]
+    keys = {name: value for name in _RULE_FIELDS if (value := getattr(request, name)) is not None}
+    given = model._list_rules(policy, **keys) if keys else model._no_filter
+    query: Query | None
+    if request.history is not None:
+        query, strangers = model._history_query(user, request.given()["history"], request.k, policy, given)
+        unknown += strangers
+    elif unknown and request.unknown == "skip":
+        query = None
+    else:
+        query = Query(model._users.find(user), k=request.k, rules=given.rules, excluded=given.denied)
+    return query, list(dict.fromkeys(unknown + given.unknown))
+
+
+def _by_python_call(model: Recommender, request: Body, most_bytes: int) -> Answer:
     if isinstance(request, Explain):
         return _explanation(model, request, most_bytes)
     if isinstance(request, Recommend):
-        results = _recommended(model, request)
+        if request.history is None or request.user_id is not None:
+            raise DistRecError("a model of articles knows no users; give just their clicks, as history")
+        arguments = request.given("user_id", "history", "show") | {"support": _support(request.history)}
+        results = _call(model, "feed", arguments)
     elif isinstance(request, Similar):
         of = request.one_of("items", "users", "articles")
         if of == "users" and request.show:
@@ -86,23 +124,7 @@ def _alone(model: Recommender, request: Body, most_bytes: int) -> Answer:
         results = _call(
             model, "related" if request.text is None else "related_to_text", request.given("show")
         )
-    lists = lists_with_shown(model, results.table, request.show, most_bytes)
-    return {"items": lists.to_pylist(), "unknown": results.unknown}
-
-
-def _recommended(model: Recommender, request: Recommend) -> Results:
-    rules, user = request.given("user_id", "history", "show"), request.user_id
-    if isinstance(model, ArticleRecommender):
-        if request.history is None or user is not None:
-            raise DistRecError("a model of articles knows no users; give just their clicks, as history")
-        return _call(model, "feed", rules | {"support": _support(request.history)})
-    if request.history is None:
-        return _call(model, "recommend", rules | {"users": user})
-    policy = "fail" if request.unknown == "fail" else "skip"
-    strangers = [] if user is None else model._users.split(user, policy)[1]
-    visit = {"history": request.given()["history"], "user": user, "unknown": policy}
-    results = _call(model, "recommend_new", rules | visit)
-    return Results.of(results.table, strangers, results.unknown)
+    return {"items": lists_with_shown(model, results, request.show, most_bytes), "unknown": results.unknown}
 
 
 def _support(history: Sequence[Any]) -> dict[Any, float]:

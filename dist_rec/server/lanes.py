@@ -1,14 +1,14 @@
 """A queue of requests with a thread of its own, so that slow requests never stand before quick ones."""
 
 import asyncio
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from time import monotonic
 from typing import Any
 
 _MOST_IN_A_BATCH = 64
-# It gives each request its answer, or None if that one has to be asked alone.
+# It gives each request its answer, or the exception that stands for it.
 AnswerBatch = Callable[[Sequence[Any]], Sequence[Any]]
 
 
@@ -19,7 +19,7 @@ class Overloaded(Exception):
 @dataclass(eq=False)
 class _Waiting:
     request: Any
-    batch_key: Hashable | None
+    is_batchable: bool
     answer: asyncio.Future[Any]
 
 
@@ -46,12 +46,12 @@ class Lane:
         seconds = 0.0 if began is None else monotonic() - began
         return seconds if seconds > self.longest_turn else 0.0
 
-    async def answer(self, request: Any, batch_key: Hashable | None) -> Any:
-        """Requests with the same `batch_key` may be answered together, unless it is None."""
+    async def answer(self, request: Any, is_batchable: bool) -> Any:
+        """All the waiting requests that are batchable may be answered in one turn."""
         if len(self._waiting) >= self.places:
             raise Overloaded
         loop = asyncio.get_running_loop()
-        entry = _Waiting(request, batch_key, loop.create_future())
+        entry = _Waiting(request, is_batchable, loop.create_future())
         self._waiting.append(entry)
         if self._worker is None or self._worker.done():
             self._worker = asyncio.create_task(self._work())
@@ -75,17 +75,16 @@ class Lane:
             unanswered = []
             for entry, answer in zip(batch, await self._turn(batch), strict=True):
                 if answer is None:
-                    entry.batch_key = None
+                    entry.is_batchable = False
                     unanswered.append(entry)
                 else:
                     _settle(entry.answer, answer)
             self._waiting[:0] = unanswered
 
     def _next_batch(self) -> list[_Waiting]:
-        key = self._waiting[0].batch_key
-        if key is None:
+        if not self._waiting[0].is_batchable:
             return [self._waiting.pop(0)]
-        batch = [entry for entry in self._waiting if entry.batch_key == key][:_MOST_IN_A_BATCH]
+        batch = [entry for entry in self._waiting if entry.is_batchable][:_MOST_IN_A_BATCH]
         taken = set(batch)
         self._waiting = [entry for entry in self._waiting if entry not in taken]
         return batch

@@ -7,7 +7,7 @@ from dist_rec.api import ArticleRecommender
 from dist_rec.config import ServeConfig
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.catalogue.table import plain_name
-from dist_rec.server.answering import Answer, batch_key
+from dist_rec.server.answering import Answer
 from dist_rec.server.lanes import AnswerBatch, Lane
 from dist_rec.server.live import Recommender
 from dist_rec.server.schemas import Body, Event, Explain, ListBody, Recommend, Related, Similar
@@ -43,7 +43,7 @@ class Scheduler:
 
     async def answer(self, model: Recommender, request: Body) -> Answer:
         if isinstance(request, Explain):
-            return await self._explanations.answer(request, None)
+            return await self._explanations.answer(request, False)
         assert isinstance(request, ListBody)
         pairs = _support_pairs(model, request)
         if pairs > MOST_PAIRS:
@@ -51,8 +51,11 @@ class Scheduler:
                 f"queries x candidates x support articles is {pairs:,}, and the limit is {MOST_PAIRS:,}; "
                 "send fewer queries at once, a smaller k or a smaller support set"
             )
-        lane = self._costly if pairs > _FEW_PAIRS or _is_costly(model, request) else self._quick
-        return await lane.answer(request, batch_key(model, request))
+        is_item_list = isinstance(request, Recommend) and not isinstance(model, ArticleRecommender)
+        if pairs <= _FEW_PAIRS and not _is_costly(model, request):
+            return await self._quick.answer(request, is_item_list)
+        # One long history may need most of the time that a turn is given.
+        return await self._costly.answer(request, is_item_list and not getattr(request, "history", None))
 
     def close(self) -> None:
         for lane in self._lanes:
@@ -87,7 +90,7 @@ def _is_costly(model: Recommender, request: ListBody) -> bool:
     texts = [row.text for row in history if isinstance(row, Event) and row.text]
     if isinstance(request, Related) and request.text:
         texts = [request.text]
-    needs_own_index = request.where or request.allow or getattr(request, "popularity", None) is not None
+    needs_own_index = getattr(request, "popularity", None) is not None
     return bool(
         lists * entries > _FEW_ENTRIES
         or (request.max_per and lists * request.k > _FEW_PLACES_UNDER_QUOTAS)

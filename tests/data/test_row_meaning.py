@@ -11,8 +11,9 @@ from dist_rec import fit
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions import event_names
 from dist_rec.data.interactions.events import click_label, event_weights
-from dist_rec.data.interactions.histories import SPLITS, Histories
-from dist_rec.recommend.newcomers import new_user, visiting_user
+from dist_rec.data.interactions.histories import SPLITS
+from dist_rec.recommend.history_rows import encode_histories
+from dist_rec.recommend.query import Query
 from tests.data.test_events import DATES, DAY, START, signed, split_of, table
 from tests.helpers import run, write_csv
 
@@ -58,14 +59,13 @@ def rows_of(user, steps=slice(None)):
     ]
 
 
-def by_item(model, user):
-    rows = Histories.from_table(user).through("test")
+def by_item(model, rows):
     ids = model._bundle.ids("items").take(rows.items.values).to_pylist()
     return dict(zip(ids, np.where(rows.liked, rows.weights, -rows.weights), strict=True))
 
 
 def stored(model, user):
-    return model._server.users.take(np.array([model._users.one(user)]))
+    return model._engine.users.histories(np.array([model._users.one(user)]))
 
 
 @pytest.fixture(scope="module")
@@ -81,11 +81,10 @@ def test_in_a_file(model):
 
 
 def test_in_a_history_and_in_a_visit(model):
-    bundle, network = model._bundle, model._server.model
-    rows = model._history_rows(rows_of("new")[::-1])[0]
-    assert by_item(model, new_user(bundle, network, rows)) == STORIES
-    rest = model._history_rows(rows_of("begun", slice(1, None)))[0]
-    assert by_item(model, visiting_user(bundle, network, stored(model, "begun"), rest, None)) == STORIES
+    new = Query(history=model._history_rows(rows_of("new")[::-1])[0])
+    visit = Query(model._users.one("begun"), model._history_rows(rows_of("begun", slice(1, None)))[0])
+    users, _ = encode_histories(model._saved, model._engine.users, [new, visit])
+    assert [by_item(model, users.histories(np.array([row]))) for row in range(2)] == [STORIES] * 2
 
 
 def test_in_an_update(model):

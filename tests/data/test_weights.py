@@ -9,11 +9,13 @@ import torch
 
 from benchmarks import shop_weights
 from dist_rec import load
+from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.demo.shop import shop_events
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.prepare.times import seconds
 from dist_rec.data.matrices import positives_matrix
-from dist_rec.recommend.newcomers import new_user
+from dist_rec.data.read.workspace import workspace
 from tests.helpers import run, task_for
 
 
@@ -160,8 +162,23 @@ def test_a_historys_weights_are_passed_over_only_if_they_are_something_else(ease
 )
 def test_a_historys_times_become_seconds(ease, time):
     rows, _ = ease._history_rows(pa.table({"item_id": ["audio-00"], "timestamp": pa.array(np.array([time]))}))
-    user = new_user(ease._bundle, ease._server.model, rows)
-    assert Histories.from_table(user).times.tolist() == [1_700_006_400]
+    assert rows.times.tolist() == [1_700_006_400]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        [1_700_006_400, 1_700_006_401_000, 1_700_006_402_000_000, -86_400, 253_402_214_400],
+        ["2023-11-15", "2023-11-15 08:30:00+02:00", "2023-11-16T01:02:03.5Z", "1700006400000", "9999-12-31"],
+    ],
+    ids=["numbers", "texts"],
+)
+def test_a_historys_times_are_read_as_a_files(ease, times):
+    rows, _ = ease._history_rows({"item_id": ["audio-00"] * len(times), "timestamp": times})
+    with workspace() as work:
+        work.append("cells", pa.table({"timestamp": list(map(str, times))}))
+        in_a_file = work.table(f"SELECT {seconds(DataOptions())[0]} FROM cells")[0].to_pylist()
+    assert rows.times.tolist() == in_a_file
 
 
 def test_in_the_demo_shop_the_weights_find_more_purchases(tmp_path):

@@ -13,9 +13,11 @@ import pyarrow.parquet as pq
 import pytest
 
 import dist_rec
+from dist_rec.api import rule_cache
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.recommend import filling
+from dist_rec.recommend.searching import Searching
 from tests.helpers import ROOT, run
 from tests.record_shop import (
     ALL_IDS,
@@ -29,7 +31,6 @@ from tests.record_shop import (
     SEEN,
     USERS,
     WITH_ROWS,
-    WORDS,
 )
 
 
@@ -279,14 +280,33 @@ def test_the_rules_cross_to_a_gpu_equally_often_for_any_block(models, counting, 
         assert (counts.copies_to_device, counts.syncs.total()) == crossings, str(counts)
 
 
-def test_new_items_may_describe_items_of_the_catalogue(models, tmp_path):
-    (tmp_path / "new.csv").write_text(f"item_id,text\ni92,{WORDS[0]}\nextra,{WORDS[0]}\n")
-    words = f"run={models['tafa_rank'].path}", f"new_items={tmp_path}/new.csv", f"out={tmp_path}/top.parquet"
-    run("export", *words, "k=200", "seen=keep", "show=[genre]", "device=cpu")
-    own = [row for row in pq.read_table(tmp_path / "top.parquet").to_pylist() if row["user_id"] == "u0"]
-    assert sorted(row["item_id"] for row in own) == ["extra", *ALL_IDS]
-    assert all(row["genre"] == BY_ID[row["item_id"]].get("genre") for row in own)
-    assert {"extra", "i92"} < {row["item_id"] for row in own[:40]}
+@pytest.mark.parametrize("name", ["tafa_rank", "tafa_next"])
+def test_filters_are_masks_over_one_index_and_are_computed_once(models, name, monkeypatch):
+    model = dist_rec.load(models[name].path, device="cpu")
+    opened = []
+    open_index = Searching.open
+    monkeypatch.setattr(Searching, "open", lambda *given: opened.append(given) or open_index(*given))
+    filters = [{"where": {"price": {"max": price}}} for price in range(10, 30)]
+    filters += [{"allow": ALL_IDS[:count]} for count in range(20, 30)]
+    filters += [{"where": {"genre": values}} for values in (np.array(GENRES[:2]), set(GENRES[:3]))]
+    for keys in filters:
+        model.recommend("u0", **keys)
+        assert model._list_rules(**keys).rules is model._list_rules(**keys).rules
+    assert len(opened) == 1
+    for genre in GENRES[:2]:  # an iterator is no key
+        listed = ids(model.recommend("u0", where={"genre": iter([genre])}))
+        assert {BY_ID[item]["genre"] for item in listed} == {genre}
+
+
+def test_the_cache_of_rules_is_bounded_and_keeps_those_in_use(models, monkeypatch):
+    monkeypatch.setattr(rule_cache, "_MOST_BYTES", 20_000)
+    model = dist_rec.load(models["popular"].path)
+    used = model._list_rules(allow=ALL_IDS[:3]).rules
+    unused = model._list_rules(allow=ALL_IDS[:4]).rules
+    for count in range(5, 15):
+        model.recommend("u0", allow=ALL_IDS[:count])
+        assert model._list_rules(allow=ALL_IDS[:3]).rules is used
+    assert model._list_rules(allow=ALL_IDS[:4]).rules is not unused
 
 
 def test_the_catalogue_stays_text_in_every_format(models, tmp_path):

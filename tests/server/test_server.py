@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import random
 import shutil
 import socket
 import subprocess
@@ -11,19 +12,22 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import wraps
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from dist_rec import ItemRecommender, fit, load
+from dist_rec import fit, load
 from dist_rec.config import ServeConfig
+from dist_rec.recommend.engine import Engine
+from dist_rec.server.answering import answer_batch
 from dist_rec.server.live import LiveModel, Withdrawn
+from dist_rec.server.schemas import Recommend
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import begin_version, publish
-from tests.helpers import SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
+from tests.helpers import ROOT, SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
 from tests.serving import client_of, eventually, server
 
 TOKEN = "sixteen-letters!"
@@ -140,7 +144,7 @@ def test_a_known_user_with_a_visit_is_one_who_has_all_those_rows(name, request, 
 
 def test_a_visit_without_times_is_the_latest_that_a_user_did(client, model, trained):
     visit = ["metal-01", "metal-02"]
-    dated = [{"item_id": item, "timestamp": model._server.now + 1 + n} for n, item in enumerate(visit)]
+    dated = [{"item_id": item, "timestamp": model._saved.now + 1 + n} for n, item in enumerate(visit)]
     assert rows(client, "recommend", user_id=USERS[0], history=visit) == about(
         model.recommend_new(dated, user=USERS[0])
     )
@@ -164,15 +168,14 @@ def test_a_batch_shares_one_search_and_a_bad_request_fails_alone(client, model, 
     ]
     calls = []
     gate = threading.Event()
-    recommend = ItemRecommender.recommend
+    rank = Engine.rank
 
-    @wraps(recommend)
-    def noting(self, users, **keys):
-        calls.append(users)
+    def noting(self, queries):
+        calls.append(len(queries))
         gate.wait(60)
-        return recommend(self, users, **keys)
+        return rank(self, queries)
 
-    monkeypatch.setattr(ItemRecommender, "recommend", noting)
+    monkeypatch.setattr(Engine, "rank", noting)
     with ThreadPoolExecutor(len(bodies)) as threads:
         asked = []
         for count, body in enumerate(bodies, 1):
@@ -180,10 +183,52 @@ def test_a_batch_shares_one_search_and_a_bad_request_fails_alone(client, model, 
             eventually(lambda: f"dist_rec_waiting_requests {count}.0" in client.get("/metrics").text)  # noqa: B023
         gate.set()
     answers = [one.result() for one in asked[21:]]
-    assert calls[1] == USERS
+    assert calls == [1, len(USERS) + 2]
     assert [answer.status_code for answer in answers] == [200, 400, 200, 400, 400]
     assert answers[0].json()["items"] == about(model.recommend(USERS[0], deny=first))
     assert answers[2].json()["items"] == about(model.recommend(USERS[1]))
+
+
+@pytest.mark.parametrize("fixture", ["shop", "ranker"])
+def test_each_request_of_a_mixed_batch_gets_what_it_would_alone(fixture, request):
+    model = load(request.getfixturevalue(fixture))
+    review = {"item_id": "metal-01", "rating": 5, "text": "heavy riffs"}
+    askers = [{"user_id": user} for user in (*USERS[:2], "stranger")]
+    askers += [
+        {"history": history} for history in (["jazz-01", "folk-02", "jazz-01"], [review], [], ["none"])
+    ]
+    askers += [
+        {"user_id": USERS[0], "history": history} for history in ([review], [], ["jazz-03", "folk-01"])
+    ]
+    rules = [{"k": 3}, {"k": 12, "deny": ["jazz-02"]}, {"seen": "keep"}, {"new_share": 0.3, "k": 4}]
+    rules += RULES[1:] if fixture == "shop" else [{"unknown": "skip", "popularity": 0.5}]
+    requests = [Recommend(**asker, **own) for asker in askers for own in rules]
+    random.Random(0).shuffle(requests)
+    together = answer_batch(model, requests, ServeConfig())
+    for body, answer in zip(requests, together, strict=True):
+        [alone] = answer_batch(model, [body], ServeConfig())
+        assert answer["unknown"] == alone["unknown"]
+        assert without_twins(answer["items"]) == [
+            row | {"score": pytest.approx(row["score"], abs=2e-4)} for row in without_twins(alone["items"])
+        ]
+
+
+@pytest.mark.parametrize(("fixture", "most_files"), [("ranker", 10)])
+def test_a_request_enters_few_files_and_no_arrow(fixture, most_files, request):
+    model = load(request.getfixturevalue(fixture), device="cpu")
+    arguments = model, [Recommend(user_id=USERS[0])], ServeConfig()
+    answer_batch(*arguments)  # the first opens the index
+    entered = set()
+    arrow_bytes = pa.default_memory_pool().total_bytes_allocated()
+    sys.setprofile(lambda frame, event, _: event == "call" and entered.add(frame.f_code.co_filename))
+    try:
+        [answer] = answer_batch(*arguments)
+    finally:
+        sys.setprofile(None)
+    ours = sorted(name for name in entered if name.startswith(str(ROOT / "dist_rec")))
+    assert len(answer["items"]) == 10 and str(ROOT / "dist_rec/recommend/engine.py") in ours
+    assert len(ours) <= most_files, "\n".join(ours)
+    assert pa.default_memory_pool().total_bytes_allocated() == arrow_bytes
 
 
 @pytest.mark.parametrize(
@@ -233,12 +278,9 @@ def test_only_a_token_opens_the_server_to_others(client, library, shop, refused,
 
 def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
     with server(shop, max_waiting=3) as client, ThreadPoolExecutor(3) as threads:
-        gate, recommend = threading.Event(), ItemRecommender.recommend
-        monkeypatch.setattr(
-            ItemRecommender,
-            "recommend",
-            wraps(recommend)(lambda *a, **k: gate.wait(60) and recommend(*a, **k)),
-        )
+        gate = threading.Event()
+        rank = Engine.rank
+        monkeypatch.setattr(Engine, "rank", lambda *given: gate.wait(60) and rank(*given))
 
         def ask():
             return client.post("/v1/recommend", json={"user_id": USERS[0]})

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pytest
 
 from dist_rec import ItemRecommender, fit
+from dist_rec.recommend.engine import Engine
 from dist_rec.server import connections, guard
 from dist_rec.server.metrics import Metrics
 from tests.serving import eventually, server
@@ -48,11 +49,11 @@ def post(client, route, **body):
 
 
 @contextmanager
-def held(monkeypatch, method):
+def held(monkeypatch, method, kind=ItemRecommender):
     """Calls of the method wait until the block ends. It yields an event that is set by the first."""
     entered = threading.Event()
     gate = threading.Event()
-    call = getattr(ItemRecommender, method)
+    call = getattr(kind, method)
 
     def waiting(*arguments, **keys):
         entered.set()
@@ -60,7 +61,7 @@ def held(monkeypatch, method):
         return call(*arguments, **keys)
 
     waiting.__wrapped__ = call
-    monkeypatch.setattr(ItemRecommender, method, waiting)
+    monkeypatch.setattr(kind, method, waiting)
     try:
         yield entered
     finally:
@@ -127,7 +128,7 @@ def test_the_limit_is_on_each_answer_and_not_on_a_batch(model, monkeypatch):
         server(model.path, max_answer_bytes=11 * DESCRIPTION_BYTES) as client,
         ThreadPoolExecutor(4) as threads,
     ):
-        with held(monkeypatch, "recommend"):
+        with held(monkeypatch, "rank", Engine):
             asked = [
                 threads.submit(post, client, "recommend", user_id=user, show="description")
                 for user in USERS[:4]
@@ -148,7 +149,7 @@ def test_each_request_of_a_batch_hears_of_its_own_unknown_ids(client, model, mon
         USERS[2]: [ITEMS[0], "gone"],
         USERS[3]: [],
     }
-    with ThreadPoolExecutor(len(denied)) as threads, held(monkeypatch, "recommend"):
+    with ThreadPoolExecutor(len(denied)) as threads, held(monkeypatch, "rank", Engine):
         asked = {}
         for user, deny in denied.items():
             asked[user] = threads.submit(post, client, "recommend", user_id=user, deny=deny, **rules)
@@ -165,8 +166,8 @@ def test_each_request_of_a_batch_hears_of_its_own_unknown_ids(client, model, mon
     ("method", "route", "body"),
     [
         ("explain", "explain", {"user": USERS[0], "item": ITEMS[50]}),
-        ("recommend_new", "recommend", {"history": ITEMS}),
-        ("recommend_new", "recommend", {"history": [{"item_id": ITEMS[0], "text": "long " * 3000}]}),
+        ("_history_query", "recommend", {"history": ITEMS}),
+        ("_history_query", "recommend", {"history": [{"item_id": ITEMS[0], "text": "long " * 3000}]}),
         ("similar_items", "similar", {"items": ITEMS[:32], "k": 100}),
     ],
     ids=range(4),
@@ -186,7 +187,7 @@ def test_slow_requests_take_neither_the_turn_nor_the_places_of_lists(model, monk
 
 def test_a_stalled_model_fails_the_health_check_and_sheds_those_who_wait(model, monkeypatch):
     with server(model.path, quick_wait=0.2, quick_turn=0.05) as client, ThreadPoolExecutor(1) as threads:
-        with held(monkeypatch, "recommend") as entered:
+        with held(monkeypatch, "rank", Engine) as entered:
             first = threads.submit(post, client, "recommend", user_id=USERS[0])
             entered.wait(60)
             assert post(client, "recommend", user_id=USERS[1]).status_code == 503
@@ -218,7 +219,7 @@ def test_few_large_bodies_are_held_and_small_ones_still_pass(model, monkeypatch)
     monkeypatch.setattr(guard, "_LARGEST_BODIES_HELD", 1)
     large = {"user_id": USERS[0], "deny": ["x" * 600] * 1000}
     with server(model.path) as client, ThreadPoolExecutor(1) as threads:
-        with held(monkeypatch, "recommend"):
+        with held(monkeypatch, "rank", Engine):
             first = threads.submit(post, client, "recommend", **large)
             await_waiting(client, 1)
             assert post(client, "recommend", **large).status_code == 503

@@ -1,6 +1,7 @@
 """Models are published as versions that never change, and a loaded one does not depend on its files."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -28,7 +29,6 @@ from tests.helpers import (
     run,
     snapshot,
     task_for,
-    write_csv,
 )
 
 FORMAT_1 = FIXTURES / "v1" / "tafa_rank"
@@ -326,7 +326,9 @@ def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged
         changed = bytearray(content)
         changed[len(changed) // 2] ^= name == damaged
         Location.of(tmp_path / "model" / name).write_bytes(changed)
-    new = write_csv(tmp_path / "new.csv", [{"item_id": "new", "text": "swing"}])
-    words = "export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}", f"new_items={new}"
-    assert f"cannot read {tmp_path / 'model' / damaged}" in refused(*words)
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["model", "new.csv"]
+    problem = f"cannot read {tmp_path / 'model' / damaged}"
+    with pytest.raises(DistRecError, match=re.escape(problem)):
+        load(tmp_path / "model")
+    if damaged != "weights.safetensors":  # an export of this model reads only its vectors
+        assert problem in refused("export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}")
+    assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -1,36 +1,37 @@
 """Each user's top items."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
+import numpy as np
 import pyarrow as pa
 
 from dist_rec.commands.export.job import Job
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.read.columns import NEW_ITEMS
-from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.items import ITEM_LISTS, ItemServer
-from dist_rec.recommend.newcomers import new_items
-from dist_rec.recommend.recommending import Recommending
-from dist_rec.recommend.rules import ListRules
-from dist_rec.storage.scratch import read_scratch, write_scratch
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.query import Query
+from dist_rec.search.ranking import Ranking
 
 if TYPE_CHECKING:
     from dist_rec.data.read.tables import Reader
 
+_ITEM_LISTS = pa.schema(
+    {"user_id": pa.string(), "item_id": pa.string(), "rank": pa.int32(), "score": pa.float32()}
+)
+
 
 class ItemLists(Job):
-    inputs = ("users", "allow", "deny", "exclude", "new_items")
+    inputs = ("users", "allow", "deny", "exclude")
     rule_keys = ("where", "max_per", "show", "new_share", "seen")
-    schema = ITEM_LISTS
+    schema = _ITEM_LISTS
 
     @property
     def lists(self) -> int:
         return self.bundle.sizes.all_users
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
-        report = self._read_new_items(reader) if self.config.new_items else {}
-        report |= self.read_filters(reader, "item_id", self._server().catalogue)
+        report = self.read_filters(reader, "item_id", self.bundle.catalogue)
         if not (self.config.users or self.config.exclude):
             return self.lists, report
         report |= self.read_users(reader, self.config.unknown or "popular")
@@ -41,31 +42,33 @@ class ItemLists(Job):
         )
         return self.keep_requests(reader, "requests"), report
 
-    def _read_new_items(self, reader: "Reader") -> dict[str, int]:
-        reader.work.append("known_items", pa.table({"id": self.bundle.catalogue.ids}))
-        reader.known["item_id"] = "SELECT id FROM known_items"
-        self.load(reader, "new_items", NEW_ITEMS)
-        rows = reader.work.table("FROM new_items_raw WHERE item_id NOT NULL")
-        model = cast(ItemModel, self.bundle.model(self.searching.device))
-        items, report = new_items(self.bundle, model, rows, str(self.config.new_items))
-        write_scratch(self.folder / "new_items.arrow", items)
-        return report
-
-    def _server(self) -> ItemServer:
-        new = read_scratch(self.folder / "new_items.arrow") if self.config.new_items else None
-        return ItemServer(self.bundle, self.searching, self.config.popularity, new, self.config.split)
-
     def open(self) -> None:
-        self.server = self._server()
-        self.rules = ListRules.of(self.server.catalogue, self.config)
-        self.recommending = Recommending(self.server, self.allowed())
+        self.saved = SavedItems(self.bundle, self.searching, self.config.popularity, self.config.split)
+        self.rules = self.list_rules(self.saved.catalogue)
+        self.engine = Engine.of(self.saved, self.saved.users.take(np.zeros(1, int)))
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
-        recommending, rules, k = self.recommending, self.rules, self.config.k
         if self.config.users or self.config.exclude:
             for requests in self.in_blocks(self.requests(part)):
-                yield recommending.serve(requests, rules, k)
+                yield self.table_of(
+                    [requests["user_id"]], self.saved.ids, self._requested(requests), self.rules
+                )
         else:
-            for users in self.in_blocks(self.server.users.take(self.numbers(part))):
-                found = recommending.for_users(users, rules, k, Ragged.empty(len(users)))
-                yield recommending.listed(users["user_id"], found, rules)
+            for users in self.in_blocks(self.saved.users.take(self.numbers(part))):
+                engine = self.engine.over(users)
+                seen = Ragged.empty(len(users)) if self.rules.keeps_seen else engine.users.seen
+                found = engine.rank_users(np.arange(len(users)), self.config.k, seen, self.rules)
+                yield self.table_of([users["user_id"]], self.saved.ids, found, self.rules)
+
+    def _requested(self, requests: pa.Table) -> Ranking:
+        """The known users come first. The others have no number, and get the popular items."""
+        known = requests["user"].drop_null().to_numpy()
+        engine = self.engine.over(self.saved.users.take(known)) if len(known) else self.engine
+        excluded = Ragged.from_arrow(requests["excluded"])
+        queries = [
+            Query(
+                row if row < len(known) else None, k=self.config.k, rules=self.rules, excluded=excluded[row]
+            )
+            for row in range(len(requests))
+        ]
+        return engine.rank(queries)

@@ -21,9 +21,10 @@ from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.files import find_inputs
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.filling import search_depth
-from dist_rec.recommend.rules import ListRules
+from dist_rec.recommend.rules import ListRules, listable_items, listed_items
 from dist_rec.recommend.searching import Searching
-from dist_rec.search.filters import Allowed, allowed_items
+from dist_rec.search.filters import Allowed
+from dist_rec.search.ranking import Ranking
 from dist_rec.storage.scratch import read_scratch, write_scratch
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
@@ -66,10 +67,6 @@ class Job(ABC):
 
     def check(self) -> None:  # noqa: B027
         """Refuse keys that do not go together, and settle what follows from the others."""
-
-    @property
-    def plans_on_device(self) -> bool:
-        return bool(self.config.new_items)
 
     @property
     def needs_plan(self) -> bool:
@@ -162,15 +159,14 @@ class Job(ABC):
                 given = f"SELECT {column} FROM {key}_raw"
                 numbers[key] = work.table(f"SELECT number FROM catalogue WHERE id IN ({given})")[0].to_numpy()
                 report[f"ids in {key}= are unknown"] = self.name_unknown(reader, key, column, given)
-        listed = allowed_items(len(ids), numbers.get("allow"), numbers.get("deny"))
-        if column != "user_id":
-            listed = self.bundle.listable(listed, ids)
-        if (allowed := ListRules.of(catalogue, self.config).narrowed(listed)) is not None:
-            if not len(allowed):
-                keys = "allow= and deny=" if listed is not None and not len(listed) else "the filters"
+        listable = None if column == "user_id" else listable_items(self.bundle, ids)
+        listed = listed_items(len(ids), numbers.get("allow"), numbers.get("deny"), listable)
+        if (allowed := ListRules.of(catalogue, self.config, listed).allowed) is not None:
+            if not allowed.any():
+                keys = "allow= and deny=" if listed is not None and not listed.any() else "the filters"
                 raise DistRecError(f"{keys} leave none of the model's {len(ids):,} {column}s")
-            write_scratch(self.folder / "allowed.arrow", pa.table({"number": allowed}))
-            report[f"of {len(ids):,} are eligible"] = len(allowed)
+            write_scratch(self.folder / "allowed.arrow", pa.table({"number": np.flatnonzero(allowed)}))
+            report[f"of {len(ids):,} are eligible"] = int(allowed.sum())
         return report
 
     def read_exclusions(self, reader: "Reader", column: str, served: str) -> dict[str, int]:
@@ -199,6 +195,23 @@ class Job(ABC):
         file = self.folder / "allowed.arrow"  # a model's removed items are left out without any key
         filtered = self.config.allow or self.config.deny or self.config.where or file.exists()
         return read_scratch(file)["number"].to_numpy().copy() if filtered else None
+
+    def list_rules(self, catalogue: Catalogue) -> ListRules:
+        """Return the rules with the mask that `read_filters` kept, so that no worker computes it again."""
+        listable = (
+            None
+            if catalogue.table.column_names[0] == "user_id"
+            else listable_items(self.bundle, catalogue.ids)
+        )
+        listed = listed_items(len(catalogue), self.allowed(), None, listable)
+        return ListRules.of(catalogue, replace(self.config, where={}), listed)
+
+    def table_of(self, owners: list[Any], ids: pa.Array, found: Ranking, rules: ListRules) -> pa.Table:
+        """`owners` are the leading columns, with an id for each list. The entries are numbers of `ids`."""
+        items = found.items
+        columns = [column.take(items.owners) for column in owners]
+        columns += [ids.take(items.values), found.ranks.astype(np.int32), found.scores]
+        return pa.table([*columns, *rules.shown_of(items.values).values()], schema=self.schema)
 
     def keep_requests(self, reader: "Reader", table: str) -> int:
         """Hand a workspace table on, a part at a time; return its rows."""

@@ -78,7 +78,7 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
         job = kind(bundle, config, steps.folder, suffix)
         plan: dict[str, Any] = {"lists": job.lists, "report": {}, "search": {}}
         if job.needs_plan:
-            plan = steps.once("reading the request", job.plan, on_device=job.plans_on_device)
+            plan = steps.once("reading the request", job.plan)
         for note in plan.get("notes", []):
             say(note)
         report = {label: count for label, count in plan["report"].items() if count}

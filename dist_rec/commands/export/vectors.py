@@ -8,12 +8,12 @@ import pyarrow as pa
 
 from dist_rec.commands.export.job import Job
 from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepared import vector_column
 from dist_rec.recommend.articles import own_rows
-from dist_rec.recommend.items import ItemServer
-from dist_rec.recommend.neighbours import Neighbours, NeighbourSearch, catalogue_of, neighbour_lists
-from dist_rec.recommend.rules import ListRules
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.neighbours import Neighbours, catalogue_of, neighbour_lists
 from dist_rec.recommend.searching import write_index
 from dist_rec.search.faiss_index import faiss_library
 from dist_rec.storage.steps import Resources
@@ -57,13 +57,15 @@ class NeighbourLists(Job):
     def open(self) -> None:
         self.neighbours = Neighbours(self.bundle, self.of, self.searching)
         self.searching = self.neighbours.searching
-        self.rules = ListRules.of(self.neighbours.catalogue, self.config)
-        self.search = NeighbourSearch(self.neighbours, self.allowed())
+        self.rules = self.list_rules(self.neighbours.catalogue)
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
         wanted = self.requests(part) if self.config.users else pa.table({"user": self.numbers(part)})
         for block in self.in_blocks(wanted):
-            yield self.search.serve(block["user"].to_numpy(), self.rules, self.config.k)
+            numbers = block["user"].to_numpy()
+            found = self.neighbours.rank(numbers, self.rules, self.config.k, self.rules.allowed)
+            ids = self.neighbours.catalogue.ids
+            yield self.table_of([ids.take(numbers)], ids, found, self.rules)
 
 
 class Embeddings(Job):
@@ -87,14 +89,15 @@ class Embeddings(Job):
             self.read_filters(reader, column, Catalogue(pa.table({column: ids}))),
             self.allowed(),
         )
-        server = (
-            ItemServer(self.bundle, self.searching, self.config.popularity) if self.of == "items" else None
+        items = (
+            SavedItems(self.bundle, self.searching, self.config.popularity) if self.of == "items" else None
         )
-        vectors = server.vectors if server else self.bundle.vectors("articles")
+        vectors = items.vectors if items else self.bundle.vectors("articles")
+        if allowed is not None:  # the file of the index holds only the items that are exported
+            ids = ids.take(allowed)
+            vectors = vectors[allowed]
         if self.searching.approximate:
-            self.searching.open(vectors, allowed, server.sample if server else lambda: own_rows(vectors))
-        if allowed is not None:
-            ids, vectors = ids.take(allowed), vectors[allowed]
+            self.searching.open(vectors, lambda: _sample(items, allowed) if items else own_rows(vectors))
         (self.result / f"{self.of}.parquet").write_table(
             pa.table({column: ids, "vector": vector_column(vectors)}), 2**14
         )
@@ -137,3 +140,12 @@ class Embeddings(Job):
         [users] = self.blocks(part)
         self.part_file(part).write_table(users)
         return {"rows": len(users), "first": [], "search": {}}
+
+
+def _sample(items: SavedItems, allowed: np.ndarray | None) -> tuple[np.ndarray, Ragged]:
+    """Return typical queries, with their seen items as places among the `allowed` ones."""
+    queries, seen = items.sample()
+    if allowed is None:
+        return queries, seen
+    seen = seen.where(np.isin(seen.values, allowed))
+    return queries, seen.with_values(np.searchsorted(allowed, seen.values))

@@ -1,21 +1,18 @@
-"""The lists by which an update is judged. They come from `Recommending`, as a user's do."""
-
-from functools import cached_property
+"""The lists by which an update is judged. They come from the `Engine`, as a user's do."""
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
-from dist_rec.config import ListOptions
 from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_column
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, ranking_metrics
 from dist_rec.models.bundle import Bundle
-from dist_rec.recommend.items import ItemServer
-from dist_rec.recommend.recommending import Recommending
-from dist_rec.recommend.rules import ListRules
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.query import Query
 from dist_rec.recommend.searching import Searching
 from dist_rec.search.ranking import Ranking
 
@@ -26,19 +23,15 @@ class VersionLists:
     """One version's lists, under the default rules."""
 
     def __init__(self, bundle: Bundle, device: torch.device) -> None:
-        self.server = ItemServer(bundle, Searching("auto", 0.95, DEPTH, device))
-        self._rules = ListRules.of(self.server.catalogue, ListOptions())
-
-    @cached_property
-    def _recommending(self) -> Recommending:
-        return Recommending(self.server, None)
+        self.server = SavedItems(bundle, Searching("auto", 0.95, DEPTH, device))
 
     def numbers(self, user_ids: pa.Array) -> pa.Array:
         """An unknown user's number is null."""
         return pc.index_in(user_ids, self.server.bundle.ids("users").cast(user_ids.type))
 
     def popular(self, excluded: Ragged) -> Ranking:
-        return self._recommending.for_strangers(self._rules, DEPTH, excluded)
+        engine = Engine.of(self.server, self.server.users.take(np.zeros(1, int)))
+        return engine.rank([Query(k=DEPTH, excluded=excluded[row]) for row in range(len(excluded))])
 
     def for_ids(self, user_ids: pa.Array) -> tuple[Ranking, Ragged]:
         """Return what these users get, and the items that they had."""
@@ -74,7 +67,8 @@ class VersionLists:
         return ndcgs(self.for_rows(with_rows(users, items.values != hidden.values[items.owners])), hidden)
 
     def _for_users(self, users: pa.Table) -> Ranking:
-        return self._recommending.for_users(users, self._rules, DEPTH, Ragged.empty(len(users)))
+        engine = Engine.of(self.server, users)
+        return engine.rank_users(np.arange(len(users)), DEPTH, engine.users.seen)
 
 
 def ndcgs(found: Ranking, wanted: Ragged) -> np.ndarray:

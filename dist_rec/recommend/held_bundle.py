@@ -1,24 +1,45 @@
 """A saved model held in memory, which nothing that happens to its files can change."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import torch
 
 from dist_rec.config import RunOptions
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS
+from dist_rec.data.prepared import vector_column
 from dist_rec.models.base import Model
 from dist_rec.models.bundle import CPU, Bundle
 from dist_rec.recommend.opening import open_saved
 from dist_rec.storage.shards import HeldShards, Shards
 
 _TABLES = ("items", "vocabulary")
-_SERVED_SHARDS = ("users", "articles")  # the others are read only to score a held-out split
+_BLOCK_USERS = 2**15
+
+
+class HeldUsers(Shards):
+    """The users are one table of one chunk, so that a `UserStore` shares its memory."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        stored = bundle.shards("users")
+        super().__init__(stored.folder, stored.parts)
+        self.table = pa.concat_tables(stored.read(HISTORY_COLUMNS)).combine_chunks()
+        if bundle.model_class.has_vectors:
+            self.table = self.table.append_column("vector", vector_column(bundle.vectors("users")))
+
+    def take(self, rows: np.ndarray) -> pa.Table:
+        return self.table.take(rows)
+
+    def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
+        table = self.table if columns is None else self.table.select(columns)
+        return (table.slice(start, _BLOCK_USERS) for start in range(0, len(table), _BLOCK_USERS))
 
 
 @dataclass(frozen=True)
-class Snapshot(Bundle):
+class HeldBundle(Bundle):
     """It holds what serving reads, so it cannot score a held-out split."""
 
     held_model: Model
@@ -26,13 +47,16 @@ class Snapshot(Bundle):
     held_shards: dict[str, Shards]
 
     @classmethod
-    def of(cls, bundle: Bundle) -> "Snapshot":
+    def of(cls, bundle: Bundle) -> "HeldBundle":
         model = bundle.model()
         tables = {name: bundle.table(name) for name in _TABLES}
         if "catalogue" in bundle.manifest["data"]:
             tables["catalogue"] = bundle.table("catalogue")
-        names = [name for name in bundle.manifest["shards"] if name in _SERVED_SHARDS]
-        shards: dict[str, Shards] = {name: HeldShards(bundle.shards(name)) for name in names}
+        shards: dict[str, Shards] = {}
+        if bundle.kind == "reviews":
+            shards["users"] = HeldUsers(bundle)
+        elif "articles" in bundle.manifest["shards"]:
+            shards["articles"] = HeldShards(bundle.shards("articles"))
         return cls(bundle.folder, bundle.version, bundle.metrics, model, tables, shards)
 
     def model(self, device: torch.device = CPU) -> Model:
@@ -52,12 +76,12 @@ class Snapshot(Bundle):
         return [self.table("items", list(columns))]
 
 
-def load_snapshot(options: RunOptions) -> tuple[Snapshot, RunOptions]:
+def load_held(options: RunOptions) -> tuple[HeldBundle, RunOptions]:
     """`open_saved`, with the model read whole. If it is replaced meanwhile, its successor is read."""
     while True:
         bundle, resolved = open_saved(options)
         try:
-            return Snapshot.of(bundle), resolved
+            return HeldBundle.of(bundle), resolved
         except DistRecError:
             if Bundle.open(bundle.folder).version.name == bundle.version.name:
                 raise

@@ -1,0 +1,126 @@
+"""Searches for where a model knows too little: those for unknown users, and those among new items."""
+
+from functools import cached_property
+
+import numpy as np
+import torch
+from scipy.sparse import csr_array, hstack
+
+from dist_rec.core.ragged import Ragged, spans
+from dist_rec.core.sparse import counts_matrix, unit_rows
+from dist_rec.data.catalogue.similarity import catalogue_features
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.newcomers import embedded_items
+from dist_rec.recommend.user_store import UserStore
+from dist_rec.search.backends import torch_index
+from dist_rec.search.ranking import Index, Mask, Ranking
+from dist_rec.search.score_index import sparse_index
+
+_COLD_SCORE_WEIGHT = 1e-3  # beside a user's own content similarity, so that it only settles ties
+_WIDENING = 8  # how much further each next look into a fixed order goes
+
+
+class ColdStart:
+    """Each search opens when it is first needed, and then serves every filter."""
+
+    def __init__(self, items: SavedItems) -> None:
+        self.items = items
+        self._exact: tuple[float | None, Index] | None = None  # the latest, with its weight of popularity
+
+    def popular(self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+        return self._by_popularity.search(k, excluded, allowed)
+
+    def new_for_unknown_users(self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+        return self._by_cold_score.search(k, excluded, self.new_among(allowed))
+
+    def new_among(self, allowed: Mask) -> np.ndarray:
+        return self.items.is_new if allowed is None else self.items.is_new & allowed
+
+    def by_content(
+        self, users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask
+    ) -> Ranking:
+        """Rank the items by how alike their catalogue entries are to those of a user's positives."""
+        liked = counts_matrix(users.histories(rows).positives, self._features.shape[0])
+        tastes = unit_rows(liked @ self._features)
+        weights = csr_array(np.full((len(rows), 1), _COLD_SCORE_WEIGHT, np.float32))
+        return self._content_index.search(hstack([tastes, weights], format="csr"), k, excluded, allowed)
+
+    def exact_index(self, popularity: float | None) -> Index:
+        """Return an exact index of the whole catalogue, with vectors from text for the items without rows."""
+        items = self.items
+        if not (items.searching.approximate or items.embeds_catalogue or len(items.ids) > items.scored_items):
+            return items.index(popularity)
+        exact = self._exact
+        if exact is None or exact[0] != popularity:
+            vectors = torch.from_numpy(self._catalogue_vectors(popularity))
+            exact = self._exact = popularity, torch_index(vectors, items.searching.device)
+        return exact[1]
+
+    def _catalogue_vectors(self, popularity: float | None) -> np.ndarray:
+        items = self.items
+        vectors = items.vectors_with(popularity)
+        if items.embeds_catalogue or len(items.ids) > len(vectors):
+            vectors = vectors.take(np.arange(len(items.ids)), axis=0, mode="clip")
+        if items.embeds_catalogue:
+            without_rows = np.flatnonzero(items.fitted_rows == 0)
+            vectors[without_rows] = self._embedded
+            weight = items.popularity if popularity is None else popularity
+            if weight is not None:
+                columns = items.bundle.vector_layout.columns("popularity")
+                vectors[without_rows, columns] = weight * items.median_log_count
+        return vectors
+
+    @cached_property
+    def _embedded(self) -> np.ndarray:
+        items = self.items
+        texts = items.catalogue.texts().filter(items.fitted_rows == 0)
+        return embedded_items(items.bundle, items.model, texts)
+
+    @cached_property
+    def _features(self) -> csr_array:
+        return catalogue_features(self.items.catalogue)
+
+    @cached_property
+    def _cold_scores(self) -> np.ndarray:
+        """An item's cold score is its content similarity to the items that are popular now."""
+        taste = self.items.popular_now[0] @ self._features
+        return self._features @ (taste / max(np.linalg.norm(taste), 1e-12))
+
+    @cached_property
+    def _content_index(self) -> Index:
+        return sparse_index(hstack([self._features, csr_array(self._cold_scores[:, None])], format="csr"))
+
+    @cached_property
+    def _by_popularity(self) -> "_FixedOrder":
+        return _FixedOrder(*(weights[: self.items.scored_items] for weights in self.items.popular_now))
+
+    @cached_property
+    def _by_cold_score(self) -> "_FixedOrder":
+        return _FixedOrder(*self.items.popular_now, self._cold_scores)
+
+
+class _FixedOrder:
+    """Everyone gets the items in one order: by `scores`, then by each of `ties`, then by number."""
+
+    def __init__(self, scores: np.ndarray, *ties: np.ndarray) -> None:
+        self.scores = scores
+        self.order = np.lexsort([-key for key in (*reversed(ties), scores)])
+
+    def search(self, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+        order = self._first_allowed(k + excluded.lengths.max(initial=0), allowed)
+        lengths = np.minimum(k + excluded.lengths, len(order))
+        lists = Ragged.from_lengths(order[spans(np.zeros_like(lengths), lengths)], lengths)
+        found = lists.where(~excluded.contains(lists.owners, lists.values)).first(k)
+        return Ranking(found, self.scores[found.values])
+
+    def _first_allowed(self, count: int, allowed: Mask) -> np.ndarray:
+        """Return at least the first `count` allowed items, or all, without reading the whole order."""
+        if allowed is None:
+            return self.order
+        depth = _WIDENING * max(1, count)
+        while True:
+            first = self.order[:depth]
+            first = first[allowed[first]]
+            if len(first) >= count or depth >= len(self.order):
+                return first
+            depth *= _WIDENING

@@ -1,7 +1,7 @@
 """The keys that say how files are read and prepared."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any
 
 from dist_rec.config.devices import DeviceOptions
 from dist_rec.config.options import mapping, option
@@ -12,8 +12,6 @@ FIVE_STAR_THRESHOLD = 3.0
 @dataclass
 class ReadOptions:
     """What a file cannot say of itself."""
-
-    as_format_1: ClassVar[bool] = False  # see data/prepare/format_1.py
 
     columns: dict[str, Any] = mapping(
         "your headers, as columns.user_id=customer; without any, positions from 0"
@@ -49,7 +47,7 @@ class DataOptions(ReadOptions):
     split_by: str = option(
         "auto",
         "how rows are held out; without a split column, auto is by time if there is one, and paper is random",
-        choices=("auto", "latest", "paper", "random", "time", "leave_last_out", "column"),
+        choices=("auto", "paper", "random", "time", "leave_last_out", "column"),
     )
     valid_from: str | None = option(None, "the first date of the validation rows, such as 2024-11-01")
     test_from: str | None = option(None, "the first date of the test rows")
@@ -67,11 +65,10 @@ class DataOptions(ReadOptions):
 
     @property
     def reads_split_column(self) -> bool:
-        return self.split_by in ("auto", "latest", "paper", "column")
+        return self.split_by in ("auto", "paper", "column")
 
 
 @dataclass
 class PrepareConfig(DeviceOptions, DataOptions):
     data: str | None = option(None, "a file, folder, glob, URL or prepared folder, or a data set's name")
-    path: str | None = option(None, "Yelp's review.json, for data=yelp_2013 or yelp_2014")
     out: str | None = option(None, "folder to write; null picks one under DIST_REC_STORAGE")

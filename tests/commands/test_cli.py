@@ -70,7 +70,6 @@ def test_help_shows_a_newcomer_at_most_a_dozen_keys(words, capsys):
         (["compare"], "give models=[a,b]"),
         (["compare", "models=[wrmf,bm25]"], "all for articles"),
         (["compare", "models=[wrmf,eaze]"], "the nearest is 'ease'"),
-        (["prepare", "data=yelp_2013"], "goes with path="),
         (["export", "run=nowhere", "k=100001"], "must be at most 100,000"),
         (["prepare", "data=demo", "columns.user=a"], "the nearest is 'user_id'"),
         (["prepare", "data=demo", "columns.user_id=a", "columns.item_id=1"], "mixes headers with places"),

@@ -74,7 +74,7 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
     if data.kind == "articles":
         return idle | _unmet(options, "it is for reviews, and this data is articles", *_OF_ROWS)
     idle["article_text"] = "it is for articles, and this data is reviews"
-    if (headers := data.manifest.get("headers")) is not None:  # format 1 does not record them
+    if headers := data.manifest["headers"]:
         if "rating" not in headers:
             idle |= _unmet(options, "the data has no ratings (columns.rating= names them)", *_OF_RATINGS)
         if "timestamp" not in headers and "catalogue" not in data.manifest:

@@ -22,7 +22,6 @@ _S3_URL = re.compile(
     r"(?P<scheme>\bs3:/+)(?P<key>[^/:@?]*):(?P<secret>.*?)@(?P<bucket>[^/?@]*)(?=[/?]|$)",
     re.IGNORECASE | re.DOTALL,
 )
-_STORED_LOGIN = re.compile(rb'(?<=s3://)[^/:@?"\s]*:[^/"\s]*@')
 
 
 class Keys(NamedTuple):
@@ -87,11 +86,6 @@ def split_login(url: str) -> tuple[str, tuple[str, str] | None]:
         return url, None
     user, _, password = login["login"].partition(":")
     return url[: login.start("login")] + url[login.end() :], (unquote(user), unquote(password))
-
-
-def without_stored_keys(content: bytes) -> bytes:
-    """Earlier releases wrote URLs into JSON files whole. Those keys have leaked, so they are not used."""
-    return _STORED_LOGIN.sub(b"", content) if b"s3://" in content else content
 
 
 @contextmanager

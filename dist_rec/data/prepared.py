@@ -11,6 +11,7 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.storage.manifest import read_manifest
 from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.schemas import PreparedManifest
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 
@@ -35,7 +36,7 @@ class Sizes:
     typical_words: int = 0  # of a text, at the 85th percentile
     grades: int = 0  # distinct positive labels among the training judgments
     items_without_rows: int = 0  # that only the catalogue lists. They are numbered after the `items`
-    # These follow from the rest of the manifest, of which format 1 has less.
+    # These follow from the rest of the manifest.
     dated: bool = field(default=False, compare=False)  # whether the rows came with times
     events: int = field(default=0, compare=False)  # kinds of event
     catalogue_columns: int = field(default=0, compare=False)  # its sentence vectors count as one
@@ -58,7 +59,7 @@ def vector_matrix(column: pa.Array | pa.ChunkedArray) -> np.ndarray:
 @dataclass(frozen=True)
 class Prepared:
     folder: Location
-    manifest: dict[str, Any]
+    manifest: PreparedManifest
 
     @classmethod
     def open(cls, folder: Location) -> "Prepared":
@@ -71,11 +72,21 @@ class Prepared:
         return self.manifest["kind"]
 
     @property
+    def fingerprint(self) -> str:
+        """A name for the content, whatever its source was called."""
+        return self.manifest["fingerprint"]
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """The settings that it was prepared with."""
+        return self.manifest["options"]
+
+    @property
     def sizes(self) -> Sizes:
         manifest = self.manifest
-        derived = {
-            "dated": "timestamp" in manifest.get("headers", ()),
-            "events": len(manifest.get("events", ())),
+        derived: dict[str, Any] = {
+            "dated": "timestamp" in manifest["headers"],
+            "events": len(manifest["events"]),
             "catalogue_columns": len(manifest.get("catalogue", ())) + (CATALOGUE_SENTENCES in manifest),
         }
         return Sizes(**manifest["sizes"] | derived)
@@ -93,9 +104,7 @@ class Prepared:
     @property
     def test_rows_are_later(self) -> bool:
         """Whether no user's test row is older than one of their other rows."""
-        split_in_time = self.manifest["options"]["split_by"] in ("time", "leave_last_out")
-        # Format 1 kept no times, so only its settings can tell.
-        return self.manifest.get("test_rows_are_later", split_in_time)
+        return self.manifest["test_rows_are_later"]
 
     def shards(self, name: str) -> Shards:
         return Shards(self.folder / name, self.manifest["shards"][name])
@@ -115,7 +124,7 @@ class Prepared:
 
     def word_vectors(self) -> np.ndarray:
         """A row for each word id, the first being padding."""
-        if self.manifest["options"]["vectors"] == "none":
+        if self.options["vectors"] == "none":
             raise CannotFit(
                 f"this model needs word vectors, and {self.folder} was prepared with vectors=none"
             )

@@ -78,7 +78,7 @@ class TrainingData(Prepared):
 
         It is `user_count` until rows are added. New users then follow some who have only held-out rows.
         """
-        return self.sizes.all_users if self.is_refit else self.manifest.get("user_span", self.sizes.users)
+        return self.sizes.all_users if self.is_refit else self.manifest["user_span"]
 
     def item_counts(self, recent: bool = False) -> np.ndarray:
         """Each item's positives among these rows, or among the newest of them."""

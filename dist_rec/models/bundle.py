@@ -13,7 +13,6 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
-import yaml
 
 from dist_rec.core.devices import has_room
 from dist_rec.core.errors import DistRecError
@@ -22,19 +21,21 @@ from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepared import Sizes, vector_matrix
 from dist_rec.data.read.columns import given_headers
 from dist_rec.data.text.vocabulary import Vocabulary
-from dist_rec.data.views import QueryRows
+from dist_rec.data.views import QueryRows, TrainingData
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.storage.manifest import holds, read_manifest
+from dist_rec.storage.manifest import holds, read_manifest, write_manifest
+from dist_rec.storage.migrate.folders import training_of
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.migrate.tensors import upgrade_weights
-from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_data_name, training_record
+from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_data_name
+from dist_rec.storage.schemas import DataSummary, PreparedManifest, VersionManifest
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 from dist_rec.storage.tensors import Weights, read_tensors
-from dist_rec.storage.versions import Version, copy_version, current_version, version_metrics
+from dist_rec.storage.versions import Version, copy_version, current_version, current_version_name
 
 CPU = torch.device("cpu")
 
@@ -63,19 +64,28 @@ class Bundle:
         """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
         version = current_version(folder := model_folder(run))
         note_inputs([version.folder / MANIFEST])
-        return Bundle(folder, version, version_metrics(version))
+        return Bundle(folder, version, version.manifest["metrics"])
 
     @property
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> VersionManifest:
         return self.version.manifest
 
     @property
+    def name(self) -> str:
+        """The MODEL that it was trained as."""
+        return self.manifest["name"]
+
+    @property
+    def data(self) -> DataSummary:
+        return self.manifest["data"]
+
+    @property
     def kind(self) -> str:
-        return self.manifest["data"]["kind"]
+        return self.data["kind"]
 
     @property
     def model_class(self) -> type[Model]:
-        return model_class(self.manifest["name"])
+        return model_class(self.name)
 
     @property
     def sizes(self) -> Sizes:
@@ -87,9 +97,16 @@ class Bundle:
 
     @property
     def query_rows(self) -> QueryRows:
-        # A model of format 1 read the rows that it was fitted on, whatever the use.
-        fitted = dict.fromkeys(("served", "valid", "test"), "test" if self.refitted else "train")
-        return QueryRows(**self.manifest.get("query_rows", fitted))
+        return QueryRows(**self.manifest["query_rows"])
+
+    def popular_by(self, scored: bool = False) -> list[str]:
+        """Return the columns of `items` that order an unknown user's list. The later ones break ties."""
+        return self.manifest["popular_by"]["scored" if scored else "served"]
+
+    def training_rows(self) -> TrainingData:
+        """A saved model holds the tables of its prepared data that the simple baselines are fitted on."""
+        layout = {"sizes": self.manifest["sizes"], "shards": self.manifest["shards"]}
+        return TrainingData(self.version.folder, cast(PreparedManifest, {**self.data, **layout}))
 
     @property
     def vector_layout(self) -> VectorLayout:
@@ -105,30 +122,21 @@ class Bundle:
     @property
     def options(self) -> dict[str, Any]:
         """The settings that its data was prepared with."""
-        return self.manifest["data"]["options"]
+        return self.data["options"]
 
     @property
     def prepared(self) -> Location:
         """Where its prepared data is. A RUN's own copy comes first, and moves with the RUN."""
         recorded = Location.of(self.manifest["prepared"])
         model = self.folder.parent.parent if self.folder.parent.name == "versions" else self.folder
-        names = recorded.name, training_data_name(self.manifest["data"]["fingerprint"])
+        names = recorded.name, training_data_name(self.data["fingerprint"])
         held = (data_store(model) / name for name in names)
         return next((folder for folder in held if holds(folder, "prepared")), recorded)
 
     @property
     def training(self) -> dict[str, Any]:
         """The settings of the training that it comes from, with the best number of `epochs`."""
-        if "training" in self.manifest:
-            return self.manifest["training"]
-        # Earlier releases left them in the RUN, which may have been trained anew since.
-        run = run_of(self.folder)
-        if not (run and (run / "config.yaml").exists() and (run / "metrics.json").exists()):
-            return {}
-        stored = yaml.safe_load((run / "config.yaml").read_bytes())
-        if stored.get("name") != self.manifest["name"]:
-            return {}
-        return training_record(stored, (run / "metrics.json").read_json()["best_epoch"])
+        return training_of(self.manifest, self.folder)
 
     @property
     def own_metrics(self) -> dict[str, Any]:
@@ -149,9 +157,9 @@ class Bundle:
 
     @property
     def headers(self) -> dict[str, list[str]]:
-        """The headers that each column had in its data. Format 1 knows only those that `columns` gave."""
+        """The headers that each column had in its data. Unless recorded, they are those given."""
         given = {column: given_headers(entry) for column, entry in self.options["columns"].items()}
-        return self.manifest["data"].get("headers", given)
+        return self.data["headers"] or given
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
@@ -160,7 +168,7 @@ class Bundle:
     @cached_property
     def catalogue(self) -> Catalogue:
         """It goes on beyond the `items` with those that have no rows."""
-        if "catalogue" in self.manifest["data"]:
+        if "catalogue" in self.data:
             return Catalogue(self.table("catalogue"))
         return Catalogue(pa.table({"id": self.ids("items")}))
 
@@ -191,7 +199,7 @@ class Bundle:
 
     def require_vectors(self) -> None:
         if not self.model_class.has_vectors:
-            raise DistRecError(f"{self.manifest['name']} scores without vectors, so it has none to index")
+            raise DistRecError(f"{self.name} scores without vectors, so it has none to index")
 
     def model(self, device: torch.device = CPU) -> Model:
         with self._reading():
@@ -202,7 +210,7 @@ class Bundle:
         kind = self.model_class
         with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
-        model.restore(upgrade_weights(self.manifest["name"], weights, model.state_dict()))
+        model.restore(upgrade_weights(self.name, weights, model.state_dict()))
         # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
         fits = has_room(device, sum(value.nbytes for value in weights.values()))
         return model.eval().requires_grad_(False).to(device if fits else CPU)
@@ -228,7 +236,7 @@ class Bundle:
 
     def _require_unchanged(self) -> None:
         folder = self.version.folder
-        if not holds(folder, "model") or read_manifest(folder, "model") != self.manifest:
+        if not holds(folder, "model") or current_version_name(folder) != self.version.name:
             raise DistRecError(
                 f"version {self.version.name} of {self.folder} was replaced or removed while in use; "
                 "run the command again"
@@ -253,10 +261,10 @@ class Bundle:
         if not (self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder))):
             return
         manifest = self.manifest | {"metrics": self.metrics}
-        if not (holds(run / TESTED, "model") and (run / TESTED / MANIFEST).read_json() == manifest):
+        if not (holds(run / TESTED, "model") and read_manifest(run / TESTED, "model") == manifest):
             (run / TESTED).delete()
             copy_version(self.version, run / TESTED)
-            (run / TESTED / MANIFEST).write_json(manifest)
+            write_manifest(run / TESTED, "model", manifest)
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:
@@ -269,5 +277,5 @@ class Bundle:
             tested = self.tested()
             advice = f", and run={tested.folder} is the model from before" if tested else ""
             raise DistRecError(f"split={split}: {cause}; its run's {record}{advice}")
-        if not self.manifest["data"]["positives"][split]:
+        if not self.data["positives"][split]:
             raise DistRecError(f"split={split}: the model's data has no positive in that split")

@@ -1,21 +1,20 @@
 """Whether a folder of Parquet files is still what was written."""
 
-from typing import Any
-
 from dist_rec.core.errors import DistRecError, Interrupted
+from dist_rec.storage.schemas import PreparedManifest
 from dist_rec.storage.storage import MANIFEST, Location, parquet_with
 
 _ALWAYS_READ_BYTES = 2**24
 
 
-def find_damage(folder: Location, manifest: dict[str, Any]) -> str | None:
+def find_damage(folder: Location, manifest: PreparedManifest) -> str | None:
     """What is wrong with the files that the manifest lists, or None.
 
     One listing shows their sizes. Checksums are verified only in a small folder, and in the files that
     were modified after the manifest, since reading a large folder would cost much of what its cache saves.
     """
     found = folder.listing()
-    listed: dict[str, int] = manifest.get("files", {})
+    listed = manifest["files"]
     if MANIFEST not in found:
         return "its manifest is missing"
     for name, size in listed.items():

@@ -52,7 +52,7 @@ def _refuse_another_kind(out: Location, kind: str) -> None:
 def _replace_files(result: Location, out: Location, kind: str, names: list[str]) -> None:
     """The earlier files all go before the first new one comes, and the manifest is absent meanwhile."""
     present = out.sizes()
-    earlier = own_files(out, kind, present)
+    earlier = own_files(out, kind)
     for name in names:
         if name in present and name not in earlier:
             raise Interrupted(f"{out / name} is not ours to replace; move it away and run the command again")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_rec.storage.manifest import digest, holds
-from dist_rec.storage.storage import Location, storage_root
+from dist_rec.storage.storage import MANIFEST, Location, storage_root
 
 TESTED = "tested"  # the model that the RUN's metrics were measured on
 RETRAINED = "retrained"  # a model that waits to be given the updates of the one that it replaces
@@ -25,6 +25,11 @@ _TRAINING_KEYS = (
 def run_of(model: Location) -> Location | None:
     """The RUN that a model folder lies in, unless it was moved out."""
     return model.parent if model.name == "model" and holds(model.parent, "run") else None
+
+
+def holds_work(run: Location) -> bool:
+    """Whether there is a checkpoint or a model. A run that failed before its first has nothing to lose."""
+    return any(name.endswith(f"/{MANIFEST}") and not name.startswith("data/") for name in run.listing())
 
 
 def data_store(model: Location) -> Location:

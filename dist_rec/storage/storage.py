@@ -17,10 +17,11 @@ import pyarrow as pa
 import pyarrow.fs as pafs
 import pyarrow.parquet as pq
 
-from dist_rec.core.credentials import take_secrets, without_stored_keys
+from dist_rec.core.credentials import take_secrets
 from dist_rec.core.errors import DistRecError, Interrupted, first_line
 from dist_rec.storage import readers
 from dist_rec.storage.filesystems import bucket_filesystem, is_gcs
+from dist_rec.storage.migrate.secrets import without_stored_keys
 from dist_rec.storage.temporary import temporary_folder
 
 # The leading underscore makes Parquet readers pass it over in a folder of shards.

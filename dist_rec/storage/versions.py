@@ -8,21 +8,22 @@ docs/formats.md describes the files.
 
 import re
 import uuid
-from contextlib import suppress
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any, NamedTuple, cast
 
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.storage.conditional import change_json, read_whole_json
-from dist_rec.storage.manifest import VERSIONS, digest, holds, read_manifest, write_manifest
+from dist_rec.storage.manifest import header, holds, read_manifest, write_manifest
+from dist_rec.storage.schemas import VersionIndex, VersionManifest
 from dist_rec.storage.storage import MANIFEST, Location
 
 KEPT_VERSIONS = 3  # the current one included
 _VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
 _UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet")
-_FORMAT_1_FILES = (*_UNSHARDED_FILES, "users", "articles", "valid", "test")
-_RETRIES = 2
-
-State = dict[str, Any]  # the manifest of a model folder; empty before the first version
+# All that a version may hold beside its manifest.
+_VERSION_ENTRY = re.compile(
+    r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
+)
 
 
 class Overtaken(DistRecError):
@@ -32,7 +33,7 @@ class Overtaken(DistRecError):
 class Base(NamedTuple):
     """What a command builds on, and the name of the version that it will publish."""
 
-    state: State
+    state: VersionIndex
     name: str
 
     @classmethod
@@ -45,11 +46,11 @@ class Base(NamedTuple):
 class Version(NamedTuple):
     name: str
     folder: Location
-    manifest: dict[str, Any]
+    manifest: VersionManifest
 
 
 def current_version(model: Location) -> Version:
-    """The version that a model folder serves. A format 1 model, or a version's own folder, has only one."""
+    """The version that a model folder serves. A folder without an index is a version itself."""
     manifest = _read_top_manifest(model)
     while "current" in manifest:
         folder = model / "versions" / manifest["current"]
@@ -60,15 +61,11 @@ def current_version(model: Location) -> Version:
             manifest = _read_top_manifest(model)
             if manifest.get("current") == folder.name:
                 raise
-    return Version(manifest.get("model_version") or f"000000-{digest(manifest)[:8]}", model, manifest)
+    return Version(manifest["model_version"], model, cast(VersionManifest, manifest))
 
 
-def _read_top_manifest(model: Location) -> dict[str, Any]:
-    """A store is asked for an object's size and then its bytes, so replacing it can fail a read."""
-    if not model.is_local:
-        for _ in range(_RETRIES):
-            with suppress(DistRecError):
-                return read_manifest(model, "model")
+def _read_top_manifest(model: Location) -> Mapping[str, Any]:
+    """Return the index of versions, or the manifest of the version that the folder itself is."""
     return read_manifest(model, "model")
 
 
@@ -76,25 +73,14 @@ def kept_versions(model: Location) -> list[str]:
     """The names of the published versions under `versions/`, oldest first."""
     if not holds(model, "model"):
         return []
-    return read_manifest(model, "model").get("versions", [])
+    return _read_top_manifest(model).get("versions", [])
 
 
-def version_metrics(version: Version) -> dict[str, Any]:
-    """Its `valid` and `test` metrics. Format 1 left those in the RUN, so a moved model has none."""
-    if "metrics" in version.manifest:
-        return version.manifest["metrics"]
-    file = version.folder.parent / "metrics.json"
-    if version.folder.name != "model" or not file.exists():
-        return {}
-    results = file.read_json()
-    return {split: results[split] for split in ("valid", "test") if split in results}
+def read_state(model: Location) -> VersionIndex:
+    return cast(VersionIndex, read_whole_json(model / MANIFEST) or {})
 
 
-def read_state(model: Location) -> State:
-    return read_whole_json(model / MANIFEST) or {}
-
-
-def last_number(state: State) -> int:
+def last_number(state: VersionIndex) -> int:
     """Return the number of the last version that was published, whether or not it is still kept."""
     return max([state.get("last", 0), *map(version_number, state.get("versions", []))])
 
@@ -107,9 +93,9 @@ def begin_version(model: Location) -> Location:
 def publish(
     model: Location,
     draft: Location,
-    manifest: dict[str, Any],
+    manifest: VersionManifest,
     keep: int = KEPT_VERSIONS,
-    base: State | None = None,
+    base: VersionIndex | None = None,
 ) -> None:
     """Make a draft the current version, and prune the oldest.
 
@@ -122,8 +108,9 @@ def publish(
         raise _overtaken(model)
     write_manifest(draft, "model", manifest | {"model_version": draft.name})
     _require_whole(draft, manifest)
-    state = {"format": "dist_rec.model", "version": VERSIONS["model"]}
-    state |= {key: base[key] for key in ("erasures", "erased_before") if key in base}
+    state = cast(VersionIndex, header("model"))
+    if "erasures" in base:
+        state |= {"erasures": base["erasures"], "erased_before": base["erased_before"]}
     earlier = base.get("versions", [])
     if manifest.get("erasures", 0) > base.get("erasures", 0):
         state |= {"erasures": manifest["erasures"], "erased_before": number}
@@ -131,16 +118,16 @@ def publish(
     elif earlier:
         earlier = earlier[: earlier.index(base["current"]) + 1]  # those that were gone back from are given up
     elif base:
-        earlier = [_keep_format_1(model)]
+        earlier = [_keep_as_version(model)]
     state |= {"current": draft.name, "versions": [*earlier, draft.name][-keep:], "last": number}
     replace_state(model, base, state | {"waiting": manifest.get("waiting", [])})
     delete_dead_versions(model)
 
 
-def replace_state(model: Location, base: State, state: State) -> None:
+def replace_state(model: Location, base: VersionIndex, state: VersionIndex) -> None:
     """Raise `Overtaken` unless the model's state is still `base`."""
 
-    def change(found: State | None) -> State:
+    def change(found: VersionIndex | None) -> VersionIndex:
         if (found or {}) not in (base, state):
             raise _overtaken(model)
         return state
@@ -161,7 +148,7 @@ def delete_dead_versions(model: Location) -> None:
         if folder.name not in state["versions"] and version_number(folder.name) <= last_number(state):
             folder.delete()
     for entry in model.children():
-        if entry.name in _FORMAT_1_FILES:
+        if _VERSION_ENTRY.fullmatch(entry.name):
             entry.delete()
 
 
@@ -174,7 +161,7 @@ def prune_versions(model: Location, keep: int) -> None:
     delete_dead_versions(model)
 
 
-def kept_version_named(model: Location, state: State, name: str) -> str:
+def kept_version_named(model: Location, state: VersionIndex, name: str) -> str:
     """`name` is a version's name or number, or `previous` for the one before the current one."""
     kept = state.get("versions", [])
     current = state.get("current") or current_version_name(model)
@@ -210,14 +197,14 @@ def _version_folders(model: Location) -> list[Location]:
 def copy_version(version: Version, draft: Location) -> None:
     """Copy all of a version but its manifest."""
     for entry in version.folder.children():
-        if entry.name in (*_FORMAT_1_FILES, "catalogue.parquet", *version.manifest["shards"]):
+        if _VERSION_ENTRY.fullmatch(entry.name):
             if entry.is_folder():
                 entry.copy_folder_to(draft / entry.name)
             else:
                 entry.copy_to(draft / entry.name)
 
 
-def _require_whole(draft: Location, manifest: dict[str, Any]) -> None:
+def _require_whole(draft: Location, manifest: VersionManifest) -> None:
     """A command that has published meanwhile deletes the drafts that it has overtaken."""
     found = set(draft.files())
     wanted = [draft / name for name in _UNSHARDED_FILES]
@@ -229,11 +216,10 @@ def _require_whole(draft: Location, manifest: dict[str, Any]) -> None:
             )
 
 
-def _keep_format_1(model: Location) -> str:
+def _keep_as_version(model: Location) -> str:
     """Copy a model that lies in the folder itself under `versions/`, and return its name there."""
     version = current_version(model)
     copy = model / "versions" / version.name
     copy_version(version, copy)
-    added = {"model_version": version.name, "metrics": version_metrics(version)}
-    (copy / MANIFEST).write_json(version.manifest | added)
+    write_manifest(copy, "model", version.manifest)
     return version.name

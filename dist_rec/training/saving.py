@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from dist_rec.data.prepared import Prepared
+from dist_rec.storage.schemas import DataSummary, ShardFiles, VersionManifest
 from dist_rec.storage.shards import ROW_GROUP, Part, write_part
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import write_tensors
@@ -16,19 +17,10 @@ from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
-_DATA_KEYS = (
-    "kind",
-    "source",
-    "fingerprint",
-    "options",
-    "headers",
-    "positives",
-    "events",
-    "highest_rating",
-    "supported",
-    "catalogue",
-    "report",
-)
+_POPULAR_BY = {
+    "served": ["all_recent_weight", "all_weight"],
+    "scored": ["train_recent_weight", "train_weight"],
+}
 
 
 @torch.no_grad()
@@ -48,13 +40,14 @@ def save_bundle(
     base = base or cast(Base, world.from_first(Base.of(folder) if world.leads else None))
     draft = folder / "versions" / base.name
     try:
-        shards = {
+        shards: ShardFiles = {
             name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
             for name, blocks in task.saved_tables().items()
         }
-        manifest = _write_unsharded(task, draft) | {"shards": shards, "metrics": metrics or {}}
+        checksum = _write_unsharded(task, draft)
+        manifest = _manifest(task, draft.name, checksum, shards, metrics or {})
         if world.leads:
-            manifest |= approve(Version(draft.name, draft, manifest))
+            manifest |= cast(VersionManifest, approve(Version(draft.name, draft, manifest)))
     except Exception:
         if world.leads:
             draft.delete()
@@ -64,34 +57,45 @@ def save_bundle(
     world.barrier()
 
 
-def _write_unsharded(task: Task, draft: Location) -> dict[str, Any]:
-    """Returns, on the first rank, what the manifest says of the model."""
+def _write_unsharded(task: Task, draft: Location) -> str:
+    """Return the checksum of the weights, on the first rank."""
     items = task.saved_items()
     if task.world.leads:
         (draft / "items.parquet").write_table(items, ROW_GROUP)
     del items
     weights = task.saved_weights()
     if not task.world.leads:
-        return {}
+        return ""
     (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
     if "catalogue" in task.data.manifest:
         (task.data.folder / "catalogue.parquet").copy_to(draft / "catalogue.parquet")
-    return {
-        "weights": write_tensors(draft / "weights.safetensors", weights),
-        "prepared": task.data.folder.uri,
+    return write_tensors(draft / "weights.safetensors", weights)
+
+
+def _manifest(
+    task: Task, version: str, checksum: str, shards: ShardFiles, metrics: dict[str, Any]
+) -> VersionManifest:
+    manifest: VersionManifest = {
+        "model_version": version,
         "name": task.config.name,
         "config": asdict(task.model.config),
         "sizes": asdict(task.model.sizes),
+        "weights": checksum,
+        "shards": shards,
+        "prepared": task.data.folder.uri,
+        "data": data_summary(task.data),
         "refitted": task.data.is_refit or task.is_update,
         "query_rows": asdict(task.data.query_rows),
-        **task.described(),
-        "data": data_summary(task.data),
+        "popular_by": _POPULAR_BY,
+        "metrics": metrics,
     }
+    return manifest | cast(VersionManifest, task.described())
 
 
-def data_summary(data: Prepared) -> dict[str, Any]:
+def data_summary(data: Prepared) -> DataSummary:
     """Return what a model's manifest says of its data."""
-    return {key: value for key, value in data.manifest.items() if key in _DATA_KEYS}
+    summary = {key: value for key, value in data.manifest.items() if key in DataSummary.__annotations__}
+    return cast(DataSummary, summary)
 
 
 def _write_shards(folder: Location, rank: int, blocks: Iterator[pa.Table]) -> list[Part]:

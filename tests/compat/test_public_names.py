@@ -126,6 +126,11 @@ def test_a_program_that_uses_every_name_and_argument(trained_hybrid, tmp_path):
     assert wanted - program.used == set() and set(PUBLIC["names"]) <= set(dist_rec.__all__)
 
 
+# The changelog has the upgrade step of each.
+REMOVED_KEYS = {"path"}
+REMOVED_CHOICES = {("split_by", "latest")}
+
+
 def typed_out(keys, defaults, prefix=""):
     """Sets of words that give every key, and between them every choice, with the values that they mean."""
     plain = {key: choices for key, choices in keys.items() if not isinstance(defaults[key], dict | list)}
@@ -139,8 +144,14 @@ def typed_out(keys, defaults, prefix=""):
 
 @pytest.mark.parametrize(("release", "verb"), of_each_release("commands"))
 def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(release, verb, capsys):
-    keys, defaults = NAMES[release]["commands"][verb], NAMES[release]["defaults"][verb]
-    kind = import_module(f"dist_rec.{verb}").COMMAND.config
+    defaults = NAMES[release]["defaults"][verb]
+    keys = {
+        key: [choice for choice in choices if (key, choice) not in REMOVED_CHOICES]
+        for key, choices in NAMES[release]["commands"][verb].items()
+        if key not in REMOVED_KEYS
+    }
+    stub = "report.__main__" if verb == "report" else verb
+    kind = import_module(f"dist_rec.{stub}").COMMAND.config
     # A null `positive_above` means the first release's 3 for ratings of one to five stars. The changelog has
     # the upgrade steps for the others.
     changed = {"positive_above", "data", "refit", *["scope"] * (verb == "evaluate")}

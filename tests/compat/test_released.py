@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 
-from dist_rec import load
+from dist_rec import DistRecError, load
 from dist_rec.parallel.tables import read_rows
 from dist_rec.storage.storage import Location
 from dist_rec.training.checkpoints import Checkpoints
@@ -17,6 +18,7 @@ from dist_rec.training.loop import Loop
 from tests.helpers import FIXTURES, Quiet, manifest, metrics, model_files, reported, run, task_for
 
 RELEASE = FIXTURES / "f729663"
+CACHE = Path(__file__).with_name("cache")
 ANSWERS = json.loads((RELEASE / "answers.json").read_text())
 MODELS_2 = json.loads((FIXTURES / "v2/models.json").read_text())
 LIBRARIES = {"wrmf": "implicit", "wmd": "ot"}
@@ -94,25 +96,58 @@ def test_a_refitted_run_of_format_2_is_reported_by_the_model_that_it_tested(tmp_
 
 @pytest.fixture
 def users_folder(tmp_path, monkeypatch):
-    """The working folder of a user of the release. Nothing that it prepared is left in the cache."""
-    monkeypatch.chdir(shutil.copytree(RELEASE, tmp_path / "work", ignore=shutil.ignore_patterns("models")))
-    return Path.cwd()
+    """The working folder of a user of the release. It is also their storage root, with the cache."""
+    folder = shutil.copytree(RELEASE, tmp_path / "work", ignore=shutil.ignore_patterns("models"))
+    monkeypatch.chdir(folder)
+    monkeypatch.setenv("DIST_REC_STORAGE", str(folder))
+    (folder / "killed").rename(folder / "runs")
+    shutil.copytree(CACHE, folder / "prepared", ignore=shutil.ignore_patterns("*.md"))
+    for file in folder.glob("prepared/*/_manifest.json"):
+        file.write_text(file.read_text().replace("vectors.txt", str(folder / "vectors.txt")))
+    return folder
 
 
 @pytest.mark.parametrize("name", ANSWERS["killed"])
-def test_a_killed_run_on_a_raw_file_is_found_without_out_and_goes_on(name, users_folder, monkeypatch, capsys):
+def test_a_killed_run_on_a_raw_file_is_found_without_out_and_goes_on(name, users_folder, capsys):
     expected = ANSWERS["killed"][name]
-    monkeypatch.setenv("DIST_REC_STORAGE", str(users_folder))
-    (users_folder / "killed").rename(runs := users_folder / "runs")
-    # The name of a run without out= depends on the whole path of its word vectors, which is another here.
-    out = [f"out={runs / expected['folder']}"] * ("vectors=vectors.txt" in expected["words"])
-    run(*expected["words"], *out)
+    runs = users_folder / "runs"
+    run(*expected["words"])
     assert "resuming after epoch 2" in capsys.readouterr().err
     losses = [record["loss"] for record in metrics(runs / expected["folder"])["history"]]
     assert losses[:2] == pytest.approx(expected["losses"][:2], rel=1e-3)
     # tafa_rank hides other items than in the release, and on 30 users that moves an epoch's loss a lot.
     spread = np.ptp(expected["losses"]) if "tafa_rank" in expected["words"] else 1e-3
     assert losses[2] == pytest.approx(expected["losses"][2], abs=spread / 2)
+
+
+def test_a_killed_run_stops_and_says_what_to_do_if_its_files_or_its_cache_have_changed(
+    users_folder, refused, capsys
+):
+    words = ANSWERS["killed"]["random"]["words"]
+    out = f"out={users_folder / 'runs' / ANSWERS['killed']['random']['folder']}"
+    advice = "give data= the prepared folder that it began on"
+    assert advice in refused(*words, out, "repeats=sum")
+    os.utime("reviews.csv", (2**32, 2**32))
+    assert advice in refused(*words)
+    kept = (users_folder / "prepared/dbf8941ea03a").rename(users_folder / "kept")
+    shutil.copy2(RELEASE / "reviews.csv", "reviews.csv")
+    assert advice in refused(*words, out)
+    run(*words, f"data={kept}")
+    assert "resuming after epoch 2" in capsys.readouterr().err
+
+
+def test_a_model_of_format_1_explains_from_its_raw_file_or_from_that_prepared_again(users_folder):
+    model = load(RELEASE / "models/tafa_rank_refitted", device="cpu")
+    expected = model.explain("listener-0003", "jazz-01", data="prepared/dbf8941ea03a")
+    assert model.explain("listener-0003", "jazz-01", data="reviews.csv") == expected
+    shutil.rmtree("prepared")
+    for name, seed in ("again", 0), ("other", 1):
+        words = "vectors=none", "vector_dim=4", "split_by=random", f"split_seed={seed}"
+        run("prepare", "data=reviews.csv", f"out={name}", *words)
+    for data in "reviews.csv", "again":
+        assert model.explain("listener-0003", "jazz-01", data=data) == expected
+    with pytest.raises(DistRecError, match="give data= its raw files"):
+        model.explain("listener-0003", "jazz-01", data="other")
 
 
 def test_a_sampled_tables_state_is_converted_from_format_1():
@@ -133,9 +168,8 @@ def test_a_sampled_tables_state_is_converted_from_format_1():
         torch.testing.assert_close(read_rows(loop.model.free, slice(None)), expected, rtol=0, atol=1e-4)
 
 
-def test_a_run_of_the_release_is_not_taken_for_one_with_a_newer_key_set(users_folder, monkeypatch, capsys):
-    monkeypatch.setenv("DIST_REC_STORAGE", str(users_folder))
-    (users_folder / "killed").rename(runs := users_folder / "runs")
+def test_a_run_of_the_release_is_not_taken_for_one_with_a_newer_key_set(users_folder, capsys):
+    runs = users_folder / "runs"
     (users_folder / "items.csv").write_text("item_id,title\njazz-01,Blue\n")
     run(*ANSWERS["killed"]["random"]["words"], "items=items.csv")
     assert "resuming" not in capsys.readouterr().err

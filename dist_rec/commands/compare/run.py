@@ -10,7 +10,7 @@ import pyarrow as pa
 from dist_rec.commands.compare.table import ComparisonTable, Result, write_tables
 from dist_rec.commands.evaluate.run import record_scores
 from dist_rec.commands.idle_keys import idle_in_comparison, warn_of_idle_keys
-from dist_rec.commands.train.format_1_runs import data_for
+from dist_rec.commands.train.resuming import data_for
 from dist_rec.commands.train.run import train
 from dist_rec.commands.train.runs import check_scope
 from dist_rec.commands.train.tracking import Experiment
@@ -90,7 +90,7 @@ def _reads_word_vectors(name: str) -> bool:
 
 
 def _identity(config: CompareConfig, data: Prepared, scope: str) -> dict[str, Any]:
-    identity = {"data": data.manifest["fingerprint"], "hide": config.hide, "epochs": config.epochs}
+    identity = {"data": data.fingerprint, "hide": config.hide, "epochs": config.epochs}
     return identity | {"scope": scope, "older_by": config.older_by} if scope == "corpus" else identity
 
 

@@ -11,12 +11,11 @@ from functools import partial
 
 from dist_rec.commands.update.article_versions import added_articles, carry_articles, without_lists
 from dist_rec.commands.update.copies import delete_cached, delete_checkpoints
-from dist_rec.commands.update.erasing import finish_erasures, minding_erasures, unrecorded_erasures
+from dist_rec.commands.update.erasing import finish_erasures, minding_erasures
 from dist_rec.commands.update.held_data import (
     changes_of,
     erasures_applied_to,
     held_copy,
-    note_waiting,
     prune_data,
 )
 from dist_rec.commands.update.rows import carry_rows, without_erased
@@ -29,6 +28,7 @@ from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
+from dist_rec.storage.migrate.folders import note_waiting, require_recorded_erasures
 from dist_rec.storage.run_folder import RETRAINED, data_store, training_data_name
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import Overtaken, copy_version, read_state
@@ -39,7 +39,7 @@ def training_in(run: Location, config: TrainConfig, given: Prepared) -> Iterator
     """Yield the RUN's own copy of the data to train on."""
     model = run / "model"
     (run / RETRAINED).delete()
-    note_waiting(model)
+    note_waiting(model, changes_of)
     _require_known_past(run, config)
     with minding_erasures(model):
         if (erased := Erasures.of(model)).requests:
@@ -53,11 +53,8 @@ def training_in(run: Location, config: TrainConfig, given: Prepared) -> Iterator
 def _require_known_past(run: Location, config: TrainConfig) -> None:
     """Refuse now, and not after hours of training, if the RUN's updates or erasures cannot be kept."""
     model = run / "model"
-    if versions := unrecorded_erasures(model):
-        raise DistRecError(
-            f"an earlier release removed rows in version {min(versions)} of {run} and kept no record, so "
-            "training could bring them back; give the same ids to update again, with force=true"
-        )
+    if not Erasures.of(model).requests:
+        require_recorded_erasures(model, "training")
     for folder in [] if config.replace else _update_folders(model):
         if not folder.exists():
             raise DistRecError(
@@ -72,7 +69,7 @@ def _update_folders(model: Location) -> list[Location]:
 
 
 def _without_erased(run: Location, config: TrainConfig, given: Prepared, erased: Erasures) -> Prepared:
-    content = given.manifest["fingerprint"], {of: sorted(hashes) for of, hashes in erased.hashes.items()}
+    content = given.fingerprint, {of: sorted(hashes) for of, hashes in erased.hashes.items()}
     folder = run / "data" / f"{training_data_name(content)}-{erased.requests}"
     if not holds(folder, "prepared"):
         folder.delete()

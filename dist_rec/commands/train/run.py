@@ -8,8 +8,7 @@ from typing import Any
 from dist_rec.commands.hardware import Launch, launcher
 from dist_rec.commands.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.commands.observers import Logged, console_observer, tensorboard
-from dist_rec.commands.train.format_1_runs import data_for
-from dist_rec.commands.train.resuming import with_defaults_as_begun, with_scope_as_begun
+from dist_rec.commands.train.resuming import data_for, with_defaults_as_begun, with_scope_as_begun
 from dist_rec.commands.train.retraining import serve_retrained, training_in
 from dist_rec.commands.train.runs import (
     check_out,
@@ -41,7 +40,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
     experiment = Experiment(config.mlflow)
     source = locate(config, kind.kind, kind.reads_word_vectors(config.model))
     with launcher(config) as launch, ExitStack() as held:
-        data = data_for("train", config, source, later=[out])
+        data = data_for("train", config, source, [out], given)
         kind.check(config.model, data.sizes)
         check_scope(config, data)
         warn_of_idle_keys(given, idle_in_training(config, source, data))

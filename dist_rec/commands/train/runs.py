@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from dist_rec.commands.train.format_1_runs import unnamed_runs
+from dist_rec.commands.train.resuming import BUDGET_KEYS, UNNAMING_KEYS, unnamed_runs
 from dist_rec.config import DataOptions, DeviceOptions, ScopeOptions, TrainConfig
 from dist_rec.config.composition import escaped, flatten
 from dist_rec.core.errors import DistRecError
@@ -16,7 +16,9 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.locks import lock_output
 from dist_rec.storage.manifest import claim, digest, holds, read_manifest, write_manifest
-from dist_rec.storage.storage import MANIFEST, Location, resolve_output, storage_root
+from dist_rec.storage.run_folder import holds_work
+from dist_rec.storage.schemas import RunManifest
+from dist_rec.storage.storage import Location, resolve_output, storage_root
 
 C = TypeVar("C", bound=TrainConfig)
 
@@ -33,10 +35,8 @@ _OF_ONE_TRAINING = (
 )
 
 # Keys that may differ when a run is resumed. The data is known by its fingerprint, not by its path.
-_BUDGET = ("trials", "minutes")
 _FREE_KEYS = {
     "data",
-    "path",
     "out",
     "workers",
     "precision",
@@ -44,7 +44,7 @@ _FREE_KEYS = {
     "scale_batch",  # a checkpoint records what it did
     "restarts",
     "refit",
-    *_BUDGET,
+    *BUDGET_KEYS,
 } | {entry.name for part in (DataOptions, DeviceOptions) for entry in fields(part)}
 
 
@@ -62,7 +62,7 @@ def check_scope(config: ScopeOptions, data: Prepared) -> None:
 
 def with_data_options(config: C, data: Prepared) -> C:
     """`config` with the settings that the data was really prepared with."""
-    return replace(config, **data.manifest["options"])
+    return replace(config, **data.options)
 
 
 @contextmanager
@@ -71,15 +71,15 @@ def open_run(
 ) -> Iterator[Location]:
     """Create the RUN, or accept an earlier one that the same command began. Others wait for the block."""
     settings = flatten(asdict(config))
-    for key in "wait_minutes", "mlflow", "replace":  # with other values, the same unnamed run must be found
+    for key in UNNAMING_KEYS:
         del settings[key]
     fixed = {
         key: value
         for key, value in settings.items()
         if key.partition(".")[0] not in {*_FREE_KEYS, *also_free}
     }
-    identity = {"command": verb, **fixed, "data": data.manifest["fingerprint"]}
-    name = f"{verb}-{config.name}-{digest(settings | identity | dict.fromkeys(_BUDGET))[:8]}"
+    identity = {"command": verb, **fixed, "data": data.fingerprint}
+    name = f"{verb}-{config.name}-{digest(settings | identity | dict.fromkeys(BUDGET_KEYS))[:8]}"
     run = resolve_output(config.out) if config.out else storage_root() / "runs" / name
     # A key that was added after the run began had its default there.
     defaults = flatten(asdict(type(config)(model=type(config.model)())))
@@ -87,7 +87,8 @@ def open_run(
     if config.scope == "candidates":  # which is what `auto` stands for in such a run
         implied["scope"] = config.scope
     if not config.out and not run.exists():
-        earlier = (folder for folder, began in unnamed_runs(verb, settings) if implied | began == identity)
+        unnamed = unnamed_runs(verb, config)
+        earlier = (folder for folder, began in unnamed if implied | began["identity"] == identity)
         run = next(earlier, run)
     with lock_output(run):
         if config.replace:
@@ -101,15 +102,15 @@ def _adopt(run: Location, identity: dict[str, Any], implied: dict[str, Any], rep
     claim(run, "run")
     if holds(run, "run"):
         if (earlier := implied | read_manifest(run, "run")["identity"]) == identity:
-            return  # the manifest stays, since an unnamed run is found by the keys that it began with
-        if _holds_work(run) and not replaces:
+            return
+        if holds_work(run) and not replaces:
             raise DistRecError(
                 f"out={run} holds a run with {_difference(earlier, identity)}; give another out=, "
                 "or replace=true to publish the new model there as the next version"
             )
         for leftover in _OF_ONE_TRAINING:
             (run / leftover).delete()
-    write_manifest(run, "run", {"identity": identity})
+    write_manifest(run, "run", RunManifest(identity=identity, changed_defaults={}))
 
 
 def _require_same_kind(run: Location, data: Prepared) -> None:
@@ -119,11 +120,6 @@ def _require_same_kind(run: Location, data: Prepared) -> None:
 
 def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
     (run / name).write_bytes(OmegaConf.to_yaml(escaped(asdict(config))).encode())
-
-
-def _holds_work(run: Location) -> bool:
-    """Whether there is a checkpoint or a model. A run that failed before its first has nothing to lose."""
-    return any(name.endswith(f"/{MANIFEST}") and not name.startswith("data/") for name in run.listing())
 
 
 def _difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:

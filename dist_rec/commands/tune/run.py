@@ -12,8 +12,7 @@ import torch
 from dist_rec.commands.hardware import launcher, run_once
 from dist_rec.commands.idle_keys import idle_in_training, warn_of_idle_keys
 from dist_rec.commands.observers import Logged, console_observer, tensorboard
-from dist_rec.commands.train.format_1_runs import data_for
-from dist_rec.commands.train.resuming import with_defaults_as_begun, with_scope_as_begun
+from dist_rec.commands.train.resuming import data_for, with_defaults_as_begun, with_scope_as_begun
 from dist_rec.commands.train.retraining import training_in
 from dist_rec.commands.train.run import finish_training, finished_results
 from dist_rec.commands.train.runs import (
@@ -55,7 +54,7 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
     source = locate(config, kind.kind, switches or kind.reads_word_vectors(config.model))
     with connected(), ExitStack() as held:
         place(hardware_for(config, config.name, Sizes(), config.workers), config.workers, cluster_nodes())
-        data = data_for("tune", config, source, later=[out])
+        data = data_for("tune", config, source, [out], given)
         if not data.scorable("valid"):
             raise DistRecError("no validation row is a positive, so there is nothing to tune on")
         kind.check(config.model, data.sizes)

@@ -12,7 +12,7 @@ from dist_rec.commands.hardware import run_once
 from dist_rec.commands.observers import console_observer
 from dist_rec.commands.update.articles import write_with_articles
 from dist_rec.commands.update.carrying import lacking_entries, note_former_entries, plain_reading
-from dist_rec.commands.update.held_data import ADDED_ARTICLES, data_of
+from dist_rec.commands.update.held_data import data_of
 from dist_rec.commands.update.reading import reading_options
 from dist_rec.commands.update.turns import Turn
 from dist_rec.config import DataOptions
@@ -28,7 +28,7 @@ from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
-from dist_rec.storage.manifest import VERSIONS, digest, holds, write_manifest
+from dist_rec.storage.manifest import digest, holds, write_manifest
 from dist_rec.storage.run_folder import data_store
 from dist_rec.storage.shards import Part, write_part
 from dist_rec.storage.storage import Location
@@ -80,7 +80,7 @@ def _publish_with(
     start.keep_as_tested()
     # Only an erasure takes users out of the held-out lists, so the count of erasures stays.
     lineage = turn.lineage(draft.catalogue.ids) | {"erasures": turn.base.state.get("erasures", 0)}
-    turn.publish(manifest | lineage | {ADDED_ARTICLES: turn.data_folder().name})
+    turn.publish(manifest | lineage | {"added_articles": turn.data_folder().name})
     return True
 
 
@@ -117,13 +117,13 @@ def _latest(tables: Sequence[pa.Table]) -> pa.Table:
 def added_articles(bundle: Bundle, spare: Location) -> list[Location]:
     """Return the folder of the articles that updates gave a version, if any did.
 
-    Earlier releases kept none, so it is written to `spare`, with the words that the model knew of each.
+    If the RUN lacks it, it is written to `spare`, with the words that the model knew of each.
     """
-    if ADDED_ARTICLES in bundle.manifest:
-        folder = data_store(bundle.folder) / bundle.manifest[ADDED_ARTICLES]
+    if "added_articles" in bundle.manifest:
+        folder = data_store(bundle.folder) / bundle.manifest["added_articles"]
         if (folder / _GIVEN).exists():
             return [folder]
-    trained = bundle.manifest["data"].get("report", {}).get("articles", len(bundle.catalogue))
+    trained = bundle.data["report"].get("articles", len(bundle.catalogue))
     if trained == len(bundle.catalogue):
         return []
     entries = bundle.catalogue.table[trained:]
@@ -141,7 +141,7 @@ def erase_from_articles(turn: Turn) -> None:
     """Publish the same model without the erased users' lists, and with the removed articles unlisted."""
     start = turn.start
     copy_version(start.version, turn.draft)
-    manifest = start.manifest | {"version": VERSIONS["model"], "metrics": start.metrics, "update": {}}
+    manifest = start.manifest | {"metrics": start.metrics, "update": {}}
     data = None
     if turn.config.prepared or holds(start.prepared, "prepared"):
         data = without_lists(data_of(start, turn.config.prepared), turn.data_folder("lists"), turn.erased)

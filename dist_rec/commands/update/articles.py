@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, replace
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -24,7 +24,7 @@ from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
 from dist_rec.recommend.newcomers import sentences_for
-from dist_rec.storage.manifest import VERSIONS
+from dist_rec.storage.schemas import VersionManifest
 from dist_rec.storage.shards import write_part
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import write_tensors
@@ -39,7 +39,7 @@ def write_with_articles(
     draft: Location,
     world: World,
     observer: Observer,
-) -> dict[str, Any] | None:
+) -> VersionManifest | None:
     """Write the model with these articles to `draft` and return its manifest, or None if nothing changes."""
     added, given, catalogue = _read(bundle, files, options, observer)
     model = cast(ArticleModel, bundle.model(world.device))
@@ -70,12 +70,8 @@ def write_with_articles(
     new = NewArticles(grown, catalogue, texts, sentences(texts), rewritten, corpus.take(rewritten))
     model.sizes = replace(model.sizes, items=len(catalogue))
     model.add_articles(new)
-    changed = {
-        "version": VERSIONS["model"],
-        "metrics": bundle.metrics,
-        "update": {"new_articles": len(added), "rewritten_articles": len(rewritten)},
-    }
-    return bundle.manifest | _write(bundle, model, new, draft) | changed
+    update = {"new_articles": len(added), "rewritten_articles": len(rewritten)}
+    return _write(bundle, model, new, draft) | {"model_version": draft.name, "update": update}
 
 
 def _read(
@@ -141,15 +137,15 @@ def _are_equal(one: Ragged, other: Ragged) -> np.ndarray:
     return np.array([np.array_equal(one[number], other[number]) for number in range(len(one))], bool)
 
 
-def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Location) -> dict[str, Any]:
-    """Returns what changes in the manifest."""
+def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Location) -> VersionManifest:
+    """Write the files, and return the manifest with their checksum and sizes."""
     items, count = bundle.table("items"), len(new.corpus)
     columns = [
         new.catalogue.ids,
         *(np.pad(column.to_numpy(), (0, count - len(items))) for column in items.columns[1:]),
     ]
     (draft / "items.parquet").write_table(pa.table(columns, items.column_names).cast(items.schema))
-    if "catalogue" in bundle.manifest["data"]:
+    if "catalogue" in bundle.data:
         (draft / "catalogue.parquet").write_table(new.catalogue.table)
     (draft / "vocabulary.parquet").write_table(bundle.table("vocabulary"))
     for split in "valid", "test":
@@ -161,7 +157,7 @@ def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Locatio
     for number, start in enumerate(range(0, count, _SHARD_ARTICLES)):
         shard = articles.slice(start, _SHARD_ARTICLES)
         parts.append(write_part(draft / "articles", f"part-00000-{number:05d}.parquet", shard))
-    return {
+    return bundle.manifest | {
         "weights": write_tensors(draft / "weights.safetensors", model.tensors()),
         "sizes": asdict(model.sizes),
         "shards": bundle.manifest["shards"] | {"articles": parts},

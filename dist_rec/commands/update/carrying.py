@@ -14,13 +14,13 @@ import pyarrow.compute as pc
 from dist_rec.config import DataOptions
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.interactions.erasures import Erasures
-from dist_rec.data.interactions.prepare.copies import RECEIVED
 from dist_rec.data.interactions.prepare.joining import ADDED
 from dist_rec.data.interactions.prepare.removal import drop_erased
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import REVIEWS
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.manifest import digest, write_manifest
+from dist_rec.storage.migrate.folders import any_row_may_be_updated
 from dist_rec.storage.storage import Location
 
 _UPDATED = "updated.parquet"  # the `user_id` and `item_id` of the rows that updates gave
@@ -46,9 +46,9 @@ def note_changes(earlier: Prepared, data: Prepared, erased: Erasures) -> Prepare
 
 def with_files_of(sources: Sequence[Prepared], data: Prepared) -> Prepared:
     """Note in `data`, which has the sources' rows, the files that those came in, as they may come again."""
-    received = {name for one in sources for name in one.manifest.get(RECEIVED, ())}
-    if received != set(data.manifest.get(RECEIVED, ())):
-        write_manifest(data.folder, "prepared", data.manifest | {RECEIVED: sorted(received)})
+    received = {name for one in sources for name in one.manifest["received"]}
+    if received != set(data.manifest["received"]):
+        write_manifest(data.folder, "prepared", data.manifest | {"received": sorted(received)})
     return Prepared.open(data.folder)
 
 
@@ -56,8 +56,7 @@ def _load_updated(work: Workspace, data: Prepared) -> None:
     work.append("updated", _NO_PAIRS)
     if (data.folder / _UPDATED).exists():
         work.append("updated", (data.folder / _UPDATED).read_table())
-    elif (data.folder / f"{ADDED}.parquet").exists():
-        # Earlier releases noted only the last update's rows, so any row may be an update's.
+    elif any_row_may_be_updated(data.folder):
         for users in data.shards("users").read(["user_id", "items"]):
             work.append("updated", _pairs(users, data.catalogue().ids))
 
@@ -105,17 +104,17 @@ def _as_given(users: pa.Table, item_ids: pa.Array, data: Prepared) -> pa.Table:
     def values(name: str) -> pa.Array:
         return one_chunk(users[name]).flatten()
 
-    events = data.manifest.get("events", [])
+    events = data.manifest["events"]
     event_names = pa.array([event["name"] for event in events], pa.string())
     event_weights = pa.array([event["weight"] for event in events], pa.float32())
     of_event = event_weights.take(values("events")).fill_null(1).to_numpy()
     strength = values("own_weights" if "own_weights" in users.column_names else "weights").to_numpy()
     is_liked = values("liked").to_numpy(zero_copy_only=False)
-    threshold = data.manifest["options"]["positive_above"]
+    threshold = data.options["positive_above"]
     is_rated_low = pc.less_equal(values("ratings"), threshold).fill_null(False).to_numpy(zero_copy_only=False)
     has_negative_weight = ~is_liked & ~is_rated_low & (of_event > 0)
     weight = np.where(has_negative_weight, -strength, strength) / np.abs(of_event)
-    is_implied = (weight == 1) & ("weight" not in _headers(data))
+    is_implied = (weight == 1) & ("weight" not in data.manifest["headers"])
     pairs = _pairs(users, item_ids)
     columns = {
         "timestamp": values("times"),
@@ -127,10 +126,6 @@ def _as_given(users: pa.Table, item_ids: pa.Array, data: Prepared) -> pa.Table:
     return pa.table(dict(zip(pairs.column_names, pairs.columns, strict=True)) | columns)
 
 
-def _headers(data: Prepared) -> dict[str, list[str]]:
-    return data.manifest.get("headers", {})
-
-
 def plain_reading(options: DataOptions, columns: dict[str, str | None]) -> DataOptions:
     """Return the options for a file that we wrote, to which the quirks of the user's files do not apply."""
     return replace(options, columns=columns, date_format=None, decimal=None, unrated=None, encoding=None)
@@ -138,17 +133,17 @@ def plain_reading(options: DataOptions, columns: dict[str, str | None]) -> DataO
 
 def reading_of(rows: pa.Table, sources: Sequence[Prepared], target: Prepared) -> DataOptions:
     """The target's settings judge the rows. The sources' fill in for ratings and events that it never had."""
-    options = DataOptions(**target.manifest["options"])
+    options = DataOptions(**target.options)
     columns = {name: name if name in rows.column_names else None for name in REVIEWS.names}
-    events = {event["name"]: event["weight"] for one in sources for event in one.manifest.get("events", [])}
+    events = {event["name"]: event["weight"] for one in sources for event in one.manifest["events"]}
     events = {name: weight for name, weight in events.items() if name not in _event_names(target)}
-    if "rating" not in _headers(target):
-        options = replace(options, positive_above=sources[-1].manifest["options"]["positive_above"])
+    if "rating" not in target.manifest["headers"]:
+        options = replace(options, positive_above=sources[-1].options["positive_above"])
     return replace(plain_reading(options, columns), events=events | options.events)
 
 
 def _event_names(data: Prepared) -> set[str]:
-    return {event["name"] for event in data.manifest.get("events", [])}
+    return {event["name"] for event in data.manifest["events"]}
 
 
 def note_former_entries(

@@ -33,7 +33,7 @@ def delete_copies(model: Location, erased: Erasures) -> None:
             (run / folder).delete()
         delete_checkpoints(run)
         run.delete_drafts()
-    delete_cached(erased, model, has_encoder=bool(bundle.options.get("encoder")))
+    delete_cached(erased, model, has_encoder=bool(bundle.options["encoder"]))
 
 
 def delete_checkpoints(run: Location) -> None:
@@ -49,7 +49,7 @@ def delete_cached(erased: Erasures, model: Location, has_encoder: bool = False) 
     cache = storage_root() / "prepared"
     entries = [entry for entry in _unheld(cache) if _has_user(entry, erased)]
     complete = [Prepared.open(entry) for entry in entries if _is_whole(entry)]
-    if has_encoder or any(data.manifest["options"].get("encoder") for data in complete):
+    if has_encoder or any(data.options["encoder"] for data in complete):
         sentence_cache().delete()  # its files do not say whose texts they are of
     _spare_other_runs({data.folder: data for data in complete}, model)
     for entry in entries:
@@ -71,7 +71,7 @@ def _unheld(cache: Location) -> Iterator[Location]:
 
 
 def _spare_other_runs(doomed: dict[Location, Prepared], model: Location) -> None:
-    """A run of an earlier release reads its data from the cache, so those that can be found get a copy."""
+    """Give a copy to the runs that can be found and that still read their data from the cache."""
     places = {storage_root() / "runs", *([own.parent] if (own := run_of(model)) else [])}
     for place in places if doomed else ():
         with suppress(OSError):  # a folder that cannot be listed

@@ -27,9 +27,8 @@ from dist_rec.data.read.spellings import match_known
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.models.bundle import Bundle
-from dist_rec.storage.conditional import read_whole_json
 from dist_rec.storage.manifest import holds
-from dist_rec.storage.run_folder import data_store, run_of
+from dist_rec.storage.run_folder import data_store
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import copy_version, kept_versions, read_state
 
@@ -118,15 +117,6 @@ def _known_ids(model: Location, of: str) -> Iterator[pa.Array | pa.ChunkedArray]
             if holds(folder, "prepared"):
                 data = Prepared.open(folder)
                 yield from user_ids_in(data) if of == "users" else [data.catalogue().ids]
-
-
-def unrecorded_erasures(model: Location) -> set[str]:
-    """Return the versions in which an earlier release removed rows, unless the model has a record by now."""
-    run = run_of(model)
-    if run is None or Erasures.of(model).requests:
-        return set()
-    entries = read_whole_json(run / "updates.json") or []
-    return {entry["version"] for entry in entries if entry["version"] and entry.get("removed_rows")}
 
 
 def finish_erasures(model: Location, config: UpdateConfig) -> None:

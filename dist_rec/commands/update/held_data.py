@@ -2,8 +2,6 @@
 
 import re
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.data.prepared import Prepared
@@ -11,37 +9,33 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.storage.integrity import find_damage
 from dist_rec.storage.locks import lock_output
 from dist_rec.storage.manifest import holds, read_manifest
+from dist_rec.storage.migrate.folders import UNNUMBERED_DATA
 from dist_rec.storage.run_folder import TRAINING_DATA, data_store, training_data_name
+from dist_rec.storage.schemas import VersionIndex, VersionManifest
 from dist_rec.storage.storage import MANIFEST, Location
-from dist_rec.storage.versions import State, last_number, read_state, replace_state, version_number
+from dist_rec.storage.versions import last_number, read_state, version_number
 
-# Earlier releases named an update's data by 12 random digits. A hidden folder holds unfinished steps.
+# A hidden folder holds unfinished steps.
 _OUR_FOLDER = re.compile(
     r"\.?((?P<version>\d{6,}-[0-9a-f]{8})(-\w+)?"
     rf"|(?P<training>{TRAINING_DATA}[0-9a-f]{{12}}(-\d+)?)"
-    r"|[0-9a-f]{12})(\..*partial)?"
+    rf"|{UNNUMBERED_DATA})(\..*partial)?"
 )
-ADDED_ARTICLES = "added_articles"  # in a version's manifest: the folder of the articles that updates gave
 
 
 def held_copy(data: Prepared, store: Location) -> Prepared:
     """Return the copy of a training's data in `store`, which is made unless it is there and whole."""
-    folder = store / training_data_name(data.manifest["fingerprint"])
+    folder = store / training_data_name(data.fingerprint)
     if holds(folder, "prepared") and not find_damage(folder, data.manifest):
         return Prepared.open(folder)
     if find_damage(data.folder, data.manifest):
         return data  # so that the error of reading it names the file to mend, and not a copy
     with lock_output(folder):
         (folder / MANIFEST).delete()
-        for name in data.manifest.get("files") or _data_files(data):
+        for name in data.manifest["files"]:
             (data.folder / name).copy_to(folder / name)
         (folder / MANIFEST).write_json(data.manifest)
     return Prepared.open(folder)
-
-
-def _data_files(data: Prepared) -> list[str]:
-    """The earliest manifests have no list of their files."""
-    return [name for name in data.folder.listing() if name.endswith(".parquet")]
 
 
 def erasures_applied_to(training_data: str) -> int:
@@ -59,7 +53,7 @@ def data_of(bundle: Bundle, given: str | None = None) -> Prepared:
             + _how_to_prepare(bundle)
         )
     data = Prepared.open(folder)
-    if data.manifest["fingerprint"] != bundle.manifest["data"]["fingerprint"]:
+    if data.fingerprint != bundle.data["fingerprint"]:
         if given and holds(bundle.prepared, "prepared"):
             return data_of(bundle)  # an earlier step of this command has built on the given data
         raise DistRecError(
@@ -75,7 +69,7 @@ def _how_to_prepare(bundle: Bundle) -> str:
     if "update" in bundle.manifest or bundle.kind != "reviews":
         return ""
     keys = f"vectors={bundle.options['vectors']}"
-    if "rows split by: random" in bundle.manifest["data"].get("report", ()):
+    if "rows split by: random" in bundle.data["report"]:
         keys += " split_by=random"
     return f". To make it again, prepare the training's files with its settings and {keys}"
 
@@ -86,26 +80,17 @@ def changes_of(model: Location, version: str) -> list[str]:
     if manifest is None:  # it may be gone back from because it is damaged
         return [version] if (data_store(model) / version).exists() else []
     if manifest["data"]["kind"] == "articles":
-        return [manifest[ADDED_ARTICLES]] if ADDED_ARTICLES in manifest else []
+        return [manifest["added_articles"]] if "added_articles" in manifest else []
     return [_held_name(model, manifest)] if "update" in manifest else []
 
 
-def note_waiting(model: Location) -> None:
-    """Earlier releases went back to a version without noting whose rows wait for the next update."""
-    state = read_state(model)
-    if "current" in state and "waiting" not in state:
-        later = state["versions"][state["versions"].index(state["current"]) + 1 :]
-        if waiting := [name for version in later for name in changes_of(model, version)]:
-            replace_state(model, state, state | {"waiting": waiting})
-
-
-def _held_name(model: Location, manifest: dict[str, Any]) -> str:
+def _held_name(model: Location, manifest: VersionManifest) -> str:
     recorded = Location.of(manifest["prepared"]).name
     is_held = (data_store(model) / recorded).exists()
     return recorded if is_held else training_data_name(manifest["data"]["fingerprint"])
 
 
-def _manifest_of(model: Location, version: str) -> dict[str, Any] | None:
+def _manifest_of(model: Location, version: str) -> VersionManifest | None:
     try:
         return read_manifest(model / "versions" / version, "model")
     except Interrupted:
@@ -137,7 +122,7 @@ def prune_data(
             folder.delete()
 
 
-def _needed(model: Location) -> tuple[State, set[str]]:
+def _needed(model: Location) -> tuple[VersionIndex, set[str]]:
     """Return the model's state, and the names of the data folders that it needs."""
     while True:
         state = read_state(model)
@@ -145,8 +130,8 @@ def _needed(model: Location) -> tuple[State, set[str]]:
         for version in state.get("versions", []):
             needed.add(version)
             if manifest := _manifest_of(model, version):
-                needed |= {_held_name(model, manifest), manifest.get(ADDED_ARTICLES, version)}
-        with suppress(KeyError):  # a model of format 1 is its own manifest
-            needed.add(_held_name(model, state))
+                needed |= {_held_name(model, manifest), manifest.get("added_articles", version)}
+        if state and "current" not in state:  # the folder is a version itself
+            needed.add(_held_name(model, read_manifest(model, "model")))
         if read_state(model) == state:  # or a version may have been pruned while it was read
             return state, needed

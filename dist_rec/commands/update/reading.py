@@ -24,7 +24,7 @@ def reading_options(bundle: Bundle, config: UpdateConfig) -> DataOptions:
 
 def _new_events(bundle: Bundle, config: UpdateConfig) -> dict[str, float]:
     events = checked_events(config.events)
-    for event in bundle.manifest["data"].get("events", []):
+    for event in bundle.data["events"]:
         if events.get(event["name"], event["weight"]) != event["weight"]:
             learned = f"{event['name']} with the weight {event['weight']:g}"
             raise DistRecError(f"the model has learned {learned}; train it anew for another")
@@ -32,9 +32,9 @@ def _new_events(bundle: Bundle, config: UpdateConfig) -> dict[str, float]:
 
 
 def _threshold(bundle: Bundle, config: UpdateConfig) -> float | None:
-    """None if it follows from the new rows, as they have the first ratings. Format 1 does not tell."""
+    """None if it follows from the new rows, as they have the first ratings."""
     earlier = bundle.options["positive_above"]
-    if "rating" not in bundle.manifest["data"].get("headers", ["rating"]):
+    if bundle.data["headers"] and "rating" not in bundle.data["headers"]:
         return config.positive_above
     if config.positive_above not in (None, earlier):
         raise DistRecError(

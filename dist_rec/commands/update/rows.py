@@ -27,7 +27,6 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.core.observer import Observer
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.prepare.adding import add_rows
-from dist_rec.data.interactions.prepare.copies import RECEIVED
 from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS, Changes
 from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
@@ -35,6 +34,7 @@ from dist_rec.data.read.files import find_files
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
 from dist_rec.storage.manifest import write_manifest
+from dist_rec.storage.schemas import Lineage
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import Version
 from dist_rec.training.saving import save_bundle
@@ -126,7 +126,7 @@ def _with_rows_of(
         file.write_table(entries)
     changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
     # Equal rows may have been carried to this data before, and these are no copies of any that it has.
-    unaware = replace(earlier, manifest=earlier.manifest | {RECEIVED: []})
+    unaware = replace(earlier, manifest=earlier.manifest | {"received": []})
     data = _next_data(unaware, out, changes, turn.config, files, items)
     say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
     return with_files_of([earlier, *sources], data)
@@ -173,7 +173,7 @@ def _train_and_publish(
     earlier: Prepared,
     data: Prepared,
     is_judged: bool,
-    lineage: dict[str, Any],
+    lineage: Lineage,
     world: World,
     observer: Observer,
 ) -> None:
@@ -195,7 +195,7 @@ def _train_and_publish(
                 raise _rejection(turn, objection)
         if not turn.erases:
             bundle.keep_as_tested()
-        return lineage | {"update": record}
+        return {**lineage, "update": record}
 
     task = trained_on(bundle, data, turn.config, world, observer)
     save_bundle(task, turn.model, bundle.metrics, approve, turn.keep, turn.base)

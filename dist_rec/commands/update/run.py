@@ -8,9 +8,8 @@ from dist_rec.commands.update.erasing import (
     minding_erasures,
     readmit,
     request_erasure,
-    unrecorded_erasures,
 )
-from dist_rec.commands.update.held_data import changes_of, data_of, note_waiting, prune_data
+from dist_rec.commands.update.held_data import changes_of, data_of, prune_data
 from dist_rec.commands.update.rows import update_rows
 from dist_rec.commands.update.turns import log_update, take_turn
 from dist_rec.config import UpdateConfig
@@ -20,6 +19,7 @@ from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.models.bundle import Bundle, model_folder
 from dist_rec.recommend.opening import find_run
 from dist_rec.storage.locks import lock_output
+from dist_rec.storage.migrate.folders import note_waiting, require_recorded_erasures
 from dist_rec.storage.run_folder import run_of
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import kept_version_named, prune_versions, read_state, replace_state
@@ -56,7 +56,7 @@ def _check_keys(model: Location, config: UpdateConfig) -> None:
 
 
 def _update(model: Location, config: UpdateConfig) -> None:
-    note_waiting(model)
+    note_waiting(model, changes_of)
     if config.version:  # this comes first, as the current version may be damaged
         _go_back(model, config.version)
     if config.discard_rows and (state := read_state(model)).get("waiting"):
@@ -83,7 +83,7 @@ def _update(model: Location, config: UpdateConfig) -> None:
 
 
 def _settle(bundle: Bundle) -> None:
-    """Make up for what an earlier release, or a command that was killed, left undone."""
+    """Give the RUN its own copy of the data, and log an update that was killed before it could."""
     if run_of(bundle.folder):
         with suppress(DistRecError):  # only a command that needs the data must miss it
             data_of(bundle)
@@ -97,11 +97,8 @@ def _go_back(model: Location, name: str) -> None:
     wanted = kept_version_named(model, state, name)
     kept = state["versions"]
     left = kept[kept.index(wanted) + 1 : kept.index(state["current"]) + 1]
-    if unrecorded := unrecorded_erasures(model) & set(left):
-        raise DistRecError(
-            f"version={name} has the rows that version {min(unrecorded)} removed. "
-            "An earlier release did that and kept no record, so give the same ids again, with force=true"
-        )
+    if not Erasures.of(model).requests:
+        require_recorded_erasures(model, f"version={name}", among=left)
     waiting = {*state.get("waiting", []), *(name for version in left for name in changes_of(model, version))}
     waiting -= {name for version in kept[: kept.index(wanted) + 1] for name in changes_of(model, version)}
     replace_state(model, state, state | {"current": wanted, "waiting": sorted(waiting)})

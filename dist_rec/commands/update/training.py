@@ -29,7 +29,7 @@ _PART_USERS = 2**15
 def training_config(bundle: Bundle, config: UpdateConfig) -> TrainConfig:
     """The settings of the model's training, as far as they are recorded, and else the model's defaults."""
     kind = bundle.model_class
-    training = compose_model_config(TrainConfig, bundle.manifest["name"], kind.Config(), [])
+    training = compose_model_config(TrainConfig, bundle.name, kind.Config(), [])
     training.model = kind.Config(**bundle.manifest["config"])
     training = replace(training, **bundle.training)
     if kind.trains_on:

@@ -15,6 +15,7 @@ from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.conditional import change_json
 from dist_rec.storage.run_folder import data_store, run_of
+from dist_rec.storage.schemas import Lineage, VersionManifest
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import KEPT_VERSIONS, Base, Overtaken, publish, read_state
 
@@ -64,7 +65,7 @@ class Turn:
             "validation": {},
         }
 
-    def lineage(self, item_ids: pa.Array) -> dict[str, Any]:
+    def lineage(self, item_ids: pa.Array) -> Lineage:
         """Return what the next version's manifest says of its past, given the ids of its catalogue."""
         removed = self.erased.among("items", item_ids).to_pylist()
         return {
@@ -77,7 +78,7 @@ class Turn:
             "waiting": [],
         }
 
-    def publish(self, manifest: dict[str, Any]) -> None:
+    def publish(self, manifest: VersionManifest) -> None:
         publish(self.model, self.draft, manifest, self.keep, self.base.state)
 
 

@@ -13,17 +13,17 @@ from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
 from dist_rec.data.demo.shop import shop_catalogue, shop_events
 from dist_rec.data.interactions.events import checked_events
 from dist_rec.data.interactions.prepare.dates import split_moments
-from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.losses import heavy_losses
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import check_mapping
-from dist_rec.data.read.downloads import DATA_SETS, VECTORS, YELP_YEARS, data_file, vector_file
+from dist_rec.data.read.downloads import DATA_SETS, VECTORS, data_file, vector_file
 from dist_rec.data.read.files import article_tables, find_files, table_name
 from dist_rec.data.text.encoder_pins import pinned, split_pin
 from dist_rec.data.text.sentences import encoder_identity, sentence_cache
 from dist_rec.storage.integrity import find_damage
-from dist_rec.storage.manifest import UNFINISHED, VERSIONS, claim, digest, holds, write_manifest
+from dist_rec.storage.manifest import UNFINISHED, claim, digest, holds, write_manifest
+from dist_rec.storage.migrate.manifests import new_fingerprint
 from dist_rec.storage.outputs import outputs_among
 from dist_rec.storage.steps import (
     Executor,
@@ -40,7 +40,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.*, or one file of articles",
 }
-_RECIPE = 10  # raise it when the same input prepares differently, so that caches are rebuilt
+RECIPE = 10  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)
@@ -70,12 +70,6 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
     check_mapping(options.columns)
     split_moments(options)
     options = replace(options, events=checked_events(options.events))
-    if (name in YELP_YEARS) != (config.path is not None):
-        raise DistRecError(
-            f"data={' or '.join(YELP_YEARS)} goes with path=review.json, which you get from yelp.com/dataset"
-        )
-    if config.path:
-        name, options = config.path, replace(options, year=YELP_YEARS[name])
     if options.encoder and Path(options.encoder).is_dir():  # workers and later commands run elsewhere
         options = replace(options, encoder=str(Path(options.encoder).resolve()))
     if options.vectors not in ("corpus", "none", *VECTORS):
@@ -130,11 +124,8 @@ def _one_table(name: str, kind: str | None) -> dict[str, list[Location]]:
 
 
 def as_format_1(source: Source | Prepared) -> Source | None:
-    """The same raw input, to be prepared as for format 1 or found in the cache of that format."""
-    if isinstance(source, Prepared) or not (options := format_1.Format1Options.of(source.options)):
-        return None
-    options = replace(options, encoder=options.encoder and split_pin(options.encoder)[0])
-    return replace(source, options=options, key=_key(source.kind, options, source.tables, []))
+    """Goes with its last importer."""
+    return source if isinstance(source, Source) else None
 
 
 def _key(
@@ -143,9 +134,7 @@ def _key(
     vectors = [] if options.vectors in ("corpus", "none") else find_files(vector_file(options.vectors))
     stamps = [file.stamp() for file in chain(*tables.values(), vectors, catalogue)]
     encoder = options.encoder and encoder_identity(options.encoder)
-    if options.as_format_1:
-        return digest([1, format_1.RECIPE, kind, format_1.stored_options(asdict(options)), stamps, encoder])
-    return digest([VERSIONS["prepared"], _RECIPE, kind, asdict(options), stamps, encoder])
+    return digest([RECIPE, kind, asdict(options), stamps, encoder])
 
 
 def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Location]]) -> list[Location]:
@@ -180,7 +169,7 @@ def prepare(
     if isinstance(source, Prepared):
         if out not in (None, source.folder):
             raise DistRecError(f"{source.folder} is already prepared; copy the folder to move it")
-        defaults, used = _defaults(), source.manifest["options"]
+        defaults, used = _defaults(), source.options
         settings = " ".join(f"{key}={value}" for key, value in used.items() if value != defaults[key])
         say(f"using the prepared data in {source.folder}" + (f", made with {settings}" if settings else ""))
         return _introduced(source)
@@ -219,8 +208,8 @@ def prepare(
 
 
 def _introduced(prepared: Prepared) -> Prepared:
-    """Say which header served as what, with the warnings. Data of format 1 does not record that."""
-    for note in prepared.manifest.get("notes", []):
+    """Say which header served as what, with the warnings."""
+    for note in prepared.manifest["notes"]:
         say(note)
     return prepared
 
@@ -266,9 +255,8 @@ def _build(source: Source, steps: Steps) -> Location:
     catalogue = source.catalogue or tables.get("articles") or tables.get("items", [])
     body = write(steps, staging, tables)
     body["notes"] = body["notes"] + heavy_losses(body["report"])
-    if not source.options.as_format_1:
-        body = with_catalogue(steps, staging, source.kind, catalogue, body)
-    if source.kind == "reviews" and not source.options.as_format_1:
+    body = with_catalogue(steps, staging, source.kind, catalogue, body)
+    if source.kind == "reviews":
         body = with_catalogue_sentences(steps, staging, body)
     return finish_folder(staging, {"kind": source.kind, "source": source.name, "key": source.key} | body)
 
@@ -278,11 +266,9 @@ def finish_folder(staging: Staging, body: dict[str, Any]) -> Location:
     # A name for the content, whatever its source was called. Runs use it to know their data again.
     whole = [(staging.result / f"{name}.parquet").digest() for name in ("items", "vocabulary")]
     content = digest(whole + body.pop("digests"))
-    if staging.options.as_format_1:
-        body |= {"version": 1, "fingerprint": content, "options": format_1.stored_options(body["options"])}
-    else:
-        body |= {"fingerprint": f"{VERSIONS['prepared']}-{content}"}
-    write_manifest(staging.result, "prepared", body)
+    write_manifest(
+        staging.result, "prepared", body | {"recipe": RECIPE, "fingerprint": new_fingerprint(content)}
+    )
     return staging.result
 
 
@@ -303,9 +289,9 @@ def _summary(prepared: Prepared) -> str:
 
 
 def _checked(prepared: Prepared, options: DataOptions) -> Prepared:
-    if (encoder := prepared.manifest["options"]["encoder"]) and options.encoder == split_pin(encoder)[0]:
+    if (encoder := prepared.options["encoder"]) and options.encoder == split_pin(encoder)[0]:
         options = replace(options, encoder=encoder)
-    defaults, used = _defaults(), prepared.manifest["options"]
+    defaults, used = _defaults(), prepared.options
     met = {("split_by", prepared.split_method)}
     if prepared.split_method in ("random", "column", None):
         met.add(("split_by", "paper"))

@@ -32,7 +32,7 @@ def readable(path: str, options: ReadOptions, copy: Path) -> Readable | None:
         raise ValueError("give CSV, JSON or Parquet, plain or as .gz or .zst")
     # Warehouses export Parquet without an extension, or name it for the codec of its pages.
     if suffix in (".parquet", ".parq", ".pq") or _head(path).startswith(b"PAR1\x15"):
-        return _parquet(path, copy, keeps_digits=not options.as_format_1)
+        return _parquet(path, copy)
     is_json = suffix in (".json", ".jsonl", ".ndjson")
     if encoding or name != unpacked_name or _untidy(path, is_json):
         path = _plain_copy(path, encoding, is_json, copy)
@@ -47,10 +47,10 @@ def _head(path: str) -> bytes:
         return file.read(100)
 
 
-def _parquet(path: str, copy: Path, keeps_digits: bool) -> Readable:
+def _parquet(path: str, copy: Path) -> Readable:
     with pq.ParquetFile(path) as file:
         schema = file.schema_arrow.remove_metadata()
-        if not (keeps_digits and any(_is_wide(field.type) for field in schema)):
+        if not any(_is_wide(field.type) for field in schema):
             return Readable(path, "parquet", schema)
         schema = pa.schema(
             field.with_type(pa.string()) if _is_wide(field.type) else field for field in schema

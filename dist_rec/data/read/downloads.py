@@ -29,7 +29,7 @@ DATA_SETS = {
     "amazon_video_games": _AMAZON.format("Video_Games"),
     "amazon_cds": _AMAZON.format("CDs_and_Vinyl"),
 }
-YELP_YEARS = {"yelp_2013": 2013, "yelp_2014": 2014}  # Yelp's terms forbid passing its data on
+
 VECTORS = {
     **{f"glove.6B.{dim}d": _GLOVE.format("6B") for dim in (50, 100, 200, 300)},
     **{f"glove.{size}.300d": _GLOVE.format(f"{size}.300d") for size in ("42B", "840B")},

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -118,7 +118,6 @@ class Reader:
 
     def scans(self, files: Sequence[Location], columns: Columns) -> Iterator[Scan]:
         """The files in groups that `blocks` can stream, each with the required columns."""
-        columns = self._as_read(columns)
         try:
             for scan in scans(self.work, files, columns, self.options):
                 self._places(scan, columns)
@@ -131,7 +130,6 @@ class Reader:
         self, scan: Scan, columns: Columns
     ) -> Iterator[tuple[Headers, Iterator[tuple[Loaded, pa.Table]]]]:
         """Stream the files of a scan. Each block is in the workspace until the next is drawn."""
-        columns = self._as_read(columns)
         places, folders = self._places(scan, columns)
         cells = {column: _folder_cell(scan, column, key) for column, key in folders.items()}
         cells |= {column: cell(scan, column, place, self.options) for column, place in places.items()}
@@ -154,9 +152,6 @@ class Reader:
 
     def finish(self) -> None:
         require_mapped(self.options.columns, self.seen.mapped)
-
-    def _as_read(self, columns: Columns) -> Columns:
-        return replace(columns, guesses=False) if self.options.as_format_1 else columns
 
     def _load(self, name: str, files: Sequence[Location], columns: Columns) -> tuple[Loaded, Headers]:
         self.work.append(name, pa.schema(dict.fromkeys(columns.names, pa.string())).empty_table())

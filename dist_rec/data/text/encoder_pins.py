@@ -13,7 +13,7 @@ Stamps = tuple[tuple[str, int, int], ...]
 
 
 def split_pin(encoder: str) -> tuple[str, str | None]:
-    """Return the name or folder, and its pin. Earlier releases recorded none."""
+    """Return the name or folder, and its pin if it has one."""
     found = _PINNED.fullmatch(encoder)
     return (found[1], found[2]) if found else (encoder, None)
 

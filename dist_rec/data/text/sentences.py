@@ -59,7 +59,7 @@ def sentence_vectors(
 def _prompt(encoder: str, model: Any, is_query: bool) -> str | None:
     """None leaves it to the model's default prompt. Saved models depend on this rule, so it cannot change."""
     name, pin = split_pin(encoder)
-    if pin is None:  # an earlier release encoded the training text, and it gave no prompt
+    if pin is None:  # text that was stored without a pin was encoded without a prompt
         return None
     for role in ("query",) if is_query else ("document", "passage", "corpus"):
         if model.prompts.get(role):
@@ -70,7 +70,7 @@ def _prompt(encoder: str, model: Any, is_query: bool) -> str | None:
 
 def article_sentences(data: Prepared, name: str, device: str) -> np.ndarray:
     """A row for each article, from the prepared data if that was made with this encoder."""
-    if data.manifest["options"].get("encoder") == name:
+    if data.options["encoder"] == name:
         return stored_sentences(data)
     tables = data.shards("articles").read(["text"])
     return np.concatenate(

@@ -3,9 +3,11 @@
 | module | upgrades |
 |---|---|
 | `manifests` | the manifests of prepared data, models and runs |
+| `settings` | the keys and defaults that those hold |
 | `tables` | Parquet tables, by the columns that they lack |
 | `tensors` | weights and checkpoints, with a module for each family of models that needs one |
-| `folders` | the layout of a model folder and of a RUN |
+| `folders` | what a RUN kept elsewhere, or did not keep |
+| `secrets` | URLs that were stored with their keys |
 
 An update copies a version's files into the next one, so a file can be older than its manifest. An upgrade
 therefore looks at what it is given, and leaves alone what is already current.

@@ -21,7 +21,7 @@ def _for_each_row(value: pa.Scalar, items: pa.ChunkedArray) -> pa.Array:
 
 
 def _as_weights(counts: pa.ChunkedArray) -> pa.ChunkedArray:
-    return counts.cast(pa.float64())
+    return counts.cast(pa.float32())
 
 
 # Format 1 reads as undated rows of weight 1, of which none is ever replaced.

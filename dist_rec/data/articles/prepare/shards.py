@@ -121,8 +121,6 @@ def load_articles(reader: Reader, files: Sequence[Location], columns: Columns, w
     joined = ", ".join(
         f"first({part} ORDER BY length(text) DESC, text) FILTER ({part} NOT NULL)" for part in parts
     )
-    if reader.options.as_format_1:
-        joined = "first(text ORDER BY length(text) DESC, text)"
     kept = work.value(
         f"""CREATE TABLE articles AS
         SELECT article_id,

@@ -20,17 +20,16 @@ from dist_rec.data.catalogue.prepare.changes import with_grown_catalogue
 from dist_rec.data.catalogue.prepare.entries import with_catalogue
 from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
 from dist_rec.data.interactions.histories import SPLITS
-from dist_rec.data.interactions.prepare.copies import RECEIVED
 from dist_rec.data.interactions.prepare.joining import Changes, Delivery, plan_joined
 from dist_rec.data.interactions.prepare.reading import read_files
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, write_users
-from dist_rec.data.prepare.sources import finish_folder
+from dist_rec.data.prepare.sources import RECIPE, finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.files import hive_values
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
-from dist_rec.storage.manifest import VERSIONS, claim, digest
+from dist_rec.storage.manifest import claim, digest
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.scratch import write_scratch
 from dist_rec.storage.steps import Executor, Resources, Steps, ThisProcess, steps_towards
@@ -59,9 +58,9 @@ def add_rows(
     claim(out, "prepared")
     stamps = [[file.stamp() for file in table] for table in (files, catalogue)]
     settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
-    key = digest([VERSIONS["prepared"], earlier.manifest["fingerprint"], split, stamps, settings])
+    key = digest([RECIPE, earlier.fingerprint, split, stamps, settings])
     with steps_towards(out, key, executor or ThisProcess()) as steps:
-        staging = Staging(steps.folder, DataOptions(**earlier.manifest["options"]), sentence_cache(), earlier)
+        staging = Staging(steps.folder, DataOptions(**earlier.options), sentence_cache(), earlier)
         body = _write(steps, staging, earlier, files, catalogue, SPLITS[split], changes)
         reading = replace(staging, options=changes.reading or staging.options)
         if "catalogue" in earlier.manifest:
@@ -84,13 +83,13 @@ def _write(
     changes: Changes,
 ) -> dict[str, Any]:
     reading = _reading_options(earlier, changes.reading, staging.options)
-    received = earlier.manifest.get(RECEIVED, [])
+    received = earlier.manifest["received"]
     digests = {file: digest([file.digest(), hive_values(file)]) for file in files}
     unseen = [file for file in files if digests[file] not in received]
     read = read_files(steps, replace(staging, options=reading), unseen or files)
     delivery = Delivery(read, reading, catalogue, is_resent=not unseen)
     options = replace(staging.options, events=reading.events)
-    headers = read.headers.used | earlier.manifest.get("headers", {})
+    headers = read.headers.used | earlier.manifest["headers"]
     if "rating" in read.headers.used:
         options = replace(options, positive_above=read.options.positive_above)
     staging = replace(staging, options=options)
@@ -99,7 +98,7 @@ def _write(
     plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
     body = write_users(steps, staging, plan)
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
-    body[RECEIVED] = sorted({*received, *digests.values(), *plan[RECEIVED]})
+    body["received"] = sorted({*received, *digests.values(), *plan["received"]})
     # A model that trains on from its weights must read an earlier row as it did.
     body["sizes"]["mean_weight"] = earlier.sizes.mean_weight
     return body
@@ -108,7 +107,7 @@ def _write(
 def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataOptions) -> DataOptions:
     """A few new rows could not confirm a guess at a header or a scale, so the earlier ones are given."""
     options = given or stored
-    headers, columns = earlier.manifest.get("headers", {}), options.columns
+    headers, columns = earlier.manifest["headers"], options.columns
     if not any(isinstance(place, int) for place in columns.values()):
         columns = {name: own for name, own in headers.items() if name != "split"} | columns
     had_no_ratings = headers and "rating" not in headers

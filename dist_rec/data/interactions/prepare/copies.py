@@ -8,7 +8,6 @@ from collections.abc import Sequence
 
 from dist_rec.data.read.workspace import Workspace
 
-RECEIVED = "received"  # in the manifest: the digests of the files and untimed rows that updates have brought
 COPIES = "dropped: in the data already"  # in the report
 _CELLS = "user_id", "item_id", "time", "rating", "own_weight", "liked", "event"
 _SAME = ", ".join(_CELLS)

@@ -18,7 +18,7 @@ def split_moments(options: DataOptions) -> dict[str, float]:
             raise DistRecError(
                 f"{key}={text}: must be a date such as 2024-11-01 or 2024-11-01T12:00"
             ) from error
-        if options.split_by not in ("auto", "latest", "paper", "time"):
+        if options.split_by not in ("auto", "paper", "time"):
             raise DistRecError(f"{key}= splits by date, which contradicts split_by={options.split_by}")
         moments[key] = moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
     if len(moments) == 2 and moments["valid_from"] >= moments["test_from"]:

@@ -16,7 +16,7 @@ from dist_rec.data.catalogue.prepare.entries import item_entries
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.histories import TEST, TRAIN, VALID
 from dist_rec.data.interactions.prepare.checks import check_new_rows
-from dist_rec.data.interactions.prepare.copies import COPIES, RECEIVED, drop_copies, untimed_digest
+from dist_rec.data.interactions.prepare.copies import COPIES, drop_copies, untimed_digest
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import write_plans
 from dist_rec.data.interactions.prepare.plan import keep_rows, require_positives
@@ -30,6 +30,7 @@ from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.storage.schemas import EventType
 from dist_rec.storage.scratch import read_scratch
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
@@ -63,7 +64,7 @@ class Delivery:
 
 
 class _Joined(NamedTuple):
-    events: list[dict[str, Any]]
+    events: list[EventType]
     report: dict[str, int]
     notes: list[str]
     received: list[str]
@@ -83,7 +84,7 @@ def plan_joined(
             work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
         _keep_earlier(work, earlier, options, changes.validates_anew)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
-        joined = _Joined(earlier.manifest.get("events", []), {}, [], [])
+        joined = _Joined(earlier.manifest["events"], {}, [], [])
         if delivery.read.chunks:
             joined = _join_new_rows(work, staging, earlier, delivery, split, changes)
         else:
@@ -101,11 +102,11 @@ def plan_joined(
         found = {
             "test_rows_are_later": earlier.test_rows_are_later and not _has_rows_after_test(work),
             "split_dates": split_dates(work)
-            if earlier.manifest.get("split_dates") and not changes.validates_anew
+            if earlier.manifest["split_dates"] and not changes.validates_anew
             else {},
             "events": joined.events,
             "notes": joined.notes,
-            RECEIVED: joined.received,
+            "received": joined.received,
         }
         return found | write_plans(work, staging, report)
 
@@ -117,9 +118,9 @@ def _join_new_rows(
     options = staging.options
     for number in delivery.read.chunks:
         work.append("raw", read_scratch(staging.file("rows", number)))
-    weighing = weigh(work, options, earlier.manifest.get("events", []))
+    weighing = weigh(work, options, earlier.manifest["events"])
     read = work.value("SELECT count(*) FROM raw")
-    kept = keep_rows(work, options, "user_id NOT NULL AND item_id NOT NULL", str(split))
+    kept = keep_rows(work, "user_id NOT NULL AND item_id NOT NULL", str(split))
     report = Counter({"rows read": read, "dropped: no user or item id, or weight 0": read - kept})
     _require_plain_scale(work, delivery.reading)
     # An erased id must neither pass for another's spelling, nor come back in a spelling of its own.
@@ -127,11 +128,11 @@ def _join_new_rows(
     if notes := respell_ids(work, options):
         report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
     received = untimed_digest(work)
-    came_before = not set(received).isdisjoint(earlier.manifest.get(RECEIVED, ()))
+    came_before = not set(received).isdisjoint(earlier.manifest["received"])
     report[COPIES] = drop_copies(work, delivery.is_resent, options.repeats != "strongest" and not came_before)
     if not changes.force:
         listed_items = partial(_listed_items, work, earlier, delivery)
-        check_new_rows(work, delivery.read.headers, earlier.manifest.get("headers", {}), listed_items)
+        check_new_rows(work, delivery.read.headers, earlier.manifest["headers"], listed_items)
     _join(work)
     return _Joined(weighing.events, dict(report), weighing.notes + notes, received)
 
@@ -145,7 +146,7 @@ def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_
         f"""CREATE TABLE old AS
         SELECT origin, user_id, item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
                rating, time, event, liked, {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
-               {stored_verdict(earlier.manifest.get("events", []))} AS verdict,
+               {stored_verdict(earlier.manifest["events"])} AS verdict,
                own_weight, own_weight AS weight, {NEVER}::TINYINT AS replaced, 0 AS precedence,
                (stored.replaced <= stored.split)::UBIGINT AS tie, text_hash
         FROM stored JOIN numbered_items ON item = number"""

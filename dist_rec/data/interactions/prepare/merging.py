@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,11 +10,12 @@ from dist_rec.data.interactions.events import actions_by_code
 from dist_rec.data.interactions.repeats import settle_repeats
 from dist_rec.data.interactions.row_columns import NO_EVENT
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.storage.schemas import EventType
 
 _BLOCK_ROWS = 2_000_000
 
 
-def merge_repeats(work: Workspace, rule: str, events: Sequence[dict[str, Any]]) -> int:
+def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType]) -> int:
     """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
 
     `events` are the types that the codes in `kept.event` stand for. Under the rule `strongest`, the rows

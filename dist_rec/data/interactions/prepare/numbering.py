@@ -6,7 +6,6 @@ from dist_rec.config import DataOptions
 from dist_rec.data.interactions.histories import SPLITS, TRAIN
 from dist_rec.data.interactions.recency import RECENT_SHARE, USUAL_USERS, most_recent_rows
 from dist_rec.data.interactions.row_columns import NEVER
-from dist_rec.data.prepare import format_1
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.storage.scratch import write_scratch
@@ -24,8 +23,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     options = staging.options
     shards = _number(work, options)
     items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
-    stored = items.select(format_1.ITEM_COLUMNS) if options.as_format_1 else items
-    (staging.result / "items.parquet").write_table(stored.combine_chunks())
+    (staging.result / "items.parquet").write_table(items.combine_chunks())
     for number, shard in enumerate(shards):
         sql = "SELECT * EXCLUDE shard FROM sharded WHERE shard = ? ORDER BY origin"
         write_scratch(staging.file("plans", number), work.table(sql, shard))
@@ -77,7 +75,7 @@ def _number(work: Workspace, options: DataOptions) -> list[int]:
     work.run(
         f"""CREATE TABLE items AS
         SELECT item_id, (row_number() OVER (ORDER BY number NULLS LAST, item_id) - 1)::INT AS item,
-               {_item_statistics(work, options)}
+               {_item_statistics(work)}
         FROM kept FULL JOIN numbered_items USING (item_id) GROUP BY item_id, number"""
     )
     work.run(
@@ -102,12 +100,12 @@ def _number(work: Workspace, options: DataOptions) -> list[int]:
     return work.table("SELECT DISTINCT shard FROM users ORDER BY shard")["shard"].to_pylist()
 
 
-def _item_statistics(work: Workspace, options: DataOptions) -> str:
+def _item_statistics(work: Workspace) -> str:
     """SQL for the number and the weight of an item's positives: of all time, and among the newest rows."""
     columns = {}
     for name, rows in ("train", IN_TRAINING), ("all", _IN_ALL):
         positive = f"liked AND {rows}"
-        recent = f"{positive} AND {_is_recent(work, name, rows, options)}"
+        recent = f"{positive} AND {_is_recent(work, name, rows)}"
         weight = _limited_weight(work, positive)
         for count, total, chosen in ("positives", "weight", positive), ("recent", "recent_weight", recent):
             # Threads add in any order. Rounding to single precision hides the difference.
@@ -118,13 +116,13 @@ def _item_statistics(work: Workspace, options: DataOptions) -> str:
     return ", ".join(columns[count, name] for count in ("positives", "recent") for name in ("train", "all"))
 
 
-def _is_recent(work: Workspace, name: str, rows: str, options: DataOptions) -> str:
+def _is_recent(work: Workspace, name: str, rows: str) -> str:
     """SQL for the newest of the `rows`, among which no user has more than their `most_recent_rows`."""
     dated = f"kept WHERE {rows} AND time NOT NULL"
     count = work.value(f"SELECT count(*) FROM {dated}")
     if not count:
         return "false"
-    most = count if options.as_format_1 else most_recent_rows(count)
+    most = most_recent_rows(count)
     quantile = 1 - RECENT_SHARE
     work.run(f"CREATE TABLE {name}_surplus (origin BIGINT)")
     since = work.value(f"SELECT quantile_disc(time, {quantile}) FROM {dated}")

@@ -21,6 +21,7 @@ from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
 from dist_rec.data.read.spellings import join_floats, two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.storage.schemas import EventType
 from dist_rec.storage.scratch import read_scratch
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
@@ -36,7 +37,7 @@ def plan_reviews(
     with workspace(resources.threads) as work:
         for number in chunks:
             work.append("raw", read_scratch(staging.file("rows", number)))
-        notes = [] if options.as_format_1 else join_floats(work, "raw")
+        notes = join_floats(work, "raw")
         if notes:
             work.run(f"UPDATE raw SET user_hash = {USER_HASH}, draw = {draw(options)}")
         weighing = weigh(work, options)
@@ -51,7 +52,7 @@ def plan_reviews(
 
 
 def _clean(
-    work: Workspace, files: dict[Location, Headers], options: DataOptions, events: list[dict[str, Any]]
+    work: Workspace, files: dict[Location, Headers], options: DataOptions, events: list[EventType]
 ) -> tuple[dict[str, int], str]:
     """Turn the table `raw` into `kept`; return what happened to how many rows, and how they were split."""
     first, headers = next(iter(files)), Headers()
@@ -74,7 +75,7 @@ def _clean(
             )
         report[f"dropped: not of {options.year}"], identified = identified - dated, dated
 
-    kept = keep_rows(work, options, wanted, "split" if method == "column" else "0")
+    kept = keep_rows(work, wanted, "split" if method == "column" else "0")
     if not kept:
         raise DistRecError(
             f"every row of {first} has the weight 0; give its events others with events=, "
@@ -84,7 +85,7 @@ def _clean(
 
     # Merging moves a pair to the time of one of its rows. Before a cut in time, that would present an
     # earlier purchase as a new one. A random split deals out whole pairs, so there the order is free.
-    merge_first = options.as_format_1 or (options.repeats == "strongest" and method == "random")
+    merge_first = options.repeats == "strongest" and method == "random"
     repeats = f"{'dropped' if options.repeats == 'strongest' else 'stored'}: repeats of a user and item"
     if merge_first:
         report[repeats] = keep_earliest_split(work) if method == "column" else 0
@@ -101,13 +102,12 @@ def _clean(
     return report, method
 
 
-def keep_rows(work: Workspace, options: DataOptions, wanted: str, split: str) -> int:
+def keep_rows(work: Workspace, wanted: str, split: str) -> int:
     """Turn `weighed` into `kept`: the rows that meet the SQL condition `wanted` and say something."""
-    verdict = "true" if options.as_format_1 else "verdict"
     kept = work.value(
         f"""CREATE TABLE kept AS
         SELECT origin, user_id, user_hash, item_id, rating::FLOAT AS rating, time, event_code AS event, draw,
-               liked, {verdict} AS verdict, own_weight, own_weight AS weight, ({split})::TINYINT AS split,
+               liked, verdict, own_weight, own_weight AS weight, ({split})::TINYINT AS split,
                {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie
         FROM weighed WHERE {wanted} AND own_weight <> 0"""
     )
@@ -135,9 +135,9 @@ def _split_method(
                     "rename it or set split_by"
                 )
         return "column"
-    if options.split_by in ("auto", "latest") and has_times and not options.as_format_1:
+    if options.split_by == "auto" and has_times:
         return "time"
-    if options.split_by in ("auto", "latest", "paper", "random"):
+    if options.split_by in ("auto", "paper", "random"):
         return "random"
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:
         raise DistRecError(

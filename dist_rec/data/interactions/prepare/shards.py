@@ -81,13 +81,11 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
     if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
         stored.remove("own_weight")
-    if staging.options.as_format_1:
-        stored = ["user", "user_id", "item", "liked", "split"]
     added = dict(zip(texts.column_names, texts.columns, strict=True))
     rows = pa.table(
         {name: plan[name] for name in stored} | added | {"document": plan["user"], "counts": counts}
     )
-    # Among equal times, earlier rows keep their order and come first. Format 1 has an order and no times.
+    # Among equal times, earlier rows keep their order and come first.
     earlier = (
         np.where(origins >> 32 >= EARLIER_CHUNKS, origins, np.iinfo(np.int64).max)
         if staging.earlier

@@ -17,8 +17,7 @@ def assign_splits(work: Workspace, method: str, options: DataOptions, has_repeat
         if work.value("SELECT count(*) FROM kept WHERE split = 1"):
             return {}
         # Early stopping needs validation rows.
-        by_time = not options.as_format_1 and _validates_by_time(work)
-        held = _hold_out_newest(work) if by_time else _hold_out_at_random(work)
+        held = _hold_out_newest(work) if _validates_by_time(work) else _hold_out_at_random(work)
         return {"held out of train, as no row is valid": held}
     report = {}
     if method == "random":
@@ -27,7 +26,7 @@ def assign_splits(work: Workspace, method: str, options: DataOptions, has_repeat
         return report
     report["without a time, taken as oldest"] = work.value("SELECT count(*) - count(time) FROM kept")
     if method == "time":
-        _assign_tenths(work, "(coalesce(time, '-inf'), draw)" if options.as_format_1 else _time_order(work))
+        _assign_tenths(work, _time_order(work))
     elif method == "dates":
         report |= _assign_dates(work, options)
     else:

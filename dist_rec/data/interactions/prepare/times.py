@@ -22,7 +22,8 @@ def seconds(options: DataOptions) -> tuple[str, str]:
 
     `date_format` may be meant for the catalogue, so times that cannot be in it are read as usual.
     """
-    unix, form = _unix_seconds(options), options.date_format
+    unix = _unix_seconds()
+    form = options.date_format
     iso = r"CASE WHEN timestamp ~ '^\s*\d{4}\D.*' THEN epoch(try_cast(timestamp AS TIMESTAMPTZ)) END"
     if not form:
         problem = "is neither Unix time nor an ISO date; say what it is with date_format=, such as %d/%m/%Y"
@@ -46,7 +47,7 @@ def days_as_seconds(days: str) -> str:
     return f"round(({days} - {_SPREADSHEET_1970}) * 86400)"
 
 
-def _unix_seconds(options: DataOptions) -> str:
+def _unix_seconds() -> str:
     # A number's size tells its unit: 1e11 seconds is the year 5138. Databases write "never" as the year 9999.
     first, last = _YEAR_9999
     units = (
@@ -54,8 +55,6 @@ def _unix_seconds(options: DataOptions) -> str:
         for unit in ("1", "1e3", "1e6")
     )
     scaled = f"n / CASE {' '.join(units)} ELSE 1e9 END"
-    if options.as_format_1:
-        scaled = "n / CASE WHEN n < 1e11 THEN 1 WHEN n < 1e14 THEN 1e3 WHEN n < 1e17 THEN 1e6 ELSE 1e9 END"
     return f"[{scaled} FOR n IN [{as_number('timestamp')}]][1]"
 
 

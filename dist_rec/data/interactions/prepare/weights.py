@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from difflib import get_close_matches
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import pyarrow as pa
 from duckdb import SQLExpression
@@ -20,6 +20,7 @@ from dist_rec.data.interactions.events import (
 )
 from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.storage.schemas import EventType
 
 _MOST_EVENT_TYPES = 1000
 _HEAVY = 100  # times the median weight
@@ -30,11 +31,11 @@ _NOT_EVENTS = "If the column holds something else, set columns.event=null"
 
 
 class Weighing(NamedTuple):
-    events: list[dict[str, Any]]  # each type's `name` and `weight`, in the order of their codes
+    events: list[EventType]  # each type's `name` and `weight`, in the order of their codes
     notes: list[str]  # for every use of the data to print
 
 
-def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any]] | None = None) -> Weighing:
+def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | None = None) -> Weighing:
     """Make the view `weighed`: `raw` with each row's `event_code`, `liked`, `verdict` and `own_weight`.
 
     An update gives its `earlier` event types, which keep their codes and weights.
@@ -59,7 +60,7 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[dict[str, Any
     return Weighing(events, _event_notes(weights, options) + _weight_notes(work))
 
 
-def stored_verdict(events: Sequence[dict[str, Any]]) -> str:
+def stored_verdict(events: Sequence[EventType]) -> str:
     """SQL for whether a stored row is a verdict, from its `rating`, its `liked` and its code in `events`."""
     action = f"{actions_by_code(events).tolist()}[coalesce(event + 1, -1)]"
     return str(is_verdict(*map(SQLExpression, ("rating NOT NULL", "NOT liked", action))))

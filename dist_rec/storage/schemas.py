@@ -1,0 +1,96 @@
+"""What each manifest holds once it is opened. docs/formats.md describes the folders."""
+
+from collections.abc import Sequence
+from typing import Any, NotRequired, TypedDict
+
+ShardFiles = dict[str, Sequence[Sequence[Any]]]  # for each sharded table, its files' names and rows
+
+
+class EventType(TypedDict):
+    name: str
+    weight: float
+
+
+class DataSummary(TypedDict):
+    """What prepared data says of itself, and a saved model repeats."""
+
+    kind: str  # `reviews` or `articles`
+    source: str
+    fingerprint: str
+    options: dict[str, Any]  # the fields of `DataOptions`
+    headers: dict[str, list[str]]  # what each column was read from; empty if that is not recorded
+    report: dict[str, int]  # what was kept and dropped; empty if that is not recorded
+    positives: dict[str, int]  # in each split
+    events: list[EventType]
+    highest_rating: float | None
+    test_rows_are_later: bool  # whether no user's test row is older than one of their other rows
+    user_span: int  # the first users, as far as the last who has a training row
+    supported: list[str]  # the splits whose lists of articles have their users' feedback
+    catalogue: NotRequired[dict[str, str]]  # each column's kind
+
+
+class PreparedManifest(DataSummary):
+    key: str  # changes with the raw files and the options
+    recipe: int  # changes when the same files and options prepare to other data
+    sizes: dict[str, Any]  # the fields of `Sizes`
+    shards: ShardFiles
+    files: dict[str, int]  # their sizes
+    notes: list[str]
+    split_dates: dict[str, list[str]]
+    received: list[str]  # digests of the files and untimed rows that updates have brought
+    catalogue_sentences: NotRequired[Any]
+
+
+class Lineage(TypedDict, total=False):
+    """What a version says of its past. One that a first training saved has only `training`."""
+
+    training: dict[str, Any]  # the settings that its updates train by
+    removed_items: list[str]
+    erasures: int  # how many of the model's erasures it meets
+    erasures_at_training: int
+    waiting: list[str]  # the data folders whose rows a rollback has left behind
+
+
+class VersionManifest(Lineage):
+    """One version of a saved model."""
+
+    model_version: str
+    name: str
+    config: dict[str, Any]  # the fields of the model's `Config`
+    sizes: dict[str, Any]  # the fields of `Sizes`
+    weights: str  # their checksum
+    shards: ShardFiles
+    prepared: str  # where its data was
+    data: DataSummary
+    refitted: bool
+    query_rows: dict[str, str]  # the fields of `QueryRows`
+    popular_by: dict[str, list[str]]  # the item columns that order `served` and `scored` popular lists
+    metrics: dict[str, Any]
+    scored_against: NotRequired[str]
+    scope: NotRequired[str]  # of a model of articles
+    older_by: NotRequired[str | None]
+    update: NotRequired[dict[str, Any]]
+    added_articles: NotRequired[str]  # the data folder of the articles that updates gave
+
+
+class VersionIndex(TypedDict, total=False):
+    """The manifest of a model folder, which names its versions. It is empty before the first."""
+
+    format: str
+    version: int
+    current: str
+    versions: list[str]  # those that are kept, oldest first
+    last: int  # the number of the last one published
+    waiting: list[str]
+    erasures: int
+    erased_before: int  # the number of the version that the last erasure published
+
+
+class RunManifest(TypedDict):
+    identity: dict[str, Any]  # the flat settings and the `data` that a resumed command must match
+    changed_defaults: dict[str, Any]  # the keys whose default has changed since it began, with that of then
+    trains_on: NotRequired[str]  # after an erasure, the data folder that its checkpoints learned from
+
+
+class ComparisonManifest(TypedDict):
+    identity: dict[str, Any]

@@ -21,7 +21,7 @@ import dist_rec
 
 ITEMS = 200_000
 USERS = 20_000
-ROWS = 1_000_000
+ROWS = 1_500_000
 TOPICS = 400
 CALLS = 100
 ROUNDS = 3
@@ -50,7 +50,12 @@ def fit_generated(out: str) -> None:
     }
     rows = pa.table({"user_id": users, "item_id": items})
     dist_rec.fit(
-        "wrmf", rows, items=pa.table(catalogue), out=out, device="cpu", model={"dim": 64, "iterations": 3}
+        "wrmf",
+        rows,
+        items=pa.table(catalogue),
+        out=out,
+        device="cpu",
+        model={"dim": 64, "l2": 3, "iterations": 4},
     )
 
 

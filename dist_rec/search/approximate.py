@@ -36,8 +36,13 @@ def build_approximate(kind: str, items: np.ndarray, queries: np.ndarray) -> Any:
     """A FAISS index that takes queries as they are."""
     faiss = faiss_library()
     width = items.shape[1]
-    variances, axes = np.linalg.eigh(queries.T.astype(float) @ queries / len(queries))
-    roots = np.sqrt(variances / (variances.mean() or 1) + _RIDGE)
+    moment = queries.T.astype(float) @ queries / len(queries)
+    moment /= moment.diagonal().mean() or 1
+    # A column that is large in the items and that no query reads must not decide the groups.
+    spread = items[:: 1 + len(items) // _BLOCK].var(0, float).clip(min=1e-30)
+    typical = (moment.diagonal() * spread).mean() or spread.max()
+    variances, axes = np.linalg.eigh(moment + np.diag(_RIDGE * (typical / spread).clip(1e-8, 1)))
+    roots = np.sqrt(variances)
     codes = next((size for size in _GPU_CODE_BYTES if 2 * size >= width), _GPU_CODE_BYTES[-1])
     wide = codes * next((w for w in _GPU_CODE_WIDTHS if codes * w >= width), math.ceil(width / codes))
     # A random rotation gives each byte of a code an equal share of the variance.

@@ -103,3 +103,19 @@ def test_queries_of_many_dates_get_only_older_items_that_the_mask_allows():
         order = np.argsort(-items @ items[query], kind="stable")
         eligible = allowed[order] & (dates[order] < older.limits[query])
         assert found[query].tolist() == order[eligible][:7].tolist()
+
+
+def test_a_large_column_that_no_query_reads_costs_an_approximate_index_nothing():
+    pytest.importorskip("faiss")
+    rng = np.random.default_rng(0)
+    items = (rng.normal(size=(30, 8))[rng.integers(30, size=3000)] + 0.2 * rng.normal(size=(3000, 8))).astype(
+        "f"
+    )
+    queries = items[:200] * np.float32([1] * 7 + [0])
+    efforts = []
+    for scale in 0, 1000:
+        items[:, -1] = scale * rng.normal(size=3000)
+        searching = Searching("ivf", 0.9, 10, torch.device("cpu"))
+        searching.open(items, lambda: (queries, Ragged.empty(200)))
+        efforts.append(searching.facts["effort"])
+    assert efforts[1] <= 2 * efforts[0]

@@ -14,6 +14,7 @@ from dist_rec import load
 from dist_rec.core.ragged import Ragged
 from dist_rec.recommend.searching import Searching
 from dist_rec.search import faiss_gpu, sharded_index
+from dist_rec.search.approximate import recalls
 from dist_rec.search.torch_index import TorchIndex
 from tests.helpers import run
 
@@ -84,7 +85,7 @@ def test_concurrent_calls_take_turns_in_faiss_and_get_their_own_lists(ranker, gp
 
     def lists(device, number):
         model, user = models[device], f"listener-{number:04d}"
-        allow = items[number:] if number % 2 else None  # each allow list builds an index, and frees the last
+        allow = items[number:] if number % 2 else None
         recommended = model.recommend(user, 5, allow=allow).table["item_id"]
         return recommended.to_pylist(), model.similar_users(user, 5).table["neighbour_id"].to_pylist()
 
@@ -94,6 +95,7 @@ def test_concurrent_calls_take_turns_in_faiss_and_get_their_own_lists(ranker, gp
     assert found == [lists("cpu", number) for number in numbers]
     [resources] = {copy.resources for copy in gpu_copies}
     assert resources.most_users == 1
+    assert len(gpu_copies) == 2  # of the items and of the users: no allow list makes one
     assert sum(copy.searches for copy in gpu_copies) == 2 * len(numbers)
 
 
@@ -117,6 +119,28 @@ def test_a_query_too_deep_for_the_gpu_goes_to_the_cpu_index(gpu_copies):
     exact = TorchIndex(torch.from_numpy(items)).search(queries, 10, excluded)
     assert found.items.values.tolist() == exact.items.values.tolist()
     assert gpu_copies[0].searches == 1
+
+
+@pytest.mark.parametrize("kind", ["faiss", "ivf", "ivfpq"])
+def test_a_gpu_index_keeps_to_a_mask_without_a_selector(kind, gpu_copies, monkeypatch):
+    monkeypatch.setattr("dist_rec.search.approximate._EXACT_SPEEDUP", 0.05)
+    items, queries, excluded = data = generated(2000, 300)
+    index = opened(kind, "cuda", *data)
+    numbers = np.arange(2000)
+    # The third allows half of the items, and none that are near some queries. The last is searched exactly.
+    for allowed, in_faiss in (
+        (numbers % 3 == 0, True),
+        (numbers > 9, True),
+        (items[:, 0] > 0, True),
+        (numbers < 4, False),
+    ):
+        searches = gpu_copies[0].searches
+        found = index.search(queries, 10, excluded, allowed)
+        exact = TorchIndex(torch.from_numpy(items)).search(queries, 10, excluded, allowed)
+        assert allowed[found.items.values].all()
+        assert found.items.lengths.tolist() == exact.items.lengths.tolist()
+        assert recalls(found, exact).mean() >= (1 if kind == "faiss" else 0.88)
+        assert (gpu_copies[0].searches > searches, len(gpu_copies)) == (in_faiss, 1)
 
 
 @pytest.mark.parametrize("fits", [True, False])
@@ -216,7 +240,7 @@ def test_export_and_the_api_give_the_same_lists_from_shards(ranker, tmp_path, mo
             model.recommend("listener-0003", 5, deny=items[:3]).table,
             model.recommend_new(items[:3], 5).table,
         ]
-        return [table["item_id"].to_pylist() for table in tables], model._server.model.device.type
+        return [table["item_id"].to_pylist() for table in tables], model._saved.model.device.type
 
     whole, device = lists("whole")
     assert device == "cuda" and "shard by shard" not in "".join(capsys.readouterr())

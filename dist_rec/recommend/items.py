@@ -10,7 +10,6 @@ import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.prepare.format_1 import is_format_1
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, Reranked
@@ -66,14 +65,8 @@ class SavedItems:
     @cached_property
     def popular_now(self) -> list[np.ndarray]:
         """An unknown user's items are ordered by the weight of their recent positives, then of all."""
-        if "query_rows" not in self.bundle.manifest:
-            return [np.pad(self.counts, (0, len(self.ids) - self.scored_items))]
-        rows = "train" if self.scored else "all"
-        if is_format_1(self.bundle.manifest["data"]["fingerprint"]):
-            return [self._column(f"{rows}_recent"), self._column(f"{rows}_positives")]
-        recent = self._column(f"{rows}_recent_weight")
-        ever = self._column(f"{rows}_weight")
-        return [recent, ever] if recent.any() else [ever]
+        *recent, ever = map(self._column, self.bundle.popular_by(scored=bool(self.scored)))
+        return [*(column for column in recent if column.any()), ever]
 
     def _column(self, name: str) -> np.ndarray:
         values = self.bundle.table("items", [name])[name].to_numpy().astype(np.float32)

@@ -4,23 +4,15 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import torch
 
-from dist_rec.config import PrepareConfig
-from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.prepare.format_1 import ITEM_COLUMNS, is_format_1
-from dist_rec.data.prepare.sources import Source, as_format_1, locate, prepare
-from dist_rec.data.prepared import Prepared
 from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
-from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.items import SavedItems
 from dist_rec.report.pages import render
-from dist_rec.storage.manifest import holds
-from dist_rec.storage.storage import Location
+from dist_rec.report.training_data import training_data as training_data
 
 _MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
 
@@ -65,49 +57,6 @@ class ItemExplanation:
 
     def _repr_html_(self) -> str:
         return self.to_html()
-
-
-def training_data(bundle: Bundle, path: str | None) -> Prepared:
-    """A model holds no review text, so explaining a known user reads it from the prepared data."""
-    folder, fingerprint = (
-        Location.of(path) if path else bundle.prepared,
-        bundle.manifest["data"]["fingerprint"],
-    )
-    if holds(folder, "prepared"):
-        data = Prepared.open(folder)
-    elif path and is_format_1(fingerprint) and (source := _raw_source(bundle, path)):
-        data = prepare(source)
-    else:
-        raise DistRecError(
-            f"the reviews are read from the prepared data, and {folder} is not that; give data="
-        )
-    if data.manifest["fingerprint"] == fingerprint or (is_format_1(fingerprint) and _is_alike(data, bundle)):
-        return data
-    advice = "; give data= its raw files" if is_format_1(fingerprint) else ""
-    raise DistRecError(f"{folder} is not the data that this model was trained on{advice}")
-
-
-def _raw_source(bundle: Bundle, path: str) -> Source | None:
-    """`prepare` writes format 2, which may read a model's raw files otherwise than they were read for it."""
-    return as_format_1(locate(PrepareConfig(data=path, **bundle.options), bundle.kind))
-
-
-def _is_alike(data: Prepared, bundle: Bundle) -> bool:
-    """Whether data of another format has the model's settings, sizes, numbering and counts."""
-    if data.manifest["version"] == 1 or data.kind != bundle.kind or data.sizes != bundle.sizes:
-        return False
-    tables = {"items": ITEM_COLUMNS, "vocabulary": ["word", "documents"]}
-    # `split_by=auto` meant `random` in format 1. The counts show whether the split is the same.
-    options = {key: value for key, value in bundle.options.items() if key != "split_by"}
-    return options.items() <= data.manifest["options"].items() and all(
-        data.table(name, columns).equals(bundle.table(name, columns)) for name, columns in tables.items()
-    )
-
-
-def explain_item(items: SavedItems, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
-    """`user` is one row of prepared data, and `model` is on the CPU."""
-    texts = user["texts"][0].as_py() if "texts" in user.column_names else []
-    return explain_history(items, model, user["user_id"][0].as_py(), Histories.from_table(user), texts, item)
 
 
 @torch.no_grad()

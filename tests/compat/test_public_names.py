@@ -127,7 +127,7 @@ def test_a_program_that_uses_every_name_and_argument(trained_hybrid, tmp_path):
 
 
 # The changelog has the upgrade step of each.
-REMOVED_KEYS = {"path"}
+REMOVED_KEYS = {"path", "new_items"}
 REMOVED_CHOICES = {("split_by", "latest")}
 
 

@@ -123,11 +123,6 @@ def _one_table(name: str, kind: str | None) -> dict[str, list[Location]]:
     return {"articles" if is_articles and name not in DATA_SETS else "reviews": files}
 
 
-def as_format_1(source: Source | Prepared) -> Source | None:
-    """Goes with its last importer."""
-    return source if isinstance(source, Source) else None
-
-
 def _key(
     kind: str, options: DataOptions, tables: dict[str, list[Location]], catalogue: list[Location]
 ) -> str:

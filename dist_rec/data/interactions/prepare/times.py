@@ -2,12 +2,14 @@
 
 import re
 
+from duckdb import SQLExpression
+
 from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.interactions.time_units import FINEST_UNIT, UNITS, is_in_unit
 from dist_rec.data.read.cells import as_number
 from dist_rec.data.read.workspace import literal
 
-_YEAR_9999 = 253_370_764_800, 253_402_387_200  # in seconds, to its end in any time zone
 _UNIX_1973 = 100_000_000
 _SPREADSHEET_1970 = 25_569  # spreadsheets count days from the end of 1899
 # Dates that pass for seconds of 1970: their range, what they are, and the `date_format` that reads them.
@@ -48,13 +50,8 @@ def days_as_seconds(days: str) -> str:
 
 
 def _unix_seconds() -> str:
-    # A number's size tells its unit: 1e11 seconds is the year 5138. Databases write "never" as the year 9999.
-    first, last = _YEAR_9999
-    units = (
-        f"WHEN abs(n) < 1e11 * {unit} OR n / {unit} BETWEEN {first} AND {last} THEN {unit}"
-        for unit in ("1", "1e3", "1e6")
-    )
-    scaled = f"n / CASE {' '.join(units)} ELSE 1e9 END"
+    units = (f"WHEN {is_in_unit(SQLExpression('n'), unit)} THEN {unit}" for unit in UNITS)
+    scaled = f"n / CASE {' '.join(units)} ELSE {FINEST_UNIT} END"
     return f"[{scaled} FOR n IN [{as_number('timestamp')}]][1]"
 
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import torch
 
 from dist_rec.data.interactions.histories import Histories
@@ -57,6 +58,12 @@ class ItemExplanation:
 
     def _repr_html_(self) -> str:
         return self.to_html()
+
+
+def explain_item(items: SavedItems, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
+    """`user` is one row of prepared data, and `model` is on the CPU."""
+    texts = user["texts"][0].as_py() if "texts" in user.column_names else []
+    return explain_history(items, model, user["user_id"][0].as_py(), Histories.from_table(user), texts, item)
 
 
 @torch.no_grad()

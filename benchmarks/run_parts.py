@@ -9,11 +9,11 @@ import torch
 from dist_rec.commands.train import worker
 from dist_rec.config import TrainConfig
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next import ranking_task as rank_task
 from dist_rec.models.tafa_next import statistics
+from dist_rec.models.tafa_next import task as rank_task
 from dist_rec.models.tafa_next.feed import Feed
-from dist_rec.models.tafa_next.network import RankingNetwork
-from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.task import TafaNextTask
 from dist_rec.models.tafa_next.text import TextSpace
 from dist_rec.parallel.world import World
 from dist_rec.search import sharded_index
@@ -54,8 +54,8 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
     sizes = replace(small.sizes, rows=rows, **grown)
     positives = {split: growth * count for split, count in small.manifest["positives"].items()}
     data = replace(small, manifest=small.manifest | {"sizes": asdict(sizes), "positives": positives})
-    model = RankingNetwork(config.model, sizes)
-    task = object.__new__(RankingTask)
+    model = TafaNext(config.model, sizes)
+    task = object.__new__(TafaNextTask)
     Task.__init__(task, model, data, config, World(torch.device("cuda", 0), 0, gpus))
     task.drawn = model.config.drawn(sizes)
     task.training = Share(Shards(data.folder, [("users", sizes.users)]), [], 0, gpus)
@@ -112,8 +112,8 @@ CALLERS = (
     STEP,
     MAKING_A_STEP,
     SEARCH,
-    (RankingNetwork, "item_block"),
-    (RankingTask, "index"),
+    (TafaNext, "item_block"),
+    (TafaNextTask, "index"),
     (ShardedIndex, "part_scores"),
     (blending, "fit_blend"),
 )
@@ -123,8 +123,8 @@ PHASES: dict[str, dict[Function, Law]] = {
     "setting up": {
         (worker, "fit_and_save"): undivided,
         (worker, "new_task"): undivided,
-        (RankingNetwork, "__init__"): once,
-        (RankingTask, "validation_sample"): once,
+        (TafaNext, "__init__"): once,
+        (TafaNextTask, "validation_sample"): once,
         (Loop, "__init__"): own_items,
     },
     "statistics": {
@@ -142,12 +142,12 @@ PHASES: dict[str, dict[Function, Law]] = {
         MAKING_A_STEP: lambda run: run.epochs * run.steps,
     },
     "validation, blend": {
-        (RankingTask, "validation"): lambda run: run.validations,
-        (RankingTask, "evaluate"): lambda run: run.validations,
+        (TafaNextTask, "validation"): lambda run: run.validations,
+        (TafaNextTask, "evaluate"): lambda run: run.validations,
         (blending, "fit_blend"): lambda run: run.validations,
-        (RankingTask, "scored_users"): once,
-        (RankingTask, "index"): lambda run: run.validations * own_items(run),
-        (RankingNetwork, "item_block"): lambda run: run.validations * own_items(run),
+        (TafaNextTask, "scored_users"): once,
+        (TafaNextTask, "index"): lambda run: run.validations * own_items(run),
+        (TafaNext, "item_block"): lambda run: run.validations * own_items(run),
         SEARCH: lambda run: run.validations * own_items(run),
         (ShardedIndex, "part_scores"): lambda run: run.validations * run.item_blocks,
     },
@@ -159,8 +159,8 @@ PHASES: dict[str, dict[Function, Law]] = {
         **dict.fromkeys(WRITES, lambda run: run.weights),  # only the last is waited for
     },
     "scoring every user": {
-        (RankingTask, "evaluate"): own_rows,
-        (RankingTask, "index"): own_items,
+        (TafaNextTask, "evaluate"): own_rows,
+        (TafaNextTask, "index"): own_items,
         (ShardedIndex, "top_k"): undivided,
         SEARCH: lambda run: run.users * own_items(run),
     },

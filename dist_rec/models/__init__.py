@@ -19,11 +19,10 @@ from dist_rec.models.polar.model import Polar
 from dist_rec.models.polar_hybrid.model import PolarHybrid
 from dist_rec.models.tafa.model import Tafa
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_rank.model import TafaRank
 
 MODELS: dict[str, type[Model]] = {
     "tafa_next": TafaNext,
-    "tafa_rank": TafaRank,
+    "tafa_rank": TafaNext,
     "polar_hybrid": PolarHybrid,
     "tafa": Tafa,
     "tafa_base": Tafa,

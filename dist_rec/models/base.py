@@ -53,12 +53,10 @@ class Model(nn.Module, ABC):
     Config: ClassVar[type[ModelConfig]] = ModelConfig
     kind: ClassVar[str]  # the kind of prepared data that it learns from
     needs_text: ClassVar[bool] = False
-    predicts_next: ClassVar[bool] = False  # if so, it reads an undated history in the order given
-    scores_whole_catalogue: ClassVar[bool] = False  # the items without rows too
-    trains_on: ClassVar[bool] = False  # from its last weights, in an update; if not, it is fitted again
+    predicts_next: bool = False  # if so, it reads an undated history in the order given
+    supports_warm_start: ClassVar[bool] = False  # in an update; if not, it is fitted again
     seeded: ClassVar[bool] = True  # whether `seed` changes the result
     fits_on_gpu: ClassVar[bool] = True  # if not, `tune` and `compare` reserve none for it
-    scoring: ClassVar[str]  # `vectors`, `ranking`, `history` or `pairs`; it picks the standard task
     has_vectors: ClassVar[bool] = True  # that an index can search
     serving_keys: ClassVar[tuple[str, ...]] = ()  # the keys of `export` and `evaluate` that only it takes
     learns_by_gradient: ClassVar[bool]
@@ -85,9 +83,9 @@ class Model(nn.Module, ABC):
         return cls.reads_sentences is not Model.reads_sentences
 
     @classmethod
-    def task_class(cls) -> type | None:
-        """Its own `Task`, or None for the standard one. Import it here: serving must not load training."""
-        return None
+    def scores_whole_catalogue(cls, config: Any) -> bool:
+        """Whether it scores the items without rows too."""
+        return False
 
     def initialise(self, data: TrainingData) -> None:
         """Take word vectors and statistics from the data, before training."""
@@ -101,7 +99,7 @@ class Model(nn.Module, ABC):
         return {}
 
     def settled_config(self) -> Any:
-        """For a model that `trains_on`: its config, with what followed from the data's sizes fixed."""
+        """Return the config for a warm start, with what followed from the data's sizes fixed."""
         return self.config
 
     def take_weights(self, earlier: Self) -> None:
@@ -148,7 +146,7 @@ class Trained(Model):
     """Learns by gradient, in the one loop."""
 
     learns_by_gradient = True
-    gains_from_cpu_bf16: ClassVar[bool] = False  # if so, `precision=auto` takes it on a CPU that has it
+    gains_from_cpu_bf16: bool = False  # if so, `precision=auto` takes it on a CPU that has it
 
     @property
     def uses_every_weight(self) -> bool:

@@ -33,7 +33,6 @@ class ItemModel(Model):
     kind = "reviews"
     # Whether a user's vector is a weight, not worked out from their rows.
     learns_users: ClassVar[bool] = False
-    may_rerank: ClassVar[bool] = False  # if not, its vectors are served without loading it
 
     @property
     def reads_text(self) -> bool:
@@ -53,7 +52,7 @@ class ItemModel(Model):
         return None
 
     def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
-        """The `stored` vector of one user, whose rows were `before`, once they are `after`.
+        """Return the `stored` vectors of users whose rows were `before`, once they are `after`.
 
         A saved model holds no review, so only the added rows have text. Where a model reads it, the stored
         vector moves as far as the added rows move a user who wrote nothing.
@@ -100,8 +99,6 @@ class ItemModel(Model):
 
 class VectorModel(ItemModel):
     """Scores an item as a user's query vector times the item's row of a matrix."""
-
-    scoring = "vectors"
 
     @classmethod
     @abstractmethod
@@ -157,8 +154,7 @@ class CandidateGenerator(Protocol):
 class Reranked(VectorModel):
     """Its vectors may only propose. docs/tafa_next.md describes the second stage, which orders."""
 
-    may_rerank = True
-    reranker: Reranker
+    reranker: Reranker  # if it `has_second_stage`
 
     @property
     @abstractmethod
@@ -202,7 +198,6 @@ def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
 class HistoryModel(ItemModel):
     """Scores items straight from a user's positives."""
 
-    scoring = "history"
     has_vectors = False
 
     @abstractmethod

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from dist_rec.data.prepared import Sizes
+from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
-from dist_rec.models.tafa_next.ranking_config import RankingConfig
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient, RowTable, distinct, read_rows
 from dist_rec.storage.storage import Location
@@ -19,9 +19,9 @@ from tests.helpers import SMALL_RANK, Quiet, metrics, run, task_for
 
 
 def test_sampling_begins_by_itself_only_on_a_large_catalogue():
-    drawn = [RankingConfig().drawn(Sizes(items=items)) for items in (8192, 8193, 40_000, 10**6)]
+    drawn = [TafaNextConfig().drawn(Sizes(items=items)) for items in (8192, 8193, 40_000, 10**6)]
     assert drawn == [0, 1024, 5000, 8192]
-    assert RankingConfig(negatives=0).drawn(Sizes(items=10**6)) == 0
+    assert TafaNextConfig(negatives=0).drawn(Sizes(items=10**6)) == 0
 
 
 @pytest.mark.parametrize("count", [1, 7, 39, 40, 99])

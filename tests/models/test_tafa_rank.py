@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,7 @@ import pytest
 import torch
 from scipy.sparse import csr_array
 
+from dist_rec import load
 from dist_rec.core.devices import moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
@@ -180,6 +182,23 @@ def test_the_served_vectors_give_the_scores_that_training_uses(prepared):
     assert served.item() == pytest.approx(model(step).item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("name", ["tafa_rank", "tafa_next"])
+def test_stored_vectors_are_continued_as_if_all_reviews_were_read_again(prepared, name):
+    task = task_for(name, prepared, *SMALL_RANK)
+    model = task.model.eval()
+    torch.nn.init.normal_(model.from_user_text, std=0.1)
+    users = Histories.from_table(next(task.training.in_order())).through("train")
+    is_added = np.arange(len(users.liked)) >= users.items.offsets[users.items.owners + 1] - 2
+    before = users.where(~is_added)
+    stored = model.user_vectors(before)
+
+    def with_reviews(users, is_kept):
+        return replace(users, tokens=users.tokens.where(is_kept[users.tokens.owners]))
+
+    continued = model.continued_vectors(stored, before, with_reviews(users, is_added))
+    assert len(users) > 10 and continued == pytest.approx(model.user_vectors(users), abs=1e-3)
+
+
 def test_split_by_time_the_model_follows_what_is_rising(tmp_path):
     rng = np.random.default_rng(0)
     # The items that are in fashion change twice, the second time shortly before the training rows end.
@@ -232,49 +251,38 @@ def test_the_popularity_weight_is_a_dial_at_export(ranker, tmp_path):
 
 
 @pytest.mark.parametrize("sentences", [False, True])
-def test_an_item_with_only_text_goes_to_those_who_like_its_kind(
-    reviews_file, request, tmp_path, capsys, sentences
-):
+def test_an_item_with_only_text_goes_to_those_who_like_its_kind(reviews_file, request, tmp_path, sentences):
     rows = pq.read_table(reviews_file).to_pylist()
     arrival = min(row["item_id"] for row in rows)
     genre = arrival.rpartition("-")[0]
     pq.write_table(
         pa.Table.from_pylist([r for r in rows if r["item_id"] != arrival]), tmp_path / "old.parquet"
     )
-    words = [f"encoder={request.getfixturevalue('word_encoder')}"] if sentences else []
-    out, top = tmp_path / "run", tmp_path / "top.parquet"
-    run(
-        "train",
-        "tafa_rank",
-        f"data={tmp_path / 'old.parquet'}",
-        f"out={out}",
-        "epochs=8",
-        *SMALL_RANK,
-        *words,
-    )
-    assert weights(out)["text.items"].shape[1] == 12 + 256 * sentences
+    entries = [
+        {"item_id": item, "description": " ".join(r["text"] or "" for r in rows if r["item_id"] == item)}
+        for item in sorted({row["item_id"] for row in rows})
+    ]
+    words = [f"data={tmp_path / 'old.parquet'}", f"items={write_csv(tmp_path / 'items.csv', entries)}"]
+    if sentences:
+        words.append(f"encoder={request.getfixturevalue('word_encoder')}")
+    out = tmp_path / "run"
+    run("train", "tafa_rank", f"out={out}", "epochs=8", *SMALL_RANK, *words)
+    assert weights(out)["text.items"].shape == (95, 12 + 256 * sentences)
 
-    given = [{"item_id": "007", "text": row["text"]} for row in rows if row["item_id"] == arrival]
-    given += [{"item_id": "mute", "text": "zyx"}, {"item_id": max(r["item_id"] for r in rows), "text": "x"}]
-    run("export", f"run={out}", f"out={top}", "k=12", f"new_items={write_csv(tmp_path / 'new.csv', given)}")
-    said = capsys.readouterr().err
-    assert "1 new items left out" in said and "1 given items are known" in said
+    model = load(out)
+    users = sorted({row["user_id"] for row in rows})
+    twelfth = {row["user_id"]: row["score"] for row in model.recommend(users, 12).to_list()}
+    scored = model.recommend(users, 1, allow=[arrival]).to_list()
+    offered = {row["user_id"]: row["score"] > twelfth[row["user_id"]] for row in scored}
     liked = Counter(r["user_id"] for r in rows if r["item_id"].startswith(genre) and r["rating"] > 3)
-    offered = {user: "007" in listed for user, listed in exported_lists(top).items()}
     assert np.mean([offered[user] for user in offered if liked[user] >= 4]) > 0.6  # seeds: 0.66 to 0.88
     assert np.mean([offered[user] for user in offered if not liked[user]]) < 0.1  # and at most 0.02
 
 
-def test_the_dials_are_refused_where_they_cannot_work(trained, ranker, refused, tmp_path):
-    new, out = (
-        write_csv(tmp_path / "new.csv", [{"item_id": "a", "text": "zyx"}]),
-        f"out={tmp_path / 'top.parquet'}",
-    )
+def test_the_dials_are_refused_where_they_cannot_work(trained, refused, tmp_path):
+    out = f"out={tmp_path / 'top.parquet'}"
     assert "tafa_next or tafa_rank model" in refused("export", f"run={trained}", out, "popularity=1")
-    assert "has a word that the model knows" in refused("export", f"run={ranker}", out, f"new_items={new}")
     pairs = write_csv(tmp_path / "pairs.csv", [{"user_id": n % 5, "item_id": n % 7} for n in range(30)])
-    run("train", "tafa_rank", f"data={pairs}", f"out={tmp_path / 'run'}", "epochs=1")
-    assert "read its items' reviews" in refused("export", f"run={tmp_path / 'run'}", out, f"new_items={new}")
     assert "needs review text" in refused("prepare", f"data={pairs}", f"encoder={tmp_path}")
 
 

@@ -32,7 +32,7 @@ TREES = {
 }
 MODEL_FOLDERS = {module[1] for module in TREES if module[0] == "models" and module[2:]}
 # A model may import the one that it extends.
-EXTENDS = {"tafa_next": "tafa", "tafa_rank": "tafa_next", "polar_hybrid": "polar", "baselines": "tafa_next"}
+EXTENDS = {"tafa_next": "tafa", "polar_hybrid": "polar"}
 
 
 def imports_of(module):
@@ -51,7 +51,7 @@ def own_imports_of(module):
 
 def layer_of(module):
     """A model's task lies in its folder, and is training code all the same."""
-    if module[0] == "models" and any(part.endswith("task") for part in module[2:3]):
+    if module[0] == "models" and ("tasks" in module[1:2] or "task" in module[2:3]):
         return "training"
     is_command_line = tuple(module[:2]) in {
         ("commands", "main"),
@@ -83,7 +83,7 @@ def test_a_models_folder_is_imported_only_by_the_registry_and_by_what_extends_it
     for module in TREES.keys() - {
         ("models", "__init__"),
         ("models", "article_scoring"),
-        ("commands", "train", "worker"),
+        ("models", "tasks"),
     }:
         own = module[1] if module[0] == "models" else None
         for imported in own_imports_of(module):
@@ -96,7 +96,7 @@ def test_no_code_outside_a_models_folder_asks_for_the_type_of_a_model_or_a_task(
     kinds = {"Model", "Task"}
     while heirs := {node.name for node in classes if kinds & set(map(ast.unparse, node.bases))} - kinds:
         kinds |= heirs
-    assert {"TafaRank", "Trained", "VectorTask"} <= kinds
+    assert {"TafaNext", "Trained", "VectorTask"} <= kinds
     for module, tree in TREES.items():
         if module[0] != "models" or module[1] not in MODEL_FOLDERS:
             for node in ast.walk(tree):

@@ -11,24 +11,15 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
-from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.models.tasks import task_class
 from dist_rec.parallel.world import World
 from dist_rec.storage.run_folder import TESTED, new_model_folder, training_record
 from dist_rec.storage.storage import MANIFEST, Location, require_visible
-from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
-from dist_rec.training.item_task import HistoryTask, VectorTask
 from dist_rec.training.loop import Loop
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.task import Task
-
-_STANDARD_TASKS: dict[str, type[Task]] = {
-    "vectors": VectorTask,
-    "ranking": RankingTask,
-    "history": HistoryTask,
-    "pairs": ArticleTask,
-}
 
 
 @memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
@@ -41,15 +32,15 @@ def new_task(
     """
     require_visible(data.folder)
     torch.manual_seed(config.seed)
-    kind, shown = model_class(config.name), TrainingData.of(data, refit)
-    if kind.scores_whole_catalogue:
+    kind = model_class(config.name)
+    shown = TrainingData.of(data, refit)
+    if kind.scores_whole_catalogue(config.model):
         shown = shown.with_whole_catalogue()
     model = kind(config.model, shown.sizes)
     model.initialise(shown)
-    task_class = model.task_class() or _STANDARD_TASKS[model.scoring]
     if earlier is not None:
         model.take_weights(earlier)
-    task = task_class(model.to(world.device), shown, config, world)
+    task = task_class(kind)(model.to(world.device), shown, config, world)
     if earlier is not None:
         model.take_weights(earlier)  # the task has made the item tables
     return task
@@ -57,7 +48,8 @@ def new_task(
 
 def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
     """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one."""
-    checkpoints, validate = Checkpoints(folder), task.validates
+    checkpoints = Checkpoints(folder)
+    validate = task.validates
     if not task.model.learns_by_gradient:
         return fit_once(task, checkpoints, observer, validate)
     loop = Loop(task, checkpoints, observer)

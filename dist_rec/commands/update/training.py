@@ -32,7 +32,7 @@ def training_config(bundle: Bundle, config: UpdateConfig) -> TrainConfig:
     training = compose_model_config(TrainConfig, bundle.name, kind.Config(), [])
     training.model = kind.Config(**bundle.manifest["config"])
     training = replace(training, **bundle.training)
-    if kind.trains_on:
+    if kind.supports_warm_start:
         epochs, lr = _EPOCHS if config.epochs is None else config.epochs, config.lr or _LR_SHARE * training.lr
         steps = {"scale_batch": False, "lr_schedule": "linear", "warmup_steps": 0, "averaging": 0.0}
         return replace(training, epochs=epochs, lr=lr, patience=None, **steps)  # type: ignore[arg-type]
@@ -49,7 +49,7 @@ def trained_on(
     bundle: Bundle, data: Prepared, config: UpdateConfig, world: World, observer: Observer
 ) -> Task:
     training = training_config(bundle, config)
-    if bundle.model_class.trains_on:
+    if bundle.model_class.supports_warm_start:
         earlier = bundle.model()
         task = new_task(replace(training, model=earlier.settled_config()), data, world, earlier=earlier)
         del earlier
@@ -59,7 +59,7 @@ def trained_on(
     task.is_update = True
     with temporary_folder() as scratch:
         folder = Location.of(scratch)
-        if task.model.trains_on and training.epochs:
+        if task.model.supports_warm_start and training.epochs:
             task.training = _trained_users(task, folder / "users")
             observer.on_message(f"training on {task.training.total:,} users: those with new rows, and others")
         if training.epochs and task.training.total:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_rec.models.tafa_next.text import Reviews
@@ -20,7 +21,19 @@ class Users(NamedTuple):
     sequences: ReviewBatch | None  # for the review encoder
     reviews: Reviews | None = None  # of a query's entries
     written: Tensor | None = None  # in training instead: the sum of each user's visible reviews' vectors
-    details: Tensor | None = None  # [entries, `detail_count`]; zeros for padding
+    details: Tensor | None = None  # [entries, `DETAILS`] for the transformer; zeros for padding
+
+    def sum_rows(self, table: Tensor) -> Tensor:
+        """Return each user's weighted sum of their items' rows of the table."""
+        entries = self.entries
+        return F.embedding_bag(
+            entries.items, table, entries.starts, mode="sum", per_sample_weights=self.weights
+        )
+
+    def sum_entries(self, vectors: Tensor) -> Tensor:
+        """Return each user's sum of the vectors, of which there is one for each entry."""
+        sums = vectors.new_zeros(len(self.entries.starts), vectors.shape[1])
+        return sums.index_add_(0, self.entries.users, vectors)
 
 
 class Step(NamedTuple):

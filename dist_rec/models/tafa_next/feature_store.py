@@ -48,7 +48,9 @@ class FeatureStore:
 
     @property
     def constants(self) -> FeatureConstants:
-        return FeatureConstants()
+        return FeatureConstants(
+            *(self.arrays[f"constants.{name}"].item() for name in FeatureConstants._fields)
+        )
 
     @property
     def item_features(self) -> np.ndarray:

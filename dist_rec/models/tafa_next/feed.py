@@ -16,7 +16,8 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.batch import Step, Users
 from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
-from dist_rec.models.tafa_next.network import RankingNetwork
+from dist_rec.models.tafa_next.network import TwoTowerNetwork
+from dist_rec.models.tafa_next.sequence import DETAILS, row_details
 from dist_rec.models.tafa_next.step_batches import Dealer
 from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.bags import ItemBags
@@ -31,7 +32,7 @@ _CAPACITY_STEPS = 16  # a sharded step's capacity is rounded up, so that most ep
 
 
 class Block(NamedTuple):
-    """Some users' rows, and a spare one, so that padding can name a row even if they have none."""
+    """The rows of some users. A padding row is appended."""
 
     dealer: Dealer
     items: Tensor
@@ -44,7 +45,7 @@ class Block(NamedTuple):
 
 
 class Feed:
-    def __init__(self, model: RankingNetwork, data: TrainingData, drawn: int) -> None:
+    def __init__(self, model: TwoTowerNetwork, data: TrainingData, drawn: int) -> None:
         """`drawn` is the number of negatives, or 0 for the whole catalogue."""
         self.model = model
         self.data = data
@@ -53,13 +54,16 @@ class Feed:
     @property
     def row_bytes(self) -> int:
         projection = self.model.from_user_text
-        return 16 + 4 * self.model.detail_count + (0 if projection is None else 2 * len(projection))
+        details = 0 if self.model.sequence is None else DETAILS
+        return 16 + 4 * details + (0 if projection is None else 2 * len(projection))
 
     @torch.no_grad()
     def load(self, tables: Iterable[pa.Table], steps: int) -> Block:
-        model, device = self.model, self.model.device
+        model = self.model
+        device = model.device
         text = model.text if model.from_user_text is not None else None
-        lengths, kept = [np.zeros(0, np.int64)], []
+        lengths = [np.zeros(0, np.int64)]
+        kept = []
         columns: list[list[Tensor]] = []
         vectors: list[Tensor] = []
         details: list[Tensor] = []
@@ -68,8 +72,8 @@ class Feed:
             lengths.append(users.items.lengths)
             arrays = users.items.values, model.input_weights(users), model.target_weights(users), users.liked
             columns.append(copy_to_device(device, *arrays))
-            if model.detail_count:
-                details += copy_to_device(device, model.row_details(users))
+            if model.sequence is not None:
+                details += copy_to_device(device, row_details(users, model.rating_scale, model.sizes))
             if text is not None:
                 vectors.append(text.of_reviews(moved_to(device, Reviews.of(users))).half())
             if model.lstm is not None:
@@ -83,9 +87,7 @@ class Feed:
             input_weights=inputs,
             target_weights=targets,
             liked=liked.bool(),
-            details=torch.cat([*details, inputs.new_zeros(1, model.detail_count)])
-            if model.detail_count
-            else None,
+            details=None if model.sequence is None else torch.cat([*details, inputs.new_zeros(1, DETAILS)]),
             review_vectors=None
             if text is None
             else torch.cat([*vectors, text.words.new_zeros(1, text.dim).half()]),
@@ -121,7 +123,8 @@ class Feed:
     def _step(
         self, block: Block, users: Tensor, offset: Tensor, capacity: int, generator: torch.Generator
     ) -> Step:
-        slots, starts = block.dealer.slots, block.dealer.slot_starts
+        slots = block.dealer.slots
+        starts = block.dealer.slot_starts
         entries, real = block.dealer.rows_of(users, generator)
         visible, wanted = self._hide(real, slots, len(users), generator)
         row_targets = block.target_weights[entries]
@@ -180,7 +183,8 @@ class Feed:
         """The visible reviews, for `model.lstm=true`. This alone needs the host, and so a sync."""
         if block.histories is None:
             return None
-        dealer, sizes = block.dealer, self.model.sizes
+        dealer = block.dealer
+        sizes = self.model.sizes
         rows, slots = torch.stack([entries, dealer.slots])[:, visible].cpu().numpy()
         lists = Ragged.from_lengths(rows, np.bincount(slots, minlength=len(dealer.slot_starts)))
         users = replace(block.histories, numbers=np.zeros(1, np.int32)).rearranged(lists)

@@ -1,109 +1,98 @@
-"""`tafa_rank` assembled. docs/tafa_rank.md gives the formulas."""
+"""The first stage: a user's vector, an item's, and their loss. docs/tafa_rank.md gives the formulas."""
 
 from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any, ClassVar, Self
+from functools import reduce
+from typing import Any
 
 import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from dist_rec.core.devices import moved_to
-from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.item_texts import ItemTexts
-from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
-from dist_rec.data.views import TrainingData
-from dist_rec.models.base import Blended, finite
+from dist_rec.models.base import Blended
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.tafa.fusion import LateFusion
 from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.neighbours import half_normalised
-from dist_rec.models.tafa_next.ranking_config import RankingConfig
+from dist_rec.models.tafa_next.ratings import RatingScale, RowWeights
+from dist_rec.models.tafa_next.sequence import IS_REAL, SequenceEncoder, row_details
 from dist_rec.models.tafa_next.softmax import nce_loss, ranking_loss, unit
 from dist_rec.models.tafa_next.text import Reviews, TextSpace
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.nn.bags import ItemBags
-from dist_rec.nn.decoder import nce_targets
-from dist_rec.nn.review_encoder import Attended, ReviewBatch, ReviewEncoder
+from dist_rec.nn.review_encoder import ReviewBatch, ReviewEncoder
+from dist_rec.nn.softmax import one_target_loss
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import LocalRows, OwnRows, Rows, RowTable, Table
 
-START = 0.1  # standard deviation of the initial weights
+INITIAL_STD = 0.1
 _USUAL_WEIGHTS = {"learned": 1.0, "sequence": 1.0, "neighbours": 1.5, "text": 1.0, "trend": 0.2}
 
 
-class RankingNetwork(Blended, VectorModel):
+class TwoTowerNetwork(Blended, VectorModel):
     """A user's vector and an item's are each a row of parts. The blend's weights are on the item's."""
 
-    Config = RankingConfig
-    config: RankingConfig
-    scoring = "ranking"
-    trains_on = True
-    item_table_names: ClassVar[frozenset[str]] = frozenset(
-        {"free.weight", "inputs.weight", "nce_head.weight", "text.items"}
-        | {"statistics.neighbour_inputs", "statistics.neighbour_scales"}
-    )
-    measured_names: ClassVar[frozenset[str]] = frozenset({"text.items", "text.centre"})  # anew in an update
+    config: TafaNextConfig
 
-    def __init__(self, config: RankingConfig, sizes: Sizes) -> None:
+    def __init__(self, config: TafaNextConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)
-        dim, worded = config.dim, sizes.words > 0
+        dim = config.dim
         self.partition = Partition(sizes.items)  # which rows of the item tables are here
-        self.unowned = torch.zeros(0, dtype=torch.bool)  # in training, the items that nobody has
         self.temperature = config.temperature_for(sizes)
+        self.widths = self.vector_layout(config, sizes).widths
+        self.parts = list(self.widths)
         self.free = RowTable(dim)
         self.inputs = None if config.tied else RowTable(dim)
         self.text = None
         self.from_item_text = None
         self.from_user_text = None
-        if worded and (config.item_text or config.user_text):
-            self.text = TextSpace(sizes, config.text_dim, sizes.sentence_dim * config.sentences)
+        if sizes.words and (config.item_text or config.user_text):
+            self.text = TextSpace(sizes, config.text_dim, config.sentence_width(sizes))
             if config.item_text:
-                self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * START)
+                self.from_item_text = nn.Parameter(torch.randn(self.text.dim, dim) * INITIAL_STD)
             if config.user_text:
                 self.from_user_text = nn.Parameter(torch.zeros(self.text.dim, dim))
         self.lstm = None
         self.fusion = None
         self.from_lstm = None
-        if worded and config.lstm:
-            self.lstm = ReviewEncoder(sizes.words, sizes.vector_dim, config.lstm_dim, dim * config.fusion)
+        if sizes.words and config.lstm:
+            self.lstm = ReviewEncoder(
+                sizes.words, sizes.vector_dim, config.lstm_dim, dim if config.fusion else 0
+            )
             self.fusion = LateFusion(self.lstm.dim, dim, dim, "released") if config.fusion else None
             self.from_lstm = nn.Linear(dim if config.fusion else self.lstm.dim, dim, bias=False)
             nn.init.zeros_(self.from_lstm.weight)
         self.nce_head = RowTable(dim + 1) if config.nce else None
-
-        self.widths = self.vector_layout(config, sizes).widths
-        self.parts = list(self.widths)
         self.blend = nn.Parameter(self.usual_blend(), False)
+        self.sequence = None
+        self.in_sequence = None
+        width = config.sequence_width(sizes)
+        if width:
+            self.sequence = SequenceEncoder(width, config.window, sizes.events, config.dropout)
+            self.in_sequence = RowTable(width)
+        self.catalogue_vectors = None
+        self.from_catalogue = None
+        if config.reads_catalogue(sizes) and config.catalogue_dim:
+            # A frozen parameter, not a statistic, since learned weights depend on its very axes.
+            self.catalogue_vectors = nn.Parameter(torch.zeros(0, config.catalogue_dim), False)
+            self.from_catalogue = nn.Parameter(torch.randn(config.catalogue_dim, dim + width) * INITIAL_STD)
 
     @classmethod
-    def reads_word_vectors(cls, config: RankingConfig) -> bool:
-        return config.lstm
-
-    @classmethod
-    def vector_layout(cls, config: RankingConfig, sizes: Sizes) -> VectorLayout:
+    def vector_layout(cls, config: TafaNextConfig, sizes: Sizes) -> VectorLayout:
         matches_text = sizes.words and config.item_text and config.user_text
         widths = {
             "learned": config.dim,
+            "sequence": config.sequence_width(sizes),
             "neighbours": config.neighbours(sizes),
-            "text": config.text_dim + sizes.sentence_dim * config.sentences if matches_text else 0,
+            "text": config.text_dim + config.sentence_width(sizes) if matches_text else 0,
             "trend": 1 if config.trend else 0,
             "popularity": 1,
         }
         return VectorLayout({part: width for part, width in widths.items() if width}, ("trend", "popularity"))
-
-    @classmethod
-    def wants_text(cls, config: RankingConfig) -> bool:
-        return config.item_text
-
-    @classmethod
-    def idle_keys(cls, config: RankingConfig, sizes: Sizes) -> set[str]:
-        idle = set() if config.lstm and sizes.words else {"lstm_dim", "fusion"}
-        idle |= set() if sizes.disliked else {"disliked_input", "disliked_target"}
-        return idle | (set() if sizes.words else {"text_dim", "item_text", "text_only", "user_text", "lstm"})
 
     def usual_blend(self) -> Tensor:
         return torch.tensor([_USUAL_WEIGHTS.get(part, self.config.popularity) for part in self.parts])
@@ -111,185 +100,82 @@ class RankingNetwork(Blended, VectorModel):
     def described_blend(self) -> dict[str, Any]:
         return dict(zip(self.parts, self.blend.tolist(), strict=True))
 
-    @torch.no_grad()
-    def initialise(self, data: TrainingData) -> None:
-        counts = data.item_weights()
-        self.statistics.keep(popularity=torch.from_numpy(np.log1p(counts)).float())
-        if self.config.trend:
-            recent = data.item_weights(recent=True)
-            expected = counts * (recent.sum() / counts.sum())
-            self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
-        if self.nce_head is not None:
-            self.statistics.keep(nce=nce_targets(data.item_counts(), data.user_count, "released", 1))
-        if self.lstm is not None:
-            self.lstm.words.copy_(torch.from_numpy(data.word_vectors()))
-
-    def fill_tables(
-        self, data: TrainingData, partition: Partition, sparse: bool, unowned: Tensor, seed: int
-    ) -> None:
-        """Start this rank's rows of the learned tables. `unowned` marks the items that nobody has."""
-        self.partition = partition
-        self.unowned = unowned
-
-        def random_rows(table: int) -> Tensor:
-            return partition.random_rows(self.config.dim, seed, table).mul_(START).to(self.device)
-
-        # An item that nobody has yet must start from its text alone, not from noise.
-        self.free.fill(random_rows(1).masked_fill_(unowned[partition.own, None], 0), sparse)
-        if self.inputs is not None:
-            self.inputs.fill(random_rows(2), sparse)
-        if self.nce_head is not None:
-            self.nce_head.fill(self.blend.new_zeros(partition.own_count, self.config.dim + 1), sparse)
-
-    def settled_config(self) -> RankingConfig:
-        config = replace(
-            self.config, temperature=self.temperature, neighbour_dim=self.widths.get("neighbours", 0)
-        )
-        return config if self.sizes.words else replace(config, item_text=False, user_text=False, lstm=False)
-
-    @torch.no_grad()
-    def take_weights(self, earlier: Self) -> None:
-        """A new word or event keeps its initial row. An item that is new, or has no rows, starts at 0."""
-        theirs = dict(earlier.named_parameters())
-        for name, weight in self.named_parameters():
-            if name in self.measured_names:
-                continue
-            rows = min(len(weight), len(theirs[name]))
-            weight[:rows] = theirs[name][:rows]
-            if name in self.item_table_names:
-                weight[rows:] = 0
-                weight.masked_fill_(self.unowned[:, None].to(weight.device), 0)
-        if self.text is not None:
-            self.text.has_axes = True
-
-    def item_tables(self) -> dict[str, Tensor]:
-        """Those of `tensors` that have a row for each of this rank's items."""
-        return {name: value for name, value in self.tensors().items() if name in self.item_table_names}
-
-    def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        for name, weight in self.named_parameters():
-            if name in self.item_table_names:
-                weight.data = torch.empty_like(tensors[name])
-        super().restore(tensors)
+    @property
+    def rating_scale(self) -> RatingScale | None:
+        return RatingScale(*self.statistics.on_host("rating_scale").tolist()) if self.config.ratings else None
 
     @property
-    def uses_every_weight(self) -> bool:
-        return self.lstm is None
+    def input_weights(self) -> RowWeights:
+        return RowWeights(self.sizes.mean_weight, self.config.disliked_input, self.rating_scale)
 
     @property
-    def reads_text(self) -> bool:
-        return self.from_user_text is not None or self.lstm is not None
-
-    @property
-    def reads_sentences(self) -> bool:
-        return self.text is not None and len(self.text.centre) > 0
-
-    def input_weights(self, users: Histories) -> np.ndarray:
-        return self._row_weights(users, self.config.disliked_input)
-
-    def target_weights(self, users: Histories) -> np.ndarray:
-        return self._row_weights(users, self.config.disliked_target)
-
-    def _row_weights(self, users: Histories, disliked: float) -> np.ndarray:
-        return np.where(users.liked, 1, disliked).astype(np.float32) * relative_weights(users, self.sizes)
-
-    @property
-    def detail_count(self) -> int:
-        """The further numbers that a batch holds of each row."""
-        return 0
-
-    def row_details(self, users: Histories) -> np.ndarray:
-        return np.zeros((len(users.liked), 0), np.float32)
+    def target_weights(self) -> RowWeights:
+        return RowWeights(self.sizes.mean_weight, self.config.disliked_target)
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Users:
-        """For `queries`. It names only the users' items, so one user costs little in a large catalogue."""
+        """It names only the users' items, so that one user costs little in a large catalogue."""
         numbers, places = np.unique(users.items.values, return_inverse=True)
         sequences = None
         if self.lstm is not None:
             sequences = ReviewBatch.of(users, self.sizes.typical_reviews, self.sizes.typical_words)
+        details = None
+        if self.sequence is not None:
+            details = torch.from_numpy(row_details(users, self.rating_scale, self.sizes))
         return Users(
             rows=LocalRows(torch.from_numpy(numbers).long()),
             entries=ItemBags.of(users.items.with_values(places)),
             weights=torch.from_numpy(self.input_weights(users)),
             sequences=sequences,
             reviews=None if self.from_user_text is None else Reviews.of(users),
-            details=torch.from_numpy(self.row_details(users)) if self.detail_count else None,
+            details=details,
         )
 
-    def _tables(self) -> dict[str, Table]:
-        tables: dict[str, Table] = {"free": self.free}
-        if self.inputs is not None:
-            tables["inputs"] = self.inputs
-        if self.text is not None and self.from_item_text is not None:
-            tables["text"] = self.text.items
-        return tables
-
     def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
-        """All that is needed of some items, in one exchange."""
-        tables = self._tables()
-        if with_nce and self.nce_head is not None:
-            tables["nce"] = self.nce_head
+        """Return all that is needed of some items, in one exchange."""
+        tables: dict[str, Table | None] = {
+            "free": self.free,
+            "inputs": self.inputs,
+            "text": self.text.items if self.text is not None and self.from_item_text is not None else None,
+            "sequence": self.in_sequence,
+            "catalogue": self.catalogue_vectors,
+            "nce": self.nce_head if with_nce else None,
+        }
         if with_neighbours and "neighbours" in self.widths:
             tables["neighbours"] = self.statistics["neighbour_inputs"]
-        found = rows.read(tables)
+        found = rows.read({name: table for name, table in tables.items() if table is not None})
         return found | self._item_vectors(found, rows.numbers)
 
     def _item_vectors(self, rows: Mapping[str, Tensor], numbers: Tensor | slice) -> dict[str, Tensor]:
-        """`items` adds their text to their free vector."""
-        items = rows["free"]
+        """Add content to the free vectors. Cold items have content alone, as do some others in training."""
+        if self.from_catalogue is None and self.from_item_text is None:
+            return {"items": rows["free"]}
+        vectors = {"items": rows["free"]}
+        if self.from_catalogue is not None and self.sequence is not None:
+            vectors["sequence"] = rows["sequence"]
+        masks = [self.statistics["has_rows"][numbers, None]] if self.config.scores_cold_items else []
+        if self.training and self.config.text_only:
+            masks.append(torch.rand(len(rows["free"]), 1, device=self.device) >= self.config.text_only)
+        if masks:
+            is_kept = reduce(torch.logical_and, masks)
+            vectors = {name: free * is_kept for name, free in vectors.items()}
         if self.from_item_text is not None:
-            if self.training and self.config.text_only:
-                items = items * (torch.rand(len(items), 1, device=items.device) >= self.config.text_only)
-            items = items + rows["text"] @ self.from_item_text
-        return {"items": items}
+            vectors["items"] = vectors["items"] + rows["text"] @ self.from_item_text
+        if self.from_catalogue is not None:
+            projected = rows["catalogue"] @ self.from_catalogue
+            vectors["items"] = vectors["items"] + projected[:, : self.config.dim]
+            if self.sequence is not None:
+                vectors["sequence"] = vectors["sequence"] + projected[:, self.config.dim :]
+        return vectors
 
     def _summed(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
-        """Each user's unit vector before the review encoder, and their reviews' sum in the text space."""
-        summed = _sum_rows(rows.get("inputs", rows["items"]), users)
+        """Return each user's unit vector before the review encoder, and the sum of their reviews."""
+        summed = users.sum_rows(rows.get("inputs", rows["items"]))
         written = users.written
         if self.text is not None and users.reviews is not None:
-            vectors = self.text.of_reviews(users.reviews)
-            written = vectors.new_zeros(len(summed), self.text.dim).index_add_(
-                0, users.entries.users, vectors
-            )
+            written = users.sum_entries(self.text.of_reviews(users.reviews))
         if written is not None and self.from_user_text is not None:
             summed = summed + written @ self.from_user_text
         return unit(summed), written
-
-    @torch.no_grad()
-    def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
-        """It is exact, since the stored vector tells the sum of the user's reviews in the text space.
-
-        The `text` part is that sum's direction. Its length is the one that gives the `learned` part.
-        """
-        if (
-            "text" not in self.widths
-            or self.lstm is not None
-            or self.text is None
-            or self.from_user_text is None
-        ):
-            return super().continued_vectors(stored, before, after)
-        layout, vector = self.vector_layout(self.config, self.sizes), torch.from_numpy(stored).to(self.device)
-        learned, direction = unit(vector[:, layout.columns("learned")]), vector[:, layout.columns("text")]
-        old, new = (moved_to(self.device, self.batch(rows, None)) for rows in (before, after))
-        rows = self._read(old.rows)
-        of_items, of_text = (
-            part - (part * learned).sum() * learned  # what lies across the learned part must cancel out
-            for part in (_sum_rows(rows.get("inputs", rows["items"]), old), direction @ self.from_user_text)
-        )
-        length = (-(of_items * of_text).sum() / of_text.square().sum().clamp(min=1e-12)).clamp(
-            0, len(before.liked)
-        )
-        assert new.reviews is not None
-        written = length * direction + self.text.of_reviews(new.reviews).sum(0, keepdim=True)
-        return finite(self.queries(new._replace(reviews=None, written=written))).cpu().numpy()
-
-    def attention(self, user: Histories) -> list[Attended]:
-        if self.lstm is None:
-            return []
-        batch = self.batch(user, None)
-        preference = self._summed(batch, self._read(batch.rows))[0] * self.config.dim**0.5
-        return self.lstm.attention(user, self.sizes.typical_reviews, self.sizes.typical_words, preference)
 
     def _encode(self, users: Users, rows: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         user, written = self._summed(users, rows)
@@ -301,84 +187,85 @@ class RankingNetwork(Blended, VectorModel):
             read = self.fusion(read, preference, ReviewBatch.silent(users.sequences, preference))
         return unit(user + self.from_lstm(read) / self.config.dim**0.5), written
 
+    def _states(self, users: Users, items: Tensor, only_latest: bool = False) -> Tensor:
+        """Return the transformer's state after each row, or after each user's last."""
+        assert self.sequence is not None and users.details is not None
+        read = items.index_select(0, users.entries.items), users.entries.users, users.details
+        states = self.sequence.latest(*read, users.entries.starts) if only_latest else self.sequence(*read)
+        return unit(states) / self.config.sequence_temperature
+
     def forward(self, batch: Step) -> Tensor:
         numbers = batch.users.rows.numbers
         rows = self._read(batch.users.rows, with_nce=True)
-        return self._loss(batch, rows, self.config.popularity * self.statistics["popularity"][numbers])
-
-    def _loss(self, batch: Step, rows: Mapping[str, Tensor], biases: Tensor) -> Tensor:
+        biases = self.config.popularity * self.statistics["popularity"][numbers]
         user = self._encode(batch.users, rows)[0]
         loss = ranking_loss(user / self.temperature, unit(rows["items"]), biases, batch)
         if self.nce_head is not None:
-            wanted = self.statistics["nce"][batch.users.rows.numbers]
+            padded = F.pad(user, (0, 1), value=1.0)
             loss = loss + self.config.nce * nce_loss(
-                F.pad(user, (0, 1), value=1.0), rows["nce"], wanted, batch
+                padded, rows["nce"], self.statistics["nce"][numbers], batch
             )
+        if self.sequence is not None:
+            items = unit(rows["sequence"])
+            states = self._states(batch.users, items)
+            loss = loss + one_target_loss(states, items, biases, *_next_items(batch), batch.negatives)
         return loss
 
     def queries(self, batch: Users) -> Tensor:
-        parts = self._user_parts(batch, self._read(batch.rows, with_neighbours=True))
-        tastes = torch.cat([parts[name] for name in self.parts if name in parts], dim=1)
-        return F.pad(tastes, (0, 1 + self.config.trend), value=1.0)
-
-    def _user_parts(self, batch: Users, rows: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        rows = self._read(batch.rows, with_neighbours=True)
         user, written = self._encode(batch, rows)
-        parts = {"learned": user / self.temperature}
+        parts = [user / self.temperature]
+        if "sequence" in self.widths:
+            parts.append(self._states(batch, unit(rows["sequence"]), only_latest=True))
         if "neighbours" in self.widths:
-            parts["neighbours"] = half_normalised(_sum_rows(rows["neighbours"], batch))
+            parts.append(half_normalised(batch.sum_rows(rows["neighbours"])))
         if "text" in self.widths and written is not None:
-            parts["text"] = unit(written)
-        return parts
+            parts.append(unit(written))
+        return F.pad(torch.cat(parts, dim=1), (0, 2 if self.config.trend else 1), value=1.0)
 
     def item_matrix(self) -> Tensor:
         return self.item_block(slice(0, self.partition.own_count))
 
     def item_block(self, block: slice) -> Tensor:
-        """The vectors of some of this rank's items, which are numbered from 0."""
+        """Return the vectors of some of this rank's items, which are numbered from 0."""
         rows = self._read(OwnRows(block, self.partition), with_neighbours=True)
-        parts = self._item_parts(rows, block)
-        return self._weighted([parts[name] for name in self.parts])
-
-    def _item_parts(self, rows: Mapping[str, Tensor], block: slice) -> dict[str, Tensor]:
         parts = {"learned": unit(rows["items"])}
+        if "sequence" in self.widths:
+            parts["sequence"] = unit(rows["sequence"])
         if "neighbours" in self.widths:
-            parts["neighbours"] = self._neighbour_vectors(rows["neighbours"], block)
+            filtered = rows["neighbours"] * self.statistics["neighbour_filter"]
+            parts["neighbours"] = filtered.mul_(self.statistics["neighbour_scales"][block])
         if "text" in self.widths:
             parts["text"] = rows["text"]
         for bias in ("trend", "popularity") if self.config.trend else ("popularity",):
             parts[bias] = self.statistics[bias][self.partition.own][block, None]
-        return parts
-
-    def _neighbour_vectors(self, inputs: Tensor, block: slice) -> Tensor:
-        if hasattr(self.statistics, "neighbour_items"):  # format 1 stored them
-            return self.statistics["neighbour_items"][block]
-        return (inputs * self.statistics["neighbour_filter"]).mul_(self.statistics["neighbour_scales"][block])
+        return self._blended(parts)
 
     @property
     def embeds_new_items(self) -> bool:
-        return self.from_item_text is not None
+        return self.from_item_text is not None and not self.config.scores_cold_items
 
     def new_item_matrix(self, texts: ItemTexts) -> Tensor:
-        """Rows for items that have text but no interaction. They get the median item's popularity."""
-        if self.text is None or self.from_item_text is None:
-            raise DistRecError("new_items= needs a model that read its items' reviews, and this one did not")
+        """Return rows for items that have text but no interaction. They get the median item's popularity."""
+        assert self.text is not None and self.from_item_text is not None
         written = self.text.of_items(texts)
-        parts = {
-            "learned": unit(written @ self.from_item_text),
-            "neighbours": written.new_zeros(len(written), self.widths.get("neighbours", 0)),
-            "text": written,
-            "trend": written.new_zeros(len(written), 1),
-            "popularity": self.statistics["popularity"].median().expand(len(written), 1),
-        }
-        return self._weighted([parts[name] for name in self.parts])
+        parts = {part: written.new_zeros(len(written), width) for part, width in self.widths.items()}
+        parts["learned"] = unit(written @ self.from_item_text)
+        parts["text"] = written
+        parts["popularity"] += self.statistics["popularity"].median()
+        return self._blended(parts)
 
-    def _weighted(self, parts: list[Tensor]) -> Tensor:
+    def _blended(self, parts: Mapping[str, Tensor]) -> Tensor:
         weights = [
             weight.expand(width) for weight, width in zip(self.blend, self.widths.values(), strict=True)
         ]
-        return torch.cat(parts, dim=1).mul_(torch.cat(weights))
+        return torch.cat([parts[name] for name in self.parts], dim=1).mul_(torch.cat(weights))
 
 
-def _sum_rows(table: Tensor, users: Users) -> Tensor:
-    entries = users.entries
-    return F.embedding_bag(entries.items, table, entries.starts, mode="sum", per_sample_weights=users.weights)
+def _next_items(batch: Step) -> tuple[Tensor, Tensor]:
+    """Return, for each entry, the item of its user's next entry and that one's weight as a target."""
+    users = batch.users
+    assert users.details is not None and batch.row_targets is not None
+    owners = users.entries.users
+    goes_on = F.pad((owners[1:] == owners[:-1]) & (users.details[1:, IS_REAL] > 0), (0, 1))
+    return users.entries.items.roll(-1), batch.row_targets.roll(-1) * goes_on

@@ -1,4 +1,4 @@
-"""A one-layer transformer over a user's latest rows, their times and their verdicts."""
+"""A one-layer transformer over a user's latest rows, their times and their ratings."""
 
 import numpy as np
 import torch
@@ -6,31 +6,37 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.models.tafa_next.ratings import signs
+from dist_rec.data.matrices import relative_weights
+from dist_rec.data.prepared import Sizes
+from dist_rec.models.tafa_next.ratings import RatingScale, signs
 from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 
 HEADS = 2
 # The columns of a batch's `details`. Those of a padding entry are all 0.
 IS_REAL, MINUTES, EVENT, SIGN, LIKED, GRADE, WEIGHT = range(DETAILS := 7)
 _SPANS = 24  # of time, each twice as long as the one before; the last begins at 16 years
-_START = 0.1  # standard deviation of the initial embeddings
+_INITIAL_STD = 0.1  # standard deviation of the initial embeddings
 
 
 def seconds_before_last(users: Histories) -> np.ndarray:
-    """How long before its user's last row each row was. A missing time is taken to be that row's."""
+    """Return how long before its user's last row each row was. A missing time is taken to be that row's."""
     last = users.times[users.items.offsets[users.items.owners + 1] - 1]
-    return np.nan_to_num(last - users.times).clip(0, 1e12)
+    return np.fmin(np.fmax(last - users.times, 0), 1e12)
 
 
-def row_details(users: Histories, grades: np.ndarray | None, weights: np.ndarray) -> np.ndarray:
-    """Without `grades`, every row is a plain like."""
+def row_details(users: Histories, scale: RatingScale | None, sizes: Sizes) -> np.ndarray:
+    """Return [rows, `DETAILS`]. Without a `scale`, every row is a plain like."""
     details = np.zeros((len(users.liked), DETAILS), np.float32)
-    details[:, [IS_REAL, SIGN]] = 1
+    details[:, IS_REAL] = 1
+    details[:, SIGN] = 1
     details[:, MINUTES] = seconds_before_last(users) / 60
-    if grades is not None:
-        details[:, EVENT:] = np.stack(
-            [users.events + 1, signs(grades), users.liked, grades, np.log(weights)], 1
-        )
+    if scale is not None:
+        grades = scale.grades(users)
+        details[:, EVENT] = users.events + 1
+        details[:, SIGN] = signs(grades)
+        details[:, LIKED] = users.liked
+        details[:, GRADE] = grades
+        details[:, WEIGHT] = np.log(relative_weights(users, sizes))
     return details
 
 
@@ -40,7 +46,7 @@ class SequenceEncoder(nn.Module):
     def __init__(self, dim: int, window: int, events: int, dropout: float) -> None:
         super().__init__()
         self.window = window
-        self.gaps = nn.Parameter(torch.randn(_SPANS + 1, dim) * _START)
+        self.gaps = nn.Parameter(torch.randn(_SPANS + 1, dim) * _INITIAL_STD)
         self.events = nn.Parameter(torch.zeros(events + 1, dim))
         self.verdicts = nn.Parameter(torch.zeros(DETAILS - LIKED, dim))
         self.dropout = nn.Dropout(dropout)

@@ -46,7 +46,8 @@ def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> 
     `items` and `biases` are those of the batch's rows. Sampled logits get the logQ correction. A user's
     own targets are always in their softmax, and count once.
     """
-    entries, negatives = step.users.entries, step.negatives
+    entries = step.users.entries
+    negatives = step.negatives
     if negatives is None:
         others, own = _MaskedLogSumExp.apply(queries, items, biases, entries.places(len(items)), step.known)
     else:
@@ -64,10 +65,12 @@ def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> 
 def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:
     """Squared errors from `wanted` at the positives and from 0 elsewhere. A sample is weighted."""
     own = _entry_products(users, head, step)
-    columns, weights = head, torch.ones_like(head[:, 0])
+    columns = head
+    weights = torch.ones_like(head[:, 0])
     own_weights = torch.ones_like(own)
     if step.negatives is not None:
-        columns, weights = head.index_select(0, step.negatives.places), step.negatives.chances.reciprocal()
+        columns = head.index_select(0, step.negatives.places)
+        weights = step.negatives.chances.reciprocal()
         cells, is_drawn = _drawn_cells(step)
         own_weights = weights[cells % len(weights)] * is_drawn
     from_zero = ((users @ columns.T).float().square() * weights).sum(1)
@@ -106,4 +109,7 @@ class _Unit(torch.autograd.Function):
 
 def unit(rows: Tensor) -> Tensor:
     """Zero stays zero. The floor keeps the gradient of such a row within bounds."""
-    return _Unit.apply(rows.float())
+    rows = rows.float()
+    if rows.requires_grad:
+        return _Unit.apply(rows)
+    return rows * torch.linalg.vector_norm(rows, dim=1, keepdim=True).clamp_(min=_SHORTEST).reciprocal_()

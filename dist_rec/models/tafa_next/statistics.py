@@ -1,4 +1,4 @@
-"""What `tafa_rank` measures before it trains: the closed-form score and the text space."""
+"""What is measured before training: the closed-form score, the text space and the catalogue's vectors."""
 
 import math
 from collections.abc import Iterator
@@ -10,12 +10,14 @@ from torch import Tensor, nn
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import offsets_of
 from dist_rec.core.threads import ahead
+from dist_rec.data.catalogue.similarity import joined_features, learned_features
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.views import TrainingData
+from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.neighbours import fit_neighbours
-from dist_rec.models.tafa_next.network import RankingNetwork
+from dist_rec.models.tafa_next.softmax import unit
 from dist_rec.models.tafa_next.text import Reviews, TextSpace
-from dist_rec.nn.spectrum import SparseRows
+from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
 from dist_rec.storage.shards import Share, read_pieces
 
@@ -23,7 +25,7 @@ _TEXT_BLOCK_CELLS = 2**24  # words, about
 
 
 @torch.no_grad()
-def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: bool, seed: int) -> None:
+def measure(model: TafaNext, data: TrainingData, users: Share, sparse: bool, seed: int) -> None:
     """Give the model its item tables. Each rank reads its own `users`, and works on its own items.
 
     `sparse` tables stay sharded, with their statistics in half precision. Others are joined on every rank.
@@ -35,7 +37,7 @@ def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: boo
         return table.bfloat16().contiguous() if sparse else partition.joined(table.contiguous())
 
     interactions = _interactions(model, data, users)
-    unowned = partition.total(torch.bincount(interactions.columns, minlength=model.sizes.items)) == 0
+    is_cold = partition.total(torch.bincount(interactions.columns, minlength=model.sizes.items)) == 0
     if count := model.widths.get("neighbours"):
         inputs, shrinkage, scales = fit_neighbours(interactions, count, partition)
         model.statistics.keep(
@@ -49,11 +51,27 @@ def measure(model: RankingNetwork, data: TrainingData, users: Share, sparse: boo
         sums = _text_sums(model.text, data, users.total, partition)
         model.text.items = nn.Parameter(kept(model.text.item_vectors(sums, partition)), False)
         del sums
-    model.fill_tables(data, partition if sparse else Partition(model.sizes.items), sparse, unowned, seed)
+    model.fill_tables(partition if sparse else Partition(model.sizes.items), sparse, is_cold, seed)
+    if model.catalogue_vectors is not None:
+        vectors = _catalogue_vectors(data, model.config.catalogue_dim, model.partition, model.device)
+        model.catalogue_vectors.data = vectors.bfloat16() if sparse else vectors
 
 
-def _interactions(model: RankingNetwork, data: TrainingData, users: Share) -> SparseRows:
-    items, weights, lengths = [np.zeros(0, np.int32)], [np.zeros(0, np.float32)], [np.zeros(0, np.int64)]
+def _catalogue_vectors(data: TrainingData, dim: int, partition: Partition, device: torch.device) -> Tensor:
+    """Return this rank's items on the leading axes of the features that two or more items share."""
+    features = joined_features(learned_features(data))
+    shared = np.flatnonzero(np.bincount(features.indices, minlength=features.shape[1]) > 1)
+    own = SparseRows.of(features[partition.own][:, shared], device)
+    if not len(shared):
+        return torch.zeros(own.height, dim, device=device)
+    columns = Partition(len(shared), partition.rank, partition.ranks)
+    return unit(own.times(columns.joined(leading_axes(own, dim, columns)[1].contiguous())))
+
+
+def _interactions(model: TafaNext, data: TrainingData, users: Share) -> SparseRows:
+    items = [np.zeros(0, np.int32)]
+    weights = [np.zeros(0, np.float32)]
+    lengths = [np.zeros(0, np.int64)]
     for block in map(data.histories, read_pieces(users.pieces, HISTORY_COLUMNS)):
         items.append(block.items.values)
         weights.append(model.input_weights(block).clip(min=0))
@@ -85,7 +103,8 @@ def _review_blocks(
     data: TrainingData, users: int, sentence_dim: int, partition: Partition
 ) -> Iterator[tuple[Tensor, Reviews]]:
     """Each review's item, and the reviews. All ranks get as many blocks, of which the last may be empty."""
-    sizes, shards = data.sizes, data.shards("users")
+    sizes = data.sizes
+    shards = data.shards("users")
     columns = [*HISTORY_COLUMNS, "tokens"]
     if sentence_dim:
         columns.append("sentences")

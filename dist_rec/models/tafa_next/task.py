@@ -1,44 +1,192 @@
-"""`tafa_next`'s second stage: counted and fitted once, after the vectors' best epoch is known."""
+"""`tafa_next`'s steps, its blend and its re-ranker, on one rank or with its item tables sharded."""
 
-from collections.abc import Iterator
-from functools import partial
+import math
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property, partial
 from itertools import chain
+from typing import Any, cast
 
 import numpy as np
+import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_rec.core.devices import copy_to_device
+from dist_rec.config import TrainConfig
+from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
+from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.feature_store import FeatureStore
+from dist_rec.models.tafa_next.feed import Block, Feed
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_next.ranking_task import RankingTask
+from dist_rec.models.tafa_next.statistics import measure
 from dist_rec.nn.reranker import Candidates
+from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
+from dist_rec.parallel.world import World
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.shards import Share
+from dist_rec.storage.tensors import Weights
+from dist_rec.training.blending import Judged, shared_blend
+from dist_rec.training.checkpoints import Sharding
+from dist_rec.training.item_task import ScoredUsers, VectorTask
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+from dist_rec.training.resident import ResidentShare
 
-_MOST_FITTED_USERS = 2**15
+_SHORTLIST = 128  # items of each user that the blend is fitted on
+_BLEND_USERS = 4096
+_RERANKER_USERS = 2**15
+_LEAST_POPULARITY = 0.05  # it must order the items for a user without any
+_MOST_UNVALIDATED_EPOCHS = 4
+# With fewer users, a GPU ends a step before the host has sent the next.
+_FULL_BATCH = {"cpu": 256, "cuda": 8192}
 
 
-class TafaNextTask(RankingTask):
+class TafaNextTask(VectorTask):
     model: TafaNext
+
+    def __init__(self, model: TafaNext, data: TrainingData, config: TrainConfig, world: World) -> None:
+        super().__init__(model, data, config, world)
+        self.drawn = model.config.drawn(data.sizes) if data.sizes.items >= world.size else 0
+        measure(model, data, self.training, self.drawn > 0, config.seed)
+        sharded = model.item_tables() if model.partition.ranks > 1 else {}
+        self.sharding = Sharding(model.partition, frozenset(sharded))
+        # Machines may round differently, and all must serve one model.
+        for name, value in model.tensors().items():
+            if name not in sharded:
+                world.take_first(value)
+        self.feed = Feed(model, data, self.drawn)
+
+    @cached_property
+    def resident(self) -> ResidentShare[Block]:
+        """It waits for the first step, when the batch size is settled and a checkpoint is loaded."""
+        total_bytes = self.data.sizes.rows * self.feed.row_bytes
+        return ResidentShare(self.training, self.steps, total_bytes, self.feed.load, self.world)
+
+    @property
+    def full_batch(self) -> int:
+        return _FULL_BATCH[self.world.device.type] if self.model.lstm is None else super().full_batch
+
+    def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Step, float]]:
+        seed = self.config.seed
+        for block, steps in self.resident.epoch(np.random.default_rng([seed, epoch]), start):
+            own = [seed, self.world.rank + 1, epoch, steps.start]
+            common = [seed, 0, epoch, steps.start]
+            for batch in self.feed.steps(block, own, common, max(0, start - steps.start)):
+                yield batch, self.training.total / self.steps
+
+    def batch(self, rows: pa.Table, rng: np.random.Generator | None) -> Any:
+        """With `rng`, return one step of just these users."""
+        if rng is None:
+            return super().batch(rows, None)
+        own, common = rng.integers(2**31, size=2).tolist()
+        return next(self.feed.steps(self.feed.load([rows], 1), [own], [common]))
+
+    def row_gradients(self, batch: Step) -> dict[RowTable, RowGradient]:
+        return batch.users.rows.gradients() if isinstance(batch.users.rows, SampledRows) else {}
+
+    @property
+    def epochs_between_validations(self) -> int:
+        """Validating should take no more products than the training in between."""
+        sizes = self.data.sizes
+        scored = min(
+            self.config.valid_sample or math.inf, sizes.users, self.data.manifest["positives"]["valid"]
+        )
+        validating = (scored + min(scored, _BLEND_USERS) / 2) * sizes.items * sum(self.model.widths.values())
+        training = (
+            3 * self.training.total * min(self.drawn or sizes.items, sizes.items) * self.model.config.dim
+        )
+        return min(_MOST_UNVALIDATED_EPOCHS, max(1, round(validating / training)))
+
+    def blocks(self, tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
+        """All ranks read sharded tables at once, so one that has run out of users takes empty turns."""
+        blocks = super().blocks(tables, rows)
+        if not self.sharding.names:
+            yield from blocks
+            return
+        while True:
+            block = next(blocks, None)
+            if not self.world.any(block is not None):
+                return
+            yield self.everyone.no_rows() if block is None else block
+
+    def encoder(self, users: pa.Table, last_split: str) -> Callable[[], Tensor]:
+        model = self.model
+        if model.lstm is not None and not self.sharding.names:  # it needs smaller batches
+            return super().encoder(users, last_split)
+        batch = moved_to(model.device, model.batch(Histories.from_table(users).through(last_split), None))
+        batch = batch._replace(rows=ShardedRows(cast(Tensor, batch.rows.numbers), model.partition))
+        return lambda: model.queries(batch)
+
+    @property
+    def scored_at_once(self) -> int:
+        return super().scored_at_once if self.model.lstm is None else 1
+
+    def index(self) -> ShardedIndex:
+        model = self.model
+        return ShardedIndex(
+            lambda rows: finite(model.item_block(rows)), sum(model.widths.values()), model.partition
+        )
+
+    def saved_weights(self) -> Weights:
+        weights = super().saved_weights()
+        for name in sorted(self.sharding.names):
+            table = weights[name]
+            # Not every backend sends half precision.
+            weights[name] = self.model.partition.gathered(table.view(torch.uint8).__getitem__).view(
+                table.dtype
+            )
+        return weights
+
+    def saved_item_vectors(self) -> Tensor:
+        return self.model.partition.gathered(self.model.item_block)
+
+    @torch.no_grad()
+    def validation(self) -> dict[str, Any]:
+        model = self.model
+        if model.config.blend:
+            model.eval()
+            start = model.usual_blend()
+            self._set_blend(start.clamp(min=_LEAST_POPULARITY).numpy())
+            fitted = shared_blend(self.world, self._shortlists(), start.numpy())
+            popularity = model.parts.index("popularity")
+            fitted[popularity] = max(fitted[popularity], _LEAST_POPULARITY)
+            self._set_blend(fitted)
+        return super().validation()
+
+    def _set_blend(self, weights: np.ndarray) -> None:
+        self.model.blend.copy_(copy_to_device(self.world.device, weights)[0])
+
+    @cached_property
+    def _blend_users(self) -> list[ScoredUsers]:
+        return list(self.scored_users(self.first_users(_BLEND_USERS), "valid"))
+
+    def _shortlists(self) -> Iterator[Judged]:
+        """Yield validation users' best items under the usual blend, scored by each part."""
+        index = self.index()
+        widths = list(self.model.widths.values())
+        for users in self._blend_users:
+            vectors = finite(users.encode())
+            listed = index.top_k(vectors, _SHORTLIST, users.excluded).items
+            scores = index.part_scores(vectors, listed, widths) / self.model.blend
+            yield Judged.of_matrix(scores, users.answers.hits(listed), listed >= 0)
 
     @torch.no_grad()
     def finish(self) -> None:
-        model, world = self.model, self.world
+        """Count the feature store and fit the re-ranker, once the vectors' best epoch is known."""
+        model = self.model
+        world = self.world
         if not model.config.rerank:
             return
-        scale = model.rating_scale if model.config.ratings else None
+        scale = model.rating_scale
         with world.waiting_for_first():
             arrays = FeatureStore.measure(model.feature_spec, self.data, scale).arrays if world.leads else {}
-        model.feature_store = FeatureStore(world.from_first(arrays))
+        model.set_feature_store(world.from_first(arrays))
         if not self.validates:
             return
         lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists()))))
@@ -48,13 +196,13 @@ class TafaNextTask(RankingTask):
             world.take_first(weight)
 
     def _judged_lists(self) -> Iterator[JudgedLists]:
-        for wanted, candidates in self._candidates(self.validation_sample(_MOST_FITTED_USERS), "valid"):
+        for wanted, candidates in self._candidates(self.validation_sample(_RERANKER_USERS), "valid"):
             lists = candidates.items
             gains = wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths)[lists.owners]
             yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)
 
     def _candidates(self, share: Share, split: str) -> Iterator[tuple[Ragged, Candidates]]:
-        """For blocks of users who have a positive in `split`: those positives, and their candidates."""
+        """Yield the positives in `split` and the candidates of blocks of the users who have any."""
         index = self.index()
         generator = self.model.candidate_generator()
         last_split = self.data.query_rows.last_split(split)

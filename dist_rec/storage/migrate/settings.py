@@ -5,7 +5,9 @@ from typing import Any
 Settings = dict[str, Any]
 
 # For each model's name, the settings that it gained, with the values that stand for what it did before.
-ADDED_SETTINGS: dict[str, Settings] = {}
+ADDED_SETTINGS: dict[str, Settings] = {
+    "tafa_rank": {"times": False, "ratings": False, "catalogue": False, "rerank": False},
+}
 
 _ADDED_DATA_OPTIONS: Settings = {
     "decimal": None,

@@ -3,12 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from dist_rec.storage.migrate import polar
+from dist_rec.storage.migrate import polar, tafa
 from dist_rec.storage.tensors import Weights
 
 # Each takes what a saved model or a checkpoint holds, and the `state_dict` of the model that is to load it.
 _WEIGHT_UPGRADES: dict[str, Callable[[Weights, Mapping[str, Any]], Weights]] = {
     "polar_hybrid": polar.upgrade_hybrid_weights,
+    "tafa_next": tafa.upgrade_next_weights,
+    "tafa_rank": tafa.upgrade_next_weights,
 }
 
 

@@ -1,1 +1,0 @@
-"""`tafa_rank`: TAFA trained to rank."""

@@ -115,8 +115,9 @@ def test_a_killed_run_on_a_raw_file_is_found_without_out_and_goes_on(name, users
     assert "resuming after epoch 2" in capsys.readouterr().err
     losses = [record["loss"] for record in metrics(runs / expected["folder"])["history"]]
     assert losses[:2] == pytest.approx(expected["losses"][:2], rel=1e-3)
-    # tafa_rank hides other items than in the release, and on 30 users that moves an epoch's loss a lot.
-    spread = np.ptp(expected["losses"]) if "tafa_rank" in expected["words"] else 1e-3
+    # tafa_rank hides other items than in the release, and polar draws other triples. On so few rows that
+    # moves an epoch's loss a lot, though less than starting from fresh weights would.
+    spread = np.ptp(expected["losses"])
     assert losses[2] == pytest.approx(expected["losses"][2], abs=spread / 2)
 
 

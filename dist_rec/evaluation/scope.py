@@ -4,11 +4,12 @@
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.articles import CORPUS
 from dist_rec.evaluation.tally import Metrics
+from dist_rec.storage.schemas import DataSummary, VersionManifest
 
 VALID_IS_OPTIMISTIC = "The valid scores are optimistic, as those rows tuned the model. Quote the test scores."
 # Lists of only positives are easy whatever negatives are drawn for them. Beyond this share they mislead.
@@ -22,7 +23,7 @@ class Scope(NamedTuple):
     ranks_candidates: bool
 
     @classmethod
-    def of(cls, scope: str, data: dict[str, Any]) -> "Scope":
+    def of(cls, scope: str, data: DataSummary) -> "Scope":
         """Drawn negatives are scored only if `scope=candidates` asks for that."""
         if scope == "candidates":
             return cls(searches=False, ranks_candidates=True)
@@ -30,7 +31,7 @@ class Scope(NamedTuple):
         return cls(searches=is_drawn or scope == "corpus", ranks_candidates=not is_drawn)
 
     @classmethod
-    def of_model(cls, manifest: dict[str, Any]) -> "Scope":
+    def of_model(cls, manifest: VersionManifest) -> "Scope":
         """That of `auto` for a saved model, which searches if its training did."""
         return cls.of("corpus" if manifest.get("scope") == "corpus" else "auto", manifest["data"])
 
@@ -38,7 +39,7 @@ class Scope(NamedTuple):
     def name(self) -> str:
         return "corpus" if self.searches else "candidates"
 
-    def note(self, data: dict[str, Any], articles: int, splits: Sequence[str], older_by: str | None) -> str:
+    def note(self, data: DataSummary, articles: int, splits: Sequence[str], older_by: str | None) -> str:
         corpus = whole_corpus(articles, older_by)
         candidates = own_candidates(drawn_lists(data, splits))
         if self.searches and self.ranks_candidates:
@@ -46,18 +47,18 @@ class Scope(NamedTuple):
         return f"Scored against {corpus if self.searches else candidates}."
 
 
-def drawn_lists(data: dict[str, Any], splits: Sequence[str]) -> int | None:
+def drawn_lists(data: DataSummary, splits: Sequence[str]) -> int | None:
     """The lists that had only positives, so that `prepare` drew their negatives.
 
-    The manifest of a model of format 1 does not tell.
+    It is None if the data's report is not recorded.
     """
-    if "report" not in data:
+    if not data["report"]:
         return None
     labels = tuple(f"{split} lists given" for split in splits)
     return sum(count for label, count in data["report"].items() if label.startswith(labels))
 
 
-def _has_drawn_negatives(data: dict[str, Any], split: str) -> bool:
+def _has_drawn_negatives(data: DataSummary, split: str) -> bool:
     drawn = drawn_lists(data, [split])
     return bool(drawn and drawn > MOST_FLAT_LISTS * data["report"][f"{split} lists"])
 

@@ -18,7 +18,7 @@ from dist_rec.report.headline.articles import HeldOutLists, article_headline
 from dist_rec.report.headline.examples import article_lists, item_lists
 from dist_rec.report.headline.items import item_headline, scored_users
 from dist_rec.report.headline.summary import Headline, spread
-from dist_rec.report.item_explanations import training_data
+from dist_rec.report.training_data import training_data
 from dist_rec.storage.manifest import holds
 from dist_rec.storage.storage import Location
 

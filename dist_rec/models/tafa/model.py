@@ -85,12 +85,6 @@ class Tafa(Trained, VectorModel):
             return {"lstm_dim", "fusion_dim", "max_reviews", "max_words", "fusion", "fusion_value"}
         return set() if config.fusion else {"fusion_dim", "fusion_value"}
 
-    @classmethod
-    def task_class(cls) -> type:
-        from dist_rec.models.tafa.task import TafaTask
-
-        return TafaTask
-
     @property
     def uses_every_weight(self) -> bool:
         return True

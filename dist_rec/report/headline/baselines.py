@@ -3,8 +3,6 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from dist_rec.data.prepare.format_1 import is_format_1
-from dist_rec.data.views import TrainingData
 from dist_rec.models import model_class
 from dist_rec.models.bundle import Bundle
 
@@ -21,17 +19,10 @@ GRIDS: dict[str, Sequence[dict[str, float]]] = {
 }
 
 
-def training_rows(bundle: Bundle) -> TrainingData:
-    """A saved model holds the tables of its prepared data that these baselines read."""
-    data = bundle.manifest["data"]
-    version = 1 if is_format_1(data["fingerprint"]) else 2
-    layout = {key: bundle.manifest[key] for key in ("sizes", "shards")}
-    return TrainingData(bundle.version.folder, data | layout | {"version": version})
-
-
 def tuned_baseline(name: str, bundle: Bundle, validate: Callable[[Any], float] | None) -> Any:
     """The model at the point of its grid that `validate` scores highest, or at its default without that."""
-    kind, data = model_class(name), training_rows(bundle)
+    kind = model_class(name)
+    data = bundle.training_rows()
 
     def fitted(settings: dict[str, float]) -> Any:
         if name == "rp3beta":

@@ -21,8 +21,9 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ndcgs, recalls
 from dist_rec.evaluation.comparison import paired_p
 from dist_rec.models.bundle import Bundle
-from dist_rec.recommend.articles import ArticleServer, Asking
+from dist_rec.recommend.articles import SavedArticleEngine, queries_of
 from dist_rec.recommend.older import Older
+from dist_rec.recommend.rules import ListRules
 from dist_rec.recommend.searching import Searching
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.storage import Location
@@ -40,16 +41,15 @@ CLICKS = {  # genuine, random, another query's positives, and disliked results t
 
 class Searcher:
     def __init__(self, bundle: Bundle, older_by: str | None) -> None:
-        self.server = ArticleServer(bundle, Searching("auto", 0.95, 100, torch.device("cpu")), 100)
-        self.search = self.server.corpus_search(None)
-        self.asking = Asking(k=20, dates=dates_by(bundle.catalogue, older_by))
+        self.engine = SavedArticleEngine(bundle, Searching("auto", 0.95, 100, torch.device("cpu")), 100)
+        self.rules = ListRules(dates=dates_by(bundle.catalogue, older_by))
 
     def __call__(self, lists: Lists, excluded: Ragged, is_feed: bool = False) -> Ranking:
-        serve = self.server.feed if is_feed else self.server.search
-        blocks = np.split(np.arange(len(lists)), range(BLOCK, len(lists), BLOCK))
-        return Ranking.joined(
-            [serve(lists.take(r), self.search, excluded.take(r), self.asking) for r in blocks]
-        )
+        queries = queries_of(lists, 20, self.rules, excluded=excluded)
+        if is_feed:
+            queries = [query._replace(item=None) for query in queries]
+        starts = range(0, len(queries), BLOCK)
+        return Ranking.joined([self.engine.rank(queries[start : start + BLOCK]) for start in starts])
 
 
 def judged(bundle: Bundle, file: str | None) -> Lists:
@@ -71,12 +71,12 @@ def judged(bundle: Bundle, file: str | None) -> Lists:
 
 def with_clicks(lists: Lists, plain: Ranking, counts: tuple[int, ...], searcher: Searcher) -> Lists:
     rng, (genuine, random, stale, disliked), sets = np.random.default_rng(0), counts, []
-    everything = Ragged.singles(np.arange(len(searcher.server.ids))).regroup(
-        np.array([0, len(searcher.server.ids)])
+    everything = Ragged.singles(np.arange(len(searcher.engine.ids))).regroup(
+        np.array([0, len(searcher.engine.ids)])
     )
     for row, query in enumerate(lists.queries):
         own, top = lists.articles[row], plain.items[row][:10]
-        eligible = Older.than(searcher.asking.dates, lists.queries[row : row + 1]).among(everything).values
+        eligible = Older.than(searcher.rules.dates, lists.queries[row : row + 1]).among(everything).values
         others = [*rng.choice(eligible, random), *rng.permutation(lists.articles[row - 1])[:stale]]
         labels = {article: 1.0 for article in others if article != query and article not in own}
         labels |= dict.fromkeys(rng.permutation(own)[: min(genuine, len(own) - 1)], 1.0)

@@ -13,7 +13,8 @@ from dist_rec.data.matrices import read_corpus
 from dist_rec.evaluation.articles import CUTOFFS, ndcgs
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.polar_hybrid.model import PRIORS, PolarHybrid
-from dist_rec.recommend.related import query_scores, rank
+from dist_rec.recommend.related import query_scores
+from dist_rec.search.selection import best_listed
 from dist_rec.storage.storage import Location
 from dist_rec.training.blending import Judged, fit_blend
 
@@ -27,7 +28,7 @@ def main(run: str) -> None:
     bundle = Bundle.open(Location.of(run))
     model = bundle.model()
     assert isinstance(model, PolarHybrid)
-    by_name = model.scoring_of(model.library(read_corpus(bundle.shards("articles")))).parts
+    by_name = model.scoring_of(model.encoded(read_corpus(bundle.shards("articles")))).parts
     scorers = [by_name[part] for part in model.parts]
     valid, test = (
         Lists.from_table(pa.concat_tables(bundle.shards(name).read())) for name in ("valid", "test")
@@ -42,7 +43,7 @@ def main(run: str) -> None:
         used = [number for number, part in enumerate(model.parts) if part in names]
         judged = Judged.of(valid.articles, on_valid[:, used], valid.labels)
         weights = fit_blend([judged], model.usual_blend()[0, used].numpy(), np.zeros(len(used), bool))
-        ranking = rank(test.articles, on_test[:, used] @ weights, max(CUTOFFS))
+        ranking = best_listed(test.articles, on_test[:, used] @ weights, max(CUTOFFS))
         return ndcgs(ranking, test)[:, CUTOFFS.index(3)].mean()
 
     print(f"{'':20} alone  without\n{'all':20} {ndcg(set(parts)):.3f}")

@@ -3,25 +3,23 @@
 import os
 import warnings
 from collections.abc import Iterable, Mapping
-from typing import Literal
+from dataclasses import replace
+from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
-from dist_rec.api.base import Filter, Recommender
+from dist_rec.api.base import Recommender
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.values import Id, Ids, Results, Show, Where, as_ids, as_mapping, checked_k
 from dist_rec.config import MOST_PERSONALISATION
 from dist_rec.core.errors import DistRecError
-from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.dates import dates_by
-from dist_rec.data.articles.lists import Lists
-from dist_rec.models.article_scoring import Question
-from dist_rec.recommend.articles import ARTICLE_LISTS, ArticleServer, Asking
-from dist_rec.recommend.related import CorpusSearch
-from dist_rec.recommend.rules import ListRules
+from dist_rec.models.article_scoring import TextQuery
+from dist_rec.recommend.articles import Feedback, SavedArticleEngine
+from dist_rec.recommend.query import Query
+from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.report.pair_explanations import PairExplanation, explain_pair
-from dist_rec.search.filters import Allowed
+from dist_rec.search.ranking import Ranking
 
 SupportSet = Mapping[Id, float] | Ids  # articles with their labels, or just the liked ones
 _BLOCK_QUERIES = 256
@@ -31,7 +29,8 @@ _NO_QUERY = "related() got no article, so its result is empty; feed() ranks by a
 class ArticleRecommender(Recommender):
     """Ranks related articles. `load` and `fit` return one for a model of articles."""
 
-    _kind, _noun = "articles", "article"
+    _kind = "articles"
+    _noun = "article"
 
     @fork_safe
     def __init__(
@@ -48,7 +47,7 @@ class ArticleRecommender(Recommender):
         settings = {"pool": pool, "numeric_ids": numeric_ids, "personalisation": personalisation}
         super().__init__(run, device=device, index=index, recall=recall, **settings)
         self._searching.k = pool
-        self._server = ArticleServer(self._bundle, self._searching, pool)
+        self._engine = self._server = SavedArticleEngine(self._bundle, self._searching, pool)
 
     @fork_safe
     def related(
@@ -73,18 +72,18 @@ class ArticleRecommender(Recommender):
         `max_per`, `show` and `older_by` name the other columns of the articles' file, as docs/catalogue.md
         describes.
         """
-        ids, labels = list(dict.fromkeys(as_ids(articles))), self._labels(support)
+        ids = list(dict.fromkeys(as_ids(articles)))
         if not ids and not isinstance(articles, Iterable):
             warnings.warn(_NO_QUERY, stacklevel=3)
-        given = None if candidates is None else as_ids(candidates)
-        strangers = self._items.unknown(dict.fromkeys([*ids, *labels, *(given or ())]), unknown)
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
-        asking = self._asking(k, rules, personalisation)._replace(
-            dates=dates_by(self._bundle.catalogue, older_by)
+        query, strangers = self._query(ids, k, support, candidates, unknown)
+        rules, denied, unmatched = self._list_rules(
+            unknown, allow=allow, deny=deny, where=where, max_per=max_per, show=show
         )
-        eligible = self._filter(rules, allow, deny, unknown)
-        table = self._ranked(self._items.distinct(ids), asking, labels, given, rules, eligible)
-        return Results.of(table, strangers, eligible.unknown)
+        rules = self._article_rules(rules, personalisation, older_by)
+        numbers = self._items.distinct(ids).tolist()
+        queries = [query._replace(item=number, rules=rules, excluded=denied) for number in numbers]
+        names = [self._items.names[number] for number in numbers]
+        return self._results(queries, names, rules, strangers, unmatched)
 
     @fork_safe
     def related_to_text(
@@ -103,14 +102,14 @@ class ArticleRecommender(Recommender):
         personalisation: float | None = None,
     ) -> Results:
         """`related`, for a title and abstract that are not in the catalogue."""
-        question, labels = self._question(text), self._labels(support)
-        given = None if candidates is None else as_ids(candidates)
-        strangers = self._items.unknown(dict.fromkeys([*labels, *(given or ())]), unknown)
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
-        asking = self._asking(k, rules, personalisation)._replace(text=question)
-        eligible = self._filter(rules, allow, deny, unknown)
-        table = self._ranked(np.zeros(1, int), asking, labels, given, rules, eligible)
-        return Results.of(table, strangers, eligible.unknown)
+        item = self._text_query(text)
+        query, strangers = self._query([], k, support, candidates, unknown)
+        rules, denied, unmatched = self._list_rules(
+            unknown, allow=allow, deny=deny, where=where, max_per=max_per, show=show
+        )
+        rules = self._article_rules(rules, personalisation)
+        query = query._replace(item=item, rules=rules, excluded=denied)
+        return self._results([query], [None], rules, strangers, unmatched)
 
     @fork_safe
     def feed(
@@ -126,14 +125,12 @@ class ArticleRecommender(Recommender):
         show: Show | None = None,
     ) -> Results:
         """The `k` best articles for one user's feedback, without a query."""
-        labels, rules = self._labels(support), self._rules(unknown, where=where, max_per=max_per, show=show)
-        strangers = self._items.unknown(labels, unknown)
-        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
-        lists, nobody = self._lists(np.zeros(1, int), labels, np.zeros(0, int)), pa.nulls(1, pa.string())
-        found = self._server.feed(
-            lists, self._search(allowed), Ragged.repeated(denied, 1), self._asking(k, rules)
+        query, strangers = self._query([], k, support, None, unknown)
+        rules, denied, unmatched = self._list_rules(
+            unknown, allow=allow, deny=deny, where=where, max_per=max_per, show=show
         )
-        return Results.of(self._server.listed(nobody, nobody, found, rules), strangers, unmatched)
+        query = query._replace(rules=rules, excluded=denied)
+        return self._results([query], [None], rules, strangers, unmatched)
 
     @fork_safe
     def similar_articles(
@@ -149,8 +146,8 @@ class ArticleRecommender(Recommender):
         show: Show | None = None,
     ) -> Results:
         """Each article's `k` nearest by the cosine of their vectors alone, with no re-ranking."""
-        rules = self._rules(unknown, where=where, max_per=max_per, show=show)
-        return self._similar("articles", self._items, articles, k, unknown, rules, allow, deny)
+        eligible = self._list_rules(unknown, allow=allow, deny=deny, where=where, max_per=max_per, show=show)
+        return self._neighbours("articles", self._items, articles, k, unknown, eligible)
 
     @fork_safe
     def explain(
@@ -166,9 +163,7 @@ class ArticleRecommender(Recommender):
 
         `searched=False` explains the score among given `candidates`, which `polar_hybrid` weighs otherwise.
         """
-        lists = self._lists(np.array([self._items.one(query)]), self._labels(support), np.zeros(0, int))
-        asking = self._asking(1, None, personalisation)
-        return explain_pair(self._server, lists, self._items.one(article), searched, asking)
+        return self._explained(self._items.one(query), article, support, searched, personalisation)
 
     @fork_safe
     def explain_text(
@@ -181,25 +176,48 @@ class ArticleRecommender(Recommender):
         personalisation: float | None = None,
     ) -> PairExplanation:
         """`explain`, for a result of `related_to_text`."""
-        lists = self._lists(np.zeros(1, int), self._labels(support), np.zeros(0, int))
-        asking = self._asking(1, None, personalisation)._replace(text=self._question(text))
-        return explain_pair(self._server, lists, self._items.one(article), searched, asking)
+        return self._explained(self._text_query(text), article, support, searched, personalisation)
 
-    def _question(self, text: str) -> Question:
+    def _explained(
+        self,
+        item: int | TextQuery,
+        article: Id,
+        support: SupportSet | None,
+        searched: bool,
+        personalisation: float | None,
+    ) -> PairExplanation:
+        feedback = self._feedback(self._labels(support))
+        query = Query(history=feedback, item=item, rules=self._article_rules(NO_RULES, personalisation))
+        return explain_pair(
+            self._engine, query, self._items.one(article), "searched" if searched else "listed"
+        )
+
+    def _text_query(self, text: str) -> TextQuery:
         if not isinstance(text, str):
             raise DistRecError(f"give one text, not a {type(text).__name__}")
-        return self._server.question(text)
+        return self._engine.text_query(text)
 
-    def _asking(self, k: int, rules: ListRules | None, personalisation: float | None = None) -> Asking:
+    def _query(
+        self, ids: list[str], k: int, support: SupportSet | None, candidates: Ids | None, unknown: str
+    ) -> tuple[Query, list[str]]:
+        """Return what the queries of a call share, and which of `ids` and of its other ids are unknown."""
+        labels = self._labels(support)
+        given = None if candidates is None else as_ids(candidates)
+        strangers = self._items.unknown(dict.fromkeys([*ids, *labels, *(given or ())]), unknown)
+        numbers = None if given is None else np.unique(self._items.known(given))
+        return Query(history=self._feedback(labels), k=checked_k(k), candidates=numbers), strangers
+
+    def _article_rules(
+        self, rules: ListRules, personalisation: float | None, older_by: str | None = None
+    ) -> ListRules:
         strength = self._options.personalisation if personalisation is None else personalisation
         if not (isinstance(strength, int | float | np.number) and 0 <= strength <= MOST_PERSONALISATION):
             raise DistRecError(
                 f"personalisation={strength}: must be a number from 0 to {MOST_PERSONALISATION}"
             )
-        return Asking(checked_k(k), rules.quotas if rules else None, float(strength))
-
-    def _search(self, allowed: Allowed) -> CorpusSearch:
-        return self._kept("search", lambda: self._server.corpus_search(allowed), allowed)
+        return replace(
+            rules, personalisation=float(strength), dates=dates_by(self._bundle.catalogue, older_by)
+        )
 
     @staticmethod
     def _labels(support: SupportSet | None) -> dict[str, float]:
@@ -214,35 +232,18 @@ class ArticleRecommender(Recommender):
             raise DistRecError("a support set's labels must be numbers")
         return labels
 
-    def _lists(self, queries: np.ndarray, labels: dict[str, float], candidates: np.ndarray) -> Lists:
+    def _feedback(self, labels: dict[str, float]) -> Feedback:
         known = {self._items.find(name): label for name, label in labels.items()}
         known.pop(None, None)
-        weights = np.array(list(known.values()), np.float32)
-        listed = Ragged.repeated(candidates, len(queries))
-        support = Ragged.repeated(np.array(list(known), np.int64), len(queries))
-        return Lists(queries, listed, np.ones(len(listed.values)), support, np.tile(weights, len(queries)))
+        return Feedback(np.array(list(known), np.int64), np.array(list(known.values()), np.float32))
 
-    def _ranked(
-        self,
-        queries: np.ndarray,
-        asking: Asking,
-        labels: dict[str, float],
-        candidates: list[str] | None,
-        rules: ListRules,
-        eligible: Filter,
-    ) -> pa.Table:
-        server, tables = self._server, [rules.schema(ARTICLE_LISTS).empty_table()]
-        allowed, denied, _ = eligible
-        given = np.unique(self._items.known(candidates or ()))
-        for start in range(0, len(queries), _BLOCK_QUERIES):
-            block = queries[start : start + _BLOCK_QUERIES]
-            lists, excluded = self._lists(block, labels, given), Ragged.repeated(denied, len(block))
-            if candidates is None:
-                found = server.search(lists, self._search(allowed), excluded, asking)
-            else:
-                found = server.rank(lists, allowed, excluded, asking)
-            nobody = pa.nulls(len(block), pa.string())
-            tables.append(
-                server.listed(nobody if asking.text else server.ids.take(block), nobody, found, rules)
-            )
-        return pa.concat_tables(tables)
+    def _results(
+        self, queries: list[Query], names: list[Any], rules: ListRules, *unknown: list[str]
+    ) -> Results:
+        """`names` has the `query_id` of each query."""
+        starts = range(0, max(1, len(queries)), _BLOCK_QUERIES)
+        found = Ranking.joined(
+            [self._engine.rank(queries[start : start + _BLOCK_QUERIES]) for start in starts]
+        )
+        owners = {"query_id": names, "user_id": [None] * len(names)}
+        return Results.ranked(owners, "article_id", self._items.names, found, rules, *unknown)

@@ -9,7 +9,9 @@ import pyarrow as pa
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)])
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
 
 
 def spans(starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
@@ -68,12 +70,12 @@ class Ragged:
 
     @property
     def lengths(self) -> np.ndarray:
-        return np.diff(self.offsets)
+        return self.offsets[1:] - self.offsets[:-1]
 
     @property
     def owners(self) -> np.ndarray:
         """For each value, the number of its list."""
-        return np.repeat(np.arange(len(self)), self.lengths)
+        return np.arange(len(self)).repeat(self.lengths)
 
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
@@ -127,10 +129,12 @@ class Ragged:
     def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
         return self.find(owners, values) >= 0
 
-    def union(self, other: "Ragged") -> "Ragged":
-        """List by list, the values that either holds, each once and in order."""
-        keys = np.sort(np.concatenate([self._keys(), other._keys()]))
-        keys = keys[np.diff(keys, prepend=-1) > 0]  # `np.unique` hashes, which is many times slower
+    def union(self, *others: "Ragged") -> "Ragged":
+        """Return, list by list, the values that any of them holds, each once and in order."""
+        keys = np.sort(np.concatenate([lists._keys() for lists in (self, *others)]))
+        is_first = np.ones(len(keys), bool)
+        is_first[1:] = keys[1:] != keys[:-1]  # `np.unique` hashes, which is many times slower
+        keys = keys[is_first]
         return Ragged.from_lengths(keys & 0xFFFFFFFF, np.bincount(keys >> 32, minlength=len(self)))
 
     def _keys(self) -> np.ndarray:

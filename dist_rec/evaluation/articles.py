@@ -1,6 +1,5 @@
 """NDCG of ranked articles, with and without support sets. A label is its article's gain."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,8 +8,11 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.pair_scorer import Scorer
-from dist_rec.recommend.related import CorpusSearch, query_scores, rank, recommend, support_scores
+from dist_rec.recommend.articles import ArticleEngine, queries_of
+from dist_rec.recommend.related import query_scores, support_scores
+from dist_rec.recommend.rules import ListRules
 from dist_rec.search.ranking import Ranking
+from dist_rec.search.selection import best_listed
 
 CUTOFFS = (1, 3, 5, 10)
 _NDCGS = [f"ndcg@{k}" for k in CUTOFFS]
@@ -35,7 +37,7 @@ def ndcgs(ranking: Ranking, lists: Lists) -> np.ndarray:
     """A column for each cutoff, and a row for each list that has a positive."""
     depth = max(CUTOFFS)
     discounts, columns = 1 / np.log2(np.arange(depth) + 2), np.array(CUTOFFS) - 1
-    ideal = rank(lists.articles, lists.labels, depth)
+    ideal = best_listed(lists.articles, lists.labels, depth)
     found, best = ((_gains(r, lists, depth) * discounts).cumsum(1)[:, columns] for r in (ranking, ideal))
     return found[best[:, 0] > 0] / best[best[:, 0] > 0]
 
@@ -65,7 +67,7 @@ def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None)
     """
 
     def add(prefix: str, lists: Lists, scores: np.ndarray) -> None:
-        ranking = rank(lists.articles, scores, max(CUTOFFS))
+        ranking = best_listed(lists.articles, scores, max(CUTOFFS))
         tally.add(ndcgs(ranking, lists), [prefix + name for name in _NDCGS])
         if not prefix:
             tally.saw(ranking)
@@ -82,7 +84,7 @@ def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None)
 
 
 def score_search(
-    tally: Tally, scorer: Scorer, search: CorpusSearch, lists: Lists, feedback: bool, prefix: str = ""
+    tally: Tally, engine: ArticleEngine, rules: ListRules, lists: Lists, feedback: bool, prefix: str = ""
 ) -> Ranking:
     """Search the whole corpus for each list's positives, and return what is found without support sets.
 
@@ -90,18 +92,16 @@ def score_search(
     """
 
     def add(prefix: str, lists: Lists) -> Ranking:
-        candidates = search.for_articles(scorer, lists)
-        ranking = recommend(scorer, lists, candidates, 50)
+        ranking = engine.ranked_candidates(queries_of(lists, 1, rules))
         ranked = ranking_values(ranking, lists, searched=True)
-        values = np.column_stack([*ranked.values(), recalls(candidates, lists)])
+        values = np.column_stack([*ranked.values(), recalls(ranking.items, lists)])
         tally.add(values, [prefix + name for name in _CORPUS])
         return ranking
 
     plain = lists.with_support(False)
     found = add(prefix, plain)
-    vectors_alone = replace(search, stages=search.stages[:1], pool=max(CUTOFFS))
-    proposed = vectors_alone.for_articles(scorer._replace(proposals=None), plain)
-    tally.add(ndcgs(Ranking.in_order(proposed), lists)[:, -1:], [f"{prefix}embedding_ndcg@10"])
+    nearest = engine.nearest(queries_of(plain, max(CUTOFFS), rules))
+    tally.add(ndcgs(nearest, lists)[:, -1:], [f"{prefix}embedding_ndcg@10"])
     if feedback:
         add(f"{prefix}one_shot_", lists.without_answers())
     return found

@@ -20,24 +20,26 @@ def sparse_products(queries: Rows, results: Rows, width: int) -> Callable[[Array
 
 
 @njit(nogil=True, cache=True)
-def all_products(queries: Rows, by_column: Rows, results: int) -> Array:
-    """[queries, results]. `by_column` is the transpose of the results' matrix."""
-    (starts, own_columns, own_values), (offsets, rows, values) = queries, by_column
-    found = np.zeros((len(starts) - 1, results), np.float32)
-    for query in range(len(found)):
-        sums = found[query]
+def add_products(queries: Rows, numbers: Array, by_column: Rows, scores: Array) -> None:
+    """Add to [numbered queries, results] `scores`. `by_column` is the transpose of the results' matrix."""
+    starts, query_columns, query_values = queries
+    offsets, rows, values = by_column
+    for row, query in enumerate(numbers):
+        sums = scores[row]
         for entry in range(starts[query], starts[query + 1]):
-            weight, column = own_values[entry], own_columns[entry]
+            weight = query_values[entry]
+            column = query_columns[entry]
             for cell in range(np.uint64(offsets[column]), np.uint64(offsets[column + 1])):
                 sums[np.uint32(rows[cell])] += weight * values[cell]
-    return found
 
 
 @njit(nogil=True, **FAST_MATH)
 def _dense(queries: Array, results: Array, left: Array, right: Array) -> Array:
     found = np.empty(len(left), np.float32)
     for pair in range(len(left)):
-        query, result, total = queries[left[pair]], results[right[pair]], np.float32(0)
+        query = queries[left[pair]]
+        result = results[right[pair]]
+        total = np.float32(0)
         for axis in range(len(query)):
             total += query[axis] * result[axis]
         found[pair] = total
@@ -46,18 +48,21 @@ def _dense(queries: Array, results: Array, left: Array, right: Array) -> Array:
 
 @njit(nogil=True, **FAST_MATH)
 def _sparse(queries: Rows, results: Rows, width: int, left: Array, right: Array) -> Array:
-    (starts, own_columns, own_values), (offsets, columns, values) = queries, results
-    found, spread, held = np.empty(len(left), np.float32), np.zeros(width, np.float32), -1
+    starts, query_columns, query_values = queries
+    offsets, columns, values = results
+    found = np.empty(len(left), np.float32)
+    dense_query = np.zeros(width, np.float32)
+    held = -1
     for pair in range(len(left)):
         if left[pair] != held:
             if held >= 0:
                 for cell in range(starts[held], starts[held + 1]):
-                    spread[own_columns[cell]] = 0
+                    dense_query[query_columns[cell]] = 0
             held = left[pair]
             for cell in range(starts[held], starts[held + 1]):
-                spread[own_columns[cell]] = own_values[cell]
+                dense_query[query_columns[cell]] = query_values[cell]
         total = np.float32(0)
         for cell in range(np.uint64(offsets[right[pair]]), np.uint64(offsets[right[pair] + 1])):
-            total += values[cell] * spread[np.uint32(columns[cell])]  # unsigned, so Numba checks no sign
+            total += values[cell] * dense_query[np.uint32(columns[cell])]  # unsigned, so Numba checks no sign
         found[pair] = total
     return found

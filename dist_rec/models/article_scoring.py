@@ -2,7 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -14,20 +14,29 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.models.base import Model, finite
-from dist_rec.models.pair_scorer import Scorer, no_scores
-
-if TYPE_CHECKING:
-    from dist_rec.models.polar.network import MatchingNetwork
+from dist_rec.models.pair_scorer import Mode, Scorer, no_scores
 
 
-class Question(NamedTuple):
+class TextQuery(NamedTuple):
     """A text that is not in the catalogue, as a query."""
 
     tokens: Ragged
     vector: np.ndarray | None  # a row like those of `embedding`
     words: csr_array | None  # one like the queries of `lexicon`
-    scorer: Callable[[bool], Scorer]  # like `ArticleModel.scorer`, with the text as query number 0
-    score_parts: Callable[[int, bool], dict[str, float]] = lambda article, searched: {}
+    scorer: Callable[[Mode], Scorer]  # like `ArticleModel.scorer`, with the text as query number 0
+    score_parts: Callable[[int, Mode], dict[str, float]] = lambda article, mode: {}
+
+    @property
+    def vectors(self) -> list[np.ndarray | csr_array]:
+        """It has one for each source of candidates."""
+        return [vector for vector in (self.vector, self.words) if vector is not None]
+
+
+class WordMatcher(Protocol):
+    """A network that scores a pair by the weighted cosines of its words, as POLAR's does."""
+
+    def word_weights(self, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
+        """Return the ids, unit vectors, local weights and global weights of the tokens that are read."""
 
 
 class NewArticles(NamedTuple):
@@ -66,7 +75,6 @@ class ArticleModel(Model):
     """Scores pairs of articles. A `corpus` holds every article's word ids."""
 
     kind = "articles"
-    scoring = "pairs"
     reads_raw_text: ClassVar[bool] = False  # and so needs no word of the vocabulary
 
     @abstractmethod
@@ -77,20 +85,18 @@ class ArticleModel(Model):
     def embedding(self, corpus: Ragged) -> np.ndarray | None:
         """A vector for each article, whose inner products propose candidates; None for a `LexicalModel`."""
 
-    def scorer(self, corpus: Ragged, searching: bool = False) -> Scorer:
-        """`searching` says that the candidates will come from a corpus search, not from a given list."""
-
+    def scorer(self, corpus: Ragged, mode: Mode = "listed") -> Scorer:
         def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             return finite(self.score_pairs(corpus, left, right)).cpu().numpy()
 
-        return Scorer(score, score)
+        return Scorer(no_scores if mode == "feed" else score, score)
 
     @property
-    def matching_network(self) -> "MatchingNetwork | None":
+    def matching_network(self) -> WordMatcher | None:
         """POLAR's network, if it has one. Its matrices explain a pair."""
         return None
 
-    def score_parts(self, corpus: Ragged, query: int, article: int, searched: bool) -> dict[str, float]:
+    def score_parts(self, corpus: Ragged, query: int, article: int, mode: Mode) -> dict[str, float]:
         """The named terms of a pair's score, if that is a sum."""
         return {}
 
@@ -98,17 +104,16 @@ class ArticleModel(Model):
         """Each article as a query and as a result, if products of sparse vectors propose candidates."""
         return None
 
-    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
+    def text_query(
+        self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None
+    ) -> TextQuery:
         """This serves a model that knows an article by its words alone."""
-        scorer, lexicon = self.scorer(corpus.followed_by(tokens)), self.lexicon(tokens)
+        scorer = self.scorer(corpus.followed_by(tokens))
+        lexicon = self.lexicon(tokens)
         of_text = scorer._replace(query=lambda left, right: scorer.query(left + len(corpus), right))
-        return Question(
-            tokens, self.embedding(tokens), lexicon[0] if lexicon else None, lambda searched: of_text
+        return TextQuery(
+            tokens, self.embedding(tokens), lexicon[0] if lexicon else None, lambda mode: of_text
         )
-
-    def feed_scorer(self, corpus: Ragged) -> Scorer:
-        """For lists that have a support set and no query."""
-        return self.scorer(corpus, searching=True)._replace(query=no_scores, proposals=None)
 
     def has_other_sentences(
         self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None

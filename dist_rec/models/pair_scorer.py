@@ -1,21 +1,24 @@
 """How a model scores pairs of articles: what passes between the models and retrieval."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
+from dist_rec.search.ranking import Mask
 
+# A list ranks given candidates, those that a search finds for a query, or those for clicks alone.
+Mode = Literal["listed", "searched", "feed"]
 PairScorer = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Further candidates of the numbered queries, given which articles are allowed and what each leaves out.
-Proposer = Callable[[np.ndarray, np.ndarray | None, Ragged], Ragged]
+Proposer = Callable[[np.ndarray, Mask, Ragged], list[Ragged]]
 _BLOCK_PAIRS = 2**13
 
 
 def mean_of_labels(lists: Lists) -> np.ndarray:
-    """POLAR's weights of the support articles."""
+    """Return POLAR's weights of the support articles."""
     return lists.support_weights(dislike=0)
 
 
@@ -46,7 +49,7 @@ class Scorer(NamedTuple):
 
 
 def row_products(queries: Any, results: Any) -> PairScorer:
-    """Inner products of the rows of dense or sparse matrices."""
+    """Score by the inner products of the rows of dense or sparse matrices."""
 
     def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:
         scores = np.zeros(len(left), np.float32)

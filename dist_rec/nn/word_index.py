@@ -1,28 +1,24 @@
 """An inverted index, which gives sparse queries their products with every article."""
 
-from functools import cached_property
-
 import numpy as np
 from scipy.sparse import csr_array
 
 from dist_rec.core.sparse import Rows, rows_of
-from dist_rec.kernels.compiled import HAS_NUMBA
-
-_WORTH_COMPILING = 2**16  # entries; with fewer, SciPy is through many searches before Numba has loaded
 
 
 class WordIndex:
     def __init__(self, articles: csr_array) -> None:
-        self.by_word = articles.T.tocsr()
-
-    @cached_property
-    def _rows(self) -> Rows:
-        return rows_of(self.by_word)
+        self.articles = articles.shape[0]
+        self.by_word = rows_of(articles.T.tocsr())
 
     def products(self, queries: csr_array) -> np.ndarray:
-        """[queries, articles]."""
-        if not HAS_NUMBA or self.by_word.nnz < _WORTH_COMPILING:
-            return (queries @ self.by_word).toarray()
-        from dist_rec.kernels.pair_products import all_products
+        """Return [queries, articles]."""
+        scores = np.zeros((queries.shape[0], self.articles), np.float32)
+        self.add_products(rows_of(queries), np.arange(len(scores)), scores)
+        return scores
 
-        return all_products(rows_of(queries), self._rows, self.by_word.shape[1])
+    def add_products(self, queries: Rows, numbers: np.ndarray, scores: np.ndarray) -> None:
+        """Add the products of the numbered queries to the rows of `scores`."""
+        from dist_rec.kernels.pair_products import add_products  # it loads Numba
+
+        add_products(queries, numbers.astype(np.int64), self.by_word, scores)

@@ -1,157 +1,248 @@
-"""Related articles from a saved article model."""
+"""The one way from queries to lists of articles. The API, the server, export and evaluation all call it."""
 
-from dataclasses import replace
-from functools import cache, cached_property
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache, cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import torch
 
+from dist_rec.config import RunOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.matrices import read_corpus
-from dist_rec.models.article_scoring import ArticleModel, Question
+from dist_rec.models.article_scoring import ArticleModel, TextQuery
 from dist_rec.models.bundle import Bundle
-from dist_rec.models.pair_scorer import Scorer
-from dist_rec.recommend.filling import Quotas, Search, fill_lists
+from dist_rec.models.pair_scorer import Mode, Scorer
+from dist_rec.recommend.filling import fill_lists
 from dist_rec.recommend.newcomers import sentences_for
 from dist_rec.recommend.older import Older
-from dist_rec.recommend.related import CandidateSource, CorpusSearch, lexical_stage, rank, recommend
-from dist_rec.recommend.rules import ListRules
-from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
-from dist_rec.search.filters import Allowed, among, eligible
-from dist_rec.search.ranking import Index, Ranking
-from dist_rec.search.torch_index import TorchIndex
-
-ARTICLE_LISTS = pa.schema(
-    {
-        "query_id": pa.string(),
-        "user_id": pa.string(),
-        "article_id": pa.string(),
-        "rank": pa.int32(),
-        "score": pa.float32(),
-    }
+from dist_rec.recommend.query import NO_ITEMS, Query
+from dist_rec.recommend.related import (
+    CandidateSource,
+    Eligible,
+    candidate_scores,
+    feed_candidates,
+    search_candidates,
 )
+from dist_rec.recommend.rules import NO_RULES, ListRules, listable_items
+from dist_rec.recommend.searching import Searching, own_rows
+from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.selection import best_listed
 
 
-class Asking(NamedTuple):
-    """What the lists of one call share."""
+class Feedback(NamedTuple):
+    """One user's support set, as the `history` of a query. A label of 0 is a dislike."""
 
-    k: int
-    quotas: Quotas | None = None
-    personalisation: float = 1.0
-    dates: np.ndarray | None = None  # of `older_by`
-    text: Question | None = None  # the one list's query, if that is no article
+    articles: np.ndarray = NO_ITEMS
+    labels: np.ndarray = np.zeros(0, np.float32)
 
 
-class ArticleServer:
+def queries_of(
+    lists: Lists, k: int, rules: ListRules = NO_RULES, listed: bool = False, excluded: Ragged | None = None
+) -> list[Query]:
+    """Return a query for each list. A `listed` one ranks the list's own articles, and searches for none."""
+    labels = lists.support.with_values(lists.support_labels)
+    return [
+        Query(
+            history=Feedback(lists.support[row], labels[row]),
+            item=article,
+            k=k,
+            rules=rules,
+            excluded=NO_ITEMS if excluded is None else excluded[row],
+            candidates=lists.articles[row] if listed else None,
+        )
+        for row, article in enumerate(lists.queries.tolist())
+    ]
+
+
+def lists_of(queries: Sequence[Query]) -> Lists:
+    """Return the queries as arrays. A text is query number 0 of its own scorer, and a feed's is not read."""
+    supports = [query.history or Feedback() for query in queries]
+    articles = _joined([NO_ITEMS if query.candidates is None else query.candidates for query in queries])
+    return Lists(
+        np.array([0 if isinstance(query.item, TextQuery | None) else query.item for query in queries]),
+        articles,
+        np.ones(len(articles.values), np.float32),
+        _joined([support.articles for support in supports]),
+        np.concatenate([support.labels for support in supports], dtype=np.float32),
+    )
+
+
+def _joined(arrays: list[np.ndarray]) -> Ragged:
+    return Ragged(np.concatenate(arrays, dtype=np.int64), np.cumsum([0, *map(len, arrays)]))
+
+
+def _mode(query: Query) -> Mode:
+    if query.item is None:
+        return "feed"
+    return "searched" if query.candidates is None else "listed"
+
+
+class ArticleEngine:
+    """A query's `item` is an article's number, a `TextQuery`, or None for a feed."""
+
+    listable: Mask = None  # the articles that have not been removed
+
+    def __init__(
+        self,
+        scorer: Callable[[Mode], Scorer],
+        sources: Sequence[CandidateSource] | Callable[[], Sequence[CandidateSource]],
+        pool: int,
+    ) -> None:
+        """`sources` may be a function that opens them, since given candidates need no index."""
+        self.scorer = cache(scorer)
+        self.pool = pool
+        self._sources = sources
+        self._opening = threading.Lock()
+
+    @staticmethod
+    def of_model(
+        model: ArticleModel, corpus: Ragged, device: torch.device, pool: int = RunOptions.pool
+    ) -> "ArticleEngine":
+        """Make the engine of a model that is not saved yet. Its searches are exact."""
+
+        def sources() -> list[CandidateSource]:
+            vectors = model.embedding(corpus)
+            dense = [] if vectors is None else [CandidateSource.dense(vectors, device)]
+            return dense + _lexical_sources(model, corpus)
+
+        return ArticleEngine(partial(model.scorer, corpus), sources, pool)
+
+    def sources(self) -> Sequence[CandidateSource]:
+        with self._opening:
+            if callable(self._sources):
+                self._sources = self._sources()
+            return self._sources
+
+    def scorer_for(self, query: Query, mode: Mode) -> Scorer:
+        scorer = query.item.scorer(mode) if isinstance(query.item, TextQuery) else self.scorer(mode)
+        return scorer.personalised(query.rules.personalisation)
+
+    def rank(self, queries: Sequence[Query]) -> Ranking:
+        """Return a list for each query. Queries that can share a search do, and get what they would alone."""
+        groups: dict[Hashable, list[int]] = {}
+        for place, query in enumerate(queries):
+            alone = place if isinstance(query.item, TextQuery) else None  # each text has its own scorer
+            key = _mode(query), _is_cold(query), query.k, id(query.rules), alone
+            groups.setdefault(key, []).append(place)
+        parts = [
+            (np.array(places), self._rank_group([queries[place] for place in places]))
+            for places in groups.values()
+        ]
+        return Ranking.merged(parts) if parts else Ranking.in_order(Ragged.empty(0))
+
+    def ranked_candidates(self, queries: Sequence[Query]) -> Ranking:
+        """Return all that a search finds, of which `rank` keeps the first. The queries share k and rules."""
+        candidates, scores = self._scored(queries[0], *self._block(queries), queries[0].k)
+        return best_listed(candidates, scores, candidates.lengths.max())
+
+    def nearest(self, queries: Sequence[Query]) -> Ranking:
+        """Return the articles nearest to each query by the first source alone. They share k and rules."""
+        lists, eligible = self._block(queries)
+        index, vectors = self.sources()[0]
+        eligible = eligible.without(lists.support, Ragged.singles(lists.queries))
+        return Ranking.in_order(eligible.search(index, vectors[lists.queries], queries[0].k))
+
+    def _block(self, queries: Sequence[Query]) -> tuple[Lists, Eligible]:
+        first = queries[0]
+        lists = lists_of(queries)
+        allowed = first.rules.allowed
+        if self.listable is not None:
+            allowed = self.listable if allowed is None else allowed & self.listable
+        dates = None if isinstance(first.item, TextQuery | None) else first.rules.dates
+        excluded = _joined([query.excluded for query in queries])
+        return lists, Eligible(excluded, allowed, Older.than(dates, lists.queries))
+
+    def _rank_group(self, queries: Sequence[Query]) -> Ranking:
+        first = queries[0]
+        lists, eligible = self._block(queries)
+        quotas = first.rules.quotas
+        if quotas is None:
+            return best_listed(*self._scored(first, lists, eligible, first.k), first.k)
+        # Given candidates are scored once, however often a list is filled up.
+        given = Ranking(*self._scored(first, lists, eligible, first.k)) if _mode(first) == "listed" else None
+
+        def best(rows: np.ndarray, depth: int, excluded: Ragged) -> Ranking:
+            if given is not None:
+                return best_listed(*given.take(rows), depth, excluded)
+            remaining = eligible.take(rows)._replace(excluded=excluded)
+            return best_listed(*self._scored(first, lists.take(rows), remaining, depth), depth)
+
+        found = fill_lists(best, first.k, eligible.excluded, len(quotas.groups), quotas, None)
+        return best_listed(*found, first.k)
+
+    def _scored(
+        self, query: Query, lists: Lists, eligible: Eligible, depth: int
+    ) -> tuple[Ragged, np.ndarray]:
+        """Return the candidates of lists like that of `query`, and their scores."""
+        if _is_cold(query):
+            return self._most_linked(eligible.without(lists.support), depth)
+        mode = _mode(query)
+        scorer = self.scorer_for(query, mode).for_block(lists)
+        pool = max(self.pool, depth)
+        if mode == "listed":
+            candidates = eligible.among(lists.articles)
+        elif mode == "feed":
+            candidates = feed_candidates(self.sources(), scorer, lists, pool, eligible)
+        else:
+            text_vectors = query.item.vectors if isinstance(query.item, TextQuery) else None
+            candidates = search_candidates(self.sources(), scorer, lists, pool, eligible, text_vectors)
+        return candidates, candidate_scores(scorer, lists, candidates)
+
+    def _most_linked(self, eligible: Eligible, k: int) -> Ranking:
+        raise NotImplementedError("only a saved model knows its most linked articles")
+
+
+class SavedArticleEngine(ArticleEngine):
     def __init__(self, bundle: Bundle, searching: Searching, pool: int) -> None:
         self.bundle = bundle
         self.searching = searching
-        self.pool = pool
         self.model = cast(ArticleModel, bundle.model(searching.device))
         self.ids = bundle.ids("items")
         self.corpus = read_corpus(bundle.shards("articles"))
-        self.scorer = cache(lambda searched: self.model.scorer(self.corpus, searched))
-        self.feed_scorer = cache(lambda: self.model.feed_scorer(self.corpus))
+        self.listable = listable_items(bundle, self.ids)
+        super().__init__(partial(self.model.scorer, self.corpus), self._open_sources, pool)
+
+    def text_query(self, text: str) -> TextQuery:
+        """Encode a text that is not in the catalogue."""
+        model = self.model
+        texts = pa.array([text])
+        tokens = self.bundle.vocabulary.encode(texts)
+        if not (len(tokens.values) or model.reads_sentences or model.reads_raw_text):
+            raise DistRecError(f"the text {text[:60]!r} has no word that the model knows")
+        sentences = sentences_for(self.bundle, texts, model.device) if model.reads_sentences else None
+        return model.text_query(self.corpus, text, tokens, sentences)
+
+    def _open_sources(self) -> list[CandidateSource]:
+        dense = []
+        if self.model.has_vectors:
+            vectors = self.bundle.vectors("articles")
+            dense = [CandidateSource(self.searching.open(vectors, lambda: own_rows(vectors)), vectors)]
+        return dense + _lexical_sources(self.model, self.corpus)
 
     @cached_property
-    def vectors(self) -> np.ndarray:
-        return self.bundle.vectors("articles")
-
-    def corpus_search(self, allowed: Allowed) -> CorpusSearch:
-        allowed = self.bundle.listable(allowed, self.ids)
-        stages = []
-        if self.model.has_vectors:
-            index = self.searching.open(self.vectors, allowed, lambda: own_rows(self.vectors))
-            stages.append(CandidateSource(index, self.vectors))
-        if lexicon := self.model.lexicon(self.corpus):
-            stages.append(lexical_stage(*lexicon, allowed))
-        return CorpusSearch(stages, self.pool, allowed)
-
-    def question(self, text: str) -> Question:
-        """A text that is not in the catalogue, as a query."""
-        tokens = self.bundle.vocabulary.encode(pa.array([text]))
-        reads = self.model.reads_sentences
-        if not (len(tokens.values) or reads or self.model.reads_raw_text):
-            raise DistRecError(f"the text {text[:60]!r} has no word that the model knows")
-        sentences = sentences_for(self.bundle, pa.array([text]), self.model.device) if reads else None
-        return self.model.question(self.corpus, text, tokens, sentences)
-
-    def scorer_for(self, asking: Asking, searched: bool) -> Scorer:
-        scorer = asking.text.scorer(searched) if asking.text else self.scorer(searched)
-        return scorer.personalised(asking.personalisation)
-
-    def search(self, lists: Lists, search: CorpusSearch, excluded: Ragged, asking: Asking) -> Ranking:
-        scorer, text = self.scorer_for(asking, True), asking.text
-
-        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            own, deep = lists.take(rows), replace(search, pool=max(self.pool, depth), dates=asking.dates)
-            weighed = scorer.for_block(own)
-            if text is None:
-                return recommend(weighed, own, deep.for_articles(weighed, own, left_out), depth)
-            asked = [part for part in (text.vector, text.words) if part is not None]
-            return recommend(weighed, own, deep.for_vectors(weighed, own, left_out, asked), depth)
-
-        return self._filled(best, excluded, asking)
-
-    def feed(self, lists: Lists, search: CorpusSearch, excluded: Ragged, asking: Asking) -> Ranking:
-        """By the support sets alone. A list whose user has liked nothing gets the most linked articles."""
-        scorer, has_like = self.feed_scorer(), lists.support.where(lists.support_labels > 0).lengths > 0
-
-        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            parts = []
-            if len(known := np.flatnonzero(has_like[rows])):
-                own, deep = lists.take(rows[known]), replace(search, pool=max(self.pool, depth))
-                weighed = scorer.for_block(own)
-                candidates = deep.for_feeds(weighed, own, left_out.take(known))
-                parts.append((known, recommend(weighed, own, candidates, depth)))
-            if len(others := np.flatnonzero(~has_like[rows])):
-                hidden = left_out.take(others).union(lists.support.take(rows[others]))
-                ones = np.ones((len(others), 1), np.float32)
-                parts.append((others, self._most_linked(search.allowed).search(ones, depth, hidden)))
-            return Ranking.merged(parts)
-
-        return self._filled(best, excluded, asking)
-
-    def _most_linked(self, allowed: Allowed) -> Index:
+    def _popularity(self) -> CandidateSource:
         column = "all_positives" if self.bundle.refitted else "train_positives"
         counts = np.log1p(self.bundle.table("items", [column])[0].to_numpy())
-        return among(allowed, lambda rows: TorchIndex(torch.from_numpy(counts[rows, None])))
+        return CandidateSource.dense(counts[:, None].astype(np.float32), torch.device("cpu"))
 
-    def _filled(self, best: Search, excluded: Ragged, asking: Asking) -> Ranking:
-        found = fill_lists(best, asking.k, excluded, len(self.ids), asking.quotas, None)
-        # A further search may bring an article that outscores those of the first.
-        return found if asking.quotas is None else rank(found.items, found.scores, asking.k)
-
-    def rank(self, lists: Lists, allowed: Allowed, excluded: Ragged, asking: Asking) -> Ranking:
-        """The lists' own articles."""
-        allowed = self.bundle.listable(allowed, self.ids)
-        scorer, candidates = self.scorer_for(asking, False), eligible(lists.articles, allowed, excluded)
-        candidates = Older.than(None if asking.text else asking.dates, lists.queries).among(candidates)
-        if asking.quotas is None:
-            return recommend(scorer, lists, candidates, asking.k)
-        scored = recommend(scorer, lists, candidates, len(self.ids))
-
-        def best(rows: np.ndarray, depth: int, left_out: Ragged) -> Ranking:
-            items, scores = scored.take(rows)
-            kept = ~left_out.contains(items.owners, items.values)
-            return rank(items.where(kept), scores[kept], depth)
-
-        return fill_lists(best, asking.k, excluded, len(self.ids), asking.quotas, None)
-
-    def listed(
-        self, query_ids: pa.Array, user_ids: pa.Array | pa.ChunkedArray, found: Ranking, rules: ListRules
-    ) -> pa.Table:
-        owners = found.items.owners
-        columns = query_ids.take(owners), user_ids.take(owners), self.ids.take(found.items.values)
-        lists = pa.table([*columns, found.ranks.astype(np.int32), found.scores], schema=ARTICLE_LISTS)
-        return rules.with_shown(lists, found.items.values)
+    def _most_linked(self, eligible: Eligible, k: int) -> Ranking:
+        ones = np.ones((len(eligible.excluded), 1), np.float32)
+        return self._popularity.searched.search(ones, k, eligible.excluded, eligible.allowed)
 
 
-def own_rows(vectors: np.ndarray) -> tuple[np.ndarray, Ragged]:
-    """A sample of the searched vectors as queries, each leaving out itself."""
-    rows = np.sort(np.random.default_rng(0).permutation(len(vectors))[:SAMPLE_QUERIES])
-    return vectors[rows], Ragged.singles(rows)
+ArticleServer = SavedArticleEngine
+
+
+def _is_cold(query: Query) -> bool:
+    """Tell whether it is the feed of a user who has liked nothing, who gets the most linked articles."""
+    return query.item is None and not (query.history and (query.history.labels > 0).any())
+
+
+def _lexical_sources(model: ArticleModel, corpus: Ragged) -> list[CandidateSource]:
+    lexicon = model.lexicon(corpus)
+    return [CandidateSource.lexical(*lexicon)] if lexicon else []

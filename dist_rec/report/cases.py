@@ -5,17 +5,16 @@ from typing import cast
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.articles import ArticleServer, Asking
+from dist_rec.recommend.articles import SavedArticleEngine, queries_of
 from dist_rec.recommend.items import ItemServer
 from dist_rec.report.figures import PAPERS, Examples, Figure, Table
 from dist_rec.report.item_explanations import explain_item
-from dist_rec.report.pair_explanations import explain_pair, word_weights
+from dist_rec.report.pair_explanations import explain_pair
 
 _CANDIDATES, _LONG_REVIEWS, _ARTICLES = 12, 3, 2000
 _ATTENTION = "Attention shows what the encoder weighed in summing up the user, not why this item won."
@@ -56,24 +55,25 @@ def _titles(catalogue: Catalogue, ids: list[str]) -> dict[str, str]:
     return dict(zip(ids, catalogue.of_items(pa.array(ids)).titles(np.arange(len(ids))), strict=True))
 
 
-def article_cases(server: ArticleServer, sample: int) -> list[Figure]:
+def article_cases(engine: SavedArticleEngine, sample: int) -> list[Figure]:
     """The first held-out list's best article, and the word weights of a sample of the catalogue."""
     figures: list[Figure] = []
-    if held_out := next((s for s in map(server.bundle.shards, ("test", "valid")) if s.rows), None):
+    if held_out := next((s for s in map(engine.bundle.shards, ("test", "valid")) if s.rows), None):
         lists = Lists.from_table(held_out.take(np.arange(1))).without_answers()
-        best = server.rank(lists, None, Ragged.empty(1), Asking(k=1)).items.values[0]
+        [query] = queries_of(lists, k=1, listed=True)
+        best = engine.rank([query]).items.values[0]
         note = "POLAR's case study. The combined matrix is what its CNN reads."
-        pair = explain_pair(server, lists, best, False)
+        pair = explain_pair(engine, query, best, "listed")
         ids = [str(pair.query_id), pair.article_id, *(entry.article_id for entry in pair.support)]
-        titles = _titles(server.bundle.catalogue, ids)
+        titles = _titles(engine.bundle.catalogue, ids)
         note = note if pair.matrices else ""
         figures.append(
             Examples("explanation", "One pair explained", note, [pair], titles=titles, section=PAPERS)
         )
-    if polar := server.model.matching_network:
-        count = min(sample, _ARTICLES, len(server.corpus))
+    if polar := engine.model.matching_network:
+        count = min(sample, _ARTICLES, len(engine.corpus))
         weights = zip(
-            ("local", "global"), word_weights(polar, server.corpus, np.arange(count))[2:], strict=True
+            ("local", "global"), polar.word_weights(engine.corpus, np.arange(count))[2:], strict=True
         )
         rows = [
             [name, *(float(f(values)) for f in (np.max, np.min, np.mean, np.std))] for name, values in weights

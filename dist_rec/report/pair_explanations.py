@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.articles.lists import Lists
-from dist_rec.models.polar.network import MatchingNetwork
-from dist_rec.models.polar.weights import Articles
-from dist_rec.recommend.articles import ArticleServer, Asking
+from dist_rec.models.article_scoring import TextQuery
+from dist_rec.models.pair_scorer import Mode
+from dist_rec.recommend.articles import SavedArticleEngine, lists_of
+from dist_rec.recommend.query import Query
 from dist_rec.recommend.related import support_terms
 from dist_rec.report.pages import render
 
@@ -41,46 +39,43 @@ class PairExplanation:
         return self.to_html()
 
 
-@torch.no_grad()
-def word_weights(polar: MatchingNetwork, corpus: Ragged, articles: np.ndarray) -> list[np.ndarray]:
-    """For the tokens that are read of some articles: their ids, unit vectors, local and global weights."""
-    tokens = Articles(*(part.to(polar.device) for part in Articles.of(corpus, articles, polar.terms)))
-    vectors, local, rarity = polar.weighed(tokens)
-    return [part.cpu().numpy() for part in (tokens.words, F.normalize(vectors), local, rarity)]
-
-
-def explain_pair(
-    server: ArticleServer, lists: Lists, article: int, searched: bool, asking: Asking | None = None
-) -> PairExplanation:
-    """`lists` holds one query with its support set."""
-    asking = asking or Asking(k=1)
-    model, scorer, text = server.model, server.scorer_for(asking, searched), asking.text
-    query, supporting = int(lists.queries[0]), lists.support.values
-    effects = np.zeros(len(supporting), np.float32)
-    weighed, _, terms = support_terms(scorer, lists, Ragged.singles(np.array([article])))
+def explain_pair(engine: SavedArticleEngine, query: Query, article: int, mode: Mode) -> PairExplanation:
+    model = engine.model
+    lists = lists_of([query])
+    candidate = np.array([article])
+    scorer = engine.scorer_for(query, mode)
+    effects = np.zeros(len(lists.support_labels), np.float32)
+    weighed, _, terms = support_terms(scorer, lists, Ragged.singles(candidate))
     effects[weighed] = terms
-    columns = server.ids.take(supporting).to_pylist(), lists.support_labels.tolist(), effects.tolist()
+    columns = (
+        engine.ids.take(lists.support.values).to_pylist(),
+        lists.support_labels.tolist(),
+        effects.tolist(),
+    )
     support = sorted(map(Support, *columns), key=lambda entry: -entry.effect)
-    if text is None:
-        query_id, tokens = server.ids[query].as_py(), server.corpus.take(lists.queries)
-        parts = model.score_parts(server.corpus, query, article, searched)
+    if isinstance(query.item, TextQuery):
+        query_id = None
+        tokens = query.item.tokens
+        parts = query.item.score_parts(article, mode)
     else:
-        query_id, tokens, parts = None, text.tokens, text.score_parts(article, searched)
+        query_id = engine.ids[query.item].as_py()
+        tokens = engine.corpus.take(lists.queries)
+        parts = model.score_parts(engine.corpus, query.item, article, mode)
     words: list[list[str]] = [[], []]
     matrices = {}
     if polar := model.matching_network:
-        pair = tokens.followed_by(server.corpus.take(np.array([article])))
-        ids, vectors, local, rarity = zip(
-            *(word_weights(polar, pair, np.array([n])) for n in (0, 1)), strict=True
-        )
-        words = [[server.bundle.vocabulary.words[number - 1] for number in side] for side in ids]
+        pair = tokens.followed_by(engine.corpus.take(candidate))
+        sides = [polar.word_weights(pair, np.array([side])) for side in (0, 1)]
+        ids, vectors, local, rarity = zip(*sides, strict=True)
+        words = [[engine.bundle.vocabulary.words[number - 1] for number in side] for side in ids]
         matrices = {
             "matching": vectors[0] @ vectors[1].T,
             "local": np.outer(*local),
             "global": np.outer(*rarity),
         }
         matrices["combined"] = matrices["matching"] * matrices["local"] * matrices["global"]
-    own, article_id = float(scorer.query(lists.queries, np.array([article]))[0]), server.ids[article].as_py()
+    own = float(scorer.query(lists.queries, candidate)[0])
+    article_id = engine.ids[article].as_py()
     return PairExplanation(
         query_id, article_id, own + float(effects.sum()), own, support, parts, words[0], words[1], matrices
     )

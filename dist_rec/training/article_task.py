@@ -10,7 +10,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_rec.config import RunOptions, TrainConfig
+from dist_rec.config import TrainConfig
 from dist_rec.core.device_ragged import DeviceRagged
 from dist_rec.core.devices import seeded
 from dist_rec.core.ragged import Ragged
@@ -25,7 +25,8 @@ from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
 from dist_rec.models.pair_network import PairNetwork
 from dist_rec.parallel.world import World
-from dist_rec.recommend.related import CorpusSearch, exact_stages
+from dist_rec.recommend.articles import ArticleEngine
+from dist_rec.recommend.rules import ListRules
 from dist_rec.storage.shards import Shards, Share, regrouped
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
@@ -121,20 +122,15 @@ class ArticleTask(Task):
 
     def tally(self, split: str, quick: bool) -> Tally:
         support = None if quick else support_source(self.data.manifest, split)
-        tally, model = Tally(BOTH_METRICS), self.model
-        listed, searched = model.scorer(self.corpus), model.scorer(self.corpus, searching=True)
-        search = self._corpus_search() if self.scope.searches else None
+        tally = Tally(BOTH_METRICS)
+        engine = ArticleEngine.of_model(self.model, self.corpus, self.world.device)
+        rules = ListRules(dates=self.dates)
         for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
-            if search:
-                score_search(tally, searched, search, lists, support == "feedback", CORPUS)
-            if self.scope.ranks_candidates and not (search and quick):
-                score_lists(tally, listed, lists, support)
+            if self.scope.searches:
+                score_search(tally, engine, rules, lists, support == "feedback", CORPUS)
+            if self.scope.ranks_candidates and not (self.scope.searches and quick):
+                score_lists(tally, engine.scorer("listed"), lists, support)
         return tally
-
-    def _corpus_search(self) -> CorpusSearch:
-        model, corpus = self.model, self.corpus
-        stages = exact_stages(model.embedding(corpus), model.lexicon(corpus), self.world.device)
-        return CorpusSearch(stages, RunOptions.pool, dates=self.dates)
 
     def described(self) -> dict[str, Any]:
         older_by = self.config.older_by

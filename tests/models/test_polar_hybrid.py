@@ -17,7 +17,7 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.models.polar_hybrid.tables import unlinked_articles
 from dist_rec.models.polar_hybrid.task.click_fit import _examples
 from dist_rec.models.polar_hybrid.task.episodes import EpisodeLists
-from dist_rec.recommend.related import CorpusSearch, exact_stages
+from dist_rec.recommend.articles import ArticleEngine, queries_of
 from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
 
 SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "refit=false", "device=cpu"]
@@ -92,7 +92,7 @@ def test_each_score_equals_its_plain_twin(task):
     }
     left, right = np.random.default_rng(0).integers(count, size=(2, 600))
     found = {
-        part: score(left, right) for part, score in model.scoring_of(model.library(corpus)).parts.items()
+        part: score(left, right) for part, score in model.scoring_of(model.encoded(corpus)).parts.items()
     }
     assert set(found) == {*plain, "cnn"}
     for part, matrix in plain.items():
@@ -104,9 +104,9 @@ def test_each_score_equals_its_plain_twin(task):
 def test_an_article_without_links_borrows_those_nearest_to_it(prepared_articles):
     task = task_for("polar_hybrid", prepared_articles, *SMALL, "model.stand_ins=5", "model.blend=false")
     model, alone = task.model.eval(), unlinked_articles(task.graph)
-    before, own = model.library(task.corpus).views.tables.linked, model.own_vectors(task.corpus).numpy()
+    before, own = model.encoded(task.corpus).articles.tables.linked, model.own_vectors(task.corpus).numpy()
     task.finish()
-    tables = model.library(task.corpus).views.tables
+    tables = model.encoded(task.corpus).articles.tables
     added, cosines = (tables.linked - before).toarray(), own @ own.T - 9 * np.eye(len(own))
     worded = alone[task.corpus.lengths[alone] > 0]
     assert 0 < len(worded) < len(alone) and np.flatnonzero(added.any(1)).tolist() == worded.tolist()
@@ -116,10 +116,11 @@ def test_an_article_without_links_borrows_those_nearest_to_it(prepared_articles)
 
 def test_candidates_come_from_the_embedding_and_from_the_words(task):
     model, lists = task.model.eval(), Lists.from_table(next(task.held_out("test").in_order()))
-    stages = exact_stages(model.embedding(task.corpus), model.lexicon(task.corpus), torch.device("cpu"))
+    engine = ArticleEngine.of_model(model, task.corpus, torch.device("cpu"))
+    sources = engine.sources()
     dense, lexical, both = (
-        CorpusSearch(part, 5).for_articles(model.scorer(task.corpus, searching=True), lists)
-        for part in (stages[:1], stages[1:], stages)
+        ArticleEngine(engine.scorer, part, 5).ranked_candidates(queries_of(lists, 5)).items
+        for part in (sources[:1], sources[1:], sources)
     )
     assert all(set(both[n]) == {*dense[n], *lexical[n]} for n in range(len(lists)))
     assert len(both.values) > max(len(dense.values), len(lexical.values))
@@ -270,7 +271,7 @@ def test_a_sample_of_rivals_stands_for_all_of_a_lists_candidates(task):
     model, candidates = task.model.eval(), Ragged.from_lists([list(range(180)), list(range(20))])
     positives = Ragged.from_lists([[170], [3]])
     lists = Lists(np.array([181, 181]), positives, np.ones(2), Ragged.empty(2), np.zeros(0, np.float32))
-    scoring = model.scoring_of(model.library(task.corpus))
+    scoring = model.scoring_of(model.encoded(task.corpus))
     found = _examples(scoring, lists, candidates, np.zeros(200, np.float32), 1, 0.5, is_feed=False)
     assert np.bincount(found.owners, found.rivals) == pytest.approx([179, 19], rel=0.05)
     assert len(found.owners) < 90 and found.gains.sum() == 2

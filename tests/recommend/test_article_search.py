@@ -10,7 +10,10 @@ import torch
 
 from dist_rec import DistRecError, fit, load
 from dist_rec.core.ragged import Ragged
+from dist_rec.recommend.articles import Feedback
 from dist_rec.recommend.older import Older
+from dist_rec.recommend.query import Query
+from dist_rec.recommend.rules import ListRules
 from dist_rec.search.torch_index import TorchIndex
 from tests import journal
 from tests.helpers import FIXTURES, exported_lists, manifest, metrics, run, write_csv
@@ -269,6 +272,66 @@ def test_neighbour_links_equals_its_plain_twin(neighbour_links, tfidf):
         assert row["score"] == pytest.approx(
             cosines[row["article_id"]] + 0.5 * votes / sum(weights.values()), abs=1e-4
         )
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_the_neighbours_votes_and_proposals_equal_their_plain_twin(model, count):
+    """One query is searched for through codes, and forty by a matrix product."""
+    network, rng = model._engine.model, np.random.default_rng(count)
+    encoded = network.encoded(model._engine.corpus)
+    scoring, articles, everything = network.scoring_of(encoded), encoded.articles, np.arange(len(PAPERS))
+    links, allowed = articles.tables.links.toarray(), rng.random(len(PAPERS)) < 0.7
+    queries = rng.permutation(len(PAPERS))[:count]
+    by_text = articles.own[queries] @ articles.own.T
+    by_text += sum((matrix[queries] @ matrix.T).toarray() for matrix in (articles.words, articles.phrases))
+
+    def margins(scores, among):
+        scores = np.where(among & (everything != queries[:, None]), scores, 0).clip(min=0)
+        return (scores - np.sort(scores)[:, -101, None]).clip(min=0)
+
+    votes = []
+    for scores in by_text, articles.embedding[queries] @ articles.embedding.T:
+        leads = margins(scores, links.any(1))
+        for weights in leads * 0.25**encoded.columns.ages, leads**3:
+            votes.append(weights / weights.sum(1, keepdims=True) @ links)
+    features = scoring.features(queries.repeat(len(PAPERS)), np.tile(everything, count))
+    found = features[:, len(scoring.similarities) :][:, :4].T
+    assert np.abs(found - np.arcsinh(50 * np.reshape(votes, (4, -1)))).max() < 1e-3
+
+    excluded = Ragged.singles(np.mean(votes, 0).argmax(1))
+    is_eligible = allowed & (everything != excluded.values[:, None])
+    plain = np.mean(votes, 0), margins(by_text, ~links.any(0) & ~links.any(1))
+    for lists, scores, most in zip(
+        scoring.proposals(queries, allowed, excluded), plain, (100, 30), strict=True
+    ):
+        for row, eligible in enumerate(scores * is_eligible):
+            best = np.sort(eligible[eligible > 0])[::-1][:most]
+            assert len(best) and eligible[lists[row]] == pytest.approx(best, abs=1e-5)
+
+
+def test_queries_of_every_kind_get_together_what_they_get_alone(model):
+    engine, rules = model._engine, ListRules(allowed=np.arange(len(PAPERS)) % 3 > 0, personalisation=2)
+    near = engine.rank([Query(item=5)]).items[0]
+    clicks = Feedback(near[:3], np.array([1, 0, 1], np.float32))
+    queries = [
+        Query(item=5),
+        Query(history=clicks),
+        Query(item=engine.text_query(text_of(QUERIES[0]))),
+        Query(item=9, excluded=np.arange(500)),
+        Query(item=5, history=clicks),
+        Query(),
+        Query(item=engine.text_query(text_of(QUERIES[1]))),
+        Query(item=5, history=clicks, rules=rules),
+        Query(item=7, k=3, candidates=near),
+        Query(item=5, k=3, candidates=near[:0]),
+    ]
+    together = engine.rank(queries)
+    assert together.items.lengths.tolist() == [10] * 8 + [3, 0]
+    for row, query in enumerate(queries):
+        alone, found = engine.rank([query]), together.take(np.array([row]))
+        assert found.items.values.tolist() == alone.items.values.tolist()
+        assert found.scores == pytest.approx(alone.scores, abs=1e-4)
+    assert together.items[3].min() >= 500 and rules.allowed[together.items[7]].all()
 
 
 def test_unknown_candidates_and_a_missing_query_are_reported(model):

@@ -39,7 +39,7 @@ def test_an_items_effect_is_the_fall_of_the_score_without_it(request, fixture, r
 
 def test_attention_is_that_of_a_review_by_review_encoder(trained, reviews_file):
     model = load(trained)
-    explained, tafa, known = model.explain(USER, ITEM), model._server.model, model._bundle.vocabulary.ids
+    explained, tafa, known = model.explain(USER, ITEM), model._saved.model, model._bundle.vocabulary.ids
     encoder, rows, summaries = tafa.reviews, history_of(reviews_file), []
 
     def attend(attention, states, context=0):
@@ -104,13 +104,13 @@ def test_a_pairs_terms_add_up_and_its_matrix_is_what_the_cnn_reads(request, fixt
         explained.score == pytest.approx(best["score"], abs=1e-4)
         and explained.support[0].article_id == "climate-030"
     )
-    polar, combined = model._server.model.matching_network, explained.matrices["combined"]
+    polar, combined = model._engine.model.matching_network, explained.matrices["combined"]
     assert combined.shape == (len(explained.query_words), len(explained.article_words))
     tile = torch.zeros(1, polar.terms, polar.terms)
     tile[0, : combined.shape[0], : combined.shape[1]] = torch.from_numpy(combined)
     read = polar.cnn.head(polar.cnn.features(tile, polar.cnn.folded()).flatten(1)).item()
     pair = (np.array([model._items.one(name)]) for name in ("climate-012", best["article_id"]))
-    assert read == pytest.approx(polar.score_pairs(model._server.corpus, *pair).item(), abs=1e-4)
+    assert read == pytest.approx(polar.score_pairs(model._engine.corpus, *pair).item(), abs=1e-4)
     assert sum(explained.parts.values() or [read]) == pytest.approx(explained.query_score, abs=1e-4)
     same = np.equal.outer(explained.query_words, explained.article_words)
     assert same.any() and explained.matrices["matching"][same] == pytest.approx(1, abs=1e-5)

@@ -34,7 +34,8 @@ from dist_rec.evaluation.comparison import Means, Record, differences_of
 from dist_rec.evaluation.scope import MOST_FLAT_LISTS, Scope
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
-from dist_rec.recommend.articles import ArticleServer, Asking
+from dist_rec.recommend.articles import SavedArticleEngine
+from dist_rec.recommend.rules import ListRules
 from dist_rec.recommend.searching import Searching, described
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.storage import Location
@@ -129,24 +130,19 @@ def _blocks(
     if config.judgments:
         support = "feedback" if config.feedback else "divided"
     searching = Searching(config.index, config.recall, config.pool, world.device)
-    server = ArticleServer(bundle, searching, config.pool)
+    engine = SavedArticleEngine(bundle, searching, config.pool)
     scope = scope_of(bundle, config)
-    asking = Asking(k=1, personalisation=config.personalisation)
-    search = None
-    if scope.searches:
-        dates = dates_by(bundle.catalogue, _older_by(bundle, config))
-        search = replace(server.corpus_search(None), dates=dates)
+    dates = dates_by(bundle.catalogue, _older_by(bundle, config)) if scope.searches else None
+    rules = ListRules(personalisation=config.personalisation, dates=dates)
     prefix = "" if config.scope == "corpus" else CORPUS
     total = flat = 0
     for table in tables:
         lists = Lists.from_table(table)
         record = _new_record(config)
-        if search:
-            found = score_search(
-                record, server.scorer_for(asking, True), search, lists, support == "feedback", prefix
-            )
+        if scope.searches:
+            found = score_search(record, engine, rules, lists, support == "feedback", prefix)
         if scope.ranks_candidates:
-            score_lists(record, server.scorer_for(asking, False), lists, support)
+            score_lists(record, engine.scorer("listed").personalised(config.personalisation), lists, support)
         else:
             record.saw(found)
         total += len(lists)

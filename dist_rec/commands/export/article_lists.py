@@ -12,14 +12,24 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.dates import dates_by
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.read.files import find_inputs
-from dist_rec.recommend.articles import ARTICLE_LISTS, ArticleServer, Asking
-from dist_rec.recommend.rules import ListRules
+from dist_rec.recommend.articles import SavedArticleEngine, queries_of
 from dist_rec.storage.storage import Location
 
 if TYPE_CHECKING:
     from dist_rec.data.read.tables import Reader
 
-_PART_LISTS, _BLOCK_LISTS = 2048, 256  # a list costs a hundred pair scores or more
+ARTICLE_LISTS = pa.schema(
+    {
+        "query_id": pa.string(),
+        "user_id": pa.string(),
+        "article_id": pa.string(),
+        "rank": pa.int32(),
+        "score": pa.float32(),
+    }
+)
+# A list costs a hundred pair scores or more.
+_PART_LISTS = 2048
+_BLOCK_LISTS = 256
 _ARTICLE_COLUMNS = {"queries": "query_id", "candidates": "query_id, article_id", "feedback": "article_id"}
 
 
@@ -30,11 +40,10 @@ class ArticleLists(Job):
     needs_plan = True
 
     def check(self) -> None:
-        config, given = self.config, self.config.candidates or self.config.queries
-        self.part_lists, self.block_lists = (
-            min(self.part_lists, _PART_LISTS),
-            min(self.block_lists, _BLOCK_LISTS),
-        )
+        config = self.config
+        given = config.candidates or config.queries
+        self.part_lists = min(self.part_lists, _PART_LISTS)
+        self.block_lists = min(self.block_lists, _BLOCK_LISTS)
         if config.candidates and config.queries:
             raise DistRecError("give candidates= or queries=, not both")
         if config.split and not given:
@@ -81,10 +90,11 @@ class ArticleLists(Job):
         )
 
     def _read_queries(self, reader: "Reader") -> tuple[str, dict[str, int]]:
-        """Returns the name that its tables begin with, and counts to report."""
+        """Return the name that its tables begin with, and counts to report."""
         from dist_rec.data.read.judgments import load_candidates, load_queries, read_lists
 
-        config, ids = self.config, self.bundle.ids("items")
+        config = self.config
+        ids = self.bundle.ids("items")
         name, load = ("candidates", load_candidates) if config.candidates else ("queries", load_queries)
         if not (path := config.candidates or config.queries):
             path = str(reader.work.scratch / "every_article.parquet")
@@ -98,21 +108,25 @@ class ArticleLists(Job):
         return name, report
 
     def open(self) -> None:
-        self.rules = ListRules.of(self.bundle.catalogue, self.config)
-        self.searching.k = max(self.searching.k, self.config.pool)
-        self.server = ArticleServer(self.bundle, self.searching, self.config.pool)
-        self.eligible = self.allowed()
-        self.search = None if self.config.candidates else self.server.corpus_search(self.eligible)
+        config = self.config
+        catalogue = self.bundle.catalogue
+        dates = dates_by(catalogue, config.older_by)
+        self.rules = replace(self.list_rules(catalogue), personalisation=config.personalisation, dates=dates)
+        self.searching.k = max(self.searching.k, config.pool)
+        self.engine = SavedArticleEngine(self.bundle, self.searching, config.pool)
+        if not config.candidates:
+            self.engine.sources()  # the plan leaves an approximate index for the workers
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
-        server, config = self.server, self.config
-        dates = dates_by(self.rules.catalogue, config.older_by)
-        asking = Asking(config.k, self.rules.quotas, config.personalisation, dates)
+        config = self.config
+        ids = self.engine.ids
         for requests in self.in_blocks(self.requests(part)):
-            lists, excluded = Lists.from_table(requests), Ragged.from_arrow(requests["excluded"])
-            if self.search is None:
-                found = server.rank(lists, self.eligible, excluded, asking)
+            lists = Lists.from_table(requests)
+            excluded = Ragged.from_arrow(requests["excluded"])
+            queries = queries_of(lists, config.k, self.rules, bool(config.candidates), excluded)
+            if self.is_feed:
+                queries = [query._replace(item=None) for query in queries]
+                query_ids = pa.nulls(len(lists), pa.string())
             else:
-                found = (server.feed if self.is_feed else server.search)(lists, self.search, excluded, asking)
-            queries = pa.nulls(len(lists), pa.string()) if self.is_feed else server.ids.take(lists.queries)
-            yield server.listed(queries, requests["user_id"], found, self.rules)
+                query_ids = ids.take(lists.queries)
+            yield self.table_of([query_ids, requests["user_id"]], ids, self.engine.rank(queries), self.rules)

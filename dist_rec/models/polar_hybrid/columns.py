@@ -17,18 +17,18 @@ from dist_rec.nn.stored_matrices import as_matrix, as_tensors
 _MOST_COLUMNS = 8  # of each sort. Further texts, categories and lists join the first
 
 
-class Columns:
+class CatalogueFeatures:
     def __init__(self, article_ages: np.ndarray, numbers: np.ndarray, values: list[csr_array]) -> None:
         self.ages = article_ages
         self.numbers = numbers  # [articles, columns]: the share of the articles that have less
         self.values = values  # for each other column, a unit row for each article
 
     @classmethod
-    def none(cls, articles: int) -> "Columns":
+    def none(cls, articles: int) -> "CatalogueFeatures":
         return cls(np.zeros(articles, np.float32), np.zeros((articles, 0), np.float32), [])
 
     @classmethod
-    def of(cls, catalogue: Catalogue) -> "Columns":
+    def of(cls, catalogue: Catalogue) -> "CatalogueFeatures":
         """The title is part of the text already."""
         numeric = [name for name in catalogue.named("number", "date") if name != date_column(catalogue)]
         numbers = np.zeros((len(catalogue), min(len(numeric), _MOST_COLUMNS)), np.float32)
@@ -59,7 +59,7 @@ class Columns:
         return tensors
 
     @classmethod
-    def stored(cls, tensors: Mapping[str, Tensor]) -> "Columns":
+    def stored(cls, tensors: Mapping[str, Tensor]) -> "CatalogueFeatures":
         arrays = {name: value.numpy() for name, value in tensors.items()}
         names = (f"values_{number}" for number in range(_MOST_COLUMNS))
         values = [as_matrix(arrays.__getitem__, name) for name in names if f"{name}_data" in arrays]

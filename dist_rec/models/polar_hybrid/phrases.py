@@ -8,12 +8,13 @@ from dist_rec.models.polar_hybrid.tables import tf_idf
 
 
 class Phrases:
-    """Those that at least two articles of a corpus have."""
+    """The phrases that at least two articles of a corpus have."""
 
     def __init__(self, corpus: Ragged) -> None:
         pairs = _pairs(corpus)
         order = np.argsort(pairs.values, kind="stable")
-        keys, owners = pairs.values[order], pairs.owners[order]
+        keys = pairs.values[order]
+        owners = pairs.owners[order]
         is_first = np.diff(keys, prepend=-1) != 0
         numbers = is_first.cumsum() - 1
         documents = np.bincount(numbers[is_first | (np.diff(owners, prepend=-1) != 0)])
@@ -31,6 +32,6 @@ class Phrases:
 
 
 def _pairs(texts: Ragged) -> Ragged:
-    words, owners = texts.values.astype(np.int64), texts.owners
-    has_next = np.diff(owners, append=-1) == 0
+    words = texts.values.astype(np.int64)
+    has_next = np.diff(texts.owners, append=-1) == 0
     return texts.with_values((words << 32) + np.roll(words, -1)).where(has_next)

@@ -11,24 +11,27 @@ from torch import Tensor
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
+from dist_rec.models.link_votes import by_query
 from dist_rec.models.pair_scorer import PairScorer, Proposer, Scorer
-from dist_rec.models.polar_hybrid.clicks import Bearings, ClickWeights, click_shares
-from dist_rec.models.polar_hybrid.columns import Columns
-from dist_rec.models.polar_hybrid.views import Views, stacked, weighted_sum
-from dist_rec.nn.link_votes import by_query
+from dist_rec.models.polar_hybrid.clicks import ClickFeatures, ClickWeights, click_shares
+from dist_rec.models.polar_hybrid.columns import CatalogueFeatures
+from dist_rec.models.polar_hybrid.representations import Representations, stacked, weighted_sum
 from dist_rec.nn.reranker import Reranker
+from dist_rec.search.ranking import Mask
 
 if TYPE_CHECKING:
-    from dist_rec.models.polar_hybrid.evidence import ArticleFacts, QueryEvidence
+    from dist_rec.models.polar_hybrid.features import ArticleFeatures, QueryFeatures
 
-_COLUMNS, _RERANKER, _BONUS = "columns.", "reranker.", "unlinked_bonus"
+_COLUMNS = "columns."
+_RERANKER = "reranker."
+_BONUS = "unlinked_bonus"
 
 
 @dataclass
 class SecondStage:
     """It stays on the host, and out of checkpoints."""
 
-    columns: Columns
+    columns: CatalogueFeatures
     reranker: Reranker
     bonus: Tensor = field(default_factory=lambda: torch.zeros(1))  # of an article that has no link
 
@@ -50,99 +53,106 @@ class SecondStage:
         with torch.random.fork_rng([]):
             reranker = Reranker(len(weights["means"]))
         reranker.load_state_dict(weights)
-        return cls(Columns.stored(columns), reranker, tensors[_BONUS])
+        return cls(CatalogueFeatures.stored(columns), reranker, tensors[_BONUS])
 
 
 @dataclass(frozen=True)
-class Library:
+class EncodedCorpus:
     """The corpus, with what is worked out from it once for all queries."""
 
-    views: Views
-    columns: Columns | None  # if the model re-ranks
+    articles: Representations
+    columns: CatalogueFeatures | None  # if the model re-ranks
 
     @cached_property
-    def bearings(self) -> Bearings:
-        return Bearings(self.views)
+    def click_features(self) -> ClickFeatures:
+        return ClickFeatures(self.articles)
 
     @cached_property
-    def facts(self) -> "ArticleFacts":
-        from dist_rec.models.polar_hybrid.evidence import ArticleFacts  # it loads Numba
+    def features(self) -> "ArticleFeatures":
+        from dist_rec.models.polar_hybrid.features import ArticleFeatures  # it loads Numba
 
         assert self.columns is not None
-        return ArticleFacts(self.views, self.columns)
+        return ArticleFeatures(self.articles, self.columns)
+
+    @cached_property
+    def similarities(self) -> dict[str, PairScorer]:
+        return self.articles.similarities(self.articles)
 
 
 @dataclass(frozen=True)
 class Scoring:
-    """For the queries that are rows of `asked`: the library's own articles, or one text."""
+    """It scores the corpus for the rows of `queries`, which are the corpus's own articles or one text."""
 
-    library: Library
-    asked: Views
-    others: dict[str, PairScorer] = field(default_factory=dict)  # parts that need more than the views
+    encoded: EncodedCorpus
+    queries: Representations
+    others: dict[str, PairScorer] = field(default_factory=dict)  # parts that need more, such as the CNN
 
     @cached_property
     def similarities(self) -> dict[str, PairScorer]:
-        return self.library.views.similarities(self.asked)
+        return self.encoded.articles.similarities(self.queries)
 
     @cached_property
     def parts(self) -> dict[str, PairScorer]:
-        return self.similarities | self.library.views.priors() | self.others
+        return self.similarities | self.encoded.articles.priors() | self.others
 
     @cached_property
-    def _evidence(self) -> Callable[[tuple[int, ...]], "QueryEvidence"]:
-        """A search asks first for a block's proposals, and then for its scores."""
-        from dist_rec.models.polar_hybrid.evidence import QueryEvidence
+    def _query_features(self) -> Callable[[tuple[int, ...]], "QueryFeatures"]:
+        """The latest are kept, since a search asks first for a block's proposals and then for its scores."""
+        from dist_rec.models.polar_hybrid.features import QueryFeatures
 
-        facts, asked = self.library.facts, self.asked
-        return lru_cache(maxsize=1)(lambda queries: QueryEvidence(facts, asked, np.array(queries, int)))
+        corpus = self.encoded.features
+        queries = self.queries
+        return lru_cache(maxsize=1)(lambda numbers: QueryFeatures(corpus, queries, np.array(numbers, int)))
 
-    def proposals(self, queries: np.ndarray, is_allowed: np.ndarray | None, excluded: Ragged) -> Ragged:
-        distinct, rows = np.unique(queries, return_inverse=True)
-        return self._evidence(tuple(distinct.tolist())).proposals(rows, is_allowed, excluded)
+    def proposals(self, queries: np.ndarray, allowed: Mask, excluded: Ragged) -> list[Ragged]:
+        distinct = tuple(sorted(set(queries.tolist())))
+        return self._query_features(distinct).proposals(np.searchsorted(distinct, queries), allowed, excluded)
 
     def features(self, left: np.ndarray, right: np.ndarray) -> np.ndarray:
-        """What the re-ranker sees of some pairs."""
+        """Return what the re-ranker sees of some pairs. The similarities come first."""
         queries, candidates, places = by_query(left, right)
-        of_links = self._evidence(tuple(queries.tolist())).features(candidates)[places]
+        of_links = self._query_features(tuple(queries.tolist())).features(candidates)[places]
         return np.concatenate([stacked(list(self.similarities.values()), left, right), of_links], axis=1)
 
     def query_scorer(self, weights: dict[str, float], stage: SecondStage | None) -> PairScorer:
-        blended = weighted_sum(self.parts, weights)
+        if stage is None:
+            return weighted_sum(self.parts, weights)
+        of_similarities = np.array([weights[name] for name in self.similarities], np.float32)
+        rest = weighted_sum(self.parts, weights | dict.fromkeys(self.similarities, 0.0))
+        reranker = stage.reranker.folded()
+        bonus = stage.bonus.numpy()
 
         def reranked(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            scores = blended(left, right)
-            if stage is None or not len(left):
-                return scores
-            scores += stage.bonus.numpy() * self.library.facts.is_new[right]
-            return stage.reranker(
-                torch.from_numpy(scores), torch.from_numpy(self.features(left, right))
-            ).numpy()
+            if not len(left):
+                return np.zeros(0, np.float32)
+            features = self.features(left, right)
+            blended = (features[:, : len(of_similarities)] * of_similarities).sum(1) + rest(left, right)
+            return reranker(blended + bonus * self.encoded.features.is_new[right], features)
 
         return reranked
 
-    def bearings(self, lists: Lists, has_query: bool) -> np.ndarray:
-        asked = self.asked if has_query else None
-        return self.library.bearings.of(lists, asked, list(self.similarities.values()))
+    def click_features(self, lists: Lists, has_query: bool) -> np.ndarray:
+        queries = self.queries if has_query else None
+        return self.encoded.click_features.of(lists, queries, list(self.similarities.values()))
 
     def scorer(
         self, query: PairScorer | None, clicks: Tensor, dislike: float, proposals: Proposer | None = None
     ) -> Scorer:
         """`clicks` is a vector of `ClickWeights`. Without a `query` the scorer is for feeds."""
-        known = self.library.views
-        of_clicks, priors = known.similarities(known), known.priors()
-        weights = ClickWeights.of(clicks, len(of_clicks))
+        weights = ClickWeights.of(clicks, len(self.similarities))
 
         def shares(lists: Lists) -> np.ndarray:
             if not len(lists.support.values):
                 return np.zeros(0, np.float32)
-            return click_shares(weights, self.bearings(lists, query is not None), lists, dislike)
+            return click_shares(weights, self.click_features(lists, query is not None), lists, dislike)
 
-        mix = dict(zip(of_clicks, weights.similarities.tolist(), strict=True))
-        support, to_query = weighted_sum(of_clicks, mix), weighted_sum(self.similarities, mix)
+        mix = dict(zip(self.similarities, weights.similarities.tolist(), strict=True))
+        support = weighted_sum(self.encoded.similarities, mix)
         if query is None:
-            return Scorer(
-                weighted_sum(priors, dict(zip(priors, weights.priors.tolist(), strict=True))), support, shares
-            )
+            priors = self.encoded.articles.priors()
+            prior_weights = dict(zip(priors, weights.priors.tolist(), strict=True))
+            return Scorer(weighted_sum(priors, prior_weights), support, shares)
+        to_query = weighted_sum(self.similarities, mix)
 
         def floors(lists: Lists) -> np.ndarray:
             """A dislike on the query's topic must not push the whole topic down, only what is near it."""

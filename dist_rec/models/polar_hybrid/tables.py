@@ -1,4 +1,4 @@
-"""Sparse views of every article, from its words and from the training rows."""
+"""Sparse representations of every article, from its words and from the training rows."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -11,8 +11,9 @@ from torch import Tensor
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix, grown, scaled_rows, strongest, unit_rows
 from dist_rec.data.articles.graph import Graph
-from dist_rec.nn.link_votes import MOST_LINKS
+from dist_rec.models.link_votes import MOST_LINKS
 from dist_rec.nn.stored_matrices import as_matrix, as_tensors
+from dist_rec.search.host_index import HostIndex
 
 _MOST_GROUPS = 512  # of one article; the smallest are kept
 _BORROWED_WORDS = 200
@@ -25,7 +26,7 @@ class LinkTables(NamedTuple):
     """Each has a row for every article."""
 
     counts: np.ndarray  # the training lists that call it a positive
-    links: csr_array | None  # to its own positives. A model of format 1 did not keep them
+    links: csr_array  # to its own positives
     linked: csr_array  # 0 or 1: its links in either direction, or else its stand-ins
     groups: csr_array  # the product of two rows says how much the articles are found in the same groups
     expanded: csr_array | None  # its TF-IDF, with the strongest words of those that it is linked to
@@ -37,28 +38,29 @@ class LinkTables(NamedTuple):
         damped = scaled_rows(graph.groups, np.maximum(graph.groups.sum(1), 1) ** -_GROUP_DAMPING)
         groups = unit_rows(strongest(damped.T.tocsr(), _MOST_GROUPS))
         if stand_ins is not None:
-            linked, groups = linked + stand_ins, _with_borrowed_groups(groups, stand_ins)
-        links, counts = strongest(graph.links, MOST_LINKS).sign(), graph.links.sum(0).astype(np.int64)
+            linked = linked + stand_ins
+            groups = _with_borrowed_groups(groups, stand_ins)
+        links = strongest(graph.links, MOST_LINKS).sign()
+        counts = graph.links.sum(0).astype(np.int64)
         return cls(counts, links, linked, groups, None if words is None else _expanded(words, linked))
 
     def with_articles(self, words: csr_array | None, stand_ins: csr_array) -> "LinkTables":
         """`stand_ins` has a row for each new article. `words` and its columns cover all articles."""
-        old, count = len(self.counts), stand_ins.shape[1]
+        old = len(self.counts)
+        count = stand_ins.shape[1]
         expanded = self.expanded
         if words is not None and expanded is not None:
             expanded = vstack([expanded, _expanded(words, stand_ins, words[old:])], "csr")
         return LinkTables(
             np.pad(self.counts, (0, count - old)),
-            None if self.links is None else grown(self.links, count, count),
+            grown(self.links, count, count),
             vstack([grown(self.linked, old, count), stand_ins], "csr"),
             vstack([self.groups, borrowed_groups(grown(self.groups, count), stand_ins)], "csr"),
             expanded,
         )
 
     def without_links(self, numbers: np.ndarray) -> np.ndarray:
-        """Return those of the articles that are known to have stand-ins in place of links."""
-        if self.links is None:
-            return numbers[:0]
+        """Return those of the articles that have stand-ins in place of links."""
         return numbers[(self.counts[numbers] == 0) & (np.diff(self.links.indptr)[numbers] == 0)]
 
     def with_stand_ins(self, numbers: np.ndarray, stand_ins: csr_array) -> "LinkTables":
@@ -83,8 +85,9 @@ class LinkTables(NamedTuple):
 
     @classmethod
     def stored(cls, has: Callable[[str], bool], array: Callable[[str], np.ndarray]) -> "LinkTables":
-        links, expanded = (as_matrix(array, n) if has(f"{n}_data") else None for n in ("links", "expanded"))
-        return cls(array("counts"), links, as_matrix(array, "linked"), as_matrix(array, "groups"), expanded)
+        links, linked, groups = (as_matrix(array, name) for name in ("links", "linked", "groups"))
+        expanded = as_matrix(array, "expanded") if has("expanded_data") else None
+        return cls(array("counts"), links, linked, groups, expanded)
 
 
 def _with_rows(matrix: csr_array, numbers: np.ndarray, rows: csr_array) -> csr_array:
@@ -95,6 +98,12 @@ def _with_rows(matrix: csr_array, numbers: np.ndarray, rows: csr_array) -> csr_a
 
 def unlinked_articles(graph: Graph) -> np.ndarray:
     return np.flatnonzero(graph.links.sum(0) + graph.links.sum(1) == 0)
+
+
+def stand_in_links(index: HostIndex, vectors: np.ndarray, count: int, excluded: Ragged) -> csr_array:
+    """Link each vector to its `count` nearest articles. One without text is near to none."""
+    nearest, cosines = index.search(vectors, count, excluded)
+    return counts_matrix(nearest.where(cosines > 0), len(index.items))
 
 
 def tf_idf(corpus: Ragged, documents: np.ndarray, articles: int) -> csr_array:

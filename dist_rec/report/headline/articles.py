@@ -13,12 +13,12 @@ from dist_rec.evaluation.comparison import TOP, Values
 from dist_rec.evaluation.scope import Scope, drawn_lists, own_candidates, whole_corpus
 from dist_rec.models.article_scoring import LexicalModel
 from dist_rec.models.pair_scorer import Scorer
-from dist_rec.recommend.articles import ArticleServer
-from dist_rec.recommend.related import CandidateSource, CorpusSearch, exact_stages, recommend
+from dist_rec.recommend.articles import ArticleEngine, SavedArticleEngine, queries_of
+from dist_rec.recommend.related import CandidateSource
+from dist_rec.recommend.rules import ListRules
 from dist_rec.report.headline.baselines import tuned_baseline
 from dist_rec.report.headline.summary import LEADING, Headline, System, day, headline
 from dist_rec.search.ranking import Ranking
-from dist_rec.search.torch_index import TorchIndex
 
 _GROUPS = {"known": "articles with links", "new": "new articles"}
 _BLOCK_LISTS, _VALIDATION_LISTS = 256, 300
@@ -27,52 +27,48 @@ _BLOCK_LISTS, _VALIDATION_LISTS = 256, 300
 class HeldOutLists:
     """Ranks a model's held-out lists as `evaluate` does: by a search, or among their own candidates."""
 
-    def __init__(self, server: ArticleServer, split: str, most: int) -> None:
-        self.server = server
+    def __init__(self, engine: SavedArticleEngine, split: str, most: int) -> None:
+        self.engine = engine
         self.split = split
         self.lists = self.first_lists(split, most)
-        manifest = server.bundle.manifest
+        manifest = engine.bundle.manifest
         self.searches = Scope.of_model(manifest).searches
         self.older_by = manifest.get("older_by") if self.searches else None
-        self._dates = dates_by(server.bundle.catalogue, self.older_by)
+        self._rules = ListRules(dates=dates_by(engine.bundle.catalogue, self.older_by))
 
     def first_lists(self, split: str, most: int) -> Lists:
         """Lists are in hash order, so these are a random sample. They lose their support sets."""
-        shards = self.server.bundle.shards(split)
+        shards = self.engine.bundle.shards(split)
         return Lists.from_table(shards.take(np.arange(min(most, shards.rows)))).with_support(False)
 
-    def ranked(self, scorer: Scorer, search: CorpusSearch, lists: Lists) -> Ranking:
-        search, found = replace(search, dates=self._dates), []
-        for rows in np.split(np.arange(len(lists)), range(_BLOCK_LISTS, len(lists), _BLOCK_LISTS)):
-            block = lists.take(rows)
-            candidates = search.for_articles(scorer, block) if self.searches else block.articles
-            found.append(recommend(scorer, block, candidates, TOP))
-        return Ranking.joined(found)
+    def ranked(self, engine: ArticleEngine, lists: Lists) -> Ranking:
+        queries = queries_of(lists, TOP, self._rules, listed=not self.searches)
+        starts = range(0, len(queries), _BLOCK_LISTS)
+        return Ranking.joined([engine.rank(queries[start : start + _BLOCK_LISTS]) for start in starts])
 
     def by_model(self) -> Ranking:
-        return self.ranked(self.server.scorer(self.searches), self.server.corpus_search(None), self.lists)
+        return self.ranked(self.engine, self.lists)
 
     def by_words(self, model: LexicalModel, lists: Lists) -> Ranking:
-        corpus = self.server.corpus
-        stages = exact_stages(None, model.lexicon(corpus), torch.device("cpu"))
-        return self.ranked(model.scorer(corpus), CorpusSearch(stages, TOP), lists)
+        return self.ranked(ArticleEngine.of_model(model, self.engine.corpus, torch.device("cpu"), TOP), lists)
 
     def by_counts(self, counts: np.ndarray) -> Ranking:
         def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:
             return counts[right]
 
-        stage = CandidateSource(TorchIndex(torch.from_numpy(counts[:, None])), np.ones_like(counts)[:, None])
-        return self.ranked(Scorer(score, score), CorpusSearch([stage], TOP), self.lists)
+        index = CandidateSource.dense(counts[:, None], torch.device("cpu")).searched
+        source = CandidateSource(index, np.ones_like(counts)[:, None])
+        return self.ranked(ArticleEngine(lambda mode: Scorer(score, score), [source], TOP), self.lists)
 
 
 @torch.no_grad()
 def article_headline(held_out: HeldOutLists, ranking: Ranking) -> Headline:
     """`ranking` is the model's own."""
-    bundle, lists = held_out.server.bundle, held_out.lists
+    bundle, lists = held_out.engine.bundle, held_out.lists
     counts = bundle.table("items", ["train_positives"])[0].to_numpy().astype(np.float32)
     is_tuned = held_out.split == "test" and bundle.shards("valid").rows > 0
     tfidf = _tuned_tfidf(held_out) if is_tuned else tuned_baseline("tfidf", bundle, None)
-    words = tfidf.sparse(held_out.server.corpus, as_query=False)
+    words = tfidf.sparse(held_out.engine.corpus, as_query=False)
 
     def system(name: str, description: str, found: Ranking) -> System:
         values = ranking_values(found, lists, searched=True)
@@ -107,7 +103,7 @@ def _tuned_tfidf(held_out: HeldOutLists) -> LexicalModel:
     def validate(model: LexicalModel) -> float:
         return ranking_values(held_out.by_words(model, lists), lists, searched=True)[LEADING].mean()
 
-    return tuned_baseline("tfidf", held_out.server.bundle, validate)
+    return tuned_baseline("tfidf", held_out.engine.bundle, validate)
 
 
 def _on_group(prefix: str, found: Ranking, lists: Lists) -> Values:
@@ -116,7 +112,7 @@ def _on_group(prefix: str, found: Ranking, lists: Lists) -> Values:
 
 
 def _dates(held_out: HeldOutLists) -> str:
-    catalogue = held_out.server.bundle.catalogue
+    catalogue = held_out.engine.bundle.catalogue
     if (column := date_column(catalogue)) is None:
         return ""
     dates = catalogue.numbers(column)[held_out.lists.queries]

@@ -16,7 +16,7 @@ from dist_rec.data.matrices import read_corpus
 from dist_rec.data.text.encoder_pins import pinned
 from dist_rec.data.text.sentences import article_sentences, sentence_vectors
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import ArticleModel, NewArticles, Question, differing
+from dist_rec.models.article_scoring import ArticleModel, NewArticles, TextQuery, differing
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.pair_scorer import row_products
 
@@ -66,7 +66,9 @@ class Doc2Vec(CosineModel):
         vectors = doc2vec.Doc2Vec(texts, min_count=1, workers=1, seed=seed, **settings).dv.vectors
         self.keep((vectors - vectors.mean(0)) * (corpus.lengths > 0)[:, None])
 
-    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
+    def text_query(
+        self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None
+    ) -> TextQuery:
         raise DistRecError("doc2vec learns a vector for each article, so it cannot encode another text")
 
     def add_articles(self, new: NewArticles) -> None:
@@ -97,11 +99,13 @@ class SentenceEncoder(CosineModel):
         stored = dict(self.named_buffers()).get("pinned_encoder")
         return self.config.encoder if stored is None else bytes(stored.tolist()).decode()
 
-    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
+    def text_query(
+        self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None
+    ) -> TextQuery:
         vector = sentence_vectors(self._encoder(), pa.array([text]), self.device.type, is_query=True)
         vector, vectors = F.normalize(torch.from_numpy(vector)).numpy(), self.embedding(corpus)
         scorer = self.scorer(corpus)._replace(query=row_products(vector, vectors))
-        return Question(tokens, vector, None, lambda searched: scorer)
+        return TextQuery(tokens, vector, None, lambda mode: scorer)
 
     def has_other_sentences(
         self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None

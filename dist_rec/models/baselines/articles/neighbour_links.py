@@ -5,21 +5,23 @@ from functools import lru_cache
 
 import numpy as np
 import torch
-from scipy.sparse import csr_array, vstack
+from scipy.sparse import csr_array
 from torch import Tensor
 
 from dist_rec.config import option
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import grown, strongest
+from dist_rec.core.sparse import grown, rows_of, strongest
 from dist_rec.data.articles.dates import ages, publication_dates
 from dist_rec.data.articles.graph import Graph
 from dist_rec.data.views import TrainingData
-from dist_rec.models.article_scoring import NewArticles, Question
+from dist_rec.models.article_scoring import NewArticles, TextQuery
 from dist_rec.models.baselines.articles.lexical import TfIdf, TfIdfConfig
-from dist_rec.models.pair_scorer import Scorer, row_products
-from dist_rec.nn import link_votes
+from dist_rec.models.link_votes import MOST_LINKS, Voters, by_query, query_blocks
+from dist_rec.models.pair_scorer import Mode, Scorer, no_scores, row_products
 from dist_rec.nn.stored_matrices import as_matrix, as_tensors
 from dist_rec.nn.word_index import WordIndex
+from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.selection import best_scored
 
 _PROPOSED = 100
 
@@ -41,13 +43,14 @@ class NeighbourLinks(TfIdf):
 
     def fit(self, data: TrainingData, seed: int) -> None:
         super().fit(data, seed)
-        links = strongest(Graph.of(data).links, link_votes.MOST_LINKS).sign()
+        links = strongest(Graph.of(data).links, MOST_LINKS).sign()
         article_ages = torch.from_numpy(ages(publication_dates(data.catalogue())))
         self.load_state_dict(as_tensors("links", links) | {"ages": article_ages})
 
     def add_articles(self, new: NewArticles) -> None:
         super().add_articles(new)
-        count, self._kept = len(new.corpus), None
+        count = len(new.corpus)
+        self._kept = None
         article_ages = torch.cat([self.ages, torch.zeros(len(new.added))])  # unused, as they link to nothing
         self.load_state_dict(as_tensors("links", grown(self._links, count, count)) | {"ages": article_ages})
 
@@ -62,33 +65,43 @@ class NeighbourLinks(TfIdf):
             kept = self._kept = corpus, words, WordIndex(words)
         return kept[1:]
 
-    def scorer(self, corpus: Ragged, searching: bool = False) -> Scorer:
-        return self._scorer(corpus, self._words(corpus)[0])
+    def scorer(self, corpus: Ragged, mode: Mode = "listed") -> Scorer:
+        words = self._words(corpus)[0]
+        return (
+            Scorer(no_scores, row_products(words, words)) if mode == "feed" else self._scorer(corpus, words)
+        )
 
-    def question(self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None) -> Question:
-        scorer = self._scorer(corpus, asked := self.sparse(tokens, as_query=True))
-        return Question(tokens, None, asked, lambda searched: scorer)
+    def text_query(
+        self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None
+    ) -> TextQuery:
+        words = self.sparse(tokens, as_query=True)
+        scorer = self._scorer(corpus, words)
+        return TextQuery(tokens, None, words, lambda mode: scorer)
 
-    def _scorer(self, corpus: Ragged, asked: csr_array) -> Scorer:
-        config, links, (words, index) = self.config, self._links, self._words(corpus)
-        citing, weights = np.flatnonzero(np.diff(links.indptr)), 0.5 ** (config.recency * self.ages.numpy())
+    def _scorer(self, corpus: Ragged, queries: csr_array) -> Scorer:
+        config = self.config
+        links = rows_of(self._links)
+        words, index = self._words(corpus)
+        is_citing = np.diff(links[0]) > 0
+        freshness = 0.5 ** (config.recency * self.ages.numpy())
 
         @lru_cache(maxsize=1)  # a search asks first for proposals, and then for scores
-        def votes(queries: tuple[int, ...]) -> csr_array:
-            blocks = link_votes.query_blocks(np.array(queries, int), len(corpus))
-            cosines = (index.products(asked[some]) for some in blocks)
-            margins = vstack(
-                [link_votes.nearest(block, citing, config.neighbours) for block in cosines], "csr"
-            )
-            return link_votes.voters(margins, config.sharpness, weights) @ links
+        def voters(numbers: tuple[int, ...]) -> Voters:
+            nearest = [
+                best_scored(index.products(queries[block]), config.neighbours + 1, allowed=is_citing)
+                for block in query_blocks(np.array(numbers, int), len(corpus))
+            ]
+            margins = Voters.by_margin(Ranking.joined(nearest), min(config.neighbours, len(corpus)))
+            return margins.normalised(config.sharpness, freshness)
 
         def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-            queries, listed, places = link_votes.by_query(left, right)
-            shares = link_votes.at(votes(tuple(queries.tolist())), listed)[places]
-            return row_products(asked, words)(left, right) + np.float32(config.weight) * shares
+            numbers, candidates, places = by_query(left, right)
+            votes = voters(tuple(numbers.tolist())).votes(links, candidates)[places]
+            return row_products(queries, words)(left, right) + np.float32(config.weight) * votes
 
-        def proposals(queries: np.ndarray, is_allowed: np.ndarray | None, excluded: Ragged) -> Ragged:
-            distinct, rows = np.unique(queries, return_inverse=True)
-            return link_votes.best_of(votes(tuple(distinct.tolist()))[rows], _PROPOSED, is_allowed, excluded)
+        def proposals(numbers: np.ndarray, allowed: Mask, excluded: Ragged) -> list[Ragged]:
+            distinct, rows = np.unique(numbers, return_inverse=True)
+            own = voters(tuple(distinct.tolist())).take(rows)
+            return [own.most_voted(links, _PROPOSED, allowed, excluded).items]
 
         return Scorer(score, row_products(words, words), proposals=proposals)

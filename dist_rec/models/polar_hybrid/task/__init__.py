@@ -17,13 +17,14 @@ from dist_rec.data.articles.dates import publication_dates
 from dist_rec.data.articles.graph import Graph
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.views import TrainingData
-from dist_rec.models.polar_hybrid import clicks
-from dist_rec.models.polar_hybrid.model import HybridBatch, PolarHybrid
-from dist_rec.models.polar_hybrid.scoring import Library, SecondStage
+from dist_rec.models.polar_hybrid.clicks import MODES
+from dist_rec.models.polar_hybrid.model import PolarHybrid
+from dist_rec.models.polar_hybrid.network import HybridBatch
+from dist_rec.models.polar_hybrid.representations import Representations
+from dist_rec.models.polar_hybrid.scoring import EncodedCorpus, SecondStage
 from dist_rec.models.polar_hybrid.tables import LinkTables, unlinked_articles
 from dist_rec.models.polar_hybrid.task.calibration import Calibration, recent_articles
 from dist_rec.models.polar_hybrid.task.episodes import MOST_SUPPORT, CatalogueBags, EpisodeLists
-from dist_rec.models.polar_hybrid.views import Views
 from dist_rec.nn.reranker import Reranker
 from dist_rec.parallel.world import World
 from dist_rec.search.torch_index import TorchIndex
@@ -95,37 +96,37 @@ class PolarHybridTask(ArticleTask):
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:
         if self.model.config.blend:
-            library = self.model.eval().library(self.corpus)
+            encoded = self.model.eval().encoded(self.corpus)
             if self.scope.searches:
-                self._calibration.fit_searched_blend([library])
+                self._calibration.fit_searched_blend([encoded])
             else:
-                self._calibration.fit_listed_blend(library)
+                self._calibration.fit_listed_blend(encoded)
         return super().validation()
 
     @torch.no_grad()
     def finish(self) -> None:
         """What would cost too much after every epoch: stand-ins, the re-ranker and the clicks' weights."""
         model = self.model.eval()
-        unlinked = model.unlinked_views(self.corpus)
+        unlinked = model.unlinked_representations(self.corpus)
         reranks = model.config.rerank and model.config.blend and self.data.scorable("valid")
         columns = model.columns(self.data.catalogue()) if reranks else None
-        library = Library(self._linked(unlinked, self.graph), columns)
+        encoded = EncodedCorpus(self._linked(unlinked, self.graph), columns)
         if columns is not None:
             one = np.zeros(1, int)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(self.config.seed)
-                reranker = Reranker(model.scoring_of(library).features(one, one).shape[1])
-        model.keep(library.views.tables, None if columns is None else SecondStage(columns, reranker))
+                reranker = Reranker(model.scoring_of(encoded).features(one, one).shape[1])
+        model.keep(encoded.articles.tables, None if columns is None else SecondStage(columns, reranker))
         if model.config.blend and self.validates:
-            earlier = library
+            earlier = encoded
             if self.graph is not None:
                 is_recent = recent_articles(self.graph, self._calibration, self.config.seed)
-                earlier = Library(self._linked(unlinked, self.graph.without(is_recent)), columns)
-            self._calibration.fit_all(library, earlier)
+                earlier = EncodedCorpus(self._linked(unlinked, self.graph.without(is_recent)), columns)
+            self._calibration.fit_all(encoded, earlier)
         else:
-            model.click_weights = torch.stack([model.usual_clicks(use) for use in clicks.USES])
+            model.click_weights = torch.stack([model.default_clicks(mode) for mode in MODES])
 
-    def _linked(self, unlinked: Views, graph: Graph | None) -> Views:
+    def _linked(self, unlinked: Representations, graph: Graph | None) -> Representations:
         if graph is None:
             return unlinked
         stand_ins = (

@@ -15,17 +15,20 @@ from torch import Tensor
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.models.pair_scorer import PairScorer
+from dist_rec.models.pair_scorer import Mode, PairScorer
 from dist_rec.models.polar_hybrid.clicks import ClickWeights, signs
+from dist_rec.models.polar_hybrid.representations import stacked
 from dist_rec.models.polar_hybrid.scoring import Scoring
-from dist_rec.models.polar_hybrid.views import stacked
-from dist_rec.recommend.related import query_scores, rank
+from dist_rec.recommend.related import query_scores
+from dist_rec.search.selection import best_listed
 
-_MOST_LISTS, _FEWEST_LISTS = 512, 10
-_BEST_RIVALS, _SAMPLED_RIVALS = 32, 32  # of a list; the sample stands for all that follow the best
+_MOST_LISTS = 512
+_FEWEST_LISTS = 10
+_BEST_RIVALS = 32  # of a list
+_SAMPLED_RIVALS = 32  # they stand for all that follow the best
 _MOST_CLICKS = 50
-_CAUTION = 0.2  # log-likelihood that moving a weight by 1 must gain
-_LEAST_SIMILARITY = 0.1  # of its usual weight, so that a click that bears on the query always has an effect
+_L2_PENALTY = 0.2  # log-likelihood that moving a weight by 1 must gain
+_LEAST_SIMILARITY = 0.1  # of its default weight, so that a relevant click always has an effect
 
 
 class Mix(NamedTuple):
@@ -65,7 +68,7 @@ class _Examples(NamedTuple):
     gains: Tensor
     click_owners: Tensor  # of each click, as are the next three
     to_query: Tensor
-    bearings: Tensor
+    click_features: Tensor
     signs: Tensor
     pair_clicks: Tensor  # of each pair of a click and a candidate of its list, as are the next two
     pair_candidates: Tensor
@@ -77,15 +80,15 @@ class _Examples(NamedTuple):
         `cooling` scales a list's scores down as its clicks gain weight, which changes no order.
         Without it, clicks could outweigh the query only by making the likelihood too sure of itself.
         """
-        shares = weights.shares(weights.gates(self.bearings), self.signs, self.click_owners, self.lists)
+        shares = weights.shares(weights.gates(self.click_features), self.signs, self.click_owners, self.lists)
         terms = self.similarities @ weights.similarities
         if (self.signs < 0).any():
             beyond = (terms - (self.to_query @ weights.similarities)[self.pair_clicks]).relu()
             terms = torch.where(self.signs[self.pair_clicks] < 0, beyond, terms)
         terms = terms * shares.index_select(0, self.pair_clicks)
         scores = (self.scores + self.priors @ weights.priors).index_add(0, self.pair_candidates, terms)
-        evidence = shares.new_zeros(self.lists).index_add(0, self.click_owners, shares.abs())
-        scores = scores / (1 + cooling * evidence)[self.owners]
+        click_mass = shares.new_zeros(self.lists).index_add(0, self.click_owners, shares.abs())
+        scores = scores / (1 + cooling * click_mass)[self.owners]
         highest = scores.new_zeros(self.lists).scatter_reduce(
             0, self.owners, scores.detach(), "amax", include_self=False
         )
@@ -95,7 +98,7 @@ class _Examples(NamedTuple):
 
 
 def fit_clicks(
-    use: str,
+    mode: Mode,
     start: Tensor,
     scoring: Scoring,
     query: PairScorer,
@@ -104,30 +107,28 @@ def fit_clicks(
     dislike: float,
     rng: np.random.Generator,
 ) -> Tensor:
-    """A vector of `ClickWeights` that maximises the likelihood of the positives, near `start`."""
+    """Return a vector of `ClickWeights` that maximises the likelihood of the positives, near `start`."""
     lists = lists.take(np.arange(min(len(lists), _MOST_LISTS))).without_answers()
     has_clicks = lists.support.where(lists.support_labels > 0).lengths > 0
     positives = lists.articles.where(lists.labels > 0)
-    lists = lists.take(np.flatnonzero(has_clicks | (positives.lengths > 1) | (use == "feed")))
+    lists = lists.take(np.flatnonzero(has_clicks | (positives.lengths > 1) | (mode == "feed")))
     if len(lists) < _FEWEST_LISTS:
         return start
-    drawing = SupportSets(lists, len(scoring.library.views.tokens), use == "feed", rng)
-    if use != "feed":
+    drawing = SupportSets(lists, len(scoring.encoded.articles.tokens), mode == "feed", rng)
+    if mode != "feed":
         found = candidates(lists)
-        best, scores = rank(found, query_scores(query, lists, found), len(found.values))
+        best, scores = best_listed(found, query_scores(query, lists, found), found.lengths.max())
     parts = []
-    for mix in _MIXES[use]:
-        if use == "feed":
+    for mix in _MIXES[mode]:
+        if mode == "feed":
             drawn = drawing.draw(mix, Ragged.empty(len(lists)))
             found = candidates(drawn)
-            best, scores = (
-                rank(found, rng.random(len(found.values)), len(found.values))[0],
-                np.zeros(len(found.values), np.float32),
-            )
+            best = best_listed(found, rng.random(len(found.values)), found.lengths.max()).items
+            scores = np.zeros(len(found.values), np.float32)
         else:
             drawn = drawing.draw(mix, best)
-        parts.append(_examples(scoring, drawn, best, scores, mix.weight, dislike, use == "feed"))
-    return _maximised(parts, start, len(scoring.similarities), sum(mix.weight for mix in _MIXES[use]))
+        parts.append(_examples(scoring, drawn, best, scores, mix.weight, dislike, mode == "feed"))
+    return _maximised(parts, start, len(scoring.similarities), sum(mix.weight for mix in _MIXES[mode]))
 
 
 class SupportSets:
@@ -140,7 +141,7 @@ class SupportSets:
         self.feedback = lists.support.with_values(np.arange(len(lists.support_labels)))
 
     def draw(self, mix: Mix, ranked: Ragged) -> Lists:
-        """The lists with such support sets. `ranked` are their candidates, best first."""
+        """Return the lists with such support sets. `ranked` are their candidates, best first."""
         sets = [self._one(row, mix, ranked[row]) for row in range(len(self.lists))]
         labels = np.array([label for one in sets for label in one.values()], np.float32)
         lists = self.lists
@@ -153,8 +154,11 @@ class SupportSets:
         )
 
     def _one(self, row: int, mix: Mix, ranked: np.ndarray) -> dict[int, float]:
-        rng, lists, positives = self.rng, self.lists, self.positives[row]
-        query, places = int(lists.queries[row]), rng.permutation(self.feedback[row])
+        rng = self.rng
+        lists = self.lists
+        positives = self.positives[row]
+        query = int(lists.queries[row])
+        places = rng.permutation(self.feedback[row])
         genuine = list(
             zip(lists.support.values[places].tolist(), lists.support_labels[places].tolist(), strict=True)
         )
@@ -191,7 +195,8 @@ def _examples(
     every = np.ceil((ranked.lengths - _BEST_RIVALS) / _SAMPLED_RIVALS).clip(min=1)[ranked.owners]
     rivals = np.where(places < _BEST_RIVALS, 1, every * (places % every == 0)) * (labels == 0)
     keep = ((rivals > 0) | (labels > 0)) & ~lists.support.contains(ranked.owners, ranked.values)
-    found, labels, known = ranked.where(keep), labels[keep], scoring.library.views
+    found = ranked.where(keep)
+    labels = labels[keep]
     gains = weight * labels / np.bincount(found.owners, labels, len(found)).clip(min=1e-9)[found.owners]
     pairs = found.with_values(np.arange(len(labels))).take(lists.support.owners)
     sides = lists.support.values[pairs.owners], found.values[pairs.values]
@@ -200,11 +205,11 @@ def _examples(
         found.owners,
         scores[keep],
         rivals[keep].astype(np.float32),
-        stacked(list(known.priors().values()), found.values, found.values) * is_feed,
+        stacked(list(scoring.encoded.articles.priors().values()), found.values, found.values) * is_feed,
         gains.astype(np.float32),
         lists.support.owners,
         stacked(similarities, lists.queries[lists.support.owners], lists.support.values) * (not is_feed),
-        scoring.bearings(lists, has_query=not is_feed),
+        scoring.click_features(lists, has_query=not is_feed),
         signs(lists, dislike),
         pairs.owners,
         pairs.values,
@@ -215,18 +220,20 @@ def _examples(
 
 def _maximised(parts: list[_Examples], start: Tensor, similarities: int, mixes: float) -> Tensor:
     """The optimiser moves each weight in units of its `scales`. Its last value is the cooling."""
-    lowest, scales = torch.full_like(start, -torch.inf), torch.ones_like(start)
-    usual, bounds = ClickWeights.of(start, similarities), ClickWeights.of(lowest, similarities)
+    lowest = torch.full_like(start, -torch.inf)
+    scales = torch.ones_like(start)
+    default = ClickWeights.of(start, similarities)
+    bounds = ClickWeights.of(lowest, similarities)
     bounds.slopes.zero_()
-    bounds.similarities.copy_(_LEAST_SIMILARITY * usual.similarities)
-    ClickWeights.of(scales, similarities).similarities.fill_(max(1, float(usual.similarities.sum())))
+    bounds.similarities.copy_(_LEAST_SIMILARITY * default.similarities)
+    ClickWeights.of(scales, similarities).similarities.fill_(max(1, float(default.similarities.sum())))
 
     @torch.enable_grad()
     def cost(values: np.ndarray) -> tuple[float, np.ndarray]:
         moves = torch.tensor(values, dtype=torch.float32, requires_grad=True)
         weights = ClickWeights.of(start + scales * moves[:-1], similarities)
         loss = torch.stack([part.loss(weights, moves[-1]) for part in parts]).sum() / mixes
-        loss = loss + _CAUTION * moves[:-1].square().sum()
+        loss = loss + _L2_PENALTY * moves[:-1].square().sum()
         return loss.item(), torch.autograd.grad(loss, moves)[0].double().numpy()
 
     limits = [(low, None) for low in (*((lowest - start) / scales).tolist(), 0)]

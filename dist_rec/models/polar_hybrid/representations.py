@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
-import torch
-import torch.nn.functional as F
 from scipy.sparse import csr_array
 
 from dist_rec.core.ragged import Ragged
@@ -13,31 +11,28 @@ from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.models.pair_scorer import PairScorer
 from dist_rec.models.polar_hybrid.tables import LinkTables
 from dist_rec.nn.word_index import WordIndex
+from dist_rec.search.host_index import HostIndex
 
 
 @dataclass(frozen=True)
-class Views:
-    """Those of the corpus, or of a text that is not in it. A form that the model does not use is None."""
+class Representations:
+    """They are of the corpus, or of a text that is not in it. A form that the model does not use is None."""
 
     tokens: Ragged
-    own: np.ndarray
-    embedding: np.ndarray
+    own: np.ndarray  # the trained vectors
+    embedding: np.ndarray  # the same, moved towards those of the linked articles
     words: csr_array | None
     phrases: csr_array | None
     sentences: np.ndarray | None
     groups: csr_array | None = None
     tables: LinkTables | None = None  # only the corpus has them
-    own_cosines: np.ndarray | None = None  # only a text has them: to each article of the corpus
 
-    def linked(self, linked: csr_array, groups: csr_array, corpus: np.ndarray) -> "Views":
-        """With each text's embedding moved towards its `linked` rows of the `corpus`'s own vectors."""
-        around = F.normalize(torch.from_numpy(linked @ corpus))
-        return replace(
-            self, embedding=F.normalize(torch.from_numpy(self.own) + around).numpy(), groups=groups
-        )
+    def with_links(self, linked: csr_array, groups: csr_array, corpus: np.ndarray) -> "Representations":
+        """Move each text's embedding towards its `linked` rows of the `corpus`'s own vectors."""
+        return replace(self, embedding=_unit(self.own + _unit(linked @ corpus)), groups=groups)
 
-    def with_tables(self, tables: LinkTables) -> "Views":
-        return replace(self.linked(tables.linked, tables.groups, self.own), tables=tables)
+    def with_tables(self, tables: LinkTables) -> "Representations":
+        return replace(self.with_links(tables.linked, tables.groups, self.own), tables=tables)
 
     @property
     def lexicon(self) -> tuple[csr_array, csr_array] | None:
@@ -47,21 +42,23 @@ class Views:
         return self.words, self.words if expanded is None else expanded
 
     @cached_property
-    def _word_indexes(self) -> list[WordIndex]:
-        return [WordIndex(matrix) for matrix in (self.words, self.phrases) if matrix is not None]
+    def own_index(self) -> HostIndex:
+        return HostIndex(self.own)
 
-    def by_text(self, queries: "Views", rows: np.ndarray) -> np.ndarray:
-        """[rows of the queries, articles]: the sum of the cosines that no link has a part in."""
-        scores = (
-            all_cosines(queries.own[rows], self.own)
-            if queries.own_cosines is None
-            else queries.own_cosines[rows]
-        )
-        for index, matrix in zip(self._word_indexes, (queries.words, queries.phrases), strict=False):
-            assert matrix is not None
-            scores += index.products(matrix[rows])
-        if queries.sentences is not None and self.sentences is not None:
-            scores += all_cosines(queries.sentences[rows], self.sentences)
+    def text_vectors(self, rows: np.ndarray | slice) -> np.ndarray:
+        """Return vectors whose inner product is the sum of the dense cosines that no link has a part in."""
+        return self.own[rows] if self.sentences is None else np.hstack([self.own[rows], self.sentences[rows]])
+
+    @cached_property
+    def _word_indexes(self) -> dict[str, WordIndex]:
+        matrices = {"words": self.words, "phrases": self.phrases}
+        return {name: WordIndex(matrix) for name, matrix in matrices.items() if matrix is not None}
+
+    def lexical_scores(self, queries: "Representations", numbers: np.ndarray) -> np.ndarray:
+        """Return [numbered queries, articles]: the cosine of their words plus that of their phrases."""
+        scores = np.zeros((len(numbers), len(self.own)), np.float32)
+        for name, index in self._word_indexes.items():
+            index.add_products(queries.rows[name], numbers, scores)
         return scores
 
     @cached_property
@@ -75,8 +72,8 @@ class Views:
         }
         return {name: rows_of(matrix) for name, matrix in matrices.items() if matrix is not None}
 
-    def similarities(self, queries: "Views") -> dict[str, PairScorer]:
-        """Of pairs of one of the `queries` and one of these articles."""
+    def similarities(self, queries: "Representations") -> dict[str, PairScorer]:
+        """Each scores pairs of one of the `queries` and one of these articles."""
         from dist_rec.kernels.pair_products import dense_products, sparse_products  # they load Numba
 
         scorers = {"embedding": dense_products(queries.embedding, self.embedding)}
@@ -100,7 +97,7 @@ class Views:
         return scorers
 
     def priors(self) -> dict[str, PairScorer]:
-        """The scores that look at the candidate alone."""
+        """Return the scores that look at the candidate alone."""
         if self.tables is None:
             return {}
         counts = self.tables.counts
@@ -110,13 +107,12 @@ class Views:
         }
 
 
-def all_cosines(queries: np.ndarray, articles: np.ndarray) -> np.ndarray:
-    """Through torch, like the search. NumPy's own threads would spin beside torch's, and slow both."""
-    return (torch.from_numpy(articles) @ torch.from_numpy(queries).T).T.contiguous().numpy()
+def _unit(vectors: np.ndarray) -> np.ndarray:
+    return vectors / np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
 
 
 def stacked(scorers: list[PairScorer], left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    """[pairs, scorers]."""
+    """Return [pairs, scorers]."""
     scores = np.empty((len(left), len(scorers)), np.float32)
     for column, score in enumerate(scorers):
         scores[:, column] = score(left, right)

@@ -1,14 +1,15 @@
 """The second stage's candidates for a block of users, and the features of each."""
 
+import threading
 from collections.abc import Callable
 
 import numpy as np
-from scipy.sparse import csr_array, hstack
+from scipy.sparse import block_diag, csr_array
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import rows_of
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.kernels.candidates import ABSENT, Lists, Tables, candidates_and_features
+from dist_rec.kernels.candidates import ABSENT, WEIGHTINGS, Lists, Scratch, Tables, generate_candidates
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.item_features import LOG_ROWS, LOG_TREND
@@ -16,7 +17,7 @@ from dist_rec.models.tafa_next.ratings import RowWeights
 from dist_rec.nn.reranker import Candidates
 
 _TABLES = "transitions", "cooccurrence", "likeness"
-_OVERLAP = len(_TABLES)  # the kernel's fourth table is made of the co-occurrences
+_NO_MASK = np.zeros(0, bool)
 _LONGEST_GAP = 1e12  # seconds
 
 
@@ -33,9 +34,11 @@ class SparseCandidates:
         self.time_marks = store.arrays.get("time_marks", np.zeros(0))
         self.row_weights = weights
         self.parts = parts
+        self.width = parts + spec.width
         self.popularity = popularity
         self.tables = _kernel_tables(spec, store)
-        self.everything = np.ones(len(popularity), bool)
+        self.most_proposed = self.constants.proposals * (len(spec.scores) + 1) + len(self.tables.trending)
+        self.threads = threading.local()
 
     def __call__(
         self,
@@ -51,21 +54,36 @@ class SparseCandidates:
         # Sums are taken in the order of the items, so that rounding does not depend on that of the rows.
         order = ((owners << 32) + users.items.values).argsort()
         weights = self._weightings(users, owners, starts, lengths)
-        offsets, items, features = candidates_and_features(
+        history = starts, users.items.values[order].astype(np.int32), weights[order]
+        proposals = 0 if excluded is None else self.constants.proposals
+        most = len(found.values) + len(lengths) * self.most_proposed
+        offsets = np.zeros(len(starts), np.int64)
+        items = np.empty(most, np.int32)
+        features = np.empty((most, self.width), np.float32)
+        mask = (_NO_MASK if is_allowed is None else is_allowed).view()
+        mask.flags.writeable = False  # or a writable mask would compile the kernel a second time
+        # A thread keeps its scratch, since zeroing a large catalogue's would cost more than a request.
+        if not hasattr(self.threads, "scratch"):
+            self.threads.scratch = Scratch.of(self.tables)
+        generate_candidates(
             self.tables,
-            (starts, users.items.values[order].astype(np.int32), weights[order]),
+            history,
             self._user_features(users.times, starts, lengths),
             _lists(found),
             _lists(Ragged.empty(len(lengths)) if excluded is None else excluded),
-            self.everything if is_allowed is None else is_allowed,
-            0 if excluded is None else self.constants.proposals,
-            self.parts,
+            mask,
+            proposals,
+            self.threads.scratch,
+            offsets,
+            items,
+            features,
         )
-        listed = Ragged(items, offsets)
+        listed = Ragged(items[: offsets[-1]], offsets)
+        features = features[: offsets[-1]]
         scores = part_scores(listed)
         features[:, : self.parts] = scores
         # The re-ranker reads popularity without its weight, so that `popularity=` only adds to the score.
-        features[:, self.parts - 1] = self.popularity[items]
+        features[:, self.parts - 1] = self.popularity[listed.values]
         return Candidates(listed, scores.sum(1), features)
 
     def _weightings(
@@ -74,7 +92,7 @@ class SparseCandidates:
         """Return [rows, weightings]. A missing time is taken to be that of the user's last row."""
         constants = self.constants
         weights = self.row_weights(users)
-        weightings = np.empty((len(weights), len(self.spec.weightings)), np.float32)
+        weightings = np.zeros((len(weights), WEIGHTINGS), np.float32)
         weightings[:, 0] = weights / np.sqrt(lengths)[owners]
         if self.spec.times:
             last = starts[1:][owners] - 1
@@ -108,32 +126,33 @@ def _kernel_tables(spec: FeatureSpec, store: FeatureStore) -> Tables:
     features = np.require(store.item_features, np.float32, ("C", "W"))
     empty = csr_array((len(features), 0), dtype=np.float32)
     matrices = {name: store.matrix(name) if name in spec.tables else empty for name in _TABLES}
-    sparse = [rows_of(matrix) for matrix in matrices.values()]
-    offsets, neighbours, values = sparse[_TABLES.index("cooccurrence")]
+    graph = matrices["cooccurrence"]
     scores = [(_TABLES.index(table), spec.weightings.index(weighting)) for table, weighting in spec.scores]
-    scales = [constants.score_scale] * len(scores)
     first_hop = ABSENT
     degrees = np.zeros((len(features), 0))
     if "cooccurrence" in spec.tables:
         first_hop = spec.scores.index(("cooccurrence", "all"))
-        scores += [(_TABLES.index("cooccurrence"), ABSENT), (_OVERLAP, spec.weightings.index("all"))]
-        scales += [constants.hop_scale, constants.score_scale]
-        degrees = np.log1p(np.stack([matrices["cooccurrence"].sum(axis) for axis in (1, 0)], axis=1))
-    columns = [store.matrix(f"column_{number}") for number in range(spec.columns)]
+        degrees = np.log1p(np.stack([graph.sum(1), graph.sum(0)], axis=1))
+    attributes = empty
+    if spec.columns:
+        by_column = block_diag([store.matrix(f"column_{number}") for number in range(spec.columns)], "csr")
+        attributes = by_column[np.arange(by_column.shape[0]).reshape(spec.columns, -1).T.ravel()]
     trending = constants.trending_items if spec.times else 0
     return Tables(
-        sparse=(*sparse, (offsets, neighbours, values**constants.overlap_power)),
+        sparse=tuple(map(rows_of, matrices.values())),
         scores=np.array(scores, np.int64).reshape(-1, 2),
-        scales=np.array(scales, np.float64),
-        proposing=len(spec.scores),
-        cold_score=spec.scores.index(("likeness", "all")) if columns else ABSENT,
+        score_scale=float(constants.score_scale),
+        cold_score=spec.scores.index(("likeness", "all")) if spec.columns else ABSENT,
         first_hop=first_hop,
         hop_items=constants.hop_items,
+        hop_scale=float(constants.hop_scale),
+        overlap_values=graph.data**constants.overlap_power,
         is_cold=np.expm1(features[:, LOG_ROWS]).round() < constants.cold_rows,
-        trending=np.argsort(-features[:, LOG_TREND], kind="stable")[:trending].copy(),
+        trending=np.argsort(-features[:, LOG_TREND], kind="stable")[:trending].astype(np.int32),
         item_features=features,
         degrees=degrees.astype(np.float32),
-        attributes=rows_of(hstack(columns, format="csr") if columns else empty),
-        attribute_columns=np.arange(len(columns), dtype=np.uint8).repeat([c.shape[1] for c in columns]),
-        column_count=len(columns),
+        attributes=rows_of(attributes),
+        attribute_count=attributes.shape[1],
+        columns=spec.columns,
+        weightings=len(spec.weightings),
     )

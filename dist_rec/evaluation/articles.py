@@ -1,7 +1,5 @@
 """NDCG of ranked articles, with and without support sets. A label is its article's gain."""
 
-from typing import Any
-
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
@@ -13,6 +11,7 @@ from dist_rec.recommend.related import query_scores, support_scores
 from dist_rec.recommend.rules import ListRules
 from dist_rec.search.ranking import Ranking
 from dist_rec.search.selection import best_listed
+from dist_rec.storage.schemas import DataSummary
 
 CUTOFFS = (1, 3, 5, 10)
 _NDCGS = [f"ndcg@{k}" for k in CUTOFFS]
@@ -107,6 +106,6 @@ def score_search(
     return found
 
 
-def support_source(data: dict[str, Any], split: str) -> str:
+def support_source(data: DataSummary, split: str) -> str:
     """Where a split's support sets come from, given the prepared data's manifest."""
     return "feedback" if split in data["supported"] else "divided"

@@ -7,26 +7,30 @@ import pyarrow as pa
 
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.catalogue.table import Catalogue
-from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.articles import SavedArticleEngine, queries_of
-from dist_rec.recommend.items import ItemServer
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.query import Query
 from dist_rec.report.figures import PAPERS, Examples, Figure, Table
 from dist_rec.report.item_explanations import explain_item
 from dist_rec.report.pair_explanations import explain_pair
 
-_CANDIDATES, _LONG_REVIEWS, _ARTICLES = 12, 3, 2000
+_CANDIDATES = 12
+_LONG_REVIEWS = 3
+_ARTICLES = 2000
 _ATTENTION = "Attention shows what the encoder weighed in summing up the user, not why this item won."
 
 
-def item_cases(server: ItemServer, data: Prepared | None) -> list[Figure]:
+def item_cases(items: SavedItems, data: Prepared | None) -> list[Figure]:
     """Of the first few users: the one whose reviews are shortest, and the others' longest reviews."""
-    model, rows = cast(ItemModel, server.bundle.model()), np.arange(min(_CANDIDATES, server.users.rows))
-    stored = server.users.take(rows)
+    model = cast(ItemModel, items.bundle.model())
+    rows = np.arange(min(_CANDIDATES, items.users.rows))
+    stored = items.users.take(rows)
     users = data.shards("users").take(rows) if data else stored
-    best = server.search(None)(stored, 1, Histories.from_table(stored).items).items
-    cases = [explain_item(server, model, users.slice(row, 1), best[row][0]) for row in best.owners]
+    best = Engine.of(items, stored).rank([Query(row, k=1) for row in range(len(stored))]).items
+    cases = [explain_item(items, model, users.slice(row, 1), best[row][0]) for row in best.owners]
     if not cases:
         return []
     cases.sort(
@@ -35,7 +39,7 @@ def item_cases(server: ItemServer, data: Prepared | None) -> list[Figure]:
     note = "An effect is how far the score falls without that item and its review."
     if cases[0].reviews:
         note += f" TAFA's figure 6. {_ATTENTION}"
-    titles = _titles(server.catalogue, [cases[0].item_id, *(driver.item_id for driver in cases[0].drivers)])
+    titles = _titles(items.catalogue, [cases[0].item_id, *(driver.item_id for driver in cases[0].drivers)])
     figures: list[Figure] = [
         Examples(
             "explanation", "One recommendation explained", note, [cases[0]], titles=titles, section=PAPERS
@@ -44,7 +48,7 @@ def item_cases(server: ItemServer, data: Prepared | None) -> list[Figure]:
     longest = [max(case.reviews, key=lambda review: len(review.words)) for case in cases[1:] if case.reviews]
     if longest := sorted(longest, key=lambda review: -len(review.words))[:_LONG_REVIEWS]:
         note = "TAFA's figure 7: word attention in three users' reviews."
-        titles = _titles(server.catalogue, [review.item_id for review in longest])
+        titles = _titles(items.catalogue, [review.item_id for review in longest])
         figures.append(
             Examples("long_reviews", "Attention in long reviews", note, [], longest, titles, section=PAPERS)
         )

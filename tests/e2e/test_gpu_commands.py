@@ -186,7 +186,7 @@ def test_a_model_that_scores_on_the_host_stays_there(name, on_gpu, counting):
 
 
 def test_a_new_text_does_not_fetch_the_word_vectors_again(on_gpu, counting):
-    model = load(on_gpu("polar"), device="cuda")._server.model
+    model = load(on_gpu("polar"), device="cuda")._engine.model
     tokens = Ragged.from_lists([[1, 2, 3]])
     first = model.embedding(tokens)
     with counting() as counts:

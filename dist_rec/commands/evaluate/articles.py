@@ -114,7 +114,9 @@ def _older_by(bundle: Bundle, config: EvaluateConfig) -> str | None:
 
 def candidates_note(bundle: Bundle, config: EvaluateConfig) -> str:
     """The line under the table."""
-    data = {"report": {}} if config.judgments else bundle.manifest["data"]
+    data = bundle.data
+    if config.judgments:  # whose negatives are all the user's own
+        data = data | {"report": {f"{config.split} lists given drawn negatives": 0}}
     return scope_of(bundle, config).note(data, bundle.sizes.items, [config.split], _older_by(bundle, config))
 
 

@@ -70,6 +70,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["polar_speed", *data.hepth, *data.vectors, *device],
         ["top_k", *device],
         ["approximate", *device],
+        ["filters"],
         ["catch_up", *data.ratebeer, *device],
         ["catch_up", *data.music, *device],
         ["tune_overhead", *data.instruments, *device],

@@ -37,7 +37,7 @@ def main(words: list[str]) -> None:
     ways, notes = {}, []
     for kind in "torch", *keys.get("index", "ivf,ivfpq").split(","):
         start, searching = perf_counter(), Searching(kind, 0.95, K, device_of(words))
-        index = searching.open(items, None, lambda: (queries[sample], seen.take(sample)))
+        index = searching.open(items, lambda: (queries[sample], seen.take(sample)))
         built, ways[kind] = perf_counter() - start, partial(index.search, queries[timed], K, seen.take(timed))
         if kind == "torch":
             truth = ways[kind]()

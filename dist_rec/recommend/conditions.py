@@ -23,26 +23,27 @@ _DAY_SECONDS = 86_400
 
 def matching(catalogue: Catalogue, where: Mapping[str, Any]) -> tuple[np.ndarray, list[str]]:
     """Whether each item meets every condition, and a warning for each value that no item has."""
-    kept = np.ones(len(catalogue), bool)
+    kept = None
     warnings = []
     for key, column, test, given in _conditions(catalogue, where):
         check_time_limit()
         if test in ("min", "max"):
-            kept &= _within(catalogue, key, column, test, given)
-            continue
-        values = _as_values(key, given)
-        found, absent = _having(catalogue, key, column, values, any_spelling=test == "not")
-        if test == "not":
-            _refuse_slips(catalogue, key, column, absent, values)
-        if absent:
-            others = f" (nor {len(absent) - 1:,} more of the values)" if len(absent) > 1 else ""
-            problem = f"{key}: no item has the value {_short(absent[0])}{others}"
-            problem += _nearest_value(catalogue, key, column, absent[0])
-            if test != "not" and not found.any():
-                raise DistRecError(problem)
-            warnings.append(problem)
-        kept &= ~found if test == "not" else found
-    return kept, warnings
+            found = _within(catalogue, key, column, test, given)
+        else:
+            values = _as_values(key, given)
+            found, absent = _having(catalogue, key, column, values, any_spelling=test == "not")
+            if test == "not":
+                _refuse_slips(catalogue, key, column, absent, values)
+                np.logical_not(found, out=found)
+            if absent:
+                others = f" (nor {len(absent) - 1:,} more of the values)" if len(absent) > 1 else ""
+                problem = f"{key}: no item has the value {_short(absent[0])}{others}"
+                problem += _nearest_value(catalogue, key, column, absent[0])
+                if test != "not" and not found.any():
+                    raise DistRecError(problem)
+                warnings.append(problem)
+        kept = found if kept is None else np.logical_and(kept, found, out=kept)
+    return np.ones(len(catalogue), bool) if kept is None else kept, warnings
 
 
 def _conditions(catalogue: Catalogue, where: Mapping[str, Any]) -> Iterator[tuple[str, str, str | None, Any]]:

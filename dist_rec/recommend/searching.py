@@ -11,7 +11,6 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.search.approximate import FEWEST_ITEMS, KINDS, ApproximateIndex, build_approximate
 from dist_rec.search.backends import build_index
 from dist_rec.search.faiss_index import faiss_device, faiss_library
-from dist_rec.search.filters import Allowed, among, as_places
 from dist_rec.search.ranking import Index
 from dist_rec.storage.storage import Location
 
@@ -32,10 +31,8 @@ class Searching:
     def approximate(self) -> bool:
         return self.backend in KINDS
 
-    def open(self, vectors: np.ndarray, sample: Any, *older: Sample) -> Index:
+    def open(self, vectors: np.ndarray, sample: Sample) -> Index:
         """Return the one index of these vectors, which serves every filter."""
-        if older:
-            return among(sample, lambda rows: self.open(vectors[rows], lambda: _among(older[0], sample)))
         if self.approximate and len(vectors) >= FEWEST_ITEMS:
             return self._approximate(vectors, sample)
         index, where = build_index(torch.from_numpy(vectors), self.backend, self.device)
@@ -51,7 +48,8 @@ class Searching:
                 built = faiss.read_index(path)
         else:
             queries, excluded = sample()
-            index = ApproximateIndex(built := build_approximate(self.backend, items, queries), items)
+            built = build_approximate(self.backend, items, queries)
+            index = ApproximateIndex(built, items)
             recall = index.calibrate(queries, self.k, excluded, self.recall)
             self.facts = {"vectors": len(items), "searched_by": self.backend, "effort": index.effort}
             self.facts |= {"settings": index.settings, "k": self.k, "recall": recall, "target": self.recall}
@@ -59,11 +57,6 @@ class Searching:
                 write_index(self.kept_in / "index.faiss", built)
                 (self.kept_in / "index.json").write_json(self.facts)
         return ApproximateIndex(built, items, self.facts["effort"], faiss_device(self.device))
-
-
-def _among(sample: Sample, allowed: Allowed) -> tuple[np.ndarray, Ragged]:
-    queries, excluded = sample()
-    return queries, as_places(excluded, allowed)
 
 
 def own_rows(vectors: np.ndarray) -> tuple[np.ndarray, Ragged]:

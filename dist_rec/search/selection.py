@@ -77,6 +77,8 @@ def best_scored(
 ) -> Ranking:
     """Return the best `k` columns of each row of [queries, items] scores, which it may overwrite."""
     rows, count = scores.shape
+    if (allowed is not None and len(allowed) < count) or (excluded is not None and len(excluded) != rows):
+        raise ValueError(f"the mask or the exclusions do not fit {rows} x {count} scores")
     excluded = Ragged.empty(rows) if excluded is None else excluded
     if HAS_NUMBA and (isinstance(scores, np.ndarray) or scores.is_cpu):
         from dist_rec.kernels.top_k import empty_heaps, offer_tile, sorted_lists

@@ -13,7 +13,6 @@ from dist_rec import load
 from dist_rec.core.ragged import Ragged
 from dist_rec.recommend import searching
 from dist_rec.recommend.searching import Searching, described
-from dist_rec.search.filters import allowed_items
 from tests.helpers import exported_lists, manifest, model_files, run, snapshot, write_csv
 
 faiss = pytest.importorskip("faiss")
@@ -181,23 +180,26 @@ def test_an_approximate_index_reaches_its_target_and_keeps_every_rule(kind, devi
     items, queries = (
         (centres[rng.integers(30, size=n)] + rng.normal(size=(n, 12))).astype(np.float32) for n in (3000, 900)
     )
-    allowed, scores = allowed_items(3000, None, np.arange(0, 3000, 3)), queries @ items.T
+    scores = queries @ items.T
     excluded = [
         np.argsort(-row)[:n]
         for row, n in zip(scores, [2999, 2980, 2500, *rng.integers(9, size=897)], strict=True)
     ]
     lists, way = Ragged.from_lists(excluded), Searching(kind, 0.9, 20, torch.device(device))
-    index = way.open(items, allowed, lambda: (queries[300:], lists.take(np.arange(300, 900))))
-    found, recalls = index.search(queries[:300], 20, lists.take(np.arange(300))), []
-    for user, row in enumerate(scores[:300]):
-        left = np.setdiff1d(allowed, excluded[user])
-        listed, best = found.items[user], left[np.argsort(-row[left])[:20]]
-        assert len(set(listed)) == len(listed) == len(best) and set(listed) <= set(left)
-        assert found.items.with_values(found.scores)[user] == pytest.approx(
-            np.sort(row[listed])[::-1], abs=2e-3
-        )
-        recalls.append(np.isin(best, listed).mean() if len(best) else 1)
-    assert np.mean(recalls) > 0.88 and way.facts["recall"] == pytest.approx(np.mean(recalls), abs=0.03)
+    index = way.open(items, lambda: (queries[300:], lists.take(np.arange(300, 900))))
+    for allowed in np.arange(3000) % 3 > 0, None:
+        found = index.search(queries[:300], 20, lists.take(np.arange(300)), allowed)
+        recalls = []
+        for user, row in enumerate(scores[:300]):
+            left = np.setdiff1d(np.arange(3000) if allowed is None else allowed.nonzero(), excluded[user])
+            listed, best = found.items[user], left[np.argsort(-row[left])[:20]]
+            assert len(set(listed)) == len(listed) == len(best) and set(listed) <= set(left)
+            assert found.items.with_values(found.scores)[user] == pytest.approx(
+                np.sort(row[listed])[::-1], abs=2e-3
+            )
+            recalls.append(np.isin(best, listed).mean() if len(best) else 1)
+        assert np.mean(recalls) > 0.88
+    assert way.facts["recall"] == pytest.approx(np.mean(recalls), abs=0.03)
     assert kind == "hnsw" or way.facts["settings"]["nprobe"] < way.facts["settings"]["nlist"] / 2
 
 
@@ -207,7 +209,7 @@ def test_an_approximate_index_finds_the_items_behind_the_popular_ones(kind):
     items, queries = (rng.normal(size=(n, 16)).astype(np.float32) for n in (3000, 400))
     items[:, -1], queries[:, -1] = 20 + 4 * rng.exponential(size=3000), 1
     way = Searching(kind, 0.9, 50, torch.device("cpu"))
-    built = way.open(items, None, lambda: (queries, Ragged.empty(400))).cpu
+    built = way.open(items, lambda: (queries, Ragged.empty(400))).cpu
     found = built.search(queries, 50)[1]
     assert (faiss.deserialize_index(faiss.serialize_index(built)).search(queries, 50)[1] == found).all()
     best = np.argsort(-queries @ items.T)[:, :50]
@@ -224,7 +226,7 @@ def test_an_index_whose_cells_hold_fewer_than_k_items_has_the_recall_by_itself()
     rng = np.random.default_rng(0)
     items, queries = (rng.normal(size=(n, 8)).astype(np.float32) for n in (2000, 400))
     way = Searching("ivf", 0.9, 200, torch.device("cpu"))
-    found = way.open(items, None, lambda: (queries, Ragged.empty(400))).cpu.search(queries, 200)[1]
+    found = way.open(items, lambda: (queries, Ragged.empty(400))).cpu.search(queries, 200)[1]
     best = np.argsort(-queries @ items.T)[:, :200]
     recall = np.mean([np.isin(*pair).mean() for pair in zip(best, found, strict=True)])
     assert recall > 0.88 and way.facts["recall"] == pytest.approx(recall, abs=0.02)

@@ -118,7 +118,7 @@ class VectorModel(ItemModel):
         """The vectors of users whose rows are not those that the model was fitted on."""
         return self.queries(moved_to(self.device, self.batch(users, None)))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def user_vectors(self, users: Histories) -> np.ndarray:
         if self.learns_users:
             raise DistRecError("this model learns a vector for each user, so it cannot encode other rows")

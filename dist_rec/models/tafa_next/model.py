@@ -179,7 +179,7 @@ class TafaNext(TwoTowerNetwork, Reranked):
         if self.catalogue_vectors is not None and earlier.catalogue_vectors is not None:
             self.catalogue_vectors.copy_(_on_earlier_axes(self.catalogue_vectors, earlier.catalogue_vectors))
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
         """It is exact, since a stored vector tells the sum of its user's reviews in the text space.
 

@@ -4,6 +4,7 @@ import ast
 import shutil
 import subprocess
 import sys
+from graphlib import TopologicalSorter
 
 from tests.helpers import ROOT
 
@@ -70,8 +71,18 @@ def test_imports_follow_the_layers():
         layer = layer_of(module)
         allowed = ["commands", "cli"] if layer in ENTRY_POINTS else LAYERS[: LAYERS.index(layer) + 1]
         for imported in own_imports_of(module):
-            is_own_task = layer_of(imported) == "training" and tuple(imported[:2]) == module[:2]
-            assert is_own_task or layer_of(imported) in allowed, (module, imported)
+            assert layer_of(imported) in allowed, (module, imported)
+
+
+def file_of(imported):
+    """The module that defines an imported name, which may itself be a module or a package."""
+    names = [*imported, "__init__"], imported, imported[:-1], [*imported[:-1], "__init__"]
+    return next(name for name in map(tuple, names) if name in TREES)
+
+
+def test_no_imports_run_in_a_circle_even_inside_functions():
+    graph = {module: set(map(file_of, own_imports_of(module))) for module in TREES}
+    TopologicalSorter(graph).prepare()  # it raises an error that names the circle
 
 
 def test_only_one_package_imports_ray():
@@ -79,12 +90,8 @@ def test_only_one_package_imports_ray():
     assert importers == {"distributed"}
 
 
-def test_a_models_folder_is_imported_only_by_the_registry_and_by_what_extends_it():
-    for module in TREES.keys() - {
-        ("models", "__init__"),
-        ("models", "article_scoring"),
-        ("models", "tasks"),
-    }:
+def test_a_models_folder_is_imported_only_by_the_registries_and_by_what_extends_it():
+    for module in TREES.keys() - {("models", "__init__"), ("models", "tasks")}:
         own = module[1] if module[0] == "models" else None
         for imported in own_imports_of(module):
             if imported[0] == "models" and MODEL_FOLDERS & set(imported[1:2]):

@@ -4,11 +4,6 @@ import numpy as np
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.evaluation.tally import Tally
-from dist_rec.models.pair_scorer import Scorer
-from dist_rec.recommend.articles import ArticleEngine, queries_of
-from dist_rec.recommend.related import query_scores, support_scores
-from dist_rec.recommend.rules import ListRules
 from dist_rec.search.ranking import Ranking
 from dist_rec.search.selection import best_listed
 from dist_rec.storage.schemas import DataSummary
@@ -56,54 +51,6 @@ def ranking_values(ranking: Ranking, lists: Lists, searched: bool) -> dict[str, 
         return values
     found = {f"recall@{k}": recalls(ranking.items.first(k), lists) for k in (10, 50)}
     return {"ndcg@10": values["ndcg@10"], **found}
-
-
-def score_lists(tally: Tally, scorer: Scorer, lists: Lists, support: str | None) -> None:
-    """Rank each list's own articles.
-
-    `support` is `feedback` to use the lists' support sets, `divided` to take them out of the lists
-    themselves, or None for neither.
-    """
-
-    def add(prefix: str, lists: Lists, scores: np.ndarray) -> None:
-        ranking = best_listed(lists.articles, scores, max(CUTOFFS))
-        tally.add(ndcgs(ranking, lists), [prefix + name for name in _NDCGS])
-        if not prefix:
-            tally.saw(ranking)
-
-    scores = query_scores(scorer.query, lists, lists.articles)
-    add("", lists, scores)
-    if support == "divided":
-        lists, kept = lists.divided()
-        scores = scores[kept]
-        add("no_support_", lists, scores)
-    if support:
-        lists = lists.without_answers()
-        add("one_shot_", lists, scores + support_scores(scorer, lists, lists.articles))
-
-
-def score_search(
-    tally: Tally, engine: ArticleEngine, rules: ListRules, lists: Lists, feedback: bool, prefix: str = ""
-) -> Ranking:
-    """Search the whole corpus for each list's positives, and return what is found without support sets.
-
-    `prefix` begins the metrics' names.
-    """
-
-    def add(prefix: str, lists: Lists) -> Ranking:
-        ranking = engine.ranked_candidates(queries_of(lists, 1, rules))
-        ranked = ranking_values(ranking, lists, searched=True)
-        values = np.column_stack([*ranked.values(), recalls(ranking.items, lists)])
-        tally.add(values, [prefix + name for name in _CORPUS])
-        return ranking
-
-    plain = lists.with_support(False)
-    found = add(prefix, plain)
-    nearest = engine.nearest(queries_of(plain, max(CUTOFFS), rules))
-    tally.add(ndcgs(nearest, lists)[:, -1:], [f"{prefix}embedding_ndcg@10"])
-    if feedback:
-        add(f"{prefix}one_shot_", lists.without_answers())
-    return found
 
 
 def support_source(data: DataSummary, split: str) -> str:

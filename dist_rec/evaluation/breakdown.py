@@ -11,9 +11,10 @@ from dist_rec.core.sparse import counts_matrix, unit_rows
 from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.evaluation.comparison import TOP, Means, Values, surprise
-from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
-from dist_rec.evaluation.tally import Metrics
+from dist_rec.evaluation.comparison import TOP, surprise
+from dist_rec.evaluation.items import ITEM_METRICS, item_values
+from dist_rec.evaluation.loop import ScoredUsers
+from dist_rec.evaluation.tally import Metrics, Tally, Values
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.shards import Shards
 
@@ -36,7 +37,9 @@ class ItemFacts:
     def of(cls, users: Shards, catalogue: Catalogue) -> "ItemFacts":
         """`users` are all of them, in their random order."""
         items = len(catalogue)
-        positives, is_known, sample = np.zeros(items, np.int64), np.zeros(items, bool), Ragged.empty(0)
+        positives = np.zeros(items, np.int64)
+        is_known = np.zeros(items, bool)
+        sample = Ragged.empty(0)
         for block in map(Histories.from_table, users.read(HISTORY_COLUMNS)):
             training = block.through("train")
             liked = training.positives
@@ -54,26 +57,27 @@ class ItemFacts:
         top = ranking.items.first(TOP)
         return top.where(top.values < len(self.positives))
 
-    def values(self, ranking: Ranking, users: Histories, split: str, earlier: int) -> Values:
-        """Every metric but coverage, for a block of users that follows `earlier` scored users."""
-        wanted, top = users.liked_in(split), self.top(ranking)
-        accuracy = ranking_metrics(ranking, wanted)
-        values = dict(zip(ITEM_METRICS, accuracy.T, strict=True))
+    def values(self, scored: ScoredUsers, split: str, earlier: int) -> Values:
+        """Return every metric but coverage, for a block of users that follows `earlier` scored users."""
+        users, _, ranking, accuracy = scored
+        wanted = users.liked_in(split)
+        top = self.top(ranking)
+        values = dict(accuracy)
         values["novelty"] = _mean(
             np.bincount(top.owners, surprise(self.positives)[top.values], len(top)), top.lengths
         )
         for name, features in self.features.items():
             values[name] = diversity(top, features, DIVERSITY_LISTS - earlier)
-        has_rows = users.through("train").items.lengths[:, None] > 0
+        has_rows = users.through("train").items.lengths > 0
         is_known = self.is_known[wanted.values]
         groups = {
-            "known_users": np.where(has_rows, accuracy, np.nan),
-            "new_users": np.where(has_rows, np.nan, accuracy),
-            "known_items": _accuracy_on(ranking, wanted.where(is_known)),
-            "new_items": _accuracy_on(ranking, wanted.where(~is_known)),
+            "known_users": {name: np.where(has_rows, column, np.nan) for name, column in accuracy.items()},
+            "new_users": {name: np.where(has_rows, np.nan, column) for name, column in accuracy.items()},
+            "known_items": item_values(ranking, wanted.where(is_known)),
+            "new_items": item_values(ranking, wanted.where(~is_known)),
         }
-        for group, table in groups.items():
-            values |= {f"{group}_{name}": column for name, column in zip(ITEM_METRICS, table.T, strict=True)}
+        for group, columns in groups.items():
+            values |= {f"{group}_{name}": column for name, column in columns.items()}
         return values
 
 
@@ -83,15 +87,15 @@ class ListScores:
     def __init__(self, facts: ItemFacts, split: str) -> None:
         self.facts = facts
         self.split = split
-        self.means = Means()
+        self.means = Tally()
         self.is_listed = np.zeros(len(facts.positives), bool)
         self.users = 0
 
-    def add(self, ranking: Ranking, users: Histories) -> Values:
-        values = self.facts.values(ranking, users, self.split, self.users)
+    def add(self, scored: ScoredUsers) -> Values:
+        values = self.facts.values(scored, self.split, self.users)
         self.means.add(values)
-        self.is_listed[self.facts.top(ranking).values] = True
-        self.users += len(users)
+        self.is_listed[self.facts.top(scored.ranking).values] = True
+        self.users += len(scored.users)
         return values
 
     def metrics(self) -> Metrics:
@@ -99,14 +103,6 @@ class ListScores:
         # Coverage is counted over all the lists together, so it has no interval.
         coverage = {"mean": float(self.is_listed.mean()), "ci95": 0.0, "n": self.users}
         return {name: means[name] for name in ITEM_METRICS} | {"coverage": coverage} | means
-
-
-def _accuracy_on(ranking: Ranking, wanted: Ragged) -> np.ndarray:
-    """`ranking_metrics`, with NaN for the users who want nothing."""
-    table = np.full((len(wanted), len(ITEM_METRICS)), np.nan)
-    if len(users := np.flatnonzero(wanted.lengths)):
-        table[users] = ranking_metrics(ranking.take(users), wanted.take(users))
-    return table
 
 
 def diversity(lists: Ragged, features: csr_array, most: int) -> np.ndarray:

@@ -5,51 +5,28 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtr
 
-from dist_rec.evaluation.tally import Metrics, Tally
+from dist_rec.evaluation.tally import Metrics, Tally, Values
 from dist_rec.search.ranking import Ranking
 
 TOP = 10  # entries of each list that coverage, novelty and popularity describe
-Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none
-
-
-class Means:
-    """Tallies of metrics that need not be known beforehand, nor cover the same users."""
-
-    def __init__(self) -> None:
-        self.tallies: dict[str, Tally] = {}
-
-    def add(self, values: Values) -> None:
-        for name, column in values.items():
-            self.tallies.setdefault(name, Tally([name])).add(column[~np.isnan(column), None])
-
-    def metrics(self) -> Metrics:
-        return {name: found for tally in self.tallies.values() for name, found in tally.metrics().items()}
 
 
 class Record(Tally):
     """A tally that also keeps every user's values, in the data's order, and counts what was listed."""
 
-    def __init__(self, names: Sequence[str]) -> None:
+    def __init__(self, names: Sequence[str] = ()) -> None:
         super().__init__(names)
         self.blocks: dict[str, list[np.ndarray]] = {}
         self.listed = np.zeros(0, np.int64)
 
-    def add(self, values: np.ndarray, names: Sequence[str] | None = None) -> None:
-        super().add(values, names)
-        for name, column in zip(names or self.names, values.T, strict=True):
+    def add(self, values: Values) -> None:
+        super().add(values)
+        for name, column in values.items():
             self.blocks.setdefault(name, []).append(column)
 
     def saw(self, ranking: Ranking) -> None:
-        self._count(np.bincount(ranking.items.values[ranking.ranks <= TOP]))
-
-    def extend(self, later: "Record") -> None:
-        for name in later.blocks:
-            self.add(later.values(name)[:, None], [name])
-        self._count(later.listed)
-
-    def _count(self, listed: np.ndarray) -> None:
-        counts = np.pad(self.listed, (0, max(0, len(listed) - len(self.listed))))
-        counts[: len(listed)] += listed
+        counts = np.bincount(ranking.items.values[ranking.ranks <= TOP], minlength=len(self.listed))
+        counts[: len(self.listed)] += self.listed
         self.listed = counts
 
     def values(self, name: str) -> np.ndarray:
@@ -57,11 +34,11 @@ class Record(Tally):
 
     def described(self, popularity: np.ndarray) -> dict[str, float]:
         """`popularity` is each item's training positives."""
-        shares, of_listed = self.listed / self.listed.sum(), popularity[: len(self.listed)]
+        shares = self.listed / self.listed.sum()
         return {
             "coverage": np.count_nonzero(self.listed) / len(popularity),
             "novelty": float(shares @ surprise(popularity)[: len(self.listed)]),
-            "popularity": float(shares @ of_listed),
+            "popularity": float(shares @ popularity[: len(self.listed)]),
         }
 
 

@@ -39,9 +39,10 @@ class Scope(NamedTuple):
     def name(self) -> str:
         return "corpus" if self.searches else "candidates"
 
-    def note(self, data: DataSummary, articles: int, splits: Sequence[str], older_by: str | None) -> str:
+    def note(self, articles: int, drawn: int | None, older_by: str | None) -> str:
+        """`drawn` is the number of `drawn_lists`."""
         corpus = whole_corpus(articles, older_by)
-        candidates = own_candidates(drawn_lists(data, splits))
+        candidates = own_candidates(drawn)
         if self.searches and self.ranks_candidates:
             return f"{CORPUS}* is scored against {corpus}.\nThe rest is scored against {candidates}."
         return f"Scored against {corpus if self.searches else candidates}."

@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from dist_rec.search.ranking import Ranking
-
 Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
+Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none
 
 
 def ci95(values: np.ndarray) -> float:
@@ -15,17 +14,14 @@ def ci95(values: np.ndarray) -> float:
 
 
 class Tally:
-    def __init__(self, names: Sequence[str]) -> None:
-        self.names = names
-        self.sums = np.zeros((3, len(names)))  # of 1, x and x^2
+    def __init__(self, names: Sequence[str] = ()) -> None:
+        """Ranks that add up their sums must all name their metrics beforehand."""
+        self.sums = {name: np.zeros(3) for name in names}  # of 1, x and x^2
 
-    def add(self, values: np.ndarray, names: Sequence[str] | None = None) -> None:
-        """`values` has a row for each user or query, and a column for each of `names` or else of all."""
-        columns = [self.names.index(name) for name in names or self.names]
-        self.sums[:, columns] += [np.full(len(columns), len(values)), values.sum(0), np.square(values).sum(0)]
-
-    def saw(self, ranking: Ranking) -> None:
-        """Told of the lists that were scored, for a subclass that describes them."""
+    def add(self, values: Values) -> None:
+        for name, column in values.items():
+            known = column[~np.isnan(column)].astype(np.float64)
+            self.sums[name] = self.sums.get(name, 0) + np.array([len(known), known.sum(), known @ known])
 
     def metrics(self) -> Metrics:
         """The interval is the normal one over users or queries: 1.96 standard errors either side.
@@ -33,7 +29,8 @@ class Tally:
         A metric that nothing was added to is left out.
         """
         results = {}
-        for name, (n, total, squares) in zip(self.names, self.sums.T.tolist(), strict=True):
+        for name, sums in self.sums.items():
+            n, total, squares = sums.tolist()
             if n:
                 variance = max(0.0, squares / n - (total / n) ** 2)
                 results[name] = {"mean": total / n, "ci95": 1.96 * (variance / n) ** 0.5, "n": int(n)}

@@ -5,16 +5,15 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.evaluation.comparison import TOP
-from dist_rec.evaluation.items import DEPTH, ranking_metrics
+from dist_rec.evaluation.items import DEPTH
+from dist_rec.evaluation.loop import ScoredUsers, score_users
 from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
 from dist_rec.report.headline.summary import spread
 from dist_rec.search.faiss_index import faiss_library, has_faiss
-from dist_rec.search.ranking import Ranking
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
 
@@ -52,12 +51,15 @@ class Audience:
         table = items.users.take(spread(items.users.rows, self.sample))
         engine = Engine.of(items, table)
         users = engine.users.stored
-        found = engine.rank_users(np.arange(len(table)), DEPTH, engine.users.seen)
         seen = users.through(items.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
         self.sizes = _means("", groups, seen.items.lengths)
         if self.split:
-            self._add_accuracy(name, users, found, groups, items.counts)
+            scored = next(score_users([engine], self.split))
+            self._add_accuracy(name, scored, groups, items.counts)
+            found = scored.ranking
+        else:
+            found = engine.rank_users(np.arange(len(table)), DEPTH, engine.users.seen)
         listed, shares = items.counts[found.items.values[found.ranks <= TOP]], None
         if not len(listed):
             return
@@ -70,16 +72,14 @@ class Audience:
         mean = None if shares is None else float(shares.mean())
         self.summary.append([name, float(np.median(listed)), float(listed.mean()), mean])
 
-    def _add_accuracy(
-        self, name: str, users: Histories, found: Ranking, groups: np.ndarray, counts: np.ndarray
-    ) -> None:
+    def _add_accuracy(self, name: str, scored: ScoredUsers, groups: np.ndarray, counts: np.ndarray) -> None:
         assert self.split
-        wanted = users.liked_in(self.split)
-        if not len(scored := np.flatnonzero(wanted.lengths)):
+        wanted = scored.users.liked_in(self.split)
+        if not len(judged := np.flatnonzero(wanted.lengths)):
             return
-        ndcgs = ranking_metrics(found.take(scored), wanted.take(scored))[:, 0]
-        self.by_activity += _means(name, groups[scored], ndcgs)
-        hits, fame = found.items.contains(wanted.owners, wanted.values), counts[wanted.values].astype(int)
+        self.by_activity += _means(name, groups[judged], scored.values["ndcg"][judged])
+        hits = scored.ranking.items.contains(wanted.owners, wanted.values)
+        fame = counts[wanted.values].astype(int)
         bars = np.unique(np.quantile(fame, np.arange(1, _POPULARITY_GROUPS) / _POPULARITY_GROUPS))
         for band in np.unique(bands := np.searchsorted(bars, fame)):
             inside = bands == band

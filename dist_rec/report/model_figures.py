@@ -8,7 +8,7 @@ from dist_rec.core.observer import Observer
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.bundle import Bundle
-from dist_rec.recommend.articles import ArticleServer
+from dist_rec.recommend.articles import SavedArticleEngine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching
 from dist_rec.report.audience import Audience
@@ -54,7 +54,7 @@ def add_model_figures(
             if name == studied and not server.model.learns_users and (texts or not server.model.reads_text):
                 cases = item_cases(SavedItems(bundle, searching), texts)
         elif name in (best, studied):
-            articles = ArticleServer(bundle, searching, RunOptions.pool)
+            articles = SavedArticleEngine(bundle, searching, RunOptions.pool)
             if name == best:
                 _open_with(page, _of_articles(articles, sample), served, bundle)
             if name == studied:
@@ -99,7 +99,7 @@ def _of_items(server: SavedItems, texts: Prepared | None, sample: int) -> Headli
     return found
 
 
-def _of_articles(server: ArticleServer, sample: int) -> Headline:
+def _of_articles(server: SavedArticleEngine, sample: int) -> Headline:
     if not (split := _held_out_split(server.bundle)):
         return Headline()
     held_out = HeldOutLists(server, split, sample)

@@ -19,8 +19,9 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.data.matrices import read_corpus
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, score_lists, score_search, support_source
-from dist_rec.evaluation.scope import Scope
+from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, support_source
+from dist_rec.evaluation.loop import score_articles
+from dist_rec.evaluation.scope import Scope, drawn_lists
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
 from dist_rec.models.pair_network import PairNetwork
@@ -122,19 +123,19 @@ class ArticleTask(Task):
 
     def tally(self, split: str, quick: bool) -> Tally:
         support = None if quick else support_source(self.data.manifest, split)
+        scope = Scope(searches=True, ranks_candidates=False) if quick and self.scope.searches else self.scope
         tally = Tally(BOTH_METRICS)
         engine = ArticleEngine.of_model(self.model, self.corpus, self.world.device)
         rules = ListRules(dates=self.dates)
         for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
-            if self.scope.searches:
-                score_search(tally, engine, rules, lists, support == "feedback", CORPUS)
-            if self.scope.ranks_candidates and not (self.scope.searches and quick):
-                score_lists(tally, engine.scorer("listed"), lists, support)
+            tally.add(score_articles(engine, lists, scope, support, rules).values)
         return tally
 
     def described(self) -> dict[str, Any]:
         older_by = self.config.older_by
-        said = self.scope.note(self.data.manifest, self.data.sizes.items, ["valid", "test"], older_by)
+        said = self.scope.note(
+            self.data.sizes.items, drawn_lists(self.data.manifest, ["valid", "test"]), older_by
+        )
         return {"scope": self.scope.name, "older_by": older_by, "scored_against": said}
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:

@@ -1,7 +1,8 @@
 """Training and scoring an item model on users' histories."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,18 +11,23 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import TrainConfig
+from dist_rec.core.device_ragged import DeviceRagged, DeviceSets
 from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, Answers, left_out, score_users, with_a_positive
+from dist_rec.evaluation.items import ITEM_METRICS, left_out, with_a_positive
+from dist_rec.evaluation.loop import score_users
 from dist_rec.evaluation.scope import held_out_rows
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.world import World
-from dist_rec.recommend.user_search import by_history
+from dist_rec.recommend.engine import Engine, Retriever, by_history
+from dist_rec.recommend.user_store import UserStore
+from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.shards import Share, regrouped
@@ -58,6 +64,16 @@ class ItemTask(Task):
             passed += len(table)
         return self.everyone
 
+    @abstractmethod
+    def engines(self, split: str, quick: bool) -> Iterator[Engine]:
+        """Yield the model's engine over each block of this rank's users who have a positive in `split`."""
+
+    def tally(self, split: str, quick: bool) -> Tally:
+        tally = Tally(ITEM_METRICS)
+        for block in score_users(self.engines(split, quick), split, self.config.hide):
+            tally.add(block.values)
+        return tally
+
     def described(self) -> dict[str, Any]:
         return {"scored_against": held_out_rows(self.data)}
 
@@ -65,24 +81,31 @@ class ItemTask(Task):
 class HistoryTask(ItemTask):
     model: HistoryModel
 
-    def tally(self, split: str, quick: bool) -> Tally:
-        search = by_history(self.model, self.data.query_rows.last_split(split))
-        tally = Tally(ITEM_METRICS)
+    def engines(self, split: str, quick: bool) -> Iterator[Engine]:
+        retriever = by_history(self.model)
+        last_split = self.data.query_rows.last_split(split)
         for table in (self.sample if quick else self.everyone).in_order():
             if len(users := with_a_positive(table, split)):
-                score_users(tally, search, users, split, self.config.hide)
-        return tally
+                yield Engine(retriever, UserStore.of(users, last_split, split))
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         return {"users": (table.select(HISTORY_COLUMNS) for table in self.everyone.in_order())}
 
 
-class ScoredUsers(NamedTuple):
-    """A block of users who have a positive in a held-out split, on the device."""
+class ResidentUsers(NamedTuple):
+    """A block of validation users that stays on the device, so that an epoch's validation copies nothing."""
 
+    store: UserStore
     encode: Callable[[], Tensor]  # their vectors under the model's present weights
     excluded: Exclusions
-    answers: Answers
+    wanted: DeviceSets
+
+    def retrieve(
+        self, index: ShardedIndex, users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask
+    ) -> Ranking:
+        """With `index` bound, this is a retriever for the one search that scoring makes: of all the users."""
+        assert len(rows) == len(self.store) and allowed is None
+        return index.top_k(finite(self.encode()), k, self.excluded).ranking()
 
 
 class VectorTask(ItemTask):
@@ -114,37 +137,53 @@ class VectorTask(ItemTask):
         items = finite(self.model.item_matrix())
         return ShardedIndex(items.__getitem__, items.shape[1], Partition(len(items)))
 
-    def scored_users(self, share: Share, split: str) -> Iterator[ScoredUsers]:
-        device, last_split = self.world.device, self.data.query_rows.last_split(split)
-        tables = (with_a_positive(table, split) for table in share.in_order())
-        for table in self.blocks(tables, self.scored_at_once):
-            users = Histories.from_table(table)
-            hidden = left_out(users, split, self.config.hide)
-            yield ScoredUsers(
-                self.encoder(table, last_split),
-                Exclusions(*copy_to_device(device, hidden.owners, hidden.values)),
-                moved_to(device, Answers.of(users.liked_in(split))),
-            )
+    def retriever(self) -> Retriever:
+        """Return the search of this model's items. Every rank must call it equally often."""
+        return partial(self.nearest_items, self.index())
+
+    def nearest_items(
+        self, index: ShardedIndex, users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask
+    ) -> Ranking:
+        assert users.vectors is not None and allowed is None
+        arrays = users.vectors[rows], excluded.owners, excluded.values
+        queries, *hidden = copy_to_device(self.world.device, *arrays)
+        return index.top_k(queries, k, Exclusions(*hidden)).ranking()
+
+    def held_out_blocks(self, share: Share, split: str) -> Iterator[pa.Table]:
+        """Yield the users who have a positive in `split`."""
+        return self.blocks((with_a_positive(table, split) for table in share.in_order()), self.scored_at_once)
+
+    def user_stores(self, share: Share, split: str) -> Iterator[UserStore]:
+        """Yield the users who have a positive in `split`, with the vectors that score it."""
+        last_split = self.data.query_rows.last_split(split)
+        for table in self.held_out_blocks(share, split):
+            vectors = finite(self.encoder(table, last_split)()).cpu().numpy()
+            yield UserStore.of(table, last_split, split, vectors)
+
+    def resident_users(self, share: Share) -> list[ResidentUsers]:
+        device = self.world.device
+        last_split = self.data.query_rows.last_split("valid")
+        blocks = []
+        for table in self.held_out_blocks(share, "valid"):
+            store = UserStore.of(table.select(HISTORY_COLUMNS), last_split, "valid")
+            hidden = left_out(store.stored, "valid", self.config.hide)
+            excluded = Exclusions(*copy_to_device(device, hidden.owners, hidden.values))
+            wanted = DeviceSets(DeviceRagged.of(store.stored.liked_in("valid"), device))
+            blocks.append(ResidentUsers(store, self.encoder(table, last_split), excluded, wanted))
+        return blocks
 
     @cached_property
-    def _kept_sample(self) -> list[ScoredUsers]:
-        return list(self.scored_users(self.sample, "valid"))
+    def _kept_sample(self) -> list[ResidentUsers]:
+        return self.resident_users(self.sample)
 
-    def tally(self, split: str, quick: bool) -> Tally:
+    def engines(self, split: str, quick: bool) -> Iterator[Engine]:
         share = self.sample if quick else self.everyone
-        is_kept = (
-            quick
-            and split == "valid"
-            and min(self.config.valid_sample or share.total, share.total) <= _MOST_KEPT_USERS
-        )
-        index = self.index()
-        sums = torch.zeros(3, len(ITEM_METRICS), dtype=torch.float64, device=self.world.device)
-        for users in self._kept_sample if is_kept else self.scored_users(share, split):
-            values = users.answers.metrics(index.top_k(finite(users.encode()), DEPTH, users.excluded).items)
-            sums += torch.stack([torch.ones_like(values), values, values.square()]).sum(1)
-        tally = Tally(ITEM_METRICS)
-        tally.sums = sums.cpu().numpy()
-        return tally
+        is_small = min(self.config.valid_sample or share.total, share.total) <= _MOST_KEPT_USERS
+        if quick and split == "valid" and is_small and not self.model.reranks:
+            index = self.index()
+            return (Engine(partial(users.retrieve, index), users.store) for users in self._kept_sample)
+        retriever = self.retriever()
+        return (Engine(retriever, users) for users in self.user_stores(share, split))
 
     def encoded(self, last_split: str) -> Iterator[pa.Table]:
         """This rank's users as a saved model holds them, read up to `last_split`."""

@@ -88,7 +88,8 @@ class Task(ABC):
         """Every rank calls this and gets the metrics over all of them."""
         self.model.eval()
         tally = self.tally(split, quick)
-        tally.sums = self.world.sum(tally.sums)
+        totals = self.world.sum(np.array(list(tally.sums.values())))
+        tally.sums = dict(zip(tally.sums, totals, strict=True))
         return tally.metrics()
 
     def validation(self) -> dict[str, Any]:

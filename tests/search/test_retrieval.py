@@ -11,7 +11,7 @@ import torch
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ndcgs
-from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics
+from dist_rec.evaluation.items import ITEM_METRICS, item_values
 from dist_rec.evaluation.tally import Tally
 from dist_rec.search import backends, host_index, selection, torch_index
 from dist_rec.search.backends import build_index
@@ -135,9 +135,10 @@ def test_metrics_and_intervals_equal_their_definitions(seed):
     lists = [rng.permutation(120)[: rng.integers(51)].tolist() for _ in range(40)]
     wanted = [rng.permutation(120)[: rng.integers(1, 80)].tolist() for _ in lists]
     ranked = Ragged.from_lists(lists)
-    values = ranking_metrics(Ranking(ranked, np.zeros(len(ranked.values))), Ragged.from_lists(wanted))
+    values = item_values(Ranking(ranked, np.zeros(len(ranked.values))), Ragged.from_lists(wanted))
     tally = Tally(ITEM_METRICS)
-    tally.add(values[:7]), tally.add(values[7:7]), tally.add(values[7:])
+    for users in slice(7), slice(7, 7), slice(7, None):
+        tally.add({name: column[users] for name, column in values.items()})
     plain = [plain_item_metrics(listed, set(liked)) for listed, liked in zip(lists, wanted, strict=True)]
     assert tally.metrics().keys() == plain[0].keys()
     for name, estimate in tally.metrics().items():
@@ -154,9 +155,8 @@ def test_the_metrics_are_scikit_learns(seed):
     labels[:, 0] = 1
     everything = Ragged.from_lists([range(90)] * 30)
     ranking = selection.best_listed(everything, scores.ravel(), 50)
-    found = dict(
-        zip(ITEM_METRICS, ranking_metrics(ranking, everything.where(labels.ravel() > 0)).mean(0), strict=True)
-    )
+    values = item_values(ranking, everything.where(labels.ravel() > 0))
+    found = {name: column.mean() for name, column in values.items()}
     assert found["ndcg"] == pytest.approx(library.ndcg_score(labels > 0, scores, k=50))
     for k in 5, 20, 50:
         listed = scores >= np.sort(scores)[:, [-k]]

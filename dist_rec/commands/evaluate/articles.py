@@ -21,17 +21,11 @@ from dist_rec.data.read.judgments import load_judgments, read_lists
 from dist_rec.data.read.rankings import GivenLists
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
-from dist_rec.evaluation.articles import (
-    BOTH_METRICS,
-    CORPUS,
-    CORPUS_METRICS,
-    ranking_values,
-    score_lists,
-    score_search,
-    support_source,
-)
-from dist_rec.evaluation.comparison import Means, Record, differences_of
-from dist_rec.evaluation.scope import MOST_FLAT_LISTS, Scope
+from dist_rec.evaluation.articles import CORPUS, ranking_values, support_source
+from dist_rec.evaluation.comparison import Record, differences_of
+from dist_rec.evaluation.loop import ScoredLists, score_articles
+from dist_rec.evaluation.scope import MOST_FLAT_LISTS, Scope, drawn_lists
+from dist_rec.evaluation.tally import Tally
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
 from dist_rec.recommend.articles import SavedArticleEngine
@@ -49,10 +43,11 @@ class _Judged(NamedTuple):
 
 
 def record_articles(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Record:
-    record = _new_record(config)
+    record = Record()
     with _judged(bundle, config, [], observer) as judged:
         for _, block in _blocks(bundle, config, judged.tables, world, observer):
-            record.extend(block)
+            record.add(block.values)
+            record.saw(block.ranking)
     return record
 
 
@@ -60,18 +55,19 @@ def evaluate_articles(
     bundle: Bundle, config: EvaluateConfig, files: Sequence[Location], world: World, observer: Observer
 ) -> Results:
     """`files` are those of `lists`, if it was given."""
-    run, given, differences = Means(), Means(), Means()
+    run = Tally()
+    given = Tally()
+    differences = Tally()
     with _judged(bundle, config, files, observer) as judged:
         counts = Counter(judged.given.counts if judged.given else {})
         for table, block in _blocks(bundle, config, judged.tables, world, observer):
-            ours = {name: block.values(name) for name in block.names if name in block.blocks}
-            run.add(ours)
+            run.add(block.values)
             if judged.given:
                 lists = Lists.from_table(table)
                 ranking = _given_ranking(judged.given, table, config.scope, counts)
                 theirs = ranking_values(ranking, lists, searched=config.scope == "corpus")
                 given.add(theirs)
-                differences.add(differences_of(theirs, ours))
+                differences.add(differences_of(theirs, block.values))
     if not files:
         return {config.scored: run.metrics()}
     return compared_results(config.scored, given.metrics(), run.metrics(), differences, counts, observer)
@@ -114,20 +110,14 @@ def _older_by(bundle: Bundle, config: EvaluateConfig) -> str | None:
 
 def candidates_note(bundle: Bundle, config: EvaluateConfig) -> str:
     """The line under the table."""
-    data = bundle.data
-    if config.judgments:  # whose negatives are all the user's own
-        data = data | {"report": {f"{config.split} lists given drawn negatives": 0}}
-    return scope_of(bundle, config).note(data, bundle.sizes.items, [config.split], _older_by(bundle, config))
-
-
-def _new_record(config: EvaluateConfig) -> Record:
-    return Record(CORPUS_METRICS if config.scope == "corpus" else BOTH_METRICS)
+    drawn = 0 if config.judgments else drawn_lists(bundle.data, [config.split])
+    return scope_of(bundle, config).note(bundle.sizes.items, drawn, _older_by(bundle, config))
 
 
 def _blocks(
     bundle: Bundle, config: EvaluateConfig, tables: Iterator[pa.Table], world: World, observer: Observer
-) -> Iterator[tuple[pa.Table, Record]]:
-    """Each block of judged lists, with the model's scores on them."""
+) -> Iterator[tuple[pa.Table, ScoredLists]]:
+    """Yield each block of judged lists, with the model's scores on them."""
     support = support_source(bundle.manifest["data"], config.split)
     if config.judgments:
         support = "feedback" if config.feedback else "divided"
@@ -136,20 +126,16 @@ def _blocks(
     scope = scope_of(bundle, config)
     dates = dates_by(bundle.catalogue, _older_by(bundle, config)) if scope.searches else None
     rules = ListRules(personalisation=config.personalisation, dates=dates)
-    prefix = "" if config.scope == "corpus" else CORPUS
-    total = flat = 0
+    total = 0
+    flat = 0
     for table in tables:
         lists = Lists.from_table(table)
-        record = _new_record(config)
-        if scope.searches:
-            found = score_search(record, engine, rules, lists, support == "feedback", prefix)
-        if scope.ranks_candidates:
-            score_lists(record, engine.scorer("listed").personalised(config.personalisation), lists, support)
-        else:
-            record.saw(found)
+        ranking, values = score_articles(engine, lists, scope, support, rules)
+        if config.scope == "corpus":  # no other metrics stand beside them
+            values = {name.removeprefix(CORPUS): column for name, column in values.items()}
         total += len(lists)
         flat += _flat_lists(lists)
-        yield table, record
+        yield table, ScoredLists(ranking, values)
     if not scope.searches and (flat == total or (config.scope == "auto" and flat > MOST_FLAT_LISTS * total)):
         raise DistRecError(
             f"{flat:,} of the {total:,} lists have just one label, so any order of them would score 1; "

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,29 +11,23 @@ from dist_rec.config import EvaluateConfig
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.observer import Observer
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.read.rankings import GivenLists
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores
-from dist_rec.evaluation.comparison import Means, Record, differences_of
-from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
+from dist_rec.evaluation.comparison import Record, differences_of
+from dist_rec.evaluation.items import DEPTH, item_values, with_a_positive
+from dist_rec.evaluation.loop import ScoredUsers, score_users
+from dist_rec.evaluation.tally import Tally
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
-from dist_rec.recommend.items import ItemServer
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching, described
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.storage import Location
 
 _SURE_HITS = 15  # where chance gives so many, it gives none less than once in a million
-
-
-class _Block(NamedTuple):
-    """Users who have a positive in the split."""
-
-    users: Histories
-    hidden: Ragged  # the items that their lists must not hold
-    ranking: Ranking  # the model's
 
 
 class _Hits:
@@ -64,9 +57,9 @@ class _Hits:
 
 
 def record_items(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Record:
-    record = Record(ITEM_METRICS)
+    record = Record()
     for block in _blocks(bundle, config, world, observer):
-        record.add(ranking_metrics(block.ranking, block.users.liked_in(config.split)))
+        record.add(block.values)
         record.saw(block.ranking)
     return record
 
@@ -79,7 +72,7 @@ def evaluate_items(
         return _compare(bundle, config, files, world, observer)
     run = ListScores(ItemFacts.of(bundle.shards("users"), bundle.catalogue), config.split)
     for block in _blocks(bundle, config, world, observer):
-        run.add(block.ranking, block.users)
+        run.add(block)
     return {config.scored: run.metrics()}
 
 
@@ -93,8 +86,11 @@ def _compare(
         reader.finish()
         for note in reader.notes:
             observer.on_message(note)
-        facts, counts = ItemFacts.of(bundle.shards("users"), bundle.catalogue), Counter(lists.counts)
-        given, run, differences = ListScores(facts, config.split), ListScores(facts, config.split), Means()
+        facts = ItemFacts.of(bundle.shards("users"), bundle.catalogue)
+        counts = Counter(lists.counts)
+        given = ListScores(facts, config.split)
+        run = ListScores(facts, config.split)
+        differences = Tally()
         hits = _Hits(len(bundle.catalogue))
         for block in _blocks(bundle, config, world, observer):
             listed = lists.take(block.users.numbers)
@@ -105,21 +101,23 @@ def _compare(
             counts["lists are shorter than the run's, which lowers the metrics that look further"] += int(
                 is_short.sum()
             )
-            hits.add(kept, block.users.liked_in(config.split))
-            theirs = given.add(Ranking.in_order(kept.first(DEPTH)), block.users)
-            differences.add(differences_of(theirs, run.add(block.ranking, block.users)))
+            wanted = block.users.liked_in(config.split)
+            hits.add(kept, wanted)
+            ranking = Ranking.in_order(kept.first(DEPTH))
+            theirs = given.add(block._replace(ranking=ranking, values=item_values(ranking, wanted)))
+            differences.add(differences_of(theirs, run.add(block)))
     hits.require_a_fair_chance(config.scored)
     return compared_results(config.scored, given.metrics(), run.metrics(), differences, counts, observer)
 
 
-def _blocks(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Iterator[_Block]:
+def _blocks(
+    bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer
+) -> Iterator[ScoredUsers]:
     searching = Searching(config.index, config.recall, DEPTH, world.device)
-    server = ItemServer(bundle, searching, config.popularity, scored=config.split)
-    search = server.search(None)
-    for table in counted(server.users.read(), "users", server.users.rows, observer):
-        if len(scored := with_a_positive(table, config.split)):
-            users = Histories.from_table(scored)
-            hidden = left_out(users, config.split, config.hide)
-            yield _Block(users, hidden, search(scored, DEPTH, hidden))
+    items = SavedItems(bundle, searching, config.popularity, scored=config.split)
+    tables = counted(items.users.read(), "users", items.users.rows, observer)
+    tables = (with_a_positive(table, config.split) for table in tables)
+    engines = (Engine.of(items, table) for table in tables if len(table))
+    yield from score_users(engines, config.split, config.hide)
     if searching.facts:
         observer.on_message(described(searching.facts))

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dist_rec.core.observer import Observer
-from dist_rec.evaluation.comparison import Means, paired_tests
-from dist_rec.evaluation.tally import Metrics
+from dist_rec.evaluation.comparison import paired_tests
+from dist_rec.evaluation.tally import Metrics, Tally
 
 Results = dict[str, Any]
 BESIDE_LISTS = ("run", "difference", "counts")  # the keys that follow the metrics of `lists=`
@@ -15,7 +15,7 @@ def compared_results(
     scored: str,
     given: Metrics,
     run: Metrics,
-    differences: Means,
+    differences: Tally,
     counts: Mapping[str, int],
     observer: Observer,
 ) -> Results:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 import torch
 
 from dist_rec.commands.update.track_record import TrackRecord
-from dist_rec.commands.update.version_lists import VersionLists, ndcgs, with_rows
+from dist_rec.commands.update.version_lists import VersionLists, with_rows
 from dist_rec.core.observer import Observer
 from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, VALID, Histories
@@ -16,11 +16,10 @@ from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS
 from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.comparison import paired_p
-from dist_rec.evaluation.items import ITEM_METRICS, ranking_metrics, with_a_positive
+from dist_rec.evaluation.items import with_a_positive
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.search.ranking import Ranking
 
 _MOST_USERS = 4096
 _EARLIER_USERS = 500
@@ -46,10 +45,10 @@ class Judge:
 
     def served_so_far(self) -> Metrics:
         """The served lists against the new rows' positives, which no model has seen yet."""
-        found, wanted, _ = self._asked(self.data.table(ADDED))
-        tally = Tally(ITEM_METRICS)
+        user_ids, wanted, _ = self._asked(self.data.table(ADDED))
+        tally = Tally()
         if len(wanted):
-            tally.add(ranking_metrics(found, wanted))
+            tally.add(self.served.score_ids(user_ids, wanted))
             ndcg = tally.metrics()["ndcg"]
             self.observer.on_message(
                 f"on the new rows of {ndcg['n']:,} users, the served version scores "
@@ -57,36 +56,37 @@ class Judge:
             )
         return tally.metrics()
 
-    def _asked(self, rows: pa.Table) -> tuple[Ranking, Ragged, Ragged]:
-        """Return the served lists, the new likes in `rows` and the seen items of the users who have any."""
+    def _asked(self, rows: pa.Table) -> tuple[pa.Array, Ragged, Ragged]:
+        """Return the ids of the users who have new likes in `rows`, those likes, and their seen items."""
         likes = rows.filter(pc.field("liked"))
         users = one_chunk(likes["user_id"]).dictionary_encode()  # the rows are sorted by their users' hashes
         items = pc.index_in(likes["item_id"], self.data.catalogue().ids).to_numpy()
         wanted = Ragged.from_lengths(items, np.bincount(users.indices.to_numpy()))
         chosen = np.arange(min(len(wanted), _MOST_USERS))
-        found, seen = self.served.for_ids(users.dictionary.take(chosen))
+        seen = self.served.seen(users.dictionary.take(chosen))
         wanted = wanted.take(chosen).union(Ragged.empty(len(chosen)))
         wanted = wanted.where(~seen.contains(wanted.owners, wanted.values))
         scored = np.flatnonzero(wanted.lengths)
-        return found.take(scored), wanted.take(scored), seen.take(scored)
+        return users.dictionary.take(scored), wanted.take(scored), seen.take(scored)
 
     def _foreseeable_ndcgs(self) -> tuple[np.ndarray, np.ndarray]:
         """Score the served lists and the popular items on the rows that the served version could foresee.
 
         Those are the later rows of known users and items, so that launches and backfills do not count.
         """
-        server = self.served.server
+        items = self.served.items
         rows = self.data.table(ADDED)
         rows = rows.filter(self.served.numbers(one_chunk(rows["user_id"])).is_valid())
-        known = server.ids.filter(server.fitted_rows > 0)
+        known = items.ids.filter(items.fitted_rows > 0)
         rows = rows.filter(pc.is_in(rows["item_id"], known.cast(rows["item_id"].type)))
         times = Histories.from_table(next(self.earlier.shards("users").read(HISTORY_COLUMNS))).times
         if not np.isnan(times).all():  # the very last times may be wrong ones
             rows = rows.filter(pc.field("time") >= np.nanquantile(times, 0.99))
-        found, wanted, seen = self._asked(rows)
+        user_ids, wanted, seen = self._asked(rows)
         if not len(wanted):
             return np.zeros(0), np.zeros(0)
-        return ndcgs(found, wanted), ndcgs(self.served.popular(seen), wanted)
+        own = self.served.score_ids(user_ids, wanted)
+        return own["ndcg"], self.served.score_popular(seen, wanted)["ndcg"]
 
     def compare(self, draft: Bundle) -> tuple[dict[str, Any], str | None]:
         """Return what to record, and why the `draft` should not be published, if it should not."""
@@ -118,13 +118,13 @@ class Judge:
         """Both versions' NDCG on the new rows that were held out of training."""
         if not self.data.scorable("valid"):
             return {}
-        blocks = self.data.shards("users").read(_columns(new.server.model))
+        blocks = self.data.shards("users").read(_columns(new.items.model))
         users = pa.concat_tables(with_a_positive(block, "valid") for block in blocks)
         histories = Histories.from_table(users)
         wanted = histories.liked_in("valid")
-        before = self.served.for_ids(one_chunk(users["user_id"]))[0]
-        after = new.for_rows(with_rows(users, histories.splits != VALID))
-        return {"new rows": (ndcgs(before, wanted), ndcgs(after, wanted))}
+        before = self.served.score_ids(one_chunk(users["user_id"]), wanted)
+        after = new.score_rows(with_rows(users, histories.splits != VALID), wanted)
+        return {"new rows": (before["ndcg"], after["ndcg"])}
 
     def _on_earlier_rows(self, new: VersionLists) -> _Tests:
         """Both versions' NDCG on an earlier like that is hidden, since damaged rows predict their own kind.
@@ -133,7 +133,7 @@ class Judge:
         version serves with, a random like also shows harm to the histories. The last one would favour the
         version that has no later row.
         """
-        columns = _columns(new.server.model)
+        columns = _columns(new.items.model)
         earlier = next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS]
         later = next(self.data.shards("users").read(columns))[:_EARLIER_USERS]
         # Users keep their order, so both tables begin with the same ones, but for those who were removed.

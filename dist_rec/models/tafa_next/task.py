@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain
 from typing import Any, cast
 
@@ -16,8 +16,7 @@ from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.items import DEPTH, ITEM_METRICS, left_out, ranking_metrics, with_a_positive
-from dist_rec.evaluation.tally import Tally
+from dist_rec.evaluation.items import DEPTH, left_out
 from dist_rec.models.base import finite
 from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.feature_store import FeatureStore
@@ -27,14 +26,14 @@ from dist_rec.models.tafa_next.statistics import measure
 from dist_rec.nn.reranker import Candidates
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
+from dist_rec.recommend.engine import Retriever
 from dist_rec.recommend.reranking import SecondStage
-from dist_rec.search.selection import Exclusions
+from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.sharded_index import ShardedIndex
-from dist_rec.storage.shards import Share
 from dist_rec.storage.tensors import Weights
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
-from dist_rec.training.item_task import ScoredUsers, VectorTask
+from dist_rec.training.item_task import ResidentUsers, VectorTask
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 from dist_rec.training.resident import ResidentShare
 
@@ -163,8 +162,8 @@ class TafaNextTask(VectorTask):
         self.model.blend.copy_(copy_to_device(self.world.device, weights)[0])
 
     @cached_property
-    def _blend_users(self) -> list[ScoredUsers]:
-        return list(self.scored_users(self.first_users(_BLEND_USERS), "valid"))
+    def _blend_users(self) -> list[ResidentUsers]:
+        return self.resident_users(self.first_users(_BLEND_USERS))
 
     def _shortlists(self) -> Iterator[Judged]:
         """Yield validation users' best items under the usual blend, scored by each part."""
@@ -174,7 +173,8 @@ class TafaNextTask(VectorTask):
             vectors = finite(users.encode())
             listed = index.top_k(vectors, _SHORTLIST, users.excluded).items
             scores = index.part_scores(vectors, listed, widths) / self.model.blend
-            yield Judged.of_matrix(scores, users.answers.hits(listed), listed >= 0)
+            rows = torch.arange(len(listed), device=listed.device)[:, None]
+            yield Judged.of_matrix(scores, users.wanted.contains(rows, listed), listed >= 0)
 
     @torch.no_grad()
     def finish(self) -> None:
@@ -196,39 +196,37 @@ class TafaNextTask(VectorTask):
             world.take_first(weight)
 
     def _judged_lists(self) -> Iterator[JudgedLists]:
-        for wanted, candidates in self._candidates(self.validation_sample(_RERANKER_USERS), "valid"):
+        candidates_of = self._candidates()
+        for users in self.user_stores(self.validation_sample(_RERANKER_USERS), "valid"):
+            hidden = left_out(users.stored, "valid", self.config.hide)
+            candidates = candidates_of(users, np.arange(len(users)), DEPTH, hidden)
             lists = candidates.items
+            wanted = users.stored.liked_in("valid")
             gains = wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths)[lists.owners]
-            yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)
+            if len(users):
+                yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)
 
-    def _candidates(self, share: Share, split: str) -> Iterator[tuple[Ragged, Candidates]]:
-        """Yield the positives in `split` and the candidates of blocks of the users who have any."""
+    def retriever(self) -> Retriever:
+        if not self.model.reranks:
+            return super().retriever()
+        candidates_of = self._candidates()
+        second = SecondStage(self.model)
+        return lambda users, rows, k, excluded, _: second.best(candidates_of(users, rows, k, excluded), k)
+
+    def _candidates(self) -> Callable[[UserStore, np.ndarray, int, Ragged], Candidates]:
+        """Return what finds the candidates that a saved model would, in tables that may be sharded."""
         index = self.index()
         generator = self.model.candidate_generator()
-        last_split = self.data.query_rows.last_split(split)
-        tables = (with_a_positive(table, split) for table in share.in_order())
-        for table in self.blocks(tables, self.scored_at_once):
-            users = Histories.from_table(table)
-            hidden = left_out(users, split, self.config.hide)
-            queries = finite(self.encoder(table, last_split)())
-            excluded = Exclusions(*copy_to_device(self.world.device, hidden.owners, hidden.values))
-            found = index.top_k(queries, max(DEPTH, self.model.pool), excluded).ranking().items
-            part_scores = partial(self._part_scores, index, queries)
-            candidates = generator(users.through(last_split), found, part_scores, hidden)
-            if len(users):
-                yield users.liked_in(split), candidates
-
-    def _part_scores(self, index: ShardedIndex, queries: Tensor, items: Ragged) -> np.ndarray:
-        listed, is_real = items.padded()
         widths = list(self.model.widths.values())
-        scores = index.part_scores(queries, torch.from_numpy(listed).to(queries.device), widths)
-        return scores.cpu().numpy()[is_real]
 
-    def tally(self, split: str, quick: bool) -> Tally:
-        if not self.model.reranks:
-            return super().tally(split, quick)
-        second = SecondStage(self.model)
-        tally = Tally(ITEM_METRICS)
-        for wanted, candidates in self._candidates(self.everyone, split):
-            tally.add(ranking_metrics(second.best(candidates, DEPTH), wanted))
-        return tally
+        def candidates(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged) -> Candidates:
+            def part_scores(items: Ragged) -> np.ndarray:
+                assert users.vectors is not None
+                listed, is_real = items.padded()
+                queries, sent = copy_to_device(self.world.device, users.vectors[rows], listed)
+                return index.part_scores(queries, sent.long(), widths).cpu().numpy()[is_real]
+
+            found = self.nearest_items(index, users, rows, max(k, self.model.pool), excluded, None)
+            return generator(users.histories(rows), found.items, part_scores, excluded)
+
+        return candidates

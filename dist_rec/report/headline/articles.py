@@ -9,11 +9,13 @@ from dist_rec.data.articles.dates import date_column, dates_by
 from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ranking_values
 from dist_rec.evaluation.breakdown import diversity
-from dist_rec.evaluation.comparison import TOP, Values
+from dist_rec.evaluation.comparison import TOP
+from dist_rec.evaluation.loop import score_articles
 from dist_rec.evaluation.scope import Scope, drawn_lists, own_candidates, whole_corpus
+from dist_rec.evaluation.tally import Values
 from dist_rec.models.article_scoring import LexicalModel
 from dist_rec.models.pair_scorer import Scorer
-from dist_rec.recommend.articles import ArticleEngine, SavedArticleEngine, queries_of
+from dist_rec.recommend.articles import ArticleEngine, SavedArticleEngine
 from dist_rec.recommend.related import CandidateSource
 from dist_rec.recommend.rules import ListRules
 from dist_rec.report.headline.baselines import tuned_baseline
@@ -21,7 +23,8 @@ from dist_rec.report.headline.summary import LEADING, Headline, System, day, hea
 from dist_rec.search.ranking import Ranking
 
 _GROUPS = {"known": "articles with links", "new": "new articles"}
-_BLOCK_LISTS, _VALIDATION_LISTS = 256, 300
+_BLOCK_LISTS = 256
+_VALIDATION_LISTS = 300
 
 
 class HeldOutLists:
@@ -42,9 +45,11 @@ class HeldOutLists:
         return Lists.from_table(shards.take(np.arange(min(most, shards.rows)))).with_support(False)
 
     def ranked(self, engine: ArticleEngine, lists: Lists) -> Ranking:
-        queries = queries_of(lists, TOP, self._rules, listed=not self.searches)
-        starts = range(0, len(queries), _BLOCK_LISTS)
-        return Ranking.joined([engine.rank(queries[start : start + _BLOCK_LISTS]) for start in starts])
+        scope = Scope(self.searches, ranks_candidates=not self.searches)
+        rankings = []
+        for rows in np.split(np.arange(len(lists)), range(_BLOCK_LISTS, len(lists), _BLOCK_LISTS)):
+            rankings.append(score_articles(engine, lists.take(rows), scope, None, self._rules).ranking)
+        return Ranking.in_order(Ranking.joined(rankings).items.first(TOP))
 
     def by_model(self) -> Ranking:
         return self.ranked(self.engine, self.lists)

@@ -8,10 +8,12 @@ from dist_rec.data.articles.lists import Lists
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Prepared
-from dist_rec.recommend.articles import ArticleServer
-from dist_rec.recommend.items import ItemServer
+from dist_rec.evaluation.items import DEPTH
+from dist_rec.recommend.articles import SavedArticleEngine
+from dist_rec.recommend.engine import Engine
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.query import Query
 from dist_rec.report.figures import ANSWER, Entry, ExampleList, ExampleLists
-from dist_rec.report.headline.items import lists_of
 from dist_rec.search.ranking import Ranking
 
 _ENTRIES = 6
@@ -24,7 +26,7 @@ _USERS = {"A short history": 0.1, "A typical history": 0.5, "A long history": 0.
 
 
 @torch.no_grad()
-def item_lists(server: ItemServer, users: pa.Table, data: Prepared | None) -> list[ExampleLists]:
+def item_lists(server: SavedItems, users: pa.Table, data: Prepared | None) -> list[ExampleLists]:
     """Three of these `users`. `data` has their reviews, for a model that reads them."""
     lengths = Histories.from_table(users).through(server.last_split).items.lengths
     if not lengths.any():
@@ -33,10 +35,11 @@ def item_lists(server: ItemServer, users: pa.Table, data: Prepared | None) -> li
     headings = {
         int(np.argmax(lengths == length)): heading for heading, length in zip(_USERS, typical, strict=True)
     }
-    search, lists = server.search(None), []
+    engine = Engine.of(server, users)
+    lists = []
     for row, heading in headings.items():
         user = users.slice(row, 1)
-        items = lists_of(search, user, server.scored).items.values
+        items = engine.rank([Query(row, k=DEPTH)]).items.values
         if data:
             user = data.shards("users").take(user["user"].to_numpy())
         lists.append(_item_list(server, heading, user, items))
@@ -48,7 +51,7 @@ def item_lists(server: ItemServer, users: pa.Table, data: Prepared | None) -> li
     return [ExampleLists("examples", "Some lists", " ".join(notes), lists, section=ANSWER)]
 
 
-def _item_list(server: ItemServer, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
+def _item_list(server: SavedItems, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
     everything = Histories.from_table(user)
     history = everything.through(server.last_split)
     titles = server.catalogue.titles(history.items.values)
@@ -65,7 +68,7 @@ def _item_list(server: ItemServer, heading: str, user: pa.Table, ranked: np.ndar
     return ExampleList(heading, context, _entries(server.catalogue, items, reasons, wanted))
 
 
-def _reasons(server: ItemServer, history: Histories, titles: list[str], ranked: np.ndarray) -> list[str]:
+def _reasons(server: SavedItems, history: Histories, titles: list[str], ranked: np.ndarray) -> list[str]:
     """A row may lift all of a user's scores alike, so its effect counts beyond that on the runners-up."""
     rows = np.arange(len(titles))[-_EXPLAINED_ROWS:]
 
@@ -78,7 +81,9 @@ def _reasons(server: ItemServer, history: Histories, titles: list[str], ranked: 
     return [f"because of {titles[rows[lift.argmax()]]}" if lift.max() > 0 else "" for lift in lifts]
 
 
-def article_lists(server: ArticleServer, lists: Lists, ranking: Ranking, split: str) -> list[ExampleLists]:
+def article_lists(
+    server: SavedArticleEngine, lists: Lists, ranking: Ranking, split: str
+) -> list[ExampleLists]:
     """The first of these `lists`."""
     catalogue, vocabulary = server.bundle.catalogue, server.bundle.vocabulary
     documents, positives = np.array(vocabulary.documents), lists.articles.where(lists.labels > 0)

@@ -6,17 +6,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores
-from dist_rec.evaluation.items import DEPTH, ranking_metrics
+from dist_rec.evaluation.loop import score_users
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
-from dist_rec.recommend.items import ItemServer
-from dist_rec.recommend.user_search import UserSearch, by_history
+from dist_rec.recommend.engine import Engine, by_history, by_vector
+from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.user_store import UserStore
 from dist_rec.report.headline.baselines import tuned_baseline
 from dist_rec.report.headline.summary import Headline, System, day, headline, spread
-from dist_rec.search.ranking import Ranking
 from dist_rec.search.torch_index import TorchIndex
 
 _GROUPS = {
@@ -26,7 +25,6 @@ _GROUPS = {
     "new_items": "new items",
 }
 _YEAR = 365 * 86_400
-_BLOCK_USERS = 1024
 _VALIDATION_USERS = 2000
 _MOST_TUNED_ROWS = 2_000_000  # beyond these, a dozen fits in one process would take too long
 
@@ -39,24 +37,18 @@ def scored_users(bundle: Bundle, split: str, most: int) -> pa.Table:
     return users.take(rows[spread(len(rows), most)])
 
 
-def lists_of(search: UserSearch, users: pa.Table, split: str | None) -> Ranking:
-    blocks = (users.slice(start, _BLOCK_USERS) for start in range(0, len(users), _BLOCK_USERS))
-    return Ranking.joined(
-        [search(block, DEPTH, Histories.from_table(block).before(split)) for block in blocks]
-    )
-
-
 @torch.no_grad()
-def item_headline(server: ItemServer, users: pa.Table) -> Headline:
-    """`server` scores a held-out split, and `users` are its `scored_users`."""
-    bundle, split, histories = server.bundle, server.scored, Histories.from_table(users)
+def item_headline(items: SavedItems, users: pa.Table) -> Headline:
+    """`items` scores a held-out split, and `users` are its `scored_users`."""
+    bundle = items.bundle
+    split = items.scored
     assert split
     facts = ItemFacts.of(bundle.shards("users"), bundle.catalogue)
     has_catalogue = "catalogue_diversity" in facts.features
 
-    def system(name: str, description: str, search: UserSearch) -> System:
+    def system(name: str, description: str, engine: Engine) -> System:
         scores = ListScores(facts, split)
-        values = scores.add(lists_of(search, users, split), histories)
+        values = scores.add(next(score_users([engine], split)))
         if has_catalogue:
             values["diversity"] = values["catalogue_diversity"]
         return System(name, description, values, float(scores.is_listed.mean()))
@@ -65,12 +57,12 @@ def item_headline(server: ItemServer, users: pa.Table) -> Headline:
     can_validate = split == "test" and bundle.manifest["data"]["positives"]["valid"] > 0
     is_tuned = can_validate and bundle.sizes.rows <= _MOST_TUNED_ROWS
     validation = scored_users(bundle, "valid", _VALIDATION_USERS) if is_tuned else None
-    systems = [system(own, own, server.search(None))]
+    systems = [system(own, own, Engine.of(items, users))]
     popular = "what is popular now" if bundle.sizes.dated else "what is popular"
     for name, description in ("recent_popular", popular), ("rp3beta", "rp3beta, an item-to-item baseline"):
         if name != own:
             model = _tuned(name, bundle, validation)
-            systems.append(system(name, description, _search(model, server.last_split)))
+            systems.append(system(name, description, _engine(model, users, items.last_split, split)))
     tuning = "were tuned on the validation rows" if is_tuned else "are not tuned"
     method = (
         f"Scored on the {split} rows of {len(users):,} users. {_dates(bundle, split)} "
@@ -83,26 +75,20 @@ def item_headline(server: ItemServer, users: pa.Table) -> Headline:
 def _tuned(name: str, bundle: Bundle, users: pa.Table | None) -> ItemModel:
     if users is None:
         return tuned_baseline(name, bundle, None)
-    wanted = Histories.from_table(users).liked_in("valid")
 
     def validate(model: ItemModel) -> float:
-        return ranking_metrics(lists_of(_search(model, "train"), users, "valid"), wanted)[:, 0].mean()
+        return next(score_users([_engine(model, users, "train", "valid")], "valid")).values["ndcg"].mean()
 
     return tuned_baseline(name, bundle, validate)
 
 
-def _search(model: ItemModel, last_split: str) -> UserSearch:
-    if not model.has_vectors:
-        return by_history(cast(HistoryModel, model), last_split)
-    of_vectors = cast(VectorModel, model)
-    index = TorchIndex(of_vectors.item_matrix())
-
-    def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        return index.search(
-            of_vectors.user_vectors(Histories.from_table(users).through(last_split)), k, excluded
-        )
-
-    return search
+def _engine(model: ItemModel, users: pa.Table, last_split: str, split: str) -> Engine:
+    """Make the engine of a baseline, which is not saved."""
+    vectors = model.user_vectors(Histories.from_table(users).through(last_split))
+    store = UserStore.of(users, last_split, split, vectors)
+    if model.has_vectors:
+        return Engine(by_vector(TorchIndex(cast(VectorModel, model).item_matrix())), store)
+    return Engine(by_history(cast(HistoryModel, model)), store)
 
 
 def _dates(bundle: Bundle, split: str) -> str:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from dist_rec.evaluation.comparison import TOP, Means, Values, paired_p
-from dist_rec.evaluation.tally import ci95
+from dist_rec.evaluation.comparison import TOP, paired_p
+from dist_rec.evaluation.tally import Tally, Values, ci95
 from dist_rec.report.figures import ANSWER, Figure, Table
 
 LEADING = f"ndcg@{TOP}"
@@ -30,7 +30,7 @@ class System(NamedTuple):
     coverage: float
 
     def metrics(self) -> dict[str, Any]:
-        means = Means()
+        means = Tally()
         means.add(self.values)
         metrics: dict[str, Any] = means.metrics()
         # Only accuracy is shown with its interval.

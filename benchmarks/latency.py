@@ -15,8 +15,8 @@ from time import process_time
 
 import numpy as np
 
-ROUNDS = 10
-CALLS = 100  # of each kind in a round
+ROUNDS = 8
+CALLS = 50  # of each kind in a round
 
 
 def answer_rounds(folder: str) -> None:

@@ -34,7 +34,8 @@ from dist_rec.recommend.history_rows import HistoryRows, as_histories, weighed_r
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import NO_ITEMS, Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
-from dist_rec.report.item_explanations import ItemExplanation, explain_history, explain_item, training_data
+from dist_rec.report.item_explanations import ItemExplanation, explain_history, explain_item
+from dist_rec.report.training_data import training_data
 from dist_rec.search.ranking import Ranking
 
 _BLOCK_USERS = 2048

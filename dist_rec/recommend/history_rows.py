@@ -58,9 +58,9 @@ def weighed_rows(
 ) -> HistoryRows:
     """Give each row its weight and verdict, and drop those that say nothing. A missing number is NaN."""
     data = bundle.manifest["data"]
-    trained = {event["name"]: event["weight"] for event in data.get("events", [])}
+    trained = {event["name"]: event["weight"] for event in data["events"]}
     codes = {name: code for code, name in enumerate(trained)}
-    given = bundle.options.get("events", {}) | trained
+    given = bundle.options["events"] | trained
     names = [name if name and name.strip() else None for name in events]
     keys = [name and event_key(name) for name in names]
     if bundle.options["columns"].get("event", "") is None:  # the model was told to ignore such a column
@@ -70,7 +70,7 @@ def weighed_rows(
     of_rows = np.where(np.isnan(weights), 1.0, weights)
     actions = np.array([action_of(key, by_key[key]) if key else Action.OTHER for key in keys], np.int8)
     positive_above = bundle.options["positive_above"]
-    require_scale(ratings, data.get("highest_rating"), positive_above)
+    require_scale(ratings, data["highest_rating"], positive_above)
     meaning = row_meaning(of_events, of_rows, actions, ~np.isnan(ratings), ratings, positive_above)
     rows = HistoryRows(
         items=items.astype(np.int32),
@@ -174,7 +174,7 @@ def _deduplicated(rows: HistoryRows, pairs: np.ndarray, rule: str) -> tuple[Hist
 
 def _stored_rows(bundle: Bundle, users: Histories) -> list[HistoryRows]:
     """A saved model holds no review, so these rows have no text."""
-    actions = actions_by_code(bundle.manifest["data"].get("events", []))[users.events]
+    actions = actions_by_code(bundle.data["events"])[users.events]
     rows = HistoryRows(
         items=users.items.values,
         times=users.times,

@@ -4,11 +4,10 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable
 from copy import deepcopy
 from functools import cached_property
 from numbers import Real
-from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -16,32 +15,28 @@ import pyarrow as pa
 from dist_rec.api.arguments import as_paths_meanwhile, plain_settings
 from dist_rec.api.rule_cache import RuleCache
 from dist_rec.api.values import Ids, Numbering, Results, Rows, as_ids, checked_k
-from dist_rec.config import ListOptions, RunOptions, UpdateConfig, check
+from dist_rec.config import RunOptions, UpdateConfig, check
 from dist_rec.config.composition import with_values
 from dist_rec.core.cores import fit_thread_pools
 from dist_rec.core.devices import local_device
 from dist_rec.core.errors import DistRecError
 from dist_rec.recommend.held_bundle import load_held
-from dist_rec.recommend.neighbours import Neighbours, NeighbourSearch
+from dist_rec.recommend.neighbours import Neighbours
 from dist_rec.recommend.opening import refuse_foreign_keys
 from dist_rec.recommend.query import NO_ITEMS
 from dist_rec.recommend.rules import ListRules
 from dist_rec.recommend.searching import Searching
-from dist_rec.search.filters import Allowed, allowed_items
 from dist_rec.storage.readers import command_scope
 from dist_rec.storage.storage import MANIFEST, note_inputs
 
-T = TypeVar("T")
 _CALIBRATED_K = 50
 _FEW_DENIED = 1000  # up to here a list leaves them out by itself, and so can share a search with others
-FEW_DENIED = _FEW_DENIED
-_KEPT_FILTERS = 4  # each holds a copy of its items' vectors
 
 
 class Filter(NamedTuple):
     """What the rule arguments of one call come to."""
 
-    rules: Any
+    rules: ListRules
     denied: np.ndarray  # the items to leave out of every list, beside those that the rules mask
     unknown: list[str]  # the ids of `allow` and `deny` that the model does not know
 
@@ -56,9 +51,7 @@ class Recommender:
         self._settings = settings
         self._bundle, self._options = load_held(options)
         if self._bundle.kind != self._kind:
-            raise DistRecError(
-                f"{self._bundle.manifest['name']} is a model of {self._bundle.kind}, not {self._kind}"
-            )
+            raise DistRecError(f"{self.name} is a model of {self._bundle.kind}, not {self._kind}")
         self._device = local_device(options.device)
         self._searching = self._new_searching()
         self._items = Numbering(self._bundle.catalogue.ids, self._noun)
@@ -66,8 +59,6 @@ class Recommender:
         self._no_filter = Filter(self._rule_cache.rules({}), NO_ITEMS, [])
         self._building = threading.Lock()  # so that threads which need the same index build it once
         self._neighbour_searches: dict[str, Neighbours] = {}
-        self._unfiltered: dict[Hashable, Any] = {}
-        self._filtered: dict[Hashable, Any] = {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.name}, {self.path!r})"
@@ -75,7 +66,7 @@ class Recommender:
     @property
     def name(self) -> str:
         """The MODEL."""
-        return self._bundle.manifest["name"]
+        return self._bundle.name
 
     @property
     def path(self) -> str:
@@ -171,52 +162,3 @@ class Recommender:
                 if of not in self._neighbour_searches:
                     self._neighbour_searches[of] = Neighbours(self._bundle, of, self._new_searching())
         return self._neighbour_searches[of]
-
-    def _rules(self, unknown: str = "skip", **keys: Any) -> ListRules:
-        given = {key: value for key, value in keys.items() if value is not None}
-        rules = ListRules.of(self._bundle.catalogue, ListOptions(**given))
-        for warning in rules.absent_values(unknown):
-            warnings.warn(warning, stacklevel=4)
-        return rules
-
-    def _filter(self, rules: ListRules, allow: Ids | None, deny: Ids | None, unknown: str) -> Filter:
-        listed, unlisted = (None, []) if allow is None else self._items.split(allow, unknown, "allow")
-        denied, undenied = self._items.split(() if deny is None else deny, unknown, "deny")
-        if listed is None and len(denied) <= FEW_DENIED:
-            return Filter(rules.narrowed(None), denied, undenied)
-        allowed = rules.narrowed(allowed_items(len(self._items), listed, denied))
-        return Filter(allowed, denied[:0], unlisted + undenied)
-
-    def _kept(
-        self, name: str, build: Callable[[], T], allowed: Allowed = None, weight: float | None = None
-    ) -> T:
-        """Each search of the whole catalogue stays open, and so do the latest few under other settings."""
-        cache = self._unfiltered if allowed is None and weight is None else self._filtered
-        key = name, None if allowed is None else allowed.tobytes(), weight
-        if (kept := cache.get(key)) is None:
-            with self._building:
-                if (kept := cache.get(key)) is None:
-                    kept = cache[key] = build()
-                if len(self._filtered) > _KEPT_FILTERS:
-                    del self._filtered[next(iter(self._filtered))]
-        return kept
-
-    def _similar(
-        self,
-        of: str,
-        numbering: Numbering,
-        given: Ids,
-        k: int,
-        unknown: str,
-        rules: ListRules,
-        allow: Ids | None = None,
-        deny: Ids | None = None,
-    ) -> Results:
-        ids = list(dict.fromkeys(as_ids(given)))
-        strangers = numbering.unknown(ids, unknown)
-        allowed, denied, unmatched = self._filter(rules, allow, deny, unknown)
-        space = self._kept(of, lambda: Neighbours(self._bundle, of, self._new_searching()))
-        search = self._kept(f"nearest {of}", lambda: NeighbourSearch(space, allowed), allowed)
-        return Results.of(
-            search.serve(numbering.distinct(ids), rules, checked_k(k), denied), strangers, unmatched
-        )

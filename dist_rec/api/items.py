@@ -44,7 +44,8 @@ _BLOCK_USERS = 2048
 class ItemRecommender(Recommender):
     """Recommends items to users. `load` and `fit` return one for a model of reviews."""
 
-    _kind, _noun = "reviews", "item"
+    _kind = "reviews"
+    _noun = "item"
 
     @fork_safe
     def __init__(

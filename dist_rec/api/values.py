@@ -13,7 +13,6 @@ import pyarrow.compute as pc
 from dist_rec.config import MOST_K
 from dist_rec.core.console import aligned, first_rows
 from dist_rec.core.errors import DistRecError
-from dist_rec.core.ragged import one_chunk
 from dist_rec.data.known_ids import KnownIds, spelling_key
 from dist_rec.data.read.columns import Columns, names
 from dist_rec.models.bundle import Bundle
@@ -34,10 +33,6 @@ class Results:
         """Each column is a NumPy or an Arrow array. `table` is made from them when it is first read."""
         self._columns = columns
         self.unknown = list(dict.fromkeys(chain(*unknown)))  # the given ids that the model does not know
-
-    @classmethod
-    def of(cls, table: pa.Table, *unknown: Iterable[str]) -> "Results":
-        return cls(dict(zip(table.column_names, map(one_chunk, table.columns), strict=True)), *unknown)
 
     @classmethod
     def ranked(

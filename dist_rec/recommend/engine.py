@@ -62,11 +62,11 @@ class Engine:
         groups: dict[tuple[UserStore | None, Hashable], list[tuple[int, int, Query]]] = {}
         for place, query in enumerate(queries):
             if place in visitor_rows:
-                users, row = visitors, visitor_rows[place]
-            elif query.user is not None:
-                users, row = self.users, query.user
+                users = visitors
+                row = visitor_rows[place]
             else:
-                users, row = None, 0
+                users = None if query.user is None else self.users
+                row = query.user or 0
             groups.setdefault((users, self._search_key(query)), []).append((place, row, query))
 
         parts = [self._rank_group(users, members) for (users, _), members in groups.items()]

@@ -135,7 +135,9 @@ def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histo
     tokens = None
     sentences = None
     if model.reads_text:
-        tokens = items.bundle.vocabulary.encode(pa.array(rows.texts, pa.large_string()))
+        tokens = Ragged.from_lengths(np.zeros(0, np.int32), np.zeros(len(owners), np.int64))
+        if any(rows.texts):  # most histories have none, and starting the tokeniser costs more than the rest
+            tokens = items.bundle.vocabulary.encode(pa.array(rows.texts, pa.large_string()))
     if model.reads_sentences:
         texts = pa.array(rows.texts, pa.large_string())
         sentences = sentences_for(items.bundle, texts, model.device).astype(np.float16)

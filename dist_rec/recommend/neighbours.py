@@ -20,7 +20,6 @@ from dist_rec.recommend.rules import ListRules
 from dist_rec.recommend.searching import Searching, own_rows
 from dist_rec.search.backends import torch_index
 from dist_rec.search.faiss_index import has_faiss
-from dist_rec.search.filters import Allowed
 from dist_rec.search.ranking import Index, Mask, Ranking
 from dist_rec.search.score_index import sparse_index
 
@@ -121,25 +120,3 @@ class Neighbours:
         items = len(self.bundle.catalogue)
         blocks = map(Histories.from_table, self.bundle.shards("users").read(HISTORY_COLUMNS))
         return vstack([counts_matrix(users.through(last_split).positives, items) for users in blocks], "csr")
-
-
-class NeighbourSearch:
-    """The searches of one set of allowed neighbours. All but that of the vectors open when first needed."""
-
-    def __init__(self, space: Neighbours, allowed: Allowed) -> None:
-        if space.of != "users":
-            allowed = space.bundle.listable(allowed, space.catalogue.ids)
-        self.space = space
-        self.allowed = None if allowed is None else np.bincount(allowed, minlength=len(space.catalogue)) > 0
-
-    def serve(
-        self, numbers: np.ndarray, rules: ListRules, k: int, denied: np.ndarray | None = None
-    ) -> pa.Table:
-        space = self.space
-        found = space.rank(numbers, rules, k, self.allowed, denied)
-        ids = space.catalogue.ids
-        columns = ids.take(numbers[found.items.owners]), ids.take(found.items.values)
-        lists = pa.table(
-            [*columns, found.ranks.astype(np.int32), found.scores], schema=neighbour_lists(space.of)
-        )
-        return rules.with_shown(lists, found.items.values)

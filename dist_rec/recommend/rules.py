@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.config import MOST_K, ListOptions, check
 from dist_rec.core.errors import DistRecError
@@ -16,7 +17,6 @@ from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.conditions import matching
 from dist_rec.recommend.filling import Quotas
-from dist_rec.search.filters import Allowed, only
 from dist_rec.search.ranking import Mask
 
 _LIST_COLUMNS = ("user_id", "query_id", "item_id", "article_id", "neighbour_id", "rank", "score")
@@ -63,22 +63,13 @@ class ListRules:
             raise DistRecError(f"{self.warnings[0]}, and unknown=fail")
         return self.warnings
 
-    def narrowed(self, allowed: Allowed) -> Allowed:
-        """Those of the allowed items that meet `where`."""
-        return allowed if self.allowed is None else only(allowed, self.allowed)
-
     def new_places(self, k: int) -> int:
         return math.ceil(round(k * self.new_share, 6))
 
     def schema(self, lists: pa.Schema) -> pa.Schema:
-        """Of lists with the columns that `show` names."""
-        return self.with_shown(lists.empty_table(), np.zeros(0, np.int64)).schema
-
-    def with_shown(self, lists: pa.Table, items: np.ndarray) -> pa.Table:
-        """`items` are the numbers of the lists' entries."""
-        for header, column in self.shown_of(items).items():
-            lists = lists.append_column(header, column)
-        return lists
+        """Return the schema of such lists with the columns that `show` names."""
+        shown = self.shown_of(np.zeros(0, np.int64))
+        return pa.schema([*lists, *(pa.field(header, column.type) for header, column in shown.items())])
 
     def shown_of(self, items: np.ndarray) -> dict[str, pa.Array]:
         """Return these items' values in the columns that `show` names, by their headers in a list."""
@@ -107,8 +98,9 @@ def listed_items(count: int, allow: np.ndarray | None, deny: np.ndarray | None, 
 
 def listable_items(bundle: Bundle, ids: pa.Array) -> Mask:
     """Return which of the items have not been removed by an update, or None if none has."""
-    numbers = bundle.listable(None, ids)
-    return None if numbers is None else np.bincount(numbers, minlength=len(ids)) > 0
+    if not (removed := bundle.manifest.get("removed_items")):
+        return None
+    return ~pc.is_in(ids, pa.array(removed, ids.type)).to_numpy(zero_copy_only=False)
 
 
 def shown_columns(catalogue: Catalogue, show: str | Iterable[str]) -> list[str]:

@@ -167,10 +167,10 @@ class LiveModel:
 
 def _load_encoder(model: Recommender) -> None:
     """A sentence encoder may take minutes to download, or be missing. No request should find that out."""
-    served = model._server.model if isinstance(model, ArticleRecommender) else model._saved.model
+    served = model._engine.model if isinstance(model, ArticleRecommender) else model._saved.model
     if served.reads_sentences:
         sentences_for(model._bundle, pa.array(["ready"]), served.device)
-    elif isinstance(model, ArticleRecommender) and model._server.model.reads_raw_text:
+    elif isinstance(model, ArticleRecommender) and model._engine.model.reads_raw_text:
         model.related_to_text("ready")
 
 

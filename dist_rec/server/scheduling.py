@@ -74,7 +74,7 @@ def _count_candidates(model: ArticleRecommender, request: ListBody) -> int:
     if isinstance(request, Related) and request.candidates is not None:
         return len(request.candidates)
     depth = request.k * _CANDIDATES_UNDER_QUOTAS if request.max_per else request.k
-    return min(max(depth, model._server.pool), len(model._server.ids))
+    return min(max(depth, model._engine.pool), len(model._engine.ids))
 
 
 def _count_lists(request: ListBody) -> int:

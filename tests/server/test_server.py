@@ -213,7 +213,7 @@ def test_each_request_of_a_mixed_batch_gets_what_it_would_alone(fixture, request
         ]
 
 
-@pytest.mark.parametrize(("fixture", "most_files"), [("ranker", 10)])
+@pytest.mark.parametrize(("fixture", "most_files"), [("ranker", 10), ("shop", 15)])
 def test_a_request_enters_few_files_and_no_arrow(fixture, most_files, request):
     model = load(request.getfixturevalue(fixture), device="cpu")
     arguments = model, [Recommend(user_id=USERS[0])], ServeConfig()

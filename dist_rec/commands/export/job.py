@@ -23,8 +23,7 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.filling import search_depth
 from dist_rec.recommend.rules import ListRules, listable_items, listed_items
 from dist_rec.recommend.searching import Searching
-from dist_rec.search.filters import Allowed
-from dist_rec.search.ranking import Ranking
+from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.storage.scratch import read_scratch, write_scratch
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
@@ -159,8 +158,7 @@ class Job(ABC):
                 given = f"SELECT {column} FROM {key}_raw"
                 numbers[key] = work.table(f"SELECT number FROM catalogue WHERE id IN ({given})")[0].to_numpy()
                 report[f"ids in {key}= are unknown"] = self.name_unknown(reader, key, column, given)
-        listable = None if column == "user_id" else listable_items(self.bundle, ids)
-        listed = listed_items(len(ids), numbers.get("allow"), numbers.get("deny"), listable)
+        listed = listed_items(len(ids), numbers.get("allow"), numbers.get("deny"), self._listable(catalogue))
         if (allowed := ListRules.of(catalogue, self.config, listed).allowed) is not None:
             if not allowed.any():
                 keys = "allow= and deny=" if listed is not None and not listed.any() else "the filters"
@@ -191,20 +189,20 @@ class Job(ABC):
             "rows of exclude= name no user who is served": idle,
         }
 
-    def allowed(self) -> Allowed:
+    def allowed(self) -> np.ndarray | None:
+        """Return the numbers of the items that `read_filters` left, or None for all."""
         file = self.folder / "allowed.arrow"  # a model's removed items are left out without any key
         filtered = self.config.allow or self.config.deny or self.config.where or file.exists()
         return read_scratch(file)["number"].to_numpy().copy() if filtered else None
 
     def list_rules(self, catalogue: Catalogue) -> ListRules:
         """Return the rules with the mask that `read_filters` kept, so that no worker computes it again."""
-        listable = (
-            None
-            if catalogue.table.column_names[0] == "user_id"
-            else listable_items(self.bundle, catalogue.ids)
-        )
-        listed = listed_items(len(catalogue), self.allowed(), None, listable)
+        listed = listed_items(len(catalogue), self.allowed(), None, self._listable(catalogue))
         return ListRules.of(catalogue, replace(self.config, where={}), listed)
+
+    def _listable(self, catalogue: Catalogue) -> Mask:
+        is_of_users = catalogue.table.column_names[0] == "user_id"
+        return None if is_of_users else listable_items(self.bundle, catalogue.ids)
 
     def table_of(self, owners: list[Any], ids: pa.Array, found: Ranking, rules: ListRules) -> pa.Table:
         """`owners` are the leading columns, with an id for each list. The entries are numbers of `ids`."""

@@ -11,10 +11,9 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepared import vector_column
-from dist_rec.recommend.articles import own_rows
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.neighbours import Neighbours, catalogue_of, neighbour_lists
-from dist_rec.recommend.searching import write_index
+from dist_rec.recommend.searching import own_rows, write_index
 from dist_rec.search.faiss_index import faiss_library
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location

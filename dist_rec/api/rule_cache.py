@@ -13,7 +13,9 @@ from dist_rec.config import ListOptions
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.rules import ListRules, listable_items, listed_items
 
-_MOST_BYTES = 2**27  # about 650 filters of 200,000 items
+# About 40 filters of 200,000 items. A mask in fresh memory costs more in page faults than in computing.
+_MOST_BYTES = 2**23
+_FEWEST_KEPT = 8  # however large the catalogue
 _ENTRY_BYTES = 2**12  # of an entry's Python objects, about
 _Key = tuple[str, float | None, bytes | None, bytes | None]
 
@@ -48,7 +50,7 @@ class RuleCache:
         with self._lock:
             if self._kept.setdefault(key, rules) is rules:
                 self._bytes += _size(key, rules)
-            while self._bytes > _MOST_BYTES and len(self._kept) > 1:
+            while self._bytes > _MOST_BYTES and len(self._kept) > _FEWEST_KEPT:
                 self._bytes -= _size(*self._kept.popitem(last=False))
         return rules
 

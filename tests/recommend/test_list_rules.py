@@ -300,6 +300,7 @@ def test_filters_are_masks_over_one_index_and_are_computed_once(models, name, mo
 
 def test_the_cache_of_rules_is_bounded_and_keeps_those_in_use(models, monkeypatch):
     monkeypatch.setattr(rule_cache, "_MOST_BYTES", 20_000)
+    monkeypatch.setattr(rule_cache, "_FEWEST_KEPT", 1)
     model = dist_rec.load(models["popular"].path)
     used = model._list_rules(allow=ALL_IDS[:3]).rules
     unused = model._list_rules(allow=ALL_IDS[:4]).rules

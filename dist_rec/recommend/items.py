@@ -12,12 +12,11 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.bundle import Bundle
-from dist_rec.models.item_scoring import HistoryModel, ItemModel, Reranked
+from dist_rec.models.item_scoring import ItemModel, Reranked
 from dist_rec.recommend.newcomers import FEW_ROWS, fitted_rows
-from dist_rec.recommend.reranking import SecondStage, in_two_stages
+from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.rules import listable_items
 from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
-from dist_rec.recommend.user_search import UserSearch, by_history, by_vector
 from dist_rec.search.ranking import Index
 
 _KEPT_POPULARITIES = 4  # each other weight of popularity has a copy of the vectors, and an index
@@ -137,13 +136,3 @@ class SavedItems:
         """Return typical queries with their seen items, for calibrating an approximate index."""
         users = self.users.take(np.arange(min(SAMPLE_QUERIES, self.users.rows)))
         return vector_matrix(users["vector"]), Histories.from_table(users).items
-
-    def search(self, allowed: None) -> UserSearch:
-        if not self.has_vectors:
-            return by_history(cast(HistoryModel, self.model), self.last_split)
-        if not self.second_stage:
-            return by_vector(self.index())
-        return in_two_stages(cast(Reranked, self.model), self.index(), self.vectors, None, self.last_split)
-
-
-ItemServer = SavedItems

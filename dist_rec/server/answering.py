@@ -62,8 +62,7 @@ def _item_lists(
     for request in requests:
         user = None if request.user_id is None else str(request.user_id)
         try:
-            with collected_warnings() as warnings:
-                query, unknown = _query(model, request, user)
+            query, unknown, warnings = _query(model, request, user)
         except OutOfTime:
             raise
         except DistRecError as error:
@@ -89,21 +88,29 @@ def _item_lists(
     return answers
 
 
-def _query(model: ItemRecommender, request: Recommend, user: str | None) -> tuple[Query | None, list[str]]:
-    """Return the request's query, or None if its user is skipped, and its unknown ids."""
+def _query(
+    model: ItemRecommender, request: Recommend, user: str | None
+) -> tuple[Query | None, list[str], list[str]]:
+    """Return the request's query, or None if its user is skipped, then its unknown ids and its warnings."""
     policy = "fail" if request.unknown == "fail" else "skip"
     unknown = [] if user is None else model._users.split(user, policy)[1]
-    keys = {name: value for name in _RULE_FIELDS if (value := getattr(request, name)) is not None}
-    given = model._list_rules(policy, **keys) if keys else model._no_filter
+    given = model._no_filter
+    warnings: list[str] = []
+    if keys := {name: value for name in _RULE_FIELDS if (value := getattr(request, name)) is not None}:
+        with collected_warnings() as warnings:
+            given = model._list_rules(policy, **keys)
     query: Query | None
     if request.history is not None:
-        query, strangers = model._history_query(user, request.given()["history"], request.k, policy, given)
+        history = request.given()["history"]
+        with collected_warnings() as of_history:
+            query, strangers = model._history_query(user, history, request.k, policy, given)
         unknown += strangers
+        warnings += of_history
     elif unknown and request.unknown == "skip":
         query = None
     else:
         query = Query(model._users.find(user), k=request.k, rules=given.rules, excluded=given.denied)
-    return query, list(dict.fromkeys(unknown + given.unknown))
+    return query, list(dict.fromkeys(unknown + given.unknown)), warnings
 
 
 def _by_python_call(model: Recommender, request: Body, most_bytes: int) -> Answer:

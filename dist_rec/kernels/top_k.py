@@ -135,7 +135,7 @@ def sorted_lists(best: Array, found: Array) -> Lists:
 
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def _product(left: Array, right: Array) -> float:
+def _product(left: Array, right: Array) -> np.float32:
     total = np.float32(0)
     for column in range(len(left)):
         total += left[column] * right[column]
@@ -270,7 +270,7 @@ def _quantize_query(query: Array, column_scales: Array, codes: Array) -> tuple[f
 
 
 @njit(inline="always")
-def _coded_product(query_codes: Array, codes: Array, item: int) -> int:
+def _coded_product(query_codes: Array, codes: Array, item: int) -> np.int32:
     total = np.int32(0)
     for column in range(len(query_codes)):
         total = np.int32(total + np.int32(query_codes[column]) * np.int32(codes[item, column]))

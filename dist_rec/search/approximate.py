@@ -134,7 +134,7 @@ class ApproximateIndex(FaissIndex):
         if allowed is None or not (k and len(queries)):
             return self.completed(self.in_tiers(queries, k, excluded), queries, k, excluded, None)
         allowed = allowed[: len(self.items)]
-        passing = np.count_nonzero(allowed)
+        passing = int(np.count_nonzero(allowed))
         if self._exact_is_faster(len(allowed) / max(passing, 1), passing):
             return self.exactly(queries, k, excluded, allowed)
         parts = []

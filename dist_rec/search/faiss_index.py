@@ -75,7 +75,7 @@ class FaissIndex:
             return self.in_tiers(queries, k, excluded)
         allowed = allowed[: len(self.items)]
         # Twice the depth at which k allowed items are expected leaves few lists short.
-        depth = 2 * k * len(allowed) // max(np.count_nonzero(allowed), 1)
+        depth = 2 * k * len(allowed) // max(int(np.count_nonzero(allowed)), 1)
         # On a CPU, a selector would make FAISS give up its matrix product.
         if self.gpu is None or depth > GPU_DEPTH // 2:
             return self.exactly(queries, k, excluded, allowed)

@@ -53,5 +53,5 @@ def require_recorded_erasures(model: Location, risk: str, among: list[str] | Non
     if unrecorded := [version for version in versions if among is None or version in among]:
         raise DistRecError(
             f"an earlier release removed rows in version {min(unrecorded)} of {run} and kept no record, so "
-            f"{risk} could bring them back; give the same ids to update again, with force=true"
+            f"{risk} could bring them back; give the same ids again, to update with force=true"
         )

@@ -148,13 +148,6 @@ class Bundle:
         }
         return {"valid": {}, "test": {}, "update": measured}
 
-    def listable(self, allowed: np.ndarray | None, ids: pa.Array) -> np.ndarray | None:
-        """Leave the removed items out of `allowed`, which is sorted numbers of `ids`, or None for all."""
-        if not (removed := self.manifest.get("removed_items")):
-            return allowed
-        stays = ~pc.is_in(ids, pa.array(removed, ids.type)).to_numpy(zero_copy_only=False)
-        return np.flatnonzero(stays) if allowed is None else allowed[stays[allowed]]
-
     @property
     def headers(self) -> dict[str, list[str]]:
         """The headers that each column had in its data. Unless recorded, they are those given."""

@@ -13,7 +13,6 @@ from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.items import SavedItems
 from dist_rec.report.pages import render
-from dist_rec.report.training_data import training_data as training_data
 
 _MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
 

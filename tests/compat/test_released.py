@@ -198,7 +198,7 @@ def test_a_stored_search_and_comparison_go_on_from_their_ledgers(users_folder, c
     trials, table = rows("tuned/leaderboard.csv"), rows("compared/results.csv")
     with connected():
         run(*ANSWERS["compared"]["words"], "out=compared")
-        run(*ANSWERS["tuned"]["words"], "out=tuned")
+        run(*ANSWERS["tuned"]["words"], "out=tuned", "refit=false")  # which was the default then
         assert "trials to run" not in capsys.readouterr().err
         assert_same_answers("tuned", ANSWERS["tuned"]["answers"])
         run(*ANSWERS["tuned"]["words"], "out=tuned", "trials=3")

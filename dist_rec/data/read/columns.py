@@ -110,7 +110,6 @@ CITING_ARTICLES = replace(ARTICLES, optional=(*ARTICLES.optional, "references"))
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))
 QUERIES = Columns(("query_id",), ("user_id",))
 FEEDBACK = Columns(("user_id", "article_id"), ("label",))
-NEW_ITEMS = Columns(("item_id", "text"))
 
 
 def check_mapping(given: Mapping[str, Any]) -> None:

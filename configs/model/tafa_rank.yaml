@@ -7,4 +7,5 @@ model:
   times: false
   ratings: false
   catalogue: false
+  cold_items: false
   rerank: false

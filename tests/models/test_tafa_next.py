@@ -186,6 +186,21 @@ def test_parts_can_be_switched_off(files, tmp_path, switch):
         assert one["score"].to_numpy() == pytest.approx(other["score"].to_numpy(), abs=1e-4)
 
 
+@pytest.mark.parametrize(
+    ("words", "scores_all"),
+    [
+        ("tafa_rank", False),
+        ("tafa_rank model.rerank=true", True),
+        ("tafa_rank model.catalogue=true", True),
+        ("tafa_next model.catalogue=false model.rerank=false", True),
+    ],
+)
+def test_only_the_plain_preset_leaves_out_the_items_without_rows(catalogued, words, scores_all):
+    name, *switches = words.split()
+    sizes = task_for(name, catalogued, "model.dim=8", "model.text_dim=4", *switches).model.sizes
+    assert (sizes.items_without_rows == 0) == scores_all
+
+
 def test_bare_pairs_are_enough_however_few(tmp_path):
     pairs = [{"user_id": str(user), "item_id": str((user + n) % 9)} for user in range(12) for n in range(4)]
     model = fit("tafa_next", pairs, out=tmp_path, epochs=2, device="cpu")

@@ -1,4 +1,4 @@
-"""The hyperparameters of `tafa_next`. configs/model/tafa_rank.yaml switches four of them off."""
+"""The hyperparameters of `tafa_next`. configs/model/tafa_rank.yaml switches some of them off."""
 
 from dataclasses import dataclass
 
@@ -63,6 +63,7 @@ class TafaNextConfig(ModelConfig):
     ratings: bool = option(True, "read ratings and event types, and let a strong dislike lower similar items")
     catalogue: bool = option(True, "read the catalogue")
     catalogue_dim: int = option(256, "dimensions of the catalogue's features in the item vectors", at_least=0)
+    cold_items: bool = option(True, "score items without rows even if catalogue and rerank are off")
 
     rerank: bool = option(True, "order the candidates with a network fitted on validation rows")
     transitions: bool = option(True, "propose and score by which items follow which")
@@ -77,8 +78,8 @@ class TafaNextConfig(ModelConfig):
 
     @property
     def scores_cold_items(self) -> bool:
-        """Whether it scores the catalogue's items without rows, as only these two parts can."""
-        return self.catalogue or self.rerank
+        """Whether it scores the catalogue's items that have no rows like the others."""
+        return self.cold_items or self.catalogue or self.rerank
 
     def sequence_width(self, sizes: Sizes) -> int:
         return self.sequence_dim if self.reads_times(sizes) else 0

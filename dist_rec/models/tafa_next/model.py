@@ -89,6 +89,7 @@ class TafaNext(TwoTowerNetwork, Reranked):
             (not config.sequence_width(sizes), {"sequence_temperature", "window", "dropout"}),
             (not sizes.catalogue_columns, {"catalogue"}),
             (not config.reads_catalogue(sizes), {"catalogue_dim"}),
+            (config.catalogue or config.rerank, {"cold_items"}),
             (not config.rerank, {"transitions", "cooccurrence", "pool"}),
         ]
         return {key for applies, keys in reasons if applies for key in keys}

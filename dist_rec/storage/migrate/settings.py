@@ -6,7 +6,7 @@ Settings = dict[str, Any]
 
 # For each model's name, the settings that it gained, with the values that stand for what it did before.
 ADDED_SETTINGS: dict[str, Settings] = {
-    "tafa_rank": {"times": False, "ratings": False, "catalogue": False, "rerank": False},
+    "tafa_rank": dict.fromkeys(("times", "ratings", "catalogue", "cold_items", "rerank"), False),
 }
 
 _ADDED_DATA_OPTIONS: Settings = {

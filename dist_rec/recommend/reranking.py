@@ -1,17 +1,14 @@
 """The second stage of a search: a model adds candidates to those of its vectors, and re-ranks them all."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
-import pyarrow as pa
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.item_scoring import Reranked
 from dist_rec.nn.reranker import Candidates
-from dist_rec.search.ranking import Index, Ranking
+from dist_rec.search.ranking import Ranking
 from dist_rec.search.selection import best_listed
 
 _BLOCK_USERS = 256
@@ -62,19 +59,3 @@ class SecondStage:
 def _taken(users: Histories, rows: np.ndarray) -> Histories:
     places = users.items.with_values(np.arange(len(users.liked)))
     return replace(users, numbers=users.numbers[rows]).rearranged(places.take(rows))
-
-
-def in_two_stages(
-    model: Reranked, index: Index, vectors: np.ndarray, allowed: np.ndarray | None, last_split: str
-) -> Callable[[pa.Table, int, Ragged], Ranking]:
-    """`index` holds the `allowed` ones of the items' `vectors`. Users are read up to `last_split`."""
-    second = SecondStage(model)
-    is_allowed = None if allowed is None else np.bincount(allowed, minlength=len(vectors)) > 0
-
-    def search(users: pa.Table, k: int, excluded: Ragged) -> Ranking:
-        queries = vector_matrix(users["vector"])
-        found = index.search(queries, max(k, second.pool), excluded).items
-        histories = Histories.from_table(users).through(last_split)
-        return second.rank(histories, queries, vectors, found, k, excluded, is_allowed)
-
-    return search

@@ -207,6 +207,24 @@ def test_threads_and_blocks_change_no_list_of_the_second_stage(task, users, monk
         assert ranking.result().scores == pytest.approx(expected.scores, abs=1e-4)
 
 
+def test_a_stored_model_keeps_its_own_constants(task, users):
+    tensors = task.model.tensors()
+    assert tensors["signals.constants.proposals"].item() == 25
+    changed = {
+        "signals.constants.proposals": torch.tensor([1]),
+        "signals.constants.trending_items": torch.tensor([2]),
+    }
+    model = type(task.model)(task.model.config, task.model.sizes)
+    model.restore(tensors | changed)
+
+    def part_scores(items):
+        return np.zeros((len(items.values), len(model.parts)), np.float32)
+
+    nothing = Ragged.empty(len(users))
+    proposed = model.candidate_generator()(users, nothing, part_scores, nothing).items
+    assert 2 < proposed.lengths.max() <= 2 + len(model.feature_spec.scores) + 1
+
+
 def test_the_folded_reranker_gives_the_scores_of_its_members():
     torch.manual_seed(0)
     reranker = Reranker(5)

@@ -47,7 +47,7 @@ class ArticleRecommender(Recommender):
         settings = {"pool": pool, "numeric_ids": numeric_ids, "personalisation": personalisation}
         super().__init__(run, device=device, index=index, recall=recall, **settings)
         self._searching.k = pool
-        self._engine = self._server = SavedArticleEngine(self._bundle, self._searching, pool)
+        self._engine = SavedArticleEngine(self._bundle, self._searching, pool)
 
     @fork_safe
     def related(

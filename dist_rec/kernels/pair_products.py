@@ -8,6 +8,9 @@ from numpy import ndarray as Array
 from dist_rec.core.sparse import Rows
 from dist_rec.kernels.compiled import FAST_MATH, njit
 
+_FETCHED_ROWS = 32
+_CACHE_LINE = 16  # numbers
+
 
 def dense_products(queries: Array, results: Array) -> Callable[[Array, Array], Array]:
     queries, results = (np.require(rows, np.float32, ("C", "W")) for rows in (queries, results))
@@ -46,6 +49,20 @@ def _dense(queries: Array, results: Array, left: Array, right: Array) -> Array:
     return found
 
 
+@njit(inline="always")
+def _fetch(matrix: Rows, rows: Array) -> int:
+    """Bring rows into the cache together, since each would otherwise wait for memory in its turn.
+
+    The result means nothing. The caller stores it, so that the compiler keeps the reads.
+    """
+    offsets, columns, values = matrix
+    total = 0
+    for row in rows:
+        for cell in range(offsets[row], offsets[row + 1], _CACHE_LINE):
+            total += columns[np.uint64(cell)] + (values[np.uint64(cell)] > 0)
+    return total
+
+
 @njit(nogil=True, **FAST_MATH)
 def _sparse(queries: Rows, results: Rows, width: int, left: Array, right: Array) -> Array:
     starts, query_columns, query_values = queries
@@ -54,6 +71,8 @@ def _sparse(queries: Rows, results: Rows, width: int, left: Array, right: Array)
     dense_query = np.zeros(width, np.float32)
     held = -1
     for pair in range(len(left)):
+        if pair % _FETCHED_ROWS == 0:
+            found[-1] = _fetch(results, right[pair : pair + _FETCHED_ROWS])
         if left[pair] != held:
             if held >= 0:
                 for cell in range(starts[held], starts[held + 1]):

@@ -20,7 +20,7 @@ def query_blocks(queries: np.ndarray, articles: int) -> list[np.ndarray]:
 
 
 class Voters(NamedTuple):
-    """Weighted articles, as two arrays of [queries, voters]. Padding has the weight 0."""
+    """Weighted articles, as int32 and float32 arrays of [queries, voters]. Padding has the weight 0."""
 
     articles: np.ndarray
     weights: np.ndarray
@@ -34,7 +34,7 @@ class Voters(NamedTuple):
         articles, is_real = nearest.items.padded(count + 1)
         scores = np.zeros(articles.shape, np.float32)
         scores[is_real] = np.maximum(nearest.scores, 0)
-        return cls(articles[:, :-1], scores[:, :-1] - scores[:, -1:])
+        return cls(articles[:, :-1].astype(np.int32), scores[:, :-1] - scores[:, -1:])
 
     @classmethod
     def joined(cls, blocks: Sequence["Voters"]) -> "Voters":
@@ -60,7 +60,7 @@ class Voters(NamedTuple):
     @property
     def rows(self) -> Rows:
         offsets = np.arange(len(self.articles) + 1) * self.articles.shape[1]
-        return offsets, self.articles.astype(np.int32).ravel(), self.weights.astype(np.float32).ravel()
+        return offsets, self.articles.ravel(), self.weights.ravel()
 
     def votes(self, links: Rows, candidates: Ragged) -> np.ndarray:
         """Return the weight of the voters that link to each candidate."""

@@ -143,9 +143,9 @@ class ArticleEngine:
     def nearest(self, queries: Sequence[Query]) -> Ranking:
         """Return the articles nearest to each query by the first source alone. They share k and rules."""
         lists, eligible = self._block(queries)
-        index, vectors = self.sources()[0]
+        source = self.sources()[0]
         eligible = eligible.without(lists.support, Ragged.singles(lists.queries))
-        return Ranking.in_order(eligible.search(index, vectors[lists.queries], queries[0].k))
+        return Ranking.in_order(eligible.search(source.searched, source.queries(lists.queries), queries[0].k))
 
     def _block(self, queries: Sequence[Query]) -> tuple[Lists, Eligible]:
         first = queries[0]
@@ -162,7 +162,8 @@ class ArticleEngine:
         lists, eligible = self._block(queries)
         quotas = first.rules.quotas
         if quotas is None:
-            return best_listed(*self._scored(first, lists, eligible, first.k), first.k)
+            candidates, scores = self._scored(first, lists, eligible, first.k)
+            return best_listed(candidates, scores, min(first.k, candidates.lengths.max()))
         # Given candidates are scored once, however often a list is filled up.
         given = Ranking(*self._scored(first, lists, eligible, first.k)) if _mode(first) == "listed" else None
 
@@ -233,9 +234,6 @@ class SavedArticleEngine(ArticleEngine):
     def _most_linked(self, eligible: Eligible, k: int) -> Ranking:
         ones = np.ones((len(eligible.excluded), 1), np.float32)
         return self._popularity.searched.search(ones, k, eligible.excluded, eligible.allowed)
-
-
-ArticleServer = SavedArticleEngine
 
 
 def _is_cold(query: Query) -> bool:

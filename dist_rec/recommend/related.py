@@ -33,6 +33,17 @@ class CandidateSource(NamedTuple):
     def lexical(cls, queries: csr_array, results: csr_array) -> "CandidateSource":
         return cls(ScoreIndex(WordIndex(results).products, results.shape[0]), queries)
 
+    def queries(self, articles: np.ndarray) -> np.ndarray | csr_array:
+        if len(articles) != 1 or not isinstance(self.vectors, csr_array):
+            return self.vectors[articles]
+        # SciPy's indexing costs a tenth of a millisecond, even for one row.
+        matrix = self.vectors
+        bounds = matrix.indptr[articles[0] : articles[0] + 2]
+        cells = slice(*bounds)
+        return csr_array(
+            (matrix.data[cells], matrix.indices[cells], bounds - bounds[0]), (1, matrix.shape[1])
+        )
+
 
 class Eligible(NamedTuple):
     """The articles that each list of a block may hold."""
@@ -79,7 +90,7 @@ def search_candidates(
     weights = scorer.weights(lists)
     found = []
     for number, source in enumerate(sources):
-        queries = source.vectors[lists.queries] if text_vectors is None else text_vectors[number]
+        queries = source.queries(lists.queries) if text_vectors is None else text_vectors[number]
         if weights.any():
             found += _search_with_support(source, queries, lists, weights, pool, eligible)
         else:

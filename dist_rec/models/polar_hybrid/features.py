@@ -140,7 +140,7 @@ class QueryFeatures:
             )
             with_neighbours = listed_products(self.voters[0].rows, values, width, values, candidates)
             columns += [np.sqrt(with_query), np.sqrt(with_neighbours)]
-        itself = Voters(self.numbers[:, None], np.ones((len(self.numbers), 1)))
+        itself = Voters(self.numbers[:, None].astype(np.int32), np.ones((len(self.numbers), 1), np.float32))
         columns.append(nothing if self.is_text else itself.votes(corpus.linked, candidates))
         columns.append(self._time_distances(queries, articles))
         return np.concatenate([np.array(columns, np.float32).T, corpus.table[articles]], axis=1)

@@ -78,7 +78,7 @@ def weighed_rows(
         ratings=ratings.astype(np.float32),
         liked=meaning.liked,
         weights=np.abs(of_events * of_rows).astype(np.float32),
-        events=np.array([codes.get(key, NO_EVENT) for key in keys], np.int16),
+        events=np.array([codes.get(key or "", NO_EVENT) for key in keys], np.int16),
         verdicts=meaning.verdict,
         actions=actions,
         texts=texts,

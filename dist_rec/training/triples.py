@@ -11,7 +11,7 @@ from dist_rec.core.device_ragged import DeviceRagged, DeviceSets, random_below, 
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.articles.triples import TRIES, TRIES_BY_POPULARITY
+from dist_rec.data.articles.negatives import TRIES, TRIES_BY_POPULARITY
 
 
 class Triples(NamedTuple):

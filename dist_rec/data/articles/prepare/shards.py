@@ -10,9 +10,9 @@ import pyarrow as pa
 
 from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.articles.negatives import NegativeSampler
 from dist_rec.data.articles.prepare.links import NO_LINKS, link_each_to_itself, load_links, reads_references
 from dist_rec.data.articles.prepare.splits import DRAWN_NEGATIVES, hold_out_queries, with_negatives
-from dist_rec.data.articles.triples import NegativeSampler
 from dist_rec.data.interactions.histories import SPLITS
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, write_text_shards

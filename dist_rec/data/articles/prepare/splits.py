@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.core.ragged import Ragged, one_chunk
-from dist_rec.data.articles.triples import NegativeSampler
+from dist_rec.data.articles.negatives import NegativeSampler
 from dist_rec.data.read.workspace import Workspace
 
 _MOST_HELD_OUT = 1000  # queries in a split: enough for an interval of about 0.02, and quick to score

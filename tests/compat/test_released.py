@@ -102,7 +102,7 @@ def users_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("DIST_REC_STORAGE", str(folder))
     (folder / "killed").rename(folder / "runs")
     shutil.copytree(CACHE, folder / "prepared", ignore=shutil.ignore_patterns("*.md"))
-    for file in folder.glob("prepared/*/_manifest.json"):
+    for file in (*folder.glob("prepared/*/_manifest.json"), *folder.glob("runs/*/config.yaml")):
         file.write_text(file.read_text().replace("vectors.txt", str(folder / "vectors.txt")))
     return folder
 

@@ -34,7 +34,7 @@ from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
 from dist_rec.evaluation.items import ITEM_METRICS
-from dist_rec.evaluation.scope import Scope, held_out_rows
+from dist_rec.evaluation.scope import Scope, drawn_lists, held_out_rows
 from dist_rec.models import model_class
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.opening import held_out_model
@@ -76,9 +76,8 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
         raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
     said = held_out_rows(data)
     if data.kind == "articles":
-        said = Scope.of(config.scope, data.manifest).note(
-            data.manifest, data.sizes.items, ["test"], config.older_by
-        )
+        drawn = drawn_lists(data.manifest, ["test"])
+        said = Scope.of(config.scope, data.manifest).note(data.sizes.items, drawn, config.older_by)
     table = ComparisonTable.of(results, failures, config, said)
     write_tables(out, table)
     return out, table

@@ -9,7 +9,7 @@ import yaml
 
 from dist_rec.commands.prepare.run import prepare_on
 from dist_rec.commands.tune.grid import Ledger
-from dist_rec.config import DataOptions, PrepareConfig, TrainConfig, TuneConfig
+from dist_rec.config import DataOptions, PrepareConfig, TrainConfig, TuneConfig, subset
 from dist_rec.config.composition import flatten, with_values
 from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError
@@ -20,6 +20,7 @@ from dist_rec.evaluation.articles import CORPUS
 from dist_rec.evaluation.scope import Scope
 from dist_rec.storage.manifest import holds, read_manifest
 from dist_rec.storage.migrate.manifests import is_current_fingerprint
+from dist_rec.storage.migrate.settings import upgrade_data_options
 from dist_rec.storage.run_folder import holds_work
 from dist_rec.storage.schemas import RunManifest
 from dist_rec.storage.storage import Location, resolve_output, storage_root
@@ -86,7 +87,7 @@ def unnamed_runs(
     for run in _unnamed(f"{verb}-{settings['name']}-"):
         with suppress(DistRecError, yaml.YAMLError):
             manifest = read_manifest(run, "run")
-            stored = _stored_settings(run)
+            stored = flatten(_stored_settings(run))
             defaulted = manifest["changed_defaults"].keys() - set(given)
             free = {*_DATA_KEYS, *BUDGET_KEYS, *UNNAMING_KEYS, *defaulted}
             compared = (key for key in stored.keys() & settings.keys() if not _is_among(key, free))
@@ -101,17 +102,22 @@ def _is_among(key: str, keys: Collection[str]) -> bool:
 def _stored_settings(run: Location) -> dict[str, Any]:
     for file in run / "search.yaml", run / "config.yaml":
         if file.exists():
-            return flatten(yaml.safe_load(file.read_bytes()) or {})
+            return yaml.safe_load(file.read_bytes()) or {}
     return {}
+
+
+def has_data_options(run: Location, config: PrepareConfig, apart_from: Collection[str] = ()) -> bool:
+    """Whether the run began with these data options. Different ones may prepare to the same data."""
+    stored = upgrade_data_options(_stored_settings(run))
+    options = subset(config, DataOptions)
+    return all(stored.get(key, value) == value for key, value in options.items() if key not in apart_from)
 
 
 def _names_source(run: Location, config: PrepareConfig) -> bool:
     """Whether the run's own command gave the same `data=` and data options."""
-    stored = flatten(asdict(PrepareConfig())) | _stored_settings(run)
-    settings = flatten(asdict(config))
+    is_same_name = _stored_settings(run).get("data", "") == config.data
     # Preparing chooses these two if the command does not, and makes the vectors' path absolute.
-    compared = _DATA_KEYS - {"positive_above", "vectors"}
-    return all(stored.get(key) == value for key, value in settings.items() if _is_among(key, compared))
+    return is_same_name and has_data_options(run, config, apart_from=("positive_above", "vectors"))
 
 
 def with_defaults_as_begun(verb: str, config: C, given: Collection[str], data: Prepared) -> C:

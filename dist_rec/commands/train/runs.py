@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from omegaconf import OmegaConf
 
-from dist_rec.commands.train.resuming import BUDGET_KEYS, UNNAMING_KEYS, unnamed_runs
+from dist_rec.commands.train.resuming import BUDGET_KEYS, UNNAMING_KEYS, has_data_options, unnamed_runs
 from dist_rec.config import DataOptions, DeviceOptions, ScopeOptions, TrainConfig
 from dist_rec.config.composition import escaped, flatten
 from dist_rec.core.errors import DistRecError
@@ -87,8 +87,11 @@ def open_run(
     if config.scope == "candidates":  # which is what `auto` stands for in such a run
         implied["scope"] = config.scope
     if not config.out and not run.exists():
-        unnamed = unnamed_runs(verb, config)
-        earlier = (folder for folder, began in unnamed if implied | began["identity"] == identity)
+        earlier = (
+            folder
+            for folder, began in unnamed_runs(verb, config)
+            if implied | began["identity"] == identity and has_data_options(folder, config)
+        )
         run = next(earlier, run)
     with lock_output(run):
         if config.replace:
@@ -123,7 +126,8 @@ def write_config(run: Location, config: Any, name: str = "config.yaml") -> None:
 
 
 def _difference(earlier: dict[str, Any], now: dict[str, Any]) -> str:
-    key = next(key for key in (*now, *earlier) if earlier.get(key) != now.get(key))
+    # A run keeps its earlier defaults only on its own data, so other data is named before other settings.
+    key = next(key for key in ("command", "name", "data", *now, *earlier) if earlier.get(key) != now.get(key))
     if key == "data":
-        return "other data, or data prepared with other settings"
+        return "other data, or data prepared otherwise (to go on, give data= its prepared folder)"
     return f"{'MODEL' if key == 'name' else key}={earlier.get(key)}, not {now.get(key)}"

@@ -56,7 +56,7 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | 
                abs(coalesce(event_weight, 1) * coalesce(weight, 1))::FLOAT AS own_weight
         FROM raw LEFT JOIN event_types USING (event)"""
     )
-    events = [{"name": name, "weight": weight} for name, weight in weights.items()]
+    events = [EventType(name=name, weight=weight) for name, weight in weights.items()]
     return Weighing(events, _event_notes(weights, options) + _weight_notes(work))
 
 

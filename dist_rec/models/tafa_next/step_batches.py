@@ -28,7 +28,8 @@ class Dealer:
 
         Of a user with more than `MOST_ROWS`, it takes a random stretch.
         """
-        starts, lengths = self._starts[users], self._lengths[users]
+        starts = self._starts[users]
+        lengths = self._lengths[users]
         if self._has_long_users:
             choices = (lengths - MOST_ROWS + 1).clamp_(min=1)
             draws = torch.randint(2**31, users.shape, generator=generator, device=users.device)

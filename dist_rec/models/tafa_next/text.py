@@ -27,7 +27,8 @@ class Reviews(NamedTuple):
     def of(cls, users: Histories) -> "Reviews":
         assert users.tokens is not None
         sentences = None if users.sentences is None else torch.tensor(users.sentences)
-        words, offsets = users.tokens.values, users.tokens.offsets
+        words = users.tokens.values
+        offsets = users.tokens.offsets
         return cls(
             torch.tensor(words, dtype=torch.int32), torch.tensor(offsets, dtype=torch.int32), sentences
         )

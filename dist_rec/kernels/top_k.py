@@ -28,7 +28,7 @@ def offer_tile(
 ) -> None:
     """Offer each heap its row of `scores`, whose columns are the `items`. Exclusions must be sorted."""
     for row in range(len(scores)):
-        _offer(scores[row], items, allowed, hidden[bounds[row] : bounds[row + 1]], best, found, row)
+        offer(scores[row], items, allowed, hidden[bounds[row] : bounds[row + 1]], best, found, row)
 
 
 @njit(nogil=True, cache=True)
@@ -41,16 +41,17 @@ def best_of_lists(lists: Lists, k: int, allowed: Array, hidden: Array, bounds: A
     best, found = empty_heaps(len(offsets) - 1, min(k, longest))
     for row in range(len(best)):
         entries = slice(offsets[row], offsets[row + 1])
-        _offer(
+        offer(
             scores[entries], items[entries], allowed, hidden[bounds[row] : bounds[row + 1]], best, found, row
         )
     return sorted_lists(best, found)
 
 
 @njit(nogil=True, cache=True)
-def _offer(
+def offer(
     scores: Array, items: Array, allowed: Array, hidden: Array, best: Array, found: Array, row: int
 ) -> None:
+    """Offer one heap the `items` with their `scores`. `hidden` must be sorted."""
     k = best.shape[1]
     if not k:
         return
@@ -244,7 +245,7 @@ def best_by_codes(
             lower[place] = estimate + extra - margin
             upper[place] = estimate + extra + margin
         floors, floor_items = empty_heaps(1, k)
-        _offer(lower[:size], eligible[:size], allowed[:0], hidden[:0], floors, floor_items, 0)
+        offer(lower[:size], eligible[:size], allowed[:0], hidden[:0], floors, floor_items, 0)
         kept = 0
         for place in range(size):
             item = eligible[place]
@@ -252,7 +253,7 @@ def best_by_codes(
                 eligible[kept] = item
                 lower[kept] = _product(queries[row], items[item]) + (added[row, item] if len(added) else 0)
                 kept += 1
-        _offer(lower[:kept], eligible[:kept], allowed[:0], hidden[:0], best, found, row)
+        offer(lower[:kept], eligible[:kept], allowed[:0], hidden[:0], best, found, row)
     return sorted_lists(best, found)
 
 

@@ -9,6 +9,7 @@ from numpy import ndarray as Array
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows
+from dist_rec.kernels import top_k
 from dist_rec.kernels.compiled import njit
 
 
@@ -56,28 +57,19 @@ def _clear(sums: Array, is_touched: Array, columns: Array) -> None:
         sums[column], is_touched[column] = 0, 0
 
 
-@njit(nogil=True, cache=True)
+@njit(nogil=True, cache=True, includes=[top_k.__file__])
 def _best(queries: Rows, table: Rows, count: int, is_allowed: Array, excluded: tuple[Array, Array]) -> Rows:
     sums, is_touched, touched = _scratch(len(is_allowed))
-    offsets = np.zeros(len(queries[0]), np.int64)
-    found, scores = np.empty(len(offsets) * count, np.int32), np.empty(len(offsets) * count, np.float32)
-    for query in range(len(offsets) - 1):
+    best, found = top_k.empty_heaps(len(queries[0]) - 1, min(count, len(is_allowed)))
+    best[:] = 0  # what a score must beat
+    for query in range(len(best)):
         columns = touched[: _add_up(queries, query, table, sums, is_touched, touched)]
         for column in excluded[1][excluded[0][query] : excluded[0][query + 1]]:
             sums[column] = 0
-        first = end = offsets[query]
-        for column in columns:
-            score, place = sums[column], end
-            if score <= 0 or not is_allowed[column]:
-                continue
-            while place > first and (score, -column) > (scores[place - 1], -found[place - 1]):
-                found[place], scores[place] = found[place - 1], scores[place - 1]
-                place -= 1
-            found[place], scores[place] = column, score
-            end = min(end + 1, first + count)
-        offsets[query + 1] = end
+        top_k.offer(sums[columns], columns, is_allowed, columns[:0], best, found, query)
         _clear(sums, is_touched, columns)
-    return offsets, found[: offsets[-1]], scores[: offsets[-1]]
+    items, offsets, scores = top_k.sorted_lists(best, found)
+    return offsets, items, scores
 
 
 @njit(nogil=True, cache=True)

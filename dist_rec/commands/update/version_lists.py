@@ -33,7 +33,9 @@ class VersionLists:
         if not len(user_ids):
             return Ragged.empty(0)
         engine, queries = self._queries(user_ids)
-        return Ragged.from_lists([[] if one.user is None else engine.users.seen[one.user] for one in queries])
+        return Ragged.from_lists(
+            [[] if one.user is None else engine.users.seen[one.user].tolist() for one in queries]
+        )
 
     def score_ids(self, user_ids: pa.Array, wanted: Ragged) -> Values:
         """Score what these users get."""

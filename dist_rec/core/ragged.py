@@ -48,7 +48,7 @@ class Ragged:
         return cls.from_lengths(np.tile(values, lists), np.full(lists, len(values)))
 
     @classmethod
-    def from_lists(cls, lists: Sequence[Sequence[int]]) -> "Ragged":
+    def from_lists(cls, lists: Sequence[Sequence[int] | np.ndarray]) -> "Ragged":
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return cls.from_lengths(np.fromiter(chain.from_iterable(lists), np.int64), lengths)
 

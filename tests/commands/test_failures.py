@@ -82,7 +82,7 @@ def test_a_full_disk_leaves_the_earlier_export_whole(ranker, small_disk, refused
     before = snapshot(disk)
     leave(12_000)
     assert "No space left on device" in refused(*words)
-    assert {file: content for file, content in snapshot(disk).items() if file[0] != "."} == before
+    assert {file: content for file, content in snapshot(disk).items() if ".partial" not in file} == before
     leave(2**23)
     run(*words)
     assert [path.name for path in disk.iterdir()] == [name]

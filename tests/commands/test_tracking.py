@@ -2,9 +2,10 @@
 
 import sys
 
+import pyarrow.parquet as pq
 import pytest
 
-from tests.helpers import metrics, run, run_until_killed, same_weights
+from tests.helpers import metrics, run, run_until_killed, same_weights, write_csv
 
 SMALL = "autorec", "model.dim=4", "device=cpu"
 
@@ -19,15 +20,9 @@ def curve(client, found, key):
 
 
 def test_a_run_has_its_settings_curves_and_final_metrics(experiment, train, reviews_file, tmp_path):
-    run(
-        *train(
-            "epochs=3",
-            "refit=true",
-            f"data={reviews_file}",
-            "events={gefällt?:2}",
-            f"mlflow={experiment.name}",
-        )
-    )
+    rows = [row | {"event": "gefällt?"} for row in pq.read_table(reviews_file).to_pylist()]
+    data = write_csv(tmp_path / "rows.csv", rows)
+    run(*train("epochs=3", f"data={data}", "events={gefällt?:2}", f"mlflow={experiment.name}"))
     [found], results = experiment.runs(), metrics(tmp_path / "run")
     assert found.info.status == "FINISHED"
     assert found.data.params.items() >= {"name": "autorec", "model.dim": "4", "epochs": "3"}.items()

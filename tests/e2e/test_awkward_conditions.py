@@ -37,7 +37,7 @@ def test_paths_may_hold_what_looks_like_an_interpolation(tmp_path, monkeypatch, 
     assert OmegaConf.load(folder / "run" / "config.yaml").data == str(data)
     run("export", f"run={folder / 'run'}", f"users={data}", "out=${top.csv", "k=1")
     dist_rec.fit("popular", data, out=folder / "fitted", device="cpu")
-    assert sorted(os.listdir(folder)) == ["${top.csv", "fitted", "likes.csv", "run"]
+    assert sorted(os.listdir(folder)) == ["${top.csv", ".${top.csv.dist_rec", "fitted", "likes.csv", "run"]
 
 
 def test_any_text_survives_composition():
@@ -112,8 +112,8 @@ def too_much(*_, **__):
         ("data.prepare.texts.write_vocabulary", ["prepare", "split_seed=91"], "lower max_vocabulary"),
         ("training.loop.Loop.step", ["train", "tafa_rank", *SMALL_RANK], "lower batch_size"),
         ("models.baselines.items.item_item.Ease.solve", ["train", "ease"], "raise k_core"),
-        ("workflows.exports.job.write_lists", ["export"], "lower k"),
-        ("workflows.exports.run.open_saved", ["export"], "use a machine with more"),
+        ("commands.export.job.write_lists", ["export"], "lower k"),
+        ("commands.export.run.open_saved", ["export"], "use a machine with more"),
     ],
 )
 def test_advice_on_memory_fits_what_ran_out(

@@ -97,6 +97,7 @@ def four_ranks(prepared, catalogued, tmp_path_factory):
     assert (folder / "unbroken/results.json").exists() and not (folder / "killed/results.json").exists()
     shutil.copytree(folder / "killed", folder / "as killed")
     train(prepared, folder / "begun alone", [*EXACT, "epochs=1"], ALONE)
+    shutil.rmtree(folder / "begun alone/model")  # or the four ranks would save theirs beside it
     torch.multiprocessing.start_processes(
         four_ranks_main, (prepared, catalogued, folder, "second"), **options
     )

@@ -16,7 +16,6 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.item_texts import ItemTexts
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Model, finite
@@ -82,8 +81,8 @@ class ItemModel(Model):
         """Whether it has a `new_item_matrix`."""
         return False
 
-    def new_item_matrix(self, texts: ItemTexts) -> Tensor:
-        """Rows for items that have text but no interaction."""
+    def new_item_matrix(self, word_counts: csr_array, sentences: np.ndarray | None) -> Tensor:
+        """Return rows for items that have text but no interaction. Both arguments have a row for each."""
         raise DistRecError("this model cannot make a vector for a new item")
 
     @abstractmethod

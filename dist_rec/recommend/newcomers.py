@@ -5,8 +5,8 @@ import pyarrow as pa
 import torch
 
 from dist_rec.core.errors import DistRecError
+from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.interactions.item_texts import ItemTexts
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel
@@ -36,7 +36,5 @@ def sentences_for(bundle: Bundle, texts: pa.Array | pa.ChunkedArray, device: tor
 def embedded_items(bundle: Bundle, model: ItemModel, texts: pa.Array) -> np.ndarray:
     """A vector for each text, as if that were all that is known of an item."""
     sentences = sentences_for(bundle, texts, model.device) if model.reads_sentences else None
-    described = ItemTexts.of(
-        np.arange(len(texts)), bundle.vocabulary.encode(texts), sentences, bundle.sizes.words
-    )
-    return model.new_item_matrix(described).cpu().numpy()
+    word_counts = counts_matrix(bundle.vocabulary.encode(texts), bundle.sizes.words + 1)
+    return model.new_item_matrix(word_counts, sentences).cpu().numpy()

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.item_texts import ItemTexts
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Blended
 from dist_rec.models.item_scoring import VectorModel
@@ -245,10 +245,10 @@ class TwoTowerNetwork(Blended, VectorModel):
     def embeds_new_items(self) -> bool:
         return self.from_item_text is not None and not self.config.scores_cold_items
 
-    def new_item_matrix(self, texts: ItemTexts) -> Tensor:
+    def new_item_matrix(self, word_counts: csr_array, sentences: np.ndarray | None) -> Tensor:
         """Return rows for items that have text but no interaction. They get the median item's popularity."""
         assert self.text is not None and self.from_item_text is not None
-        written = self.text.of_items(texts)
+        written = self.text.of_items(word_counts, sentences)
         parts = {part: written.new_zeros(len(written), width) for part, width in self.widths.items()}
         parts["learned"] = unit(written @ self.from_item_text)
         parts["text"] = written

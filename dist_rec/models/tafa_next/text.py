@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
+from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.item_texts import ItemTexts
 from dist_rec.data.prepared import Sizes
 from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
@@ -100,9 +101,9 @@ class TextSpace(nn.Module):
             sums[rows, :-1] = self._joined(latent[rows], sentences[rows])
         return sums[:, :-1]
 
-    def of_items(self, texts: ItemTexts) -> Tensor:
-        latent = _sublinear(SparseRows.of(texts.counts, self.words.device)).times(self.words)
-        return self._joined(latent, torch.from_numpy(texts.sentences))
+    def of_items(self, word_counts: csr_array, sentences: np.ndarray | None) -> Tensor:
+        latent = _sublinear(SparseRows.of(word_counts, self.words.device)).times(self.words)
+        return self._joined(latent, None if sentences is None else torch.tensor(sentences))
 
     def of_reviews(self, reviews: Reviews) -> Tensor:
         latent = F.embedding_bag(reviews.words, self.words, reviews.offsets[:-1], mode="sum")

@@ -56,14 +56,13 @@ class Bundle:
 
     folder: Location
     version: Version
-    metrics: dict[str, Any]
 
     @staticmethod
     def open(run: Location) -> "Bundle":
         """Open the current version of a RUN's model, or of a model folder that was moved out of its RUN."""
         version = current_version(folder := model_folder(run))
         note_inputs([version.folder / MANIFEST])
-        return Bundle(folder, version, version.manifest["metrics"])
+        return Bundle(folder, version)
 
     @property
     def manifest(self) -> VersionManifest:
@@ -136,6 +135,10 @@ class Bundle:
     def training(self) -> dict[str, Any]:
         """The settings of the training that it comes from, with the best number of `epochs`."""
         return training_of(self.manifest, self.folder)
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        return self.manifest["metrics"]
 
     @property
     def own_metrics(self) -> dict[str, Any]:
@@ -252,11 +255,10 @@ class Bundle:
         """Before an update replaces the tested model, since versions are pruned."""
         if not (self.is_as_tested and any(self.metrics.values()) and (run := run_of(self.folder))):
             return
-        manifest = self.manifest | {"metrics": self.metrics}
-        if not (holds(run / TESTED, "model") and read_manifest(run / TESTED, "model") == manifest):
+        if not (holds(run / TESTED, "model") and read_manifest(run / TESTED, "model") == self.manifest):
             (run / TESTED).delete()
             copy_version(self.version, run / TESTED)
-            write_manifest(run / TESTED, "model", manifest)
+            write_manifest(run / TESTED, "model", self.manifest)
 
     def require_held_out(self, split: str) -> None:
         if self.refitted:

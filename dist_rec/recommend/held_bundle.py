@@ -57,7 +57,7 @@ class HeldBundle(Bundle):
             shards["users"] = HeldUsers(bundle)
         elif "articles" in bundle.manifest["shards"]:
             shards["articles"] = HeldShards(bundle.shards("articles"))
-        return cls(bundle.folder, bundle.version, bundle.metrics, model, tables, shards)
+        return cls(bundle.folder, bundle.version, model, tables, shards)
 
     def model(self, device: torch.device = CPU) -> Model:
         """On the CPU every caller gets the same one."""

@@ -75,7 +75,7 @@ def _publish_with(
     manifest = write_with_articles(start, files, options, turn.draft, world, observer)
     if manifest is None:
         return False
-    draft = Bundle(turn.model, Version(turn.base.name, turn.draft, manifest), {})
+    draft = Bundle(turn.model, Version(turn.base.name, turn.draft, manifest))
     _note_given(turn, files, options, draft)
     start.keep_as_tested()
     # Only an erasure takes users out of the held-out lists, so the count of erasures stays.
@@ -141,7 +141,7 @@ def erase_from_articles(turn: Turn) -> None:
     """Publish the same model without the erased users' lists, and with the removed articles unlisted."""
     start = turn.start
     copy_version(start.version, turn.draft)
-    manifest = start.manifest | {"metrics": start.metrics, "update": {}}
+    manifest = start.manifest | {"update": {}}
     data = None
     if turn.config.prepared or holds(start.prepared, "prepared"):
         data = without_lists(data_of(start, turn.config.prepared), turn.data_folder("lists"), turn.erased)

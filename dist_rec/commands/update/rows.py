@@ -189,7 +189,7 @@ def _train_and_publish(
 
     def approve(draft: Version) -> dict[str, Any]:
         if judge:
-            record["validation"], objection = judge.compare(Bundle(turn.model, draft, {}))
+            record["validation"], objection = judge.compare(Bundle(turn.model, draft))
             if objection and not turn.config.force:
                 log_update(turn.model, record | {"version": None})
                 raise _rejection(turn, objection)

@@ -77,6 +77,11 @@ class Ragged:
         """For each value, the number of its list."""
         return np.arange(len(self)).repeat(self.lengths)
 
+    @property
+    def places(self) -> "Ragged":
+        """The same lists, with each value replaced by its index in `values`."""
+        return Ragged(np.arange(len(self.values)), self.offsets)
+
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
 

@@ -15,7 +15,7 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.core.time_limit import check_time_limit
-from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Model, finite
@@ -37,6 +37,12 @@ class ItemModel(Model):
     def reads_text(self) -> bool:
         """Whether a batch of users needs their reviews."""
         return False
+
+    @property
+    def user_columns(self) -> list[str]:
+        """The columns of the `users` table that it reads."""
+        texts = ["tokens", "sentences"] if self.reads_sentences else ["tokens"]
+        return HISTORY_COLUMNS + (texts if self.reads_text else [])
 
     @classmethod
     def reads_word_vectors(cls, config: Any) -> bool:

@@ -1,7 +1,6 @@
 """The rows that a request gives, weighed and encoded as `prepare` and training would a file's."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -112,9 +111,11 @@ def encode_histories(
     moved = np.flatnonzero([len(visit.items) for visit in visits])
     if len(moved) and not model.learns_users:
         earlier = as_histories(items, [before[user] for user in moved])[0]
-        vectors[moved] = model.continued_vectors(vectors[moved], earlier, _of_users(histories, moved))
+        later = histories if len(moved) == len(histories) else histories.take(moved)
+        vectors[moved] = model.continued_vectors(vectors[moved], earlier, later)
     if new:
-        vectors[len(known) :] = model.user_vectors(_of_users(histories, np.arange(len(known), len(lists))))
+        newcomers = histories.take(np.arange(len(known), len(lists))) if known else histories
+        vectors[len(known) :] = model.user_vectors(newcomers)
     return UserStore(histories, vectors), known + new
 
 
@@ -203,11 +204,3 @@ def _dated(visit: HistoryRows, now: float | None) -> HistoryRows:
 
 def _joined(lists: Sequence[HistoryRows]) -> HistoryRows:
     return lists[0] if len(lists) == 1 else HistoryRows(*map(np.concatenate, zip(*lists, strict=True)))
-
-
-def _of_users(histories: Histories, users: np.ndarray) -> Histories:
-    """Return the numbered users with their texts."""
-    if len(users) == len(histories):
-        return histories
-    rows = histories.items.with_values(np.arange(len(histories.liked))).take(users)
-    return replace(histories, numbers=histories.numbers[users]).rearranged(rows)

@@ -161,7 +161,7 @@ def support_terms(scorer: Scorer, lists: Lists, candidates: Ragged) -> tuple[np.
     """Return the support articles that have a weight, the places of each one's candidates, and its terms."""
     weights = scorer.weights(lists)
     clicks = np.flatnonzero(weights)
-    pairs = candidates.with_values(np.arange(len(candidates.values))).take(lists.support.owners[clicks])
+    pairs = candidates.places.take(lists.support.owners[clicks])
     if not len(pairs.values):
         return clicks, pairs, np.zeros(0, np.float32)
     places = clicks[pairs.owners]

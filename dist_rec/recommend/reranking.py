@@ -1,7 +1,5 @@
 """The second stage of a search: a model adds candidates to those of its vectors, and re-ranks them all."""
 
-from dataclasses import replace
-
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
@@ -42,7 +40,7 @@ class SecondStage:
         if len(queries) > _BLOCK_USERS:
             blocks = []
             for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // _BLOCK_USERS)):
-                block = _taken(users, rows), queries[rows], item_vectors, found.take(rows)
+                block = users.take(rows), queries[rows], item_vectors, found.take(rows)
                 blocks.append(self.rank(*block, k, excluded.take(rows), is_allowed))
             return Ranking.joined(blocks)
 
@@ -54,8 +52,3 @@ class SecondStage:
     def best(self, candidates: Candidates, k: int) -> Ranking:
         scores = self._reranker(candidates.scores, candidates.features)
         return best_listed(candidates.items, np.rint(scores / _GRAIN) * _GRAIN, k)
-
-
-def _taken(users: Histories, rows: np.ndarray) -> Histories:
-    places = users.items.with_values(np.arange(len(users.liked)))
-    return replace(users, numbers=users.numbers[rows]).rearranged(places.take(rows))

@@ -29,8 +29,8 @@ class Judged(NamedTuple):
     @classmethod
     def of(cls, lists: Ragged, scores: np.ndarray, labels: np.ndarray) -> "Judged":
         """`scores` and `labels` have a row for each value of `lists`."""
-        places, everyone = lists.with_values(np.arange(len(labels))), np.arange(len(lists))
-        relevant = places.where(labels > 0).take(everyone, first=_MOST_RELEVANT).values
+        places = lists.places
+        relevant = places.where(labels > 0).take(np.arange(len(lists)), first=_MOST_RELEVANT).values
         owners, gains = lists.owners[relevant], labels[relevant]
         others = places.take(owners)
         others = others.where(labels[others.values] < gains[others.owners])

@@ -48,9 +48,7 @@ class ItemTask(Task):
 
     def first_users(self, most: int | None) -> Share:
         """Users are in hash order, so these are a random sample."""
-        columns = HISTORY_COLUMNS.copy()
-        if self.model.reads_text:
-            columns += ["tokens", "sentences"] if self.model.reads_sentences else ["tokens"]
+        columns = self.model.user_columns
         return Share(self.data.shards("users"), columns, self.world.rank, self.world.size, most)
 
     def validation_sample(self, scored: int) -> Share:

@@ -19,7 +19,6 @@ from dist_rec.evaluation.comparison import paired_p
 from dist_rec.evaluation.items import with_a_positive
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.bundle import Bundle
-from dist_rec.models.item_scoring import ItemModel
 
 _MOST_USERS = 4096
 _EARLIER_USERS = 500
@@ -118,7 +117,7 @@ class Judge:
         """Both versions' NDCG on the new rows that were held out of training."""
         if not self.data.scorable("valid"):
             return {}
-        blocks = self.data.shards("users").read(_columns(new.items.model))
+        blocks = self.data.shards("users").read(new.items.model.user_columns)
         users = pa.concat_tables(with_a_positive(block, "valid") for block in blocks)
         histories = Histories.from_table(users)
         wanted = histories.liked_in("valid")
@@ -133,7 +132,7 @@ class Judge:
         version serves with, a random like also shows harm to the histories. The last one would favour the
         version that has no later row.
         """
-        columns = _columns(new.items.model)
+        columns = new.items.model.user_columns
         earlier = next(self.earlier.shards("users").read(columns))[:_EARLIER_USERS]
         later = next(self.data.shards("users").read(columns))[:_EARLIER_USERS]
         # Users keep their order, so both tables begin with the same ones, but for those who were removed.
@@ -156,8 +155,3 @@ class Judge:
                 new.on_hidden(later.take(chosen), drawn),
             ),
         }
-
-
-def _columns(model: ItemModel) -> list[str]:
-    texts = ["tokens", "sentences"] if model.reads_sentences else ["tokens"]
-    return HISTORY_COLUMNS + (texts if model.reads_text else [])

@@ -72,7 +72,7 @@ class VersionLists:
 
 def with_rows(users: pa.Table, keep: np.ndarray) -> pa.Table:
     """Return the users with some of their rows only. `keep` runs parallel to the rows."""
-    rows = Ragged.from_arrow(users["items"]).with_values(np.arange(len(keep))).where(keep)
+    rows = Ragged.from_arrow(users["items"]).places.where(keep)
     offsets = pa.array(rows.offsets, pa.int32())
     lists = {
         name: pa.ListArray.from_arrays(offsets, one_chunk(users[name]).flatten().take(rows.values))

@@ -1,6 +1,6 @@
 """A block of users with everything they have, oldest first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +67,10 @@ class Histories:
         return len(self.items)
 
     def where(self, keep: np.ndarray) -> "Histories":
-        return self.rearranged(self.items.with_values(np.arange(len(keep))).where(keep))
+        return self.rearranged(self.items.places.where(keep))
+
+    def take(self, users: np.ndarray) -> "Histories":
+        return replace(self, numbers=self.numbers[users]).rearranged(self.items.places.take(users))
 
     def rearranged(self, lists: Ragged) -> "Histories":
         """Users who have the numbered rows. One user may be made into several."""
@@ -110,5 +113,4 @@ class Histories:
     def recent_reviews(self, count: int) -> Ragged:
         """For each user, the row numbers of their latest `count` reviews that have a known word."""
         assert self.tokens is not None
-        rows = self.items.with_values(np.arange(len(self.liked)))
-        return rows.where(self.tokens.lengths > 0).last(count)
+        return self.items.places.where(self.tokens.lengths > 0).last(count)

@@ -138,7 +138,7 @@ class SupportSets:
         self.is_feed = is_feed  # in a feed, the query is one more click
         self.rng = rng
         self.positives = lists.articles.where(lists.labels > 0)
-        self.feedback = lists.support.with_values(np.arange(len(lists.support_labels)))
+        self.feedback = lists.support.places
 
     def draw(self, mix: Mix, ranked: Ragged) -> Lists:
         """Return the lists with such support sets. `ranked` are their candidates, best first."""
@@ -198,7 +198,7 @@ def _examples(
     found = ranked.where(keep)
     labels = labels[keep]
     gains = weight * labels / np.bincount(found.owners, labels, len(found)).clip(min=1e-9)[found.owners]
-    pairs = found.with_values(np.arange(len(labels))).take(lists.support.owners)
+    pairs = found.places.take(lists.support.owners)
     sides = lists.support.values[pairs.owners], found.values[pairs.values]
     similarities = list(scoring.similarities.values())
     arrays = (

@@ -18,7 +18,7 @@ from dist_rec.data.prepared import vector_column
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.shards import write_part
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import begin_version, publish
+from dist_rec.storage.versions import Base, publish
 
 USER_COUNTS = 10_000, 1_000_000
 SHARD_USERS, ROUNDS, CALLS = 32_768, 7, 200
@@ -26,7 +26,9 @@ SHARD_USERS, ROUNDS, CALLS = 32_768, 7, 200
 
 def write_model(bundle: Bundle, users: int, folder: Location) -> None:
     """Each user has the rows of one of the bundle's, and a random vector."""
-    rng, draft, parts = np.random.default_rng(0), begin_version(folder), []
+    rng = np.random.default_rng(0)
+    draft = folder / "versions" / Base.of(folder).name
+    parts = []
     template = pa.concat_tables(bundle.shards("users").read())
     for start in range(0, users, SHARD_USERS):
         numbers = np.arange(start, min(start + SHARD_USERS, users), dtype=np.int32)

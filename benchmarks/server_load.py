@@ -25,7 +25,7 @@ import psutil
 from dist_rec.config import ServeConfig
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import begin_version, publish
+from dist_rec.storage.versions import Base, publish
 
 SECONDS, CONNECTIONS, SWAPS = 5, 64, 20
 # wrk sends a connection's next request when the last is answered. With a pause, its rate can be set.
@@ -120,7 +120,8 @@ def measure(server: Server, folder: Path, title: str) -> Load:
 def swaps(server: Server, model: Path, folder: Path) -> None:
     wrk, memory = server.start_load(folder, 16, 3600), []
     for number in range(SWAPS + 1):
-        bundle, draft = Bundle.open(Location.of(model)), begin_version(Location.of(model))
+        bundle = Bundle.open(Location.of(model))
+        draft = bundle.folder / "versions" / Base.of(bundle.folder).name
         shutil.copytree(bundle.version.folder.uri, draft.uri)
         if number == SWAPS:
             (draft / "weights.safetensors").write_bytes(b"damaged")

@@ -150,7 +150,7 @@ class Recommender:
         strangers = numbering.unknown(ids, unknown)
         numbers = numbering.distinct(ids)
         rules = eligible.rules
-        found = self._neighbours_of(of).rank(numbers, rules, checked_k(k), rules.allowed, eligible.denied)
+        found = self._neighbours_of(of).rank(numbers, rules, checked_k(k), eligible.denied)
         owners = {f"{numbering.noun}_id": numbering.names[numbers].tolist()}
         return Results.ranked(
             owners, "neighbour_id", numbering.names, found, rules, strangers, eligible.unknown

@@ -20,10 +20,6 @@ class VectorLayout:
     def with_bias(cls, width: int, bias: str = "bias") -> "VectorLayout":
         return cls({"learned": width, bias: 1}, (bias,))
 
-    @property
-    def width(self) -> int:
-        return sum(self.widths.values())
-
     def columns(self, part: str) -> slice:
         names = list(self.widths)
         start = sum(self.widths[name] for name in names[: names.index(part)])

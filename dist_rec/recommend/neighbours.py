@@ -61,9 +61,10 @@ class Neighbours:
             self._index = self.searching.open(self.vectors, lambda: own_rows(self.vectors))
 
     def rank(
-        self, numbers: np.ndarray, rules: ListRules, k: int, allowed: Mask, denied: np.ndarray | None = None
+        self, numbers: np.ndarray, rules: ListRules, k: int, denied: np.ndarray | None = None
     ) -> Ranking:
         """Return the `k` nearest allowed neighbours of each of the numbered ones."""
+        allowed = rules.allowed
         excluded = Ragged.singles(numbers)
         if not len(numbers):
             return Ranking.in_order(excluded)

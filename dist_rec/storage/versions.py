@@ -85,11 +85,6 @@ def last_number(state: VersionIndex) -> int:
     return max([state.get("last", 0), *map(version_number, state.get("versions", []))])
 
 
-def begin_version(model: Location) -> Location:
-    """A new folder to write a version in. No reader sees it before `publish`."""
-    return model / "versions" / Base.of(model).name
-
-
 def publish(
     model: Location,
     draft: Location,

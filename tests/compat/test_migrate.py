@@ -13,7 +13,7 @@ from dist_rec.storage.manifest import output_kind, read_manifest
 from dist_rec.storage.migrate.settings import upgrade_data_options
 from dist_rec.storage.schemas import DataSummary, PreparedManifest, RunManifest, VersionManifest
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import begin_version, copy_version, current_version, publish
+from dist_rec.storage.versions import Base, copy_version, current_version, publish
 from tests.helpers import FIXTURES, ROOT
 
 PAST = re.compile(
@@ -94,7 +94,7 @@ def test_a_version_that_is_saved_over_leaves_none_of_its_files_outside_the_versi
     [stored] = (FIXTURES / "v2/sasrec/model/versions").iterdir()
     model = Location.of(shutil.copytree(stored, tmp_path / "shipped"))
     version = current_version(model)
-    draft = begin_version(model)
+    draft = model / "versions" / Base.of(model).name
     copy_version(version, draft)
     publish(model, draft, version.manifest)
     assert [entry.name for entry in model.children()] == ["_manifest.json", "versions"]

@@ -26,7 +26,7 @@ from dist_rec.server.answering import answer_batch
 from dist_rec.server.live import LiveModel, Withdrawn
 from dist_rec.server.schemas import Recommend
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import begin_version, publish
+from dist_rec.storage.versions import Base, publish
 from tests.helpers import ROOT, SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
 from tests.serving import client_of, eventually, server
 
@@ -300,7 +300,8 @@ def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
 
 def publish_copy(model, damaged=None):
     """The current version once more, as a new one."""
-    source, draft = model_files(model), begin_version(Location.of(model))
+    source = model_files(model)
+    draft = Location.of(model) / "versions" / Base.of(Location.of(model)).name
     shutil.copytree(source, draft.uri)
     if damaged:
         file = next(Path(draft.uri).rglob(damaged))

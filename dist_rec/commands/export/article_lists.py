@@ -79,7 +79,7 @@ class ArticleLists(Job):
             f"""CREATE TABLE requests AS SELECT l.*, coalesce(excluded, []) AS excluded
             FROM {name}_lists l LEFT JOIN exclusions USING (user_id) ORDER BY l.rowid"""
         )
-        return self.keep_requests(reader, "requests"), report
+        return self.keep_requests(reader), report
 
     def _read_feeds(self, reader: "Reader") -> dict[str, int]:
         from dist_rec.data.read.judgments import read_feeds

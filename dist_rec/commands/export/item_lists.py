@@ -40,7 +40,7 @@ class ItemLists(Job):
             """CREATE TABLE requests AS SELECT user_id, wanted.user, coalesce(excluded, []) AS excluded
             FROM wanted LEFT JOIN exclusions USING (user_id) ORDER BY wanted.user NULLS LAST, user_id"""
         )
-        return self.keep_requests(reader, "requests"), report
+        return self.keep_requests(reader), report
 
     def open(self) -> None:
         self.saved = SavedItems(self.bundle, self.searching, self.config.popularity, self.config.split)

@@ -211,10 +211,11 @@ class Job(ABC):
         columns += [ids.take(items.values), found.ranks.astype(np.int32), found.scores]
         return pa.table([*columns, *rules.shown_of(items.values).values()], schema=self.schema)
 
-    def keep_requests(self, reader: "Reader", table: str) -> int:
-        """Hand a workspace table on, a part at a time; return its rows."""
-        rows = reader.work.value(f"SELECT count(*) FROM {table}")
-        blocks = reader.work.blocks(table, self.part_lists) if rows else [reader.work.table(f"FROM {table}")]
+    def keep_requests(self, reader: "Reader") -> int:
+        """Hand the workspace's table `requests` on, a part at a time; return its rows."""
+        work = reader.work
+        rows = work.value("SELECT count(*) FROM requests")
+        blocks = work.blocks("requests", self.part_lists) if rows else [work.table("FROM requests")]
         for part, block in enumerate(blocks):
             write_scratch(self.folder / "requests" / f"{part}.arrow", block)
         return rows

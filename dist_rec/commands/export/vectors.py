@@ -51,7 +51,7 @@ class NeighbourLists(Job):
             return self.lists, report
         report |= self.read_users(reader, self.config.unknown or "skip")
         reader.work.run("CREATE TABLE requests AS FROM wanted ORDER BY wanted.user")
-        return self.keep_requests(reader, "requests"), report
+        return self.keep_requests(reader), report
 
     def open(self) -> None:
         self.neighbours = Neighbours(self.bundle, self.of, self.searching)
@@ -62,7 +62,7 @@ class NeighbourLists(Job):
         wanted = self.requests(part) if self.config.users else pa.table({"user": self.numbers(part)})
         for block in self.in_blocks(wanted):
             numbers = block["user"].to_numpy()
-            found = self.neighbours.rank(numbers, self.rules, self.config.k, self.rules.allowed)
+            found = self.neighbours.rank(numbers, self.rules, self.config.k)
             ids = self.neighbours.catalogue.ids
             yield self.table_of([ids.take(numbers)], ids, found, self.rules)
 

@@ -37,7 +37,7 @@ def catalogue_of(bundle: Bundle, of: str) -> Catalogue:
 
 
 def taste_vectors(bundle: Bundle, of: str) -> np.ndarray:
-    """The stored vectors without their biases, which say nothing of likeness."""
+    """The stored vectors without their biases, which say nothing of similarity."""
     vectors = bundle.vectors(of)
     return vectors if of == "articles" else vectors.take(bundle.vector_layout.taste_columns, axis=1)
 

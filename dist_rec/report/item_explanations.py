@@ -70,7 +70,7 @@ def explain_history(
     items: SavedItems, model: ItemModel, user_id: str | None, user: Histories, texts: list[str], item: int
 ) -> ItemExplanation:
     """`texts` has the text of each of the one user's rows, if the model attends to reviews."""
-    read = np.flatnonzero(user.standing(items.last_split))
+    read = np.flatnonzero(user.latest_per_item_mask(items.last_split))
     history = user.through(items.last_split)
     ids = items.ids.take(history.items.values).to_pylist()
     rows = np.arange(len(ids))[-_MOST_ROWS:]

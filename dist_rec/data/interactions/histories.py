@@ -83,13 +83,13 @@ class Histories:
             sentences=None if self.sentences is None else self.sentences[rows],
         )
 
-    def standing(self, split: str) -> np.ndarray:
-        """Which rows `through` keeps."""
+    def latest_per_item_mask(self, split: str) -> np.ndarray:
+        """Return which rows `through` keeps."""
         return (self.splits <= SPLITS[split]) & (self.replaced > SPLITS[split])
 
     def through(self, split: str, repeats: bool = False) -> "Histories":
         """Only the rows of `split` and of the splits before it: one for each item, unless with `repeats`."""
-        keep = self.splits <= SPLITS[split] if repeats else self.standing(split)
+        keep = self.splits <= SPLITS[split] if repeats else self.latest_per_item_mask(split)
         return self if keep.all() else self.where(keep)
 
     @property

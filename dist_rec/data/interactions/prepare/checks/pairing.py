@@ -101,10 +101,10 @@ def _fits(work: Workspace, past: str, later: str, known_only: bool) -> np.ndarra
     is_target = cases["is_target"].to_numpy()
     places = _places(cases, items)
     histories = _ones(owners[~is_target], places[~is_target], len(users), len(items))
-    likeness = histories @ by_item
-    likeness.data[others[likeness.indices] == np.repeat(users, np.diff(likeness.indptr))] = 0
+    similarity = histories @ by_item
+    similarity.data[others[similarity.indices] == np.repeat(users, np.diff(similarity.indptr))] = 0
     targets, columns = np.unique(places[is_target], return_inverse=True)
-    scores = (likeness @ by_item[targets].T).toarray()
+    scores = (similarity @ by_item[targets].T).toarray()
     choosers = owners[is_target]
     # Each user counts once on both sides, or those with few rows would win by having the popular items.
     weights = 1 / np.bincount(choosers)[choosers]

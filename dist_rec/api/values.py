@@ -180,7 +180,7 @@ def history_columns(table: pa.Table, wanted: Columns, bundle: Bundle) -> dict[st
     if (ratings := columns.get("rating")) is not None:
         if pa.types.is_boolean(ratings.type):  # a verdict, whatever scale the model was trained on
             columns["rating"] = pc.add(ratings.cast(pa.float64()), options["positive_above"])
-        elif options.get("unrated") is not None and pa.types.is_primitive(ratings.type):
+        elif options["unrated"] is not None and pa.types.is_primitive(ratings.type):
             numbers = ratings.cast(pa.float64())
             columns["rating"] = pc.if_else(pc.equal(numbers, options["unrated"]), None, numbers)
     return columns

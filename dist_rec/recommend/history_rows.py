@@ -127,7 +127,7 @@ def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histo
     given_places = np.arange(len(owners))
     pairs = (owners << 32) + rows.items
     if (np.diff(np.sort(pairs)) == 0).any():
-        rows, given_places = _deduplicated(rows, pairs, items.bundle.options.get("repeats", "strongest"))
+        rows, given_places = _deduplicated(rows, pairs, items.bundle.options["repeats"])
         owners = owners[given_places]
     # A model that reads the order takes rows without a time in the order that they were given in.
     places = given_places * np.isnan(rows.times) if model.predicts_next else None

@@ -37,7 +37,7 @@ def open_saved(config: C) -> tuple[Bundle, C]:
     refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
     if not config.is_exact:
         bundle.require_vectors()
-    if bundle.options.get("numeric_ids"):
+    if bundle.options["numeric_ids"]:
         config = replace(config, numeric_ids=True)
     paths = {key: Location.of(values[key]).uri for key in FILE_KEYS if values.get(key)}
     return bundle, replace(config, **paths)  # type: ignore[arg-type]

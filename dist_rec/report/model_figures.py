@@ -42,16 +42,16 @@ def add_model_figures(
         served = Bundle.open(folder)
         bundle, searching = served.tested() or served, Searching("torch", RunOptions.recall, DEPTH, device)
         if bundle.kind == "reviews":
-            server = SavedItems(bundle, searching, scored=_held_out_split(bundle))
-            audience.add(name, server)
+            saved = SavedItems(bundle, searching, scored=_held_out_split(bundle))
+            audience.add(name, saved)
             texts = (
-                _texts(page, server, _unless_only_of(served, bundle, data))
+                _texts(page, saved, _unless_only_of(served, bundle, data))
                 if name in (best, studied)
                 else None
             )
             if name == best:
-                _open_with(page, _of_items(server, texts, sample), served, bundle)
-            if name == studied and not server.model.learns_users and (texts or not server.model.reads_text):
+                _open_with(page, _of_items(saved, texts, sample), served, bundle)
+            if name == studied and not saved.model.learns_users and (texts or not saved.model.reads_text):
                 cases = item_cases(SavedItems(bundle, searching), texts)
         elif name in (best, studied):
             articles = SavedArticleEngine(bundle, searching, RunOptions.pool)
@@ -76,12 +76,12 @@ def _unless_only_of(served: Bundle, tested: Bundle, path: str | None) -> str | N
     return None if given == of_served != of_tested else path
 
 
-def _texts(page: ReportPage, server: SavedItems, path: str | None) -> Prepared | None:
+def _texts(page: ReportPage, saved: SavedItems, path: str | None) -> Prepared | None:
     """The prepared data, if the model reads reviews and they can be found."""
-    if server.model.learns_users or not server.model.reads_text:
+    if saved.model.learns_users or not saved.model.reads_text:
         return None
     try:
-        return training_data(server.bundle, path)
+        return training_data(saved.bundle, path)
     except DistRecError as error:
         if path:
             raise
@@ -89,23 +89,23 @@ def _texts(page: ReportPage, server: SavedItems, path: str | None) -> Prepared |
         return None
 
 
-def _of_items(server: SavedItems, texts: Prepared | None, sample: int) -> Headline:
-    if server.scored:
-        users = scored_users(server.bundle, server.scored, sample)
-        found = item_headline(server, users)
+def _of_items(saved: SavedItems, texts: Prepared | None, sample: int) -> Headline:
+    if saved.scored:
+        users = scored_users(saved.bundle, saved.scored, sample)
+        found = item_headline(saved, users)
     else:
-        users, found = server.users.take(spread(server.users.rows, _EXAMPLE_USERS)), Headline()
-    found.figures += item_lists(server, users, texts)
+        users, found = saved.users.take(spread(saved.users.rows, _EXAMPLE_USERS)), Headline()
+    found.figures += item_lists(saved, users, texts)
     return found
 
 
-def _of_articles(server: SavedArticleEngine, sample: int) -> Headline:
-    if not (split := _held_out_split(server.bundle)):
+def _of_articles(engine: SavedArticleEngine, sample: int) -> Headline:
+    if not (split := _held_out_split(engine.bundle)):
         return Headline()
-    held_out = HeldOutLists(server, split, sample)
+    held_out = HeldOutLists(engine, split, sample)
     ranking = held_out.by_model()
     found = article_headline(held_out, ranking)
-    found.figures += article_lists(server, held_out.lists, ranking, split)
+    found.figures += article_lists(engine, held_out.lists, ranking, split)
     return found
 
 

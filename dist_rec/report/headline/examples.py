@@ -26,54 +26,54 @@ _USERS = {"A short history": 0.1, "A typical history": 0.5, "A long history": 0.
 
 
 @torch.no_grad()
-def item_lists(server: SavedItems, users: pa.Table, data: Prepared | None) -> list[ExampleLists]:
+def item_lists(saved: SavedItems, users: pa.Table, data: Prepared | None) -> list[ExampleLists]:
     """Three of these `users`. `data` has their reviews, for a model that reads them."""
-    lengths = Histories.from_table(users).through(server.last_split).items.lengths
+    lengths = Histories.from_table(users).through(saved.last_split).items.lengths
     if not lengths.any():
         return []
     typical = np.quantile(lengths[lengths > 0], list(_USERS.values()), method="lower")
     headings = {
         int(np.argmax(lengths == length)): heading for heading, length in zip(_USERS, typical, strict=True)
     }
-    engine = Engine.of(server, users)
+    engine = Engine.of(saved, users)
     lists = []
     for row, heading in headings.items():
         user = users.slice(row, 1)
         items = engine.rank([Query(row, k=DEPTH)]).items.values
         if data:
             user = data.shards("users").take(user["user"].to_numpy())
-        lists.append(_item_list(server, heading, user, items))
+        lists.append(_item_list(saved, heading, user, items))
     notes = []
     if any(entry.reason for example in lists for entry in example.entries):
         notes.append("A reason names the item of the user's history that lifts the entry most.")
-    if server.scored:
-        notes.append(f"A tick marks an item that the user liked in the {server.scored} rows.")
+    if saved.scored:
+        notes.append(f"A tick marks an item that the user liked in the {saved.scored} rows.")
     return [ExampleLists("examples", "Some lists", " ".join(notes), lists, section=ANSWER)]
 
 
-def _item_list(server: SavedItems, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
+def _item_list(saved: SavedItems, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
     everything = Histories.from_table(user)
-    history = everything.through(server.last_split)
-    titles = server.catalogue.titles(history.items.values)
+    history = everything.through(saved.last_split)
+    titles = saved.catalogue.titles(history.items.values)
     titles = [
         title if liked else f"{title} (not liked)" for title, liked in zip(titles, history.liked, strict=True)
     ]
     context = f"{len(titles):,} items, latest first: " + "; ".join(reversed(titles[-_SHOWN_ROWS:]))
-    model, items = server.model, ranked[:_ENTRIES]
+    model, items = saved.model, ranked[:_ENTRIES]
     reasons = [""] * len(items)
     if not model.learns_users and (everything.tokens is not None or not model.reads_text):
-        reasons = _reasons(server, history, titles, ranked)
-    wanted = everything.liked_in(server.scored).values if server.scored else items[:0]
+        reasons = _reasons(saved, history, titles, ranked)
+    wanted = everything.liked_in(saved.scored).values if saved.scored else items[:0]
     heading = f"{heading}: {user['user_id'][0].as_py()}"
-    return ExampleList(heading, context, _entries(server.catalogue, items, reasons, wanted))
+    return ExampleList(heading, context, _entries(saved.catalogue, items, reasons, wanted))
 
 
-def _reasons(server: SavedItems, history: Histories, titles: list[str], ranked: np.ndarray) -> list[str]:
+def _reasons(saved: SavedItems, history: Histories, titles: list[str], ranked: np.ndarray) -> list[str]:
     """A row may lift all of a user's scores alike, so its effect counts beyond that on the runners-up."""
     rows = np.arange(len(titles))[-_EXPLAINED_ROWS:]
 
     def effects(item: int) -> np.ndarray:
-        return server.model.row_effects(history, rows, item, lambda: server.vectors[item])[1]
+        return saved.model.row_effects(history, rows, item, lambda: saved.vectors[item])[1]
 
     others = [effects(item) for item in ranked[_RUNNERS_UP].tolist()]
     level = np.median(others, axis=0) if others else 0
@@ -82,14 +82,14 @@ def _reasons(server: SavedItems, history: Histories, titles: list[str], ranked: 
 
 
 def article_lists(
-    server: SavedArticleEngine, lists: Lists, ranking: Ranking, split: str
+    engine: SavedArticleEngine, lists: Lists, ranking: Ranking, split: str
 ) -> list[ExampleLists]:
     """The first of these `lists`."""
-    catalogue, vocabulary = server.bundle.catalogue, server.bundle.vocabulary
+    catalogue, vocabulary = engine.bundle.catalogue, engine.bundle.vocabulary
     documents, positives = np.array(vocabulary.documents), lists.articles.where(lists.labels > 0)
 
     def reason(query: int, article: int) -> str:
-        shared = np.intersect1d(server.corpus[query], server.corpus[article]) - 1  # word ids count from 1
+        shared = np.intersect1d(engine.corpus[query], engine.corpus[article]) - 1  # word ids count from 1
         rarest = shared[np.argsort(documents[shared], kind="stable")[:_SHARED_WORDS]]
         return "shares " + ", ".join(vocabulary.words[word] for word in rarest) if len(rarest) else ""
 

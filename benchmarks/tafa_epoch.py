@@ -1,4 +1,4 @@
-"""A training epoch of TAFA beside the plain one, on the same batches. Takes the keys of `train`.
+"""A training epoch of TAFA beside the plain one, with the same batch size. Takes the keys of `train`.
 
 python -m benchmarks.tafa_epoch data=reviews.parquet vectors=glove.6B.50d.txt [rounds=3]
 """

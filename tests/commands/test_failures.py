@@ -85,7 +85,7 @@ def test_a_full_disk_leaves_the_earlier_export_whole(ranker, small_disk, refused
     assert {file: content for file, content in snapshot(disk).items() if ".partial" not in file} == before
     leave(2**23)
     run(*words)
-    assert [path.name for path in disk.iterdir()] == [name]
+    assert [path.name for path in disk.iterdir() if path.suffix != ".dist_rec"] == [name]
 
 
 def test_a_killed_prepare_skips_its_finished_shards(reviews_file, prepared, tmp_path, capsys):

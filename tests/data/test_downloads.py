@@ -125,11 +125,11 @@ def test_a_mirrors_password_and_signature_are_sent_and_never_shown(server, monke
     assert address in shown and "hunter" not in shown
 
 
-def test_yelp_takes_a_path_and_keeps_one_year(tmp_path, refused):
+def test_one_year_of_yelps_reviews_is_kept(tmp_path, refused):
     dates = ["2012-12-31 23:59:59", "2013-01-01 00:00:00", "2013-12-31 23:59:59", "2015-01-01 00:00:00"]
     rows = [{"user_id": "u", "business_id": str(n), "stars": 5, "date": date} for n, date in enumerate(dates)]
     (tmp_path / "review.json").write_text("\n".join(map(json.dumps, rows)))
-    run("prepare", "data=yelp_2013", f"path={tmp_path / 'review.json'}", f"out={tmp_path / 'out'}")
+    run("prepare", f"data={tmp_path / 'review.json'}", "year=2013", f"out={tmp_path / 'out'}")
     assert [row["item_id"] for row in prepared_rows(tmp_path / "out")] == ["1", "2"]
     assert manifest(tmp_path / "out")["report"]["dropped: not of 2013"] == 2
-    assert "year=2014" in refused("prepare", "data=yelp_2014", f"path={tmp_path / 'review.json'}")
+    assert "year=2014" in refused("prepare", f"data={tmp_path / 'review.json'}", "year=2014")

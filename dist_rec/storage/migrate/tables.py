@@ -51,7 +51,7 @@ def read_table(file: Location, columns: Sequence[str] | None = None, group: int 
         added = {
             name: column
             for name, column in _added_columns(file, stored).items()
-            if name not in stored and (columns is None or name in columns)
+            if columns is None or name in columns
         }
         wanted = [*stored, *added] if columns is None else list(columns)
         read = list(dict.fromkeys(added[name].source if name in added else name for name in wanted))
@@ -64,8 +64,10 @@ def read_table(file: Location, columns: Sequence[str] | None = None, group: int 
 
 
 def _added_columns(file: Location, stored: Sequence[str]) -> dict[str, AddedColumn]:
+    """Format 1 lacks all of them. A table that lacks only some is damaged."""
+    added: dict[str, AddedColumn] = {}
     if file.parent.name == "users" and "items" in stored:
-        return _USER_COLUMNS
-    if file.name == "items.parquet" and "train_recent" in stored:
-        return _ITEM_COLUMNS
-    return {}
+        added = _USER_COLUMNS
+    elif file.name == "items.parquet" and "train_recent" in stored:
+        added = _ITEM_COLUMNS
+    return added if added.keys().isdisjoint(stored) else {}

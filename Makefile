@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: setup demo test test-slow test-gpu gpu lint bench docs constraints
+.PHONY: setup demo test test-quick test-slow test-gpu gpu lint bench docs constraints
 
 setup: $(VENV)/.installed
 
@@ -23,6 +23,12 @@ demo: setup
 
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+
+# The packages below the commands, without the contract that trains every model.
+QUICK := core data evaluation models project recommend report search storage training
+test-quick: setup
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not ray and not gpu" \
+		$(addprefix tests/,$(QUICK)) --ignore tests/models/test_models.py $(PYTEST_ARGS)
 
 # Run these before a release: an install from git, the papers' jobs, and the longest tests of Ray.
 test-slow: setup

@@ -65,7 +65,9 @@ def test_a_nan_on_two_workers_is_one_line(prepared, refused, tmp_path):
 
 @pytest.mark.parametrize("verb", ["train", "tune"])
 def test_too_many_workers_are_refused_before_anything_is_written(refused, tmp_path, verb):
-    assert "can never be placed" in refused(verb, "tafa", f"out={tmp_path / 'run'}", "workers=9999")
+    assert "can never be placed" in refused(
+        verb, "tafa", "data=demo", f"out={tmp_path / 'run'}", "workers=9999"
+    )
     assert not snapshot(tmp_path)
 
 

@@ -15,8 +15,9 @@ unconditional_upload = objects._multipart_upload
 
 def upload(request, response, storage):
     if wanted := request.query.get("ifGenerationMatch"):
+        name = request.data["meta"].get("name") or request.query["name"][0]
         try:
-            found = storage.get_file_obj(request.params["bucket_name"], request.data["meta"]["name"])
+            found = storage.get_file_obj(request.params["bucket_name"], name)
         except NotFound:
             found = {"generation": 0}
         if str(found["generation"]) != wanted[0]:

@@ -51,8 +51,13 @@ def x(shop):
     return matrix / matrix[matrix > 0].mean()
 
 
+def popularity(x):
+    """No row counts for more than the heaviest row of nine users in ten."""
+    return x.clip(max=np.quantile(x.max(1), 0.9, method="inverted_cdf")).sum(0)
+
+
 def test_popular_adds_up_the_weights(shop, x):
-    assert fitted("popular", shop).model.counts.numpy() == pytest.approx(x.sum(0), rel=1e-5)
+    assert fitted("popular", shop).model.counts.numpy() == pytest.approx(popularity(x), rel=1e-5)
 
 
 def test_ease_regresses_on_the_weights(shop, x):
@@ -63,8 +68,8 @@ def test_ease_regresses_on_the_weights(shop, x):
 
 def test_rp3beta_walks_in_proportion_to_the_weights(shop, x):
     task = fitted("rp3beta", shop, "model.alpha=0.7", "model.beta=0.3")
-    popularity = np.maximum(x.sum(0), 1e-9)
-    walk = (x / popularity).T ** 0.7 @ (x / x.sum(1, keepdims=True)) ** 0.7 / popularity**0.3
+    totals = np.maximum(x.sum(0), 1e-9)
+    walk = (x / totals).T ** 0.7 @ (x / x.sum(1, keepdims=True)) ** 0.7 / totals**0.3
     np.fill_diagonal(walk, 0)
     assert task.model.scores(positives_matrix(task.data)).numpy() == pytest.approx(x @ walk, rel=1e-4)
 
@@ -110,7 +115,7 @@ def test_tafa_rank_weighs_its_input_its_targets_and_popularity(shop, x):
     for weights in step.users.weights, step.targets:
         by_item = np.bincount(step.users.entries.items, weights, minlength=x.shape[1])
         assert by_item == pytest.approx(x.sum(0), rel=1e-5)
-    assert task.model.statistics["popularity"].numpy() == pytest.approx(np.log1p(x.sum(0)), rel=1e-5)
+    assert task.model.statistics["popularity"].numpy() == pytest.approx(np.log1p(popularity(x)), rel=1e-5)
 
 
 def test_tafa_stays_as_published(shop):

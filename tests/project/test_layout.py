@@ -85,6 +85,7 @@ def test_a_models_folder_is_imported_only_by_the_registry_and_by_what_extends_it
         ("models", "__init__"),
         ("models", "article_scoring"),
         ("commands", "train", "worker"),
+        ("report", "pair_explanations"),
     }:
         own = module[1] if module[0] == "models" else None
         for imported in own_imports_of(module):

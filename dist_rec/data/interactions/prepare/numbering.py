@@ -57,7 +57,9 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
             "items": len(items),
             "rows": count("sharded", IN_TRAINING),
             "disliked": count("sharded", f"NOT liked AND {IN_TRAINING}"),
-            "mean_weight": float(items["train_weight"].to_numpy().sum(dtype=float) / scored(TRAIN)),
+            "mean_weight": work.value(
+                f"SELECT favg(weight)::FLOAT FROM sharded WHERE liked AND {IN_TRAINING}"
+            ),
         },
         "user_span": work.value("SELECT max(user) + 1 FROM users WHERE trains"),
         "highest_rating": work.value("SELECT max(rating) FROM sharded"),

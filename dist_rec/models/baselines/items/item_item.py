@@ -144,7 +144,7 @@ class Rp3Beta(ItemItem, ScoredOnHost):
 
         positives = positives_matrix(data)
         to_items = transitions(positives)
-        to_items.data *= data.item_weights()[to_items.indices] ** -self.config.beta
+        to_items.data *= positives.sum(0, dtype=np.float64)[to_items.indices] ** -self.config.beta
         walk = strongest_products(transitions(positives.T.tocsr()), to_items, self.config.neighbours)
         parts = {"values": walk.data, "columns": walk.indices, "offsets": walk.indptr}
         return {name: torch.from_numpy(part) for name, part in parts.items()}

@@ -1,16 +1,26 @@
 """The stand-in for GCS, made to honour `ifGenerationMatch` on uploads, which it ignores by itself.
 
-It answers one request at a time, so the check and the write are one step, as they are on GCS.
+It answers one request at a time, so the check and the write are one step, as they are on GCS. Each connection
+has a thread, or a client that has connected and not yet sent its request would block all others.
 """
 
 import sys
-from http import HTTPStatus
+import threading
+from http import HTTPStatus, server
 
 from gcp_storage_emulator.__main__ import main
 from gcp_storage_emulator.exceptions import NotFound
 from gcp_storage_emulator.handlers import objects
+from gcp_storage_emulator.server import Router
 
 unconditional_upload = objects._multipart_upload
+unlocked_handle = Router.handle
+turn = threading.Lock()
+
+
+def handle(router, method):
+    with turn:
+        unlocked_handle(router, method)
 
 
 def upload(request, response, storage):
@@ -28,4 +38,6 @@ def upload(request, response, storage):
 
 if __name__ == "__main__":
     objects._multipart_upload = upload
+    Router.handle = handle
+    server.HTTPServer = server.ThreadingHTTPServer
     main(sys.argv[1:])

@@ -70,6 +70,8 @@ class Engine:
             groups.setdefault((users, self._search_key(query)), []).append((place, row, query))
 
         parts = [self._rank_group(users, members) for (users, _), members in groups.items()]
+        if len(parts) == 1:
+            return parts[0][1]
         return Ranking.merged(parts) if parts else Ranking.in_order(Ragged.empty(0))
 
     def rank_users(self, rows: np.ndarray, k: int, excluded: Ragged, rules: ListRules = NO_RULES) -> Ranking:

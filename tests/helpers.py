@@ -1,6 +1,7 @@
 """What several test files use."""
 
 import csv
+import gc
 import json
 import math
 import socket
@@ -88,6 +89,13 @@ main(sys.argv[1:])
 """
     result = subprocess.run([sys.executable, "-c", code, *map(str, words)], capture_output=True, timeout=400)
     assert result.returncode == -9, result.stderr.decode()
+
+
+def leave_process_group():
+    """gloo's threads need Python to free the last collective's tensors, and abort if it is shutting down."""
+    torch.distributed.barrier()
+    gc.collect()  # a model in a cycle would keep the group and its threads alive
+    torch.distributed.destroy_process_group()
 
 
 def free_port():

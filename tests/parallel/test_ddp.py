@@ -24,7 +24,16 @@ from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.storage.tensors import write_tensors
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from tests.helpers import SMALL_TAFA, Quiet, manifest, model_files, run, task_for, write_csv
+from tests.helpers import (
+    SMALL_TAFA,
+    Quiet,
+    leave_process_group,
+    manifest,
+    model_files,
+    run,
+    task_for,
+    write_csv,
+)
 
 # How 41 users, the last of whom wrote nothing, are divided between two ranks.
 DIVISIONS = {"even": 20, "uneven": 3, "one rank has no review": 40, "one rank has no user": 41}
@@ -57,7 +66,7 @@ def nccl_main(rank, prepared, folder):
     torch.cuda.set_device(device := torch.device("cuda", rank))
     dist.init_process_group("nccl", f"file://{folder / 'rendezvous'}", rank=rank, world_size=2)
     keep_gradients(prepared, folder, World.current(device))
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 @pytest.fixture(scope="module", params=["gloo", pytest.param("nccl", marks=pytest.mark.gpu)])
@@ -110,7 +119,7 @@ def both_ranks_main(rank, folders, folder):
     write_tensors(
         out / f"blocks.{rank}", task_for("tafa_rank", folders["reviews"], world=world).model.text.state_dict()
     )
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 FEW_USERS = {"one shard": [10], "shards of 1 and 9": [1, 9], "fewer users than workers": [1]}

@@ -21,7 +21,7 @@ from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.storage.tensors import read_tensors, write_tensors
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from tests.helpers import SMALL_RANK, Quiet, model_files, task_for
+from tests.helpers import SMALL_RANK, Quiet, leave_process_group, model_files, task_for
 
 ALONE = World(torch.device("cpu"))
 SAMPLED = [*SMALL_RANK, "model.negatives=20", "model.tied=false", "model.nce=0.01", "precision=fp32"]
@@ -79,7 +79,7 @@ def four_ranks_main(rank, prepared, catalogued, folder, phase):
         train(prepared, folder / "killed", RANDOM, world)
         train(prepared, folder / "begun alone", EXACT, world)
         train(catalogued, folder / "next", NEXT, world, name="tafa_next")
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 @pytest.fixture(scope="module")
@@ -190,7 +190,7 @@ def counted_main(rank, prepared, folder):
             loop.step(*next(batches))
         found = counts.copies_to_device, counts.syncs.total(), counts.collectives.total()
         assert found == (0, 0, 4), f"{name}: {counts}"
-    dist.destroy_process_group()
+    leave_process_group()
 
 
 def test_a_step_on_two_gpus_has_four_collectives_and_no_sync(catalogued, tmp_path, counting):

@@ -24,8 +24,8 @@ demo: setup
 test: setup
 	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
 
-# The packages between the data and the commands, without the contract that trains every model.
-QUICK := core evaluation models project recommend report search storage training
+# The models and the way from them to a list, without the contract that trains every model.
+QUICK := core evaluation models project recommend search training
 test-quick: setup
 	$(BIN)/python -m pytest -n 2 --dist loadfile -m "not slow and not ray and not gpu" \
 		$(addprefix tests/,$(QUICK)) --ignore tests/models/test_models.py $(PYTEST_ARGS)

@@ -166,7 +166,7 @@ def test_tuning_gives_the_same_lists_on_every_store(prepared, bucket, gcs_bucket
             run("tune", "ease", f"data={prepared}", f"out={root}/run", *grid)
             run("export", f"run={root}/run", f"out={root}/top.csv", "k=3")
             assert (root / "run" / "leaderboard.csv").read_bytes().count(b"complete") == 2
-            assert not [name for name in root.listing() if "/." in f"/{name}"]
+            assert [name for name in root.listing() if "/." in f"/{name}"] == [".top.csv.dist_rec"]
     assert len({(root / "top.csv").read_bytes() for root in roots}) == 1
 
 

@@ -162,7 +162,7 @@ def test_tuning_gives_the_same_lists_on_every_store(prepared, bucket, gcs_bucket
     roots = [Location.of(root) / "contract_tune" for root in (tmp_path, bucket, gcs_bucket)]
     with connected():
         for root in roots:
-            grid = "search.model.l2=[10,300]", "device=cpu"
+            grid = "search.model.l2=[10,300]", "device=cpu", "refit=false"
             run("tune", "ease", f"data={prepared}", f"out={root}/run", *grid)
             run("export", f"run={root}/run", f"out={root}/top.csv", "k=3")
             assert (root / "run" / "leaderboard.csv").read_bytes().count(b"complete") == 2

@@ -10,13 +10,13 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.core.devices import moved_to
+from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.matrices import relative_weights
+from dist_rec.data.matrices import relative_weights, weighted_positives
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Model, finite
 from dist_rec.models.vectors import VectorLayout
@@ -25,6 +25,7 @@ from dist_rec.nn.reranker import Candidates, Reranker
 if TYPE_CHECKING:
     from dist_rec.nn.review_encoder import Attended
 
+_BLOCK_SCORES = 2**22
 _EXPLAINED_ROWS = 2**14  # of histories that are encoded at once, for an explanation
 
 
@@ -37,6 +38,15 @@ class ItemModel(Model):
     def reads_text(self) -> bool:
         """Whether a batch of users needs their reviews."""
         return False
+
+    @property
+    def reads_repeats(self) -> bool:
+        """Whether it is given a user's whole log, and not just one row for each item."""
+        return False
+
+    def rows_read(self, users: Histories, last_split: str) -> Histories:
+        """Return the users' rows up to `last_split`, in the form in which this model is given them."""
+        return users.through(last_split, repeats=self.reads_repeats)
 
     @property
     def user_columns(self) -> list[str]:
@@ -201,13 +211,29 @@ def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
 
 
 class HistoryModel(ItemModel):
-    """Scores items straight from a user's positives."""
+    """Scores items straight from a user's rows."""
 
     has_vectors = False
 
+    def queries(self, users: Histories) -> csr_array:
+        """Return a sparse row for each user, for `scores`. By default it holds their positives' weights."""
+        return weighted_positives(users, self.sizes)
+
     @abstractmethod
-    def scores(self, positives: csr_array) -> Tensor:
-        """Users x items, for a few users, from the weights of their positives."""
+    def scores(self, queries: csr_array) -> Tensor:
+        """Users x items, for a few users."""
+
+    def listed_scores(self, queries: csr_array, items: Ragged) -> np.ndarray:
+        """Return the scores of each user's own list of items, parallel to `items.values`."""
+        found = [np.zeros(0, np.float32)]
+        step = max(1, _BLOCK_SCORES // self.sizes.items)
+        for start in range(0, len(items), step):
+            stop = min(start + step, len(items))
+            listed = items.take(np.arange(start, stop))
+            scores = self.scores(queries[start:stop])
+            rows, columns = copy_to_device(scores.device, listed.owners, listed.values.astype(np.int64))
+            found.append(scores[rows, columns].cpu().numpy())
+        return np.concatenate(found)
 
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]

@@ -10,14 +10,12 @@ import pyarrow as pa
 
 from dist_rec.config import MOST_K
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.matrices import weighted_positives
 from dist_rec.models.item_scoring import HistoryModel
 from dist_rec.recommend.cold_start import ColdStart
 from dist_rec.recommend.filling import NewItems, Search, fill_lists
 from dist_rec.recommend.history_rows import encode_histories
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
-from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.ranking import Index, Mask, Ranking
@@ -150,7 +148,7 @@ class Engine:
         retriever: Retriever
         if items.second_stage:
             index = self._cold.exact_index(popularity)
-            retriever = in_two_stages(items.second_stage, index, items.vectors_with(popularity))
+            retriever = in_two_stages(items, index, popularity)
         elif items.catalogue.kinds and not items.embeds_catalogue:
             retriever = self._cold.by_content
         elif items.has_vectors:
@@ -169,23 +167,28 @@ def by_vector(index: Index) -> Retriever:
 
 
 def by_history(model: HistoryModel) -> Retriever:
-    """Score the items straight from each user's positives."""
+    """Score the items straight from each user's rows."""
     index = ScoreIndex(model.scores, model.sizes.items)
+    reads_repeats = model.reads_repeats
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
-        return index.search(weighted_positives(users.histories(rows), model.sizes), k, excluded, allowed)
+        return index.search(model.queries(users.read_by(reads_repeats, rows)), k, excluded, allowed)
 
     return retrieve
 
 
-def in_two_stages(second_stage: SecondStage, index: Index, item_vectors: np.ndarray) -> Retriever:
+def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> Retriever:
     """The index proposes candidates, and the second stage adds its own and orders them all."""
+    assert items.second_stage
+    second_stage = items.second_stage
+    item_vectors = items.vectors_with(popularity)
+    reads_repeats = items.model.reads_repeats
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
         vectors = users.vectors[rows]
         candidates = index.search(vectors, max(k, second_stage.pool), excluded, allowed).items
-        histories = users.histories(rows)
+        histories = users.read_by(reads_repeats, rows)
         return second_stage.rank(histories, vectors, item_vectors, candidates, k, excluded, allowed)
 
     return retrieve
@@ -196,7 +199,7 @@ def _retriever(items: SavedItems, popularity: float | None = None) -> Retriever:
         return by_history(cast(HistoryModel, items.model))
     index = items.index(popularity)
     if items.second_stage:
-        return in_two_stages(items.second_stage, index, items.vectors_with(popularity))
+        return in_two_stages(items, index, popularity)
     return by_vector(index)
 
 

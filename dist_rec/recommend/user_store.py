@@ -45,6 +45,14 @@ class UserStore:
         """Return the rows that these users' queries read, one for each item."""
         return _take(self._read, users)
 
+    def logs(self, users: np.ndarray) -> Histories:
+        """Return the rows that these users' queries read, with their repeats."""
+        return _take(self._log, users)
+
+    def read_by(self, reads_repeats: bool, users: np.ndarray) -> Histories:
+        """Return these users as a model takes them, which `reads_repeats` or does not."""
+        return self.logs(users) if reads_repeats else self.histories(users)
+
     def whole_histories(self, users: np.ndarray) -> Histories:
         """Return these users' rows of all splits, one for each item."""
         return _take(self.stored, users).through("test")
@@ -52,6 +60,10 @@ class UserStore:
     @cached_property
     def _read(self) -> Histories:
         return self.stored.through(self.last_split)
+
+    @cached_property
+    def _log(self) -> Histories:
+        return self.stored.through(self.last_split, repeats=True)
 
 
 def _take(histories: Histories, users: np.ndarray) -> Histories:

@@ -13,10 +13,8 @@ from torch import Tensor
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import counts_matrix
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.matrices import relative_weights, weighted_positives
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Model, finite
 from dist_rec.models.vectors import VectorLayout
@@ -105,7 +103,7 @@ class ItemModel(Model):
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
     ) -> tuple[float, np.ndarray]:
-        """One user's score for an item, and how far it falls without each of the numbered rows."""
+        """One user's score for an item, and how far it falls without each numbered row's item."""
 
     def attention(self, user: Histories) -> list["Attended"]:
         """The weights that its review encoder gives one user's reviews and words."""
@@ -200,14 +198,13 @@ class Reranked(VectorModel):
 
 
 def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
-    """Blocks of copies of one user, each of which lacks one of the numbered rows."""
-    count = len(user.liked)
-    step = max(1, _EXPLAINED_ROWS // max(1, count))
+    """Yield blocks of copies of one user, each of which lacks all rows of one numbered row's item."""
+    items = user.items.values
+    step = max(1, _EXPLAINED_ROWS // max(1, len(items)))
     for start in range(0, len(rows), step):
         check_time_limit()
-        left_out = rows[start : start + step]
-        kept = np.nonzero(np.arange(count) != left_out[:, None])[1]
-        yield user.rearranged(Ragged.from_lengths(kept, np.full(len(left_out), count - 1)))
+        is_kept = items != items[rows[start : start + step], None]
+        yield user.rearranged(Ragged.from_lengths(np.nonzero(is_kept)[1], is_kept.sum(1)))
 
 
 class HistoryModel(ItemModel):
@@ -215,32 +212,29 @@ class HistoryModel(ItemModel):
 
     has_vectors = False
 
-    def queries(self, users: Histories) -> csr_array:
-        """Return a sparse row for each user, for `scores`. By default it holds their positives' weights."""
-        return weighted_positives(users, self.sizes)
-
     @abstractmethod
-    def scores(self, queries: csr_array) -> Tensor:
-        """Users x items, for a few users."""
+    def scores(self, users: Histories) -> Tensor:
+        """Return users x items, for a few users."""
 
-    def listed_scores(self, queries: csr_array, items: Ragged) -> np.ndarray:
+    def listed_scores(self, users: Histories, items: Ragged) -> np.ndarray:
         """Return the scores of each user's own list of items, parallel to `items.values`."""
         found = [np.zeros(0, np.float32)]
         step = max(1, _BLOCK_SCORES // self.sizes.items)
-        for start in range(0, len(items), step):
-            stop = min(start + step, len(items))
-            listed = items.take(np.arange(start, stop))
-            scores = self.scores(queries[start:stop])
-            rows, columns = copy_to_device(scores.device, listed.owners, listed.values.astype(np.int64))
-            found.append(scores[rows, columns].cpu().numpy())
+        for start in range(0, len(users), step):
+            rows = np.arange(start, min(start + step, len(users)))
+            scores = self.scores(users.take(rows))
+            listed = items.take(rows)
+            owners, columns = copy_to_device(scores.device, listed.owners, listed.values.astype(np.int64))
+            found.append(scores[owners, columns].cpu().numpy())
         return np.concatenate(found)
 
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
     ) -> tuple[float, np.ndarray]:
-        """The score is a sum over the positives, so a row's effect is its own score."""
-        lists = user.positives.followed_by(Ragged.singles(user.items.values[rows]))
-        weights = relative_weights(user, self.sizes)
-        weights = np.concatenate([weights[user.liked], weights[rows]])
-        scores = self.scores(counts_matrix(lists, self.sizes.items, weights))[:, item].cpu().numpy()
-        return float(scores[0]), scores[1:] * user.liked[rows]
+        found = np.concatenate(
+            [
+                self.listed_scores(users, Ragged.singles(np.full(len(users), item)))
+                for users in (user, *_without_each(user, rows))
+            ]
+        )
+        return float(found[0]), found[0] - found[1:]

@@ -168,11 +168,11 @@ def by_vector(index: Index) -> Retriever:
 
 def by_history(model: HistoryModel) -> Retriever:
     """Score the items straight from each user's rows."""
-    index = ScoreIndex(model.scores, model.sizes.items)
     reads_repeats = model.reads_repeats
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
-        return index.search(model.queries(users.read_by(reads_repeats, rows)), k, excluded, allowed)
+        index = ScoreIndex(lambda block: model.scores(users.read_by(reads_repeats, block)), model.sizes.items)
+        return index.search(rows, k, excluded, allowed)
 
     return retrieve
 

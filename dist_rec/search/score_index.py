@@ -1,6 +1,7 @@
-"""Exact top-K for scores that come from sparse queries, a few queries at a time."""
+"""Exact top-K for scores that are worked out for all items, a few queries at a time."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -14,11 +15,14 @@ _BLOCK_SCORES = 2**22
 
 
 class ScoreIndex:
-    def __init__(self, scores: Callable[[csr_array], Tensor | np.ndarray], items: int) -> None:
+    def __init__(self, scores: Callable[[Any], Tensor | np.ndarray], items: int) -> None:
         self.scores = scores
         self.items = items
 
-    def search(self, queries: csr_array, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+    def search(
+        self, queries: csr_array | np.ndarray, k: int, excluded: Ragged, allowed: Mask = None
+    ) -> Ranking:
+        """Each row of `queries` is one query, and `scores` is given a slice of them."""
         if not (len(excluded) and k and self.items):
             return Ranking.in_order(Ragged.empty(len(excluded)))
         size = max(1, _BLOCK_SCORES // self.items)

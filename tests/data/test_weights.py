@@ -65,7 +65,7 @@ def test_popular_adds_up_the_weights(shop, x):
 def test_ease_regresses_on_the_weights(shop, x):
     task, inverse = fitted("ease", shop, "model.l2=7"), np.linalg.inv(x.T @ x + 7 * np.eye(x.shape[1]))
     expected = x @ (np.eye(len(inverse)) - inverse / inverse.diagonal())
-    assert task.model.scores(positives_matrix(task.data)).numpy() == pytest.approx(expected, abs=1e-4)
+    assert task.model.scores_of(positives_matrix(task.data)).numpy() == pytest.approx(expected, abs=1e-4)
 
 
 def test_rp3beta_walks_in_proportion_to_the_weights(shop, x):
@@ -73,7 +73,7 @@ def test_rp3beta_walks_in_proportion_to_the_weights(shop, x):
     totals = np.maximum(x.sum(0), 1e-9)
     walk = (x / totals).T ** 0.7 @ (x / x.sum(1, keepdims=True)) ** 0.7 / totals**0.3
     np.fill_diagonal(walk, 0)
-    assert task.model.scores(positives_matrix(task.data)).numpy() == pytest.approx(x @ walk, rel=1e-4)
+    assert task.model.scores_of(positives_matrix(task.data)).numpy() == pytest.approx(x @ walk, rel=1e-4)
 
 
 def test_wrmf_takes_the_weights_as_confidence_in_fitting_and_for_a_history(shop, x):

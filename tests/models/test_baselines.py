@@ -52,7 +52,7 @@ def test_whole_data_views_hold_exactly_the_training_rows(prepared, data, positiv
 def test_ease_is_a_ridge_regression_of_each_item_on_the_others(prepared, positives):
     x, scores = (
         positives.toarray().astype(float),
-        fitted("ease", prepared, "model.l2=7").model.scores(positives),
+        fitted("ease", prepared, "model.l2=7").model.scores_of(positives),
     )
     active = x.any(1)
     for item in 0, 17, 95:

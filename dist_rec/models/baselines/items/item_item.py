@@ -2,6 +2,7 @@
 
 import os
 from abc import abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,8 +16,10 @@ from torch import Tensor
 from dist_rec.config import ModelConfig, option
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.errors import CannotFit
-from dist_rec.core.sparse import scaled_rows, unit_rows
-from dist_rec.data.matrices import item_word_counts, positives_matrix
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, scaled_rows, unit_rows
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.matrices import item_word_counts, positives_matrix, relative_weights, weighted_positives
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Fitted, ScoredOnHost
 from dist_rec.models.item_products import strongest_products
@@ -50,12 +53,25 @@ class ItemItem(Fitted, HistoryModel):
     @abstractmethod
     def products(self, positives: csr_array) -> Tensor: ...
 
-    def scores(self, positives: csr_array) -> Tensor:
+    def scores(self, users: Histories) -> Tensor:
+        return self.scores_of(weighted_positives(users, self.sizes))
+
+    def scores_of(self, positives: csr_array) -> Tensor:
         scores = self.products(positives)
         if len(empty := np.flatnonzero(np.diff(positives.indptr) == 0)):
             [rows] = copy_to_device(scores.device, empty)
             scores[rows] = self.counts
         return scores
+
+    def row_effects(
+        self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
+    ) -> tuple[float, np.ndarray]:
+        """The score is a sum over the positives, so a row's effect is its own score."""
+        lists = user.positives.followed_by(Ragged.singles(user.items.values[rows]))
+        weights = relative_weights(user, self.sizes)
+        weights = np.concatenate([weights[user.liked], weights[rows]])
+        scores = self.scores_of(counts_matrix(lists, self.sizes.items, weights))[:, item].cpu().numpy()
+        return float(scores[0]), scores[1:] * user.liked[rows]
 
 
 @dataclass

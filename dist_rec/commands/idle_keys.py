@@ -147,7 +147,7 @@ def idle_in_comparison(config: CompareConfig, source: Source | Prepared, data: P
 
 def _idle_protocol(config: TrainConfig | CompareConfig, data: Prepared) -> Idle:
     if data.kind == "articles":
-        return _because("it is for reviews, and this data is articles", "hide")
+        return _because("it is for reviews, and this data is articles", "hide", "seen", "target")
     reason = "it is for articles, and this data is reviews"
     return _because(reason, "scope") | _unmet(config, reason, "older_by")
 

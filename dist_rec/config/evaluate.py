@@ -10,6 +10,14 @@ from dist_rec.config.train import ProtocolOptions
 
 @dataclass
 class EvaluateConfig(ProtocolOptions, RunOptions):
+    target: str | None = option(
+        None, "the events that are hits, as purchase, [cart,purchase] or all; null: those of the training"
+    )
+    seen: str = option(
+        "auto",
+        "whether a user's own items are listed and are hits; auto is as the model serves them",
+        choices=("auto", "hide", "keep", "only"),
+    )
     split: str = option("test", "the held-out rows to score", choices=("valid", "test"))
     out: str | None = option(None, "also write the metrics to this JSON file")
     judgments: str | None = option(

@@ -11,9 +11,19 @@ OLDER_BY_HELP = "articles: a column of dates or years; a search lists only those
 
 @dataclass
 class ProtocolOptions:
+    """What counts as a hit when a list is scored, and what the list may hold."""
+
+    target: str | None = option(
+        None, "the events that are hits, as purchase, [cart,purchase] or all; null: the strongest common ones"
+    )
+    seen: str = option(
+        "auto",
+        "whether a user's own items are listed and are hits; auto keeps them if users come back to items",
+        choices=("auto", "hide", "keep"),
+    )
     hide: str = option(
         "seen",
-        "items left out of an evaluated ranking; train_positives is the TAFA paper's protocol",
+        "what seen=hide leaves out of a scored list; train_positives, the TAFA paper's protocol, implies it",
         choices=("seen", "train_positives"),
     )
 

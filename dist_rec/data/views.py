@@ -1,12 +1,13 @@
 """Which rows a model is fitted on, and which rows a query reads. The two are separate."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.storage.shards import regrouped
 
@@ -31,10 +32,11 @@ class TrainingData(Prepared):
     """Prepared data as a model sees it while it is fitted: the rows of the splits up to `last_split`."""
 
     last_split: str = "train"
+    targets: Targets = field(default_factory=Targets)  # what the model is to predict, and is scored on
 
     @classmethod
-    def of(cls, data: Prepared, refit: bool = False) -> "TrainingData":
-        return cls(data.folder, data.manifest, "test" if refit else "train")
+    def of(cls, data: Prepared, refit: bool = False, targets: Targets | None = None) -> "TrainingData":
+        return cls(data.folder, data.manifest, "test" if refit else "train", targets or Targets())
 
     def with_whole_catalogue(self) -> "TrainingData":
         """The same data, in which the catalogue's items without rows are items like the others."""

@@ -59,8 +59,7 @@ class ItemFacts:
 
     def values(self, scored: ScoredUsers, split: str, earlier: int) -> Values:
         """Return every metric but coverage, for a block of users that follows `earlier` scored users."""
-        users, _, ranking, accuracy = scored
-        wanted = users.liked_in(split)
+        users, wanted, _, ranking, accuracy = scored
         top = self.top(ranking)
         values = dict(accuracy)
         values["novelty"] = _mean(

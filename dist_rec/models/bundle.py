@@ -17,6 +17,7 @@ from dist_rec.core.devices import has_room
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Sizes, vector_matrix
 from dist_rec.data.read.columns import given_headers
 from dist_rec.data.text.vocabulary import Vocabulary
@@ -97,6 +98,10 @@ class Bundle:
     def query_rows(self) -> QueryRows:
         return QueryRows(**self.manifest["query_rows"])
 
+    @cached_property
+    def targets(self) -> Targets:
+        return Targets.restored(self.manifest["targets"], self.data)
+
     def popular_by(self, scored: bool = False) -> list[str]:
         """Return the columns of `items` that order an unknown user's list. The later ones break ties."""
         return self.manifest["popular_by"]["scored" if scored else "served"]
@@ -104,7 +109,8 @@ class Bundle:
     def training_rows(self) -> TrainingData:
         """A saved model holds the tables of its prepared data that the simple baselines are fitted on."""
         layout = {"sizes": self.manifest["sizes"], "shards": self.manifest["shards"]}
-        return TrainingData(self.version.folder, cast(PreparedManifest, {**self.data, **layout}))
+        manifest = cast(PreparedManifest, {**self.data, **layout})
+        return TrainingData(self.version.folder, manifest, targets=self.targets)
 
     @property
     def vector_layout(self) -> VectorLayout:

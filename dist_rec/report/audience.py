@@ -55,7 +55,7 @@ class Audience:
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
         self.sizes = _means("", groups, seen.items.lengths)
         if self.split:
-            scored = next(score_users([engine], self.split))
+            scored = next(score_users([engine], self.split, items.bundle.targets))
             self._add_accuracy(name, scored, groups, items.counts)
             found = scored.ranking
         else:
@@ -74,7 +74,7 @@ class Audience:
 
     def _add_accuracy(self, name: str, scored: ScoredUsers, groups: np.ndarray, counts: np.ndarray) -> None:
         assert self.split
-        wanted = scored.users.liked_in(self.split)
+        wanted = scored.wanted
         if not len(judged := np.flatnonzero(wanted.lengths)):
             return
         self.by_activity += _means(name, groups[judged], scored.values["ndcg"][judged])

@@ -66,6 +66,7 @@ class VersionManifest(Lineage):
     query_rows: dict[str, str]  # the fields of `QueryRows`
     popular_by: dict[str, list[str]]  # the item columns that order `served` and `scored` popular lists
     metrics: dict[str, Any]
+    targets: dict[str, Any]  # as `Targets.record` gives them
     scored_against: NotRequired[str]
     scope: NotRequired[str]  # of a model of articles
     older_by: NotRequired[str | None]

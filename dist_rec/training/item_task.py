@@ -17,7 +17,7 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import vector_column
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.items import ITEM_METRICS, left_out, with_a_positive
+from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.evaluation.loop import score_users
 from dist_rec.evaluation.scope import held_out_rows
 from dist_rec.evaluation.tally import Tally
@@ -52,23 +52,23 @@ class ItemTask(Task):
         return Share(self.data.shards("users"), columns, self.world.rank, self.world.size, most)
 
     def validation_sample(self, scored: int) -> Share:
-        """The first users, as far as the `scored`-th who has a validation positive."""
+        """The first users, as far as the one who has the `scored`-th validation case."""
         passed = 0
         for table in self.data.shards("users").read(HISTORY_COLUMNS):
-            places = np.flatnonzero(Histories.from_table(table).liked_in("valid").lengths)
-            if len(places) >= scored:
-                return self.first_users(passed + int(places[scored - 1]) + 1)
-            scored -= len(places)
+            owners = self.targets.cases(table, "valid")["user"]
+            if len(owners) >= scored:
+                return self.first_users(passed + table["user"].index(owners[scored - 1]).as_py() + 1)
+            scored -= len(owners)
             passed += len(table)
         return self.everyone
 
     @abstractmethod
     def engines(self, split: str, quick: bool) -> Iterator[Engine]:
-        """Yield the model's engine over each block of this rank's users who have a positive in `split`."""
+        """Yield the model's engine over each block of this rank's cases of `split`."""
 
     def tally(self, split: str, quick: bool) -> Tally:
         tally = Tally(ITEM_METRICS)
-        for block in score_users(self.engines(split, quick), split, self.config.hide):
+        for block in score_users(self.engines(split, quick), split, self.targets):
             tally.add(block.values)
         return tally
 
@@ -83,7 +83,7 @@ class HistoryTask(ItemTask):
         retriever = by_history(self.model)
         last_split = self.data.query_rows.last_split(split)
         for table in (self.sample if quick else self.everyone).in_order():
-            if len(users := with_a_positive(table, split)):
+            if len(users := self.targets.cases(table, split)):
                 yield Engine(retriever, UserStore.of(users, last_split, split))
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
@@ -125,8 +125,8 @@ class VectorTask(ItemTask):
         model = self.model
         size = max(128, self.config.batch_size // self.world.size)
         slices = (users.slice(start, size) for start in range(0, len(users), size))
-        blocks = [Histories.from_table(block).through(last_split) for block in slices]
-        if last_split != self.data.last_split:
+        blocks = [model.rows_read(Histories.from_table(block), last_split) for block in slices]
+        if last_split != self.data.last_split or self.targets.event_by_event:
             return lambda: torch.cat([model.new_queries(block) for block in blocks])
         batches = [moved_to(self.world.device, model.batch(block, None)) for block in blocks]
         return lambda: torch.cat([model.queries(batch) for batch in batches])
@@ -148,11 +148,12 @@ class VectorTask(ItemTask):
         return index.top_k(queries, k, Exclusions(*hidden)).ranking()
 
     def held_out_blocks(self, share: Share, split: str) -> Iterator[pa.Table]:
-        """Yield the users who have a positive in `split`."""
-        return self.blocks((with_a_positive(table, split) for table in share.in_order()), self.scored_at_once)
+        """Yield the cases of `split`."""
+        cases = (self.targets.cases(table, split) for table in share.in_order())
+        return self.blocks(cases, self.scored_at_once)
 
     def user_stores(self, share: Share, split: str) -> Iterator[UserStore]:
-        """Yield the users who have a positive in `split`, with the vectors that score it."""
+        """Yield the cases of `split`, with the vectors that score them."""
         last_split = self.data.query_rows.last_split(split)
         for table in self.held_out_blocks(share, split):
             vectors = finite(self.encoder(table, last_split)()).cpu().numpy()
@@ -164,9 +165,9 @@ class VectorTask(ItemTask):
         blocks = []
         for table in self.held_out_blocks(share, "valid"):
             store = UserStore.of(table.select(HISTORY_COLUMNS), last_split, "valid")
-            hidden = left_out(store.stored, "valid", self.config.hide)
+            hidden = self.targets.hidden(store.stored, "valid")
             excluded = Exclusions(*copy_to_device(device, hidden.owners, hidden.values))
-            wanted = DeviceSets(DeviceRagged.of(store.stored.liked_in("valid"), device))
+            wanted = DeviceSets(DeviceRagged.of(self.targets.wanted(store.stored, "valid"), device))
             blocks.append(ResidentUsers(store, self.encoder(table, last_split), excluded, wanted))
         return blocks
 

@@ -88,6 +88,7 @@ def _manifest(
         "query_rows": asdict(task.data.query_rows),
         "popular_by": _POPULAR_BY,
         "metrics": metrics,
+        "targets": task.targets.record(),
     }
     return manifest | cast(VersionManifest, task.described())
 

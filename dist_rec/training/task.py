@@ -35,6 +35,7 @@ class Task(ABC):
     def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.model = model
         self.data = data
+        self.targets = data.targets
         self.config = config
         self.world = world
 

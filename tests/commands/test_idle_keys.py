@@ -82,7 +82,7 @@ def test_every_key_of_training_is_idle_for_a_model_that_is_fitted_in_one_call_or
         for name in ("ease", "tafa_rank")
     )
     in_use = {"name", "model", "hide", "workers", "restarts", "valid_sample", "refit", "mlflow"}
-    assert keys - ease == in_use | {"replace"}
+    assert keys - ease == in_use | {"replace", "seen", "target"}
     assert keys & rank == {"scope", "older_by"}  # they are for articles
     assert "encoder" in ease - rank
 

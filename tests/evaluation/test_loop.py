@@ -22,9 +22,9 @@ def test_a_block_of_users_scores_as_their_single_queries_do(prepared):
     task = task_for("rp3beta", prepared)
     task.model.fit(task.data, seed=0)
     engine = next(task.engines("test", quick=False))
-    block = next(score_users([engine], "test"))
+    block = next(score_users([engine], "test", task.targets))
     queries = [Query(user) for user in range(len(block.users))]
-    np.testing.assert_equal(score_queries(engine, queries, block.users.liked_in("test")), block.values)
+    np.testing.assert_equal(score_queries(engine, queries, block.wanted), block.values)
     assert block.values["ndcg"].mean() > 0.1
 
 

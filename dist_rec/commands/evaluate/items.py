@@ -16,12 +16,11 @@ from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores
 from dist_rec.evaluation.comparison import Record, differences_of
-from dist_rec.evaluation.items import DEPTH, item_values, with_a_positive
-from dist_rec.evaluation.loop import ScoredUsers, score_users
+from dist_rec.evaluation.items import DEPTH, item_values
+from dist_rec.evaluation.loop import ScoredUsers, engine_of_cases, score_users
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
-from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching, described
 from dist_rec.search.ranking import Ranking
@@ -101,7 +100,7 @@ def _compare(
             counts["lists are shorter than the run's, which lowers the metrics that look further"] += int(
                 is_short.sum()
             )
-            wanted = block.users.liked_in(config.split)
+            wanted = block.wanted
             hits.add(kept, wanted)
             ranking = Ranking.in_order(kept.first(DEPTH))
             theirs = given.add(block._replace(ranking=ranking, values=item_values(ranking, wanted)))
@@ -116,8 +115,9 @@ def _blocks(
     searching = Searching(config.index, config.recall, DEPTH, world.device)
     items = SavedItems(bundle, searching, config.popularity, scored=config.split)
     tables = counted(items.users.read(), "users", items.users.rows, observer)
-    tables = (with_a_positive(table, config.split) for table in tables)
-    engines = (Engine.of(items, table) for table in tables if len(table))
-    yield from score_users(engines, config.split, config.hide)
+    targets = bundle.targets.overridden(config, bundle.data)
+    tables = (targets.cases(table, config.split) for table in tables)
+    engines = (engine_of_cases(items, table) for table in tables if len(table))
+    yield from score_users(engines, config.split, targets)
     if searching.facts:
         observer.on_message(described(searching.facts))

@@ -7,6 +7,7 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.core.errors import memory_advice
 from dist_rec.core.observer import Observer
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
 from dist_rec.models import model_class
@@ -24,16 +25,22 @@ from dist_rec.training.task import Task
 
 @memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
 def new_task(
-    config: TrainConfig, data: Prepared, world: World, refit: bool = False, earlier: Model | None = None
+    config: TrainConfig,
+    data: Prepared,
+    world: World,
+    refit: bool = False,
+    earlier: Model | None = None,
+    targets: Targets | None = None,
 ) -> Task:
     """A model that is the same on every rank, with this rank's view of the data.
 
-    It is freshly initialised, or has the weights of an `earlier` one.
+    It is freshly initialised, or has the weights of an `earlier` one. An update gives the `targets` of its
+    model, which the keys and the data otherwise settle.
     """
     require_visible(data.folder)
     torch.manual_seed(config.seed)
     kind = model_class(config.name)
-    shown = TrainingData.of(data, refit)
+    shown = TrainingData.of(data, refit, targets or Targets.of(data, config))
     if kind.scores_whole_catalogue(config.model):
         shown = shown.with_whole_catalogue()
     model = kind(config.model, shown.sizes)
@@ -74,6 +81,7 @@ def fit_and_save(
         "train_seconds": position.seconds,
         "refitted": config.refit,
         "hide": config.hide,
+        "targets": task.targets.record(),
         **{split: task.evaluate(split) if data.scorable(split) else {} for split in ("valid", "test")},
         **task.described(),
         **task.model.described(),

@@ -51,11 +51,12 @@ def trained_on(
     training = training_config(bundle, config)
     if bundle.model_class.supports_warm_start:
         earlier = bundle.model()
-        task = new_task(replace(training, model=earlier.settled_config()), data, world, earlier=earlier)
+        settled = replace(training, model=earlier.settled_config())
+        task = new_task(settled, data, world, earlier=earlier, targets=bundle.targets)
         del earlier
     else:
         observer.on_message(f"{training.name} cannot train on from its last weights, so it is fitted again")
-        task = new_task(training, data, world)
+        task = new_task(training, data, world, targets=bundle.targets)
     task.is_update = True
     with temporary_folder() as scratch:
         folder = Location.of(scratch)

@@ -63,7 +63,7 @@ def _item_list(saved: SavedItems, heading: str, user: pa.Table, ranked: np.ndarr
     reasons = [""] * len(items)
     if not model.learns_users and (everything.tokens is not None or not model.reads_text):
         reasons = _reasons(saved, history, titles, ranked)
-    wanted = everything.liked_in(saved.scored).values if saved.scored else items[:0]
+    wanted = saved.bundle.targets.wanted(everything, saved.scored).values if saved.scored else items[:0]
     heading = f"{heading}: {user['user_id'][0].as_py()}"
     return ExampleList(heading, context, _entries(saved.catalogue, items, reasons, wanted))
 

@@ -33,7 +33,7 @@ def scored_users(bundle: Bundle, split: str, most: int) -> pa.Table:
     """An even sample of the users who like something in `split`, with the vectors that score it."""
     users = bundle.users(split)
     blocks = map(Histories.from_table, users.read(HISTORY_COLUMNS))
-    rows = np.flatnonzero(np.concatenate([block.liked_in(split).lengths for block in blocks]))
+    rows = np.flatnonzero(np.concatenate([bundle.targets.wanted(block, split).lengths for block in blocks]))
     return users.take(rows[spread(len(rows), most)])
 
 
@@ -48,7 +48,7 @@ def item_headline(items: SavedItems, users: pa.Table) -> Headline:
 
     def system(name: str, description: str, engine: Engine) -> System:
         scores = ListScores(facts, split)
-        values = scores.add(next(score_users([engine], split)))
+        values = scores.add(next(score_users([engine], split, bundle.targets)))
         if has_catalogue:
             values["diversity"] = values["catalogue_diversity"]
         return System(name, description, values, float(scores.is_listed.mean()))
@@ -77,7 +77,8 @@ def _tuned(name: str, bundle: Bundle, users: pa.Table | None) -> ItemModel:
         return tuned_baseline(name, bundle, None)
 
     def validate(model: ItemModel) -> float:
-        return next(score_users([_engine(model, users, "train", "valid")], "valid")).values["ndcg"].mean()
+        engine = _engine(model, users, "train", "valid")
+        return next(score_users([engine], "valid", bundle.targets)).values["ndcg"].mean()
 
     return tuned_baseline(name, bundle, validate)
 

@@ -79,7 +79,8 @@ def _model_as_2(stored: Json, folder: Location) -> Json:
         "popular_by": {
             "served": ["all_recent_weight", "all_weight"],
             "scored": ["train_recent_weight", "train_weight"],
-        }
+        },
+        "targets": {"events": [], "seen": "hide", "hide": "seen", "event_by_event": False},
     } | stored
     if "query_rows" not in stored:
         # A model of format 1 read and counted the rows that it was fitted on, whatever the use.
@@ -106,9 +107,12 @@ def _metrics_of_run(model: Location) -> Json:
 
 
 def _run_as_1(stored: Json, folder: Location) -> Json:
-    return (
-        {"changed_defaults": EARLIER_DEFAULTS} | stored | {"identity": upgrade_identity(stored["identity"])}
-    )
+    upgraded = {"changed_defaults": EARLIER_DEFAULTS} | stored
+    identity = upgrade_identity(stored["identity"])
+    if "target" not in identity:  # every liked row was a hit
+        identity["target"] = "all"
+        upgraded["changed_defaults"] = upgraded["changed_defaults"] | {"target": "all"}
+    return upgraded | {"identity": identity}
 
 
 # They are applied in order. A new format adds one to its kind, and raises its number in `VERSIONS`.

@@ -61,7 +61,7 @@ def by_category_key(values: pa.Array) -> dict[str, list[int]]:
 
 
 def merge_spellings(
-    header: str, values: pa.Array, settled: pa.Array | None = None
+    header: str, values: pa.Array, table: str, settled: pa.Array | None = None
 ) -> tuple[pa.Array, str | None]:
     """Give each category of a column one spelling, and return a warning of that too.
 
@@ -77,7 +77,7 @@ def merge_spellings(
         values = pc.coalesce(pa.array(list(merged.values()), values.type).take(places), values)
     rare, usual = min(merged.items())
     others = f", and likewise {len(merged) - 1:,} more" if len(merged) > 1 else ""
-    return values, f"in the catalogue's column {header}, {rare[:60]!r} is read as {usual[:60]!r}{others}"
+    return values, f"in the {table}'s column {header}, {rare[:60]!r} is read as {usual[:60]!r}{others}"
 
 
 def _usual_spellings(header: str, values: pa.Array, settled: pa.Array | None) -> dict[str, str]:

@@ -16,6 +16,11 @@ _TITLES = ("title", "name")
 KIND = b"kind"  # the key in a field's metadata
 
 
+def table_called(id_column: str) -> str:
+    """Return what messages call a table of entries. Users' profiles are read and held as a catalogue is."""
+    return "profile table" if id_column == "user_id" else "catalogue"
+
+
 class Catalogue:
     """Row n is item n, and the items without rows come last. A missing value is null.
 
@@ -25,6 +30,7 @@ class Catalogue:
     def __init__(self, table: pa.Table) -> None:
         self.table = table
         self.ids = one_chunk(table[0])
+        self.called = table_called(table.column_names[0])
         self.kinds = {
             field.name: cast(Kind, field.metadata[KIND].decode()) for field in list(table.schema)[1:]
         }
@@ -57,7 +63,7 @@ class Catalogue:
             raise DistRecError(f"{key} needs a catalogue, and this model has none; {advice}")
         if not self.has(name):
             closest = nearest(name[:100], self.kinds)
-            raise DistRecError(f"{key}: the catalogue has no column {name!r}; the nearest is {closest!r}")
+            raise DistRecError(f"{key}: the {self.called} has no column {name!r}; the nearest is {closest!r}")
         return self._called(name)[0]
 
     def _called(self, name: str) -> list[str]:

@@ -73,17 +73,15 @@ def with_entries(
     places = pc.index_in(ids, one_chunk(entries[0]).cast(ids.type))
     headers = {catalogue.find(name, name): name for name in entries.column_names[1:] if catalogue.has(name)}
     if others := [name for name in entries.column_names[1:] if name not in headers.values()]:
-        problem = f"the model's catalogue has no column {listed(others)}"
+        problem = f"the model's {catalogue.called} has no column {listed(others)}"
         if catalogue.kinds and not headers:  # filters would go on by the old values
             raise DistRecError(f"{problem}, so no entry would change; it has {listed(list(catalogue.kinds))}")
         warnings.append(f"{problem}, so that is not read")
     for name, header in headers.items():
         field = table.field(name)
-        given = column_of_kind(
-            work, name, one_chunk(entries[header]), catalogue.kinds[name], field.type, options
-        )
+        given = column_of_kind(work, name, one_chunk(entries[header]), catalogue, options)
         if catalogue.kinds[name] in ("category", "list"):
-            given, merged = merge_spellings(name, given, catalogue.column(name))
+            given, merged = merge_spellings(name, given, catalogue.called, catalogue.column(name))
             warnings += filter(None, [merged])
         values = pc.if_else(places.is_valid(), given.take(places), one_chunk(table[name]).cast(given.type))
         table = table.set_column(table.column_names.index(name), field.with_type(given.type), values)

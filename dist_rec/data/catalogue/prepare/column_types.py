@@ -13,7 +13,7 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import holds_codes
-from dist_rec.data.catalogue.table import Kind, one_spelling, plain_name
+from dist_rec.data.catalogue.table import Catalogue, Kind, one_spelling, plain_name
 from dist_rec.data.interactions.prepare.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
@@ -66,9 +66,11 @@ def typed_column(
 
 
 def column_of_kind(
-    work: Workspace, header: str, cells: pa.Array, kind: Kind, stored: pa.DataType, options: DataOptions
+    work: Workspace, header: str, cells: pa.Array, catalogue: Catalogue, options: DataOptions
 ) -> pa.Array:
     """Further cells of a column whose kind is settled. Whole numbers and days widen if they must."""
+    kind = catalogue.kinds[header]
+    stored = catalogue.column(header).type
     found, values = typed_column(work, header, cells, options) or (None, pa.nulls(len(cells), stored))
     if found is None or (found == kind and values.type == stored):
         return values
@@ -87,7 +89,7 @@ def column_of_kind(
     example = next(odd, cells[0].as_py() or "")[:60]
     holds = {"number": "numbers", "date": "dates"}.get(kind, "true or false")
     raise DistRecError(
-        f"the catalogue's column {header} holds {holds}, and {example!r} cannot be read as that"
+        f"the {catalogue.called}'s column {header} holds {holds}, and {example!r} cannot be read as that"
     )
 
 
@@ -97,10 +99,10 @@ def _cleaned(cells: pa.Array) -> pa.Array:
     return pc.if_else(is_missing, None, cells)
 
 
-def nearly_typed(header: str, values: pa.Array) -> str | None:
+def nearly_typed(header: str, values: pa.Array, table: str) -> str | None:
     """Why a column that looks like numbers or dates was not read as such."""
     if pa.types.is_integer(values.type) or pa.types.is_floating(values.type):
-        return _may_be_dates(header, values)
+        return _may_be_dates(header, values, table)
     if values.type != pa.large_string() or holds_prose(header) or holds_codes(header):
         return None
     cells = values.drop_null()
@@ -112,7 +114,7 @@ def nearly_typed(header: str, values: pa.Array) -> str | None:
         if (pc.mean(fitting(loose, strict)).as_py() or 0) > 0.5:
             odd = cells.filter(pc.invert(fitting(strict)))
             example = min(odd.to_pylist() or cells.to_pylist())[:60]
-            return f"the catalogue's column {header} is taken as text, since it holds {example!r}; {advice}"
+            return f"the {table}'s column {header} is taken as text, since it holds {example!r}; {advice}"
     return None
 
 
@@ -120,12 +122,12 @@ def holds_prose(header: str) -> bool:
     return plain_name(header) in _TEXT_HEADERS
 
 
-def _may_be_dates(header: str, numbers: pa.Array) -> str | None:
+def _may_be_dates(header: str, numbers: pa.Array, table: str) -> str | None:
     middle = pc.quantile(numbers)[0].as_py()
     for lowest, highest, what, form in LOOKALIKES:
         if _DATE_HEADER.search(header) and lowest <= middle <= highest:
             advice = f"if they are {what}, set date_format={form}"
-            return f"the catalogue's column {header} is taken as numbers, such as {middle:.0f}; {advice}"
+            return f"the {table}'s column {header} is taken as numbers, such as {middle:.0f}; {advice}"
     return None
 
 

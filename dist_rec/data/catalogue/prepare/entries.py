@@ -14,7 +14,7 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import merge_spellings
 from dist_rec.data.catalogue.prepare.column_types import nearly_typed, typed_column
 from dist_rec.data.catalogue.prepare.repeated_entries import one_for_each_id
-from dist_rec.data.catalogue.table import KIND, Catalogue
+from dist_rec.data.catalogue.table import KIND, Catalogue, table_called
 from dist_rec.data.known_ids import described, respellings
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, OTHER, Columns
@@ -62,27 +62,16 @@ def _write(
     with workspace(resources.threads) as work:
         if kind == "reviews":
             entries, report = item_entries(work, files, options, headers, numbered, warnings)
-            warnings += _check_ids(files[0], entries["item_id"], numbered)
+            warnings += check_ids(files[0], entries, numbered)
         else:
             entries, report = article_entries(work, files, options, warnings), {}
         given = one_chunk(entries[0]).cast(pa.string())
         without_rows = given.filter(pc.invert(pc.is_in(given, numbered))).sort()
         ids = pa.concat_arrays([numbered, without_rows])
-        places = pc.index_in(ids, given)
-        table, left_out = pa.table({id_column: ids}), []
-        for header in entries.column_names[1:]:
-            if typed := typed_column(work, header, one_chunk(entries[header]), options):
-                (column_kind, values), merged = typed, None
-                if column_kind in ("category", "list"):
-                    values, merged = merge_spellings(header, values)
-                field = pa.field(header, values.type, metadata={KIND: column_kind})
-                table = table.append_column(field, values.take(places))
-                warnings += filter(None, [merged, nearly_typed(header, values)])
-            else:
-                left_out.append(header)
+        table, left_out = typed_entries(work, entries, ids, options, warnings)
     (file := staging.result / "catalogue.parquet").write_table(table)
     report["items without rows, from the catalogue"] = len(without_rows)
-    report["items that the catalogue lacks"] = places.null_count
+    report["items that the catalogue lacks"] = len(ids) - len(given)
     report[f"catalogue columns left out, as empty, records or vectors: {', '.join(left_out)}"] = len(left_out)
     return {
         "kinds": Catalogue(table).kinds,
@@ -91,6 +80,29 @@ def _write(
         "report": report,
         "warnings": warnings,
     }
+
+
+def typed_entries(
+    work: Workspace, entries: pa.Table, ids: pa.Array, options: DataOptions, warnings: list[str]
+) -> tuple[pa.Table, list[str]]:
+    """Return a row of typed values for each of the `ids`, and the headers of the columns that are of no kind."""
+    id_column = entries.column_names[0]
+    places = pc.index_in(ids, one_chunk(entries[0]).cast(ids.type))
+    table = pa.table({id_column: ids})
+    left_out = []
+    for header in entries.column_names[1:]:
+        if typed := typed_column(work, header, one_chunk(entries[header]), options):
+            kind, values = typed
+            merged = None
+            if kind in ("category", "list"):
+                values, merged = merge_spellings(header, values, table_called(id_column))
+            table = table.append_column(
+                pa.field(header, values.type, metadata={KIND: kind}), values.take(places)
+            )
+            warnings += filter(None, [merged, nearly_typed(header, values, table_called(id_column))])
+        else:
+            left_out.append(header)
+    return table, left_out
 
 
 def item_entries(
@@ -102,14 +114,23 @@ def item_entries(
     warnings: list[str],
 ) -> tuple[pa.Table, dict[str, int]]:
     """Each item's cells, and counts to report. The `numbered` ids are known to be items."""
-    cells = _spelled_as(numbered, _item_cells(work, files, options, headers), files[0], warnings)
+    cells = entry_cells(work, files, options, headers, "item_id")
+    return as_entries(work, cells, files[0], numbered, warnings)
+
+
+def as_entries(
+    work: Workspace, cells: pa.Table, file: Location, numbered: pa.Array, warnings: list[str]
+) -> tuple[pa.Table, dict[str, int]]:
+    """Return one row of the file's `cells` for each id, and counts to report."""
+    table = table_called(cells.column_names[0])
+    cells = spelled_as(numbered, cells, file, warnings)
     cells = _without_totals(cells, numbered, warnings)
     named = cells.filter(cells[0].is_valid())
     entries, disputes = one_for_each_id(work, named)
-    _refuse(files[0], disputes)
+    _refuse(file, disputes)
     return entries, {
-        "catalogue rows dropped: no id": len(cells) - len(named),
-        "catalogue rows merged: a repeated id": len(named) - len(entries),
+        f"{table} rows dropped: no id": len(cells) - len(named),
+        f"{table} rows merged: a repeated id": len(named) - len(entries),
     }
 
 
@@ -121,25 +142,30 @@ def _refuse(file: Location, disputes: dict[str, str]) -> None:
         )
 
 
-def _spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[str]) -> pa.Table:
+def spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[str]) -> pa.Table:
     """Respell the entries' ids as the known ones. A file that lists both `7` and `007` means two items."""
     given = one_chunk(cells[0])
     unlisted = known.filter(pc.invert(pc.is_in(known, given.cast(known.type))))
     strangers = given.filter(pc.invert(pc.is_in(given, known.cast(given.type))))
-    if not (matches := respellings(strangers, unlisted, f"{file}: the {cells.column_names[0]}")):
+    id_column = cells.column_names[0]
+    if not (matches := respellings(strangers, unlisted, f"{file}: the {id_column}", id_column == "user_id")):
         return cells
-    warnings.append(f"{file}: {described(matches, cells.column_names[0])}; they are read as the known ones")
+    warnings.append(f"{file}: {described(matches, id_column)}; they are read as the known ones")
     places = pc.index_in(given, pa.array(list(matches), given.type))
     respelled = pc.coalesce(pa.array(list(matches.values()), given.type).take(places), given)
     return cells.set_column(0, cells.field(0), respelled)
 
 
-def _item_cells(
-    work: Workspace, files: Sequence[Location], options: DataOptions, headers: dict[str, list[str]]
+def entry_cells(
+    work: Workspace,
+    files: Sequence[Location],
+    options: DataOptions,
+    headers: dict[str, list[str]],
+    id_column: str,
 ) -> pa.Table:
     # Places describe the rows' files, and a catalogue needs a header.
     named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
-    columns = Columns(("item_id",), keeps_others=True, also={"item_id": ("id",)}).knowing(headers)
+    columns = Columns((id_column,), keeps_others=True, also={id_column: ("id",)}).knowing(headers)
     return _cells(Reader(work, replace(options, columns=named)), files, columns)
 
 
@@ -171,7 +197,7 @@ def article_entries(
     unwanted = ["abstract", "title"] if cells["title"].null_count == len(cells) else ["abstract"]
     cells = cells.drop_columns(unwanted).filter(cells[0].is_valid())
     if known is not None:
-        cells = _spelled_as(known, cells, files[0], [])  # reading the articles has told of it
+        cells = spelled_as(known, cells, files[0], [])  # reading the articles has told of it
     entries, disputes = one_for_each_id(work, cells)
     if known is not None:
         _refuse(files[0], disputes)
@@ -208,19 +234,23 @@ def _without_totals(cells: pa.Table, numbered: pa.Array, warnings: list[str]) ->
     ids = cells[0].cast(pa.string())
     is_total = pc.and_not(pc.match_substring_regex(ids, _TOTAL), pc.is_in(ids, numbered)).fill_null(False)
     if totals := ids.filter(is_total).to_pylist():
-        warnings.append(f"the catalogue's row {min(totals)!r} is taken as a line of totals, and left out")
+        table = table_called(cells.column_names[0])
+        warnings.append(f"the {table}'s row {min(totals)!r} is taken as a line of totals, and left out")
     return cells.filter(pc.invert(is_total))
 
 
-def _check_ids(file: Location, given: pa.ChunkedArray, numbered: pa.Array) -> list[str]:
-    """Ids of another kind than the rows' would make every item new."""
+def check_ids(file: Location, entries: pa.Table, numbered: pa.Array) -> list[str]:
+    """Ids of another kind than the rows' would make every item or user new."""
+    given = entries[0]
+    id_column = entries.column_names[0]
+    noun = id_column.removesuffix("_id")
     if not len(given):
-        raise DistRecError(f"{file} has no row with an item_id")
+        raise DistRecError(f"{file} has no row with {'an' if noun == 'item' else 'a'} {id_column}")
     lacking = numbered.filter(pc.invert(pc.is_in(numbered, given.cast(pa.string()))))
     unused = given.filter(pc.invert(pc.is_in(given.cast(pa.string()), numbered)))
     if 2 * len(lacking) <= len(numbered) or not len(unused):
         return []
     spellings = f"it has ids such as {unused[0].as_py()!r}, and the rows such as {lacking[0].as_py()!r}"
     if len(lacking) == len(numbered):
-        raise DistRecError(f"{file} lists none of the items that have rows: {spellings}")
-    return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} items that have rows: {spellings}"]
+        raise DistRecError(f"{file} lists none of the {noun}s that have rows: {spellings}")
+    return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} {noun}s that have rows: {spellings}"]

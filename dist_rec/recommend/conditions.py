@@ -30,7 +30,7 @@ def matching(catalogue: Catalogue, where: Mapping[str, Any]) -> tuple[np.ndarray
         if test in ("min", "max"):
             found = _within(catalogue, key, column, test, given)
         else:
-            values = _as_values(key, given)
+            values = as_values(key, given)
             found, absent = _having(catalogue, key, column, values, any_spelling=test == "not")
             if test == "not":
                 _refuse_slips(catalogue, key, column, absent, values)
@@ -63,7 +63,7 @@ def _conditions(catalogue: Catalogue, where: Mapping[str, Any]) -> Iterator[tupl
             yield key, column, test, value
 
 
-def _as_values(key: str, given: Any) -> list[Any]:
+def as_values(key: str, given: Any) -> list[Any]:
     if given is None:
         raise DistRecError(f"{key}: give a value; [None] stands for a missing one")
     if isinstance(given, pa.Array | pa.ChunkedArray):
@@ -78,7 +78,7 @@ def _within(catalogue: Catalogue, key: str, column: str, test: str, given: Any) 
             f"{key} needs numbers or dates, and {column} was read as {kind}{_odd_cell(catalogue, column)}; "
             "decimal= and date_format= say how its file writes them"
         )
-    first, last = _span(key, kind, given)
+    first, last = span_of(key, kind, given)
     return catalogue.numbers(column) >= first if test == "min" else catalogue.numbers(column) <= last
 
 
@@ -94,7 +94,7 @@ def _having(
     found = np.zeros(len(catalogue), bool)
     if (kind := catalogue.kinds[column]) in ("number", "date"):
         order = catalogue.ascending(column)
-        spans = np.array([_span(key, kind, value) for value in present]).reshape(-1, 2)
+        spans = np.array([span_of(key, kind, value) for value in present]).reshape(-1, 2)
         starts = np.searchsorted(catalogue.numbers(column), spans[:, 0], "left", order)
         stops = np.searchsorted(catalogue.numbers(column), spans[:, 1], "right", order)
         known = stops > starts
@@ -104,7 +104,7 @@ def _having(
         wanted: set[int] = set()
         known = np.zeros(len(present), bool)
         for place, value in enumerate(present):
-            text = _as_text(key, value).encode(errors="replace").decode()
+            text = as_text(key, value).encode(errors="replace").decode()
             fitting = catalogue.spellings(column, text)
             if len(fitting) > 1 and not any_spelling and spelling_may_count(column, text):
                 exact = one_spelling(pa.array([text]))[0].as_py()
@@ -127,9 +127,9 @@ def _refuse_slips(catalogue: Catalogue, key: str, column: str, absent: list[Any]
         return
     distinct = catalogue.groups(column)[1].cast(pa.large_string())
     is_truth = pa.types.is_boolean(catalogue.column(column).type)
-    barred = {category_key(_as_text(key, value)) for value in values if value is not None}
+    barred = {category_key(as_text(key, value)) for value in values if value is not None}
     for value in absent[:_MOST_SLIPS]:
-        text = category_key(_as_text(key, value).encode(errors="replace").decode())
+        text = category_key(as_text(key, value).encode(errors="replace").decode())
         if is_truth and text not in ("true", "false"):
             raise DistRecError(f"{key}: {_short(value)} is neither true nor false")
         alike = distinct.filter(pc.starts_with(distinct, text[:1], ignore_case=True))
@@ -142,14 +142,14 @@ def _refuse_slips(catalogue: Catalogue, key: str, column: str, absent: list[Any]
                 )
 
 
-def _as_text(key: str, value: Any) -> str:
+def as_text(key: str, value: Any) -> str:
     value = value.item() if isinstance(value, np.generic) else value
     if not isinstance(value, str | int | float):
         raise DistRecError(f"{key}: {_short(value)} is neither text nor a number")
     return str(int(value) if isinstance(value, float) and value.is_integer() else value).strip()
 
 
-def _span(key: str, kind: str, value: Any) -> tuple[float, float]:
+def span_of(key: str, kind: str, value: Any) -> tuple[float, float]:
     """The first and last number that a value stands for. A date without a time is its whole day, in UTC."""
     try:
         if kind == "number":
@@ -171,9 +171,9 @@ def _nearest_value(catalogue: Catalogue, key: str, column: str, value: Any) -> s
     if not len(distinct):
         return ""
     if kind in ("number", "date"):
-        distances = np.abs(catalogue.numbers(column) - _span(key, kind, value)[0])
+        distances = np.abs(catalogue.numbers(column) - span_of(key, kind, value)[0])
         return f"; the nearest is {catalogue.column(column)[int(np.nanargmin(distances))]}"
-    text = _as_text(key, value)[:100].encode(errors="replace").decode()
+    text = as_text(key, value)[:100].encode(errors="replace").decode()
     known = distinct.cast(pa.large_string())
     for part in text, text[:3], text[-3:]:  # `IPA` is nearer to `India Pale Ale (IPA)` than to `Pils`
         holding = known.filter(pc.match_substring(known, part, ignore_case=True))

@@ -85,7 +85,7 @@ def _write(
 def typed_entries(
     work: Workspace, entries: pa.Table, ids: pa.Array, options: DataOptions, warnings: list[str]
 ) -> tuple[pa.Table, list[str]]:
-    """Return a row of typed values for each of the `ids`, and the headers of the columns that are of no kind."""
+    """Return a row of typed values for each of the `ids`, and the headers that are left out."""
     id_column = entries.column_names[0]
     places = pc.index_in(ids, one_chunk(entries[0]).cast(ids.type))
     table = pa.table({id_column: ids})

@@ -16,7 +16,7 @@ from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.items import DEPTH, left_out
+from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.base import finite
 from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.feature_store import FeatureStore
@@ -198,10 +198,10 @@ class TafaNextTask(VectorTask):
     def _judged_lists(self) -> Iterator[JudgedLists]:
         candidates_of = self._candidates()
         for users in self.user_stores(self.validation_sample(_RERANKER_USERS), "valid"):
-            hidden = left_out(users.stored, "valid", self.config.hide)
+            hidden = self.targets.hidden(users.stored, "valid")
             candidates = candidates_of(users, np.arange(len(users)), DEPTH, hidden)
             lists = candidates.items
-            wanted = users.stored.liked_in("valid")
+            wanted = self.targets.wanted(users.stored, "valid")
             gains = wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths)[lists.owners]
             if len(users):
                 yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)

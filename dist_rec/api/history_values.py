@@ -11,12 +11,13 @@ import pyarrow.compute as pc
 
 from dist_rec.api.values import Rows, as_id, as_ids, as_table, history_columns
 from dist_rec.core.errors import DistRecError, first_line
+from dist_rec.data.interactions.baskets import NO_KEY, key_of
 from dist_rec.data.interactions.events import MOST_WEIGHT, is_stray
 from dist_rec.data.interactions.time_units import FINEST_UNIT, UNITS, is_in_unit
-from dist_rec.data.read.columns import BLANKS, Columns
+from dist_rec.data.read.columns import BLANKS, ROW_CELLS, Columns
 from dist_rec.models.bundle import Bundle
 
-_HISTORY = Columns(("item_id",), ("rating", "timestamp", "text", "event", "weight"))
+_HISTORY = Columns(("item_id",), ROW_CELLS)
 
 
 def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[str, np.ndarray]]:
@@ -30,19 +31,25 @@ def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[
         given = history_columns(as_table(history, "the history"), _HISTORY, bundle)
         if missing := _HISTORY.missing(given):
             raise DistRecError(f"the history has no column {missing}")
+        for column in bundle.data["misfits"]:
+            given.pop(column, None)
         ids = [as_id(name) for name in given["item_id"].to_pylist()]
     else:
         given = {}
         ids = list(as_ids(history))
     no_numbers = np.full(len(ids), np.nan)
     no_texts = np.full(len(ids), None)
+    no_keys = np.full(len(ids), NO_KEY, np.uint64)
     try:
         return ids, {
             "times": _as_seconds(given["timestamp"]) if "timestamp" in given else no_numbers,
             "ratings": _as_numbers(given["rating"]) if "rating" in given else no_numbers,
-            "weights": _as_weights(given["weight"]) if "weight" in given else no_numbers,
+            "weights": _as_amounts(given["weight"], "weight") if "weight" in given else no_numbers,
             "events": _as_texts(given["event"]) if "event" in given else no_texts,
             "texts": _as_texts(given["text"]) if "text" in given else no_texts,
+            "quantities": _as_amounts(given["quantity"], "quantity") if "quantity" in given else no_numbers,
+            "basket_keys": _as_keys(given["basket_id"]) if "basket_id" in given else no_keys,
+            "session_keys": _as_keys(given["session_id"]) if "session_id" in given else no_keys,
         }
     except (pa.ArrowException, ValueError) as error:
         raise DistRecError(f"cannot read the history: {first_line(error)}") from error
@@ -54,6 +61,12 @@ def _as_numbers(column: pa.ChunkedArray) -> np.ndarray:
 
 def _as_texts(column: pa.ChunkedArray) -> np.ndarray:
     return column.cast(pa.large_string()).to_numpy()
+
+
+def _as_keys(ids: pa.ChunkedArray) -> np.ndarray:
+    names = (as_id(cell) for cell in ids.to_pylist())
+    keys = [key_of(name) if name and name.strip().lower() not in BLANKS else NO_KEY for name in names]
+    return np.array(keys, np.uint64)
 
 
 def _as_seconds(times: pa.ChunkedArray) -> np.ndarray:
@@ -77,21 +90,21 @@ def _moment(text: str) -> float:
     return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
-def _as_weights(weights: pa.ChunkedArray) -> np.ndarray:
+def _as_amounts(cells: pa.ChunkedArray, column: str) -> np.ndarray:
     """As in a file, a column that mostly holds something else, such as `1.2 kg`, is not read."""
-    if pa.types.is_primitive(weights.type):
-        numbers = _as_numbers(weights)
+    if pa.types.is_primitive(cells.type):
+        numbers = _as_numbers(cells)
     else:
-        numbers = np.array([_number(cell) for cell in weights.to_pylist()], float)
+        numbers = np.array([_number(cell) for cell in cells.to_pylist()], float)
     unreadable = np.abs(numbers) >= MOST_WEIGHT
     if not unreadable.any():
         return numbers
     if is_stray(unreadable.sum(), (~np.isnan(numbers)).sum()):
-        raise ValueError(f"the weight {str(weights[int(unreadable.argmax())])[:60]!r} is not a number")
+        raise ValueError(f"the {column} {str(cells[int(unreadable.argmax())])[:60]!r} is not a number")
     warnings.warn(
-        "the history's weight column holds other things than numbers, so it is not read", stacklevel=2
+        f"the history's {column} column holds other things than numbers, so it is not read", stacklevel=2
     )
-    return np.full(len(weights), np.nan)
+    return np.full(len(cells), np.nan)
 
 
 def _number(cell: object) -> float:

@@ -39,7 +39,7 @@ class DataOptions(ReadOptions):
     events: dict[Any, Any] = mapping("each event's weight, as {view:1,purchase:5,dislike:-1}; 0 drops it")
     repeats: str = option(
         "strongest",
-        "how a user's repeated rows of one item are weighted; all but strongest also store each row",
+        "how a user's repeated rows of one item are weighted, for models that read each item once",
         choices=("strongest", "sum", "log", "keep"),
     )
     year: int | None = option(None, "keep only the rows of this year", at_least=1)

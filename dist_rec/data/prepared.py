@@ -17,6 +17,7 @@ from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 
 CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
 SPLIT_BY = "rows split by: "  # in the report, before the method
+_LISTED_REPEAT_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -36,10 +37,21 @@ class Sizes:
     typical_words: int = 0  # of a text, at the 85th percentile
     grades: int = 0  # distinct positive labels among the training judgments
     items_without_rows: int = 0  # that only the catalogue lists. They are numbered after the `items`
+    # What the training rows show of the users. An update leaves the first two as they were.
+    # Of the positives that come next, the share whose item the user had a row of; 0 for ratings and reviews.
+    repeat_share: float = field(default=0.0, compare=False)
+    # Whether most of the newest rows are later events of users who have no older row, as with sessions.
+    anonymous: bool = field(default=False, compare=False)
+    mean_basket: float = field(default=1.0, compare=False)  # rows
     # These follow from the rest of the manifest.
     dated: bool = field(default=False, compare=False)  # whether the rows came with times
     events: int = field(default=0, compare=False)  # kinds of event
     catalogue_columns: int = field(default=0, compare=False)  # its sentence vectors count as one
+
+    @property
+    def lists_repeats(self) -> bool:
+        """Whether users come back to their items often enough for lists to hold them."""
+        return self.repeat_share >= _LISTED_REPEAT_SHARE
 
 
 def typical(histogram: np.ndarray) -> int:

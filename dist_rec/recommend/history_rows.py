@@ -1,12 +1,20 @@
 """The rows that a request gives, weighed and encoded as `prepare` and training would a file's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.baskets import (
+    NO_KEY,
+    RowKeys,
+    basket_times,
+    chronological,
+    holds_purchases,
+    number_baskets,
+)
 from dist_rec.data.interactions.event_names import USUAL, Action
 from dist_rec.data.interactions.events import (
     action_of,
@@ -17,8 +25,8 @@ from dist_rec.data.interactions.events import (
     require_scale,
     row_meaning,
 )
-from dist_rec.data.interactions.histories import Histories, chronological
-from dist_rec.data.interactions.repeats import settle_repeats
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.repeats import Settled, settle_repeats
 from dist_rec.data.interactions.row_columns import NEVER, NO_EVENT
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.items import SavedItems
@@ -41,6 +49,9 @@ class HistoryRows(NamedTuple):
     verdicts: np.ndarray  # whether a row is explicit
     actions: np.ndarray
     texts: np.ndarray  # of objects; None if missing
+    quantities: np.ndarray
+    basket_keys: np.ndarray
+    session_keys: np.ndarray
 
     def take(self, rows: np.ndarray | slice) -> "HistoryRows":
         return HistoryRows(*(field[rows] for field in self))
@@ -54,6 +65,9 @@ def weighed_rows(
     weights: np.ndarray,
     events: np.ndarray,
     texts: np.ndarray,
+    quantities: np.ndarray,
+    basket_keys: np.ndarray,
+    session_keys: np.ndarray,
 ) -> HistoryRows:
     """Give each row its weight and verdict, and drop those that say nothing. A missing number is NaN."""
     data = bundle.manifest["data"]
@@ -67,10 +81,13 @@ def weighed_rows(
     by_key = event_weights(filter(None, names), given, _ADVICE)
     of_events = np.array([1.0 if key is None else by_key[key] for key in keys], float)
     of_rows = np.where(np.isnan(weights), 1.0, weights)
-    actions = np.array([action_of(key, by_key[key]) if key else Action.OTHER for key in keys], np.int8)
+    counts = np.where(np.isnan(quantities), 1.0, quantities)
+    unnamed = Action.PURCHASE if holds_purchases(data["headers"]) or (counts < 0).any() else Action.OTHER
+    actions = np.array([action_of(key, by_key[key]) if key else unnamed for key in keys], np.int8)
     positive_above = bundle.options["positive_above"]
     require_scale(ratings, data["highest_rating"], positive_above)
-    meaning = row_meaning(of_events, of_rows, actions, ~np.isnan(ratings), ratings, positive_above)
+    meaning = row_meaning(of_events, of_rows, actions, ~np.isnan(ratings), ratings, positive_above, counts)
+    counts = np.where(meaning.negative, -np.abs(quantities), quantities)
     rows = HistoryRows(
         items=items.astype(np.int32),
         times=times,
@@ -81,8 +98,11 @@ def weighed_rows(
         verdicts=meaning.verdict,
         actions=actions,
         texts=texts,
+        quantities=np.where(np.abs(counts) > 0, counts, 1).astype(np.float32),
+        basket_keys=basket_keys,
+        session_keys=session_keys,
     )
-    return rows.take(rows.weights != 0)
+    return rows.take((rows.weights != 0) & ~meaning.is_empty)
 
 
 def encode_histories(
@@ -96,8 +116,10 @@ def encode_histories(
     known = [number for number, query in enumerate(queries) if query.user is not None]
     new = [number for number, query in enumerate(queries) if query.user is None and len(query.history.items)]
     numbers = np.array([queries[number].user for number in known], np.int64)
-    before = _stored_rows(items.bundle, users.whole_histories(numbers)) if known else []
+    before = _stored_rows(items, users, numbers) if known else []
     visits = [_dated(queries[number].history, items.now) for number in known]
+    if known and _reads_log(items):
+        visits = [_continuing(rows, visit) for rows, visit in zip(before, visits, strict=True)]
     after = [_joined([rows, visit]) for rows, visit in zip(before, visits, strict=True)]
     if not (lists := after + [queries[number].history for number in new]):
         return users, []
@@ -120,19 +142,24 @@ def encode_histories(
 
 
 def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histories, np.ndarray]:
-    """Return a user for each list as prepared data would hold them, and the texts of their rows."""
+    """Return a user for each list as prepared data would hold them, and the texts of their rows.
+
+    A model that does not read repeats gets one row for each item.
+    """
     model = items.model
     rows = _joined(lists)
     owners = np.repeat(np.arange(len(lists)), [len(own.items) for own in lists])
-    given_places = np.arange(len(owners))
-    pairs = (owners << 32) + rows.items
-    if (np.diff(np.sort(pairs)) == 0).any():
-        rows, given_places = _deduplicated(rows, pairs, items.bundle.options["repeats"])
-        owners = owners[given_places]
+    settled = _settled(rows, owners, items.bundle.options["repeats"])
+    keys = _row_keys(items, rows, owners)
     # A model that reads the order takes rows without a time in the order that they were given in.
-    places = given_places * np.isnan(rows.times) if model.predicts_next else None
-    times = pa.array(rows.times, from_pandas=True)
-    rows = rows.take(chronological(owners, times, pa.array(rows.items), places=places))
+    places = np.arange(len(owners)) * np.isnan(keys.times) if model.predicts_next else None
+    order = chronological(keys, rows.items, settled.precedence, places)
+    baskets, sessions = number_baskets(keys.take(order))
+    if not model.reads_repeats:
+        stands = settled.replaced[order] == NEVER
+        order, baskets, sessions = (column[stands] for column in (order, baskets, sessions))
+    rows = rows.take(order)
+    owners = owners[order]
     tokens = None
     sentences = None
     if model.reads_text:
@@ -147,19 +174,25 @@ def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histo
         items=Ragged.from_lengths(rows.items, np.bincount(owners, minlength=len(lists))),
         liked=rows.liked,
         splits=np.zeros(len(owners), np.int8),
-        times=rows.times,
+        times=keys.times[order],
         ratings=rows.ratings,
-        weights=rows.weights,
+        weights=settled.weights[order],
         events=rows.events,
-        replaced=np.full(len(owners), NEVER, np.int8),
+        replaced=settled.replaced[order],
+        own_weights=rows.weights,
+        baskets=baskets,
+        sessions=sessions,
+        quantities=rows.quantities,
         tokens=tokens,
         sentences=sentences,
     )
     return histories, rows.texts
 
 
-def _deduplicated(rows: HistoryRows, pairs: np.ndarray, rule: str) -> tuple[HistoryRows, np.ndarray]:
-    """Return one row for each user and item, and the places that those rows had."""
+def _settled(rows: HistoryRows, owners: np.ndarray, rule: str) -> Settled:
+    pairs = (owners << 32) + rows.items
+    if not (np.diff(np.sort(pairs)) == 0).any():
+        return Settled(np.full(len(pairs), NEVER, np.int8), rows.weights, np.zeros(len(pairs), np.int32))
     columns = {
         "split": np.zeros(len(pairs), np.int8),
         "verdict": rows.verdicts,
@@ -168,29 +201,83 @@ def _deduplicated(rows: HistoryRows, pairs: np.ndarray, rule: str) -> tuple[Hist
         "time": pa.array(rows.times, from_pandas=True),
         "rating": pa.array(rows.ratings, from_pandas=True),
         "event": rows.events,
+        "quantity": rows.quantities,
         "tie": np.arange(len(pairs)),
     }
-    settled = settle_repeats(pa.table(columns), pairs, rows.actions, rule)
-    kept = np.flatnonzero(settled.replaced == NEVER)
-    return rows._replace(weights=settled.weights).take(kept), kept
+    return settle_repeats(pa.table(columns), pairs, rows.actions, rule)
 
 
-def _stored_rows(bundle: Bundle, users: Histories) -> list[HistoryRows]:
-    """A saved model holds no review, so these rows have no text."""
-    actions = actions_by_code(bundle.data["events"])[users.events]
+def _row_keys(items: SavedItems, rows: HistoryRows, owners: np.ndarray) -> RowKeys:
+    """A model that has met no baskets or sessions, and reads none, passes over their ids."""
+    keys = RowKeys(owners, rows.times, rows.basket_keys, rows.session_keys)
+    if not (keys.baskets.any() or keys.sessions.any()):
+        return keys
+    model = items.model
+    if not (model.reads_repeats or items.bundle.data["headers"].keys() & {"basket_id", "session_id"}):
+        return keys._replace(baskets=np.zeros_like(keys.baskets), sessions=np.zeros_like(keys.sessions))
+    keys = keys._replace(times=basket_times(keys, rows.liked))
+    is_undated = np.isnan(keys.times)
+    if not (model.predicts_next and is_undated.any()):
+        return keys
+    # An undated basket comes where its first row was given, so that place becomes its key.
+    places = np.arange(len(owners), dtype=np.uint64)
+    baskets = np.stack([owners.astype(np.uint64), keys.baskets], axis=1)
+    _, firsts, numbers = np.unique(baskets, axis=0, return_index=True, return_inverse=True)
+    places = np.where(keys.baskets == NO_KEY, places, places[firsts][numbers.reshape(-1)])
+    return keys._replace(baskets=np.where(is_undated, places + 1, keys.baskets))
+
+
+def _reads_log(items: SavedItems) -> bool:
+    """Whether a visit follows all of a user's stored rows. A return is set against all that they bought."""
+    return items.model.reads_repeats or "quantity" in items.bundle.data["headers"]
+
+
+def _stored_rows(items: SavedItems, store: UserStore, numbers: np.ndarray) -> list[HistoryRows]:
+    """A saved model holds no review and no basket's id, so these rows have no text, and numbers as keys."""
+    data = items.bundle.data
+    reads_log = _reads_log(items)
+    users = store.stored.take(numbers) if reads_log else store.whole_histories(numbers)
+    actions = actions_by_code(data["events"], holds_purchases(data["headers"]))[users.events]
+    no_keys = np.full(len(actions), NO_KEY, np.uint64)
     rows = HistoryRows(
         items=users.items.values,
         times=users.times,
         ratings=users.ratings,
         liked=users.liked,
-        weights=users.weights,
+        weights=users.own_weights if reads_log else users.weights,
         events=users.events,
         verdicts=is_verdict(~np.isnan(users.ratings), ~users.liked, actions),
         actions=actions,
         texts=np.full(len(actions), None),
+        quantities=users.quantities,
+        basket_keys=users.baskets.astype(np.uint64) + 1 if reads_log else no_keys,
+        session_keys=users.sessions.astype(np.uint64) + 1 if reads_log else no_keys,
     )
     offsets = users.items.offsets
     return [rows.take(slice(offsets[user], offsets[user + 1])) for user in range(len(users))]
+
+
+def _continuing(stored: HistoryRows, visit: HistoryRows) -> HistoryRows:
+    """A client may send what an update has stored since. Such a row is dropped, and its basket goes on."""
+    keys = RowKeys(np.zeros(len(visit.items), int), visit.times, visit.basket_keys, visit.session_keys)
+    times = basket_times(keys, visit.liked)
+    if not len(same_time := np.flatnonzero(np.isin(stored.times, times))):
+        return visit
+    stored = stored.take(same_time)
+    known = set(_cells(stored))
+    given = _cells(visit._replace(times=times))
+    last = np.searchsorted(stored.times, times, "right") - 1
+    goes_on = stored.times[last] == times
+    return visit._replace(
+        times=np.where(goes_on, times, visit.times),
+        basket_keys=np.where(goes_on, stored.basket_keys[last], visit.basket_keys),
+        session_keys=np.where(goes_on, stored.session_keys[last], visit.session_keys),
+    ).take(np.array([row not in known for row in given]))
+
+
+def _cells(rows: HistoryRows) -> Iterator[tuple[float, ...]]:
+    columns = rows.times, rows.items, rows.events, rows.liked, rows.quantities, np.nan_to_num(rows.ratings)
+    return zip(*columns, strict=True)
 
 
 def _dated(visit: HistoryRows, now: float | None) -> HistoryRows:

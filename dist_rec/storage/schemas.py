@@ -19,6 +19,7 @@ class DataSummary(TypedDict):
     fingerprint: str
     options: dict[str, Any]  # the fields of `DataOptions`
     headers: dict[str, list[str]]  # what each column was read from; empty if that is not recorded
+    misfits: list[str]  # the columns of ids that proved to be something else, and so are never read
     report: dict[str, int]  # what was kept and dropped; empty if that is not recorded
     positives: dict[str, int]  # in each split
     events: list[EventType]

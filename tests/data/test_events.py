@@ -76,12 +76,12 @@ def signed(folder, split="test"):
     return found
 
 
+def liked(row):
+    return WEIGHTS[row["event"]] > 0 and (row["rating"] or 5) > 3
+
+
 def plain_weight(rows, rule):
     """The definition of what one user's rows of one item add up to."""
-
-    def liked(row):
-        return WEIGHTS[row["event"]] > 0 and (row["rating"] or 5) > 3
-
     if verdicts := [row for row in rows if row["rating"] or row["event"] in ("like", "dislike")]:
         winner = max(verdicts, key=lambda row: row["timestamp"])
     else:
@@ -109,7 +109,7 @@ def test_a_row_keeps_its_values_and_a_missing_one_is_null(prepare):
         "weights": [1, 6],
         "events": [None, 0],
     }
-    assert (manifest(out)["version"], manifest(out)["events"]) == (2, [{"name": "addtocart", "weight": 3}])
+    assert (manifest(out)["version"], manifest(out)["events"]) == (3, [{"name": "addtocart", "weight": 3}])
     users = histories(out)
     assert np.isnan([users.times[0], users.ratings[0]]).all() and users.events[0] == -1
 
@@ -155,10 +155,10 @@ def test_each_split_reads_the_log_as_it_stood_at_its_end(prepare, rule):
         assert sorted(pairs(out, users.before(split))) == sorted(known)
         wanted = sorted(pair for pair, weight in expected.items() if weight > 0 and pair not in known)
         assert sorted(pairs(out, users.liked_in(split))) == wanted
-        assert manifest(out)["positives"][split] == len(wanted) > 0
+        liked_now = {(row["user_id"], row["item_id"]) for row in log if split_of(row) == code and liked(row)}
+        assert manifest(out)["positives"][split] == sum(expected[pair] > 0 for pair in liked_now) > 0
         known = set(expected)
-    if rule != "strongest":
-        assert sorted(users.through("test", repeats=True).times) == sorted(row["timestamp"] for row in log)
+    assert sorted(users.through("test", repeats=True).times) == sorted(row["timestamp"] for row in log)
 
 
 def test_neither_the_order_of_the_rows_nor_equal_times_change_the_data(prepare):
@@ -193,7 +193,7 @@ def test_every_use_prints_the_weights(prepare, capsys):
 def test_merged_repeats_are_not_reported_as_a_loss(prepare, capsys):
     prepare(random_log(0, rows=900), "split_by=random")
     said = capsys.readouterr().err
-    assert "dropped: repeats" in said and "warning" not in said
+    assert "stored: repeats" in said and "warning" not in said
 
 
 def test_a_weight_column_that_holds_something_else_is_passed_over_unless_it_is_named(

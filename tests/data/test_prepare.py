@@ -126,7 +126,7 @@ def test_a_repeated_pair_keeps_its_latest_row_of_each_split(prepare, capsys):
         ("b", False, "test"),
     ]
     printed = " ".join(capsys.readouterr().err.split())
-    assert "no user or item id 1 " in printed and "dropped: repeats of a user and item 1 " in printed
+    assert "no user or item id 1 " in printed and "stored: repeats of a user and item 1 " in printed
     assert "rows kept 4" in printed
 
 

@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.core.ragged import one_chunk
+from dist_rec.data.interactions.baskets import KEY_MARK
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.prepare.joining import ADDED
 from dist_rec.data.interactions.prepare.removal import drop_erased
@@ -27,7 +28,7 @@ _UPDATED = "updated.parquet"  # the `user_id` and `item_id` of the rows that upd
 _FORMER_ENTRIES = "former_entries.parquet"  # the `id` and a `digest` of each entry that updates replaced
 _NO_PAIRS = pa.schema({"user_id": pa.string(), "item_id": pa.string()}).empty_table()
 _NO_ENTRIES = pa.schema({"id": pa.string(), "digest": pa.string()}).empty_table()
-_ROW = "user_id, item_id, timestamp, rating, event, text"  # SQL
+_ROW = "user_id, item_id, timestamp, rating, event, text, basket_id, quantity"  # SQL
 
 
 def note_changes(earlier: Prepared, data: Prepared, erased: Erasures) -> Prepared:
@@ -104,24 +105,31 @@ def _as_given(users: pa.Table, item_ids: pa.Array, data: Prepared) -> pa.Table:
     def values(name: str) -> pa.Array:
         return one_chunk(users[name]).flatten()
 
+    def ids(name: str) -> pa.Array:
+        return pc.binary_join_element_wise(KEY_MARK, values(name).cast(pa.string()), "")
+
     events = data.manifest["events"]
     event_names = pa.array([event["name"] for event in events], pa.string())
     event_weights = pa.array([event["weight"] for event in events], pa.float32())
     of_event = event_weights.take(values("events")).fill_null(1).to_numpy()
-    strength = values("own_weights" if "own_weights" in users.column_names else "weights").to_numpy()
+    strength = values("own_weights").to_numpy()
     is_liked = values("liked").to_numpy(zero_copy_only=False)
     threshold = data.options["positive_above"]
     is_rated_low = pc.less_equal(values("ratings"), threshold).fill_null(False).to_numpy(zero_copy_only=False)
-    has_negative_weight = ~is_liked & ~is_rated_low & (of_event > 0)
+    is_returned = values("quantities").fill_null(1).to_numpy() < 0
+    has_negative_weight = ~is_liked & ~is_rated_low & ~is_returned & (of_event > 0)
     weight = np.where(has_negative_weight, -strength, strength) / np.abs(of_event)
     is_implied = (weight == 1) & ("weight" not in data.manifest["headers"])
     pairs = _pairs(users, item_ids)
     columns = {
-        "timestamp": values("times"),
+        "timestamp": pc.if_else(values("basket_keys").is_null(), values("times"), values("own_times")),
         "rating": values("ratings"),
         "event": event_names.take(values("events")),
         "weight": pa.array(weight, pa.float32(), mask=is_implied),
         "text": values("texts").fill_null(""),
+        "basket_id": ids("basket_keys"),
+        "session_id": ids("session_keys"),
+        "quantity": values("quantities"),
     }
     return pa.table(dict(zip(pairs.column_names, pairs.columns, strict=True)) | columns)
 

@@ -19,18 +19,27 @@ _TOPS = 1, 5, 10  # of the usual scales of ratings
 class Meaning(NamedTuple):
     liked: Any
     verdict: Any  # whether the row is explicit, so that a view or a heavier row does not replace it
+    negative: Any  # whether it is against the item or takes something back, whatever its rating
+    is_empty: Any  # whether it is the purchase of nothing, which is dropped
 
 
 def row_meaning(
-    event_weight: Any, weight: Any, action: Any, rated: Any, rating: Any, positive_above: Any
+    event_weight: Any,
+    weight: Any,
+    action: Any,
+    rated: Any,
+    rating: Any,
+    positive_above: Any,
+    quantity: Any = 1.0,
 ) -> Meaning:
     """The arguments are NumPy arrays or DuckDB expressions, which have the same operators.
 
-    A missing event or weight is given as 1. Either one makes a dislike if it is negative, and so do both.
+    A missing event, weight or quantity is given as 1. One or more that are negative make a dislike.
     """
-    negative = (event_weight < 0) | (weight < 0)
+    negative = (event_weight < 0) | (weight < 0) | (quantity < 0)
     rated_low = rated & (rating <= positive_above)
-    return Meaning(~negative & ~rated_low, is_verdict(rated, negative, action))
+    is_empty = ~negative & ~rated & (quantity == 0) & (action == Action.PURCHASE.value)
+    return Meaning(~negative & ~rated_low, is_verdict(rated, negative, action), negative, is_empty)
 
 
 def is_verdict(rated: Any, negative: Any, action: Any) -> Any:
@@ -96,9 +105,13 @@ def action_of(key: str, weight: float) -> Action:
     return usual.action if usual and usual.weight * weight > 0 else Action.OTHER
 
 
-def actions_by_code(events: Sequence[Mapping[str, Any]]) -> np.ndarray:
-    """The action of each of a manifest's `events`. One more follows them, which `NO_EVENT` indexes."""
-    return np.array([*(action_of(event["name"], event["weight"]) for event in events), Action.OTHER], np.int8)
+def actions_by_code(events: Sequence[Mapping[str, Any]], purchases: bool = False) -> np.ndarray:
+    """The action of each of a manifest's `events`. One more follows them, which `NO_EVENT` indexes.
+
+    That one is a purchase in a log that holds `purchases`.
+    """
+    actions = [action_of(event["name"], event["weight"]) for event in events]
+    return np.array([*actions, Action.PURCHASE if purchases else Action.OTHER], np.int8)
 
 
 def is_stray(unreadable: int, filled: int) -> bool:

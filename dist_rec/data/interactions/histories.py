@@ -1,11 +1,11 @@
 """A block of users with everything they have, oldest first."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.core.ragged import Ragged, offsets_of, one_chunk, spans
 from dist_rec.data.interactions.row_columns import NEVER, ROW_COLUMNS, row_values
 from dist_rec.data.prepared import vector_matrix
 
@@ -14,28 +14,12 @@ TRAIN, VALID, TEST = range(3)
 SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
 
 
-def chronological(
-    users: np.ndarray,
-    times: pa.ChunkedArray,
-    items: pa.ChunkedArray,
-    precedence: np.ndarray | None = None,
-    places: np.ndarray | None = None,
-) -> np.ndarray:
-    """The order of rows in their users' histories. A row without a time is oldest.
-
-    Equal times go by their `places`, if given, and then by a hash of the item alone, so that a new user with
-    the same rows gets the same order. Repeats of one item and time go by their `precedence`.
-    """
-    mixed = items.to_numpy().astype(np.uint32) * np.uint32(0x9E3779B1)
-    keys = [users, times.fill_null(-np.inf).to_numpy(), places, mixed, precedence]
-    return np.lexsort([key for key in reversed(keys) if key is not None])
-
-
 @dataclass(frozen=True)
 class Histories:
     """Every field after `items` runs parallel to `items.values`.
 
     A stored user may have several rows of one item. `through` leaves the one that stands for them all.
+    A basket may hold an item twice, so to count how often a user came back to it, count baskets.
     """
 
     numbers: np.ndarray
@@ -47,6 +31,10 @@ class Histories:
     weights: np.ndarray  # float32: how much the row says, for or against. Above 0, and 1 by default
     events: np.ndarray  # int16 places in the manifest's `events`; `NO_EVENT` if missing
     replaced: np.ndarray  # the split from which another row of the item stands for this one; else `NEVER`
+    own_weights: np.ndarray  # float32: each row's alone, where `weights` merges a standing row's repeats
+    baskets: np.ndarray  # int32, never falling within a user. A basket's rows have one time and no order
+    sessions: np.ndarray  # likewise; each holds whole baskets
+    quantities: np.ndarray  # float32; 1 if missing, and below 0 for a return that says how many
     tokens: Ragged | None = None
     sentences: np.ndarray | None = None
 
@@ -70,16 +58,24 @@ class Histories:
         return self.rearranged(self.items.places.where(keep))
 
     def take(self, users: np.ndarray) -> "Histories":
-        return replace(self, numbers=self.numbers[users]).rearranged(self.items.places.take(users))
+        """Return the numbered users, at a cost that does not grow with the others. One user is a view."""
+        starts = self.items.offsets[users]
+        lengths = self.items.offsets[users + 1] - starts
+        rows = slice(starts[0], starts[0] + lengths[0]) if len(users) == 1 else spans(starts, lengths)
+        return self._with_rows(self.numbers[users], rows, offsets_of(lengths))
 
     def rearranged(self, lists: Ragged) -> "Histories":
         """Users who have the numbered rows. One user may be made into several."""
-        rows = lists.values
+        return self._with_rows(np.broadcast_to(self.numbers, len(lists)).copy(), lists.values, lists.offsets)
+
+    def _with_rows(self, numbers: np.ndarray, rows: np.ndarray | slice, offsets: np.ndarray) -> "Histories":
+        if isinstance(rows, slice) and self.tokens is not None:
+            rows = np.arange(rows.start, rows.stop)
         return Histories(
-            numbers=np.broadcast_to(self.numbers, len(lists)).copy(),
-            items=lists.with_values(self.items.values[rows]),
+            numbers=numbers,
+            items=Ragged(self.items.values[rows], offsets),
             **{name: getattr(self, name)[rows] for name in ("liked", "splits", *ROW_COLUMNS)},
-            tokens=None if self.tokens is None else self.tokens.take(rows),
+            tokens=None if self.tokens is None else self.tokens.take(np.asarray(rows)),
             sentences=None if self.sentences is None else self.sentences[rows],
         )
 
@@ -98,9 +94,16 @@ class Histories:
 
     def before(self, split: str | None) -> Ragged:
         """The items, liked or not and each once, of the splits before `split`; with None, all items."""
-        end = NEVER if split is None else SPLITS[split]
-        keep = (self.splits < end) & (self.replaced >= end)
+        keep = self._standing_before(split)
         return self.items if keep.all() else self.items.where(keep)
+
+    def disliked(self, split: str | None) -> Ragged:
+        """Those of the items `before` the split whose standing row is a dislike or a full return."""
+        return self.items.where(self._standing_before(split) & ~self.liked)
+
+    def _standing_before(self, split: str | None) -> np.ndarray:
+        end = NEVER if split is None else SPLITS[split]
+        return (self.splits < end) & (self.replaced >= end)
 
     def liked_in(self, split: str) -> Ragged:
         """The items that a user likes in `split`, and had no row of before it."""

@@ -6,12 +6,15 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.interactions.event_names import Action
+from dist_rec.data.interactions.events import is_verdict
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.row_columns import NEVER
 
 # To take an item off one of these lists cancels the steps that led there, but is no verdict on the item.
 _LISTS = {Action.SAVE: [Action.VIEW], Action.CART: [Action.VIEW, Action.SAVE]}
 _REVERSIBLE = *_LISTS, Action.FOLLOW, Action.PURCHASE
 _REMOVAL, _ORDINARY, _PURCHASE, _VERDICT = range(4)  # a row of a higher tier wins, whatever the weights
+_ROUNDING = 1e-5  # quantities such as 0.1 kg do not add up exactly
 
 
 class Settled(NamedTuple):
@@ -23,12 +26,14 @@ class Settled(NamedTuple):
 def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule: str) -> Settled:
     """`pairs` numbers each row's user and item, `actions` has its `Action`, and `rule` is `repeats=`.
 
-    `rows` have `split`, `verdict`, `liked`, `own_weight`, `time`, `rating`, `event` and `tie`. Among a pair's
-    rows that no later one cancels, the latest verdict stands, or else a purchase, or else the heaviest row.
+    `rows` have `split`, `verdict`, `liked`, `own_weight`, `time`, `rating`, `event`, `quantity` and `tie`.
+    Among a pair's rows that no later one cancels, the latest verdict stands, or else a purchase, or else the
+    heaviest row. A return of fewer than the user has cancels nothing, and never stands.
     Each split is settled from the rows up to it, so a held-out row changes nothing that training reads.
     """
     splits, liked, weights = (rows[name].to_numpy() for name in ("split", "liked", "own_weight"))
     times = rows["time"].fill_null(-np.finfo(float).max).to_numpy()
+    quantities = rows["quantity"].fill_null(1).to_numpy() if "quantity" in rows.column_names else weights
     undoes = np.zeros(len(rows), bool)
     if not liked.all():
         undoes = ~liked & rows["rating"].is_null().to_numpy() & np.isin(actions, _REVERSIBLE)
@@ -43,7 +48,10 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
         last = starts + lengths - 1
         counts = np.ones(len(rivals), bool)
         if undoes.any():
-            counts = ~_cancelled(actions[rivals], undoes[rivals], times[rivals], starts, lengths)
+            is_partial = _partial_returns(rivals, pairs, actions, undoes, times, quantities)
+            is_full = undoes[rivals] & ~is_partial
+            own_actions = np.where(is_partial, Action.OTHER, actions[rivals])
+            counts = ~_cancelled(own_actions, is_full, times[rivals], starts, lengths) & ~is_partial
             # A row stands for one run of splits, so one that has lost cannot come back.
             places = np.where(replaced[rivals] == split, np.arange(len(rivals)) + len(rivals) * counts, -1)
             last = np.maximum.reduceat(places, starts) % len(rivals)
@@ -60,12 +68,65 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
     return Settled(replaced, totals, precedence)
 
 
+def settle_histories(users: Histories, actions: np.ndarray, rule: str) -> Settled:
+    """Settle users' rows anew, after some were cut off or changed their split. `actions` has each row's."""
+    columns = {
+        "split": users.splits,
+        "verdict": is_verdict(~np.isnan(users.ratings), ~users.liked, actions),
+        "liked": users.liked,
+        "own_weight": users.own_weights,
+        "time": pa.array(users.times, from_pandas=True),
+        "rating": pa.array(users.ratings, from_pandas=True),
+        "event": users.events,
+        "quantity": users.quantities,
+        "tie": np.arange(len(actions)),
+    }
+    return settle_repeats(pa.table(columns), (users.items.owners << 32) + users.items.values, actions, rule)
+
+
 def _tiers(rows: pa.Table, actions: np.ndarray, undoes: np.ndarray) -> np.ndarray:
     tiers = np.where(actions == Action.PURCHASE, _PURCHASE, _ORDINARY).astype(np.int8)
     tiers[rows["verdict"].to_numpy()] = _VERDICT
     if undoes.any():
         tiers[undoes & np.isin(actions, list(_LISTS))] = _REMOVAL
     return tiers
+
+
+def _partial_returns(
+    rows: np.ndarray,
+    pairs: np.ndarray,
+    actions: np.ndarray,
+    undoes: np.ndarray,
+    times: np.ndarray,
+    quantities: np.ndarray,
+) -> np.ndarray:
+    """Return which of the numbered `rows` take back some of a quantity, and leave the rest.
+
+    A row that takes back without a negative quantity takes all. What was bought before the log began is
+    unknown, so no user has fewer than none.
+    """
+    is_partial = np.zeros(len(rows), bool)
+    counted = rows[undoes[rows] & (quantities[rows] < 0)]
+    if not len(counted):
+        return is_partial
+    places = np.flatnonzero(np.isin(pairs[rows], pairs[counted]))
+    own = rows[places]
+    places = places[np.lexsort([undoes[own], times[own], actions[own], pairs[own]])]
+    columns = (column[rows[places]].tolist() for column in (pairs, actions, undoes, quantities))
+    current = None
+    held = 0.0
+    for place, pair, action, takes_back, quantity in zip(places.tolist(), *columns, strict=True):
+        if (pair, action) != current:
+            current = pair, action
+            held = 0.0
+        if not takes_back:
+            held += max(quantity, 0)
+        elif 0 < -quantity < held * (1 - _ROUNDING):
+            held += quantity
+            is_partial[place] = True
+        else:
+            held = 0.0
+    return is_partial
 
 
 def _cancelled(

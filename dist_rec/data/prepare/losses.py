@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 
 _READ = "rows read"
-_MERGED = "repeats of a user and item"  # most rows of any event log, and another row stands for each
 _OTHER_LINKS = ("references rows read", "links made")
 
 
@@ -13,7 +12,6 @@ def heavy_losses(report: Mapping[str, int]) -> list[str]:
     for table in (label.removesuffix(_READ) for label in report if label.endswith(_READ)):
         prefix = f"{table}rows dropped: " if table else "dropped: "
         causes = {label.removeprefix(prefix): n for label, n in report.items() if label.startswith(prefix)}
-        causes.pop(_MERGED, None)
         read, dropped = report[table + _READ], sum(causes.values())
         if table == "train ":  # links from other sources are dropped under this name too
             read += sum(count for label, count in report.items() if label.startswith(_OTHER_LINKS))

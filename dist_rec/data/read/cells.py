@@ -10,7 +10,7 @@ from dist_rec.data.read.workspace import literal
 
 MOST_ID_CHARACTERS = 1000
 MOST_TEXT_CHARACTERS = 500_000
-_NUMBERS = ("rating", "label", "weight", "rank", "score")
+_NUMBERS = ("rating", "label", "weight", "quantity", "rank", "score")
 _BOOLEANS = {"1": ("true", "t", "yes", "y"), "0": ("false", "f", "no", "n")}
 _THOUSANDS = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"  # or three decimals
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53, "JSON": 2**53}

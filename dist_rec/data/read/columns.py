@@ -17,7 +17,7 @@ _ALIASES: dict[str, tuple[str, ...]] = {
     "timestamp": ("unixReviewTime", "date"),
     "text": ("reviewText", "review_text", "review", "description"),
     "references": ("referenced_works", "reference_ids", "outCitations", "cites"),
-    **dict.fromkeys(["event", "weight", "rank", "score"], ()),
+    **dict.fromkeys(["event", "weight", "basket_id", "session_id", "quantity", "rank", "score"], ()),
     **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
 }
 
@@ -31,6 +31,10 @@ _LIKELY: dict[str, str] = {
     "text": "review_body comment body content summary",
     "event": "event event_type event_name behavior_type interaction_type",
     "weight": "weight",
+    "basket_id": """order_id invoice invoice_no invoice_id invoice_number order_number order_no receipt_id
+        transaction_id basket""",
+    "session_id": "session user_session visit_id",
+    "quantity": "quantity qty quantity_ordered order_quantity item_quantity",
     "rank": "position ranking",
     "score": "prediction predicted_rating predicted_score similarity",
     "query_id": "citing_id citing_corpus_id citing query",
@@ -39,6 +43,7 @@ _LIKELY: dict[str, str] = {
     "title": "headline display_name",
     "abstract": "summary description text",
 }
+_ONLY_GUESSED = "event", "weight", "basket_id", "session_id", "quantity"
 OTHER = "other "
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
 
@@ -80,6 +85,8 @@ class Columns:
                 options = [places[name] for name in self._names(column, given) if name in places]
             if free := [place for place in options if column in given or place not in found.values()]:
                 found[column] = free[0]
+        if "session_id" in found and "user_id" in self.required and given.get("user_id") is None:
+            found.setdefault("user_id", found["session_id"])  # visitors who are not known are their sessions
         return {column: found[column] for column in self.names if column in found}
 
     def is_guess(self, column: str, header: str, given: Mapping[str, Any]) -> bool:
@@ -100,11 +107,12 @@ class Columns:
     def _names(self, column: str, given: Mapping[str, Any]) -> Iterable[str]:
         certain = (*given_headers(given.get(column)), column, *_ALIASES.get(column, ()))
         if not self.guesses:
-            return () if column in ("event", "weight") else map(_plain, certain)
+            return () if column in _ONLY_GUESSED else map(_plain, certain)
         return map(_plain, (*certain, *self.also.get(column, ()), *_LIKELY.get(column, "").split()))
 
 
-REVIEWS = Columns(("user_id", "item_id"), ("rating", "timestamp", "text", "split", "event", "weight"))
+ROW_CELLS = "rating", "timestamp", "text", "event", "weight", "basket_id", "session_id", "quantity"
+REVIEWS = Columns(("user_id", "item_id"), (*ROW_CELLS[:3], "split", *ROW_CELLS[3:]))
 ARTICLES = Columns(("article_id",), ("title", "abstract"), also={"article_id": ("id",)})
 CITING_ARTICLES = replace(ARTICLES, optional=(*ARTICLES.optional, "references"))
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))

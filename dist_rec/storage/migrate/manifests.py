@@ -15,7 +15,7 @@ from dist_rec.storage.storage import Location
 
 Json = dict[str, Any]
 
-VERSIONS = {"prepared": 2, "run": 1, "checkpoint": 2, "model": 2, "export": 1, "comparison": 1}
+VERSIONS = {"prepared": 3, "run": 1, "checkpoint": 2, "model": 3, "export": 1, "comparison": 1}
 # The first release listed no files, so these patterns say which are its own.
 _UNLISTED_FILES = {
     "prepared": ("items.parquet", "catalogue*.parquet", "vocabulary.parquet", "*/part-?????.parquet"),
@@ -97,6 +97,17 @@ def _model_as_2(stored: Json, folder: Location) -> Json:
     return upgraded
 
 
+def _prepared_as_3(stored: Json, folder: Location) -> Json:
+    """Its sizes lack the users' habits, whose defaults say that no repeat is listed."""
+    return {"misfits": []} | stored
+
+
+def _model_as_3(stored: Json, folder: Location) -> Json:
+    if "current" in stored:
+        return stored
+    return stored | {"data": {"misfits": []} | stored["data"]}
+
+
 def _metrics_of_run(model: Location) -> Json:
     """Format 1 left a model's metrics in its RUN, so one that was moved has none."""
     file = model.parent / "metrics.json"
@@ -117,7 +128,7 @@ def _run_as_1(stored: Json, folder: Location) -> Json:
 
 # They are applied in order. A new format adds one to its kind, and raises its number in `VERSIONS`.
 _UPGRADES: dict[str, list[Callable[[Json, Location], Json]]] = {
-    "prepared": [_prepared_as_2],
-    "model": [_model_as_2],
+    "prepared": [_prepared_as_2, _prepared_as_3],
+    "model": [_model_as_2, _model_as_3],
     "run": [_run_as_1],
 }

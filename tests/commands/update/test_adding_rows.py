@@ -115,7 +115,7 @@ def test_format_1_takes_rows_and_keeps_its_order(add):
     assert_numbers_only_grew(earlier, later)
     assert [row for row in prepared_rows(later) if row["item_id"] != "jazz-new"] == prepared_rows(earlier)
     assert [row["item_id"] for row in prepared_rows(later) if row["user_id"] == user][-1] == "jazz-new"
-    assert manifest(later)["version"] == 2
+    assert manifest(later)["version"] == 3
 
 
 def test_items_of_the_catalogue_keep_their_numbers(prepare, add, tmp_path):

@@ -97,6 +97,7 @@ def _write(
     steps.each("reading the earlier rows", partial(_unpack, staging, earlier), parts)
     plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
     body = write_users(steps, staging, plan)
+    headers = {column: own for column, own in headers.items() if column not in plan["misfits"]}
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
     body["received"] = sorted({*received, *digests.values(), *plan["received"]})
     # A model that trains on from its weights must read an earlier row as it did.
@@ -110,6 +111,7 @@ def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataO
     headers, columns = earlier.manifest["headers"], options.columns
     if not any(isinstance(place, int) for place in columns.values()):
         columns = {name: own for name, own in headers.items() if name != "split"} | columns
+    columns = dict.fromkeys(earlier.manifest["misfits"]) | columns
     had_no_ratings = headers and "rating" not in headers
     threshold = None if had_no_ratings and not given else options.positive_above
     return replace(options, columns=columns, positive_above=threshold, split_by="random")
@@ -131,7 +133,6 @@ def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources
     with workspace() as work:
         work.db.register("texts", pa.table({"text": texts["text"]}))
         rows["text_hash"] = work.table("SELECT hash(text) FROM texts")[0]
-    rows.setdefault("own_weight", rows["weight"])
     rows |= {name: users[name].take(owners) for name in ("user", "user_id")}
     rows["origin"] = np.arange(len(owners)) + (number << 32)
     write_scratch(staging.file("rows", number), pa.table(rows))

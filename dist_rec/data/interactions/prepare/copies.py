@@ -12,7 +12,8 @@ COPIES = "dropped: in the data already"  # in the report
 _CELLS = "user_id", "item_id", "time", "rating", "own_weight", "liked", "event"
 _SAME = ", ".join(_CELLS)
 _IS_EQUAL = " AND ".join(f"kept.{name} IS NOT DISTINCT FROM old.{name}" for name in _CELLS)
-_MAY_REPEAT = "time IS NULL AND NOT verdict"
+_DETAILS = "basket_key", "session_key", "quantity"  # an export may have gained or lost these columns
+_MAY_REPEAT = "time IS NULL AND basket_key IS NULL AND NOT verdict"
 _NO_TEXT = "(hash(NULL::VARCHAR), hash(''))"
 _NEARLY_ALL = 0.9
 
@@ -38,15 +39,31 @@ def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
     work.run(
         "CREATE TABLE stored AS SELECT * REPLACE (text_hash AS tie) FROM old SEMI JOIN given USING (draw)"
     )
-    copies = _pair_off(work, [*_CELLS, "tie"])
-    copies += _pair_off(work, _CELLS, "true" if is_resent else f"tie IN {_NO_TEXT}")
+    comparisons = _comparisons(work)
+    copies = 0
+    for cells, given, stored in comparisons:
+        copies += _pair_off(work, [*cells, "tie"], given, stored)
+        copies += _pair_off(work, cells, given if is_resent else f"{given} AND tie IN {_NO_TEXT}", stored)
     work.run("DELETE FROM kept WHERE origin IN (SELECT given FROM paired)")
     work.run("DROP TABLE paired")
-    _pair_off(work, _CELLS)  # what is left to pair differs in its text
+    for comparison in comparisons:  # what is left to pair differs in its text
+        _pair_off(work, *comparison)
     work.run("UPDATE kept SET split = greatest(split, stored_split) FROM paired WHERE origin = given")
     work.run("DELETE FROM old WHERE origin IN (SELECT stored FROM paired)")
     work.run("DROP TABLE paired; DROP TABLE given; DROP TABLE stored")
     return copies + outdated
+
+
+def _comparisons(work: Workspace) -> list[tuple[list[str], str, str]]:
+    """Return sets of columns in which a copy agrees, with SQL for the given and stored rows of each."""
+    counts = f"SELECT [{', '.join(f'count({name})' for name in _DETAILS)}] FROM "
+    filled = zip(_DETAILS, work.value(counts + "given"), work.value(counts + "stored"), strict=True)
+    details = [name for name, given, stored in filled if given and stored]
+    comparisons = [([*_CELLS, *details], "true", "true")]
+    if details:
+        is_bare = " AND ".join(f"{name} IS NULL" for name in details)
+        comparisons += [([*_CELLS], "true", is_bare), ([*_CELLS], is_bare, "true")]
+    return comparisons
 
 
 def _drop_outdated_verdicts(work: Workspace, is_resent: bool) -> int:
@@ -60,7 +77,7 @@ def _drop_outdated_verdicts(work: Workspace, is_resent: bool) -> int:
     return count if is_resent else 0
 
 
-def _pair_off(work: Workspace, columns: Sequence[str], condition: str = "true") -> int:
+def _pair_off(work: Workspace, columns: Sequence[str], given: str, stored: str) -> int:
     """Move pairs of a `given` and a `stored` row that agree in `columns` to the table `paired`.
 
     Equal rows may be real repeats, so a row's third copy is left over unless the data has three.
@@ -71,8 +88,8 @@ def _pair_off(work: Workspace, columns: Sequence[str], condition: str = "true") 
     work.run("CREATE TABLE IF NOT EXISTS paired (given BIGINT, stored BIGINT, stored_split TINYINT)")
     count = work.value(
         f"""INSERT INTO paired SELECT ours.origin, theirs.origin, theirs.split
-        FROM ({numbered} FROM given WHERE {condition}) AS ours
-        JOIN ({numbered} FROM stored) AS theirs USING (row, copy)"""
+        FROM ({numbered} FROM given WHERE {given}) AS ours
+        JOIN ({numbered} FROM stored WHERE {stored}) AS theirs USING (row, copy)"""
     )
     for table in "given", "stored":
         work.run(f"DELETE FROM {table} WHERE origin IN (SELECT paired.{table} FROM paired)")

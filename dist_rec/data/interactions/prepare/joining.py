@@ -13,10 +13,14 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.prepare.entries import item_entries
+from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.histories import TEST, TRAIN, VALID
+from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_misfit_ids
 from dist_rec.data.interactions.prepare.checks import check_new_rows
 from dist_rec.data.interactions.prepare.copies import COPIES, drop_copies, untimed_digest
+from dist_rec.data.interactions.prepare.duplicates import DUPLICATES, drop_duplicates
+from dist_rec.data.interactions.prepare.habits import HABITS
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import write_plans
 from dist_rec.data.interactions.prepare.plan import keep_rows, require_positives
@@ -28,7 +32,7 @@ from dist_rec.data.interactions.prepare.splits import split_dates
 from dist_rec.data.interactions.prepare.weights import stored_verdict, weigh
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.schemas import EventType
 from dist_rec.storage.scratch import read_scratch
@@ -68,6 +72,7 @@ class _Joined(NamedTuple):
     report: dict[str, int]
     notes: list[str]
     received: list[str]
+    misfits: list[str]  # the columns of the new rows that are not read
 
 
 def plan_joined(
@@ -84,19 +89,23 @@ def plan_joined(
             work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
         _keep_earlier(work, earlier, options, changes.validates_anew)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
-        joined = _Joined(earlier.manifest["events"], {}, [], [])
+        joined = _Joined(earlier.manifest["events"], {}, [], [], [])
         if delivery.read.chunks:
             joined = _join_new_rows(work, staging, earlier, delivery, split, changes)
         else:
             work.run("ALTER TABLE old RENAME TO kept")
         report |= joined.report
         _drop_unneeded_numbers(work, earlier)
-        report["repeats merged, among old and new rows"] = merge_repeats(work, options.repeats, joined.events)
+        columns = {*earlier.manifest["headers"], *delivery.read.headers.used}.difference(joined.misfits)
+        date_baskets(work)
+        report["repeats, among old and new rows"] = merge_repeats(
+            work, options.repeats, joined.events, holds_purchases(columns)
+        )
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         if changes.validates_anew:
-            _hold_out_new_rows(work)
-        new_rows = f"""SELECT user_id, item_id, liked, time FROM kept WHERE {_IS_NEW}
-            ORDER BY user_hash, item_id, liked, time"""
+            _hold_out_new_rows(work, earlier.sizes)
+        new_rows = f"""SELECT user_id, item_id, liked, time, event FROM kept WHERE {_IS_NEW}
+            ORDER BY user_hash, item_id, liked, time, event"""
         (staging.result / f"{ADDED}.parquet").write_table(work.table(new_rows))
         require_positives(work, options)
         found = {
@@ -107,8 +116,10 @@ def plan_joined(
             "events": joined.events,
             "notes": joined.notes,
             "received": joined.received,
+            "misfits": sorted({*earlier.manifest["misfits"], *joined.misfits} - columns),
         }
-        return found | write_plans(work, staging, report)
+        habits = {name: getattr(earlier.sizes, name) for name in HABITS}  # the model was laid out by them
+        return found | write_plans(work, staging, report, habits)
 
 
 def _join_new_rows(
@@ -127,6 +138,8 @@ def _join_new_rows(
     report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
     if notes := respell_ids(work, options):
         report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
+    report[DUPLICATES] = drop_duplicates(work, options.repeats)
+    misfits = drop_misfit_ids(work, delivery.read.headers, trusted=earlier.manifest["headers"])
     received = untimed_digest(work)
     came_before = not set(received).isdisjoint(earlier.manifest["received"])
     report[COPIES] = drop_copies(work, delivery.is_resent, options.repeats != "strongest" and not came_before)
@@ -134,7 +147,9 @@ def _join_new_rows(
         listed_items = partial(_listed_items, work, earlier, delivery)
         check_new_rows(work, delivery.read.headers, earlier.manifest["headers"], listed_items)
     _join(work)
-    return _Joined(weighing.events, dict(report), weighing.notes + notes, received)
+    return _Joined(
+        weighing.events, dict(report), weighing.notes + notes + misfits.notes, received, misfits.columns
+    )
 
 
 def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_train: bool) -> None:
@@ -142,13 +157,16 @@ def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_
     work.run("CREATE TABLE numbered_users AS SELECT DISTINCT user_id, user AS number FROM stored")
     ids = earlier.catalogue().table[0]
     work.append("numbered_items", pa.table({"item_id": ids, "number": np.arange(len(ids), dtype=np.int32)}))
+    own_time = "if(basket_key IS NULL, stored.time, stored.own_time)"
     work.run(
         f"""CREATE TABLE old AS
-        SELECT origin, user_id, item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
-               rating, time, event, liked, {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
+        SELECT stored.* EXCLUDE (user, item, basket, session, split, replaced, weight, time, own_time),
+               item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
+               {own_time} AS time, {own_time} AS own_time,
+               {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
                {stored_verdict(earlier.manifest["events"])} AS verdict,
-               own_weight, own_weight AS weight, {NEVER}::TINYINT AS replaced, 0 AS precedence,
-               (stored.replaced <= stored.split)::UBIGINT AS tie, text_hash
+               own_weight AS weight, {NEVER}::TINYINT AS replaced, 0 AS precedence,
+               (stored.replaced <= stored.split)::UBIGINT AS tie, 0::UINTEGER AS file
         FROM stored JOIN numbered_items ON item = number"""
     )
     work.run("DROP TABLE stored")
@@ -195,19 +213,26 @@ def _join(work: Workspace) -> None:
     work.run("DROP TABLE old")
 
 
-def _hold_out_new_rows(work: Workspace) -> None:
-    """Those of a tenth of the earlier users who like something new. Repeats of a user and item stay."""
+def _hold_out_new_rows(work: Workspace, sizes: Sizes) -> None:
+    """Those of a tenth of the earlier users who like something, or of all users if they are anonymous.
+
+    Unless repeats are listed, the repeats of a user and item stay. So does a basket of which any row stays.
+    """
+    is_askable = _IS_NEW
+    if not sizes.lists_repeats:
+        is_askable += " AND draw NOT IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"
+    known = "" if sizes.anonymous else "SEMI JOIN numbered_users USING (user_id)"
     work.run(
         f"""CREATE TABLE askable AS
-        SELECT origin, user_id, liked, draw FROM kept SEMI JOIN numbered_users USING (user_id)
-        WHERE {_IS_NEW} AND draw NOT IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"""
+        SELECT origin, user_id, liked, draw FROM kept {known}
+        ANTI JOIN (SELECT user_hash, basket_key FROM kept WHERE basket_key NOT NULL AND NOT ({is_askable}))
+            USING (user_hash, basket_key)
+        WHERE {is_askable}"""
     )
     count = min(_MOST_HELD_OUT, work.value("SELECT count(DISTINCT user_id) FROM askable WHERE liked") // 10)
     if count >= _FEWEST_HELD_OUT:
-        chosen = (
-            f"SELECT user_id FROM askable WHERE liked GROUP BY user_id ORDER BY bit_xor(draw) LIMIT {count}"
-        )
-        rows = f"SELECT origin FROM askable WHERE user_id IN ({chosen})"
+        chosen = "SELECT user_id FROM askable WHERE liked GROUP BY user_id ORDER BY bit_xor(DISTINCT draw)"
+        rows = f"SELECT origin FROM askable WHERE user_id IN ({chosen} LIMIT {count})"
         work.run(f"UPDATE kept SET split = {VALID} WHERE origin IN ({rows})")
 
 

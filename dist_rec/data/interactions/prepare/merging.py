@@ -15,23 +15,27 @@ from dist_rec.storage.schemas import EventType
 _BLOCK_ROWS = 2_000_000
 
 
-def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType]) -> int:
+def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType], purchases: bool) -> int:
     """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
 
-    `events` are the types that the codes in `kept.event` stand for. Under the rule `strongest`, the rows
-    that never stand are deleted.
+    `events` are the types that the codes in `kept.event` stand for. With `purchases`, a row without one is a
+    purchase.
     """
     # Equal pairs have equal draws, so only the rows that share one are looked at.
     repeated = work.value(
         """CREATE TABLE repeated AS
-        SELECT origin, user_hash, draw, split, verdict, liked, own_weight, time, rating, event, tie FROM kept
-        WHERE draw IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"""
+        SELECT origin, user_hash, draw, split, verdict, liked, own_weight, own_time AS time, rating, event,
+               quantity, tie, basket_key, session_key
+        FROM kept WHERE draw IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"""
     )
     blocks = math.ceil(repeated / _BLOCK_ROWS)
     for block in range(blocks):
-        rows = work.table(f"FROM repeated WHERE draw % {blocks} = {block} ORDER BY draw, user_hash")
+        rows = work.table(
+            f"""FROM repeated WHERE draw % {blocks} = {block}
+            ORDER BY draw, user_hash, quantity, basket_key, session_key"""
+        )
         changes = (np.diff(rows["draw"].to_numpy()) != 0) | (np.diff(rows["user_hash"].to_numpy()) != 0)
-        actions = actions_by_code(events)[rows["event"].fill_null(NO_EVENT).to_numpy()]
+        actions = actions_by_code(events, purchases)[rows["event"].fill_null(NO_EVENT).to_numpy()]
         settled = settle_repeats(rows, np.append(0, changes.cumsum()), actions, rule)
         work.append("settled", pa.table({"origin": rows["origin"], **settled._asdict()}))
     work.run("DROP TABLE repeated")
@@ -42,17 +46,4 @@ def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType]) -> in
         FROM settled WHERE kept.origin = settled.origin"""
     )
     work.run("DROP TABLE settled")
-    if rule == "strongest":
-        return work.value("DELETE FROM kept WHERE replaced <= split")
     return work.value("SELECT count(*) FROM kept WHERE replaced <= split")
-
-
-def keep_earliest_split(work: Workspace) -> int:
-    """Delete the rows whose user and item are in an earlier split too."""
-    return work.value(
-        """DELETE FROM kept
-        USING (SELECT user_id, item_id, min(split) AS first FROM kept
-               WHERE draw IN (SELECT draw FROM kept GROUP BY draw HAVING min(split) < max(split))
-               GROUP BY ALL) AS pairs
-        WHERE kept.user_id = pairs.user_id AND kept.item_id = pairs.item_id AND split > first"""
-    )

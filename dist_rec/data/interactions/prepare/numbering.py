@@ -4,6 +4,7 @@ from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.data.interactions.histories import SPLITS, TRAIN
+from dist_rec.data.interactions.prepare.habits import basket_report, lists_repeats, mean_basket
 from dist_rec.data.interactions.recency import RECENT_SHARE, USUAL_USERS, most_recent_rows
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepare.staging import Staging
@@ -15,12 +16,16 @@ IN_TRAINING = f"split = {TRAIN} AND replaced > {TRAIN}"
 _IN_ALL = f"replaced = {NEVER}"
 
 
-def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> dict[str, Any]:
+def write_plans(
+    work: Workspace, staging: Staging, report: dict[str, int], habits: dict[str, Any]
+) -> dict[str, Any]:
     """From the table `kept`, write the items and the shards' plans; return the counts.
 
     The ids in the tables `numbered_users` and `numbered_items`, if there are any, keep their numbers.
     """
     options = staging.options
+    baskets = basket_report(work, habits)
+    sizes = habits | {"mean_basket": mean_basket(work)}
     shards = _number(work, options)
     items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
     (staging.result / "items.parquet").write_table(items.combine_chunks())
@@ -32,7 +37,10 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
         return work.value(f"SELECT count(*) FROM {table} WHERE {condition}")
 
     def scored(split: int) -> int:
-        """The positives of items that their user had no row of in an earlier split."""
+        """The items that each user likes in the split. Unless repeats are listed, only the new ones count."""
+        if lists_repeats(habits):
+            liked = f"(FROM sharded WHERE liked AND split = {split}) USING (user, item)"
+            return count(f"sharded SEMI JOIN {liked}", f"liked AND split <= {split} AND replaced > {split}")
         earlier = f"(FROM sharded WHERE split < {split} AND replaced = {split}) USING (user, item)"
         return count(f"sharded ANTI JOIN {earlier}", f"liked AND split = {split} AND replaced > {split}")
 
@@ -41,6 +49,7 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
         "rows kept": count("sharded"),
         "positives": count("sharded", "liked"),
         **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
+        **baskets,
         "users": everyone,
         "users without a training row": everyone - users,
         "users who have every item": count("users", f"items = {len(items)}"),
@@ -49,7 +58,8 @@ def write_plans(work: Workspace, staging: Staging, report: dict[str, int]) -> di
     }
     return {
         "shards": len(shards),
-        "sizes": {
+        "sizes": sizes
+        | {
             "users": users,
             "all_users": everyone,
             "items": len(items),
@@ -94,8 +104,9 @@ def _number(work: Workspace, options: DataOptions) -> list[int]:
     )
     work.run(
         """CREATE TABLE sharded AS
-        SELECT shard, users.user, user_id, item, liked, split, time, rating, weight, own_weight, event,
-               replaced, precedence, origin
+        SELECT shard, users.user, item,
+               kept.* EXCLUDE (item_id, user_hash, draw, verdict, tie, file)
+                      REPLACE (CASE WHEN basket_key NOT NULL THEN own_time END AS own_time)
         FROM kept JOIN users USING (user_id) JOIN items USING (item_id) ORDER BY shard"""
     )
     work.run("DROP TABLE kept")

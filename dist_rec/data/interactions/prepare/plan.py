@@ -3,12 +3,16 @@
 It runs on one worker, out of core, and sees no text.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
-from dist_rec.data.interactions.prepare.merging import keep_earliest_split, merge_repeats
+from dist_rec.data.interactions.baskets import holds_purchases
+from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_misfit_ids
+from dist_rec.data.interactions.prepare.duplicates import DUPLICATES, drop_duplicates
+from dist_rec.data.interactions.prepare.habits import find_habits
+from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import IN_TRAINING, write_plans
 from dist_rec.data.interactions.prepare.reading import USER_HASH, draw
 from dist_rec.data.interactions.prepare.splits import assign_splits, split_dates, test_rows_are_later
@@ -21,10 +25,11 @@ from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
 from dist_rec.data.read.spellings import join_floats, two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
-from dist_rec.storage.schemas import EventType
 from dist_rec.storage.scratch import read_scratch
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
+
+REPEATS = "stored: repeats of a user and item"  # in the report
 
 
 def plan_reviews(
@@ -41,23 +46,44 @@ def plan_reviews(
         if notes:
             work.run(f"UPDATE raw SET user_hash = {USER_HASH}, draw = {draw(options)}")
         weighing = weigh(work, options)
-        report, method = _clean(work, files, options, weighing.events)
+        headers = Headers()
+        for own in files.values():
+            headers.add(own)
+        report, method = _clean(work, files, headers, options)
+        misfits = drop_misfit_ids(work, headers)
+        columns = headers.used.keys() - misfits.columns
+        if "basket_id" in columns:
+            date_baskets(work)
+        report[SPLIT_BY + method] = work.value("SELECT count(*) FROM kept")
+        report |= assign_splits(work, method, options)
+        report[REPEATS] = merge_repeats(work, options.repeats, weighing.events, holds_purchases(columns))
+        require_positives(work, options)
+        habits = find_habits(work, keeps_pairs_together=method == "random" and "basket_id" not in columns)
+        notes += weighing.notes + misfits.notes + _order_notes(headers, columns)
         found = {
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
             "events": weighing.events,
-            "notes": notes + weighing.notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
+            "notes": notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
+            "misfits": misfits.columns,
         }
-        return found | write_plans(work, staging, report)
+        return found | write_plans(work, staging, report, habits)
+
+
+def _order_notes(headers: Headers, columns: Container[str]) -> list[str]:
+    if "timestamp" in columns or "basket_id" not in columns:
+        return []
+    return [
+        "there are no times, so a user's baskets have no order; if their ids are numbers that grow, "
+        f"set columns.timestamp={headers.used['basket_id'][0]}"
+    ]
 
 
 def _clean(
-    work: Workspace, files: dict[Location, Headers], options: DataOptions, events: list[EventType]
+    work: Workspace, files: dict[Location, Headers], headers: Headers, options: DataOptions
 ) -> tuple[dict[str, int], str]:
-    """Turn the table `raw` into `kept`; return what happened to how many rows, and how they were split."""
-    first, headers = next(iter(files)), Headers()
-    for own in files.values():
-        headers.add(own)
+    """Turn the table `raw` into `kept`; return what happened to how many rows, and how to split them."""
+    first = next(iter(files))
     require_mapped(options.columns, headers.mapped)
     method = _split_method(files, headers, options, bool(work.value("SELECT min(time) < max(time) FROM raw")))
     read, wanted = work.value("SELECT count(*) FROM raw"), "user_id NOT NULL AND item_id NOT NULL"
@@ -82,23 +108,11 @@ def _clean(
             "or ignore its weights with columns.weight=null"
         )
     report["dropped: weight 0"] = identified - kept
-
-    # Merging moves a pair to the time of one of its rows. Before a cut in time, that would present an
-    # earlier purchase as a new one. A random split deals out whole pairs, so there the order is free.
-    merge_first = options.repeats == "strongest" and method == "random"
-    repeats = f"{'dropped' if options.repeats == 'strongest' else 'stored'}: repeats of a user and item"
-    if merge_first:
-        report[repeats] = keep_earliest_split(work) if method == "column" else 0
-        report[repeats] += merge_repeats(work, options.repeats, events)
+    report[DUPLICATES] = drop_duplicates(work, options.repeats)
     report[f"dropped: outside the {options.k_core}-core"] = _keep_core(work, options.k_core)
     report[headers.unlabelled("rating")] = work.value(
         "SELECT count(*) FROM kept WHERE rating IS NULL AND event IS NULL AND liked"
     )
-    report[SPLIT_BY + method] = work.value("SELECT count(*) FROM kept")
-    report |= assign_splits(work, method, options, has_repeats=not merge_first)
-    if not merge_first:
-        report[repeats] = merge_repeats(work, options.repeats, events)
-    require_positives(work, options)
     return report, method
 
 
@@ -108,7 +122,8 @@ def keep_rows(work: Workspace, wanted: str, split: str) -> int:
         f"""CREATE TABLE kept AS
         SELECT origin, user_id, user_hash, item_id, rating::FLOAT AS rating, time, event_code AS event, draw,
                liked, verdict, own_weight, own_weight AS weight, ({split})::TINYINT AS split,
-               {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie
+               {NEVER}::TINYINT AS replaced, 0::INT AS precedence, text_hash AS tie,
+               quantity, basket_key, session_key, time AS own_time, file
         FROM weighed WHERE {wanted} AND own_weight <> 0"""
     )
     work.run("DROP TABLE raw")

@@ -4,6 +4,7 @@ Cleaning and splitting need every row at once, but no text. A chunk is sorted by
 the shards will be, so that a shard later finds its texts side by side in each chunk.
 """
 
+import zlib
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, replace
@@ -21,6 +22,7 @@ from dist_rec.core.threads import ahead
 from dist_rec.data.interactions.events import MOST_WEIGHT
 from dist_rec.data.interactions.histories import SPLITS
 from dist_rec.data.interactions.prepare import misfits, times, verdicts
+from dist_rec.data.interactions.prepare.basket_ids import with_keys
 from dist_rec.data.interactions.prepare.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.cells import as_number, filled
@@ -36,10 +38,6 @@ from dist_rec.storage.storage import Location
 USER_HASH = "md5_number_lower(user_id)"  # SQL
 _CHUNK_BYTES = 2**26
 _CHUNKS_OF_A_TASK = 2**16
-# NaN where a cell is filled with something else.
-_WEIGHT = f"""CASE WHEN {filled("weight")} THEN
-    CASE WHEN abs({as_number("weight")}) < {MOST_WEIGHT} THEN {as_number("weight")}
-    ELSE 'NaN'::DOUBLE END END"""
 
 
 @dataclass(frozen=True)
@@ -140,11 +138,13 @@ def _typed_chunks(
             scales, moments = [], []
             with reader.blocks(scan, columns) as (headers, blocks):
                 for block, rows in blocks:
-                    typed = _typed(block, headers, split, cast(DataOptions, reader.options))
+                    typed = typed_rows(block, headers, split, cast(DataOptions, reader.options))
                     if scale := Scale.of(typed):
                         scales.append(scale)
                     moments += pc.min_max(typed["time"]).as_py().values()
-                    held.append(typed.append_column("text", rows["text"]))
+                    for column in "text", "basket_id", "session_id":
+                        typed = typed.append_column(column, rows[column])
+                    held.append(typed.append_column("file", _files_of(block, rows["rowid"].to_numpy())))
                     if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
                         yield pa.concat_tables(held)
                         held.clear()
@@ -152,6 +152,16 @@ def _typed_chunks(
             scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
     if held:
         yield pa.concat_tables(held)
+
+
+def _files_of(block: Loaded, rowids: np.ndarray) -> pa.Array:
+    """Return for each row a number that names its file."""
+    ends = np.cumsum([rows for _, rows in block.files])
+    places = np.searchsorted(ends, rowids, "right")
+    names = [
+        zlib.crc32(file.uri.encode(errors="replace")) for file, _ in block.files[places[0] : places[-1] + 1]
+    ]
+    return pa.array(np.array(names, np.uint32)[places - places[0]])
 
 
 def _with_hashes(work: Workspace, rows: pa.Table, options: DataOptions) -> pa.Table:
@@ -162,7 +172,8 @@ def _with_hashes(work: Workspace, rows: pa.Table, options: DataOptions) -> pa.Ta
     rows = rows.append_column(
         "user_hash", work.table(f"SELECT {USER_HASH} FROM users")[0].take(users.indices)
     )
-    return rows.append_column("draw", work.table(f"SELECT {draw(options)} FROM pairs")[0])
+    rows = rows.append_column("draw", work.table(f"SELECT {draw(options)} FROM pairs")[0])
+    return with_keys(work, rows)
 
 
 def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
@@ -172,7 +183,7 @@ def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
     write_scratch(staging.file("rows", number), rows.drop_columns("text").append_column("origin", origins))
 
 
-def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
+def typed_rows(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
     split = str(SPLITS.get(named or "", "NULL"))
     if "split" in headers.used and options.reads_split_column:
         codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
@@ -186,15 +197,16 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
         rating = f"nullif({rating}, {options.unrated!r})"
     typed = block.work.table(
         f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
-               nullif(trim(event), '') AS event, {_WEIGHT} AS weight,
-               hash(text) AS text_hash
+               nullif(trim(event), '') AS event, {_amount("weight")} AS weight,
+               ({_amount("quantity")})::FLOAT AS quantity, hash(text) AS text_hash
         FROM {block.name}"""
     )
     # A cell that could not be read became null, as a blank one did.
     if typed["rating"].null_count:
         misfits.require_numbers(block, "rating", f"{as_number('rating')} IS NULL AND {filled('rating')}")
-    if "weight" in headers.used:
-        misfits.require_numbers(block, "weight", f"isnan({_WEIGHT})")
+    for column in "weight", "quantity":
+        if column in headers.used and pc.any(pc.is_nan(typed[column])).as_py():
+            misfits.require_numbers(block, column, f"isnan({_amount(column)})")
     if typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
     if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration
@@ -203,6 +215,12 @@ def _typed(block: Loaded, headers: Headers, named: str | None, options: DataOpti
         )
         block.refuse("timestamp", f"{as_number('timestamp')} BETWEEN 1e-9 AND 1e8", problem)
     return typed
+
+
+def _amount(column: str) -> str:
+    """SQL for a weight or a quantity. It is NaN where a cell is filled with something else."""
+    return f"""CASE WHEN {filled(column)} THEN
+        coalesce([n FOR n IN [{as_number(column)}] IF abs(n) < {MOST_WEIGHT}][1], 'NaN'::DOUBLE) END"""
 
 
 def draw(options: DataOptions) -> str:

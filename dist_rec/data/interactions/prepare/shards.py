@@ -10,9 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.core.ragged import offsets_of, one_chunk
-from dist_rec.data.interactions.histories import TRAIN, chronological
+from dist_rec.data.interactions.baskets import NO_KEY, RowKeys, chronological, number_baskets
+from dist_rec.data.interactions.histories import TRAIN
 from dist_rec.data.interactions.prepare.plan import plan_reviews
 from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.interactions.row_columns import ROW_COLUMNS, UPDATE_COLUMNS
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, write_text_shards
 from dist_rec.data.prepared import Sizes, typical
@@ -29,12 +31,8 @@ LISTS = {
     "items": "item",
     "liked": "liked",
     "splits": "split",
-    "times": "time",
-    "ratings": "rating",
-    "weights": "weight",
-    "events": "event",
-    "replaced": "replaced",
-    "own_weights": "own_weight",
+    **ROW_COLUMNS,
+    **UPDATE_COLUMNS,
     "tokens": "tokens",
     "texts": "text",
     "sentences": "sentence",
@@ -50,7 +48,8 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
         if isinstance(steps.executor, ThisProcess) and "text" in read.headers.used and len(read.chunks) > 2:
             spare.submit(load_kernel)
         plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
-    found = {"options": asdict(read.options), "headers": read.headers.used}
+    headers = {column: own for column, own in read.headers.used.items() if column not in plan["misfits"]}
+    found = {"options": asdict(read.options), "headers": headers}
     return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
 
 
@@ -79,8 +78,6 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     texts = pa.concat_tables(picked, promote_options="default")  # earlier rows bring their `sentence`
     counts = (plan["split"].to_numpy() == TRAIN) & (plan["replaced"].to_numpy() > TRAIN)
     stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
-    if staging.options.repeats == "strongest":  # a row's own weight is needed only to add it up again
-        stored.remove("own_weight")
     added = dict(zip(texts.column_names, texts.columns, strict=True))
     rows = pa.table(
         {name: plan[name] for name in stored} | added | {"document": plan["user"], "counts": counts}
@@ -91,8 +88,15 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
         if staging.earlier
         else None
     )
-    users, precedence = plan["user"].to_numpy(), plan["precedence"].to_numpy()
-    return rows.take(chronological(users, plan["time"], plan["item"], precedence, earlier))
+    keys = RowKeys(
+        users=plan["user"].to_numpy(),
+        times=plan["time"].to_numpy(),
+        baskets=plan["basket_key"].fill_null(NO_KEY).to_numpy(),
+        sessions=plan["session_key"].fill_null(NO_KEY).to_numpy(),
+    )
+    order = chronological(keys, plan["item"].to_numpy(), plan["precedence"].to_numpy(), earlier)
+    baskets, sessions = number_baskets(keys.take(order))
+    return rows.take(order).append_column("basket", [baskets]).append_column("session", [sessions])
 
 
 def _by_user(rows: pa.Table) -> pa.Table:

@@ -38,7 +38,8 @@ class Weighing(NamedTuple):
 def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | None = None) -> Weighing:
     """Make the view `weighed`: `raw` with each row's `event_code`, `liked`, `verdict` and `own_weight`.
 
-    An update gives its `earlier` event types, which keep their codes and weights.
+    The quantity of a return becomes negative. An update gives its `earlier` event types, which keep their
+    codes and weights.
     """
     learned = {event["name"]: event["weight"] for event in earlier or ()}
     weights = _event_types(work, options, learned)
@@ -46,14 +47,17 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | 
         raise DistRecError(
             "events= is set, and the data has no events; name their column with columns.event="
         )
-    columns = "coalesce(event_weight, 1)", "coalesce(weight, 1)", f"coalesce(action, {Action.OTHER:d})"
+    action = f"coalesce(action, if(quantity IS NULL, {Action.OTHER:d}, {Action.PURCHASE:d}))"
+    columns = "coalesce(event_weight, 1)", "coalesce(weight, 1)", action
     ratings = "rating NOT NULL", "rating", f"'{options.positive_above!r}'::DOUBLE"
-    meaning = row_meaning(*map(SQLExpression, (*columns, *ratings)))
+    meaning = row_meaning(*map(SQLExpression, (*columns, *ratings, "coalesce(quantity, 1)")))
     work.run(
         f"""CREATE VIEW weighed AS
-        SELECT raw.* EXCLUDE (event, weight), event_code, {meaning.liked} AS liked,
+        SELECT raw.* EXCLUDE (event, weight, quantity), event_code, {meaning.liked} AS liked,
                {meaning.verdict} AS verdict,
-               abs(coalesce(event_weight, 1) * coalesce(weight, 1))::FLOAT AS own_weight
+               if({meaning.negative}, -abs(nullif(raw.quantity, 0)), nullif(raw.quantity, 0)) AS quantity,
+               if({meaning.is_empty}, 0, abs(coalesce(event_weight, 1) * coalesce(weight, 1)))::FLOAT
+                   AS own_weight
         FROM raw LEFT JOIN event_types USING (event)"""
     )
     events = [EventType(name=name, weight=weight) for name, weight in weights.items()]

@@ -4,9 +4,8 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.core.ragged import Ragged, one_chunk, spans
-from dist_rec.data.interactions.events import is_verdict
 from dist_rec.data.interactions.histories import SPLITS, TRAIN, Histories
-from dist_rec.data.interactions.repeats import settle_repeats
+from dist_rec.data.interactions.repeats import settle_histories
 
 # Each case copies the rows before it, so without a limit a session would cost the square of its length.
 MOST_CASES = 64
@@ -75,19 +74,7 @@ def _settled(cases: pa.Table, actions: np.ndarray, repeats: str) -> pa.Table:
     users = Histories.from_table(cases)
     if not len(users.liked):
         return cases
-    actions = actions[users.events]
-    columns = {
-        "split": users.splits,
-        "verdict": is_verdict(~np.isnan(users.ratings), ~users.liked, actions),
-        "liked": users.liked,
-        "own_weight": users.weights,
-        "time": pa.array(users.times, from_pandas=True),
-        "rating": pa.array(users.ratings, from_pandas=True),
-        "event": users.events,
-        "tie": np.arange(len(actions)),
-    }
-    pairs = (users.items.owners << 32) + users.items.values
-    settled = settle_repeats(pa.table(columns), pairs, actions, repeats)
+    settled = settle_histories(users, actions[users.events], repeats)
     return _with_values(cases, {"replaced": settled.replaced, "weights": settled.weights})
 
 

@@ -10,8 +10,10 @@ import pyarrow as pa
 from dist_rec.config import ProtocolOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.cases import next_event_cases, next_events
-from dist_rec.data.interactions.events import actions_by_code, event_key
+from dist_rec.data.interactions.event_names import Action
+from dist_rec.data.interactions.events import action_of, actions_by_code, event_key
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, VALID, Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.headers import listed
@@ -40,11 +42,11 @@ class Targets:
         """Settle the keys for a training on `data`. Of the held-out rows it reads only the validation's."""
         if data.kind != "reviews":
             return cls()
-        seen = "keep" if getattr(data.sizes, "lists_repeats", False) else "hide"
+        seen = "keep" if data.sizes.lists_repeats else "hide"
         targets = cls(seen=seen).overridden(options, data.manifest)
         if options.target is None:
             targets = replace(targets, events=_strongest_events(data, targets))
-        event_by_event = getattr(data.sizes, "anonymous", False) and _has_next_events(data)
+        event_by_event = data.sizes.anonymous and _has_next_events(data)
         return replace(targets, event_by_event=event_by_event)._reading(data.manifest)
 
     @classmethod
@@ -75,7 +77,7 @@ class Targets:
         return replace(
             self,
             codes=tuple(map(names.index, self.events)),
-            actions=tuple(actions_by_code(data["events"]).tolist()),
+            actions=tuple(actions_by_code(data["events"], holds_purchases(data["headers"])).tolist()),
             repeats=data["options"]["repeats"],
         )
 
@@ -127,6 +129,8 @@ def _named_events(target: str, data: DataSummary) -> tuple[str, ...]:
     if keys == [ALL_EVENTS] and ALL_EVENTS not in liked:
         return ()
     if not data["events"]:
+        if holds_purchases(data["headers"]) and {action_of(key, 1) for key in keys} == {Action.PURCHASE}:
+            return ()  # every row of an order log is one
         raise DistRecError(f"target={target}: the data has no events (columns.event= names them)")
     if unknown := [key for key in keys if key not in liked]:
         raise DistRecError(

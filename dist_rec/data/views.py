@@ -101,6 +101,11 @@ class TrainingData(Prepared):
     def all_histories(self, *extra_columns: str) -> Iterator[Histories]:
         return map(self.histories, self.shards("users").read([*HISTORY_COLUMNS, *extra_columns]))
 
+    def all_logs(self) -> Iterator[Histories]:
+        """Yield `all_histories` with their repeats."""
+        for users in self.shards("users").read(HISTORY_COLUMNS):
+            yield Histories.from_table(users).through(self.last_split, repeats=True)
+
     def large_histories(self) -> Iterator[Histories]:
         """`all_histories`, for work that has a cost for each block as large as the catalogue."""
         return map(self.histories, regrouped(self.shards("users").read(HISTORY_COLUMNS), _LARGE_BLOCK))

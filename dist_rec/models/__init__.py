@@ -11,9 +11,12 @@ from dist_rec.models.baselines.items.autoencoders import AutoRec, Cdae, VaeCf
 from dist_rec.models.baselines.items.cml import Cml
 from dist_rec.models.baselines.items.gate import Gate
 from dist_rec.models.baselines.items.item_item import Ease, EaseText, Rp3Beta
+from dist_rec.models.baselines.items.personal_top import PersonalTop
 from dist_rec.models.baselines.items.popular import Popular, RecentPopular
 from dist_rec.models.baselines.items.sasrec import SasRec
+from dist_rec.models.baselines.items.session_knn import SessionKnn
 from dist_rec.models.baselines.items.tarmf import Tarmf
+from dist_rec.models.baselines.items.tifu_knn import TifuKnn
 from dist_rec.models.baselines.items.wrmf import Wrmf
 from dist_rec.models.polar.model import Polar
 from dist_rec.models.polar_hybrid.model import PolarHybrid
@@ -31,6 +34,9 @@ MODELS: dict[str, type[Model]] = {
     "tafa_base_nce_review": Tafa,
     "popular": Popular,
     "recent_popular": RecentPopular,
+    "personal_top": PersonalTop,
+    "tifu_knn": TifuKnn,
+    "session_knn": SessionKnn,
     "sasrec": SasRec,
     "autorec": AutoRec,
     "cdae": Cdae,

@@ -19,6 +19,7 @@ WORDS = {
     "tafa_rank": ["model.dim=16", "model.text_dim=8"],
     "tafa_next": ["model.dim=16", "model.text_dim=8", "model.sequence_dim=16"],
     "recent_popular": ["model.half_life=1"],
+    "personal_top": ["model.half_life=1"],
     "sasrec": ["model.dim=16", "model.length=20", "model.dropout=0.2", "lr=0.02"],
     "polar_hybrid": ["model.dim=16", "model.negatives=16"],
     "wrmf": ["model.dim=8", "model.l2=10", "model.weight=3"],
@@ -70,7 +71,7 @@ def fitted(train):
 def test_it_beats_a_random_order(name, fitted):
     test = metrics(fitted)["test"]
     if MODELS[name].kind == "reviews":  # a random order scores about 0.17
-        assert test["ndcg"]["mean"] > (0.2 if name.endswith("popular") else 0.27)
+        assert test["ndcg"]["mean"] > (0.2 if name.endswith(("popular", "_top")) else 0.27)
     else:  # a random order scores 0.25
         assert min(test["ndcg@3"]["mean"], test["one_shot_ndcg@3"]["mean"]) > 0.4
 

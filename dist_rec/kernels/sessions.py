@@ -1,0 +1,123 @@
+"""The stored sessions that are nearest to a history, and the items that they vote for."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy import ndarray as Array
+
+from dist_rec.core.sparse import Rows
+from dist_rec.kernels import top_k
+from dist_rec.kernels.compiled import njit
+
+
+class SessionIndex(NamedTuple):
+    """Sessions are numbered newest first, and their rows are oldest first."""
+
+    offsets: Array  # int64: session `s` has the rows `offsets[s]:offsets[s + 1]`
+    items: Array  # int32, for each row
+    baskets: Array  # int32, for each row. Neighbouring rows with the same number have no order
+    row_weights: Array  # float32
+    session_weights: Array  # float32
+    item_offsets: Array  # int64: item `i` is in `item_sessions[item_offsets[i]:item_offsets[i + 1]]`
+    item_sessions: Array  # int32; each item's newest sessions
+
+
+@njit(nogil=True, cache=True, includes=[top_k.__file__])
+def neighbour_votes(
+    queries: Rows, index: SessionIndex, neighbours: int, decay: float, backwards: float
+) -> Rows:
+    """Return each query's items with their shares of the votes, in no order. A query holds an item once.
+
+    A session's similarity is its own weight times the sum of the query's weights of the items that they
+    share. In the nearest `neighbours`, every row of a query's item votes for each other row, with the
+    similarity times the item's weight. A vote shrinks by `decay` for each basket between the two, and by
+    `backwards` if it is for an earlier one.
+    """
+    starts, query_items, query_weights = queries
+    item_count = len(index.item_offsets) - 1
+    item_weights = np.zeros(item_count, np.float32)
+    overlaps = np.zeros(len(index.session_weights), np.float32)
+    sums = np.zeros(item_count)
+    voted = np.empty(item_count, np.int32)
+    offsets = np.zeros(len(starts), np.int64)
+    items = np.empty(0, np.int32)
+    shares = np.empty(0, np.float32)
+    for query in range(len(starts) - 1):
+        own = query_items[starts[query] : starts[query + 1]]
+        item_weights[own] = query_weights[starts[query] : starts[query + 1]]
+        sessions, similarities = _nearest(index, own, item_weights, neighbours, overlaps)
+        count = _add_votes(index, sessions, similarities, item_weights, decay, backwards, sums, voted)
+        item_weights[own] = 0
+        start = offsets[query]
+        end = start + count
+        if end > len(items):
+            items = np.concatenate((items, np.empty(end, np.int32)))
+            shares = np.concatenate((shares, np.empty(end, np.float32)))
+        votes = sums[voted[:count]]
+        items[start:end] = voted[:count]
+        shares[start:end] = votes / votes.sum()
+        sums[voted[:count]] = 0
+        offsets[query + 1] = end
+    return offsets, items[: offsets[-1]], shares[: offsets[-1]]
+
+
+@njit(inline="always")
+def _nearest(
+    index: SessionIndex, own: Array, item_weights: Array, neighbours: int, overlaps: Array
+) -> tuple[Array, Array]:
+    """Return the nearest sessions and their similarities. `overlaps` is all zeros before and after."""
+    met = np.empty((index.item_offsets[own + 1] - index.item_offsets[own]).sum(), np.int64)
+    count = 0
+    for item in own:
+        if item_weights[item] <= 0:
+            continue
+        for session in index.item_sessions[index.item_offsets[item] : index.item_offsets[item + 1]]:
+            met[count] = session
+            count += overlaps[session] == 0
+            overlaps[session] += item_weights[item]
+    met = met[:count]
+    similarities = overlaps[met] * index.session_weights[met]
+    overlaps[met] = 0
+    if count <= neighbours:
+        return met, similarities
+    best, found = top_k.empty_heaps(1, neighbours)
+    top_k.offer(similarities, met, np.zeros(0, np.bool_), met[:0], best, found, 0)
+    return found[0], best[0]
+
+
+@njit(inline="always")
+def _add_votes(
+    index: SessionIndex,
+    sessions: Array,
+    similarities: Array,
+    item_weights: Array,
+    decay: float,
+    backwards: float,
+    sums: Array,
+    voted: Array,
+) -> int:
+    """Add the sessions' votes to `sums`. Return how many items it has put in `voted`."""
+    count = 0
+    for place, session in enumerate(sessions):
+        first = index.offsets[session]
+        last = index.offsets[session + 1] - 1
+        for row, stop, step in (first, last + 1, 1), (last, first - 1, -1):
+            carried = 0.0  # the votes of the baskets that this pass has left behind
+            while row != stop:
+                end = row
+                matched = 0.0
+                while end != stop and index.baskets[end] == index.baskets[row]:
+                    matched += item_weights[index.items[end]]
+                    end += step
+                for member in range(row, end, step):
+                    item = index.items[member]
+                    vote = carried + (matched - item_weights[item]) if step > 0 else backwards * carried
+                    vote *= similarities[place] * index.row_weights[member]
+                    if vote > 0:
+                        if sums[item] == 0:
+                            voted[count] = item
+                            count += 1
+                        sums[item] += vote
+                carried = carried * decay + matched
+                row = end
+    return count

@@ -1,0 +1,84 @@
+"""Nearest sessions, after STAN (Garg et al., SIGIR 2019) and VMIS-kNN (Serenade, SIGMOD 2022)."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.sparse import csr_array
+
+from dist_rec.config import option
+from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix, rows_of
+from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.views import TrainingData
+from dist_rec.models.baselines.items.personal_top import (
+    HALF_LIFE_HELP,
+    PersonalTop,
+    PersonalTopConfig,
+    RecentRows,
+)
+from dist_rec.models.nearest_sessions import later_groups, recent_items, session_index
+from dist_rec.search.selection import best_listed
+
+if TYPE_CHECKING:
+    from dist_rec.kernels.sessions import SessionIndex
+
+_SECOND_QUERY = 8  # the best items of the first search
+
+
+@dataclass
+class SessionKnnConfig(PersonalTopConfig):
+    decay: float = option(0.7, "what a row keeps of its weight with each later step", above=0, at_most=1)
+    popularity: float = option(0.01, "weight of an item's share of all recent visits", above=0)
+    half_life: float = option(0.5, HALF_LIFE_HELP, above=0)
+    own_weight: float = option(1.0, "weight of an own row; all neighbours' votes weigh 1", at_least=0)
+    latest: float = option(0.6, "factor of own_weight for the latest step", at_least=0)
+    neighbours: int = option(500, "nearest sessions", at_least=1)
+    sample: int = option(300, "newest sessions of each item that can be neighbours", at_least=1)
+    idf_power: float = option(1.5, "power of the rarity that a shared item counts by", at_least=0)
+    vote_decay: float = option(0.75, "what a vote keeps with each step in a neighbour", above=0, at_most=1)
+    backwards: float = option(0.7, "factor of a vote for an item that came before", at_least=0)
+    second_hop: float = option(0.5, "weight of a second search, from the first one's best items", at_least=0)
+
+
+class SessionKnn(PersonalTop):
+    Config = SessionKnnConfig
+
+    def fit_neighbours(self, data: TrainingData, marks: np.ndarray, recent: RecentRows) -> None:
+        config = self.config
+        blocks = ((users, self.weights_of(users)) for users in self.training_logs(data))
+        index = session_index(blocks, self.sizes.items, marks, config.half_life, config.sample)
+        rows = np.bincount(index.items, minlength=self.sizes.items)
+        rarity = np.log1p(len(index.items) / rows.clip(min=1)) ** config.idf_power
+        self.keep(rarity=rarity.astype(np.float32), **index._asdict())
+
+    def personal_scores(self, users: Histories) -> csr_array:
+        config = self.config
+        queries = recent_items(users.items, users.baskets, config.decay, self.sizes.items)
+        queries.data *= self.get_buffer("rarity").numpy()[queries.indices]
+        votes = self._votes(queries)
+        if config.second_hop:
+            best = best_listed(Ragged(votes.indices, votes.indptr), votes.data, _SECOND_QUERY)
+            votes += config.second_hop * self._votes(counts_matrix(best.items, self.sizes.items, best.scores))
+        return votes + config.own_weight * self.own_counts(users)
+
+    def own_counts(self, users: Histories) -> csr_array:
+        later = later_groups(users.items, users.baskets)
+        decayed = np.where(later > 0, self.config.decay**later, self.config.latest)
+        return counts_matrix(users.items, self.sizes.items, self.weights_of(users) * decayed)
+
+    def _votes(self, queries: csr_array) -> csr_array:
+        from dist_rec.kernels.sessions import neighbour_votes
+
+        config = self.config
+        offsets, items, shares = neighbour_votes(
+            rows_of(queries), self._index, config.neighbours, config.vote_decay, config.backwards
+        )
+        return csr_array((shares, items, offsets), shape=queries.shape)
+
+    @cached_property
+    def _index(self) -> "SessionIndex":
+        from dist_rec.kernels.sessions import SessionIndex
+
+        return SessionIndex(*(self.get_buffer(name).numpy() for name in SessionIndex._fields))

@@ -27,6 +27,7 @@ from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.world import World
 from dist_rec.recommend.engine import Engine, Retriever, by_history
 from dist_rec.recommend.user_store import UserStore
+from dist_rec.recommend.visitors import by_popularity, with_visitors
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
@@ -62,6 +63,14 @@ class ItemTask(Task):
             passed += len(table)
         return self.everyone
 
+    @cached_property
+    def for_visitors(self) -> Retriever:
+        """It gives the list that the saved model gives an unknown user."""
+        return by_popularity([self.data.item_weights(recent=True), self.data.item_weights()])
+
+    def engine(self, retriever: Retriever, users: UserStore) -> Engine:
+        return Engine(with_visitors(retriever, self.for_visitors), users)
+
     @abstractmethod
     def engines(self, split: str, quick: bool) -> Iterator[Engine]:
         """Yield the model's engine over each block of this rank's cases of `split`."""
@@ -84,7 +93,7 @@ class HistoryTask(ItemTask):
         last_split = self.data.query_rows.last_split(split)
         for table in (self.sample if quick else self.everyone).in_order():
             if len(users := self.targets.cases(table, split)):
-                yield Engine(retriever, UserStore.of(users, last_split, split))
+                yield self.engine(retriever, UserStore.of(users, last_split, split))
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         return {"users": (table.select(HISTORY_COLUMNS) for table in self.everyone.in_order())}
@@ -180,9 +189,9 @@ class VectorTask(ItemTask):
         is_small = min(self.config.valid_sample or share.total, share.total) <= _MOST_KEPT_USERS
         if quick and split == "valid" and is_small and not self.model.reranks:
             index = self.index()
-            return (Engine(partial(users.retrieve, index), users.store) for users in self._kept_sample)
+            return (self.engine(partial(users.retrieve, index), users.store) for users in self._kept_sample)
         retriever = self.retriever()
-        return (Engine(retriever, users) for users in self.user_stores(share, split))
+        return (self.engine(retriever, users) for users in self.user_stores(share, split))
 
     def encoded(self, last_split: str) -> Iterator[pa.Table]:
         """This rank's users as a saved model holds them, read up to `last_split`."""

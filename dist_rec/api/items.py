@@ -1,18 +1,18 @@
 """A saved item model, in Python."""
 
 import os
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from itertools import chain
 from numbers import Integral
 from typing import Literal, cast
 
 import numpy as np
 
 from dist_rec.api.base import Filter, Recommender
+from dist_rec.api.exclusions import read_exclusions
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.history_values import read_history
+from dist_rec.api.ranked_items import given_lists, with_unknown_last
 from dist_rec.api.values import (
     Id,
     Ids,
@@ -23,7 +23,6 @@ from dist_rec.api.values import (
     Where,
     as_id,
     as_ids,
-    as_mapping,
     checked_k,
 )
 from dist_rec.core.errors import DistRecError
@@ -38,6 +37,7 @@ from dist_rec.report.item_explanations import ItemExplanation, explain_history, 
 from dist_rec.report.training_data import training_data
 from dist_rec.search.ranking import Ranking
 
+Seen = Literal["auto", "hide", "keep", "only"]
 _BLOCK_USERS = 2048
 
 
@@ -84,21 +84,27 @@ class ItemRecommender(Recommender):
         max_per: Mapping[str, int] | None = None,
         show: Show | None = None,
         new_share: float = 0.0,
-        seen: Literal["hide", "keep"] = "hide",
+        seen: Seen = "auto",
         popularity: float | None = None,
     ) -> Results:
-        """The top `k` items of one user or several, without any that they have.
+        """The top `k` items of one user or several.
+
+        `seen` says whether a user's own items are hidden, kept, or the only ones listed. `auto` keeps them
+        if the model's data shows that users come back to items. A disliked or returned item is never listed.
 
         `exclude` maps users to further items that each must not get. `where`, `max_per` and `show` name
-        columns of the catalogue, `new_share` keeps places for new items, and `seen="keep"` leaves the user's
-        own items eligible. docs/catalogue.md describes them. `popularity` replaces that of `load`.
+        columns of the catalogue, and `new_share` keeps places for new items. docs/catalogue.md describes
+        them. `popularity` replaces that of `load`.
         """
         k = checked_k(k)
         ids = list(dict.fromkeys(as_ids(users)))
         strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
         if strangers and unknown == "skip":
             ids = [name for name in ids if self._users.find(name) is not None]
-        own, unexcluded = ({}, []) if exclude is None else self._exclusions(ids, exclude, unknown)
+        own: dict[str, list[np.ndarray]] = {}
+        unexcluded: list[str] = []
+        if exclude is not None:
+            own, unexcluded = read_exclusions(exclude, ids, self._users, self._items, unknown)
         rules, denied, unmatched = self._list_rules(
             unknown,
             allow,
@@ -114,12 +120,7 @@ class ItemRecommender(Recommender):
         for name in ids:
             excluded = np.concatenate([denied, *own[name]]) if name in own else denied
             queries.append(Query(self._users.find(name), k=k, rules=rules, excluded=excluded))
-        if len(queries) <= _BLOCK_USERS:
-            found = self._engine.rank(queries)
-        else:
-            starts = range(0, len(queries), _BLOCK_USERS)
-            found = Ranking.joined([self._engine.rank(queries[at : at + _BLOCK_USERS]) for at in starts])
-        return self._results(ids, found, rules, strangers, unmatched, unexcluded)
+        return self._results(ids, self._ranked(queries), rules, strangers, unmatched, unexcluded)
 
     @fork_safe
     def recommend_new(
@@ -134,7 +135,7 @@ class ItemRecommender(Recommender):
         max_per: Mapping[str, int] | None = None,
         show: Show | None = None,
         new_share: float = 0.0,
-        seen: Literal["hide", "keep"] = "hide",
+        seen: Seen = "auto",
         popularity: float | None = None,
         user: Id | None = None,
     ) -> Results:
@@ -159,6 +160,69 @@ class ItemRecommender(Recommender):
         )
         query, strangers = self._history_query(name, history, k, unknown, given)
         return self._results([name], self._engine.rank([query]), given.rules, strangers, given.unknown)
+
+    @fork_safe
+    def rank(
+        self,
+        user: Ids | None,
+        items: Ids | Mapping[Id, Ids],
+        k: int | None = None,
+        *,
+        history: Rows = None,
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        unknown: Literal["popular", "fail"] = "popular",
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        new_share: float = 0.0,
+        seen: Seen = "auto",
+        popularity: float | None = None,
+    ) -> Results:
+        """Every one of the `items`, best first, for one user or several, or for a `history`.
+
+        `items` is one list for all users, or maps each to their own. A user's own items stay, unless `seen`
+        is `hide`. Disliked items follow the others. Unknown ones come last, without a score, and are listed
+        in the result's `unknown`. Only `k` and the rules, which are those of `recommend`, leave any out.
+        """
+        k = None if k is None else checked_k(k)
+        users: list[str | None] = [None] if user is None else list(dict.fromkeys(as_ids(user)))
+        if history is not None and len(users) != 1:
+            raise DistRecError("a history goes with one user, or with None")
+        strangers = self._users.unknown(filter(None, users), unknown, ("popular", "fail"))
+        allow = None if allow is None else as_ids(allow)
+        deny = None if deny is None else as_ids(deny)
+        rules, denied, unmatched = self._list_rules(
+            unknown,
+            allow,
+            deny,
+            popularity,
+            where=where,
+            max_per=max_per,
+            show=show,
+            new_share=new_share,
+            seen=seen,
+        )
+        rows = None
+        if history is not None:
+            rows, ids = self._history_rows(history)
+            strangers += self._items.split(ids, unknown)[1]
+        lists = given_lists(users, items, self._items, self._saved.listable, unknown)
+        queries = [
+            Query(self._users.find(name), rows, candidates=own.known, k=k or max(1, len(own.known)))
+            for name, own in zip(users, lists, strict=True)
+        ]
+        found = self._ranked([query._replace(rules=rules, excluded=denied) for query in queries])
+        unknown_items = list(dict.fromkeys(name for own in lists for name in own.unknown))
+        # Nothing is known of such an item, so only a rule that names it can admit it.
+        admitted = set() if where or seen == "only" else set(unknown_items) - set(deny or ())
+        if allow is not None:
+            admitted &= set(allow)
+        last = [
+            [name for name in own.unknown if name in admitted][: k and k - length]
+            for own, length in zip(lists, found.items.lengths, strict=True)
+        ]
+        return with_unknown_last(users, found, last, self._items, rules, strangers, unknown_items, unmatched)
 
     @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
@@ -199,12 +263,19 @@ class ItemRecommender(Recommender):
         if number >= saved.scored_items:
             raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
-            history, texts = as_histories(saved, [self._history_rows(user)[0]])
+            rows = self._history_rows(user)[0]
+            history, texts = as_histories(saved, [rows.take(rows.items < saved.scored_items)])
             return explain_history(saved, self._on_cpu, None, history, texts.tolist(), number)
         shards = saved.users
         if self._on_cpu.reads_text:
             shards = training_data(self._bundle, None if data is None else os.fspath(data)).shards("users")
         return explain_item(saved, self._on_cpu, shards.take(np.array([self._users.one(str(user))])), number)
+
+    def _ranked(self, queries: list[Query]) -> Ranking:
+        if len(queries) <= _BLOCK_USERS:
+            return self._engine.rank(queries)
+        starts = range(0, len(queries), _BLOCK_USERS)
+        return Ranking.joined([self._engine.rank(queries[at : at + _BLOCK_USERS]) for at in starts])
 
     def _results(
         self, users: Sequence[str | None], found: Ranking, rules: ListRules, *unknown: list[str]
@@ -217,42 +288,13 @@ class ItemRecommender(Recommender):
         """Return the query for a history or a known user's visit, and the history's unknown ids."""
         rows, ids = self._history_rows(history)
         strangers = self._items.unknown(ids, unknown)
-        excluded = given.denied
-        if not given.rules.keeps_seen:  # the model cannot read an item without rows, but it is seen
-            own = self._items.known(ids)
-            excluded = np.concatenate([excluded, own[own >= self._saved.scored_items]])
-        return Query(self._users.find(user), rows, k=k, rules=given.rules, excluded=excluded), strangers
-
-    def _exclusions(
-        self, users: list[str], exclude: Mapping[Id, Ids], unknown: str
-    ) -> tuple[dict[str, list[np.ndarray]], list[str]]:
-        """Return the items that each of the `users` must not get, and the unknown ids in `exclude`."""
-        given = as_mapping(
-            exclude, "exclude must map users to their items; for items that nobody may get, use deny"
-        )
-        keys = {name: [name] for name in users if name in given}
-        strangers = []
-        if others := [name for name in given if name not in keys]:
-            spellings = defaultdict(list)
-            for name in users:
-                spellings[self._users.identity(name)].append(name)
-            for key in others:
-                if not (names := spellings.get(self._users.identity(key), [])):
-                    strangers += self._users.split([key], unknown, "exclude")[1]
-                for name in names:
-                    keys.setdefault(name, []).append(key)
-        numbers = {}
-        for key in dict.fromkeys(chain(*keys.values())):
-            numbers[key], unmatched = self._items.split(given[key], unknown, "exclude")
-            strangers += unmatched
-        return {name: [numbers[key] for key in own] for name, own in keys.items()}, strangers
+        return Query(self._users.find(user), rows, k=k, rules=given.rules, excluded=given.denied), strangers
 
     def _history_rows(self, history: Rows) -> tuple[HistoryRows, list[str]]:
-        """Return the rows of the items that the model scores, and all the ids of the history."""
+        """Return the rows of the known items, and all the ids of the history."""
         ids, columns = read_history(history, self._bundle)
         numbers = [self._items.find(name) for name in ids]
-        scored_items = self._saved.scored_items
-        scored = [row for row, number in enumerate(numbers) if number is not None and number < scored_items]
-        items = np.array([numbers[row] for row in scored], np.int32)
-        rows = weighed_rows(self._bundle, items, **{name: column[scored] for name, column in columns.items()})
+        known = [row for row, number in enumerate(numbers) if number is not None]
+        items = np.array([numbers[row] for row in known], np.int32)
+        rows = weighed_rows(self._bundle, items, **{name: column[known] for name, column in columns.items()})
         return rows, list(dict.fromkeys(filter(None, ids)))

@@ -3,7 +3,7 @@
 from dist_rec.config.data import FIVE_STAR_THRESHOLD, DataOptions, PrepareConfig, ReadOptions
 from dist_rec.config.devices import DeviceOptions
 from dist_rec.config.evaluate import EvaluateConfig, ReportConfig
-from dist_rec.config.lists import MOST_K, MOST_PERSONALISATION, ExportConfig, ListOptions, RunOptions
+from dist_rec.config.lists import MOST_K, MOST_PERSONALISATION, SEEN, ExportConfig, ListOptions, RunOptions
 from dist_rec.config.options import check, option, shown, subset
 from dist_rec.config.serve import ServeConfig
 from dist_rec.config.tools import DemoConfig, DoctorConfig
@@ -21,6 +21,7 @@ __all__ = [
     "FIVE_STAR_THRESHOLD",
     "MOST_K",
     "MOST_PERSONALISATION",
+    "SEEN",
     "CompareConfig",
     "DataOptions",
     "DemoConfig",

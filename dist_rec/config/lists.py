@@ -11,6 +11,7 @@ from dist_rec.config.train import OLDER_BY_HELP
 MOST_K = 100_000
 MOST_PERSONALISATION = 1000
 INDEXES = ("auto", "faiss", "torch", "ivf", "ivfpq", "hnsw")
+SEEN = ("auto", "hide", "keep", "only")
 INDEX_HELP = "the search index; auto, faiss and torch are exact, and auto is FAISS on GPUs, else torch"
 RECALL_HELP = "share of the exact lists that an approximate index must find"
 
@@ -45,7 +46,11 @@ class ListOptions:
     max_per: dict[str, Any] = mapping("the most entries that may share a value, as max_per.brand=2")
     show: list[str] = field(default_factory=list, metadata={"help": "catalogue columns to add, as [title]"})
     new_share: float = option(0.0, "share of the places that go to new items", at_least=0, at_most=1)
-    seen: str = option("hide", "keep: the items that a user has stay eligible", choices=("hide", "keep"))
+    seen: str = option(
+        "auto",
+        "a user's own items: hide, keep, or only those; auto keeps them if users come back",
+        choices=SEEN,
+    )
 
     @property
     def given_rules(self) -> list[str]:

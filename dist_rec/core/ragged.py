@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 import pyarrow as pa
@@ -51,6 +51,10 @@ class Ragged:
     def from_lists(cls, lists: Sequence[Sequence[int] | np.ndarray]) -> "Ragged":
         lengths = np.fromiter(map(len, lists), np.int64, len(lists))
         return cls.from_lengths(np.fromiter(chain.from_iterable(lists), np.int64), lengths)
+
+    @classmethod
+    def from_arrays(cls, lists: Sequence[np.ndarray]) -> "Ragged":
+        return cls(np.concatenate(lists, dtype=np.int64), np.array([0, *accumulate(map(len, lists))]))
 
     @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
@@ -133,6 +137,10 @@ class Ragged:
 
     def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
         return self.find(owners, values) >= 0
+
+    def without(self, other: "Ragged") -> "Ragged":
+        """Return, list by list, the values that `other` does not hold."""
+        return self.where(~other.contains(self.owners, self.values))
 
     def union(self, *others: "Ragged") -> "Ragged":
         """Return, list by list, the values that any of them holds, each once and in order."""

@@ -10,14 +10,16 @@ import pyarrow as pa
 
 from dist_rec.config import MOST_K
 from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.models.item_scoring import HistoryModel
 from dist_rec.recommend.cold_start import ColdStart
 from dist_rec.recommend.filling import NewItems, Search, fill_lists
-from dist_rec.recommend.history_rows import encode_histories
+from dist_rec.recommend.given_items import given_to, rank_given
+from dist_rec.recommend.history_rows import as_histories, encode_histories
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
-from dist_rec.recommend.user_store import UserStore
+from dist_rec.recommend.user_store import Asker, UserStore
 from dist_rec.search.ranking import Index, Mask, Ranking
 from dist_rec.search.score_index import ScoreIndex
 
@@ -27,10 +29,11 @@ Retriever = Callable[[UserStore, np.ndarray, int, Ragged, Mask], Ranking]
 
 class Engine:
     def __init__(self, retriever: Retriever, users: UserStore, items: SavedItems | None = None) -> None:
-        """A model in training has no `items`. It serves known users, without `max_per` or `new_share`."""
+        """A model in training has no `items`. It searches for known users, with no rule but a mask."""
         self.retriever = retriever
         self.users = users
         self.items = items
+        self._targets = items.bundle.targets if items else Targets()
         self._cold = ColdStart(items) if items else None
         self._listable = items.listable if items else None
         self._has_unscored_items = bool(items and len(items.ids) > items.scored_items)
@@ -50,59 +53,85 @@ class Engine:
 
     def rank(self, queries: Sequence[Query]) -> Ranking:
         """Return a list for each query. Queries that can share a search do, and get what they would alone."""
-        visitors = None
-        visitor_rows: dict[int, int] = {}
+        askers = [
+            Asker(query, None if query.user is None else self.users, query.user or 0) for query in queries
+        ]
         if places := [place for place, query in enumerate(queries) if query.history is not None]:
-            assert self.items
-            visitors, encoded = encode_histories(self.items, self.users, [queries[n] for n in places])
-            visitor_rows = {places[number]: row for row, number in enumerate(encoded)}
+            for place, visitor in zip(places, self._visitors([askers[n] for n in places]), strict=True):
+                askers[place] = visitor
 
-        groups: dict[tuple[UserStore | None, Hashable], list[tuple[int, int, Query]]] = {}
-        for place, query in enumerate(queries):
-            if place in visitor_rows:
-                users = visitors
-                row = visitor_rows[place]
-            else:
-                users = None if query.user is None else self.users
-                row = query.user or 0
-            groups.setdefault((users, self._search_key(query)), []).append((place, row, query))
-
-        parts = [self._rank_group(users, members) for (users, _), members in groups.items()]
+        groups: dict[tuple[UserStore | None, Hashable], list[int]] = {}
+        for place, asker in enumerate(askers):
+            groups.setdefault((asker.users, self._search_key(asker.query)), []).append(place)
+        parts = [(np.array(own), self._rank_group([askers[n] for n in own])) for own in groups.values()]
         if len(parts) == 1:
             return parts[0][1]
         return Ranking.merged(parts) if parts else Ranking.in_order(Ragged.empty(0))
 
     def rank_users(self, rows: np.ndarray, k: int, excluded: Ragged, rules: ListRules = NO_RULES) -> Ranking:
-        """Rank for many known users without a `Query` for each. `excluded` must include any seen items."""
+        """Rank for many known users without a `Query` for each. `excluded` must include what is `hidden`."""
+        if self.seen(rules) == "only":
+            assert self.items
+            own = self.users.hits(self._targets).take(rows).without(excluded)
+            return rank_given(self.items, self.users, rows, k, own, Ragged.empty(len(rows)), rules)
         return self._lists(self.users, rows, k, excluded, rules)
+
+    def seen(self, rules: ListRules) -> str:
+        """Return `hide`, `keep` or `only`."""
+        return self._targets.seen if rules.seen == "auto" else rules.seen
+
+    def hidden(self, rules: ListRules = NO_RULES) -> Ragged:
+        """Return those of each user's own items that their list must not hold."""
+        return self.users.hidden(self.seen(rules))
+
+    def _visitors(self, askers: list[Asker]) -> list[Asker]:
+        """Encode the histories together. The model reads no row of an item that it does not score."""
+        items = self.items
+        assert items
+        queries = []
+        for number, asker in enumerate(askers):
+            rows = asker.query.history
+            if self._has_unscored_items and (is_unscored := rows.items >= items.scored_items).any():
+                unscored = UserStore(as_histories(items, [rows.take(is_unscored)])[0], None)
+                askers[number] = asker._replace(unscored=unscored)
+                rows = rows.take(~is_unscored)
+            queries.append(asker.query._replace(history=rows))
+        visitors, encoded = encode_histories(items, self.users, queries)
+        for row, number in enumerate(encoded):
+            askers[number] = askers[number]._replace(users=visitors, row=row)
+        return askers
 
     def _search_key(self, query: Query) -> Hashable:
         """Queries with the same key share a search, whose lists are then cut to each one's k."""
         rules = query.rules
         is_prefix = query.k <= self._shared_depth and rules.quotas is None and not rules.new_share
         k = None if is_prefix else query.k
-        return id(rules.allowed), id(rules.quotas), rules.new_share, rules.popularity, k
+        return (
+            id(rules.allowed),
+            id(rules.quotas),
+            rules.new_share,
+            rules.popularity,
+            k,
+            self._searches(query),
+        )
 
-    def _rank_group(
-        self, users: UserStore | None, members: list[tuple[int, int, Query]]
-    ) -> tuple[np.ndarray, Ranking]:
-        places, rows, queries = zip(*members, strict=True)
-        hidden = []
-        offsets = [0]
-        for row, query in zip(rows, queries, strict=True):
-            hidden.append(query.excluded)
-            count = len(query.excluded)
-            if users is not None and not query.rules.keeps_seen:
-                hidden.append(users.seen[row])
-                count += len(hidden[-1])
-            offsets.append(offsets[-1] + count)
-        excluded = Ragged(np.concatenate(hidden, dtype=np.int64), np.array(offsets))
-        lengths = [query.k for query in queries]
-        found = self._lists(users, np.array(rows), max(lengths), excluded, queries[0].rules)
+    def _searches(self, query: Query) -> bool:
+        return query.candidates is None and self.seen(query.rules) != "only"
+
+    def _rank_group(self, askers: list[Asker]) -> Ranking:
+        users = askers[0].users
+        rules = askers[0].query.rules
+        rows = np.array([asker.row for asker in askers])
+        lengths = [asker.query.k for asker in askers]
+        if self._searches(askers[0].query):
+            excluded = Ragged.from_arrays([asker.left_out(self.seen(asker.query.rules)) for asker in askers])
+            found = self._lists(users, rows, max(lengths), excluded, rules)
+        else:
+            assert self.items
+            found = rank_given(self.items, users, rows, max(lengths), *given_to(askers, self._targets), rules)
         if min(lengths) < max(lengths):
-            is_kept = found.ranks <= np.array(lengths)[found.items.owners]
-            found = Ranking(found.items.where(is_kept), found.scores[is_kept])
-        return np.array(places), found
+            found = found.where(found.ranks <= np.array(lengths)[found.items.owners])
+        return found
 
     def _lists(
         self, users: UserStore | None, rows: np.ndarray, k: int, excluded: Ragged, rules: ListRules

@@ -18,7 +18,7 @@ class Query(NamedTuple):
     user: int | None = None  # a row of the engine's `UserStore`
     history: Any = None  # `HistoryRows` for a model of items, and the support set for one of articles
     item: Any = None  # the article or the text that a list of related articles is about
-    candidates: np.ndarray | None = None  # the only articles to rank, in place of a search
+    candidates: np.ndarray | None = None  # the distinct items or articles to rank, in place of a search
     k: int = 10
     rules: ListRules = NO_RULES
     excluded: np.ndarray = NO_ITEMS  # items that this list alone must not hold

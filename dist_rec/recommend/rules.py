@@ -31,7 +31,7 @@ class ListRules:
     quotas: Quotas | None = None
     shown: Sequence[str] = ()
     new_share: float = 0.0
-    keeps_seen: bool = False
+    seen: str = "auto"  # the engine knows what that means for its model
     popularity: float | None = None  # replaces the weight that the model was opened with
     personalisation: float = 1.0  # how much a support set of articles counts
     dates: np.ndarray | None = None  # of each article, if only those older than the query may be listed
@@ -53,7 +53,7 @@ class ListRules:
             quotas=_quotas(catalogue, options.max_per) if options.max_per else None,
             shown=shown_columns(catalogue, options.show),
             new_share=float(options.new_share),
-            keeps_seen=options.seen == "keep",
+            seen=options.seen,
             warnings=warnings,
         )
 
@@ -71,7 +71,7 @@ class ListRules:
         shown = self.shown_of(np.zeros(0, np.int64))
         return pa.schema([*lists, *(pa.field(header, column.type) for header, column in shown.items())])
 
-    def shown_of(self, items: np.ndarray) -> dict[str, pa.Array]:
+    def shown_of(self, items: np.ndarray | pa.Array) -> dict[str, pa.Array]:
         """Return these items' values in the columns that `show` names, by their headers in a list."""
         columns = {}
         for name in self.shown:

@@ -1,15 +1,18 @@
 """Users as flat arrays, in which looking one up is a slice."""
 
+from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from dist_rec.core.ragged import Ragged, offsets_of, one_chunk, spans
-from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.row_columns import ROW_COLUMNS
-
-_ROW_FIELDS = ("liked", "splits", *ROW_COLUMNS)
+from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.data.interactions.histories import SPLITS, Histories
+from dist_rec.data.interactions.row_columns import NO_EVENT
+from dist_rec.data.interactions.targets import Targets, hidden_items
+from dist_rec.recommend.query import NO_ITEMS, Query
 
 
 class UserStore:
@@ -23,10 +26,12 @@ class UserStore:
         scored: str | None = None,
     ) -> None:
         """Queries read the `stored` rows up to `last_split`. The items of a `scored` split stay eligible."""
-        self.stored = stored
+        self.stored = replace(stored, tokens=None, sentences=None)  # no search reads the texts
         self.vectors = vectors
         self.last_split = last_split
-        self.seen = stored.before(scored)
+        self.scored = scored
+        self._hidden: dict[str, Ragged] = {}
+        self._hits: Ragged | None = None
 
     @classmethod
     def of(
@@ -41,13 +46,38 @@ class UserStore:
     def __len__(self) -> int:
         return len(self.stored)
 
+    @property
+    def seen(self) -> Ragged:
+        """Each user's items, liked or not."""
+        return self.hidden("hide")
+
+    def hidden(self, seen: str) -> Ragged:
+        """Return what each user's list leaves out under `seen`, which is not `auto`."""
+        key = "hide" if seen == "hide" else "keep"
+        if key not in self._hidden:
+            self._hidden[key] = hidden_items(self.stored, key, self.scored)
+        return self._hidden[key]
+
+    def hits(self, targets: Targets) -> Ragged:
+        """Return each user's items for `seen=only`: with a target of purchases, those that they bought.
+
+        A liked row without an event counts too, since a request may give its history as bare ids.
+        """
+        if self._hits is None:
+            users = self.stored
+            is_hit = targets.is_hit(users) | (users.liked & (users.events == NO_EVENT))
+            if self.scored:
+                is_hit &= users.splits < SPLITS[self.scored]
+            self._hits = users.items.where(is_hit).union()
+        return self._hits
+
     def histories(self, users: np.ndarray) -> Histories:
         """Return the rows that these users' queries read, one for each item."""
-        return _take(self._read, users)
+        return self._read.take(users)
 
     def logs(self, users: np.ndarray) -> Histories:
         """Return the rows that these users' queries read, with their repeats."""
-        return _take(self._log, users)
+        return self._log.take(users)
 
     def read_by(self, reads_repeats: bool, users: np.ndarray) -> Histories:
         """Return these users as a model takes them, which `reads_repeats` or does not."""
@@ -55,7 +85,7 @@ class UserStore:
 
     def whole_histories(self, users: np.ndarray) -> Histories:
         """Return these users' rows of all splits, one for each item."""
-        return _take(self.stored, users).through("test")
+        return self.stored.take(users).through("test")
 
     @cached_property
     def _read(self) -> Histories:
@@ -66,16 +96,20 @@ class UserStore:
         return self.stored.through(self.last_split, repeats=True)
 
 
-def _take(histories: Histories, users: np.ndarray) -> Histories:
-    """Return the numbered users without their texts. One user's arrays are views."""
-    offsets = histories.items.offsets
-    rows: slice | np.ndarray
-    if len(users) == 1:
-        rows = slice(offsets[users[0]], offsets[users[0] + 1])
-        offsets = np.array([0, rows.stop - rows.start])
-    else:
-        lengths = offsets[users + 1] - offsets[users]
-        rows = spans(offsets[users], lengths)
-        offsets = offsets_of(lengths)
-    fields = {name: getattr(histories, name)[rows] for name in _ROW_FIELDS}
-    return Histories(histories.numbers[users], Ragged(histories.items.values[rows], offsets), **fields)
+class Asker(NamedTuple):
+    """It is a query with the user whom it is for."""
+
+    query: Query
+    users: UserStore | None  # None for an unknown user
+    row: int
+    # One user, who has the rows of the query's history whose items the model does not score.
+    unscored: UserStore | None = None
+
+    def own(self, items_of: Callable[[UserStore], Ragged]) -> np.ndarray:
+        """Return those of the user's items that `items_of` picks."""
+        items = NO_ITEMS if self.users is None else items_of(self.users)[self.row]
+        return items if self.unscored is None else np.concatenate([items, items_of(self.unscored)[0]])
+
+    def left_out(self, seen: str) -> np.ndarray:
+        """Return what the list must not hold under `seen`, which is not `auto`."""
+        return np.concatenate([self.query.excluded, self.own(lambda users: users.hidden(seen))])

@@ -39,6 +39,10 @@ class Ranking(NamedTuple):
         queries, lists = zip(*parts, strict=True)
         return cls.joined(list(lists)).take(np.argsort(np.concatenate(queries)))
 
+    def where(self, keep: np.ndarray) -> "Ranking":
+        """Return the same lists with only the entries marked in `keep`."""
+        return Ranking(self.items.where(keep), self.scores[keep])
+
     def take(self, queries: np.ndarray) -> "Ranking":
         return Ranking(self.items.take(queries), self.items.with_values(self.scores).take(queries).values)
 

@@ -6,7 +6,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from dist_rec.api import ItemRecommender
+from dist_rec.api import ItemRecommender, Results
 from dist_rec.config import ServeConfig
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
@@ -15,7 +15,7 @@ from dist_rec.data.interactions.events import click_label
 from dist_rec.recommend.query import Query
 from dist_rec.search.ranking import Ranking
 from dist_rec.server.live import Recommender
-from dist_rec.server.schemas import Body, Event, Explain, Recommend, Related, Similar
+from dist_rec.server.schemas import Body, Event, Explain, Rank, Recommend, Related, Similar
 from dist_rec.server.showing import (
     ROW_BYTES,
     AnswerTooLarge,
@@ -75,16 +75,17 @@ def _item_lists(
 
     found = model._engine.rank(queries)
     scores = found.items.with_values(found.scores)
+    names = model._items.names
     size = 0
     for number, (query, (user, answer)) in enumerate(zip(queries, waiting, strict=True)):
         items = found.items[number]
-        size += (ROW_BYTES + len(user or "")) * len(items) + sum(map(len, model._items.names[items]))
+        size += (ROW_BYTES + len(user or "")) * len(items) + sum(map(len, names[items]))
         if query.rules.shown:
             size += shown_bytes(model, query.rules.shown, items)
         if size > most_bytes:
             raise AnswerTooLarge(size, most_bytes)
         own = Ranking(Ragged(items, np.array([0, len(items)])), scores[number])
-        answer["items"] = model._results([user], own, query.rules).to_list()
+        answer["items"] = Results.ranked({"user_id": [user]}, "item_id", names, own, query.rules).to_list()
     return answers
 
 
@@ -121,6 +122,8 @@ def _by_python_call(model: Recommender, request: Body, most_bytes: int) -> Answe
             raise DistRecError("a model of articles knows no users; give just their clicks, as history")
         arguments = request.given("user_id", "history", "show") | {"support": _support(request.history)}
         results = _call(model, "feed", arguments)
+    elif isinstance(request, Rank):
+        results = _call(model, "rank", request.given("user_id", "show") | {"user": request.user_id})
     elif isinstance(request, Similar):
         of = request.one_of("items", "users", "articles")
         if of == "users" and request.show:

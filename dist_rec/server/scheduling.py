@@ -10,7 +10,17 @@ from dist_rec.data.catalogue.table import plain_name
 from dist_rec.server.answering import Answer
 from dist_rec.server.lanes import AnswerBatch, Lane
 from dist_rec.server.live import Recommender
-from dist_rec.server.schemas import Body, Event, Explain, ListBody, Recommend, Related, Similar
+from dist_rec.server.schemas import (
+    Body,
+    Event,
+    Explain,
+    ListBody,
+    PersonalBody,
+    Rank,
+    Recommend,
+    Related,
+    Similar,
+)
 
 _QUICK_WAIT = 2.0  # seconds, after which a caller has most likely given up
 _QUICK_TURN = 10.0  # seconds, which leaves room for a kernel that is compiled on first use
@@ -44,8 +54,8 @@ class Scheduler:
     async def answer(self, model: Recommender, request: Body) -> Answer:
         if isinstance(request, Explain):
             return await self._explanations.answer(request, False)
-        assert isinstance(request, ListBody)
-        pairs = _support_pairs(model, request)
+        assert isinstance(request, ListBody | Rank)
+        pairs = 0 if isinstance(request, Rank) else _support_pairs(model, request)
         if pairs > MOST_PAIRS:
             raise DistRecError(
                 f"queries x candidates x support articles is {pairs:,}, and the limit is {MOST_PAIRS:,}; "
@@ -77,23 +87,27 @@ def _count_candidates(model: ArticleRecommender, request: ListBody) -> int:
     return min(max(depth, model._engine.pool), len(model._engine.ids))
 
 
-def _count_lists(request: ListBody) -> int:
+def _count_lists(request: ListBody | Rank) -> int:
     if isinstance(request, Similar):
         return _count_values([request.items or request.users or request.articles])
     return _count_values([request.articles]) if isinstance(request, Related) else 1
 
 
-def _is_costly(model: Recommender, request: ListBody) -> bool:
+def _is_costly(model: Recommender, request: ListBody | Rank) -> bool:
     lists = _count_lists(request)
-    entries = _count_candidates(model, request) if isinstance(model, ArticleRecommender) else request.k
-    history = (request.history or []) if isinstance(request, Recommend) else []
+    if isinstance(request, Rank):
+        places = entries = len(request.items)
+    else:
+        places = request.k
+        entries = _count_candidates(model, request) if isinstance(model, ArticleRecommender) else places
+    history = (request.history or []) if isinstance(request, PersonalBody) else []
     texts = [row.text for row in history if isinstance(row, Event) and row.text]
     if isinstance(request, Related) and request.text:
         texts = [request.text]
     needs_own_index = getattr(request, "popularity", None) is not None
     return bool(
         lists * entries > _FEW_ENTRIES
-        or (request.max_per and lists * request.k > _FEW_PLACES_UNDER_QUOTAS)
+        or (request.max_per and lists * places > _FEW_PLACES_UNDER_QUOTAS)
         or len(history) > _FEW_HISTORY_ROWS
         or len(texts) > _FEW_TEXTS
         or sum(map(len, texts)) > _FEW_CHARACTERS

@@ -1,6 +1,6 @@
 """The bodies of requests and answers. No field names a file, and every one has a limit."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     AliasChoices,
@@ -54,6 +54,7 @@ Quota = Annotated[StrictInt, Field(ge=1)]
 Quotas = Annotated[dict[Name, Quota], Field(max_length=_MOST_COLUMNS), _keys(_MOST_COLUMNS)]
 Show = Name | Annotated[list[Name], _entries(_MOST_COLUMNS)]
 Support = FewIds | Annotated[dict[Name, Number], Field(max_length=MOST_ROWS), _keys(MOST_ROWS)]
+Length = Annotated[StrictInt, Field(ge=1, le=MOST_K)]
 Personalisation = Annotated[float, Field(ge=0, le=MOST_PERSONALISATION)]
 
 
@@ -89,13 +90,15 @@ class Event(Body):
     text: Text | None = None
     event: Name | None = None
     weight: Number | None = None
+    basket_id: Id | None = None
+    session_id: Id | None = None
+    quantity: Number | None = None
 
 
 History = FewIds | Annotated[list[Event], _entries(MOST_ROWS)]
 
 
-class ListBody(Body):
-    k: Annotated[StrictInt, Field(ge=1, le=MOST_K)] = 10
+class RuledBody(Body):
     allow: Ids | None = None
     deny: Ids | None = None
     where: Where | None = None
@@ -103,21 +106,38 @@ class ListBody(Body):
     show: Show | None = None
 
 
-class Recommend(ListBody):
-    """A known user, a history, or a user with their current visit. For articles, a history gives a feed."""
+class ListBody(RuledBody):
+    k: Length = 10
+
+
+class PersonalBody(RuledBody):
+    """It names a known user, gives a history, or does both for a user with their current visit."""
 
     user_id: Id | None = None
     history: History | None = None
-    unknown: Literal["popular", "skip", "fail"] | None = None
     new_share: Annotated[float, Field(ge=0, le=1)] | None = None
-    seen: Literal["hide", "keep"] | None = None
+    seen: Literal["auto", "hide", "keep", "only"] | None = None
     popularity: Annotated[float, Field(ge=-1000, le=1000)] | None = None
 
     @model_validator(mode="after")
-    def _names_someone(self) -> "Recommend":
+    def _names_someone(self) -> Self:
         if self.user_id is None and self.history is None:
             raise ValueError("give user_id, or history, or both")
         return self
+
+
+class Recommend(PersonalBody, ListBody):
+    """A known user, a history, or a user with their current visit. For articles, a history gives a feed."""
+
+    unknown: Literal["popular", "skip", "fail"] | None = None
+
+
+class Rank(PersonalBody):
+    """Every one of the given items, best first for a user or a history."""
+
+    items: Ids
+    k: Length | None = None
+    unknown: Literal["popular", "fail"] | None = None
 
 
 class Similar(ListBody):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from dist_rec.api import Results
 from dist_rec.api.base import Recommender
@@ -34,8 +35,8 @@ def lists_with_shown(
         _require_fit(size, most_bytes)
         return results.to_list()
     rules = model._list_rules(show=show).rules
-    entries = model._items.known(id_columns[-1])
-    _require_fit(size + shown_bytes(model, rules.shown, entries), most_bytes)
+    entries = pa.array(map(model._items.find, id_columns[-1]), pa.int64())  # `rank` lists unknown ids too
+    _require_fit(size + shown_bytes(model, rules.shown, entries.drop_null().to_numpy()), most_bytes)
     return Results({**results._columns, **rules.shown_of(entries)}).to_list()
 
 

@@ -36,7 +36,8 @@ def test_each_call_takes_its_arguments_in_their_places_with_their_defaults(relea
         parameter = parameters[argument]
         assert parameter.kind.name == kind
         assert "POSITIONAL" not in kind or list(parameters).index(argument) == place
-        assert not default or [parameter.default] == default or (name, argument) == ("fit", "data")
+        is_changed = (name, argument) == ("fit", "data") or argument == "seen"  # as the changelog says
+        assert not default or [parameter.default] == default or is_changed
     added = parameters.keys() - {argument for argument, *_ in promised}
     assert not [argument for argument in added if parameters[argument].default is inspect.Parameter.empty]
 
@@ -154,7 +155,7 @@ def test_each_command_takes_its_keys_and_choices_and_keeps_its_defaults(release,
     kind = import_module(f"dist_rec.{stub}").COMMAND.config
     # A null `positive_above` means the first release's 3 for ratings of one to five stars. The changelog has
     # the upgrade steps for the others.
-    changed = {"positive_above", "data", "refit", *["scope"] * (verb == "evaluate")}
+    changed = {"positive_above", "data", "refit", "seen", *["scope"] * (verb == "evaluate")}
     assert {key for key in keys if asdict(kind())[key] != defaults[key]} <= changed
     nested = {"columns": "columns.user_id=who", "search": "search.lr=[0.1]", "models": "models=[ease]"}
     for words, values in typed_out(keys, defaults):

@@ -209,8 +209,11 @@ def test_a_model_of_the_release_keeps_its_popular_items_and_takes_the_rules_that
     model, items = dist_rec.load(folder, device="cpu"), pq.read_table(folder / "items.parquet")
     by_all_time = items.sort_by([("train_positives", "descending")])["item_id"].to_pylist()
     assert ids(model.recommend("stranger", len(items))) == by_all_time
-    user = pq.read_table(folder / "users")["user_id"][0].as_py()
-    assert sorted(ids(model.recommend(user, 999, seen="keep", new_share=0.5))) == sorted(by_all_time)
+    [user] = pq.read_table(folder / "users").slice(0, 1).to_pylist()
+    rows = zip(user["items"], user["liked"], strict=True)
+    disliked = {items["item_id"][item].as_py() for item, liked in rows if not liked}
+    listed = ids(model.recommend(user["user_id"], 999, seen="keep", new_share=0.5))
+    assert disliked and sorted(listed) == sorted(set(by_all_time) - disliked)
 
 
 def test_popularity_is_set_for_one_call(models):

@@ -56,8 +56,8 @@ class ItemLists(Job):
         else:
             for users in self.in_blocks(self.saved.users.take(self.numbers(part))):
                 engine = self.engine.over(users)
-                seen = Ragged.empty(len(users)) if self.rules.keeps_seen else engine.users.seen
-                found = engine.rank_users(np.arange(len(users)), self.config.k, seen, self.rules)
+                hidden = engine.hidden(self.rules)
+                found = engine.rank_users(np.arange(len(users)), self.config.k, hidden, self.rules)
                 yield self.table_of([users["user_id"]], self.saved.ids, found, self.rules)
 
     def _requested(self, requests: pa.Table) -> Ranking:

@@ -98,12 +98,12 @@ def plan_joined(
         _drop_unneeded_numbers(work, earlier)
         columns = {*earlier.manifest["headers"], *delivery.read.headers.used}.difference(joined.misfits)
         date_baskets(work)
+        if changes.validates_anew:
+            _hold_out_new_rows(work, earlier.sizes)
         report["repeats, among old and new rows"] = merge_repeats(
             work, options.repeats, joined.events, holds_purchases(columns)
         )
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
-        if changes.validates_anew:
-            _hold_out_new_rows(work, earlier.sizes)
         new_rows = f"""SELECT user_id, item_id, liked, time, event FROM kept WHERE {_IS_NEW}
             ORDER BY user_hash, item_id, liked, time, event"""
         (staging.result / f"{ADDED}.parquet").write_table(work.table(new_rows))

@@ -6,18 +6,18 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array, hstack
 
-from dist_rec.core.ragged import Ragged, spans
+from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix, unit_rows
 from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.newcomers import embedded_items
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.backends import torch_index
+from dist_rec.search.fixed_order import FixedOrder
 from dist_rec.search.ranking import Index, Mask, Ranking
 from dist_rec.search.score_index import sparse_index
 
 _COLD_SCORE_WEIGHT = 1e-3  # beside a user's own content similarity, so that it only settles ties
-_WIDENING = 8  # how much further each next look into a fixed order goes
 
 
 class ColdStart:
@@ -91,36 +91,9 @@ class ColdStart:
         return sparse_index(hstack([self._features, csr_array(self._cold_scores[:, None])], format="csr"))
 
     @cached_property
-    def _by_popularity(self) -> "_FixedOrder":
-        return _FixedOrder(*(weights[: self.items.scored_items] for weights in self.items.popular_now))
+    def _by_popularity(self) -> FixedOrder:
+        return FixedOrder(*(weights[: self.items.scored_items] for weights in self.items.popular_now))
 
     @cached_property
-    def _by_cold_score(self) -> "_FixedOrder":
-        return _FixedOrder(*self.items.popular_now, self._cold_scores)
-
-
-class _FixedOrder:
-    """Everyone gets the items in one order: by `scores`, then by each of `ties`, then by number."""
-
-    def __init__(self, scores: np.ndarray, *ties: np.ndarray) -> None:
-        self.scores = scores
-        self.order = np.lexsort([-key for key in (*reversed(ties), scores)])
-
-    def search(self, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
-        order = self._first_allowed(k + excluded.lengths.max(initial=0), allowed)
-        lengths = np.minimum(k + excluded.lengths, len(order))
-        lists = Ragged.from_lengths(order[spans(np.zeros_like(lengths), lengths)], lengths)
-        found = lists.where(~excluded.contains(lists.owners, lists.values)).first(k)
-        return Ranking(found, self.scores[found.values])
-
-    def _first_allowed(self, count: int, allowed: Mask) -> np.ndarray:
-        """Return at least the first `count` allowed items, or all, without reading the whole order."""
-        if allowed is None:
-            return self.order
-        depth = _WIDENING * max(1, count)
-        while True:
-            first = self.order[:depth]
-            first = first[allowed[first]]
-            if len(first) >= count or depth >= len(self.order):
-                return first
-            depth *= _WIDENING
+    def _by_cold_score(self) -> FixedOrder:
+        return FixedOrder(*self.items.popular_now, self._cold_scores)

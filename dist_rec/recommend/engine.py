@@ -1,6 +1,6 @@
 """The one way from queries to lists of items. The API, the server, export and evaluation all call it."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from copy import copy
 from functools import partial
 from typing import cast
@@ -19,12 +19,10 @@ from dist_rec.recommend.history_rows import as_histories, encode_histories
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
-from dist_rec.recommend.user_store import Asker, UserStore
+from dist_rec.recommend.user_store import Asker, Retriever, UserStore
+from dist_rec.recommend.visitors import by_popularity, with_visitors
 from dist_rec.search.ranking import Index, Mask, Ranking
 from dist_rec.search.score_index import ScoreIndex
-
-# It gives the numbered users' best k items, without each one's excluded items and within the mask.
-Retriever = Callable[[UserStore, np.ndarray, int, Ragged, Mask], Ranking]
 
 
 class Engine:
@@ -223,7 +221,16 @@ def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> 
     return retrieve
 
 
+def for_visitors(items: SavedItems) -> Retriever:
+    return by_popularity(weights[: items.scored_items] for weights in items.popular_now)
+
+
 def _retriever(items: SavedItems, popularity: float | None = None) -> Retriever:
+    retriever = _model_retriever(items, popularity)
+    return with_visitors(retriever, for_visitors(items)) if items.scored else retriever
+
+
+def _model_retriever(items: SavedItems, popularity: float | None) -> Retriever:
     if not items.has_vectors:
         return by_history(cast(HistoryModel, items.model))
     index = items.index(popularity)

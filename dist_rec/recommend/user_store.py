@@ -13,6 +13,7 @@ from dist_rec.data.interactions.histories import SPLITS, Histories
 from dist_rec.data.interactions.row_columns import NO_EVENT
 from dist_rec.data.interactions.targets import Targets, hidden_items
 from dist_rec.recommend.query import NO_ITEMS, Query
+from dist_rec.search.ranking import Mask, Ranking
 
 
 class UserStore:
@@ -94,6 +95,10 @@ class UserStore:
     @cached_property
     def _log(self) -> Histories:
         return self.stored.through(self.last_split, repeats=True)
+
+
+# It gives the numbered users' best k items, without each one's excluded items and within the mask.
+Retriever = Callable[[UserStore, np.ndarray, int, Ragged, Mask], Ranking]
 
 
 class Asker(NamedTuple):

@@ -1,20 +1,16 @@
 """A user whose rows are all held out was a visitor at the time, and is scored on a visitor's list."""
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.recommend.user_store import UserStore
+from dist_rec.recommend.user_store import Retriever, UserStore
 from dist_rec.search.fixed_order import FixedOrder
 from dist_rec.search.ranking import Mask, Ranking
 
-if TYPE_CHECKING:
-    from dist_rec.recommend.engine import Retriever
 
-
-def with_visitors(retriever: "Retriever", for_visitors: "Retriever") -> "Retriever":
+def with_visitors(retriever: Retriever, for_visitors: Retriever) -> Retriever:
     """Return `retriever`, but with the lists of `for_visitors` for the users who have no row to read."""
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
@@ -31,7 +27,7 @@ def with_visitors(retriever: "Retriever", for_visitors: "Retriever") -> "Retriev
     return retrieve
 
 
-def by_popularity(weights: Iterable[np.ndarray]) -> "Retriever":
+def by_popularity(weights: Iterable[np.ndarray]) -> Retriever:
     """Give everyone the items in the order of the first `weights`. The others break ties."""
     order = FixedOrder(*weights)
     return lambda users, rows, k, excluded, allowed: order.search(k, excluded, allowed)

@@ -29,6 +29,7 @@ class DataOptions(ReadOptions):
     """The settings that decide what prepared data holds."""
 
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
+    profiles: str | None = option(None, "what is known of the users: a file of user_id and any other columns")
     date_format: str | None = option(
         None, "format of times that are neither Unix nor ISO, such as %d/%m/%Y, or spreadsheet"
     )

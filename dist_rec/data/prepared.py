@@ -47,6 +47,7 @@ class Sizes:
     dated: bool = field(default=False, compare=False)  # whether the rows came with times
     events: int = field(default=0, compare=False)  # kinds of event
     catalogue_columns: int = field(default=0, compare=False)  # its sentence vectors count as one
+    has_profiles: bool = field(default=False, compare=False)
 
     @property
     def lists_repeats(self) -> bool:
@@ -100,6 +101,7 @@ class Prepared:
             "dated": "timestamp" in manifest["headers"],
             "events": len(manifest["events"]),
             "catalogue_columns": len(manifest.get("catalogue", ())) + (CATALOGUE_SENTENCES in manifest),
+            "has_profiles": "profiles" in manifest,
         }
         return Sizes(**manifest["sizes"] | derived)
 
@@ -128,6 +130,16 @@ class Prepared:
         if "catalogue" in self.manifest:
             return Catalogue(self.table("catalogue"))
         return Catalogue(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"]))
+
+    def profiles(self) -> Catalogue:
+        """Its rows are users, in the order of their ids. Data without profiles has none."""
+        if "profiles" in self.manifest:
+            return Catalogue(self.table("profiles"))
+        return Catalogue(pa.table({"user_id": pa.array([], pa.string())}))
+
+    def user_ids(self) -> pa.Array:
+        """Return the ids of the users who have rows, by their numbers."""
+        return one_chunk(pa.concat_tables(self.shards("users").read(["user_id"]))[0])
 
     def catalogue_sentences(self) -> np.ndarray | None:
         if CATALOGUE_SENTENCES not in self.manifest:

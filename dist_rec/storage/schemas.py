@@ -28,6 +28,7 @@ class DataSummary(TypedDict):
     user_span: int  # the first users, as far as the last who has a training row
     supported: list[str]  # the splits whose lists of articles have their users' feedback
     catalogue: NotRequired[dict[str, str]]  # each column's kind
+    profiles: NotRequired[dict[str, str]]  # likewise; a column of `text` is not stored
 
 
 class PreparedManifest(DataSummary):

@@ -1,7 +1,7 @@
 """Carrying what updates gave one version over to another: after a rollback, or to a retrained model.
 
-An update's data notes the users and items that updates have touched since the training. Their rows and
-catalogue entries can then be written out as files again, and read like any others.
+An update's data notes the users and items that updates have touched since the training. Their rows,
+catalogue entries and profiles can then be written out as files again, and read like any others.
 """
 
 from collections.abc import Sequence
@@ -26,6 +26,7 @@ from dist_rec.storage.storage import Location
 
 _UPDATED = "updated.parquet"  # the `user_id` and `item_id` of the rows that updates gave
 _FORMER_ENTRIES = "former_entries.parquet"  # the `id` and a `digest` of each entry that updates replaced
+_FORMER_PROFILES = "former_profiles.parquet"  # the same of profiles
 _NO_PAIRS = pa.schema({"user_id": pa.string(), "item_id": pa.string()}).empty_table()
 _NO_ENTRIES = pa.schema({"id": pa.string(), "digest": pa.string()}).empty_table()
 _ROW = "user_id, item_id, timestamp, rating, event, text, basket_id, quantity"  # SQL
@@ -41,8 +42,23 @@ def note_changes(earlier: Prepared, data: Prepared, erased: Erasures) -> Prepare
     before = earlier.catalogue().table
     changed = _changed_ids(before, data.catalogue().table)
     note_former_entries([earlier.folder], before, changed, data.folder)
+    if "profiles" in data.manifest:
+        _note_former_profiles(earlier, data)
     write_manifest(data.folder, "prepared", data.manifest)
     return Prepared.open(data.folder)
+
+
+def _note_former_profiles(earlier: Prepared, data: Prepared) -> None:
+    """Only users who still have a profile are noted, so nothing is left of one who is erased."""
+    before = earlier.profiles().table
+    after = data.profiles()
+    entries = _with_former(_FORMER_PROFILES, [earlier.folder], before, _changed_ids(before, after.table))
+    (data.folder / _FORMER_PROFILES).write_table(entries.filter(pc.is_in(entries["id"], after.ids)))
+
+
+def lacking_profiles(source: Prepared, target: Prepared) -> pa.Table:
+    """Return the profiles that updates gave `source`, as far as they are newer than those of `target`."""
+    return lacking_entries(source.folder, source.profiles().table, target.profiles().table, _FORMER_PROFILES)
 
 
 def with_files_of(sources: Sequence[Prepared], data: Prepared) -> Prepared:
@@ -158,24 +174,28 @@ def note_former_entries(
     earlier: Sequence[Location], before: pa.Table, ids: pa.Array, folder: Location
 ) -> None:
     """Record in `folder` that the `ids` had the entries of the catalogue `before`, or none."""
+    (folder / _FORMER_ENTRIES).write_table(_with_former(_FORMER_ENTRIES, earlier, before, ids))
+
+
+def _with_former(record: str, earlier: Sequence[Location], before: pa.Table, ids: pa.Array) -> pa.Table:
     replaced = pa.table([ids, _digests(before, ids)], schema=_NO_ENTRIES.schema)
-    entries = pa.concat_tables([*map(_former_entries, earlier), replaced])
-    (folder / _FORMER_ENTRIES).write_table(
-        entries.group_by(["id", "digest"], use_threads=False).aggregate([])
-    )
+    entries = pa.concat_tables([*(_former_entries(folder / record) for folder in earlier), replaced])
+    return entries.group_by(["id", "digest"], use_threads=False).aggregate([])
 
 
-def _former_entries(folder: Location) -> pa.Table:
-    return (folder / _FORMER_ENTRIES).read_table() if (folder / _FORMER_ENTRIES).exists() else _NO_ENTRIES
+def _former_entries(file: Location) -> pa.Table:
+    return file.read_table() if file.exists() else _NO_ENTRIES
 
 
-def lacking_entries(folder: Location, entries: pa.Table, target: pa.Table) -> pa.Table:
+def lacking_entries(
+    folder: Location, entries: pa.Table, target: pa.Table, record: str = _FORMER_ENTRIES
+) -> pa.Table:
     """Return those `entries` of the update in `folder` that are newer than the catalogue `target`.
 
     They are newer if `target` has no entry, or one that updates replaced. Any other comes from a newer file.
     """
-    former = _former_entries(folder)
-    if (folder / _FORMER_ENTRIES).exists():
+    former = _former_entries(folder / record)
+    if (folder / record).exists():
         entries = entries.filter(pc.is_in(entries[0].cast(pa.string()), former["id"]))
     ids = one_chunk(entries[0]).cast(pa.string())
     replaced = set(zip(*former.to_pydict().values(), strict=True))
@@ -200,7 +220,6 @@ def _changed_ids(before: pa.Table, after: pa.Table) -> pa.Array:
         work.append("before", before)
         work.append("after", after)
         work.run("CREATE TABLE padded AS FROM after LIMIT 0")
-        work.run(
-            "INSERT INTO padded BY NAME FROM (SELECT item_id FROM after) LEFT JOIN before USING (item_id)"
-        )
-        return one_chunk(work.table("SELECT item_id FROM (FROM after EXCEPT FROM padded) ORDER BY ALL")[0])
+        key = after.column_names[0]
+        work.run(f"INSERT INTO padded BY NAME FROM (SELECT {key} FROM after) LEFT JOIN before USING ({key})")
+        return one_chunk(work.table(f"SELECT {key} FROM (FROM after EXCEPT FROM padded) ORDER BY ALL")[0])

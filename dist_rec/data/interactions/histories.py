@@ -1,6 +1,6 @@
 """A block of users with everything they have, oldest first."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -16,7 +16,7 @@ SPLITS = {"train": TRAIN, "valid": VALID, "test": TEST}
 
 @dataclass(frozen=True)
 class Histories:
-    """Every field after `items` runs parallel to `items.values`.
+    """Every field from `liked` to `sentences` runs parallel to `items.values`.
 
     A stored user may have several rows of one item. `through` leaves the one that stands for them all.
     A basket may hold an item twice, so to count how often a user came back to it, count baskets.
@@ -37,6 +37,7 @@ class Histories:
     quantities: np.ndarray  # float32; 1 if missing, and below 0 for a return that says how many
     tokens: Ragged | None = None
     sentences: np.ndarray | None = None
+    cohorts: Ragged | None = None  # a list for each user, by a request's profile; None for stored users
 
     @classmethod
     def from_table(cls, table: pa.Table) -> "Histories":
@@ -62,7 +63,8 @@ class Histories:
         starts = self.items.offsets[users]
         lengths = self.items.offsets[users + 1] - starts
         rows = slice(starts[0], starts[0] + lengths[0]) if len(users) == 1 else spans(starts, lengths)
-        return self._with_rows(self.numbers[users], rows, offsets_of(lengths))
+        taken = self._with_rows(self.numbers[users], rows, offsets_of(lengths))
+        return taken if self.cohorts is None else replace(taken, cohorts=self.cohorts.take(users))
 
     def rearranged(self, lists: Ragged) -> "Histories":
         """Users who have the numbered rows. One user may be made into several."""
@@ -77,6 +79,7 @@ class Histories:
             **{name: getattr(self, name)[rows] for name in ("liked", "splits", *ROW_COLUMNS)},
             tokens=None if self.tokens is None else self.tokens.take(np.asarray(rows)),
             sentences=None if self.sentences is None else self.sentences[rows],
+            cohorts=self.cohorts,
         )
 
     def latest_per_item_mask(self, split: str) -> np.ndarray:

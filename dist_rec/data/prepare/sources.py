@@ -53,6 +53,7 @@ class Source:
     tables: dict[str, list[Location]]  # each table's files; none for a demo
     key: str  # changes with the files and the options
     catalogue: Sequence[Location] = ()  # the files of `items`
+    profiles: Sequence[Location] = ()
 
     @property
     def cached(self) -> Location:
@@ -76,6 +77,8 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
         options = replace(options, vectors=Location.of(options.vectors).uri)
     if options.items:
         options = replace(options, items=Location.of(options.items).uri)
+    if options.profiles:
+        options = replace(options, profiles=Location.of(options.profiles).uri)
     source = _find(name, options, kind, word_vectors)
     if kind not in (None, source.kind):
         raise DistRecError(f"this model trains on {_DESCRIPTIONS[kind]}, and data={config.data} is not that")
@@ -86,7 +89,7 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
 
 def _demo_by_default(config: PrepareConfig) -> str:
     """A bare command tries the product out. One that speaks of the user's own files has lost its `data=`."""
-    for key in "out", "items", "columns":
+    for key in "out", "items", "profiles", "columns":
         if getattr(config, key):
             raise DistRecError(
                 f"{key}= is given and data= is not; give data=SOURCE, or data=demo to try it out"
@@ -110,10 +113,16 @@ def _find(name: str, options: DataOptions, kind: str | None, word_vectors: bool)
             tables = _without_outputs(tables, Location.of(name))
     if options.encoder:
         options = replace(options, encoder=pinned(options.encoder))
-    catalogue = _catalogue_files(options, kind, tables)
+    if kind == "articles" and options.items:
+        raise DistRecError("items= is for reviews; the articles' own file may have any further columns")
+    if kind == "articles" and options.profiles:
+        raise DistRecError("profiles= is for interactions; a model of articles knows no users")
+    catalogue = _entry_files(options.items, tables)
+    profiles = _entry_files(options.profiles, tables)
     if options.vectors == "corpus" and not word_vectors:
         options = replace(options, vectors="none")
-    return Source(name, kind, options, tables, _key(kind, options, tables, catalogue), catalogue)
+    key = _key(kind, options, tables, catalogue + profiles)
+    return Source(name, kind, options, tables, key, catalogue, profiles)
 
 
 def _one_table(name: str, kind: str | None) -> dict[str, list[Location]]:
@@ -123,22 +132,18 @@ def _one_table(name: str, kind: str | None) -> dict[str, list[Location]]:
     return {"articles" if is_articles and name not in DATA_SETS else "reviews": files}
 
 
-def _key(
-    kind: str, options: DataOptions, tables: dict[str, list[Location]], catalogue: list[Location]
-) -> str:
+def _key(kind: str, options: DataOptions, tables: dict[str, list[Location]], entries: list[Location]) -> str:
     vectors = [] if options.vectors in ("corpus", "none") else find_files(vector_file(options.vectors))
-    stamps = [file.stamp() for file in chain(*tables.values(), vectors, catalogue)]
+    stamps = [file.stamp() for file in chain(*tables.values(), vectors, entries)]
     encoder = options.encoder and encoder_identity(options.encoder)
     return digest([RECIPE, kind, asdict(options), stamps, encoder])
 
 
-def _catalogue_files(options: DataOptions, kind: str, tables: dict[str, list[Location]]) -> list[Location]:
-    """A catalogue that lies in the folder of the rows is taken out of `tables`."""
-    if not options.items:
+def _entry_files(path: str | None, tables: dict[str, list[Location]]) -> list[Location]:
+    """A catalogue or profiles that lie in the folder of the rows are taken out of `tables`."""
+    if not path:
         return []
-    if kind == "articles":
-        raise DistRecError("items= is for reviews; the articles' own file may have any further columns")
-    source = Location.of(options.items)
+    source = Location.of(path)
     files = _without_outputs({"items": find_files(source)}, source)["items"]
     uris = {file.uri for file in files}
     if rows := [file for file in tables.get("reviews", []) if file.uri not in uris]:
@@ -242,6 +247,7 @@ def _build(source: Source, steps: Steps) -> Location:
     from dist_rec.data.catalogue.prepare.entries import with_catalogue
     from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
     from dist_rec.data.interactions.prepare.shards import write_reviews
+    from dist_rec.data.profiles.prepare import with_profiles
 
     staging, write = Staging(steps.folder, source.options, sentence_cache()), write_articles
     if source.kind == "reviews":
@@ -253,6 +259,7 @@ def _build(source: Source, steps: Steps) -> Location:
     body = with_catalogue(steps, staging, source.kind, catalogue, body)
     if source.kind == "reviews":
         body = with_catalogue_sentences(steps, staging, body)
+        body = with_profiles(steps, staging, source.profiles, body)
     return finish_folder(staging, {"kind": source.kind, "source": source.name, "key": source.key} | body)
 
 

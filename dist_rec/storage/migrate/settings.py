@@ -13,6 +13,7 @@ _ADDED_DATA_OPTIONS: Settings = {
     "decimal": None,
     "numeric_ids": False,
     "items": None,
+    "profiles": None,
     "unrated": None,
     "events": {},
     "repeats": "strongest",

@@ -26,6 +26,7 @@ from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, wri
 from dist_rec.data.prepare.sources import RECIPE, finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
+from dist_rec.data.profiles.prepare import with_profiles
 from dist_rec.data.read.files import hive_values
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
@@ -44,19 +45,20 @@ def add_rows(
     catalogue: Sequence[Location] = (),
     executor: Executor | None = None,
     changes: Changes = Changes(),  # noqa: B008 - it is frozen
+    profiles: Sequence[Location] = (),
 ) -> Prepared:
     """New prepared data at `out`, with the rows of `files` in `split`, read by the earlier settings.
 
     Copies of stored rows are passed over, so the same files given twice change nothing. Rows that look
     damaged raise an error. A user and item that are held out stay so. `year` and `k_core` drop no new row.
-    The entries of `catalogue` join the earlier ones, or replace them.
+    The entries of `catalogue` and `profiles` join the earlier ones, or replace them.
     """
     if earlier.kind != "reviews":
         raise DistRecError(f"{earlier.folder} holds articles; rows can be added only to reviews")
     if out == earlier.folder:
         raise DistRecError(f"{out} is the data that rows are added to; give another folder")
     claim(out, "prepared")
-    stamps = [[file.stamp() for file in table] for table in (files, catalogue)]
+    stamps = [[file.stamp() for file in table] for table in (files, catalogue, profiles)]
     settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
     key = digest([RECIPE, earlier.fingerprint, split, stamps, settings])
     with steps_towards(out, key, executor or ThisProcess()) as steps:
@@ -68,6 +70,7 @@ def add_rows(
         else:
             body = with_catalogue(steps, reading, "reviews", catalogue, body)
         body = with_catalogue_sentences(steps, staging, body)
+        body = with_profiles(steps, reading, profiles, body, changes.erased, changes.force)
         head = {"kind": "reviews", "source": earlier.manifest["source"], "key": key}
         steps.publish(finish_folder(staging, head | body), out)
     return Prepared.open(out)

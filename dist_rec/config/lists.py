@@ -71,6 +71,9 @@ class ExportConfig(ListOptions, RunOptions):
     spreadsheet: bool = option(True, "in CSV, put ' before text that a spreadsheet would take for a formula")
     k: int = option(50, "entries in a list", at_least=1, at_most=MOST_K)
     users: str | None = option(None, "a file of the user_id to serve; null: all")
+    histories: str | None = option(
+        None, "a file of rows that were not fitted on; each user_id is served from its rows there alone"
+    )
     unknown: str | None = option(
         None,
         "what an unknown user or query gets; null: popular items, else skip. fail stops at any unknown id",

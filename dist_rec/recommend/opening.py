@@ -11,10 +11,10 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location, resolve_output
 
 _ARTICLE_FILES = ("feedback", "judgments", "candidates", "queries")
-FILE_KEYS = (*_ARTICLE_FILES, "users", "allow", "deny", "exclude", "lists")
+FILE_KEYS = (*_ARTICLE_FILES, "users", "histories", "allow", "deny", "exclude", "lists")
 _KEYS_OF_A_KIND = {
     "articles": (*_ARTICLE_FILES, "pool", "scope", "personalisation", "older_by"),
-    "reviews": ("hide", "users"),
+    "reviews": ("hide", "users", "target", "histories"),
 }
 
 C = TypeVar("C", bound=RunOptions)

@@ -1,7 +1,7 @@
 """Each user's top items."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 import pyarrow as pa
@@ -22,7 +22,7 @@ _ITEM_LISTS = pa.schema(
 
 
 class ItemLists(Job):
-    inputs = ("users", "allow", "deny", "exclude")
+    inputs: ClassVar[tuple[str, ...]] = ("users", "allow", "deny", "exclude")
     rule_keys = ("where", "max_per", "show", "new_share", "seen")
     schema = _ITEM_LISTS
 

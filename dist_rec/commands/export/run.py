@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from dist_rec.commands.export.article_lists import ArticleLists
 from dist_rec.commands.export.files import check_target, file_format, join_parts
+from dist_rec.commands.export.history_lists import HistoryLists
 from dist_rec.commands.export.item_lists import ItemLists
 from dist_rec.commands.export.job import Job
 from dist_rec.commands.export.vectors import Embeddings, NeighbourLists
@@ -39,6 +40,8 @@ class Exported(NamedTuple):
 def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
     bundle, config = open_saved(config)
     kind = _JOBS[bundle.kind if config.what == "top_k" else config.what]
+    if kind is ItemLists and config.histories:
+        kind = HistoryLists
     for key in FILE_KEYS:
         if getattr(config, key, None) and key not in kind.inputs:
             raise DistRecError(f"{key}= does not go with what={config.what}")

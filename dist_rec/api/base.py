@@ -94,17 +94,18 @@ class Recommender:
         data: str | os.PathLike[str] | Rows = None,
         *,
         items: str | os.PathLike[str] | Rows = None,
+        profiles: str | os.PathLike[str] | Rows = None,
         **keys: Any,
     ) -> Self:
         """Publish the next version of the saved model as `dist-rec update` would, and return it, loaded.
 
-        `data` and `items` are files or tables, and `keys` are that command's others. `remove_users` and
-        `remove_items` are a file or a list of ids. This object does not change.
+        `data`, `items` and `profiles` are files or tables, and `keys` are that command's others.
+        `remove_users` and `remove_items` are a file or a list of ids. This object does not change.
         """
         from dist_rec.commands.update.run import update
 
         note_inputs([self._bundle.version.folder / MANIFEST])  # before any table is stored
-        tables = {"data": data, "items": items}
+        tables = {"data": data, "items": items, "profiles": profiles}
         for key in "remove_users", "remove_items", "readmit_users", "readmit_items":
             column = "user_id" if key.endswith("users") else "item_id"
             given = keys.pop(key, None)

@@ -42,12 +42,13 @@ def fit(
     `data` is a SOURCE, a table of reviews or of articles, or a mapping of `articles`, `train` and so on to
     tables. It may be left out only in a bare call, which trains on generated demo data.
     `settings` are that command's keys, such as `out="runs/a"`, `epochs=20` or `model={"dim": 128}`.
-    `items`, the catalogue, is a file or a table.
+    `items`, the catalogue, and `profiles` are each a file or a table.
     """
     from dist_rec.commands.train.run import train
 
-    if settings.get("items") is not None:
-        settings["items"] = as_path(settings["items"])
+    for key in "items", "profiles":
+        if settings.get(key) is not None:
+            settings[key] = as_path(settings[key])
     kind, values = model_class(name), plain_settings(settings)
     preset = [f"preset={values.pop('preset')}"] if "preset" in values else []
     config = with_values(compose_model_config(TrainConfig, name, kind.Config(), preset), values)

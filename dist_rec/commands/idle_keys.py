@@ -66,7 +66,9 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
     if isinstance(source, Prepared):
         idle |= _idle_once_prepared(options, data)
     else:
-        files = [file for table in (*source.tables.values(), source.catalogue) for file in table]
+        files = [
+            file for table in (*source.tables.values(), source.catalogue, source.profiles) for file in table
+        ]
         if all(file.name.endswith(".parquet") for file in files):
             idle |= _because("no text file is read", "encoding", "quotes")
     if options.vectors != "corpus":
@@ -77,7 +79,7 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
     if headers := data.manifest["headers"]:
         if "rating" not in headers:
             idle |= _unmet(options, "the data has no ratings (columns.rating= names them)", *_OF_RATINGS)
-        if "timestamp" not in headers and "catalogue" not in data.manifest:
+        if "timestamp" not in headers and not {"catalogue", "profiles"} & data.manifest.keys():
             idle |= _unmet(options, "the data has no times (columns.timestamp= names them)", "date_format")
     if not data.sizes.words:
         vectors = () if options.vectors == "none" else _OF_WORDS

@@ -15,6 +15,7 @@ class UpdateConfig(ReadOptions, DeviceOptions):
     items: str | None = option(
         None, "new or changed entries of the catalogue; for articles, the new articles"
     )
+    profiles: str | None = option(None, "new or changed profiles of users")
     remove_users: str | None = option(None, "a file of user_id: they are erased from every copy, for good")
     remove_items: str | None = option(None, "a file of item_id: they lose their rows and leave every list")
     readmit_users: str | None = option(None, "a file of erased user_id, whose new rows are read again")

@@ -223,6 +223,11 @@ class Bundle:
         with self._reading():
             return read_table(self.version.folder / f"{name}.parquet", columns)
 
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        with self._reading():
+            tensors = read_tensors(self.version.folder / f"{name}.safetensors")
+        return {key: tensor.numpy() for key, tensor in tensors.items()}
+
     @contextmanager
     def _reading(self) -> Iterator[None]:
         """Refuse to mix the parts of two models, and tell a pruned version from a damaged one."""

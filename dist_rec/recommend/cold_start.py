@@ -27,7 +27,12 @@ class ColdStart:
         self.items = items
         self._exact: tuple[float | None, Index] | None = None  # the latest, with its weight of popularity
 
-    def popular(self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
+    def popular(
+        self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask, cohorts: Ragged | None = None
+    ) -> Ranking:
+        """With `cohorts`, each of the numbered lists has what is popular among users of its profile."""
+        if cohorts is not None:
+            return self.items.by_profile.search(cohorts.take(lists), k, excluded, allowed)
         return self._by_popularity.search(k, excluded, allowed)
 
     def new_for_unknown_users(self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:

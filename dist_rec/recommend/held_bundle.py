@@ -45,6 +45,7 @@ class HeldBundle(Bundle):
     held_model: Model
     held_tables: dict[str, pa.Table]
     held_shards: dict[str, Shards]
+    held_arrays: dict[str, dict[str, np.ndarray]]
 
     @classmethod
     def of(cls, bundle: Bundle) -> "HeldBundle":
@@ -52,12 +53,16 @@ class HeldBundle(Bundle):
         tables = {name: bundle.table(name) for name in _TABLES}
         if "catalogue" in bundle.manifest["data"]:
             tables["catalogue"] = bundle.table("catalogue")
+        arrays = {}
+        if "profiles" in bundle.manifest["data"]:
+            tables |= {name: bundle.table(name) for name in ("profiles", "cohorts")}
+            arrays["lifts"] = bundle.arrays("lifts")
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
             shards["users"] = HeldUsers(bundle)
         elif "articles" in bundle.manifest["shards"]:
             shards["articles"] = HeldShards(bundle.shards("articles"))
-        return cls(bundle.folder, bundle.version, model, tables, shards)
+        return cls(bundle.folder, bundle.version, model, tables, shards, arrays)
 
     def model(self, device: torch.device = CPU) -> Model:
         """On the CPU every caller gets the same one."""
@@ -71,6 +76,9 @@ class HeldBundle(Bundle):
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         table = self.held_tables[name]
         return table if columns is None else table.select(columns)
+
+    def arrays(self, name: str) -> dict[str, np.ndarray]:
+        return self.held_arrays[name]
 
     def _item_blocks(self, columns: Sequence[str]) -> Iterable[pa.Table]:
         return [self.table("items", list(columns))]

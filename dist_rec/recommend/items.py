@@ -13,7 +13,9 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel, Reranked
+from dist_rec.recommend.by_profile import ByProfile
 from dist_rec.recommend.newcomers import FEW_ROWS, fitted_rows
+from dist_rec.recommend.profiles import SavedProfiles
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.rules import listable_items
 from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
@@ -66,6 +68,16 @@ class SavedItems:
         """An unknown user's items are ordered by the weight of their recent positives, then of all."""
         *recent, ever = map(self._column, self.bundle.popular_by(scored=bool(self.scored)))
         return [*(column for column in recent if column.any()), ever]
+
+    @cached_property
+    def profiles(self) -> SavedProfiles:
+        return SavedProfiles(self.bundle, scored=bool(self.scored))
+
+    @cached_property
+    def by_profile(self) -> ByProfile:
+        """Only a model that has profiles has this search."""
+        popular = [weights[: self.scored_items] for weights in self.popular_now]
+        return ByProfile(self.profiles.lifts, popular[0], popular[-1])
 
     def _column(self, name: str) -> np.ndarray:
         values = self.bundle.table("items", [name])[name].to_numpy().astype(np.float32)

@@ -14,6 +14,7 @@ from dist_rec.storage.shards import ROW_GROUP, Part, write_part
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import write_tensors
 from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
+from dist_rec.training.profile_files import write_profiles
 from dist_rec.training.task import Task
 
 _GROUPS_IN_A_SHARD = 32
@@ -69,6 +70,8 @@ def _write_unsharded(task: Task, draft: Location) -> str:
     (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
     if "catalogue" in task.data.manifest:
         (task.data.folder / "catalogue.parquet").copy_to(draft / "catalogue.parquet")
+    if "profiles" in task.data.manifest:
+        write_profiles(task.data, draft)
     return write_tensors(draft / "weights.safetensors", weights)
 
 

@@ -30,7 +30,7 @@ def prepare_on(
             [file] = source.tables["reviews"]
             file.copy_to(shared := storage_root() / "downloads" / file.name)
             source = replace(source, tables={"reviews": [shared]})
-        inputs = [files[0] for files in (*source.tables.values(), source.catalogue) if files]
+        inputs = [files[0] for files in (*source.tables.values(), source.catalogue, source.profiles) if files]
         inputs += [Location(source.options.vectors)] if source.options.vectors.startswith("/") else []
         outputs = [out or source.cached, *([sentence_cache()] if source.options.encoder else [])]
     with executor_for(options, inputs, [*outputs, *later]) as executor:

@@ -134,6 +134,8 @@ def _as_texts(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
 def user_ids_in(source: Bundle | Prepared) -> Iterator[pa.ChunkedArray]:
     if isinstance(source, Bundle) and source.kind == "articles":
         return  # only its data says whose its lists are
+    if "profiles" in (source.data if isinstance(source, Bundle) else source.manifest):
+        yield source.table("profiles", ["user_id"])[0]
     for name in source.manifest["shards"].keys() & _TABLES_OF_USERS:
         for table in source.shards(name).read(["user_id"]):
             yield table["user_id"]

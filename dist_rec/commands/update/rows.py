@@ -11,6 +11,7 @@ from dist_rec.commands.hardware import executor_for, run_once
 from dist_rec.commands.observers import console_observer
 from dist_rec.commands.update.carrying import (
     lacking_entries,
+    lacking_profiles,
     lacking_rows,
     note_changes,
     reading_of,
@@ -49,11 +50,12 @@ def update_rows(turn: Turn) -> int:
     training_config(turn.start, config)  # settings that cannot work are refused first
     files = find_files(Location.of(config.data)) if config.data else []
     items = find_files(Location.of(config.items)) if config.items else []
+    profiles = find_files(Location.of(config.profiles)) if config.profiles else []
     changes = Changes(
         reading_options(turn.start, config), validates_anew=True, erased=turn.erased, force=config.force
     )
     carried = _with_rows_of(turn, turn.waiting, earlier, turn.data_folder("carried"))
-    data = _next_data(carried or earlier, turn.data_folder(), changes, config, files, items)
+    data = _next_data(carried or earlier, turn.data_folder(), changes, config, files, items, profiles)
     if carried:
         data = _counting_as_new(carried, data)
     _introduce(data)
@@ -101,9 +103,11 @@ def _next_data(
     hardware: DeviceOptions,
     files: Sequence[Location] = (),
     items: Sequence[Location] = (),
+    profiles: Sequence[Location] = (),
 ) -> Prepared:
-    with executor_for(hardware, [earlier.folder, *files[:1], *items[:1]], [out.parent]) as executor:
-        data = add_rows(earlier, files, out, "train", items, executor, changes)
+    inputs = [earlier.folder, *files[:1], *items[:1], *profiles[:1]]
+    with executor_for(hardware, inputs, [out.parent]) as executor:
+        data = add_rows(earlier, files, out, "train", items, executor, changes, profiles)
     return note_changes(earlier, data, changes.erased)
 
 
@@ -116,20 +120,26 @@ def _with_rows_of(
     sources = [Prepared.open(folder) for folder in folders]
     rows = lacking_rows(sources, earlier)
     entries = lacking_entries(folders[-1], sources[-1].catalogue().table, earlier.catalogue().table)
-    files = [turn.data_folder("given") / "rows.parquet"] if len(rows) else []
-    items = [turn.data_folder("given") / "items.parquet"] if len(entries) and entries.num_columns > 1 else []
-    if not (files or items):
+    given = turn.data_folder("given")
+    files = _as_files(rows, given / "rows.parquet")
+    items = _as_files(entries, given / "items.parquet")
+    profiles = _as_files(lacking_profiles(sources[-1], earlier), given / "profiles.parquet")
+    if not (files or items or profiles):
         return None
-    for file in files:
-        file.write_table(rows)
-    for file in items:
-        file.write_table(entries)
     changes = Changes(reading_of(rows, sources, earlier), validates_anew=True, erased=turn.erased, force=True)
     # Equal rows may have been carried to this data before, and these are no copies of any that it has.
     unaware = replace(earlier, manifest=earlier.manifest | {"received": []})
-    data = _next_data(unaware, out, changes, turn.config, files, items)
+    data = _next_data(unaware, out, changes, turn.config, files, items, profiles)
     say(f"keeping {data.manifest['report'][NEW_ROWS]:,} rows of earlier updates that this version lacks")
     return with_files_of([earlier, *sources], data)
+
+
+def _as_files(table: pa.Table, file: Location) -> list[Location]:
+    """Write a table that has anything to say, so that it is read like a user's file."""
+    if not len(table) or table.num_columns == 1:
+        return []
+    file.write_table(table)
+    return [file]
 
 
 def _counting_as_new(carried: Prepared, data: Prepared) -> Prepared:
@@ -156,7 +166,9 @@ def _introduce(data: Prepared) -> None:
 def _differs(earlier: Prepared, data: Prepared) -> bool:
     report = data.manifest["report"]
     has_rows = report[NEW_ROWS] or report.get(REMOVED_ROWS)
-    return bool(has_rows) or not earlier.catalogue().table.equals(data.catalogue().table)
+    if has_rows or not earlier.profiles().table.equals(data.profiles().table):
+        return True
+    return not earlier.catalogue().table.equals(data.catalogue().table)
 
 
 def _publish(

@@ -24,7 +24,7 @@ from dist_rec.storage.run_folder import run_of
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import kept_version_named, prune_versions, read_state, replace_state
 
-_FILES = ("data", "items", "remove_users", "remove_items", "readmit_users", "readmit_items")
+_FILES = ("data", "items", "profiles", "remove_users", "remove_items", "readmit_users", "readmit_items")
 
 
 def update(config: UpdateConfig) -> Bundle:
@@ -43,12 +43,16 @@ def _check_keys(model: Location, config: UpdateConfig) -> None:
     erased = Erasures.of(model)
     has_work = has_files or config.version or config.keep or config.discard_rows
     if (has_files and config.version) or not (has_work or erased.finished < erased.requests):
-        raise DistRecError("give data=, items=, remove_users= or remove_items=; or else version= or keep=")
+        raise DistRecError(
+            "give data=, items=, profiles=, remove_users= or remove_items=; or else version= or keep="
+        )
     if has_files and Bundle.open(model).kind == "articles":
         if config.data:
             raise DistRecError(
                 "data= is for models of reviews; a model of articles takes new ones as items=FILE"
             )
+        if config.profiles:
+            raise DistRecError("profiles= is for models of interactions; a model of articles knows no users")
         if config.epochs or config.lr:
             raise DistRecError(
                 "epochs= and lr= are for models of reviews; articles are added without training"
@@ -69,7 +73,7 @@ def _update(model: Location, config: UpdateConfig) -> None:
     unless_dropped = request_erasure(model, config)
     with minding_erasures(model):
         finish_erasures(model, config)
-        dropped_rows = _add(model, config) if config.data or config.items else 0
+        dropped_rows = _add(model, config) if config.data or config.items or config.profiles else 0
         finish_erasures(model, config)  # another command may have recorded one meanwhile
     if config.keep:
         prune_versions(model, config.keep)

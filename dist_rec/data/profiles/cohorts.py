@@ -5,13 +5,13 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.catalogue.categories import category_key
 from dist_rec.data.catalogue.table import Catalogue
 
 FEWEST_USERS = 5  # a smaller cohort would point at its members
+WITHOUT_ROWS = "users with a profile and no rows"  # in the report
 _BINS = 10  # of equally many users, for a number or a date
 _MOST_LEVELS = 20  # a column with no more distinct numbers has a cohort for each
 _SCHEMA = pa.schema({"column": pa.string(), "key": pa.string(), "start": pa.float64(), "stop": pa.float64()})
@@ -65,12 +65,6 @@ class Cohorts:
             if row["key"] is None:
                 ranges.setdefault(row["column"], []).append((row["start"], row["stop"], cohort))
         return ranges
-
-
-def for_ids(members: Ragged, member_ids: pa.Array, ids: pa.Array | pa.ChunkedArray) -> Ragged:
-    """Return the cohorts of the users with these `ids`. One who has no profile is in none."""
-    places = pc.index_in(ids, member_ids.cast(ids.type)).fill_null(len(members))
-    return members.followed_by(Ragged.empty(1)).take(one_chunk(places).to_numpy())
 
 
 def _by_category(groups: Ragged, distinct: pa.Array) -> tuple[pa.Table, Ragged]:

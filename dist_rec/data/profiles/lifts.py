@@ -36,11 +36,11 @@ class ProfileLifts:
         self._columns = arrays["columns"]
         self._priors = arrays["priors"]
         self._weights = arrays["weights"]  # 0 for a cohort that says nothing
-        self._members = Ragged(arrays["members.values"], arrays["members.offsets"])
+        self.members = Ragged(arrays["members.values"], arrays["members.offsets"])  # by user
 
     def cohorts_of(self, users: Histories) -> Ragged:
         """Return the cohorts that came with a request, or else those of the stored users."""
-        return self._members.take(users.numbers) if users.cohorts is None else users.cohorts
+        return self.members.take(users.numbers) if users.cohorts is None else users.cohorts
 
     def weighted(self, cohorts: Ragged) -> csr_array:
         """Return [profiles, cohorts]. The entries of a list column share that column's weight."""

@@ -7,13 +7,14 @@ time, by counts that leave that user out. So a column that says nothing gets no 
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow.compute as pc
 from scipy.optimize import minimize
 from scipy.special import expit
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.recency import RECENT_SHARE
-from dist_rec.data.profiles.cohorts import FEWEST_USERS, Cohorts, for_ids
+from dist_rec.data.profiles.cohorts import FEWEST_USERS, Cohorts
 from dist_rec.data.profiles.lifts import FEWEST_LIKES, ProfileLifts, log_lift
 from dist_rec.data.views import TrainingData
 
@@ -35,13 +36,13 @@ def measure_lifts(data: TrainingData) -> ProfileLifts:
     """The data must have profiles."""
     profiles = data.profiles()
     cohorts, listed = Cohorts.of(profiles)
-    ids = data.user_ids()
     blocks = [
         (users.positives.values, users.positives.lengths, users.times[users.liked])
         for users in data.all_histories()
     ]
     items, lengths, times = map(np.concatenate, zip(*blocks, strict=True))
-    members = for_ids(listed, profiles.ids, ids)
+    places = pc.index_in(data.user_ids().cast(profiles.ids.type), profiles.ids).fill_null(len(listed))
+    members = listed.followed_by(Ragged.empty(1)).take(places.to_numpy())  # a user may have no profile
     return lifts_of(Ragged.from_lengths(items, lengths), times, members, cohorts.columns, data.sizes.items)
 
 

@@ -22,7 +22,7 @@ from dist_rec.data.catalogue.prepare.entries import (
 from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.profiles.cohorts import FEWEST_USERS, Cohorts
+from dist_rec.data.profiles.cohorts import FEWEST_USERS, WITHOUT_ROWS, Cohorts
 from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.shards import Shards
@@ -97,7 +97,7 @@ def _write(
     file.write_table(profiles.table.sort_by("user_id").combine_chunks())
     both = pc.is_in(with_rows, profiles.ids).true_count
     report["users with a profile"] = both
-    report["users with a profile and no rows"] = len(profiles) - both
+    report[WITHOUT_ROWS] = len(profiles) - both
     return {"kinds": profiles.kinds, "notes": notes, "report": report, "digest": file.digest()}
 
 

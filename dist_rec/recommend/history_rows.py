@@ -141,10 +141,12 @@ def encode_histories(
     return UserStore(histories, vectors), known + new
 
 
-def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histories, np.ndarray]:
+def as_histories(
+    items: SavedItems, lists: Sequence[HistoryRows], as_log: bool = False
+) -> tuple[Histories, np.ndarray]:
     """Return a user for each list as prepared data would hold them, and the texts of their rows.
 
-    A model that does not read repeats gets one row for each item.
+    A model that does not read repeats gets one row for each item, unless the rows are wanted `as_log`.
     """
     model = items.model
     rows = _joined(lists)
@@ -155,7 +157,7 @@ def as_histories(items: SavedItems, lists: Sequence[HistoryRows]) -> tuple[Histo
     places = np.arange(len(owners)) * np.isnan(keys.times) if model.predicts_next else None
     order = chronological(keys, rows.items, settled.precedence, places)
     baskets, sessions = number_baskets(keys.take(order))
-    if not model.reads_repeats:
+    if not (as_log or model.reads_repeats):
         stands = settled.replaced[order] == NEVER
         order, baskets, sessions = (column[stands] for column in (order, baskets, sessions))
     rows = rows.take(order)

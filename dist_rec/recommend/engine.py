@@ -12,6 +12,7 @@ from dist_rec.config import MOST_K
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.models.item_scoring import HistoryModel
+from dist_rec.recommend.carts import complete_cart
 from dist_rec.recommend.cold_start import ColdStart
 from dist_rec.recommend.filling import NewItems, Search, fill_lists
 from dist_rec.recommend.given_items import given_to, rank_given
@@ -111,12 +112,17 @@ class Engine:
             rules.popularity,
             k,
             self._searches(query),
+            query.cart is None,
         )
 
     def _searches(self, query: Query) -> bool:
         return query.candidates is None and self.seen(query.rules) != "only"
 
     def _rank_group(self, askers: list[Asker]) -> Ranking:
+        if askers[0].query.cart is not None:
+            assert self.items
+            lists = [complete_cart(self.items, asker, self.seen(asker.query.rules)) for asker in askers]
+            return Ranking.joined(lists)
         users = askers[0].users
         rules = askers[0].query.rules
         rows = np.array([asker.row for asker in askers])

@@ -22,3 +22,4 @@ class Query(NamedTuple):
     k: int = 10
     rules: ListRules = NO_RULES
     excluded: np.ndarray = NO_ITEMS  # items that this list alone must not hold
+    cart: np.ndarray | None = None  # if given, the list is of what else goes in a basket with these items

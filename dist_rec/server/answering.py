@@ -15,7 +15,7 @@ from dist_rec.data.interactions.events import click_label
 from dist_rec.recommend.query import Query
 from dist_rec.search.ranking import Ranking
 from dist_rec.server.live import Recommender
-from dist_rec.server.schemas import Body, Event, Explain, Rank, Recommend, Related, Similar
+from dist_rec.server.schemas import Body, Complete, Event, Explain, Rank, Recommend, Related, Similar
 from dist_rec.server.showing import (
     ROW_BYTES,
     AnswerTooLarge,
@@ -122,8 +122,9 @@ def _by_python_call(model: Recommender, request: Body, most_bytes: int) -> Answe
             raise DistRecError("a model of articles knows no users; give just their clicks, as history")
         arguments = request.given("user_id", "history", "show") | {"support": _support(request.history)}
         results = _call(model, "feed", arguments)
-    elif isinstance(request, Rank):
-        results = _call(model, "rank", request.given("user_id", "show") | {"user": request.user_id})
+    elif isinstance(request, Rank | Complete):
+        name = "rank" if isinstance(request, Rank) else "complete"
+        results = _call(model, name, request.given("user_id", "show") | {"user": request.user_id})
     elif isinstance(request, Similar):
         of = request.one_of("items", "users", "articles")
         if of == "users" and request.show:

@@ -99,6 +99,10 @@ def _add_lists(app: FastAPI, live: LiveModel, scheduler: Scheduler) -> None:
     async def rank(request: schemas.Rank) -> Response:
         return await answer(request)
 
+    @app.post("/v1/complete", response_model=schemas.Lists, responses=_PROBLEMS)
+    async def complete(request: schemas.Complete) -> Response:
+        return await answer(request)
+
     @app.post("/v1/similar", response_model=schemas.Lists, responses=_PROBLEMS)
     async def similar(request: schemas.Similar) -> Response:
         return await answer(request)

@@ -179,5 +179,7 @@ def _first_list(model: Recommender) -> pa.Table:
     examples = examples_of(model)
     if isinstance(model, ArticleRecommender):
         return model.related(examples["articles"][:1], support=examples["articles"][1:]).table
+    if "baskets" in model._bundle.manifest:
+        model.complete(examples["items"], examples["users"][0])
     model.recommend_new(examples["items"], user=examples["users"][0])
     return model.recommend([*examples["users"], ""], deny=[""]).table

@@ -109,6 +109,7 @@ def _is_costly(model: Recommender, request: ListBody | Rank) -> bool:
         lists * entries > _FEW_ENTRIES
         or (request.max_per and lists * places > _FEW_PLACES_UNDER_QUOTAS)
         or len(history) > _FEW_HISTORY_ROWS
+        or len(getattr(request, "cart", ())) > _FEW_HISTORY_ROWS
         or len(texts) > _FEW_TEXTS
         or sum(map(len, texts)) > _FEW_CHARACTERS
         or max(_count_values([rule]) for rule in (request.allow, request.deny, request.where))

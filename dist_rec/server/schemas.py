@@ -140,6 +140,16 @@ class Rank(PersonalBody):
     unknown: Literal["popular", "fail"] | None = None
 
 
+class Complete(ListBody):
+    """What else goes in the basket of a known user, or of anyone."""
+
+    cart: FewIds
+    user_id: Id | None = _also("user_id", "user")
+    unknown: Literal["skip", "fail"] | None = None
+    new_share: Annotated[float, Field(ge=0, le=1)] | None = None
+    seen: Literal["auto", "hide", "keep", "only"] | None = None
+
+
 class Similar(ListBody):
     """The nearest neighbours of items, users or articles."""
 

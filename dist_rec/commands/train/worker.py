@@ -10,8 +10,10 @@ from dist_rec.core.observer import Observer
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
+from dist_rec.evaluation.carts import score_completion
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
+from dist_rec.models.bundle import Bundle
 from dist_rec.models.tasks import task_class
 from dist_rec.parallel.world import World
 from dist_rec.storage.run_folder import TESTED, new_model_folder, training_record
@@ -93,6 +95,8 @@ def fit_and_save(
     if config.refit:
         if any(metrics.values()):
             save_bundle(task, run / TESTED, metrics)
+            if world.leads:
+                results |= score_completion(Bundle.open(run / TESTED), task.data)
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         validated = task.model.fitted_on_validation()
@@ -105,4 +109,6 @@ def fit_and_save(
     training = training_record(vars(config), position.best_epoch)
     folder = world.from_first(new_model_folder(run) if world.leads else run)
     save_bundle(task, folder, metrics, lambda draft: {"training": training})
+    if world.leads and not config.refit:
+        results |= score_completion(Bundle.open(folder), task.data)
     return results

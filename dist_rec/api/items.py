@@ -264,7 +264,7 @@ class ItemRecommender(Recommender):
             raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
             rows = self._history_rows(user)[0]
-            history, texts = as_histories(saved, [rows.take(rows.items < saved.scored_items)])
+            history, texts = as_histories(saved, [rows.take(rows.items < saved.scored_items)], as_log=True)
             return explain_history(saved, self._on_cpu, None, history, texts.tolist(), number)
         shards = saved.users
         if self._on_cpu.reads_text:

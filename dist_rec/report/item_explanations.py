@@ -7,14 +7,15 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.histories import SPLITS, Histories
 from dist_rec.data.text.tokens import word_spans
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.items import SavedItems
+from dist_rec.report.earlier_events import Earlier, earlier_events, told
 from dist_rec.report.pages import render
 
-_MOST_ROWS = 500  # the latest; each costs one encoding of the whole history
+_MOST_ITEMS = 500  # the latest; each costs one encoding of the whole history
 
 
 class Driver(NamedTuple):
@@ -51,6 +52,8 @@ class ItemExplanation:
     score: float
     drivers: list[Driver]  # the strongest first
     reviews: list[Review]  # oldest first; empty for a model without a review encoder
+    earlier: list[Earlier]  # what the user has done with this very item, the latest first
+    repeat: str | None  # the same in words, such as `bought 3 times, last on 2024-05-02`
 
     def to_html(self) -> str:
         return render("item_explanation", explanation=self, titles={})
@@ -70,10 +73,11 @@ def explain_history(
     items: SavedItems, model: ItemModel, user_id: str | None, user: Histories, texts: list[str], item: int
 ) -> ItemExplanation:
     """`texts` has the text of each of the one user's rows, if the model attends to reviews."""
-    read = np.flatnonzero(user.latest_per_item_mask(items.last_split))
-    history = user.through(items.last_split)
+    stands = user.latest_per_item_mask(items.last_split)
+    read = np.flatnonzero(user.splits <= SPLITS[items.last_split] if model.reads_repeats else stands)
+    history = model.rows_read(user, items.last_split)
     ids = items.ids.take(history.items.values).to_pylist()
-    rows = np.arange(len(ids))[-_MOST_ROWS:]
+    rows = np.flatnonzero(stands[read])[-_MOST_ITEMS:]
     score, effects = model.row_effects(history, rows, item, lambda: items.vectors[item])
     drivers = [
         Driver(ids[row], bool(history.liked[row]), e) for row, e in zip(rows, effects.tolist(), strict=True)
@@ -83,7 +87,8 @@ def explain_history(
         text = texts[read[row]]
         reviews.append(Review(ids[row], text, weight, _laid_over(text, words, items.bundle.vocabulary)))
     drivers.sort(key=lambda driver: -driver.effect)
-    return ItemExplanation(user_id, items.ids[item].as_py(), score, drivers, reviews)
+    earlier = earlier_events(user.through(items.last_split, repeats=True), item, items.bundle.data)
+    return ItemExplanation(user_id, items.ids[item].as_py(), score, drivers, reviews, earlier, told(earlier))
 
 
 def _laid_over(text: str, weights: np.ndarray, vocabulary: Vocabulary) -> list[Word]:

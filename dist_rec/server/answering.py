@@ -158,7 +158,8 @@ def _explanation(model: Recommender, request: Explain, most_bytes: int) -> Answe
         drivers = [driver._asdict() for driver in explained.drivers]
         drivers = reasons_with_shown(model, drivers, "item_id", request.show, most_bytes)
         reviews = [r._asdict() | {"words": [word._asdict() for word in r.words]} for r in explained.reviews]
-        return fields | {"drivers": drivers, "reviews": reviews}
+        earlier = [event._asdict() for event in explained.earlier]
+        return fields | {"drivers": drivers, "reviews": reviews, "earlier": earlier}
     support = [click._asdict() for click in explained.support]
     support = reasons_with_shown(model, support, "article_id", request.show, most_bytes)
     matrices = {name: matrix.round(4).tolist() for name, matrix in explained.matrices.items()}

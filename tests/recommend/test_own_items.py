@@ -1,7 +1,8 @@
-"""`seen`, dislikes and `rank` on logs with repeats, against plain twins."""
+"""`seen`, dislikes, `rank` and `explain` on logs with repeats, against plain twins."""
 
 import random
 from collections import defaultdict
+from datetime import UTC, datetime
 
 import pytest
 
@@ -21,7 +22,7 @@ RETURNED = defaultdict(set)
 for row in ORDERS:
     (OWN if row["quantity"] > 0 else RETURNED)[row["user_id"]].add(row["item_id"])
 USERS = sorted(user for user in RETURNED)[:6]
-NAMES = ["popular", "rp3beta", "wrmf", "tafa_next"]
+NAMES = ["popular", "rp3beta", "personal_top", "wrmf", "tafa_next"]
 
 
 @pytest.fixture(scope="module")
@@ -192,6 +193,30 @@ def test_an_export_takes_seen_as_python_does(models, tmp_path, seen, index):
     assert all(exported[user] == ids(model.recommend(user, 8, seen=seen)) for user in USERS)
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_a_repeat_is_explained_by_the_users_own_orders(models, name):
+    model = models[name]
+    user = USERS[0]
+    rows = [row for row in ORDERS if row["user_id"] == user]
+    staple = min(event_logs.habits(user))
+    times = [row["timestamp"] for row in rows if row["item_id"] == staple]
+    last = datetime.fromtimestamp(times[-1], UTC)
+    second_line = next(row for row in rows if row["item_id"] == staple)
+    for asker in user, [*rows, second_line]:
+        explained = model.explain(asker, staple)
+        assert explained.earlier == [("purchase", len(times), last)]
+        assert explained.repeat == f"bought {len(times)} times, last on {last:%Y-%m-%d}"
+        assert sorted(driver.item_id for driver in explained.drivers) == sorted(OWN[user])
+        assert explained.repeat in explained.to_html()
+    if name != "wrmf":  # it solves for the user anew
+        assert model.explain(user, staple).score == pytest.approx(
+            scores(model.rank(user, staple))[staple], abs=2e-4
+        )
+    returned = model.explain(user, min(RETURNED[user]))
+    assert [event[:2] for event in returned.earlier] == [("return", 1), ("purchase", 1)]
+    assert model.explain(user, min(set(event_logs.STAPLES) - OWN[user])).repeat is None
+
+
 def test_the_server_ranks_and_takes_seen_as_python_does(models):
     model = models["tafa_next"]
     user = USERS[0]
@@ -205,4 +230,6 @@ def test_the_server_ranks_and_takes_seen_as_python_does(models):
         assert answer["items"] == model.rank(None, given, history=history).to_list()
         answer = client.post("/v1/recommend", json={"user_id": user, "seen": "only"}).json()
         assert answer["items"] == model.recommend(user, seen="only").to_list()
+        answer = client.post("/v1/explain", json={"user": user, "item": given[1]}).json()
+        assert answer["repeat"] == model.explain(user, given[1]).repeat and answer["earlier"][0]["times"]
         assert client.post("/v1/rank", json={"items": given}).status_code == 422

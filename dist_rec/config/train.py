@@ -56,7 +56,7 @@ class TrainConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig)
     epochs: int = option(100, "most passes over the training data", at_least=1)
     patience: int | None = option(10, "epochs without a better validation score; null: no limit", at_least=1)
     valid_sample: int | None = option(
-        None, "users or queries that each epoch is validated on; null: all", at_least=1
+        None, "users, events of sessions or queries that each epoch is validated on; null: all", at_least=1
     )
     validate_every: int | None = option(
         None,
@@ -96,7 +96,10 @@ class TuneConfig(TrainConfig):
 
 @dataclass
 class CompareConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig):
-    models: list[str] = field(default_factory=list, metadata={"help": "the models, such as [wrmf,tafa]"})
+    models: list[str] = field(
+        default_factory=list,
+        metadata={"help": "the models, such as [wrmf,tafa]; []: those that suit the data"},
+    )
     trials: int | None = option(20, "grid points that each model may try; null: all of them", at_least=1)
     minutes: float | None = option(None, "time that each model may search for", above=0)
     epochs: int | None = option(None, "a cap on every model's epochs", at_least=1)

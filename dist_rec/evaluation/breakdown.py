@@ -11,6 +11,7 @@ from dist_rec.core.sparse import counts_matrix, unit_rows
 from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.evaluation.comparison import TOP, surprise
 from dist_rec.evaluation.items import ITEM_METRICS, item_values
 from dist_rec.evaluation.loop import ScoredUsers
@@ -18,7 +19,7 @@ from dist_rec.evaluation.tally import Metrics, Tally, Values
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.shards import Shards
 
-GROUPS = ("known_users", "new_users", "known_items", "new_items")
+GROUPS = ("repeat", "explore", "known_users", "new_users", "known_items", "new_items")
 # Diversity costs a list its items' features, which may be thousands, so it is measured on samples.
 DIVERSITY_LISTS = 10_000
 LIKENESS_USERS = 20_000
@@ -57,7 +58,7 @@ class ItemFacts:
         top = ranking.items.first(TOP)
         return top.where(top.values < len(self.positives))
 
-    def values(self, scored: ScoredUsers, split: str, earlier: int) -> Values:
+    def values(self, scored: ScoredUsers, split: str, targets: Targets, earlier: int) -> Values:
         """Return every metric but coverage, for a block of users that follows `earlier` scored users."""
         users, wanted, _, ranking, accuracy = scored
         top = self.top(ranking)
@@ -67,32 +68,50 @@ class ItemFacts:
         )
         for name, features in self.features.items():
             values[name] = diversity(top, features, DIVERSITY_LISTS - earlier)
-        has_rows = users.through("train").items.lengths > 0
+        if targets.seen == "keep":
+            values |= repeat_values(scored, split)
+        if not targets.event_by_event:  # a case's history stands as training rows, whenever it happened
+            has_rows = users.through("train").items.lengths > 0
+            for group, is_inside in ("known_users", has_rows), ("new_users", ~has_rows):
+                inside = {name: np.where(is_inside, column, np.nan) for name, column in accuracy.items()}
+                values |= _of_group(group, inside)
         is_known = self.is_known[wanted.values]
-        groups = {
-            "known_users": {name: np.where(has_rows, column, np.nan) for name, column in accuracy.items()},
-            "new_users": {name: np.where(has_rows, np.nan, column) for name, column in accuracy.items()},
-            "known_items": item_values(ranking, wanted.where(is_known)),
-            "new_items": item_values(ranking, wanted.where(~is_known)),
-        }
-        for group, columns in groups.items():
-            values |= {f"{group}_{name}": column for name, column in columns.items()}
-        return values
+        values |= _of_group("known_items", item_values(ranking, wanted.where(is_known)))
+        return values | _of_group("new_items", item_values(ranking, wanted.where(~is_known)))
+
+
+def repeat_values(scored: ScoredUsers, split: str) -> Values:
+    """Return the share of repeats in each list and among each user's hits, and the accuracy on each kind."""
+    wanted = scored.wanted
+    own = scored.users.before(split)
+    top = scored.ranking.items.first(TOP)
+    is_repeat = own.contains(wanted.owners, wanted.values)
+    return {
+        "listed_repeats": _mean(top.where(own.contains(top.owners, top.values)).lengths, top.lengths),
+        "wanted_repeats": _mean(wanted.where(is_repeat).lengths, wanted.lengths),
+        **_of_group("repeat", item_values(scored.ranking, wanted.where(is_repeat))),
+        **_of_group("explore", item_values(scored.ranking, wanted.where(~is_repeat))),
+    }
+
+
+def _of_group(group: str, values: Values) -> Values:
+    return {f"{group}_{name}": column for name, column in values.items()}
 
 
 class ListScores:
     """The metrics of one system's lists, block by block."""
 
-    def __init__(self, facts: ItemFacts, split: str) -> None:
+    def __init__(self, facts: ItemFacts, split: str, targets: Targets) -> None:
         self.facts = facts
         self.split = split
+        self.targets = targets
         self.means = Tally()
         self.is_listed = np.zeros(len(facts.positives), bool)
         self.users = 0
 
     def add(self, scored: ScoredUsers) -> Values:
-        values = self.facts.values(scored, self.split, self.users)
-        self.means.add(values)
+        values = self.facts.values(scored, self.split, self.targets, self.users)
+        self.means.add(values, scored.users.numbers)
         self.is_listed[self.facts.top(scored.ranking).values] = True
         self.users += len(scored.users)
         return values

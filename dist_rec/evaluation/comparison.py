@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtr
 
-from dist_rec.evaluation.tally import Metrics, Tally, Values
+from dist_rec.evaluation.tally import Metrics, Tally, Values, estimate
 from dist_rec.search.ranking import Ranking
 
 TOP = 10  # entries of each list that coverage, novelty and popularity describe
@@ -18,9 +18,12 @@ class Record(Tally):
         super().__init__(names)
         self.blocks: dict[str, list[np.ndarray]] = {}
         self.listed = np.zeros(0, np.int64)
+        self.sessions: list[np.ndarray] = []  # of each block, if they are given
 
-    def add(self, values: Values) -> None:
-        super().add(values)
+    def add(self, values: Values, sessions: np.ndarray | None = None) -> None:
+        super().add(values, sessions)
+        if sessions is not None:
+            self.sessions.append(sessions)
         for name, column in values.items():
             self.blocks.setdefault(name, []).append(column)
 
@@ -53,23 +56,21 @@ def differences_of(one: Values, other: Values) -> Values:
 
 def paired_tests(differences: Metrics) -> Metrics:
     """Each mean difference with `p`, which is what `paired_p` gives for the values themselves."""
-    return {
-        name: found | {"p": _t_test(found["mean"], found["ci95"] / 1.96 * found["n"] ** 0.5, found["n"])}
-        for name, found in differences.items()
-    }
+    return {name: found | {"p": _t_test(found)} for name, found in differences.items()}
 
 
-def paired_p(one: np.ndarray, other: np.ndarray) -> float:
+def paired_p(one: np.ndarray, other: np.ndarray, sessions: np.ndarray | None = None) -> float:
     """The two-sided p-value of Student's paired t-test."""
-    differences = one - other
-    return _t_test(differences.mean(), differences.std(), len(differences)) if len(differences) else 1.0
+    difference = estimate(one - other, sessions)
+    return _t_test(difference) if difference else 1.0
 
 
-def _t_test(mean: float, deviation: float, count: float) -> float:
-    """`deviation` is that of the values themselves, without Bessel's correction."""
+def _t_test(difference: dict[str, float]) -> float:
+    mean = difference["mean"]
+    count = difference["n"]
     if count < 2 or not mean:
         return 1.0
-    error = deviation / (count - 1) ** 0.5
+    error = difference["ci95"] / 1.96 * (count / (count - 1)) ** 0.5  # with Bessel's correction
     return float(2 * stdtr(count - 1, -abs(mean) / error)) if error else 0.0
 
 

@@ -1,10 +1,8 @@
 """The TAFA paper's metrics and those of next-item papers, over the whole catalogue."""
 
 import numpy as np
-import pyarrow as pa
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.histories import Histories
 from dist_rec.evaluation.tally import Values
 from dist_rec.search.ranking import Ranking
 
@@ -12,12 +10,14 @@ DEPTH = 50
 _PRECISION_CUTOFFS = (5, 20, 50)
 _NDCG_CUTOFFS = (10, 20)
 _RECALL_CUTOFFS = (5, 10, 20, 50)
+_MRR_CUTOFF = 20
 ITEM_METRICS = [
     "ndcg",
     *(f"ndcg@{k}" for k in _NDCG_CUTOFFS),
     "r_precision",
     *(f"precision@{k}" for k in _PRECISION_CUTOFFS),
     *(f"recall@{k}" for k in _RECALL_CUTOFFS),
+    f"mrr@{_MRR_CUTOFF}",
 ]
 
 
@@ -41,20 +41,14 @@ def item_values(ranking: Ranking, wanted: Ragged) -> Values:
     def gain(cutoff: int) -> np.ndarray:
         return np.bincount(users, discounts[places] * (places < cutoff), len(wanted))
 
+    reciprocal_ranks = np.zeros(len(wanted))
+    np.maximum.at(reciprocal_ranks, users, (places < _MRR_CUTOFF) / (places + 1))
     columns = [
         gain(DEPTH) / ideal[counts - 1],
         *(gain(k) / ideal[counts.clip(max=k) - 1] for k in _NDCG_CUTOFFS),
         found(counts[users]) / counts.clip(min=1),
         *(found(k) / k for k in _PRECISION_CUTOFFS),
         *(found(k) / counts.clip(min=1) for k in _RECALL_CUTOFFS),
+        reciprocal_ranks,
     ]
     return dict(zip(ITEM_METRICS, np.where(counts > 0, columns, np.nan), strict=True))
-
-
-def with_a_positive(users: pa.Table, split: str) -> pa.Table:
-    return users.filter(Histories.from_table(users).liked_in(split).lengths > 0)
-
-
-def left_out(users: Histories, split: str, hide: str) -> Ragged:
-    """Return the items that a ranking scored on `split` must not hold."""
-    return users.before(split) if hide == "seen" else users.liked_in("train")

@@ -71,7 +71,7 @@ def score_users(engines: Iterable[Engine], split: str, targets: Targets) -> Iter
         users = engine.users.stored
         wanted = targets.wanted(users, split)
         hidden = targets.hidden(users, split)
-        ranking = engine.rank_users(np.arange(len(users)), DEPTH, hidden)
+        ranking = engine.rank_users(np.arange(len(users)), DEPTH, hidden, ListRules(seen=targets.seen))
         if engine.items:
             # A saved model fills short lists with items that it cannot score, which its training never sees.
             is_scored = ranking.items.values < engine.items.scored_items

@@ -6,7 +6,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.interactions.targets import Targets
+from dist_rec.data.prepared import SPLIT_BY
 from dist_rec.evaluation.articles import CORPUS
 from dist_rec.evaluation.tally import Metrics
 from dist_rec.storage.schemas import DataSummary, VersionManifest
@@ -14,6 +15,11 @@ from dist_rec.storage.schemas import DataSummary, VersionManifest
 VALID_IS_OPTIMISTIC = "The valid scores are optimistic, as those rows tuned the model. Quote the test scores."
 # Lists of only positives are easy whatever negatives are drawn for them. Beyond this share they mislead.
 MOST_FLAT_LISTS = 0.1
+_HIT_ITEMS = {
+    "hide": "of an item that is new to the user",
+    "keep": "repeats too",
+    "only": "of an item that the user had before",
+}
 
 
 class Scope(NamedTuple):
@@ -84,10 +90,19 @@ def split_title(split: str, metrics: Metrics) -> str:
     return f"{split}{', optimistic' if split == 'valid' else ''} (n={count:,})"
 
 
-def held_out_rows(data: Prepared) -> str:
-    """Which rows an item model is scored on."""
-    if data.test_rows_are_later:
-        return "Scored on each user's later rows, of items that are new to them."
-    if data.split_method == "random":
-        return "Scored on rows held out at random, which is easier than predicting later ones."
-    return "Scored on the data's own split, which is not known to follow time."
+def held_out_rows(data: DataSummary, targets: Targets) -> str:
+    """Say which rows an item model is scored on, and which of them are hits."""
+    if targets.event_by_event:
+        rows = "Scored on each later event of a session, from those before it, with intervals over sessions."
+    elif data["test_rows_are_later"]:
+        rows = "Scored on each user's later rows."
+    elif f"{SPLIT_BY}random" in data["report"]:
+        rows = "Scored on rows held out at random, which is easier than predicting later ones."
+    else:
+        rows = "Scored on the data's own split, which is not known to follow time."
+    return f"{rows} {what_is_a_hit(targets)}"
+
+
+def what_is_a_hit(targets: Targets) -> str:
+    hit = f"a row of the event {' or '.join(targets.events)}" if targets.events else "a positive"
+    return f"A hit is {hit}, {_HIT_ITEMS[targets.seen]}."

@@ -8,30 +8,46 @@ Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
 Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none
 
 
-def ci95(values: np.ndarray) -> float:
-    """The interval of `Tally.metrics`, for values that are all at hand."""
-    return float(1.96 * values.std() / len(values) ** 0.5)
+def estimate(values: np.ndarray, sessions: np.ndarray | None = None) -> dict[str, float] | None:
+    """Return what `Tally.metrics` gives for values that are all at hand, or None if all are NaN."""
+    tally = Tally()
+    tally.add({"": values}, sessions)
+    return tally.metrics().get("")
+
+
+def ci95(values: np.ndarray, sessions: np.ndarray | None = None) -> float:
+    found = estimate(values, sessions)
+    return found["ci95"] if found else np.nan
 
 
 class Tally:
     def __init__(self, names: Sequence[str] = ()) -> None:
         """Ranks that add up their sums must all name their metrics beforehand."""
-        self.sums = {name: np.zeros(3) for name in names}  # of 1, x and x^2
+        self.sums = {name: np.zeros(5) for name in names}
 
-    def add(self, values: Values) -> None:
+    def add(self, values: Values, sessions: np.ndarray | None = None) -> None:
+        """Values with the same number in `sessions` are not independent, and must be added together."""
+        groups = None if sessions is None else np.unique(sessions, return_inverse=True)[1]
         for name, column in values.items():
-            known = column[~np.isnan(column)].astype(np.float64)
-            self.sums[name] = self.sums.get(name, 0) + np.array([len(known), known.sum(), known @ known])
+            is_known = ~np.isnan(column)
+            counts = is_known.astype(np.float64)
+            totals = np.where(is_known, column, 0).astype(np.float64)
+            if groups is not None:
+                counts = np.bincount(groups, counts)
+                totals = np.bincount(groups, totals)
+            sums = [counts.sum(), totals.sum(), totals @ totals, totals @ counts, counts @ counts]
+            self.sums[name] = self.sums.get(name, 0) + np.array(sums)
 
     def metrics(self) -> Metrics:
         """The interval is the normal one over users or queries: 1.96 standard errors either side.
 
-        A metric that nothing was added to is left out.
+        The standard error is clustered by session. A metric that nothing was added to is left out.
         """
         results = {}
         for name, sums in self.sums.items():
-            n, total, squares = sums.tolist()
+            n, total, squared_totals, products, squared_counts = sums.tolist()
             if n:
-                variance = max(0.0, squares / n - (total / n) ** 2)
-                results[name] = {"mean": total / n, "ci95": 1.96 * (variance / n) ** 0.5, "n": int(n)}
+                mean = total / n
+                squared_residuals = max(0.0, squared_totals - 2 * mean * products + mean**2 * squared_counts)
+                results[name] = {"mean": mean, "ci95": 1.96 * squared_residuals**0.5 / n, "n": int(n)}
         return results

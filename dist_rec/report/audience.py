@@ -5,14 +5,12 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from dist_rec.data.prepared import vector_matrix
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.evaluation.loop import ScoredUsers, score_users
-from dist_rec.recommend.engine import Engine
+from dist_rec.evaluation.loop import ScoredUsers, engine_of_cases, score_users
+from dist_rec.evaluation.sampling import sampled_cases, spread
 from dist_rec.recommend.items import SavedItems
 from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
-from dist_rec.report.headline.summary import spread
 from dist_rec.search.faiss_index import faiss_library, has_faiss
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
@@ -49,17 +47,22 @@ class Audience:
     def add(self, name: str, items: SavedItems) -> None:
         self.split = items.scored
         table = items.users.take(spread(items.users.rows, self.sample))
-        engine = Engine.of(items, table)
+        targets = items.bundle.targets
+        if self.split and targets.event_by_event:
+            table = sampled_cases(items.bundle, self.split, targets, self.sample)
+        if not len(table):
+            return
+        engine = engine_of_cases(items, table)
         users = engine.users.stored
         seen = users.through(items.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))
-        self.sizes = _means("", groups, seen.items.lengths)
+        self.sizes = _means("", groups, seen.items.lengths, users.numbers)
         if self.split:
-            scored = next(score_users([engine], self.split, items.bundle.targets))
+            scored = next(score_users([engine], self.split, targets))
             self._add_accuracy(name, scored, groups, items.counts)
             found = scored.ranking
         else:
-            found = engine.rank_users(np.arange(len(table)), DEPTH, engine.users.seen)
+            found = engine.rank_users(np.arange(len(table)), DEPTH, engine.hidden())
         listed, shares = items.counts[found.items.values[found.ranks <= TOP]], None
         if not len(listed):
             return
@@ -67,8 +70,9 @@ class Audience:
         if items.bundle.model_class.has_vectors and has_faiss() and len(users) > 1:
             vectors = items.model.preference_vectors(seen)
             if vectors is None:
-                vectors = vector_matrix(table["vector"])
-            self.same_group += _means(name, groups, shares := same_group_shares(vectors, groups))
+                vectors = np.array(engine.users.vectors)
+            shares = same_group_shares(vectors, groups)
+            self.same_group += _means(name, groups, shares, users.numbers)
         mean = None if shares is None else float(shares.mean())
         self.summary.append([name, float(np.median(listed)), float(listed.mean()), mean])
 
@@ -77,14 +81,19 @@ class Audience:
         wanted = scored.wanted
         if not len(judged := np.flatnonzero(wanted.lengths)):
             return
-        self.by_activity += _means(name, groups[judged], scored.values["ndcg"][judged])
+        self.by_activity += _means(
+            name, groups[judged], scored.values["ndcg"][judged], scored.users.numbers[judged]
+        )
         hits = scored.ranking.items.contains(wanted.owners, wanted.values)
+        sessions = scored.users.numbers[wanted.owners]
         fame = counts[wanted.values].astype(int)
         bars = np.unique(np.quantile(fame, np.arange(1, _POPULARITY_GROUPS) / _POPULARITY_GROUPS))
         for band in np.unique(bands := np.searchsorted(bars, fame)):
             inside = bands == band
             self.by_popularity.append(
-                Point.mean(name, _span(fame[inside].min(), fame[inside].max()), hits[inside])
+                Point.mean(
+                    name, _span(fame[inside].min(), fame[inside].max()), hits[inside], sessions[inside]
+                )
             )
 
     def _add_popularity(self, name: str, listed: np.ndarray, most: float) -> None:
@@ -157,8 +166,11 @@ class Audience:
         return [*(chart for chart in charts if chart.points), summary]
 
 
-def _means(name: str, groups: np.ndarray, values: np.ndarray) -> list[Point]:
-    return [Point.mean(name, group + 1, values[groups == group]) for group in np.unique(groups).tolist()]
+def _means(name: str, groups: np.ndarray, values: np.ndarray, sessions: np.ndarray) -> list[Point]:
+    return [
+        Point.mean(name, group + 1, values[groups == group], sessions[groups == group])
+        for group in np.unique(groups).tolist()
+    ]
 
 
 def _span(low: int, high: int) -> str:

@@ -24,8 +24,8 @@ class Point(NamedTuple):
     ci95: float | None = None
 
     @classmethod
-    def mean(cls, series: str, x: Any, values: np.ndarray) -> "Point":
-        return cls(series, x, float(values.mean()), ci95(values))
+    def mean(cls, series: str, x: Any, values: np.ndarray, sessions: np.ndarray | None = None) -> "Point":
+        return cls(series, x, float(values.mean()), ci95(values, sessions))
 
 
 @dataclass

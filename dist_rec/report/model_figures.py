@@ -7,6 +7,7 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.core.observer import Observer
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.items import DEPTH
+from dist_rec.evaluation.sampling import sampled_cases, spread
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.articles import SavedArticleEngine
 from dist_rec.recommend.items import SavedItems
@@ -16,8 +17,8 @@ from dist_rec.report.cases import article_cases, item_cases
 from dist_rec.report.figures import Figure, ReportPage
 from dist_rec.report.headline.articles import HeldOutLists, article_headline
 from dist_rec.report.headline.examples import article_lists, item_lists
-from dist_rec.report.headline.items import item_headline, scored_users
-from dist_rec.report.headline.summary import Headline, spread
+from dist_rec.report.headline.items import item_headline
+from dist_rec.report.headline.summary import Headline
 from dist_rec.report.training_data import training_data
 from dist_rec.storage.manifest import holds
 from dist_rec.storage.storage import Location
@@ -90,12 +91,14 @@ def _texts(page: ReportPage, saved: SavedItems, path: str | None) -> Prepared | 
 
 
 def _of_items(saved: SavedItems, texts: Prepared | None, sample: int) -> Headline:
-    if saved.scored:
-        users = scored_users(saved.bundle, saved.scored, sample)
+    targets = saved.bundle.targets
+    if saved.scored and len(users := sampled_cases(saved.bundle, saved.scored, targets, sample)):
         found = item_headline(saved, users)
     else:
-        users, found = saved.users.take(spread(saved.users.rows, _EXAMPLE_USERS)), Headline()
-    found.figures += item_lists(saved, users, texts)
+        users = saved.users.take(spread(saved.users.rows, _EXAMPLE_USERS))
+        found = Headline()
+    # The prepared data has the texts of whole sessions, and a case is a part of one.
+    found.figures += item_lists(saved, users, None if targets.event_by_event else texts)
     return found
 
 

@@ -78,11 +78,11 @@ class ItemTask(Task):
     def tally(self, split: str, quick: bool) -> Tally:
         tally = Tally(ITEM_METRICS)
         for block in score_users(self.engines(split, quick), split, self.targets):
-            tally.add(block.values)
+            tally.add(block.values, block.users.numbers)
         return tally
 
     def described(self) -> dict[str, Any]:
-        return {"scored_against": held_out_rows(self.data)}
+        return {"scored_against": held_out_rows(self.data.manifest, self.targets)}
 
 
 class HistoryTask(ItemTask):
@@ -186,7 +186,8 @@ class VectorTask(ItemTask):
 
     def engines(self, split: str, quick: bool) -> Iterator[Engine]:
         share = self.sample if quick else self.everyone
-        is_small = min(self.config.valid_sample or share.total, share.total) <= _MOST_KEPT_USERS
+        most_cases = self.data.manifest["positives"]["valid"] if self.targets.event_by_event else share.total
+        is_small = min(self.config.valid_sample or most_cases, most_cases) <= _MOST_KEPT_USERS
         if quick and split == "valid" and is_small and not self.model.reranks:
             index = self.index()
             return (self.engine(partial(users.retrieve, index), users.store) for users in self._kept_sample)

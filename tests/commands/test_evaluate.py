@@ -228,7 +228,7 @@ def test_on_real_reviews_given_lists_score_as_an_independent_scorer_says(shared,
     )
     found = evaluate(tmp_path / "popular", f"lists={top}")
     assert found["counts"]["users have no list, and score 0"] > 10
-    for name in ITEM_METRICS:
+    for name in set(ITEM_METRICS) - {"mrr@20"}:  # which it gives only for logs
         ours = {part: found["test"][name][part] for part in ("mean", "ci95")}
         assert ours == pytest.approx(expected[name], abs=1e-4)
 

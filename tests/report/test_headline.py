@@ -13,8 +13,9 @@ from dist_rec import load
 from dist_rec.data.catalogue.table import KIND, Catalogue
 from dist_rec.data.demo.reviews_and_articles import demo_articles
 from dist_rec.data.demo.shop import shop_catalogue, shop_events
-from dist_rec.report.headline.baselines import GRIDS
-from dist_rec.report.headline.summary import System, comparison, spread
+from dist_rec.evaluation.baselines import GRIDS
+from dist_rec.evaluation.sampling import spread
+from dist_rec.report.headline.summary import System, comparison
 from tests.helpers import ROOT, exported_lists, manifest, metrics, model_files, reported, run, write_csv
 
 SPLIT = "valid_from=2024-09-01", "test_from=2024-11-01"
@@ -55,7 +56,7 @@ def test_the_page_opens_with_the_answer_and_its_dates(report):
     opening = page.text[page.text.index("Is it good?") : page.text.index("Against the baselines")]
     assert "what is popular now" in opening and "rp3beta" in opening
     assert "from 2024-11-01 to 2024-12-31, and the training rows from 2024-01-01 to 2024-08-31" in opening
-    assert list(figures)[:3] == ["headline", "groups", "examples"]
+    assert list(figures)[:4] == ["headline", "repeats", "groups", "examples"]
     assert page.text.index("The papers' figures") < page.text.index("TAFA's figure")
 
 
@@ -93,13 +94,17 @@ def test_the_examples_are_exported_lists_with_titles_reasons_and_hits(shop, repo
         user = example["heading"].partition(": ")[2]
         own = [row for row in log if row["user_id"] == user]
         reasons = {f"because of {titles[row['item_id']]}" for row in own if row["timestamp"] < TEST_FROM}
-        liked = {row["item_id"] for row in own} - {row["item_id"] for row in own if row["event"] == "dislike"}
+        targets = metrics(shop / "run")["targets"]["events"]
+        liked = {row["item_id"] for row in own if row["timestamp"] >= TEST_FROM and row["event"] in targets}
+        liked -= {row["item_id"] for row in own if row["event"] == "dislike"}
         assert [entry["id"] for entry in example["entries"]] == lists[user]
         for entry in example["entries"]:
             assert (entry["title"], entry["is_hit"]) == (titles[entry["id"]], entry["id"] in liked)
-            assert (
-                entry["reason"].removesuffix(" (not liked)") in reasons and entry["title"] in report[0].text
-            )
+            assert entry["title"] in report[0].text
+            if f"because of {entry['title']}" in reasons:
+                assert entry["reason"].startswith("again: in their history")
+            else:
+                assert entry["reason"].removesuffix(" (not liked)") in reasons
 
 
 @pytest.fixture(params=["refitted", "not refitted"])

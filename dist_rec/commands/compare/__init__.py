@@ -1,7 +1,8 @@
 """Tune several models under one budget, and table their test scores.
 
-usage: dist-rec compare data=SOURCE "models=[a,b]" [out=DIR] [key=value ...]
+usage: dist-rec compare data=SOURCE ["models=[a,b]"] [out=DIR] [key=value ...]
 
+  dist-rec compare data=orders.csv
   dist-rec compare data=reviews.csv.gz "models=[popular,wrmf,ease,tafa]" out=runs/comparison
   dist-rec compare data=article_folder "models=[bm25,polar]" minutes=30 seeds=1
 
@@ -12,7 +13,9 @@ from dist_rec.commands.command import Command
 from dist_rec.config import CompareConfig
 from dist_rec.core.errors import DistRecError
 
-_MAIN_KEYS = "models data items out columns events positive_above test_from trials minutes seeds device"
+_MAIN_KEYS = (
+    "models data items out columns events target positive_above test_from trials minutes seeds device"
+)
 
 
 def _run(words: list[str]) -> None:

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.commands.compare.table import ComparisonTable, Result, write_tables
+from dist_rec.commands.evaluate.results import BASELINE
 from dist_rec.commands.evaluate.run import record_scores
 from dist_rec.commands.idle_keys import idle_in_comparison, warn_of_idle_keys
 from dist_rec.commands.train.resuming import data_for
@@ -30,9 +31,11 @@ from dist_rec.config import (
 from dist_rec.config.composition import compose_model_config, with_values
 from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError, NoWorkers, actionable, first_line
+from dist_rec.data.interactions.targets import ALL_EVENTS, Targets
 from dist_rec.data.prepare.sources import locate
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.distributed.cluster import cluster_nodes, connected, place
+from dist_rec.evaluation.baselines import simple_baselines
 from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.evaluation.scope import Scope, drawn_lists, held_out_rows
 from dist_rec.models import model_class
@@ -42,27 +45,38 @@ from dist_rec.storage.locks import lock_output
 from dist_rec.storage.manifest import claim, digest, holds, read_manifest, write_manifest
 from dist_rec.storage.storage import Location, resolve_output, storage_root
 
+# The item models follow the simple baselines that suit the data.
+_DEFAULT_MODELS = {"reviews": ["wrmf", "tafa_next"], "articles": ["tfidf", "bm25", "polar_hybrid"]}
+_SESSIONS = "sessions"  # among a run's scores: the number of each value's user or session
+
 
 def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Location, ComparisonTable]:
     """Returns the folder and the table, in which a model that failed has its cause."""
     names = list(dict.fromkeys(config.models))
     kinds = {model_class(name).kind for name in names}
-    if len(kinds) != 1:
-        raise DistRecError("give models=[a,b], all of them for reviews or all for articles")
+    if len(kinds) > 1 or not (names or config.data):
+        raise DistRecError("give models=[a,b], all of them for reviews or all for articles, or just data=")
     if config.out:
         claim(resolve_output(config.out), "comparison")
     Experiment(config.mlflow)  # or every model would fail in turn
-    source = locate(config, kinds.pop(), any(map(_reads_word_vectors, names)))
+    kind = kinds.pop() if kinds else locate(config).kind
+    names = names or _DEFAULT_MODELS[kind]
+    source = locate(config, kind, any(map(_reads_word_vectors, names)))
     with connected():
         for name in names:
             place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
         data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
-        warn_of_idle_keys(given, idle_in_comparison(config, source, data))
         check_scope(config, data)
         config = replace(config, scope=_scope(config, data))
-        out = _open(config, data)
+        targets = _targets(config, data)
+        if data.kind == "reviews":
+            names = _with_baselines(names, targets, is_chosen=bool(config.models))
+        config = replace(config, models=names)
+        warn_of_idle_keys(given, idle_in_comparison(config, source, data))
+        config = replace(config, target=",".join(targets.events) or ALL_EVENTS)
+        out = _open(config, data, targets)
         results, failures = {}, {}
         for name in names:
             try:
@@ -74,7 +88,7 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
                 say(f"{name} failed: {failures[name]}")
     if not results:
         raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
-    said = held_out_rows(data)
+    said = held_out_rows(data.manifest, targets)
     if data.kind == "articles":
         drawn = drawn_lists(data.manifest, ["test"])
         said = Scope.of(config.scope, data.manifest).note(data.sizes.items, drawn, config.older_by)
@@ -83,13 +97,22 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
     return out, table
 
 
+def _with_baselines(names: list[str], targets: Targets, is_chosen: bool) -> list[str]:
+    """Where repeats count, even a chosen set of models is no comparison without `personal_top`."""
+    if not is_chosen:
+        return [*simple_baselines(targets), *names]
+    return names if targets.seen == "hide" or BASELINE in names else [*names, BASELINE]
+
+
 def _reads_word_vectors(name: str) -> bool:
     kind = model_class(name)
     return kind.reads_word_vectors(compose_model_config(TrainConfig, name, kind.Config(), []).model)
 
 
-def _identity(config: CompareConfig, data: Prepared, scope: str) -> dict[str, Any]:
-    identity = {"data": data.fingerprint, "hide": config.hide, "epochs": config.epochs}
+def _identity(config: CompareConfig, data: Prepared, scope: str, targets: Targets) -> dict[str, Any]:
+    identity: dict[str, Any] = {"data": data.fingerprint, "hide": config.hide, "epochs": config.epochs}
+    if targets.record() != Targets().record():
+        identity["targets"] = targets.record()
     return identity | {"scope": scope, "older_by": config.older_by} if scope == "corpus" else identity
 
 
@@ -108,19 +131,30 @@ def _scope(config: CompareConfig, data: Prepared) -> str:
     if data.kind != "articles":
         return "candidates"
     for scope in ("corpus", "candidates") if config.scope == "auto" else ():
-        identity = _identity(config, data, scope)
+        identity = _identity(config, data, scope, Targets())
         if _identity_of(_folder(config, identity)) == identity:
             return scope
     return Scope.of(config.scope, data.manifest).name
 
 
-def _open(config: CompareConfig, data: Prepared) -> Location:
-    identity = _identity(config, data, config.scope)
+def _targets(config: CompareConfig, data: Prepared) -> Targets:
+    """Without the key `target`, a comparison that began with every event as a hit keeps to that."""
+    if config.target is None:
+        every_event = Targets.of(data, replace(config, target=ALL_EVENTS))
+        identity = _identity(config, data, config.scope, every_event)
+        if _identity_of(_folder(config, identity)) == identity:
+            return every_event
+    return Targets.of(data, config)
+
+
+def _open(config: CompareConfig, data: Prepared, targets: Targets) -> Location:
+    identity = _identity(config, data, config.scope, targets)
     with lock_output(out := _folder(config, identity)):
         claim(out, "comparison")  # another command may have taken it while the data was prepared
         if _identity_of(out) not in (None, identity):
             raise DistRecError(
-                f"out={out} holds a comparison with other data, hide=, epochs= or scope=; give another out="
+                f"out={out} holds a comparison with other data, target=, seen=, hide=, epochs= or scope=; "
+                "give another out="
             )
         write_manifest(out, "comparison", {"identity": identity})
     return out
@@ -159,12 +193,14 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
     )  # which names the metrics as training does
     evaluate = hardware_for(EvaluateConfig(scope=scope, **shared), name, data.sizes, 1)
     scored = [_scores(folder, results, evaluate) for folder, results in runs]
+    sessions = scored[0][0].pop(_SESSIONS, None)
     return Result(
         values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},
         described={key: float(np.mean([described[key] for _, described in scored])) for key in scored[0][1]},
         seconds=float(np.mean([results["train_seconds"] for _, results in runs])),
         trials=len(leaderboard) - 1,
         settings=best["values"],
+        sessions=sessions,
     )
 
 
@@ -179,6 +215,8 @@ def _scores(
         popularity = bundle.table("items", ["train_positives"])["train_positives"].to_numpy()
         popularity = np.pad(popularity, (0, bundle.sizes.items_without_rows))
         columns = {name: [record.values(name)] for name in record.metrics()}
+        if record.sessions:
+            columns[_SESSIONS] = [np.concatenate(record.sessions)]
         file.write_table(pa.table(columns | {"described": [record.described(popularity)]}))
     table = file.read_table()
     values = {name: table[name][0].values.to_numpy() for name in table.column_names if name != "described"}

@@ -14,7 +14,8 @@ from dist_rec.evaluation.tally import ci95
 from dist_rec.storage.storage import Location
 
 _LEADING = ("ndcg", "corpus_ndcg@10", "ndcg@3")  # the first of these that the models have orders them
-_ON_A_TERMINAL = (*_LEADING, "recall@20", "one_shot_ndcg@3")
+_OF_REPEATS = ("repeat_ndcg@10", "explore_ndcg@10", "listed_repeats")
+_ON_A_TERMINAL = (*_LEADING, "recall@20", "one_shot_ndcg@3", *_OF_REPEATS)
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,7 @@ class Result:
     seconds: float
     trials: int
     settings: dict[str, Any]
+    sessions: np.ndarray | None = None  # of each user's values, where several may be of one session
 
 
 @dataclass(frozen=True)
@@ -41,24 +43,29 @@ class ComparisonTable:
         config: CompareConfig,
         scored_against: str = "",
     ) -> "ComparisonTable":
-        metrics = list(next(iter(results.values())).values)
+        first = next(iter(results.values()))
+        metrics = [name for name in first.values if name != "wanted_repeats"]  # it is no model's doing
         leading = next(name for name in _LEADING if name in metrics)
         per_user = {name: result.values[leading].mean(0) for name, result in results.items()}
         best, *others = sorted(results, key=lambda name: -per_user[name].mean())
-        p_values = dict(
-            zip(others, holm([paired_p(per_user[best], per_user[o]) for o in others]), strict=True)
-        )
-        rows = [_row(name, results[name], leading, p_values.get(name)) for name in (best, *others)]
+        tests = [paired_p(per_user[best], per_user[other], results[best].sessions) for other in others]
+        p_values = dict(zip(others, holm(tests), strict=True))
+        rows = [_row(name, results[name], metrics, leading, p_values.get(name)) for name in (best, *others)]
         limits = [f"{config.trials} trials"] if config.trials else []
         limits += [f"{config.minutes:g} minutes"] if config.minutes else []
         method = (
-            f"Test rows, hide={config.hide}; {len(per_user[best]):,} users or queries. "
+            f"Test rows, hide={config.hide}; {len(per_user[best]):,} lists. "
             "Each model was tuned on the "
             f"validation rows {'for at most ' + ' and '.join(limits) if limits else 'over its whole grid'}. "
             "A user's score is the mean over seeds, and intervals are 95% over users. "
             f"p is a paired t-test of {leading} against the best model, with Holm's correction. "
             f"Coverage, novelty (bits) and popularity (training positives) describe each list's top {TOP}."
         )
+        if "wanted_repeats" in first.values:
+            method += (
+                f" On average, {first.values['wanted_repeats'].mean():.0%} of a user's hits are repeats. "
+                "repeat_ counts only those, and explore_ only the others."
+            )
         return cls(metrics, rows, failures, " ".join([method, *scored_against.splitlines()]))
 
     @property
@@ -99,11 +106,11 @@ class ComparisonTable:
         return "\n\n".join(["\n".join(lines), *self.notes()]) + "\n"
 
 
-def _row(name: str, result: Result, leading: str, p: float | None) -> dict[str, Any]:
+def _row(name: str, result: Result, metrics: list[str], leading: str, p: float | None) -> dict[str, Any]:
     row: dict[str, Any] = {"model": name}
-    for metric, values in result.values.items():
-        users = values.mean(0)
-        row |= {metric: float(users.mean()), f"{metric}_ci95": ci95(users)}
+    for metric in metrics:
+        users = result.values[metric].mean(0)
+        row |= {metric: float(np.nanmean(users)), f"{metric}_ci95": ci95(users, result.sessions)}
     by_seed = result.values[leading].mean(1)
     return row | {
         "p": p,

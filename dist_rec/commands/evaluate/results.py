@@ -8,6 +8,8 @@ from dist_rec.evaluation.comparison import paired_tests
 from dist_rec.evaluation.tally import Metrics, Tally
 
 Results = dict[str, Any]
+BASELINE = "personal_top"  # where repeats count, these two keys come last
+OVER_BASELINE = f"run_less_{BASELINE}"
 BESIDE_LISTS = ("run", "difference", "counts")  # the keys that follow the metrics of `lists=`
 
 

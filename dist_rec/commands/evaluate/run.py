@@ -19,7 +19,7 @@ from dist_rec.config import EvaluateConfig
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.read.files import find_inputs
 from dist_rec.evaluation.comparison import Record
-from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC
+from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC, held_out_rows
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.opening import open_saved
 from dist_rec.storage.outputs import is_evaluation
@@ -50,7 +50,10 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Resul
     if config.out:
         _check_target(out := resolve_output(config.out))  # a file may have arrived there meanwhile
         out.write_json(results)
-    notes = [candidates_note(bundle, config)] if bundle.kind == "articles" else []
+    if bundle.kind == "articles":
+        notes = [candidates_note(bundle, config)]
+    else:
+        notes = [held_out_rows(bundle.data, bundle.targets.overridden(config, bundle.data))]
     notes += [VALID_IS_OPTIMISTIC] if config.scored == "valid" else []
     return results, "\n".join(notes)
 

@@ -8,19 +8,20 @@ import pyarrow.compute as pc
 import torch
 
 from dist_rec.commands.update.track_record import TrackRecord
-from dist_rec.commands.update.version_lists import VersionLists, with_rows
+from dist_rec.commands.update.version_lists import Questions, VersionLists
 from dist_rec.core.observer import Observer
 from dist_rec.core.ragged import Ragged, one_chunk
-from dist_rec.data.interactions.histories import HISTORY_COLUMNS, VALID, Histories
+from dist_rec.data.interactions.cases import training_rows, with_values
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, TRAIN, VALID, Histories
 from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS
 from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.comparison import paired_p
-from dist_rec.evaluation.items import with_a_positive
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.bundle import Bundle
 
 _MOST_USERS = 4096
+_MOST_SESSIONS = 1024
 _EARLIER_USERS = 500
 # The share of its NDCG that a model may lose. On earlier rows it may lose more, the more of the rows are
 # new, since tastes move on. A history that has grown leads further away from them still.
@@ -39,53 +40,72 @@ class Judge:
         self.data = data
         self.device = device
         self.observer = observer
+        self.targets = served.targets
         self.served = VersionLists(served, device)
         self._record = TrackRecord.of(served)
 
     def served_so_far(self) -> Metrics:
-        """The served lists against the new rows' positives, which no model has seen yet."""
-        user_ids, wanted, _ = self._asked(self.data.table(ADDED))
+        """The served lists against the new rows' hits, which no model has seen yet."""
+        asked = self._asked(self.data.table(ADDED))
         tally = Tally()
-        if len(wanted):
-            tally.add(self.served.score_ids(user_ids, wanted))
+        if len(asked.wanted):
+            tally.add(self.served.score(asked), asked.sessions)
             ndcg = tally.metrics()["ndcg"]
             self.observer.on_message(
-                f"on the new rows of {ndcg['n']:,} users, the served version scores "
+                f"on the new rows of {asked.sessions.max() + 1:,} users, the served version scores "
                 f"NDCG {ndcg['mean']:.4f} +/- {ndcg['ci95']:.4f}"
             )
         return tally.metrics()
 
-    def _asked(self, rows: pa.Table) -> tuple[pa.Array, Ragged, Ragged]:
-        """Return the ids of the users who have new likes in `rows`, those likes, and their seen items."""
-        likes = rows.filter(pc.field("liked"))
-        users = one_chunk(likes["user_id"]).dictionary_encode()  # the rows are sorted by their users' hashes
-        items = pc.index_in(likes["item_id"], self.data.catalogue().ids).to_numpy()
+    def _asked(self, rows: pa.Table) -> Questions:
+        """Return what the served version is asked of these new rows."""
+        if self.targets.event_by_event:
+            return self._next_events(rows)
+        hits = rows.filter(pc.field("liked"))
+        if self.targets.events:
+            hits = hits.filter(pc.field("event").isin(self.targets.codes))
+        users = one_chunk(hits["user_id"]).dictionary_encode()  # the rows are sorted by their users' hashes
+        items = pc.index_in(hits["item_id"], self.data.catalogue().ids).to_numpy()
         wanted = Ragged.from_lengths(items, np.bincount(users.indices.to_numpy()))
         chosen = np.arange(min(len(wanted), _MOST_USERS))
-        seen = self.served.seen(users.dictionary.take(chosen))
-        wanted = wanted.take(chosen).union(Ragged.empty(len(chosen)))
-        wanted = wanted.where(~seen.contains(wanted.owners, wanted.values))
-        scored = np.flatnonzero(wanted.lengths)
-        return users.dictionary.take(scored), wanted.take(scored), seen.take(scored)
+        asked = Questions(users.dictionary.take(chosen), wanted.take(chosen).union())
+        hidden = self.served.hidden(asked.user_ids)
+        return asked.where(~hidden.contains(asked.wanted.owners, asked.wanted.values))
+
+    def _next_events(self, rows: pa.Table) -> Questions:
+        """Ask for each new event of some sessions. A session's new rows are taken to be its last."""
+        user_ids, counts = one_chunk(rows["user_id"]).value_counts()[:_MOST_SESSIONS].flatten()
+        blocks = self.data.shards("users").read(HISTORY_COLUMNS)
+        users = pa.concat_tables(
+            block.filter(pc.is_in(block["user_id"], user_ids.cast(block["user_id"].type))) for block in blocks
+        )
+        new_rows = counts.take(pc.index_in(users["user_id"].cast(user_ids.type), user_ids)).to_numpy()
+        items = Ragged.from_arrow(users["items"])
+        is_new = np.arange(len(items.values)) >= (items.offsets[1:] - new_rows)[items.owners]
+        marked = with_values(users, {"splits": np.where(is_new, VALID, TRAIN).astype(np.int8)})
+        return self._held_out(self.targets.cases(marked, "valid"))
+
+    def _held_out(self, cases: pa.Table) -> Questions:
+        wanted = self.targets.wanted(Histories.from_table(cases), "valid")
+        return Questions(one_chunk(cases["user_id"]), wanted, training_rows(cases))
 
     def _foreseeable_ndcgs(self) -> tuple[np.ndarray, np.ndarray]:
         """Score the served lists and the popular items on the rows that the served version could foresee.
 
-        Those are the later rows of known users and items, so that launches and backfills do not count.
+        Those are the later rows of known items, and of known users unless users are anonymous. So launches
+        and backfills do not count.
         """
-        items = self.served.items
         rows = self.data.table(ADDED)
-        rows = rows.filter(self.served.numbers(one_chunk(rows["user_id"])).is_valid())
-        known = items.ids.filter(items.fitted_rows > 0)
-        rows = rows.filter(pc.is_in(rows["item_id"], known.cast(rows["item_id"].type)))
+        if not self.targets.event_by_event:
+            rows = rows.filter(self.served.numbers(one_chunk(rows["user_id"])).is_valid())
         times = Histories.from_table(next(self.earlier.shards("users").read(HISTORY_COLUMNS))).times
         if not np.isnan(times).all():  # the very last times may be wrong ones
             rows = rows.filter(pc.field("time") >= np.nanquantile(times, 0.99))
-        user_ids, wanted, seen = self._asked(rows)
-        if not len(wanted):
+        asked = self._asked(rows)
+        asked = asked.where(np.isin(asked.wanted.values, np.flatnonzero(self.served.items.fitted_rows)))
+        if not len(asked.wanted):
             return np.zeros(0), np.zeros(0)
-        own = self.served.score_ids(user_ids, wanted)
-        return own["ndcg"], self.served.score_popular(seen, wanted)["ndcg"]
+        return asked.ndcgs(self.served.score(asked)), asked.ndcgs(self.served.score_popular(asked))
 
     def compare(self, draft: Bundle) -> tuple[dict[str, Any], str | None]:
         """Return what to record, and why the `draft` should not be published, if it should not."""
@@ -118,12 +138,18 @@ class Judge:
         if not self.data.scorable("valid"):
             return {}
         blocks = self.data.shards("users").read(new.items.model.user_columns)
-        users = pa.concat_tables(with_a_positive(block, "valid") for block in blocks)
-        histories = Histories.from_table(users)
-        wanted = histories.liked_in("valid")
-        before = self.served.score_ids(one_chunk(users["user_id"]), wanted)
-        after = new.score_rows(with_rows(users, histories.splits != VALID), wanted)
-        return {"new rows": (before["ndcg"], after["ndcg"])}
+        cases = pa.concat_tables(self.targets.cases(block, "valid") for block in blocks)
+        if not len(cases):
+            return {}
+        asked = self._held_out(cases)
+        if self.targets.event_by_event:
+            before = self.served.score(asked)
+            after = new.score(asked)
+        else:
+            assert asked.cases is not None
+            before = self.served.score(asked._replace(cases=None))
+            after = new.score_rows(asked.cases, asked.wanted)
+        return {"new rows": (asked.ndcgs(before), asked.ndcgs(after))}
 
     def _on_earlier_rows(self, new: VersionLists) -> _Tests:
         """Both versions' NDCG on an earlier like that is hidden, since damaged rows predict their own kind.

@@ -1,21 +1,48 @@
 """The scores by which an update is judged. They are those of the lists that users get."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 
 from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.data.interactions.cases import rows_where
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.prepared import vector_column
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.evaluation.loop import score_queries
+from dist_rec.evaluation.loop import engine_of_cases, score_queries
 from dist_rec.evaluation.tally import Values
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
+from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.recommend.searching import Searching
+
+
+class Questions(NamedTuple):
+    """Users whose lists are scored, with the items that are hits for each."""
+
+    user_ids: pa.Array
+    wanted: Ragged
+    cases: pa.Table | None = None  # where sessions are scored event by event, each one's earlier rows
+
+    @property
+    def sessions(self) -> np.ndarray:
+        return self.user_ids.dictionary_encode().indices.to_numpy()
+
+    def where(self, is_wanted: np.ndarray) -> "Questions":
+        """Return those that still want something when only the marked items count."""
+        wanted = self.wanted.where(is_wanted)
+        kept = np.flatnonzero(wanted.lengths)
+        cases = None if self.cases is None else self.cases.take(kept)
+        return Questions(self.user_ids.take(kept), wanted.take(kept), cases)
+
+    def ndcgs(self, values: Values) -> np.ndarray:
+        """Return each user's mean NDCG. The tests need independent values, which a session's are not."""
+        sessions = self.sessions
+        return np.bincount(sessions, values["ndcg"]) / np.bincount(sessions)
 
 
 class VersionLists:
@@ -28,39 +55,50 @@ class VersionLists:
         """An unknown user's number is null."""
         return pc.index_in(user_ids, self.items.bundle.ids("users").cast(user_ids.type))
 
-    def seen(self, user_ids: pa.Array) -> Ragged:
-        """Return the items that these users had. An unknown user had none."""
+    def hidden(self, user_ids: pa.Array) -> Ragged:
+        """Return the items that these users' lists leave out. An unknown user has none."""
         if not len(user_ids):
             return Ragged.empty(0)
         engine, queries = self._queries(user_ids)
-        return Ragged.from_lists(
-            [[] if one.user is None else engine.users.seen[one.user].tolist() for one in queries]
-        )
+        hidden = engine.hidden()
+        return Ragged.from_lists([[] if one.user is None else hidden[one.user].tolist() for one in queries])
 
-    def score_ids(self, user_ids: pa.Array, wanted: Ragged) -> Values:
+    def score(self, asked: Questions) -> Values:
         """Score what these users get."""
-        return score_queries(*self._queries(user_ids), wanted)
+        if asked.cases is None:
+            return score_queries(*self._queries(asked.user_ids), asked.wanted)
+        if self.items.model.learns_users:  # it cannot read a session that it does not know
+            return self.score_popular(asked)
+        return self.score_rows(asked.cases, asked.wanted)
 
-    def score_popular(self, excluded: Ragged, wanted: Ragged) -> Values:
+    def score_popular(self, asked: Questions) -> Values:
         engine = Engine.of(self.items, self.items.users.take(np.zeros(1, int)))
-        return score_queries(engine, [Query(excluded=excluded[row]) for row in range(len(excluded))], wanted)
+        excluded = self.hidden(asked.user_ids)
+        queries = [Query(excluded=excluded[row]) for row in range(len(excluded))]
+        return score_queries(engine, queries, asked.wanted)
 
-    def score_rows(self, users: pa.Table, wanted: Ragged) -> Values:
-        """Score what known users would get if these were all their rows."""
-        model = self.items.model
-        if model.learns_users:
+    def score_rows(self, users: pa.Table, wanted: Ragged, rules: ListRules = NO_RULES) -> Values:
+        """Score what users would get if these were all their rows. Those new to the model are not read."""
+        rows = Histories.from_table(users)
+        known_events = len(self.items.bundle.data["events"])
+        is_known = (rows.items.values < self.items.scored_items) & (rows.events < known_events)
+        users = rows_where(users, is_known)
+        if self.items.model.learns_users:
             numbers = self.numbers(one_chunk(users["user_id"])).to_numpy()
             users = users.append_column("vector", self.items.users.take(numbers)["vector"])
-        else:
-            vectors = model.user_vectors(Histories.from_table(users).through(self.items.last_split))
-            if vectors is not None:
-                users = users.append_column("vector", vector_column(vectors))
-        return score_queries(Engine.of(self.items, users), [Query(row) for row in range(len(users))], wanted)
+        engine = engine_of_cases(self.items, users)
+        has_rows = engine.users.stored.items.lengths > 0
+        queries = [Query(row if has_rows[row] else None, rules=rules) for row in range(len(users))]
+        return score_queries(engine, queries, wanted)
 
     def on_hidden(self, users: pa.Table, hidden: Ragged) -> np.ndarray:
-        """Return each user's NDCG on their one `hidden` item, whose rows are taken from their history."""
+        """Return each user's NDCG on their one `hidden` item, whose rows are taken from their history.
+
+        The item is then new to the user, so it competes only with other new ones.
+        """
         items = Ragged.from_arrow(users["items"])
-        return self.score_rows(with_rows(users, items.values != hidden.values[items.owners]), hidden)["ndcg"]
+        others = rows_where(users, items.values != hidden.values[items.owners])
+        return self.score_rows(others, hidden, ListRules(seen="hide"))["ndcg"]
 
     def _queries(self, user_ids: pa.Array) -> tuple[Engine, list[Query]]:
         """The engine holds a user for each id. The first stored user takes an unknown one's place, unread."""
@@ -68,15 +106,3 @@ class VersionLists:
         engine = Engine.of(self.items, self.items.users.take(numbers.fill_null(0).to_numpy()))
         is_known = numbers.is_valid().to_pylist()
         return engine, [Query(row if known else None) for row, known in enumerate(is_known)]
-
-
-def with_rows(users: pa.Table, keep: np.ndarray) -> pa.Table:
-    """Return the users with some of their rows only. `keep` runs parallel to the rows."""
-    rows = Ragged.from_arrow(users["items"]).places.where(keep)
-    offsets = pa.array(rows.offsets, pa.int32())
-    lists = {
-        name: pa.ListArray.from_arrays(offsets, one_chunk(users[name]).flatten().take(rows.values))
-        for name in users.column_names
-        if name not in ("user", "user_id")
-    }
-    return pa.table({"user": users["user"], "user_id": users["user_id"]} | lists)

@@ -6,6 +6,7 @@ import pyarrow as pa
 from dist_rec.core.ragged import Ragged, one_chunk, spans
 from dist_rec.data.interactions.histories import SPLITS, TRAIN, Histories
 from dist_rec.data.interactions.repeats import settle_histories
+from dist_rec.data.interactions.row_columns import NEVER
 
 # Each case copies the rows before it, so without a limit a session would cost the square of its length.
 MOST_CASES = 64
@@ -42,13 +43,25 @@ def next_event_cases(
     rows = rows.where(users.splits[rows.values] <= SPLITS[split])
     is_history = rows.values < answers.values[rows.owners]
     splits = np.where(is_history, TRAIN, SPLITS[split]).astype(np.int8)
-    cases = with_rows(
+    cases = _with_rows(
         table.select([name for name in table.column_names if name != "vector"]), rows, answers.owners
     )
-    return _settled(_with_values(cases, {"splits": splits}), actions, repeats)
+    return _settled(with_values(cases, {"splits": splits}), actions, repeats)
 
 
-def with_rows(table: pa.Table, rows: Ragged, owners: np.ndarray) -> pa.Table:
+def rows_where(table: pa.Table, keep: np.ndarray) -> pa.Table:
+    """Return a block of the `users` table with some rows only. `keep` runs parallel to the rows."""
+    return _with_rows(table, Ragged.from_arrow(table["items"]).places.where(keep), np.arange(len(table)))
+
+
+def training_rows(table: pa.Table) -> pa.Table:
+    """Return the users as they would be stored had they no held-out row."""
+    users = Histories.from_table(table)
+    replaced = np.where(users.replaced > TRAIN, NEVER, users.replaced)
+    return rows_where(with_values(table, {"replaced": replaced}), users.splits == TRAIN)
+
+
+def _with_rows(table: pa.Table, rows: Ragged, owners: np.ndarray) -> pa.Table:
     """Return the users `owners` of a block of the `users` table, each with the numbered rows only."""
     offsets = pa.array(rows.offsets, pa.int32())
     columns = {}
@@ -75,10 +88,11 @@ def _settled(cases: pa.Table, actions: np.ndarray, repeats: str) -> pa.Table:
     if not len(users.liked):
         return cases
     settled = settle_histories(users, actions[users.events], repeats)
-    return _with_values(cases, {"replaced": settled.replaced, "weights": settled.weights})
+    return with_values(cases, {"replaced": settled.replaced, "weights": settled.weights})
 
 
-def _with_values(table: pa.Table, columns: dict[str, np.ndarray]) -> pa.Table:
+def with_values(table: pa.Table, columns: dict[str, np.ndarray]) -> pa.Table:
+    """Return a block of the `users` table with other values in some lists, given parallel to the rows."""
     items = Ragged.from_arrow(table["items"])
     for name, values in columns.items():
         column = items.with_values(values).to_arrow(table[name].type.value_type)

@@ -47,20 +47,24 @@ class Targets:
         if options.target is None:
             targets = replace(targets, events=_strongest_events(data, targets))
         event_by_event = data.sizes.anonymous and _has_next_events(data)
-        return replace(targets, event_by_event=event_by_event)._reading(data.manifest)
+        targets = replace(targets, event_by_event=event_by_event)._reading(data.manifest)
+        if (options.target or options.seen != "auto") and data.scorable("valid"):
+            blocks = data.shards("users").read(HISTORY_COLUMNS)
+            if not any(len(targets.cases(block, "valid")) for block in blocks):
+                raise DistRecError(
+                    f"no validation row is a hit under target={','.join(targets.events) or ALL_EVENTS} "
+                    f"seen={targets.seen}, so training cannot be judged; give other values, or leave them out"
+                )
+        return targets
 
     @classmethod
     def restored(cls, record: Mapping[str, Any], data: DataSummary) -> "Targets":
-        return cls(**{**record, "events": tuple(record["events"])})._reading(data)
+        targets = cls(tuple(record["events"]), record["seen"], event_by_event=record["event_by_event"])
+        return targets._reading(data)
 
     def record(self) -> dict[str, Any]:
-        """Return what metrics.json and a saved model hold."""
-        return {
-            "events": list(self.events),
-            "seen": self.seen,
-            "hide": self.hide,
-            "event_by_event": self.event_by_event,
-        }
+        """Return what metrics.json and a saved model hold. `hide` is left out, as no served list has it."""
+        return {"events": list(self.events), "seen": self.seen, "event_by_event": self.event_by_event}
 
     def overridden(self, options: ProtocolOptions, data: DataSummary) -> "Targets":
         """Return these targets under the keys, of which `seen=auto` and `target=null` change nothing."""
@@ -102,7 +106,8 @@ class Targets:
             regretted = users.items.where(users.latest_per_item_mask(split) & ~users.liked)
             is_wanted &= ~regretted.contains(hits.owners, hits.values)
         if self.seen == "only":
-            is_wanted &= users.before(split).contains(hits.owners, hits.values)
+            earlier = users.items.where(self.is_hit(users) & (users.splits < SPLITS[split]))
+            is_wanted &= earlier.contains(hits.owners, hits.values)
         return hits.where(is_wanted)
 
     def cases(self, users: pa.Table, split: str) -> pa.Table:

@@ -8,6 +8,7 @@ import torch
 from dist_rec.data.articles.dates import date_column, dates_by
 from dist_rec.data.articles.lists import Lists
 from dist_rec.evaluation.articles import ranking_values
+from dist_rec.evaluation.baselines import tuned_baseline
 from dist_rec.evaluation.breakdown import diversity
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.loop import score_articles
@@ -18,7 +19,6 @@ from dist_rec.models.pair_scorer import Scorer
 from dist_rec.recommend.articles import ArticleEngine, SavedArticleEngine
 from dist_rec.recommend.related import CandidateSource
 from dist_rec.recommend.rules import ListRules
-from dist_rec.report.headline.baselines import tuned_baseline
 from dist_rec.report.headline.summary import LEADING, Headline, System, day, headline
 from dist_rec.search.ranking import Ranking
 

@@ -9,8 +9,8 @@ from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.items import DEPTH
+from dist_rec.evaluation.loop import engine_of_cases
 from dist_rec.recommend.articles import SavedArticleEngine
-from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
 from dist_rec.report.figures import ANSWER, Entry, ExampleList, ExampleLists
@@ -35,7 +35,7 @@ def item_lists(saved: SavedItems, users: pa.Table, data: Prepared | None) -> lis
     headings = {
         int(np.argmax(lengths == length)): heading for heading, length in zip(_USERS, typical, strict=True)
     }
-    engine = Engine.of(saved, users)
+    engine = engine_of_cases(saved, users)
     lists = []
     for row, heading in headings.items():
         user = users.slice(row, 1)
@@ -45,31 +45,38 @@ def item_lists(saved: SavedItems, users: pa.Table, data: Prepared | None) -> lis
         lists.append(_item_list(saved, heading, user, items))
     notes = []
     if any(entry.reason for example in lists for entry in example.entries):
-        notes.append("A reason names the item of the user's history that lifts the entry most.")
+        notes.append("A reason names the item of the user's history that lifts a new entry most.")
     if saved.scored:
-        notes.append(f"A tick marks an item that the user liked in the {saved.scored} rows.")
+        notes.append(f"A tick marks a hit in the {saved.scored} rows.")
     return [ExampleLists("examples", "Some lists", " ".join(notes), lists, section=ANSWER)]
 
 
 def _item_list(saved: SavedItems, heading: str, user: pa.Table, ranked: np.ndarray) -> ExampleList:
     everything = Histories.from_table(user)
     history = everything.through(saved.last_split)
-    titles = saved.catalogue.titles(history.items.values)
-    titles = [
-        title if liked else f"{title} (not liked)" for title, liked in zip(titles, history.liked, strict=True)
-    ]
+    titles = _titles(saved, history)
     context = f"{len(titles):,} items, latest first: " + "; ".join(reversed(titles[-_SHOWN_ROWS:]))
     model, items = saved.model, ranked[:_ENTRIES]
     reasons = [""] * len(items)
     if not model.learns_users and (everything.tokens is not None or not model.reads_text):
-        reasons = _reasons(saved, history, titles, ranked)
+        reasons = _reasons(saved, model.rows_read(everything, saved.last_split), ranked)
+    log = everything.through(saved.last_split, repeats=True)
+    for place, item in enumerate(items):
+        if count := np.count_nonzero(log.items.values == item):
+            reasons[place] = "again: in their history " + ("once" if count == 1 else f"{count} times")
     wanted = saved.bundle.targets.wanted(everything, saved.scored).values if saved.scored else items[:0]
     heading = f"{heading}: {user['user_id'][0].as_py()}"
     return ExampleList(heading, context, _entries(saved.catalogue, items, reasons, wanted))
 
 
-def _reasons(saved: SavedItems, history: Histories, titles: list[str], ranked: np.ndarray) -> list[str]:
+def _titles(saved: SavedItems, history: Histories) -> list[str]:
+    rows = zip(saved.catalogue.titles(history.items.values), history.liked, strict=True)
+    return [title if liked else f"{title} (not liked)" for title, liked in rows]
+
+
+def _reasons(saved: SavedItems, history: Histories, ranked: np.ndarray) -> list[str]:
     """A row may lift all of a user's scores alike, so its effect counts beyond that on the runners-up."""
+    titles = _titles(saved, history)
     rows = np.arange(len(titles))[-_EXPLAINED_ROWS:]
 
     def effects(item: int) -> np.ndarray:

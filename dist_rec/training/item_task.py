@@ -16,6 +16,7 @@ from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.prepared import vector_column
+from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.evaluation.loop import score_users
@@ -25,6 +26,7 @@ from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.world import World
+from dist_rec.recommend.by_profile import ByProfile
 from dist_rec.recommend.engine import Engine, Retriever, by_history
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.recommend.visitors import by_popularity, with_visitors
@@ -66,7 +68,10 @@ class ItemTask(Task):
     @cached_property
     def for_visitors(self) -> Retriever:
         """It gives the list that the saved model gives an unknown user."""
-        return by_popularity([self.data.item_weights(recent=True), self.data.item_weights()])
+        popular = [self.data.item_weights(recent=True), self.data.item_weights()]
+        if "profiles" in self.data.manifest:
+            return ByProfile(measure_lifts(self.data), *popular).of_users
+        return by_popularity(popular)
 
     def engine(self, retriever: Retriever, users: UserStore) -> Engine:
         return Engine(with_visitors(retriever, self.for_visitors), users)

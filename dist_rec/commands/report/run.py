@@ -1,6 +1,7 @@
 """`report`: one page, and its numbers, for a run, a tuning or a comparison."""
 
 from dataclasses import is_dataclass
+from datetime import datetime
 from functools import partial
 from typing import Any
 
@@ -137,4 +138,6 @@ def _plain(value: Any) -> Any:
         return {key: _plain(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_plain(entry) for entry in value]
+    if isinstance(value, datetime):
+        return value.isoformat()
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

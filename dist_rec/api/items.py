@@ -4,9 +4,10 @@ import os
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from numbers import Integral
-from typing import Literal, cast
+from typing import Any, Literal, cast
 
 import numpy as np
+import pyarrow as pa
 
 from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.exclusions import read_exclusions
@@ -38,6 +39,7 @@ from dist_rec.report.training_data import training_data
 from dist_rec.search.ranking import Ranking
 
 Seen = Literal["auto", "hide", "keep", "only"]
+Profile = Mapping[str, Any]
 _BLOCK_USERS = 2048
 
 
@@ -63,6 +65,10 @@ class ItemRecommender(Recommender):
         )
         self._saved = SavedItems(self._bundle, self._searching, popularity)
         self._users = Numbering(self._bundle.ids("users"), "user")
+        self._listed_users = self._users  # followed by those who have a profile and no row
+        if len(without_rows := self._saved.profiles.ids):
+            with_rows = self._bundle.ids("users").cast(without_rows.type)
+            self._listed_users = Numbering(pa.concat_arrays([with_rows, without_rows]), "user")
         self._on_cpu = cast(ItemModel, self._bundle.model())
 
     @cached_property
@@ -98,13 +104,13 @@ class ItemRecommender(Recommender):
         """
         k = checked_k(k)
         ids = list(dict.fromkeys(as_ids(users)))
-        strangers = self._users.unknown(ids, unknown, ("popular", "skip", "fail"))
+        strangers = self._listed_users.unknown(ids, unknown, ("popular", "skip", "fail"))
         if strangers and unknown == "skip":
-            ids = [name for name in ids if self._users.find(name) is not None]
+            ids = [name for name in ids if self._listed_users.find(name) is not None]
         own: dict[str, list[np.ndarray]] = {}
         unexcluded: list[str] = []
         if exclude is not None:
-            own, unexcluded = read_exclusions(exclude, ids, self._users, self._items, unknown)
+            own, unexcluded = read_exclusions(exclude, ids, self._listed_users, self._items, unknown)
         rules, denied, unmatched = self._list_rules(
             unknown,
             allow,
@@ -119,7 +125,7 @@ class ItemRecommender(Recommender):
         queries = []
         for name in ids:
             excluded = np.concatenate([denied, *own[name]]) if name in own else denied
-            queries.append(Query(self._users.find(name), k=k, rules=rules, excluded=excluded))
+            queries.append(self._query(name, k=k, rules=rules, excluded=excluded))
         return self._results(ids, self._ranked(queries), rules, strangers, unmatched, unexcluded)
 
     @fork_safe
@@ -138,12 +144,15 @@ class ItemRecommender(Recommender):
         seen: Seen = "auto",
         popularity: float | None = None,
         user: Id | None = None,
+        profile: Profile | None = None,
     ) -> Results:
         """The top `k` items of a user whom the model has not seen, without retraining.
 
         `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`, `event`
         and `weight`. Unknown items are passed over, and listed in the result's `unknown`. If the model knows
         the `user`, the history is their current visit, and follows the rows that they have.
+
+        `profile` has their values in any columns of the model's `profiles`. docs/profiles.md describes it.
         """
         k = checked_k(k)
         name = as_id(user)
@@ -158,7 +167,7 @@ class ItemRecommender(Recommender):
             new_share=new_share,
             seen=seen,
         )
-        query, strangers = self._history_query(name, history, k, unknown, given)
+        query, strangers = self._history_query(name, history, k, unknown, given, profile)
         return self._results([name], self._engine.rank([query]), given.rules, strangers, given.unknown)
 
     @fork_safe
@@ -169,6 +178,7 @@ class ItemRecommender(Recommender):
         k: int | None = None,
         *,
         history: Rows = None,
+        profile: Profile | None = None,
         allow: Ids | None = None,
         deny: Ids | None = None,
         unknown: Literal["popular", "fail"] = "popular",
@@ -179,7 +189,7 @@ class ItemRecommender(Recommender):
         seen: Seen = "auto",
         popularity: float | None = None,
     ) -> Results:
-        """Every one of the `items`, best first, for one user or several, or for a `history`.
+        """Every one of the `items`, best first, for one user or several, or for a `history` or `profile`.
 
         `items` is one list for all users, or maps each to their own. A user's own items stay, unless `seen`
         is `hide`. Disliked items follow the others. Unknown ones come last, without a score, and are listed
@@ -187,9 +197,11 @@ class ItemRecommender(Recommender):
         """
         k = None if k is None else checked_k(k)
         users: list[str | None] = [None] if user is None else list(dict.fromkeys(as_ids(user)))
+        if profile is not None and history is None:
+            history = []
         if history is not None and len(users) != 1:
-            raise DistRecError("a history goes with one user, or with None")
-        strangers = self._users.unknown(filter(None, users), unknown, ("popular", "fail"))
+            raise DistRecError("a history or a profile goes with one user, or with None")
+        strangers = self._listed_users.unknown(filter(None, users), unknown, ("popular", "fail"))
         allow = None if allow is None else as_ids(allow)
         deny = None if deny is None else as_ids(deny)
         rules, denied, unmatched = self._list_rules(
@@ -209,7 +221,7 @@ class ItemRecommender(Recommender):
             strangers += self._items.split(ids, unknown)[1]
         lists = given_lists(users, items, self._items, self._saved.listable, unknown)
         queries = [
-            Query(self._users.find(name), rows, candidates=own.known, k=k or max(1, len(own.known)))
+            self._query(name, profile, history=rows, candidates=own.known, k=k or max(1, len(own.known)))
             for name, own in zip(users, lists, strict=True)
         ]
         found = self._ranked([query._replace(rules=rules, excluded=denied) for query in queries])
@@ -282,13 +294,31 @@ class ItemRecommender(Recommender):
     ) -> Results:
         return Results.ranked({"user_id": users}, "item_id", self._items.names, found, rules, *unknown)
 
+    def _query(self, user: str | None, profile: Profile | None = None, **fields: Any) -> Query:
+        """To the engine, a user who has a profile and no row is a visitor with that profile."""
+        profiles = self._saved.profiles
+        cohorts = None if profile is None else profiles.of_values(profile)
+        number = self._listed_users.find(user)
+        if number is not None and number >= len(self._users):
+            cohorts = profiles.of_user(number - len(self._users)) if cohorts is None else cohorts
+            number = None
+        return Query(number, cohorts=cohorts, **fields)
+
     def _history_query(
-        self, user: str | None, history: Rows, k: int, unknown: str, given: Filter
+        self,
+        user: str | None,
+        history: Rows,
+        k: int,
+        unknown: str,
+        given: Filter,
+        profile: Profile | None = None,
     ) -> tuple[Query, list[str]]:
         """Return the query for a history or a known user's visit, and the history's unknown ids."""
         rows, ids = self._history_rows(history)
         strangers = self._items.unknown(ids, unknown)
-        return Query(self._users.find(user), rows, k=k, rules=given.rules, excluded=given.denied), strangers
+        return self._query(
+            user, profile, history=rows, k=k, rules=given.rules, excluded=given.denied
+        ), strangers
 
     def _history_rows(self, history: Rows) -> tuple[HistoryRows, list[str]]:
         """Return the rows of the known items, and all the ids of the history."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable, Sequence
 from copy import copy
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -18,7 +19,7 @@ from dist_rec.recommend.filling import NewItems, Search, fill_lists
 from dist_rec.recommend.given_items import given_to, rank_given
 from dist_rec.recommend.history_rows import as_histories, encode_histories
 from dist_rec.recommend.items import SavedItems
-from dist_rec.recommend.query import Query
+from dist_rec.recommend.query import NO_COHORTS, Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.recommend.user_store import Asker, Retriever, UserStore
 from dist_rec.recommend.visitors import by_popularity, with_visitors
@@ -96,9 +97,20 @@ class Engine:
                 rows = rows.take(~is_unscored)
             queries.append(asker.query._replace(history=rows))
         visitors, encoded = encode_histories(items, self.users, queries)
+        if encoded and items.profiles.kinds:
+            cohorts = [self._cohorts(queries[number]) for number in encoded]
+            visitors = UserStore(
+                replace(visitors.stored, cohorts=Ragged.from_arrays(cohorts)), visitors.vectors
+            )
         for row, number in enumerate(encoded):
             askers[number] = askers[number]._replace(users=visitors, row=row)
         return askers
+
+    def _cohorts(self, query: Query) -> np.ndarray:
+        assert self.items
+        if query.cohorts is None and query.user is not None:
+            return self.items.profiles.lifts.members[self.users.stored.numbers[query.user]]
+        return NO_COHORTS if query.cohorts is None else query.cohorts
 
     def _search_key(self, query: Query) -> Hashable:
         """Queries with the same key share a search, whose lists are then cut to each one's k."""
@@ -113,6 +125,7 @@ class Engine:
             k,
             self._searches(query),
             query.cart is None,
+            query.cohorts is None,
         )
 
     def _searches(self, query: Query) -> bool:
@@ -127,20 +140,30 @@ class Engine:
         rules = askers[0].query.rules
         rows = np.array([asker.row for asker in askers])
         lengths = [asker.query.k for asker in askers]
+        cohorts = None
+        if users is None and askers[0].query.cohorts is not None:
+            cohorts = Ragged.from_arrays([self._cohorts(asker.query) for asker in askers])
         if self._searches(askers[0].query):
             excluded = Ragged.from_arrays([asker.left_out(self.seen(asker.query.rules)) for asker in askers])
-            found = self._lists(users, rows, max(lengths), excluded, rules)
+            found = self._lists(users, rows, max(lengths), excluded, rules, cohorts)
         else:
             assert self.items
-            found = rank_given(self.items, users, rows, max(lengths), *given_to(askers, self._targets), rules)
+            given = given_to(askers, self._targets)
+            found = rank_given(self.items, users, rows, max(lengths), *given, rules, cohorts)
         if min(lengths) < max(lengths):
             found = found.where(found.ranks <= np.array(lengths)[found.items.owners])
         return found
 
     def _lists(
-        self, users: UserStore | None, rows: np.ndarray, k: int, excluded: Ragged, rules: ListRules
+        self,
+        users: UserStore | None,
+        rows: np.ndarray,
+        k: int,
+        excluded: Ragged,
+        rules: ListRules,
+        cohorts: Ragged | None = None,
     ) -> Ranking:
-        """Search under the rules. Without `users`, the lists are those for unknown users."""
+        """Search under the rules. Without `users`, the lists are for visitors, who may have `cohorts`."""
         items = self.items
         allowed = rules.allowed
         if self._listable is not None:
@@ -158,7 +181,7 @@ class Engine:
         best: Search
         new: Search
         if users is None:
-            best = partial(self._cold.popular, allowed=allowed)
+            best = partial(self._cold.popular, allowed=allowed, cohorts=cohorts)
             new = partial(self._cold.new_for_unknown_users, allowed=allowed)
         else:
             best = _search_of(retriever, users, rows, allowed)
@@ -228,6 +251,8 @@ def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> 
 
 
 def for_visitors(items: SavedItems) -> Retriever:
+    if items.profiles.kinds:
+        return items.by_profile.of_users
     return by_popularity(weights[: items.scored_items] for weights in items.popular_now)
 
 

@@ -80,11 +80,12 @@ def rank_given(
     given: Ragged,
     disliked: Ragged,
     rules: ListRules,
+    cohorts: Ragged | None = None,
 ) -> Ranking:
     """Return the first `k` of each user's `given` items that the rules allow.
 
     The items that the model scores come first, then those that it does not, then the `disliked`. Without
-    `users`, the order is that of an unknown user's list.
+    `users`, the order is that of the list of an unknown user, who may have `cohorts`.
     """
     for mask in rules.allowed, items.listable:
         if mask is not None:
@@ -94,6 +95,9 @@ def rank_given(
     scores, *ties = (weights[given.values] for weights in items.popular_now)
     if users is not None:
         scores[is_scored] = listed_scores(items, users, rows, given.where(is_scored), rules.popularity)
+        ties = []
+    elif cohorts is not None:
+        scores[is_scored] = items.by_profile.listed_scores(cohorts, given.where(is_scored))
         ties = []
     tiers = np.where(is_scored, _SCORED, _UNSCORED)
     tiers[disliked.contains(owners, given.values)] = _DISLIKED

@@ -94,23 +94,23 @@ def _query(
 ) -> tuple[Query | None, list[str], list[str]]:
     """Return the request's query, or None if its user is skipped, then its unknown ids and its warnings."""
     policy = "fail" if request.unknown == "fail" else "skip"
-    unknown = [] if user is None else model._users.split(user, policy)[1]
+    unknown = [] if user is None else model._listed_users.split(user, policy)[1]
     given = model._no_filter
     warnings: list[str] = []
     if keys := {name: value for name in _RULE_FIELDS if (value := getattr(request, name)) is not None}:
         with collected_warnings() as warnings:
             given = model._list_rules(policy, **keys)
     query: Query | None
-    if request.history is not None:
-        history = request.given()["history"]
+    if request.history is not None or request.profile is not None:
+        history = request.given().get("history", [])
         with collected_warnings() as of_history:
-            query, strangers = model._history_query(user, history, request.k, policy, given)
+            query, strangers = model._history_query(user, history, request.k, policy, given, request.profile)
         unknown += strangers
         warnings += of_history
     elif unknown and request.unknown == "skip":
         query = None
     else:
-        query = Query(model._users.find(user), k=request.k, rules=given.rules, excluded=given.denied)
+        query = model._query(user, k=request.k, rules=given.rules, excluded=given.denied)
     return query, list(dict.fromkeys(unknown + given.unknown)), warnings
 
 

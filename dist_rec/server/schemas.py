@@ -18,6 +18,7 @@ from dist_rec.config import MOST_PERSONALISATION
 
 MOST_K, MOST_IDS, MOST_ROWS, MOST_SUBJECTS, MOST_CHARACTERS = 1000, 20_000, 1000, 32, 20_000
 _MOST_COLUMNS = 32
+_MOST_ENTRIES = 32  # of a profile's list
 _MOST_FIELDS = 32
 _LONGEST_NAME = 1000
 
@@ -50,6 +51,11 @@ Value = StrictBool | Id | Number
 Values = Value | Annotated[list[Value | None], _entries(MOST_IDS)]
 Tests = Annotated[dict[Literal["min", "max", "not"], Values], _keys(3)]
 Where = Annotated[dict[Name, Values | Tests], Field(max_length=_MOST_COLUMNS), _keys(_MOST_COLUMNS)]
+Profile = Annotated[
+    dict[Name, Value | Annotated[list[Value], _entries(_MOST_ENTRIES)] | None],
+    Field(max_length=_MOST_COLUMNS),
+    _keys(_MOST_COLUMNS),
+]
 Quota = Annotated[StrictInt, Field(ge=1)]
 Quotas = Annotated[dict[Name, Quota], Field(max_length=_MOST_COLUMNS), _keys(_MOST_COLUMNS)]
 Show = Name | Annotated[list[Name], _entries(_MOST_COLUMNS)]
@@ -115,14 +121,15 @@ class PersonalBody(RuledBody):
 
     user_id: Id | None = None
     history: History | None = None
+    profile: Profile | None = None
     new_share: Annotated[float, Field(ge=0, le=1)] | None = None
     seen: Literal["auto", "hide", "keep", "only"] | None = None
     popularity: Annotated[float, Field(ge=-1000, le=1000)] | None = None
 
     @model_validator(mode="after")
     def _names_someone(self) -> Self:
-        if self.user_id is None and self.history is None:
-            raise ValueError("give user_id, or history, or both")
+        if self.user_id is None and self.history is None and self.profile is None:
+            raise ValueError("give user_id, or history, or both; or profile")
         return self
 
 

@@ -10,6 +10,7 @@ from dist_rec.commands.export.job import Job
 from dist_rec.core.ragged import Ragged
 from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.profiles import SavedProfiles
 from dist_rec.recommend.query import Query
 from dist_rec.search.ranking import Ranking
 
@@ -28,13 +29,14 @@ class ItemLists(Job):
 
     @property
     def lists(self) -> int:
-        return self.bundle.sizes.all_users
+        """The users who have a profile and no row come last."""
+        return self.bundle.sizes.all_users + SavedProfiles.count_without_rows(self.bundle)
 
     def read(self, reader: "Reader") -> tuple[int, dict[str, int]]:
         report = self.read_filters(reader, "item_id", self.bundle.catalogue)
         if not (self.config.users or self.config.exclude):
             return self.lists, report
-        report |= self.read_users(reader, self.config.unknown or "popular")
+        report |= self.read_users(reader, self.config.unknown or "popular", SavedProfiles(self.bundle).ids)
         report |= self.read_exclusions(reader, "item_id", "wanted")
         reader.work.run(
             """CREATE TABLE requests AS SELECT user_id, wanted.user, coalesce(excluded, []) AS excluded
@@ -49,25 +51,38 @@ class ItemLists(Job):
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
         if self.config.users or self.config.exclude:
-            for requests in self.in_blocks(self.requests(part)):
-                yield self.table_of(
-                    [requests["user_id"]], self.saved.ids, self._requested(requests), self.rules
-                )
+            yield from self._requested_blocks(self.requests(part))
         else:
-            for users in self.in_blocks(self.saved.users.take(self.numbers(part))):
+            numbers = self.numbers(part)
+            with_rows = self.bundle.sizes.all_users
+            known = numbers[numbers < with_rows]
+            for users in self.in_blocks(self.saved.users.take(known)) if len(known) else ():
                 engine = self.engine.over(users)
                 hidden = engine.hidden(self.rules)
                 found = engine.rank_users(np.arange(len(users)), self.config.k, hidden, self.rules)
                 yield self.table_of([users["user_id"]], self.saved.ids, found, self.rules)
+            ids = self.saved.profiles.ids.take(numbers[len(known) :] - with_rows)
+            nothing = Ragged.empty(len(ids)).to_arrow(pa.int32())
+            requests = pa.table({"user_id": ids, "user": pa.nulls(len(ids), pa.int32()), "excluded": nothing})
+            yield from self._requested_blocks(requests)
+
+    def _requested_blocks(self, requests: pa.Table) -> Iterator[pa.Table]:
+        for block in self.in_blocks(requests):
+            yield self.table_of([block["user_id"]], self.saved.ids, self._requested(block), self.rules)
 
     def _requested(self, requests: pa.Table) -> Ranking:
-        """The known users come first. The others have no number, and get the popular items."""
+        """The known users come first. The others have no number, and get a visitor's list."""
         known = requests["user"].drop_null().to_numpy()
         engine = self.engine.over(self.saved.users.take(known)) if len(known) else self.engine
         excluded = Ragged.from_arrow(requests["excluded"])
+        cohorts = self.saved.profiles.of_ids(requests["user_id"])
         queries = [
             Query(
-                row if row < len(known) else None, k=self.config.k, rules=self.rules, excluded=excluded[row]
+                row if row < len(known) else None,
+                k=self.config.k,
+                rules=self.rules,
+                excluded=excluded[row],
+                cohorts=cohorts[row],
             )
             for row in range(len(requests))
         ]

@@ -233,11 +233,20 @@ class Job(ABC):
             requests.slice(start, self.block_lists) for start in range(0, len(requests), self.block_lists)
         )
 
-    def read_users(self, reader: "Reader", unknown: str) -> dict[str, int]:
-        """Create `wanted(user_id, user)`: those of `users` under the policy for unknown ones, or all."""
+    def read_users(
+        self, reader: "Reader", unknown: str, without_rows: pa.Array | None = None
+    ) -> dict[str, int]:
+        """Create `wanted(user_id, user)`: those of `users` under the policy for unknown ones, or all.
+
+        The users `without_rows` are known, and have no number.
+        """
         work = reader.work
         for block in self.bundle.shards("users").read(["user", "user_id"]):
             work.append("known", block)
+        if without_rows:
+            work.append(
+                "known", pa.table({"user": pa.nulls(len(without_rows), pa.int32()), "user_id": without_rows})
+            )
         reader.known["user_id"] = "SELECT user_id FROM known"
         if not self.config.users:
             work.run("CREATE VIEW wanted AS FROM known")
@@ -249,7 +258,7 @@ class Job(ABC):
         )
         count = self.name_unknown(reader, "users", "user_id", "SELECT user_id FROM users_raw")
         if unknown == "skip":
-            work.run("DELETE FROM wanted WHERE wanted.user IS NULL")
+            work.run("DELETE FROM wanted WHERE user_id NOT IN (SELECT user_id FROM known)")
         return {f"unknown users {'were skipped' if unknown == 'skip' else 'got the popular items'}": count}
 
 

@@ -36,6 +36,8 @@ _PERSONAL = re.compile(
     r"|(tele|cell|mobile)?phone|tel|fax|(street|ip)?address(line)?|street|ip|ssn|passport|iban|(credit)?card)"
     r"(number|no)?\d?"
 )
+# Notes are stored with the data, and this cell is of a column that must not be.
+_QUOTED_CELL = re.compile(r", since it holds .*(?=; if it is)", re.DOTALL)
 
 
 def with_profiles(
@@ -92,7 +94,7 @@ def _write(
                 notes = _described(files[0], profiles, force)
             else:
                 profiles = _changed_profiles(work, profiles, entries, staging.options, warnings)
-        notes += [f"warning: {warning}" for warning in warnings]
+        notes += [f"warning: {_QUOTED_CELL.sub('', warning)}" for warning in warnings]
     assert profiles is not None
     file.write_table(profiles.table.sort_by("user_id").combine_chunks())
     both = pc.is_in(with_rows, profiles.ids).true_count

@@ -187,6 +187,7 @@ def as_histories(
         quantities=rows.quantities,
         tokens=tokens,
         sentences=sentences,
+        cohorts=Ragged.empty(len(lists)),  # or they would be taken for the stored user 0
     )
     return histories, rows.texts
 

@@ -69,6 +69,7 @@ class VersionManifest(Lineage):
     popular_by: dict[str, list[str]]  # the item columns that order `served` and `scored` popular lists
     metrics: dict[str, Any]
     targets: dict[str, Any]  # as `Targets.record` gives them
+    baskets: NotRequired[str]  # what is bought together is counted by `basket`, `session` or `user`
     scored_against: NotRequired[str]
     scope: NotRequired[str]  # of a model of articles
     older_by: NotRequired[str | None]

@@ -187,6 +187,7 @@ def plain_item_metrics(listed, wanted):
     for k in (10, 20):
         best = sum(1 / math.log2(place + 2) for place in range(min(k, len(wanted))))
         values[f"ndcg@{k}"] = sum(hit / math.log2(place + 2) for place, hit in enumerate(hits[:k])) / best
+    values["mrr@20"] = 1 / (hits.index(True) + 1) if any(hits[:20]) else 0
     return values | {"recall@10": sum(hits[:10]) / len(wanted)}
 
 

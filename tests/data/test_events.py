@@ -14,6 +14,7 @@ from dist_rec.commands.command import model_command_config
 from dist_rec.config import TrainConfig, UpdateConfig
 from dist_rec.config.composition import compose_config
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.storage.storage import Location
 from tests.helpers import ROOT, manifest, run, write_csv
@@ -154,7 +155,7 @@ def test_each_split_reads_the_log_as_it_stood_at_its_end(prepare, rule):
         assert signed(out, split) == pytest.approx(expected)
         assert sorted(pairs(out, users.before(split))) == sorted(known)
         wanted = sorted(pair for pair, weight in expected.items() if weight > 0 and pair not in known)
-        assert sorted(pairs(out, users.liked_in(split))) == wanted
+        assert sorted(pairs(out, Targets().wanted(users, split))) == wanted
         liked_now = {(row["user_id"], row["item_id"]) for row in log if split_of(row) == code and liked(row)}
         assert manifest(out)["positives"][split] == sum(expected[pair] > 0 for pair in liked_now) > 0
         known = set(expected)
@@ -174,7 +175,10 @@ def test_with_repeats_leave_last_out_and_k_core_count_different_items(prepare):
     users = histories(out)
     by_user = sorted(users.items.with_values(users.splits)[n].tolist() for n in range(2))
     assert by_user == [[0, 0, 0, 0], [0, 0, 0, 1, 1, 2, 2]]
-    assert [pairs(out, users.liked_in(split)) for split in ("valid", "test")] == [[("u", "c")], [("u", "d")]]
+    assert [pairs(out, Targets().wanted(users, split)) for split in ("valid", "test")] == [
+        [("u", "c")],
+        [("u", "d")],
+    ]
     core = prepare(rows + table("w a 1 \n w a 2", "timestamp"), "repeats=keep", "k_core=2")
     assert set(signed(core)) == {(user, item) for user in "uv" for item in "ab"}
 

@@ -11,6 +11,7 @@ from dist_rec.commands.command import model_command_config
 from dist_rec.config import TrainConfig
 from dist_rec.data.demo.reviews_and_articles import demo_articles
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.models import MODELS
 from dist_rec.storage.storage import Location
@@ -39,7 +40,7 @@ def prepare(rows, folder, *words):
 
 def scored_pairs(data, split):
     [users] = data.shards("users").read()
-    wanted = Histories.from_table(users).liked_in(split)
+    wanted = Targets().wanted(Histories.from_table(users), split)
     user_ids = users["user_id"].take(wanted.owners).to_pylist()
     return set(zip(user_ids, data.table("items")["item_id"].take(wanted.values).to_pylist(), strict=True))
 

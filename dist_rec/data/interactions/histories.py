@@ -108,14 +108,6 @@ class Histories:
         end = NEVER if split is None else SPLITS[split]
         return (self.splits < end) & (self.replaced >= end)
 
-    def liked_in(self, split: str) -> Ragged:
-        """The items that a user likes in `split`, and had no row of before it."""
-        code = SPLITS[split]
-        liked = self.items.where(self.liked & (self.splits == code) & (self.replaced > code))
-        if (overturned := (self.splits < code) & (self.replaced == code)).any():
-            return liked.where(~self.items.where(overturned).contains(liked.owners, liked.values))
-        return liked
-
     def recent_reviews(self, count: int) -> Ragged:
         """For each user, the row numbers of their latest `count` reviews that have a known word."""
         assert self.tokens is not None

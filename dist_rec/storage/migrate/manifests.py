@@ -80,7 +80,7 @@ def _model_as_2(stored: Json, folder: Location) -> Json:
             "served": ["all_recent_weight", "all_weight"],
             "scored": ["train_recent_weight", "train_weight"],
         },
-        "targets": {"events": [], "seen": "hide", "hide": "seen", "event_by_event": False},
+        "targets": {"events": [], "seen": "hide", "event_by_event": False},
     } | stored
     if "query_rows" not in stored:
         # A model of format 1 read and counted the rows that it was fitted on, whatever the use.

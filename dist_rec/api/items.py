@@ -237,6 +237,36 @@ class ItemRecommender(Recommender):
         return with_unknown_last(users, found, last, self._items, rules, strangers, unknown_items, unmatched)
 
     @fork_safe
+    def complete(
+        self,
+        cart: Ids,
+        user: Id | None = None,
+        k: int = 10,
+        *,
+        allow: Ids | None = None,
+        deny: Ids | None = None,
+        unknown: Literal["skip", "fail"] = "skip",
+        where: Where | None = None,
+        max_per: Mapping[str, int] | None = None,
+        show: Show | None = None,
+        new_share: float = 0.0,
+        seen: Seen = "auto",
+    ) -> Results:
+        """The `k` items that most likely join the `cart` in one basket, under the rules of `recommend`.
+
+        Unknown items, and an unknown `user`, are passed over and listed in the result's `unknown`.
+        """
+        k = checked_k(k)
+        name = as_id(user)
+        strangers = self._users.unknown([name] if name else [], unknown)
+        items, unknown_items = self._items.split(cart, unknown)
+        rules, denied, unmatched = self._list_rules(
+            unknown, allow, deny, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen
+        )
+        query = Query(self._users.find(name), k=k, rules=rules, excluded=denied, cart=items)
+        return self._results([name], self._engine.rank([query]), rules, strangers, unknown_items, unmatched)
+
+    @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each user's `k` nearest users, by the cosine of their vectors."""
         return self._neighbours("users", self._users, users, k, unknown, Filter(NO_RULES, NO_ITEMS, []))

@@ -183,6 +183,9 @@ def idle_in_export(
         idle |= _unmet(config, "it is for what=top_k", "split", "older_by")
     if config.what == "neighbours":
         idle |= _unmet(config, "neighbours are found without the biases", "popularity")
+    if config.what == "together":
+        idle |= _because("what=together is counted from baskets, without a search", "index", "recall")
+        idle |= _unmet(config, "what=together is counted from baskets", "popularity")
     if config.what == "embeddings" and config.is_exact:
         idle["k"] = "what=embeddings writes no lists"
     return idle

@@ -5,19 +5,20 @@ import numpy as np
 from dist_rec.models.basket_index import BasketIndex
 
 _READ_BASKETS = 5000  # the item's newest
-_LEAST_DEVIANCE = 4  # half of the G statistic; chance reaches it in about one pair of 400
-_FEWEST_BASKETS = 1.5  # so that one basket makes no pair, and nor do two of one customer
+_LEAST_DEVIANCE = 5  # half of the G statistic; chance reaches it in about one pair of 1,000
+_ROUNDING = 1e-3
+_MOST_REPEATS = 100  # an id with more baskets of one item stands for many guests
 
 
 def bought_together(index: BasketIndex, item: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the items that go with `item`, and for each a score that is a cosine less what chance gives."""
     baskets = index.of_item[item][-_READ_BASKETS:]
-    # One customer's habit says less than as many baskets of different customers do.
+    # A customer's baskets share one vote, or one household's habit would make a pair.
     _, places, repeats = np.unique(index.customers[baskets], return_inverse=True, return_counts=True)
-    counts = repeats[places] ** -0.5
+    counts = 1 / repeats.clip(max=_MOST_REPEATS)[places]
     weights = counts * index.pair_weights[baskets]
     sums = index.sums(baskets, counts, weights)
-    is_frequent = (sums.column(0) >= _FEWEST_BASKETS) & (sums.items != item)
+    is_frequent = (sums.column(0) > 1 + _ROUNDING) & (sums.items != item)
     others = sums.items[is_frequent]
     if not len(others):
         return others, np.zeros(0, np.float32)
@@ -26,8 +27,9 @@ def bought_together(index: BasketIndex, item: int) -> tuple[np.ndarray, np.ndarr
     # By chance, an item would have its share of all lines among the other lines of these baskets.
     other_lines = index.sizes[baskets] - 1
     shares = index.item_weights[others] / (index.total_weight - index.item_weights[item])
-    lifts = (weighted / (shares * (weights @ other_lines))).clip(min=1)
-    is_beyond_chance = found * (np.log(lifts) - 1 + 1 / lifts) >= _LEAST_DEVIANCE
-    chances = weighted / weights.sum()
-    scores = chances * (1 - 1 / lifts) * np.sqrt(index.item_weights[item] / index.item_weights[others])
+    expected = shares * (counts @ other_lines)
+    deviances = found * np.log(found / expected) - (found - expected)
+    excess = (weighted - shares * (weights @ other_lines)) / weights.sum()
+    is_beyond_chance = (found > expected) & (excess > 0) & (deviances >= _LEAST_DEVIANCE)
+    scores = excess * np.sqrt(index.item_weights[item] / index.item_weights[others])
     return others[is_beyond_chance], scores[is_beyond_chance].astype(np.float32)

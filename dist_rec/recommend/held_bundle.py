@@ -57,6 +57,8 @@ class HeldBundle(Bundle):
         if "profiles" in bundle.manifest["data"]:
             tables |= {name: bundle.table(name) for name in ("profiles", "cohorts")}
             arrays["lifts"] = bundle.arrays("lifts")
+        if "baskets" in bundle.manifest:
+            arrays["baskets"] = bundle.arrays("baskets")
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
             shards["users"] = HeldUsers(bundle)

@@ -11,6 +11,7 @@ import torch
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import vector_matrix
+from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel, Reranked
 from dist_rec.recommend.by_profile import ByProfile
@@ -56,6 +57,10 @@ class SavedItems:
         if kind.has_second_stage(kind.Config(**self.bundle.manifest["config"])) and self.model.reranks:
             return SecondStage(cast(Reranked, self.model))
         return None
+
+    @cached_property
+    def baskets(self) -> BasketModel:
+        return BasketModel.of(self.bundle)
 
     @cached_property
     def counts(self) -> np.ndarray:

@@ -14,6 +14,7 @@ from dist_rec.storage.shards import ROW_GROUP, Part, write_part
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import write_tensors
 from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
+from dist_rec.training.basket_fit import fit_basket_model
 from dist_rec.training.profile_files import write_profiles
 from dist_rec.training.task import Task
 
@@ -47,6 +48,9 @@ def save_bundle(
         }
         checksum = _write_unsharded(task, draft)
         manifest = _manifest(task, draft.name, checksum, shards, metrics or {})
+        if world.leads and (baskets := fit_basket_model(task.data, task.config.seed)):
+            write_tensors(draft / "baskets.safetensors", baskets.tensors())
+            manifest["baskets"] = baskets.unit
         if world.leads:
             manifest |= cast(VersionManifest, approve(Version(draft.name, draft, manifest)))
     except Exception:

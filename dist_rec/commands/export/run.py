@@ -9,6 +9,7 @@ from dist_rec.commands.export.files import check_target, file_format, join_parts
 from dist_rec.commands.export.history_lists import HistoryLists
 from dist_rec.commands.export.item_lists import ItemLists
 from dist_rec.commands.export.job import Job
+from dist_rec.commands.export.together import TogetherLists
 from dist_rec.commands.export.vectors import Embeddings, NeighbourLists
 from dist_rec.commands.hardware import executor_for
 from dist_rec.commands.idle_keys import idle_in_export, warn_of_idle_keys
@@ -27,6 +28,7 @@ _JOBS: dict[str, type[Job]] = {
     "reviews": ItemLists,
     "articles": ArticleLists,
     "neighbours": NeighbourLists,
+    "together": TogetherLists,
     "embeddings": Embeddings,
 }
 

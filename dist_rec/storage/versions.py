@@ -23,7 +23,7 @@ _UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet"
 # All that a version may hold beside its manifest.
 _VERSION_ENTRY = re.compile(
     r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
-    r"|(profiles|cohorts)\.parquet|(scored_)?lifts\.safetensors"
+    r"|(profiles|cohorts)\.parquet|(lifts|scored_lifts|baskets)\.safetensors"
 )
 
 

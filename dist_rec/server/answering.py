@@ -101,7 +101,9 @@ def _query(
         with collected_warnings() as warnings:
             given = model._list_rules(policy, **keys)
     query: Query | None
-    if request.history is not None or request.profile is not None:
+    number = model._listed_users.find(user)
+    has_only_a_profile = number is not None and number >= len(model._users)
+    if request.history is not None or request.profile is not None or has_only_a_profile:
         history = request.given().get("history", [])
         with collected_warnings() as of_history:
             query, strangers = model._history_query(user, history, request.k, policy, given, request.profile)
@@ -110,7 +112,7 @@ def _query(
     elif unknown and request.unknown == "skip":
         query = None
     else:
-        query = model._query(user, k=request.k, rules=given.rules, excluded=given.denied)
+        query = Query(number, k=request.k, rules=given.rules, excluded=given.denied)
     return query, list(dict.fromkeys(unknown + given.unknown)), warnings
 
 

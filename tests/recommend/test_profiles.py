@@ -86,6 +86,14 @@ def test_a_visitor_gets_what_users_like_them_take(shop):
         assert set(ids(shop.recommend_new([], 5, profile=profile))) <= favourites(country)
 
 
+def test_a_model_that_cannot_read_a_visitor_s_history_takes_their_profile(shop, tmp_path):
+    settings = {"epochs": 1, "refit": False, "device": "cpu", "model": {"dim": 4}}
+    other = fit("cdae", LOG, profiles=PROFILES, out=tmp_path / "run", **settings)
+    profile = {"home_country": "FR"}
+    assert other.recommend_new([], profile=profile) == shop.recommend_new([], profile=profile)
+    assert other.metrics["test"]["ndcg"] == shop.metrics["test"]["ndcg"]  # all of them are visitors
+
+
 def test_a_value_matches_in_any_spelling_and_an_unknown_one_is_ignored(shop):
     expected = shop.recommend_new([], profile={"Home Country": "FR", "tier": 7})
     assert expected != shop.recommend_new([])

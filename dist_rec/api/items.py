@@ -1,23 +1,22 @@
 """A saved item model, in Python."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
-import pyarrow as pa
 
-from dist_rec.api.base import Filter, Recommender
+from dist_rec.api.audiences import audiences_among
+from dist_rec.api.base import Filter
 from dist_rec.api.exclusions import read_exclusions
 from dist_rec.api.forking import fork_safe
-from dist_rec.api.history_values import read_history
-from dist_rec.api.ranked_items import given_lists, with_unknown_last
+from dist_rec.api.item_base import LoadedItems
+from dist_rec.api.ranked_items import Given, given_lists, with_unknown_last
 from dist_rec.api.values import (
     Id,
     Ids,
-    Numbering,
     Results,
     Rows,
     Show,
@@ -27,54 +26,23 @@ from dist_rec.api.values import (
     checked_k,
 )
 from dist_rec.core.errors import DistRecError
-from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.engine import Engine
-from dist_rec.recommend.held_bundle import HeldUsers
-from dist_rec.recommend.history_rows import HistoryRows, as_histories, weighed_rows
-from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.audience import Audiences
+from dist_rec.recommend.history_rows import as_histories
 from dist_rec.recommend.query import NO_ITEMS, Query
-from dist_rec.recommend.rules import NO_RULES, ListRules
+from dist_rec.recommend.rules import NO_RULES
 from dist_rec.report.item_explanations import ItemExplanation, explain_history, explain_item
 from dist_rec.report.training_data import training_data
-from dist_rec.search.ranking import Ranking
 
 Seen = Literal["auto", "hide", "keep", "only"]
 Profile = Mapping[str, Any]
-_BLOCK_USERS = 2048
 
 
-class ItemRecommender(Recommender):
+class ItemRecommender(LoadedItems):
     """Recommends items to users. `load` and `fit` return one for a model of reviews."""
 
-    _kind = "reviews"
-    _noun = "item"
-
-    @fork_safe
-    def __init__(
-        self,
-        run: str | os.PathLike[str],
-        *,
-        device: str = "auto",
-        index: str = "auto",
-        recall: float = 0.95,
-        popularity: float | None = None,
-        numeric_ids: bool = False,
-    ) -> None:
-        super().__init__(
-            run, device=device, index=index, recall=recall, popularity=popularity, numeric_ids=numeric_ids
-        )
-        self._saved = SavedItems(self._bundle, self._searching, popularity)
-        self._users = Numbering(self._bundle.ids("users"), "user")
-        self._listed_users = self._users  # followed by those who have a profile and no row
-        if len(without_rows := self._saved.profiles.ids):
-            with_rows = self._bundle.ids("users").cast(without_rows.type)
-            self._listed_users = Numbering(pa.concat_arrays([with_rows, without_rows]), "user")
-        self._on_cpu = cast(ItemModel, self._bundle.model())
-
     @cached_property
-    def _engine(self) -> Engine:
-        """The first list opens it, since `similar_items` and `explain` need no index of the items."""
-        return Engine.of(self._saved, cast(HeldUsers, self._saved.users).table)
+    def _audiences(self) -> Audiences:
+        return Audiences(self._saved)
 
     @fork_safe
     def recommend(
@@ -267,6 +235,46 @@ class ItemRecommender(Recommender):
         return self._results([name], self._engine.rank([query]), rules, strangers, unknown_items, unmatched)
 
     @fork_safe
+    def audience(
+        self,
+        items: Ids,
+        k: int = 100,
+        *,
+        users: Ids | None = None,
+        exclude: Mapping[Id, Ids] | None = None,
+        unknown: Literal["skip", "fail"] = "skip",
+        where: Where | None = None,
+        show: Show | None = None,
+        seen: Seen = "auto",
+    ) -> Results:
+        """The `k` users who are most likely to want each item, of the given `users` or of all.
+
+        A user is listed only for an item that `seen` and `exclude` would let them be recommended. `where`
+        narrows the items. The first call is slower, since it makes every user's list to weigh their scores.
+        """
+        k = checked_k(k)
+        self._items.unknown([], unknown)  # it checks the policy
+        rules = self._list_rules(unknown, where=where, show=show, seen=seen).rules
+        asked, strangers = Given.of(items, self._items, self._saved.listable, unknown)
+        if rules.allowed is not None:
+            asked = asked[rules.allowed[asked]]
+        rows = np.arange(len(self._users))
+        if users is not None:
+            rows, unmatched = self._users.split(users, unknown, "users")
+            rows = np.unique(rows)
+            strangers += unmatched
+        excluded = {}
+        if exclude is not None:
+            served = self._users.names[rows].tolist()
+            own, unmatched = read_exclusions(exclude, served, self._users, self._items, unknown)
+            excluded = {self._users.one(name): np.concatenate(lists) for name, lists in own.items()}
+            strangers += unmatched
+        found = audiences_among(self._audiences, self._engine, rows, asked, k, rules, excluded)
+        owners = {"item_id": self._items.names[asked].tolist()}
+        columns = Results.ranked(owners, "user_id", self._users.names, found, NO_RULES)._columns
+        return Results({**columns, **rules.shown_of(asked[found.items.owners])}, strangers)
+
+    @fork_safe
     def similar_users(self, users: Ids, k: int = 10, *, unknown: Literal["skip", "fail"] = "skip") -> Results:
         """Each user's `k` nearest users, by the cosine of their vectors."""
         return self._neighbours("users", self._users, users, k, unknown, Filter(NO_RULES, NO_ITEMS, []))
@@ -312,49 +320,3 @@ class ItemRecommender(Recommender):
         if self._on_cpu.reads_text:
             shards = training_data(self._bundle, None if data is None else os.fspath(data)).shards("users")
         return explain_item(saved, self._on_cpu, shards.take(np.array([self._users.one(str(user))])), number)
-
-    def _ranked(self, queries: list[Query]) -> Ranking:
-        if len(queries) <= _BLOCK_USERS:
-            return self._engine.rank(queries)
-        starts = range(0, len(queries), _BLOCK_USERS)
-        return Ranking.joined([self._engine.rank(queries[at : at + _BLOCK_USERS]) for at in starts])
-
-    def _results(
-        self, users: Sequence[str | None], found: Ranking, rules: ListRules, *unknown: list[str]
-    ) -> Results:
-        return Results.ranked({"user_id": users}, "item_id", self._items.names, found, rules, *unknown)
-
-    def _query(self, user: str | None, profile: Profile | None = None, **fields: Any) -> Query:
-        """To the engine, a user who has a profile and no row is a visitor with that profile."""
-        profiles = self._saved.profiles
-        cohorts = None if profile is None else profiles.of_values(profile)
-        number = self._listed_users.find(user)
-        if number is not None and number >= len(self._users):
-            cohorts = profiles.of_user(number - len(self._users)) if cohorts is None else cohorts
-            number = None
-        return Query(number, cohorts=cohorts, **fields)
-
-    def _history_query(
-        self,
-        user: str | None,
-        history: Rows,
-        k: int,
-        unknown: str,
-        given: Filter,
-        profile: Profile | None = None,
-    ) -> tuple[Query, list[str]]:
-        """Return the query for a history or a known user's visit, and the history's unknown ids."""
-        rows, ids = self._history_rows(history)
-        strangers = self._items.unknown(ids, unknown)
-        return self._query(
-            user, profile, history=rows, k=k, rules=given.rules, excluded=given.denied
-        ), strangers
-
-    def _history_rows(self, history: Rows) -> tuple[HistoryRows, list[str]]:
-        """Return the rows of the known items, and all the ids of the history."""
-        ids, columns = read_history(history, self._bundle)
-        numbers = [self._items.find(name) for name in ids]
-        known = [row for row, number in enumerate(numbers) if number is not None]
-        items = np.array([numbers[row] for row in known], np.int32)
-        rows = weighed_rows(self._bundle, items, **{name: column[known] for name, column in columns.items()})
-        return rows, list(dict.fromkeys(filter(None, ids)))

@@ -180,7 +180,9 @@ def idle_in_export(
         idle["split"] = "it is for reviews, and this model is for articles"
     if config.what != "top_k":
         idle |= _because("it is for what=top_k", "pool")
-        idle |= _unmet(config, "it is for what=top_k", "split", "older_by")
+        idle |= _unmet(config, "it is for what=top_k", "older_by")
+    if config.what not in ("top_k", "audience"):
+        idle |= _unmet(config, "it is for what=top_k or audience", "split")
     if config.what == "neighbours":
         idle |= _unmet(config, "neighbours are found without the biases", "popularity")
     if config.what == "together":

@@ -61,7 +61,9 @@ class ListOptions:
 @dataclass
 class ExportConfig(ListOptions, RunOptions):
     out: str | None = option(None, "a .parquet, .csv or .jsonl file, or a folder to hold shards")
-    what: str = option("top_k", "what to write", choices=("top_k", "neighbours", "together", "embeddings"))
+    what: str = option(
+        "top_k", "what to write", choices=("top_k", "audience", "neighbours", "together", "embeddings")
+    )
     of: str | None = option(
         None, "whose neighbours; null: items or articles", choices=("users", "items", "articles")
     )

@@ -31,6 +31,8 @@ class ItemModel(Model):
     kind = "reviews"
     # Whether a user's vector is a weight, not worked out from their rows.
     learns_users: ClassVar[bool] = False
+    # Whether a user's scores are logs of their odds, up to a constant. If not, they are taken for weights.
+    scores_logits: ClassVar[bool] = False
 
     @property
     def reads_text(self) -> bool:
@@ -167,6 +169,7 @@ class CandidateGenerator(Protocol):
 class Reranked(VectorModel):
     """Its vectors may only propose. docs/tafa_next.md describes the second stage, which orders."""
 
+    scores_logits = True
     reranker: Reranker  # if it `has_second_stage`
 
     @property

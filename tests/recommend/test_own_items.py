@@ -1,7 +1,6 @@
 """`seen`, dislikes, `rank` and `explain` on logs with repeats, against plain twins."""
 
 import random
-from collections import defaultdict
 from datetime import UTC, datetime
 
 import pytest
@@ -11,30 +10,11 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.recommend import given_items
 from dist_rec.recommend.engine import Engine
 from tests import event_logs
-from tests.helpers import SMALL_NEXT, exported_lists, run
+from tests.helpers import exported_lists, run
+from tests.recommend.order_log import ITEMS, NAMES, NEVER_SOLD, ORDERS, OWN, RETURNED, RETURNERS
 from tests.serving import server
 
-ORDERS = event_logs.orders(users=60)
-ITEMS = [entry["item_id"] for entry in event_logs.catalogue()]
-NEVER_SOLD = event_logs.PAGES[:2]
-OWN = defaultdict(set)
-RETURNED = defaultdict(set)
-for row in ORDERS:
-    (OWN if row["quantity"] > 0 else RETURNED)[row["user_id"]].add(row["item_id"])
-USERS = sorted(user for user in RETURNED)[:6]
-NAMES = ["popular", "rp3beta", "personal_top", "wrmf", "tafa_next"]
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("orders")
-    data = event_logs.write(folder / "orders.parquet", ORDERS)
-    items = event_logs.write(folder / "items.parquet", event_logs.catalogue())
-    run("prepare", f"data={data}", f"items={items}", "vectors=none", f"out={folder}/prepared")
-    keys = {"tafa_next": ["epochs=1", "refit=false", *SMALL_NEXT], "wrmf": ["model.dim=8"]}
-    for name in NAMES:
-        run("train", name, f"data={folder}/prepared", f"out={folder / name}", *keys.get(name, ()))
-    return {name: dist_rec.load(folder / name, device="cpu") for name in NAMES}
+USERS = RETURNERS[:6]
 
 
 def ids(results):
@@ -51,8 +31,8 @@ def never_rise(results):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_each_value_of_seen_lists_its_items_and_never_a_returned_one(models, name):
-    model = models[name]
+def test_each_value_of_seen_lists_its_items_and_never_a_returned_one(order_models, name):
+    model = order_models[name]
     for user in USERS:
         lists = {seen: model.recommend(user, len(ITEMS), seen=seen) for seen in ("hide", "keep", "only")}
         kept = OWN[user] - RETURNED[user]
@@ -71,20 +51,20 @@ def test_auto_hides_a_users_own_items_on_reviews(ranker):
 
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.parametrize("user", [None, USERS[0]])
-def test_a_dislike_in_a_request_holds_too_even_of_an_item_without_rows(models, name, user):
+def test_a_dislike_in_a_request_holds_too_even_of_an_item_without_rows(order_models, name, user):
     bought = [event_logs.STAPLES[0], NEVER_SOLD[0]]
     disliked = [min(OWN[USERS[0]] - RETURNED[USERS[0]]), NEVER_SOLD[1]]
     history = [{"item_id": item, "event": "purchase"} for item in bought]
     history += [{"item_id": item, "event": "dislike"} for item in disliked]
     own = {*bought, *OWN[user]} - {*disliked, *RETURNED[user]}
-    model = models[name]
+    model = order_models[name]
     assert set(ids(model.recommend_new(history, len(ITEMS), user=user, seen="only"))) == own
     listed = set(ids(model.recommend_new(history, len(ITEMS), user=user)))
     assert listed == set(ITEMS) - {*disliked, *RETURNED[user]}
     assert set(ids(model.rank(user, [*disliked, *bought], history=history))[2:]) == set(disliked)
 
 
-def test_a_return_in_an_update_holds_until_the_item_is_bought_again(models, tmp_path):
+def test_a_return_in_an_update_holds_until_the_item_is_bought_again(tmp_path):
     user = USERS[0]
     item = min(OWN[user] & set(event_logs.STAPLES))
     row = {"user_id": user, "item_id": item, "basket_id": "late", "timestamp": ORDERS[-1]["timestamp"] + 60}
@@ -105,8 +85,8 @@ def test_only_means_what_was_bought_where_purchases_are_the_target(tmp_path):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_only_and_rank_follow_the_other_rules_without_a_search(models, name, monkeypatch):
-    model = models[name]
+def test_only_and_rank_follow_the_other_rules_without_a_search(order_models, name, monkeypatch):
+    model = order_models[name]
     rng = random.Random(0)
     cases = []
     for user in USERS:
@@ -126,8 +106,8 @@ def test_only_and_rank_follow_the_other_rules_without_a_search(models, name, mon
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_rank_returns_every_item_with_the_disliked_and_then_the_unknown_last(models, name):
-    model = models[name]
+def test_rank_returns_every_item_with_the_disliked_and_then_the_unknown_last(order_models, name):
+    model = order_models[name]
     for user in *USERS, "nobody":
         given = ["what", *random.Random(user).sample(ITEMS, 150), *RETURNED[user], *OWN[user], "else"]
         ranked = model.rank(user, given, show="aisle")
@@ -146,8 +126,8 @@ def test_rank_returns_every_item_with_the_disliked_and_then_the_unknown_last(mod
 
 
 @pytest.mark.parametrize("name", ["rp3beta", "tafa_next"])
-def test_many_users_are_ranked_as_each_is_alone(models, name, monkeypatch):
-    model = models[name]
+def test_many_users_are_ranked_as_each_is_alone(order_models, name, monkeypatch):
+    model = order_models[name]
     lists = {user: [*OWN[user], f"unknown to {user}"] for user in (*USERS, "nobody")}
     alone = [row for user, items in lists.items() for row in model.rank(user, items).to_list()]
     monkeypatch.setattr(given_items, "_BLOCK_PAIRS", 20)
@@ -157,8 +137,8 @@ def test_many_users_are_ranked_as_each_is_alone(models, name, monkeypatch):
     assert not len(model.rank(USERS, [])) and not len(model.rank([], ITEMS))
 
 
-def test_only_a_rule_or_k_leaves_out_an_item_of_rank(models):
-    model = models["rp3beta"]
+def test_only_a_rule_or_k_leaves_out_an_item_of_rank(order_models):
+    model = order_models["rp3beta"]
     user = USERS[0]
     own = min(OWN[user] - RETURNED[user])
     other = min(set(event_logs.STAPLES) - OWN[user])
@@ -185,8 +165,8 @@ def test_rank_takes_a_removed_item_for_unknown(tmp_path):
 
 
 @pytest.mark.parametrize(("seen", "index"), [("auto", "auto"), ("only", "ivf"), ("hide", "faiss")])
-def test_an_export_takes_seen_as_python_does(models, tmp_path, seen, index):
-    model = models["wrmf"]
+def test_an_export_takes_seen_as_python_does(order_models, tmp_path, seen, index):
+    model = order_models["wrmf"]
     out = tmp_path / "top.parquet"
     run("export", f"run={model.path}", f"seen={seen}", f"index={index}", "k=8", f"out={out}", "device=cpu")
     exported = exported_lists(out)
@@ -194,8 +174,8 @@ def test_an_export_takes_seen_as_python_does(models, tmp_path, seen, index):
 
 
 @pytest.mark.parametrize("name", NAMES)
-def test_a_repeat_is_explained_by_the_users_own_orders(models, name):
-    model = models[name]
+def test_a_repeat_is_explained_by_the_users_own_orders(order_models, name):
+    model = order_models[name]
     user = USERS[0]
     rows = [row for row in ORDERS if row["user_id"] == user]
     staple = min(event_logs.habits(user))
@@ -217,8 +197,8 @@ def test_a_repeat_is_explained_by_the_users_own_orders(models, name):
     assert model.explain(user, min(set(event_logs.STAPLES) - OWN[user])).repeat is None
 
 
-def test_the_server_ranks_and_takes_seen_as_python_does(models):
-    model = models["tafa_next"]
+def test_the_server_ranks_and_takes_seen_as_python_does(order_models):
+    model = order_models["tafa_next"]
     user = USERS[0]
     given = ["what", *sorted(OWN[user]), *NEVER_SOLD]
     with server(model.path) as client:

@@ -7,6 +7,7 @@ usage: dist-rec export run=RUN out=PATH [k=50] [key=value ...]
   dist-rec export run=runs/tafa out=top.csv where.price.max=20 max_per.brand=2 show=[title] new_share=0.1
   dist-rec export run=runs/tafa out=top.csv histories=sessions.csv
   dist-rec export run=runs/tafa out=top_shards index=ivf recall=0.98
+  dist-rec export run=runs/tafa out=buyers.csv what=audience allow=promoted.csv k=100
   dist-rec export run=runs/tafa out=alike.jsonl what=neighbours of=items k=10
   dist-rec export run=runs/shop out=together.csv what=together k=5 show=[title]
   dist-rec export run=runs/tafa_rank out=fresh.parquet popularity=0.2

@@ -24,7 +24,7 @@ _ITEM_LISTS = pa.schema(
 
 class ItemLists(Job):
     inputs: ClassVar[tuple[str, ...]] = ("users", "allow", "deny", "exclude")
-    rule_keys = ("where", "max_per", "show", "new_share", "seen")
+    rule_keys: ClassVar[tuple[str, ...]] = ("where", "max_per", "show", "new_share", "seen")
     schema = _ITEM_LISTS
 
     @property
@@ -37,12 +37,17 @@ class ItemLists(Job):
         if not (self.config.users or self.config.exclude):
             return self.lists, report
         report |= self.read_users(reader, self.config.unknown or "popular", SavedProfiles(self.bundle).ids)
-        report |= self.read_exclusions(reader, "item_id", "wanted")
+        report |= self.request_users(reader)
+        return self.keep_requests(reader), report
+
+    def request_users(self, reader: "Reader") -> dict[str, int]:
+        """Create `requests`: the `wanted` users in the model's order, each with their excluded items."""
+        report = self.read_exclusions(reader, "item_id", "wanted")
         reader.work.run(
             """CREATE TABLE requests AS SELECT user_id, wanted.user, coalesce(excluded, []) AS excluded
             FROM wanted LEFT JOIN exclusions USING (user_id) ORDER BY wanted.user NULLS LAST, user_id"""
         )
-        return self.keep_requests(reader), report
+        return report
 
     def open(self) -> None:
         self.saved = SavedItems(self.bundle, self.searching, self.config.popularity, self.config.split)

@@ -25,7 +25,7 @@ from dist_rec.recommend.rules import ListRules, listable_items, listed_items
 from dist_rec.recommend.searching import Searching
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.storage.scratch import read_scratch, write_scratch
-from dist_rec.storage.steps import Resources
+from dist_rec.storage.steps import Resources, Steps
 from dist_rec.storage.storage import Location
 
 if TYPE_CHECKING:
@@ -96,6 +96,9 @@ class Job(ABC):
             self.open()
         return {"lists": lists, "report": report, "notes": reader.notes, "search": self.searching.facts}
 
+    def before_parts(self, steps: Steps, plan: dict[str, Any]) -> None:  # noqa: B027
+        """Take any further steps that the parts need. This runs on the driver."""
+
     def described(self) -> dict[str, Any]:
         """What the manifest of a folder says of this kind of export, beside the counts."""
         return {}
@@ -105,14 +108,17 @@ class Job(ABC):
 
     @memory_advice("searching", "lower k, or use index=ivfpq")
     def write(self, part: int, resources: Resources) -> dict[str, Any]:
-        self._use(resources)
-        if not self.opened:
-            self.open()
-            self.opened = True
+        self.be_ready(resources)
         blocks = self.blocks(part)
         first = list(islice(blocks, 1))
         rows = write_lists(self.part_file(part), self.schema, chain(first, blocks), self.config.spreadsheet)
         return {"rows": rows, "first": first_rows(first if part == 0 else []), "search": self.searching.facts}
+
+    def be_ready(self, resources: Resources) -> None:
+        self._use(resources)
+        if not self.opened:
+            self.open()
+            self.opened = True
 
     def _use(self, resources: Resources) -> None:
         torch.set_num_threads(resources.threads)
@@ -211,11 +217,13 @@ class Job(ABC):
         columns += [ids.take(items.values), found.ranks.astype(np.int32), found.scores]
         return pa.table([*columns, *rules.shown_of(items.values).values()], schema=self.schema)
 
-    def keep_requests(self, reader: "Reader") -> int:
+    def keep_requests(self, reader: "Reader", part_rows: int | None = None) -> int:
         """Hand the workspace's table `requests` on, a part at a time; return its rows."""
         work = reader.work
         rows = work.value("SELECT count(*) FROM requests")
-        blocks = work.blocks("requests", self.part_lists) if rows else [work.table("FROM requests")]
+        blocks = (
+            work.blocks("requests", part_rows or self.part_lists) if rows else [work.table("FROM requests")]
+        )
         for part, block in enumerate(blocks):
             write_scratch(self.folder / "requests" / f"{part}.arrow", block)
         return rows

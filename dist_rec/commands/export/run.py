@@ -5,6 +5,7 @@ from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 from dist_rec.commands.export.article_lists import ArticleLists
+from dist_rec.commands.export.audiences import AudienceLists
 from dist_rec.commands.export.files import check_target, file_format, join_parts
 from dist_rec.commands.export.history_lists import HistoryLists
 from dist_rec.commands.export.item_lists import ItemLists
@@ -27,6 +28,7 @@ from dist_rec.storage.storage import Location, resolve_output, storage_root
 _JOBS: dict[str, type[Job]] = {
     "reviews": ItemLists,
     "articles": ArticleLists,
+    "audience": AudienceLists,
     "neighbours": NeighbourLists,
     "together": TogetherLists,
     "embeddings": Embeddings,
@@ -89,6 +91,7 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
         report = {label: count for label, count in plan["report"].items() if count}
         for label, count in report.items():
             say(f"{count:,} {label}")
+        job.before_parts(steps, plan)
         parts = range(max(kind is not Embeddings, -(-plan["lists"] // job.part_lists)))
         written = steps.each("writing parts", job.write, parts, on_device=kind is not Embeddings)
         rows, search = (

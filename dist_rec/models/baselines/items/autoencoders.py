@@ -105,6 +105,7 @@ class Cdae(Autoencoder):
     """With the logistic loss, over all items where the paper samples. A positive's term has its weight."""
 
     Config = CdaeConfig
+    scores_logits = True
     learns_users = True
 
     def __init__(self, config: CdaeConfig, sizes: Sizes) -> None:
@@ -141,6 +142,7 @@ class VaeCf(Autoencoder):
     """Mult-VAE: a multinomial likelihood and an annealed KL term. Weights stand for counts."""
 
     Config = VaeCfConfig
+    scores_logits = True
     steps: Tensor
 
     def __init__(self, config: VaeCfConfig, sizes: Sizes) -> None:

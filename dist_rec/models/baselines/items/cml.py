@@ -38,6 +38,7 @@ def _in_ball(points: Tensor) -> Tensor:
 class Cml(Trained, VectorModel):
     Config = CmlConfig
     learns_users = True
+    scores_logits = True  # a negative squared distance, up to a constant
 
     def __init__(self, config: CmlConfig, sizes: Sizes) -> None:
         super().__init__(config, sizes)

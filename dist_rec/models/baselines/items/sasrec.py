@@ -43,6 +43,7 @@ class SasRec(Trained, VectorModel):
     Config = SasRecConfig
     config: SasRecConfig
     predicts_next = True
+    scores_logits = True
     gains_from_cpu_bf16 = True
 
     def __init__(self, config: SasRecConfig, sizes: Sizes) -> None:

@@ -207,7 +207,7 @@ def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
     for start in range(0, len(rows), step):
         check_time_limit()
         is_kept = items != items[rows[start : start + step], None]
-        yield user.rearranged(Ragged.from_lengths(np.nonzero(is_kept)[1], is_kept.sum(1)))
+        yield user.take(np.zeros(len(is_kept), int)).where(is_kept.ravel())
 
 
 class HistoryModel(ItemModel):

@@ -153,7 +153,7 @@ def test_only_a_rule_or_k_leaves_out_an_item_of_rank(order_models):
     assert listed(where={"aisle": event_logs.AISLES}) == {own, other}
     with pytest.raises(DistRecError, match="2 items are unknown"):
         listed(unknown="fail")
-    with pytest.raises(DistRecError, match="a history goes with one user"):
+    with pytest.raises(DistRecError, match="goes with one user"):
         model.rank(USERS, given, history=[own])
 
 

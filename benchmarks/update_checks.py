@@ -67,7 +67,8 @@ def launch(rows: pa.Table) -> pa.Table:
     """Return the rows, and as many generated ones of the same users and 300 new items."""
     numbers = np.random.default_rng(0).integers(300, size=len(rows))
     new = pa.array([f"new-{number}" for number in numbers], rows["item_id"].type)
-    return pa.concat_tables([rows, rows.set_column(rows.column_names.index("item_id"), "item_id", new)])
+    place = rows.column_names.index("item_id")
+    return pa.concat_tables([rows, rows.set_column(place, rows.field(place), new)])
 
 
 def update(run: Path, rows: pa.Table) -> tuple[int, int] | None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.special import stdtr
 
-from dist_rec.evaluation.tally import Metrics, Tally, Values, estimate
+from dist_rec.evaluation.tally import Metrics, Tally, Values, deviation
 from dist_rec.search.ranking import Ranking
 
 TOP = 10  # entries of each list that coverage, novelty and popularity describe
@@ -56,21 +56,24 @@ def differences_of(one: Values, other: Values) -> Values:
 
 def paired_tests(differences: Metrics) -> Metrics:
     """Each mean difference with `p`, which is what `paired_p` gives for the values themselves."""
-    return {name: found | {"p": _t_test(found)} for name, found in differences.items()}
+    return {
+        name: found | {"p": _t_test(found["mean"], found["ci95"] / 1.96 * found["n"] ** 0.5, found["n"])}
+        for name, found in differences.items()
+    }
 
 
 def paired_p(one: np.ndarray, other: np.ndarray, sessions: np.ndarray | None = None) -> float:
     """The two-sided p-value of Student's paired t-test."""
-    difference = estimate(one - other, sessions)
-    return _t_test(difference) if difference else 1.0
+    if not len(differences := one - other):
+        return 1.0
+    return _t_test(differences.mean(), deviation(differences, sessions), len(differences))
 
 
-def _t_test(difference: dict[str, float]) -> float:
-    mean = difference["mean"]
-    count = difference["n"]
+def _t_test(mean: float, spread: float, count: float) -> float:
+    """`spread` is the `deviation` of the values themselves, without Bessel's correction."""
     if count < 2 or not mean:
         return 1.0
-    error = difference["ci95"] / 1.96 * (count / (count - 1)) ** 0.5  # with Bessel's correction
+    error = spread / (count - 1) ** 0.5
     return float(2 * stdtr(count - 1, -abs(mean) / error)) if error else 0.0
 
 

@@ -8,16 +8,19 @@ Metrics = dict[str, dict[str, float]]  # name -> mean, ci95, n
 Values = dict[str, np.ndarray]  # each metric's value for each user or query of a block; NaN if it has none
 
 
-def estimate(values: np.ndarray, sessions: np.ndarray | None = None) -> dict[str, float] | None:
-    """Return what `Tally.metrics` gives for values that are all at hand, or None if all are NaN."""
-    tally = Tally()
-    tally.add({"": values}, sessions)
-    return tally.metrics().get("")
+def deviation(values: np.ndarray, sessions: np.ndarray | None = None) -> float:
+    """Return the standard deviation, or with `sessions` the one that gives the clustered standard error."""
+    residuals = values - values.mean()
+    if sessions is not None:
+        residuals = np.bincount(np.unique(sessions, return_inverse=True)[1], residuals)
+    return float(np.sqrt(np.square(residuals).sum() / len(values)))
 
 
 def ci95(values: np.ndarray, sessions: np.ndarray | None = None) -> float:
-    found = estimate(values, sessions)
-    return found["ci95"] if found else np.nan
+    """The interval of `Tally.metrics`, for values that are all at hand."""
+    is_known = ~np.isnan(values)
+    spread = deviation(values[is_known], None if sessions is None else sessions[is_known])
+    return 1.96 * spread / int(is_known.sum()) ** 0.5
 
 
 class Tally:
@@ -30,8 +33,8 @@ class Tally:
         groups = None if sessions is None else np.unique(sessions, return_inverse=True)[1]
         for name, column in values.items():
             is_known = ~np.isnan(column)
-            counts = is_known.astype(np.float64)
-            totals = np.where(is_known, column, 0).astype(np.float64)
+            counts: np.ndarray = is_known.astype(np.float64)
+            totals: np.ndarray = np.where(is_known, column, 0).astype(np.float64)
             if groups is not None:
                 counts = np.bincount(groups, counts)
                 totals = np.bincount(groups, totals)

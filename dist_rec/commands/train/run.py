@@ -11,6 +11,7 @@ from dist_rec.commands.observers import Logged, console_observer, tensorboard
 from dist_rec.commands.train.resuming import data_for, with_defaults_as_begun, with_scope_as_begun
 from dist_rec.commands.train.retraining import serve_retrained, training_in
 from dist_rec.commands.train.runs import (
+    announce_targets,
     check_out,
     check_scope,
     open_run,
@@ -46,6 +47,7 @@ def train(config: TrainConfig, given: Collection[str] = ()) -> tuple[Location, d
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         config = with_defaults_as_begun("train", config, given, data)
+        announce_targets(config, data)
         run = held.enter_context(open_run("train", config, data, also_free=("epochs", "patience")))
         config = with_scope_as_begun(run, config, data)
         data = held.enter_context(training_in(run, config, data))

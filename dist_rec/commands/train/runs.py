@@ -10,8 +10,10 @@ from omegaconf import OmegaConf
 from dist_rec.commands.train.resuming import BUDGET_KEYS, UNNAMING_KEYS, has_data_options, unnamed_runs
 from dist_rec.config import DataOptions, DeviceOptions, ScopeOptions, TrainConfig
 from dist_rec.config.composition import escaped, flatten
+from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.articles.dates import dates_by
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.locks import lock_output
@@ -58,6 +60,12 @@ def check_out(config: TrainConfig) -> Location:
 def check_scope(config: ScopeOptions, data: Prepared) -> None:
     if config.older_by and data.kind == "articles":
         dates_by(data.catalogue(), config.older_by)
+
+
+def announce_targets(config: TrainConfig, data: Prepared) -> None:
+    """Refuse keys that cannot be met before any worker starts, and say if only some events count."""
+    if (targets := Targets.of(data, config)).events:
+        say(f"hits are the rows of {' or '.join(targets.events)} (target= sets that); all events are inputs")
 
 
 def with_data_options(config: C, data: Prepared) -> C:

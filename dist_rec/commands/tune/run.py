@@ -16,6 +16,7 @@ from dist_rec.commands.train.resuming import data_for, with_defaults_as_begun, w
 from dist_rec.commands.train.retraining import training_in
 from dist_rec.commands.train.run import finish_training, finished_results
 from dist_rec.commands.train.runs import (
+    announce_targets,
     check_out,
     check_scope,
     open_run,
@@ -62,6 +63,7 @@ def tune(config: TuneConfig, given: Collection[str] = ()) -> tuple[Location, dic
         warn_of_idle_keys(given, idle_in_training(config, source, data))
         config = with_data_options(config, data)
         config = with_defaults_as_begun("tune", config, given, data)
+        announce_targets(config, data)
         grid = Grid(config, data.sizes)
         run = held.enter_context(open_run("tune", config, data))
         config = with_scope_as_begun(run, config, data)

@@ -1,5 +1,6 @@
 """How the served model does on an update's new rows, and whether its successor is clearly worse."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,11 @@ from dist_rec.commands.update.track_record import TrackRecord
 from dist_rec.commands.update.version_lists import Questions, VersionLists
 from dist_rec.core.observer import Observer
 from dist_rec.core.ragged import Ragged, one_chunk
-from dist_rec.data.interactions.cases import training_rows, with_values
+from dist_rec.data.interactions.cases import with_values
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, TRAIN, VALID, Histories
 from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS
 from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.comparison import paired_p
 from dist_rec.evaluation.tally import Metrics, Tally
@@ -41,12 +43,14 @@ class Judge:
         self.device = device
         self.observer = observer
         self.targets = served.targets
+        # A day may have too few purchases to show damage, so the checks count every positive.
+        self._every_event = replace(served.targets, events=(), codes=())
         self.served = VersionLists(served, device)
         self._record = TrackRecord.of(served)
 
     def served_so_far(self) -> Metrics:
         """The served lists against the new rows' hits, which no model has seen yet."""
-        asked = self._asked(self.data.table(ADDED))
+        asked = self._asked(self.data.table(ADDED), self.targets)
         tally = Tally()
         if len(asked.wanted):
             tally.add(self.served.score(asked), asked.sessions)
@@ -57,13 +61,13 @@ class Judge:
             )
         return tally.metrics()
 
-    def _asked(self, rows: pa.Table) -> Questions:
+    def _asked(self, rows: pa.Table, targets: Targets) -> Questions:
         """Return what the served version is asked of these new rows."""
-        if self.targets.event_by_event:
-            return self._next_events(rows)
+        if targets.event_by_event:
+            return self._next_events(rows, targets)
         hits = rows.filter(pc.field("liked"))
-        if self.targets.events:
-            hits = hits.filter(pc.field("event").isin(self.targets.codes))
+        if targets.events:
+            hits = hits.filter(pc.field("event").isin(targets.codes))
         users = one_chunk(hits["user_id"]).dictionary_encode()  # the rows are sorted by their users' hashes
         items = pc.index_in(hits["item_id"], self.data.catalogue().ids).to_numpy()
         wanted = Ragged.from_lengths(items, np.bincount(users.indices.to_numpy()))
@@ -72,7 +76,7 @@ class Judge:
         hidden = self.served.hidden(asked.user_ids)
         return asked.where(~hidden.contains(asked.wanted.owners, asked.wanted.values))
 
-    def _next_events(self, rows: pa.Table) -> Questions:
+    def _next_events(self, rows: pa.Table, targets: Targets) -> Questions:
         """Ask for each new event of some sessions. A session's new rows are taken to be its last."""
         user_ids, counts = one_chunk(rows["user_id"]).value_counts()[:_MOST_SESSIONS].flatten()
         blocks = self.data.shards("users").read(HISTORY_COLUMNS)
@@ -83,13 +87,9 @@ class Judge:
         items = Ragged.from_arrow(users["items"])
         is_new = np.arange(len(items.values)) >= (items.offsets[1:] - new_rows)[items.owners]
         marked = with_values(users, {"splits": np.where(is_new, VALID, TRAIN).astype(np.int8)})
-        return self._held_out(self.targets.cases(marked, "valid"))
+        return Questions.of_cases(targets.cases(marked, "valid"), targets)
 
-    def _held_out(self, cases: pa.Table) -> Questions:
-        wanted = self.targets.wanted(Histories.from_table(cases), "valid")
-        return Questions(one_chunk(cases["user_id"]), wanted, training_rows(cases))
-
-    def _foreseeable_ndcgs(self) -> tuple[np.ndarray, np.ndarray]:
+    def _foreseeable_ndcgs(self, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
         """Score the served lists and the popular items on the rows that the served version could foresee.
 
         Those are the later rows of known items, and of known users unless users are anonymous. So launches
@@ -101,7 +101,7 @@ class Judge:
         times = Histories.from_table(next(self.earlier.shards("users").read(HISTORY_COLUMNS))).times
         if not np.isnan(times).all():  # the very last times may be wrong ones
             rows = rows.filter(pc.field("time") >= np.nanquantile(times, 0.99))
-        asked = self._asked(rows)
+        asked = self._asked(rows, targets)
         asked = asked.where(np.isin(asked.wanted.values, np.flatnonzero(self.served.items.fitted_rows)))
         if not len(asked.wanted):
             return np.zeros(0), np.zeros(0)
@@ -109,8 +109,11 @@ class Judge:
 
     def compare(self, draft: Bundle) -> tuple[dict[str, Any], str | None]:
         """Return what to record, and why the `draft` should not be published, if it should not."""
-        own, popular = self._foreseeable_ndcgs()
-        objection = self._record.objection(own, popular)
+        own, popular = self._foreseeable_ndcgs(self._every_event)
+        if self._record.scores or not self.targets.events:
+            objection = self._record.objection(own, popular)
+        else:  # there is only the training's score to go by, which is of the targets
+            objection = self._record.objection(*self._foreseeable_ndcgs(self.targets))
         results: dict[str, Any] = self._record.followed_by(own, popular)
         new = VersionLists(draft, self.device)
         report = self.data.manifest["report"]
@@ -138,10 +141,10 @@ class Judge:
         if not self.data.scorable("valid"):
             return {}
         blocks = self.data.shards("users").read(new.items.model.user_columns)
-        cases = pa.concat_tables(self.targets.cases(block, "valid") for block in blocks)
+        cases = pa.concat_tables(self._every_event.cases(block, "valid") for block in blocks)
         if not len(cases):
             return {}
-        asked = self._held_out(cases)
+        asked = Questions.of_cases(cases, self._every_event)
         if self.targets.event_by_event:
             before = self.served.score(asked)
             after = new.score(asked)

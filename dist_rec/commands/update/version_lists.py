@@ -8,8 +8,9 @@ import pyarrow.compute as pc
 import torch
 
 from dist_rec.core.ragged import Ragged, one_chunk
-from dist_rec.data.interactions.cases import rows_where
+from dist_rec.data.interactions.cases import rows_where, training_rows
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.evaluation.loop import engine_of_cases, score_queries
 from dist_rec.evaluation.tally import Values
@@ -27,6 +28,12 @@ class Questions(NamedTuple):
     user_ids: pa.Array
     wanted: Ragged
     cases: pa.Table | None = None  # where sessions are scored event by event, each one's earlier rows
+
+    @classmethod
+    def of_cases(cls, cases: pa.Table, targets: Targets) -> "Questions":
+        """The answers are the cases' validation rows."""
+        wanted = targets.wanted(Histories.from_table(cases), "valid")
+        return cls(one_chunk(cases["user_id"]), wanted, training_rows(cases))
 
     @property
     def sessions(self) -> np.ndarray:

@@ -168,7 +168,7 @@ def _wanting_users(data: Prepared, choices: Sequence[Targets]) -> list[int]:
     for table in data.shards("users").read(HISTORY_COLUMNS) if choices else ():
         users = Histories.from_table(table)
         for place, targets in enumerate(choices):
-            counts[place] += np.count_nonzero(targets.wanted(users, "valid").lengths)
+            counts[place] += int(np.count_nonzero(targets.wanted(users, "valid").lengths))
         if counts[0] >= ENOUGH_USERS:
             break
     return counts

@@ -11,6 +11,7 @@ from collections import defaultdict
 from html.parser import HTMLParser
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import safetensors.torch
 import torch
@@ -145,6 +146,10 @@ def snapshot(folder):
     return {file.uri.removeprefix(f"{folder}/"): file.read_bytes() for file in folder.files()}
 
 
+def prepared_users(folder):
+    return pa.concat_tables(Prepared.open(Location.of(folder)).shards("users").read())
+
+
 def prepared_rows(folder):
     """A prepared review folder as one dict for each user and item."""
     items = pq.read_table(folder / "items.parquet")["item_id"].to_pylist()
@@ -157,7 +162,7 @@ def prepared_rows(folder):
             "split": ("train", "valid", "test")[split],
             "words": [words[token] for token in tokens],
         }
-        for user in pq.read_table(folder / "users").to_pylist()
+        for user in prepared_users(folder).to_pylist()
         for item, liked, split, tokens in zip(
             user["items"], user["liked"], user["splits"], user["tokens"], strict=True
         )

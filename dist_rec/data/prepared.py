@@ -9,6 +9,7 @@ import pyarrow as pa
 from dist_rec.core.errors import CannotFit
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.interactions.segments import open_users
 from dist_rec.storage.manifest import read_manifest
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.schemas import PreparedManifest
@@ -121,6 +122,8 @@ class Prepared:
         return self.manifest["test_rows_are_later"]
 
     def shards(self, name: str) -> Shards:
+        if name == "users":
+            return open_users(self.folder, self.manifest)
         return Shards(self.folder / name, self.manifest["shards"][name])
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:

@@ -11,6 +11,14 @@ class EventType(TypedDict):
     weight: float
 
 
+class Segment(TypedDict):
+    """Some files of `users/` that were written together."""
+
+    files: int
+    rows: int  # of the log, when it was written
+    all_train: bool  # whether an update has since made training rows of all its rows
+
+
 class DataSummary(TypedDict):
     """What prepared data says of itself, and a saved model repeats."""
 
@@ -41,6 +49,8 @@ class PreparedManifest(DataSummary):
     split_dates: dict[str, list[str]]
     received: list[str]  # digests of the files and untimed rows that updates have brought
     catalogue_sentences: NotRequired[Any]
+    segments: NotRequired[list[Segment]]  # oldest first, if files of earlier data were taken over
+    common_words: NotRequired[list[str]]  # that too many users write for the vocabulary to take them
 
 
 class Lineage(TypedDict, total=False):

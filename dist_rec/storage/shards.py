@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +31,17 @@ def write_part(folder: Location, name: str, table: pa.Table) -> Part:
     return Part(name, table.num_rows)
 
 
+class Piece(Protocol):
+    """Rows of a table that are read together."""
+
+    @property
+    def rows(self) -> int: ...
+
+    def read(self, columns: Sequence[str] | None) -> pa.Table: ...
+
+
 @dataclass(frozen=True)
-class Piece:
+class StoredPiece:
     """Rows of one row group."""
 
     file: Location
@@ -80,24 +89,24 @@ class Shards:
         self.rows = sum(part.rows for part in self.parts)
         self._recent: dict[int, pa.Table] = {}
 
-    def pieces(self, start: int, stop: int) -> list[Piece]:
+    def pieces(self, start: int, stop: int) -> Sequence[Piece]:
         pieces, base = [], 0
         for part in self.parts:
             for group, first in enumerate(range(base, base + part.rows, ROW_GROUP)):
                 low, high = max(first, start), min(first + ROW_GROUP, base + part.rows, stop)
                 if low < high:
-                    pieces.append(Piece(self.folder / part.name, group, low - first, high - low))
+                    pieces.append(StoredPiece(self.folder / part.name, group, low - first, high - low))
             base += part.rows
         return pieces
 
     @cached_property
-    def _groups(self) -> tuple[list[Piece], np.ndarray]:
+    def _groups(self) -> tuple[Sequence[Piece], np.ndarray]:
         pieces = self.pieces(0, self.rows)
         return pieces, np.cumsum([0, *(piece.rows for piece in pieces)])
 
     def take(self, rows: np.ndarray) -> pa.Table:
         """The numbered rows, of which there is at least one. The latest row groups stay in memory."""
-        return _take_from_blocks(self._group, self._groups[1], rows)
+        return take_from_blocks(self._group, self._groups[1], rows)
 
     def _group(self, number: int) -> pa.Table:
         table = self._recent.pop(number, None)
@@ -128,14 +137,14 @@ class HeldShards(Shards):
         self._starts = np.cumsum([0, *map(len, self._blocks)])
 
     def take(self, rows: np.ndarray) -> pa.Table:
-        return _take_from_blocks(self._blocks.__getitem__, self._starts, rows)
+        return take_from_blocks(self._blocks.__getitem__, self._starts, rows)
 
     def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
         for block in self._blocks:
             yield block if columns is None else block.select(columns)
 
 
-def _take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:
+def take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:
     """Rows of a table that is cut into blocks, where block n begins at row `starts[n]`."""
     order = np.argsort(rows, kind="stable")
     ascending = rows[order]

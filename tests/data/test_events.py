@@ -17,7 +17,7 @@ from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histor
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
 from dist_rec.storage.storage import Location
-from tests.helpers import ROOT, manifest, run, write_csv
+from tests.helpers import ROOT, manifest, prepared_users, run, write_csv
 
 DAY, START = 86_400, 1_704_067_200  # 2024-01-01
 WEIGHTS = {"view": 1, "cart": 3, "like": 3, "purchase": 5, "dislike": -1, "": 1}
@@ -59,12 +59,12 @@ def random_log(seed, rows=400, users=8):
 
 
 def histories(folder):
-    return Histories.from_table(pq.read_table(folder / "users"))
+    return Histories.from_table(prepared_users(folder))
 
 
 def pairs(folder, lists):
     """The user and item ids of some lists, which have one for each user."""
-    users = pq.read_table(folder / "users")["user_id"].to_pylist()
+    users = prepared_users(folder)["user_id"].to_pylist()
     items = pq.read_table(folder / "items.parquet")["item_id"].to_pylist()
     return [(users[user], items[item]) for user, item in zip(lists.owners, lists.values, strict=True)]
 

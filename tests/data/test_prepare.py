@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec.data.demo.reviews_and_articles import demo_reviews
+from tests.data.test_events import signed
 from tests.helpers import manifest, prepared_rows, run, run_process, snapshot, write_csv
 
 
@@ -114,12 +115,13 @@ def test_the_threshold_is_exclusive_and_an_unrated_row_is_positive(prepare):
     assert list(dict(sorted(stricter.items())).values()) == [False, False, True, True]
 
 
-def test_a_repeated_pair_keeps_its_latest_row_of_each_split(prepare, capsys):
+def test_a_repeated_pair_keeps_every_row_and_its_latest_stands_in_each_split(prepare, capsys):
     columns = "user_id", "item_id", "rating", "timestamp", "split"
     table = [("u", "a", 5, 1, "train"), ("u", "a", 1, 2, "train"), ("u", "b", 5, 1, "train")]
     table += [("u", "b", 1, 9, "test"), ("u", "c", 5, 3, "valid"), ("", "c", 5, 3, "train")]
     out = prepare([dict(zip(columns, row, strict=True)) for row in table])
     assert [(row["item_id"], row["liked"], row["split"]) for row in prepared_rows(out)] == [
+        ("a", True, "train"),
         ("b", True, "train"),
         ("a", False, "train"),
         ("c", True, "valid"),
@@ -127,7 +129,9 @@ def test_a_repeated_pair_keeps_its_latest_row_of_each_split(prepare, capsys):
     ]
     printed = " ".join(capsys.readouterr().err.split())
     assert "no user or item id 1 " in printed and "stored: repeats of a user and item 1 " in printed
-    assert "rows kept 4" in printed
+    assert "rows kept 5" in printed
+    assert signed(out, "train") == {("u", "a"): -1, ("u", "b"): 1}
+    assert signed(out) == {("u", "a"): -1, ("u", "b"): -1, ("u", "c"): 1}
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -312,6 +316,7 @@ def test_any_split_ends_with_each_pairs_latest_rating_and_ignores_the_order_of_r
     }
     found = prepared_rows(one)
     assert found == prepared_rows(other) and {row["split"] for row in found} == {"train", "valid", "test"}
-    once_in = () if method == "random" else ("split",)
-    assert len({tuple(r[key] for key in ("user_id", "item_id", *once_in)) for r in found}) == len(found)
-    assert pairs(one, "liked") == {pair: row["rating"] > 3 for pair, row in latest.items()}
+    assert len(found) == len(rows)
+    if method == "random":
+        assert len({(row["user_id"], row["item_id"], row["split"]) for row in found}) == len(latest)
+    assert signed(one) == {pair: 1 if row["rating"] > 3 else -1 for pair, row in latest.items()}

@@ -33,7 +33,7 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
     """
     splits, liked, weights = (rows[name].to_numpy() for name in ("split", "liked", "own_weight"))
     times = rows["time"].fill_null(-np.finfo(float).max).to_numpy()
-    quantities = rows["quantity"].fill_null(1).to_numpy() if "quantity" in rows.column_names else weights
+    quantities = rows["quantity"].fill_null(1).to_numpy()
     undoes = np.zeros(len(rows), bool)
     if not liked.all():
         undoes = ~liked & rows["rating"].is_null().to_numpy() & np.isin(actions, _REVERSIBLE)

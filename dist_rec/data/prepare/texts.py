@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.core.errors import memory_advice
 from dist_rec.core.ragged import Ragged, one_chunk
@@ -38,13 +39,27 @@ class Written(NamedTuple):
     lengths: np.ndarray  # histograms: of the counted texts' known words,
     written: np.ndarray  # and of the documents' texts that have one
     report: dict[str, int]
+    common_words: list[str]  # that stand in too many documents
 
 
-def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: int) -> Written:
+class Untouched(NamedTuple):
+    """The earlier texts that are not written again, but still count."""
+
+    files: int  # that hold them. The new ones are numbered after these
+    word_files: list[int]
+    counts: list[dict[str, Any]]  # what `count_tokens` returned for each of those
+
+
+def write_text_shards(
+    steps: Steps, staging: Staging, kind: TextKind, shards: int, untouched: Untouched | None = None
+) -> Written:
+    first, word_files, earlier = untouched or (0, [], [])
     numbers = range(shards)
     split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
-    documents = sum(shard["documents"] for shard in split)
-    words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, documents))
+    documents = sum(shard["documents"] for shard in split + earlier)
+    words = steps.once(
+        "choosing words", partial(_choose_words, staging, kind, numbers, word_files, documents)
+    )
     if not words["sizes"]["words"]:  # the encoder may still have a catalogue to read
         staging = replace(staging, options=replace(staging.options, encoder=None))
     if staging.options.encoder and not staging.earlier:
@@ -55,11 +70,30 @@ def write_text_shards(steps: Steps, staging: Staging, kind: TextKind, shards: in
         ]
         steps.each("encoding sentences", partial(_encode_sentences, staging), blocks, on_device=True)
     encodes = bool(staging.options.encoder and staging.earlier)  # added rows are few, and wait until now
-    written = steps.each("writing shards", partial(_write_shard, staging, kind), numbers, on_device=encodes)
-    lengths, texts = (np.sum([shard[name] for shard in written], axis=0) for name in ("lengths", "written"))
-    sizes = words["sizes"] | {"sentence_dim": written[0]["sentence_dim"], "typical_words": typical(lengths)}
+    written = steps.each(
+        "writing shards", partial(_write_shard, staging, kind, first), numbers, on_device=encodes
+    )
+    counted = written + earlier
+    lengths, texts = (np.sum([shard[name] for shard in counted], axis=0) for name in ("lengths", "written"))
+    sizes = words["sizes"] | {"sentence_dim": counted[0]["sentence_dim"], "typical_words": typical(lengths)}
     parts, digests = [Part(*shard["part"]) for shard in written], [shard["digest"] for shard in written]
-    return Written(parts, digests, sizes, lengths, texts, words["report"])
+    return Written(parts, digests, sizes, lengths, texts, words["report"], words["common_words"])
+
+
+def count_tokens(staging: Staging, number: int, tokens: Ragged, documents: np.ndarray) -> dict[str, Any]:
+    """Count texts that are word ids of the earlier data, as the steps above count those of a shard."""
+    assert staging.earlier
+    words = staging.earlier.table("vocabulary", ["word"])["word"]
+    counted = np.flatnonzero(tokens.lengths)
+    counts = document_counts(tokens, counted, documents[counted], len(words) + 1)[1:]
+    write_scratch(staging.file("words", number), pa.table({"word": words, "documents": counts}))
+    written = np.unique(documents[counted], return_counts=True)[1]
+    return {
+        "documents": len(written),
+        "sentence_dim": staging.earlier.sizes.sentence_dim if len(words) else 0,
+        "lengths": _histogram(tokens.lengths),
+        "written": _histogram(written),
+    }
 
 
 @memory_advice("preparing a shard", "lower shard_rows or cpus_per_worker")
@@ -78,14 +112,24 @@ def _split_into_words(staging: Staging, kind: TextKind, shard: int, resources: R
 
 @memory_advice("making word vectors", "lower max_vocabulary or vector_dim, or give vectors=none")
 def _choose_words(
-    staging: Staging, kind: TextKind, shards: Sequence[int], documents: int, resources: Resources
+    staging: Staging,
+    kind: TextKind,
+    shards: Sequence[int],
+    untouched: Sequence[int],
+    documents: int,
+    resources: Resources,
 ) -> dict[str, Any]:
     options, sample = staging.options, TextSample()
     with workspace(resources.threads) as work:
-        for shard in shards:
+        for shard in *shards, *untouched:
             work.append("counts", read_scratch(staging.file("words", shard)))
         totals = work.table("SELECT word, sum(documents)::BIGINT AS n FROM counts GROUP BY word HAVING n > 1")
-    vocabulary = most_used(totals["word"], totals["n"], options.max_vocabulary, kind.most_share * documents)
+    ceiling = max(2, int(kind.most_share * documents))
+    common = sorted(totals.filter(pc.field("n") > ceiling)["word"].to_pylist())
+    if staging.earlier and untouched:  # their texts were counted in known words only
+        common = staging.earlier.manifest["common_words"]
+        totals = totals.filter(~pc.field("word").isin(pa.array(common, totals["word"].type)))
+    vocabulary = most_used(totals["word"], totals["n"], options.max_vocabulary, ceiling)
     if staging.earlier and staging.earlier.sizes.words:
         vocabulary = Vocabulary.read(staging.earlier.folder).grown(vocabulary, options.max_vocabulary)
         dim = write_grown_vocabulary(
@@ -95,7 +139,11 @@ def _choose_words(
             "words": len(vocabulary.words),
             "new words": len(vocabulary.words) - staging.earlier.sizes.words,
         }
-        return {"sizes": {"words": len(vocabulary.words), "vector_dim": dim}, "report": added}
+        return {
+            "sizes": {"words": len(vocabulary.words), "vector_dim": dim},
+            "report": added,
+            "common_words": common,
+        }
     for shard in shards if options.vectors == "corpus" else ():
         rows, tokens = _with_word_ids(staging, shard, vocabulary)
         if not sample.offer(tokens.take(np.flatnonzero(rows["counts"].to_numpy()))):
@@ -103,7 +151,11 @@ def _choose_words(
     dim, report = write_vocabulary(
         staging.result, vocabulary, sample, options.vectors, options.vector_dim or kind.vector_dim
     )
-    return {"sizes": {"words": len(vocabulary.words), "vector_dim": dim}, "report": report}
+    return {
+        "sizes": {"words": len(vocabulary.words), "vector_dim": dim},
+        "report": report,
+        "common_words": common,
+    }
 
 
 def _with_word_ids(staging: Staging, shard: int, vocabulary: Vocabulary) -> tuple[pa.Table, Ragged]:
@@ -122,7 +174,9 @@ def _encode_sentences(staging: Staging, block: tuple[int, int, int], resources: 
 
 
 @memory_advice("preparing a shard", "lower shard_rows or cpus_per_worker")
-def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resources) -> dict[str, Any]:
+def _write_shard(
+    staging: Staging, kind: TextKind, first: int, shard: int, resources: Resources
+) -> dict[str, Any]:
     rows, tokens = _with_word_ids(staging, shard, Vocabulary.read(staging.result))
     rows, sentence_dim = rows.append_column("tokens", tokens.to_arrow(pa.int32())), 0
     if staging.options.encoder:
@@ -130,7 +184,7 @@ def _write_shard(staging: Staging, kind: TextKind, shard: int, resources: Resour
         rows = rows.select([name for name in rows.column_names if name != "sentence"])
         rows, sentence_dim = rows.append_column("sentence", vector_column(vectors)), vectors.shape[1]
     part = write_part(
-        staging.result / kind.folder, f"part-{shard:05d}.parquet", kind.table(rows).combine_chunks()
+        staging.result / kind.folder, f"part-{first + shard:05d}.parquet", kind.table(rows).combine_chunks()
     )
     counts = one_chunk(rows["counts"]).to_numpy(zero_copy_only=False)
     written = np.unique(rows["document"].to_numpy()[counts & (tokens.lengths > 0)], return_counts=True)[1]

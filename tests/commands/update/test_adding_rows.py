@@ -13,7 +13,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
 from dist_rec.storage.storage import Location
 from tests.data.test_events import DATES, histories, random_log, signed
-from tests.helpers import ROOT, manifest, prepared_rows, run, snapshot, task_for, write_csv
+from tests.helpers import ROOT, manifest, prepared_rows, prepared_users, run, snapshot, task_for, write_csv
 
 
 @pytest.fixture
@@ -36,8 +36,15 @@ def add(tmp_path):
 
 
 def numbered(folder):
-    tables = {"users": "user_id", "items.parquet": "item_id", "vocabulary.parquet": "word"}
-    return [pq.read_table(folder / name)[column].to_pylist() for name, column in tables.items()]
+    tables = (
+        prepared_users(folder),
+        pq.read_table(folder / "items.parquet"),
+        pq.read_table(folder / "vocabulary.parquet"),
+    )
+    return [
+        table[column].to_pylist()
+        for table, column in zip(tables, ("user_id", "item_id", "word"), strict=True)
+    ]
 
 
 def assert_numbers_only_grew(earlier, later):
@@ -75,8 +82,6 @@ def test_old_users_items_words_and_rows_stay_and_the_same_rows_again_change_noth
 def test_a_log_added_in_parts_weighs_as_the_whole_does(prepare, add, rule):
     log = [row | {"split": "train"} for row in random_log(len(rule), users=12)]
     log += log[:20]  # equal rows, which are real repeats
-    if rule == "strongest":  # it forgets the weight of a like that a dislike has replaced
-        log = [row for row in log if row["event"] != "like" and not row["rating"]]
     late = [
         row for row in log if row["user_id"] == "u0" or row["event"] == "cart" or row["timestamp"] % 7 == 0
     ]

@@ -1,7 +1,7 @@
 """Adding rows to prepared data. Every user, item, word and type of event keeps its number.
 
-The earlier rows go through the steps of `prepare` again beside the new ones. They keep their splits, verdicts
-and sentence vectors, and no word vector is fitted again.
+The users whom the new rows touch go through the steps of `prepare` again, into a new segment. Their earlier
+rows keep their splits, verdicts and sentence vectors, and no word vector is fitted again.
 """
 
 from collections.abc import Sequence
@@ -22,7 +22,14 @@ from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
 from dist_rec.data.interactions.histories import SPLITS
 from dist_rec.data.interactions.prepare.joining import Changes, Delivery, plan_joined
 from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.interactions.prepare.segmenting import (
+    count_untouched,
+    earlier_users,
+    take_over,
+    user_ranges,
+)
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, write_users
+from dist_rec.data.interactions.segments import NEWEST_ROWS
 from dist_rec.data.prepare.sources import RECIPE, finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
@@ -31,7 +38,7 @@ from dist_rec.data.read.files import hive_values
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.storage.manifest import claim, digest
-from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.schemas import Segment
 from dist_rec.storage.scratch import write_scratch
 from dist_rec.storage.steps import Executor, Resources, Steps, ThisProcess, steps_towards
 from dist_rec.storage.storage import Location
@@ -96,16 +103,35 @@ def _write(
     if "rating" in read.headers.used:
         options = replace(options, positive_above=read.options.positive_above)
     staging = replace(staging, options=options)
-    parts = range(len(earlier.manifest["shards"]["users"]))
-    steps.each("reading the earlier rows", partial(_unpack, staging, earlier), parts)
+    steps.each("reading the earlier rows", partial(_unpack, staging, earlier), user_ranges(earlier))
     plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
-    body = write_users(steps, staging, plan)
+    body = _write_segment(steps, staging, earlier, plan, changes.validates_anew)
     headers = {column: own for column, own in headers.items() if column not in plan["misfits"]}
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
     body["received"] = sorted({*received, *digests.values(), *plan["received"]})
     # A model that trains on from its weights must read an earlier row as it did.
     body["sizes"]["mean_weight"] = earlier.sizes.mean_weight
     return body
+
+
+def _write_segment(
+    steps: Steps, staging: Staging, earlier: Prepared, plan: dict[str, Any], all_train: bool
+) -> dict[str, Any]:
+    """Write the planned users, after the files of the segments that stay. Return the body of the manifest."""
+    kept = plan.pop("kept_segments")
+    rows = plan.pop("segment_rows")
+    if not kept:
+        return write_users(steps, staging, plan)
+    body = write_users(steps, staging, plan, count_untouched(steps, staging, earlier, kept, all_train))
+    written = body["shards"]["users"]
+    taken = take_over(steps, staging, earlier, kept, all_train)
+    segments = taken.segments + ([Segment(files=len(written), rows=rows, all_train=False)] if written else [])
+    layout = digest([segments, (staging.result / NEWEST_ROWS).digest()])
+    return body | {
+        "shards": {"users": taken.parts + written},
+        "digests": [*taken.digests, *body["digests"], layout],
+        "segments": segments,
+    }
 
 
 def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataOptions) -> DataOptions:
@@ -121,9 +147,8 @@ def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataO
 
 
 def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources) -> None:
-    """A shard of the earlier users, as a chunk of rows and one of texts."""
-    name = earlier.manifest["shards"]["users"][part][0]
-    users = read_table(earlier.folder / "users" / name)
+    """A range of the earlier users, as a chunk of rows and one of texts."""
+    users = pa.concat_tables(earlier_users(earlier, part))
     owners = pc.list_parent_indices(one_chunk(users["items"]))
     rows = {
         column: one_chunk(users[name]).flatten()

@@ -16,6 +16,12 @@ _BASKET = """hash(user_hash, time, basket_key,
     CASE WHEN basket_key IS NULL THEN if(time IS NULL, origin::UBIGINT, session_key) END)"""
 
 
+class Baskets(NamedTuple):
+    count: int  # 0 if every row is alone
+    mean_rows: float  # in training
+    sessions: int  # that have a `session_id`
+
+
 class _Counts(NamedTuple):
     positives: int
     repeats: int  # those of them whose item the user had a row of before
@@ -53,23 +59,11 @@ def holds_reviews(work: Workspace) -> bool:
     return 2 * texts > rows and texts > 1.5 * items
 
 
-def mean_basket(work: Workspace) -> float:
-    sql = f"SELECT count(*) / count(DISTINCT {_BASKET}) FROM kept WHERE split = {TRAIN}"
-    return work.value(sql)
-
-
-def basket_report(work: Workspace, habits: dict[str, Any]) -> dict[str, int]:
-    """Return the report's lines on baskets, sessions and repeats."""
-    rows, sessions = work.value("SELECT [count(*), count(session_key)] FROM kept")
-    baskets = work.value(f"SELECT count(DISTINCT {_BASKET}) FROM kept")
-    if sessions:
-        sql = "SELECT count(DISTINCT (user_hash, session_key)) FROM kept WHERE session_key NOT NULL"
-        sessions = work.value(sql)
-    return {
-        "baskets": baskets if baskets < rows else 0,
-        "sessions": sessions,
-        "repeats among the next positives, in percent": round(100 * habits["repeat_share"]),
-    }
+def count_baskets(work: Workspace) -> Baskets:
+    sql = f"SELECT count(*), count(DISTINCT {_BASKET}) FROM kept GROUP BY split ORDER BY split"
+    rows, baskets = work.table(sql).to_pydict().values()
+    sql = "SELECT count(DISTINCT hash(user_hash, session_key)) FROM kept WHERE session_key NOT NULL"
+    return Baskets(sum(baskets) if baskets != rows else 0, rows[TRAIN] / baskets[TRAIN], work.value(sql))
 
 
 def _newest(work: Workspace) -> str | None:

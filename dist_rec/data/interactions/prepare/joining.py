@@ -1,7 +1,7 @@
 """The step that joins new rows to earlier ones, and removes some. It runs on one worker, and sees no text."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
@@ -27,6 +27,13 @@ from dist_rec.data.interactions.prepare.plan import keep_rows, require_positives
 from dist_rec.data.interactions.prepare.reading import USER_HASH, Read, draw
 from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased
 from dist_rec.data.interactions.prepare.respelling import respell_ids
+from dist_rec.data.interactions.prepare.segmenting import (
+    IS_REWRITTEN,
+    choose_segment,
+    note_stored_users,
+    user_ranges,
+    write_moves,
+)
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
 from dist_rec.data.interactions.prepare.splits import split_dates
 from dist_rec.data.interactions.prepare.weights import stored_verdict, weigh
@@ -85,9 +92,10 @@ def plan_joined(
 ) -> dict[str, Any]:
     options = staging.options
     with workspace(resources.threads) as work:
-        for part in range(len(earlier.manifest["shards"]["users"])):
+        for part in user_ranges(earlier):
             work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
         _keep_earlier(work, earlier, options, changes.validates_anew)
+        loses_items = changes.erased.has("items") and _has_erased_item(work, changes.erased)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
         joined = _Joined(earlier.manifest["events"], {}, [], [], [])
         if delivery.read.chunks:
@@ -100,8 +108,9 @@ def plan_joined(
         date_baskets(work)
         if changes.validates_anew:
             _hold_out_new_rows(work, earlier.sizes)
+        kept_segments = choose_segment(work, earlier, _IS_NEW, loses_items or _reads_anew(earlier, columns))
         report["repeats, among old and new rows"] = merge_repeats(
-            work, options.repeats, joined.events, holds_purchases(columns)
+            work, options.repeats, joined.events, holds_purchases(columns), IS_REWRITTEN
         )
         report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
         new_rows = f"""SELECT user_id, item_id, liked, time, event FROM kept WHERE {_IS_NEW}
@@ -119,7 +128,22 @@ def plan_joined(
             "misfits": sorted({*earlier.manifest["misfits"], *joined.misfits} - columns),
         }
         habits = {name: getattr(earlier.sizes, name) for name in HABITS}  # the model was laid out by them
-        return found | write_plans(work, staging, report, habits)
+        found |= write_plans(work, staging, report, habits, IS_REWRITTEN)
+        return found | {"kept_segments": kept_segments, "segment_rows": write_moves(work, staging)}
+
+
+def _has_erased_item(work: Workspace, erased: Erasures) -> bool:
+    """Its rows may lie in outdated histories too, so no file can stay."""
+    return len(erased.among("items", work.table("SELECT DISTINCT item_id FROM old")[0])) > 0
+
+
+def _reads_anew(earlier: Prepared, columns: Container[str]) -> bool:
+    """Whether data with these columns makes something else of the earlier rows, or lacks a record of them."""
+    return (
+        "common_words" not in earlier.manifest
+        or holds_purchases(columns) != holds_purchases(earlier.manifest["headers"])
+        or ("text" in columns and not earlier.sizes.words)
+    )
 
 
 def _join_new_rows(
@@ -154,18 +178,19 @@ def _join_new_rows(
 
 def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_train: bool) -> None:
     """Turn `stored` into `old`, which has the columns of `kept`, and note the ids' numbers."""
-    work.run("CREATE TABLE numbered_users AS SELECT DISTINCT user_id, user AS number FROM stored")
+    note_stored_users(work, all_train)
     ids = earlier.catalogue().table[0]
     work.append("numbered_items", pa.table({"item_id": ids, "number": np.arange(len(ids), dtype=np.int32)}))
+    replaced = f"if(stored.replaced = {NEVER}, {NEVER}, {TRAIN})" if all_train else "stored.replaced"
     own_time = "if(basket_key IS NULL, stored.time, stored.own_time)"
     work.run(
         f"""CREATE TABLE old AS
-        SELECT stored.* EXCLUDE (user, item, basket, session, split, replaced, weight, time, own_time),
+        SELECT stored.* EXCLUDE (user, item, basket, session, split, replaced, time, own_time),
                item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
                {own_time} AS time, {own_time} AS own_time,
                {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
                {stored_verdict(earlier.manifest["events"])} AS verdict,
-               own_weight AS weight, {NEVER}::TINYINT AS replaced, 0 AS precedence,
+               {replaced}::TINYINT AS replaced, 0 AS precedence,
                (stored.replaced <= stored.split)::UBIGINT AS tie, 0::UINTEGER AS file
         FROM stored JOIN numbered_items ON item = number"""
     )

@@ -15,18 +15,20 @@ from dist_rec.storage.schemas import EventType
 _BLOCK_ROWS = 2_000_000
 
 
-def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType], purchases: bool) -> int:
+def merge_repeats(
+    work: Workspace, rule: str, events: Sequence[EventType], purchases: bool, among: str = "true"
+) -> int:
     """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
 
     `events` are the types that the codes in `kept.event` stand for. With `purchases`, a row without one is a
-    purchase.
+    purchase. `among` is SQL for the users to settle; the others' rows are left as they are.
     """
     # Equal pairs have equal draws, so only the rows that share one are looked at.
     repeated = work.value(
-        """CREATE TABLE repeated AS
+        f"""CREATE TABLE repeated AS
         SELECT origin, user_hash, draw, split, verdict, liked, own_weight, own_time AS time, rating, event,
                quantity, tie, basket_key, session_key
-        FROM kept WHERE draw IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"""
+        FROM kept WHERE draw IN (SELECT draw FROM kept WHERE {among} GROUP BY draw HAVING count(*) > 1)"""
     )
     blocks = math.ceil(repeated / _BLOCK_ROWS)
     for block in range(blocks):
@@ -39,11 +41,10 @@ def merge_repeats(work: Workspace, rule: str, events: Sequence[EventType], purch
         settled = settle_repeats(rows, np.append(0, changes.cumsum()), actions, rule)
         work.append("settled", pa.table({"origin": rows["origin"], **settled._asdict()}))
     work.run("DROP TABLE repeated")
-    if not repeated:
-        return 0
-    work.run(
-        """UPDATE kept SET replaced = settled.replaced, weight = weights, precedence = settled.precedence
-        FROM settled WHERE kept.origin = settled.origin"""
-    )
-    work.run("DROP TABLE settled")
+    if repeated:
+        work.run(
+            """UPDATE kept SET replaced = settled.replaced, weight = weights, precedence = settled.precedence
+            FROM settled WHERE kept.origin = settled.origin"""
+        )
+        work.run("DROP TABLE settled")
     return work.value("SELECT count(*) FROM kept WHERE replaced <= split")

@@ -4,7 +4,7 @@ from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.data.interactions.histories import SPLITS, TRAIN
-from dist_rec.data.interactions.prepare.habits import basket_report, lists_repeats, mean_basket
+from dist_rec.data.interactions.prepare.habits import count_baskets, lists_repeats
 from dist_rec.data.interactions.recency import RECENT_SHARE, USUAL_USERS, most_recent_rows
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepare.staging import Staging
@@ -17,16 +17,20 @@ _IN_ALL = f"replaced = {NEVER}"
 
 
 def write_plans(
-    work: Workspace, staging: Staging, report: dict[str, int], habits: dict[str, Any]
+    work: Workspace,
+    staging: Staging,
+    report: dict[str, int],
+    habits: dict[str, Any],
+    is_written: str = "true",
 ) -> dict[str, Any]:
     """From the table `kept`, write the items and the shards' plans; return the counts.
 
     The ids in the tables `numbered_users` and `numbered_items`, if there are any, keep their numbers.
+    `is_written` is SQL for the users who go into the shards; the others are only counted.
     """
     options = staging.options
-    baskets = basket_report(work, habits)
-    sizes = habits | {"mean_basket": mean_basket(work)}
-    shards = _number(work, options)
+    baskets = count_baskets(work)
+    shards = _number(work, options, is_written)
     items = work.table("SELECT * EXCLUDE item FROM items ORDER BY item")
     (staging.result / "items.parquet").write_table(items.combine_chunks())
     for number, shard in enumerate(shards):
@@ -38,7 +42,7 @@ def write_plans(
 
     def scored(split: int) -> int:
         """The items that each user likes in the split. Unless repeats are listed, only the new ones count."""
-        if lists_repeats(habits):
+        if split > TRAIN and lists_repeats(habits):
             liked = f"(FROM sharded WHERE liked AND split = {split}) USING (user, item)"
             return count(f"sharded SEMI JOIN {liked}", f"liked AND split <= {split} AND replaced > {split}")
         earlier = f"(FROM sharded WHERE split < {split} AND replaced = {split}) USING (user, item)"
@@ -49,7 +53,9 @@ def write_plans(
         "rows kept": count("sharded"),
         "positives": count("sharded", "liked"),
         **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
-        **baskets,
+        "baskets": baskets.count,
+        "sessions": baskets.sessions,
+        "repeats among the next positives, in percent": round(100 * habits["repeat_share"]),
         "users": everyone,
         "users without a training row": everyone - users,
         "users who have every item": count("users", f"items = {len(items)}"),
@@ -58,8 +64,9 @@ def write_plans(
     }
     return {
         "shards": len(shards),
-        "sizes": sizes
-        | {
+        "sizes": {
+            **habits,
+            "mean_basket": baskets.mean_rows,
             "users": users,
             "all_users": everyone,
             "items": len(items),
@@ -76,7 +83,7 @@ def write_plans(
     }
 
 
-def _number(work: Workspace, options: DataOptions) -> list[int]:
+def _number(work: Workspace, options: DataOptions, is_written: str) -> list[int]:
     """Number the users and items, turn `kept` into `sharded`, and return the shards' numbers.
 
     New users go in hash order, so any range of them is a random sample. Those with no training row come
@@ -93,9 +100,11 @@ def _number(work: Workspace, options: DataOptions) -> list[int]:
     work.run(
         f"""CREATE TABLE users AS
         SELECT user_id, items, trains, (row_number() OVER hashed - 1)::INT AS user,
-               ((sum(rows) OVER hashed - rows) // ?)::INT AS shard
+               CASE WHEN is_written
+                    THEN (sum(rows * is_written::INT) OVER hashed - rows) // ? END::INT AS shard
         FROM (SELECT user_id, any_value(user_hash) AS user_hash, count(*) AS rows,
-                     count(*) FILTER ({_IN_ALL}) AS items, min(split) = {TRAIN} AS trains
+                     {is_written} AS is_written, count(*) FILTER ({_IN_ALL}) AS items,
+                     min(split) = {TRAIN} AS trains
               FROM kept GROUP BY user_id)
         LEFT JOIN numbered_users USING (user_id)
         WINDOW hashed AS (ORDER BY number NULLS LAST, NOT trains, user_hash, user_id
@@ -110,7 +119,9 @@ def _number(work: Workspace, options: DataOptions) -> list[int]:
         FROM kept JOIN users USING (user_id) JOIN items USING (item_id) ORDER BY shard"""
     )
     work.run("DROP TABLE kept")
-    return work.table("SELECT DISTINCT shard FROM users ORDER BY shard")["shard"].to_pylist()
+    return work.table("SELECT DISTINCT shard FROM users WHERE shard NOT NULL ORDER BY shard")[
+        "shard"
+    ].to_pylist()
 
 
 def _item_statistics(work: Workspace) -> str:

@@ -185,29 +185,38 @@ def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
 
 def typed_rows(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
     split = str(SPLITS.get(named or "", "NULL"))
-    if "split" in headers.used and options.reads_split_column:
+    if reads_split := "split" in headers.used and options.reads_split_column:
         codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
         cases = " ".join(f"WHEN '{name}' THEN {code}" for name, code in codes.items())
         split = f"(CASE lower(trim(split)) {cases} END)"
-        block.refuse(
-            "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
-        )
     rating, (seconds, problem) = as_number("rating"), times.seconds(options)
     if options.unrated is not None:
         rating = f"nullif({rating}, {options.unrated!r})"
+    cells = {
+        "rating": rating,
+        "timestamp": seconds,
+        "weight": _amount("weight"),
+        "quantity": _amount("quantity"),
+    }
+    # Parsing costs time even where there is nothing to parse.
+    cells = {column: sql if column in headers.used else "NULL::DOUBLE" for column, sql in cells.items()}
     typed = block.work.table(
-        f"""SELECT user_id, item_id, {rating} AS rating, {seconds} AS time, {split}::TINYINT AS split,
-               nullif(trim(event), '') AS event, {_amount("weight")} AS weight,
-               ({_amount("quantity")})::FLOAT AS quantity, hash(text) AS text_hash
+        f"""SELECT user_id, item_id, {cells["rating"]} AS rating, {cells["timestamp"]} AS time,
+               {split}::TINYINT AS split, nullif(trim(event), '') AS event, {cells["weight"]} AS weight,
+               ({cells["quantity"]})::FLOAT AS quantity, hash(text) AS text_hash
         FROM {block.name}"""
     )
     # A cell that could not be read became null, as a blank one did.
-    if typed["rating"].null_count:
+    if reads_split and typed["split"].null_count:
+        block.refuse(
+            "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
+        )
+    if "rating" in headers.used and typed["rating"].null_count:
         misfits.require_numbers(block, "rating", f"{as_number('rating')} IS NULL AND {filled('rating')}")
     for column in "weight", "quantity":
         if column in headers.used and pc.any(pc.is_nan(typed[column])).as_py():
             misfits.require_numbers(block, column, f"isnan({_amount(column)})")
-    if typed["time"].null_count:
+    if "timestamp" in headers.used and typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
     if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration
         problem = (

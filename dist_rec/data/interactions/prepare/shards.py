@@ -16,7 +16,7 @@ from dist_rec.data.interactions.prepare.plan import plan_reviews
 from dist_rec.data.interactions.prepare.reading import read_files
 from dist_rec.data.interactions.row_columns import ROW_COLUMNS, UPDATE_COLUMNS
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.prepare.texts import TextKind, write_text_shards
+from dist_rec.data.prepare.texts import TextKind, Untouched, write_text_shards
 from dist_rec.data.prepared import Sizes, typical
 from dist_rec.data.text.tokens import load_kernel
 from dist_rec.storage.scratch import pick_scratch, read_scratch
@@ -53,10 +53,12 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
     return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
 
 
-def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[str, Any]:
+def write_users(
+    steps: Steps, staging: Staging, plan: dict[str, Any], untouched: Untouched | None = None
+) -> dict[str, Any]:
     """Write the planned shards and the vocabulary, and return the body of the manifest."""
     kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
-    text = write_text_shards(steps, staging, kind, plan["shards"])
+    text = write_text_shards(steps, staging, kind, plan["shards"], untouched)
     sizes = Sizes(**plan["sizes"] | text.sizes, typical_reviews=typical(text.written))
     return plan | {
         "sizes": asdict(sizes),
@@ -65,6 +67,7 @@ def write_users(steps: Steps, staging: Staging, plan: dict[str, Any]) -> dict[st
         | {"training reviews with a known word": int(text.lengths[1:].sum())}
         | text.report,
         "digests": text.digests,
+        "common_words": text.common_words,
     }
 
 

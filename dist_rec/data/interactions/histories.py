@@ -50,6 +50,7 @@ class Histories:
             **{name: row_values(table, name) for name in ROW_COLUMNS},
             tokens=Ragged.from_arrow(one_chunk(table["tokens"]).flatten()) if with_text else None,
             sentences=vector_matrix(one_chunk(table["sentences"]).flatten()) if with_sentences else None,
+            cohorts=None,
         )
 
     def __len__(self) -> int:
@@ -68,7 +69,10 @@ class Histories:
 
     def rearranged(self, lists: Ragged) -> "Histories":
         """Users who have the numbered rows. One user may be made into several."""
-        return self._with_rows(np.broadcast_to(self.numbers, len(lists)).copy(), lists.values, lists.offsets)
+        users = self._with_rows(np.broadcast_to(self.numbers, len(lists)).copy(), lists.values, lists.offsets)
+        if self.cohorts is None or len(lists) == len(self):
+            return users
+        return replace(users, cohorts=Ragged.repeated(self.cohorts.values, len(lists)))
 
     def _with_rows(self, numbers: np.ndarray, rows: np.ndarray | slice, offsets: np.ndarray) -> "Histories":
         if isinstance(rows, slice) and self.tokens is not None:

@@ -65,14 +65,25 @@ class ItemExplanation:
 def explain_item(items: SavedItems, model: ItemModel, user: pa.Table, item: int) -> ItemExplanation:
     """`user` is one row of prepared data, and `model` is on the CPU."""
     texts = user["texts"][0].as_py() if "texts" in user.column_names else []
-    return explain_history(items, model, user["user_id"][0].as_py(), Histories.from_table(user), texts, item)
+    stored = Histories.from_table(items.users.take(user["user"].to_numpy()))
+    user_id = user["user_id"][0].as_py()
+    return explain_history(items, model, user_id, Histories.from_table(user), texts, item, stored)
 
 
 @torch.no_grad()
 def explain_history(
-    items: SavedItems, model: ItemModel, user_id: str | None, user: Histories, texts: list[str], item: int
+    items: SavedItems,
+    model: ItemModel,
+    user_id: str | None,
+    user: Histories,
+    texts: list[str],
+    item: int,
+    stored: Histories | None = None,
 ) -> ItemExplanation:
-    """`texts` has the text of each of the one user's rows, if the model attends to reviews."""
+    """`texts` has the text of each of the one user's rows, if the model attends to reviews.
+
+    A repeat is told from a known user's `stored` rows, wherever the texts were read.
+    """
     stands = user.latest_per_item_mask(items.last_split)
     read = np.flatnonzero(user.splits <= SPLITS[items.last_split] if model.reads_repeats else stands)
     history = model.rows_read(user, items.last_split)
@@ -87,7 +98,8 @@ def explain_history(
         text = texts[read[row]]
         reviews.append(Review(ids[row], text, weight, _laid_over(text, words, items.bundle.vocabulary)))
     drivers.sort(key=lambda driver: -driver.effect)
-    earlier = earlier_events(user.through(items.last_split, repeats=True), item, items.bundle.data)
+    log = (user if stored is None else stored).through(items.last_split, repeats=True)
+    earlier = earlier_events(log, item, items.bundle.data)
     return ItemExplanation(user_id, items.ids[item].as_py(), score, drivers, reviews, earlier, told(earlier))
 
 

@@ -8,6 +8,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from dist_rec import DistRecError, fit, load
+from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.profiles import SavedProfiles
+from dist_rec.storage.storage import Location
 from tests.helpers import run, write_csv
 from tests.live_runs import traces
 from tests.serving import server
@@ -244,3 +247,15 @@ def test_an_erasure_removes_a_profile_from_every_copy_for_good(ours):
     fit("popular", LOG, profiles=COUNTRY_ONLY, out=ours / "run", replace=True)
     assert not traces(ours, words=gone)
     assert load(ours / "run").recommend(gone).unknown == gone
+
+
+def test_a_profile_stays_with_its_user_when_their_first_rows_come(ours):
+    profiles = [*COUNTRY_ONLY, {"user_id": "0042", "country": "DE"}]
+    model = fit("popular", LOG, profiles=profiles, refit=False, out=ours / "run")
+    rows = [{"user_id": user, "item_id": ITEMS[-1], "timestamp": 1.704e9} for user in ("42", USERS[0])]
+    bundle = Bundle.open(Location.of(model.update(rows, force=True).path))
+    saved = SavedProfiles(bundle)
+    numbers = bundle.ids("users").to_pylist()
+    assert saved.ids.to_pylist() == [LURKER]
+    for user, country in ("42", "DE"), (USERS[0], "FR"):
+        assert saved.lifts.members[numbers.index(user)] == saved.of_values({"country": country})

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -21,11 +21,12 @@ from dist_rec.data.catalogue.prepare.entries import (
 )
 from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name
 from dist_rec.data.interactions.erasures import Erasures
+from dist_rec.data.interactions.segments import open_users
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.profiles.cohorts import FEWEST_USERS, WITHOUT_ROWS, Cohorts
 from dist_rec.data.read.headers import listed
 from dist_rec.data.read.workspace import Workspace, workspace
-from dist_rec.storage.shards import Shards
+from dist_rec.storage.schemas import PreparedManifest
 from dist_rec.storage.steps import Resources, Steps
 from dist_rec.storage.storage import Location
 
@@ -73,7 +74,7 @@ def _write(
 ) -> dict[str, Any]:
     earlier = staging.earlier
     profiles = earlier.profiles() if earlier and "profiles" in earlier.manifest else None
-    users = Shards(staging.result / "users", body["shards"]["users"]).read(["user_id"])
+    users = open_users(staging.result, cast(PreparedManifest, body)).read(["user_id"])
     with_rows = one_chunk(pa.concat_tables(users)[0]).cast(pa.string())
     file = staging.result / "profiles.parquet"
     if profiles is not None:  # a user's first rows may spell their id otherwise than their profile did

@@ -13,6 +13,7 @@ from scipy.special import expit
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import RECENT_SHARE
 from dist_rec.data.profiles.cohorts import FEWEST_USERS, Cohorts
 from dist_rec.data.profiles.lifts import FEWEST_LIKES, ProfileLifts, log_lift
@@ -36,14 +37,21 @@ def measure_lifts(data: TrainingData) -> ProfileLifts:
     """The data must have profiles."""
     profiles = data.profiles()
     cohorts, listed = Cohorts.of(profiles)
-    blocks = [
-        (users.positives.values, users.positives.lengths, users.times[users.liked])
-        for users in data.all_histories()
-    ]
+    blocks = map(_distinct_likes, data.all_histories())
     items, lengths, times = map(np.concatenate, zip(*blocks, strict=True))
     places = pc.index_in(data.user_ids().cast(profiles.ids.type), profiles.ids).fill_null(len(listed))
     members = listed.followed_by(Ragged.empty(1)).take(places.to_numpy())  # a user may have no profile
     return lifts_of(Ragged.from_lengths(items, lengths), times, members, cohorts.columns, data.sizes.items)
+
+
+def _distinct_likes(users: Histories) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the users' liked items, how many each has, and their last times. The rows may have repeats."""
+    liked = users.positives
+    pairs = (liked.owners << 32) + liked.values
+    order = pairs.argsort(kind="stable")
+    last = order[np.flatnonzero(np.diff(pairs[order], append=-1))]
+    lengths = np.bincount(liked.owners[last], minlength=len(users))
+    return liked.values[last], lengths, users.times[users.liked][last]
 
 
 def lifts_of(

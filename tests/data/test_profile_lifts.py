@@ -75,7 +75,7 @@ def test_lifts_equal_a_plain_count():
 
     assert lifts.of_all_items(lifts.weighted(profiles)).ravel() == pytest.approx(plain(False), abs=1e-5)
     assert lifts.of_listed(profiles, listed) == pytest.approx(plain(False), abs=1e-5)
-    assert lifts.features_of(stored, listed)[:, 0] == pytest.approx(plain(True), abs=1e-5)
+    assert lifts.of_candidates(stored, listed) == pytest.approx(plain(True), abs=1e-5)
 
 
 def test_noise_gets_no_say_and_two_copies_of_a_column_share_one():

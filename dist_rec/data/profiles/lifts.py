@@ -25,8 +25,6 @@ def log_lift(observed: np.ndarray, expected: np.ndarray, prior: np.ndarray | flo
 class ProfileLifts:
     """`arrays` is all that a saved model holds of it. `measure_lifts` makes them."""
 
-    features = 1  # that `features_of` gives a candidate
-
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.arrays = arrays
         self._cells = arrays["cells"]  # `cohort << 32 | item`, ascending, and then one that is above all
@@ -60,13 +58,13 @@ class ProfileLifts:
         expected = self._shares[cohorts, None] * self._item_likes
         return weighted[:, cohorts] @ log_lift(observed, expected, self._priors[cohorts, None])
 
-    def features_of(self, users: Histories, candidates: Ragged) -> np.ndarray:
-        """Return [candidates, 1]: the log lift of each candidate, or 0 if its user has no profile.
+    def of_candidates(self, users: Histories, candidates: Ragged) -> np.ndarray:
+        """Return the log lift of each candidate, or 0 if its user has no profile.
 
         A user's own like is taken out of the counts. In a small cohort it would make the lift by itself.
         """
         is_own = users.positives.contains(candidates.owners, candidates.values)
-        return self.of_listed(self.cohorts_of(users), candidates, is_own)[:, None]
+        return self.of_listed(self.cohorts_of(users), candidates, is_own)
 
     def of_listed(self, profiles: Ragged, listed: Ragged, is_own: np.ndarray | None = None) -> np.ndarray:
         """Return the log lift of each listed item, by the cohorts of its list's profile."""

@@ -60,7 +60,6 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
     task.drawn = model.config.drawn(sizes)
     task.training = Share(Shards(data.folder, [("users", sizes.users)]), [], 0, gpus)
     task.config = scaled(config, batch_scale(task))
-    every = task.epochs_between_validations
     neighbours, own_items = model.widths["neighbours"], sizes.items / gpus
     item_bytes = 4 * model.config.dim + 2 * (model.config.text_dim + neighbours)
     return Shape(
@@ -72,7 +71,7 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
         batch=task.config.batch_size,
         steps=task.steps,
         epochs=config.epochs,
-        validations=len({1, config.epochs, *range(every, config.epochs, every)}),
+        validations=len({1, config.epochs, *filter(task.validates_after, range(1, config.epochs))}),
         streams=sizes.rows * Feed(model, data, 0).row_bytes
         > gpus * resident.room_for_data(task.world.device),
         text_block=min(sizes.rows, statistics._TEXT_BLOCK_CELLS / sizes.typical_words),

@@ -38,14 +38,19 @@ def scaled_rows(matrix: csr_array, factors: np.ndarray) -> csr_array:
 
 
 def strongest(matrix: csr_array, count: int) -> csr_array:
-    """Keep each row's `count` largest entries."""
+    """Keep each row's `count` largest entries, where they lie. Of equal ones, the lowest columns stay."""
     offsets = matrix.indptr.astype(np.int64)
-    cells = np.flatnonzero(matrix.data >= np.repeat(_least_kept(matrix, count), np.diff(offsets)))
-    places = Ragged(cells, np.searchsorted(cells, offsets))
-    order = places.with_values(cells[np.lexsort((matrix.indices[cells], -matrix.data[cells], places.owners))])
-    kept = order.take(np.arange(len(order)), first=count)
+    least = np.repeat(_least_kept(matrix, count), np.diff(offsets))
+    is_kept = matrix.data > least
+    room = count - np.diff(np.flatnonzero(is_kept).searchsorted(offsets))
+    cells = np.flatnonzero(matrix.data == least)
+    ties = Ragged(cells, cells.searchsorted(offsets))
+    owners = ties.owners
+    cells = cells[((owners << 32) + matrix.indices[cells]).argsort()]
+    is_kept[cells[np.arange(len(cells)) - ties.offsets[owners] < room[owners]]] = True
+    kept = np.flatnonzero(is_kept)
     return csr_array(
-        (matrix.data[kept.values], matrix.indices[kept.values], kept.offsets), shape=matrix.shape
+        (matrix.data[kept], matrix.indices[kept], kept.searchsorted(offsets)), shape=matrix.shape
     )
 
 

@@ -18,6 +18,7 @@ from dist_rec.kernels.top_k import replace_worst
 
 Lists = tuple[Array, Array]  # int64 offsets and int32 values
 ABSENT = -1
+GIVEN = -2  # in place of a table: a score that the caller has worked out
 WEIGHTINGS = 3  # of a history. The first counts all rows alike
 _EXCLUDED = 1
 _LISTED = 2
@@ -27,7 +28,7 @@ class Tables(NamedTuple):
     """What the kernel knows of the items. The types never vary, so that it is compiled once."""
 
     sparse: tuple[Rows, ...]  # item to item
-    scores: Array  # [scores, 2]: a table, and a weighting of the history. Each score proposes candidates
+    scores: Array  # [scores, 2]: a table or `GIVEN`, and a weighting of the history. Each one proposes
     score_scale: float  # the feature of a score is asinh(scale * score)
     cold_score: int  # this score also proposes cold items, unless it is `ABSENT`
     first_hop: int  # this score's table also gives the second hop and the overlap, unless it is `ABSENT`
@@ -71,6 +72,7 @@ class Scratch(NamedTuple):
 def generate_candidates(
     tables: Tables,
     history: Rows,
+    given: Rows,
     user_features: Array,
     found: Lists,
     excluded: Lists,
@@ -83,26 +85,32 @@ def generate_candidates(
 ) -> None:
     """Fill `offsets`, `items` and `features` with each user's `found` items and those that are proposed.
 
-    The values of `history` are [rows, `WEIGHTINGS`]. Each source adds at most `proposals` items. The first
-    columns of `features` are left for the caller to write.
+    The values of `history` are [rows, `WEIGHTINGS`], and `given` has a row for each user. Each source adds
+    at most `proposals` items that are not `excluded`. The first columns of `features` are left to the caller.
     """
     starts, history_items, history_weights = history
     sums, is_touched, touched, spare, states, profile = scratch
     scores = len(tables.scores)
     best_scores = np.empty((1, max(proposals, tables.hop_items)), np.float32)
     best_items = np.empty(best_scores.shape, np.int32)
+    itself = np.empty(1, np.int32)
+    whole = np.ones((1, WEIGHTINGS), np.float32)
     for user in range(len(user_features)):
         own = history_items[starts[user] : starts[user + 1]]
         weights = history_weights[starts[user] : starts[user + 1]]
         count = np.int64(0)
         for score in range(scores):
-            table = tables.sparse[tables.scores[score, 0]]
-            count = _accumulate(table, own, weights[:, tables.scores[score, 1]], score, scratch, count)
+            if tables.scores[score, 0] == GIVEN:
+                itself[0] = user
+                count = _accumulate(given, itself, whole[:, 0], score, scratch, count)
+            else:
+                table = tables.sparse[tables.scores[score, 0]]
+                count = _accumulate(table, own, weights[:, tables.scores[score, 1]], score, scratch, count)
 
         hidden = excluded[1][excluded[0][user] : excluded[0][user + 1]]
-        _mark(hidden, states, np.int8(_EXCLUDED))
         first = offsets[user]
         end = _extend(items, first, found[1][found[0][user] : found[0][user + 1]], is_allowed[:0], states)
+        _mark(hidden, states, np.int8(_EXCLUDED))
         if proposals:
             for source in range(scores + (tables.cold_score != ABSENT)):
                 score = source if source < scores else tables.cold_score

@@ -159,10 +159,12 @@ class CandidateGenerator(Protocol):
         part_scores: Callable[[Ragged], np.ndarray],
         excluded: Ragged | None = None,
         is_allowed: np.ndarray | None = None,
+        k: int = 0,
     ) -> Candidates:
         """Return the `found` items and the model's own proposals, with features that depend on no other.
 
         `part_scores` gives [candidates, parts of the vectors]. Without `excluded`, nothing is proposed.
+        `k` is the length of the list that is wanted.
         """
 
 

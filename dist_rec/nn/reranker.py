@@ -48,6 +48,18 @@ class Reranker(nn.Module):
         self.members = nn.ModuleList(Correction(features) for _ in range(MEMBERS))
         self.requires_grad_(False)
 
+    def reset(self, seed: int) -> None:
+        """Make it blank again, so that a fit does not depend on an earlier one."""
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(seed)
+            self.load_state_dict(Reranker(len(self.means)).state_dict())
+
+    def shrink(self, factor: float) -> None:
+        """Scale its correction."""
+        for name, weight in self.members.named_parameters():
+            if "hidden" not in name:
+                weight.mul_(factor)
+
     def standardised(self, features: Tensor) -> Tensor:
         return (features - self.means).mul_(self.scales).clamp_(-_MOST_DEVIATIONS, _MOST_DEVIATIONS)
 

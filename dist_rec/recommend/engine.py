@@ -243,8 +243,10 @@ def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
         vectors = users.vectors[rows]
-        candidates = index.search(vectors, max(k, second_stage.pool), excluded, allowed).items
         histories = users.read_by(reads_repeats, rows)
+        # A second stage that reads repeats proposes the user's own items itself.
+        unsearched = excluded.union(histories.items) if reads_repeats else excluded
+        candidates = index.search(vectors, max(k, second_stage.pool), unsearched, allowed).items
         return second_stage.rank(histories, vectors, item_vectors, candidates, k, excluded, allowed)
 
     return retrieve

@@ -33,21 +33,26 @@ class SecondStage:
         item_vectors: np.ndarray,
         found: Ragged,
         k: int,
-        excluded: Ragged,
+        excluded: Ragged | None,
         is_allowed: np.ndarray | None = None,
     ) -> Ranking:
-        """Return each user's `k` best items. `found` is the first stage's `max(k, pool)` best."""
+        """Return each user's `k` best items. `found` is the first stage's `max(k, pool)` best.
+
+        Without `excluded`, it orders just those.
+        """
         if len(queries) > _BLOCK_USERS:
             blocks = []
             for rows in np.array_split(np.arange(len(queries)), -(-len(queries) // _BLOCK_USERS)):
                 block = users.take(rows), queries[rows], item_vectors, found.take(rows)
-                blocks.append(self.rank(*block, k, excluded.take(rows), is_allowed))
+                blocks.append(
+                    self.rank(*block, k, None if excluded is None else excluded.take(rows), is_allowed)
+                )
             return Ranking.joined(blocks)
 
         def part_scores(items: Ragged) -> np.ndarray:
             return self._part_products(queries, item_vectors, items.values, items.offsets, self._part_bounds)
 
-        return self.best(self.candidates(users, found, part_scores, excluded, is_allowed), k)
+        return self.best(self.candidates(users, found, part_scores, excluded, is_allowed, k), k)
 
     def best(self, candidates: Candidates, k: int) -> Ranking:
         scores = self._reranker(candidates.scores, candidates.features)

@@ -2,6 +2,7 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -173,15 +174,16 @@ class VectorTask(ItemTask):
             vectors = finite(self.encoder(table, last_split)()).cpu().numpy()
             yield UserStore.of(table, last_split, split, vectors)
 
-    def resident_users(self, share: Share) -> list[ResidentUsers]:
+    def resident_users(self, share: Share, only_new: bool = False) -> list[ResidentUsers]:
+        targets = replace(self.targets, seen="hide") if only_new else self.targets
         device = self.world.device
         last_split = self.data.query_rows.last_split("valid")
         blocks = []
         for table in self.held_out_blocks(share, "valid"):
             store = UserStore.of(table.select(HISTORY_COLUMNS), last_split, "valid")
-            hidden = self.targets.hidden(store.stored, "valid")
+            hidden = targets.hidden(store.stored, "valid")
             excluded = Exclusions(*copy_to_device(device, hidden.owners, hidden.values))
-            wanted = DeviceSets(DeviceRagged.of(self.targets.wanted(store.stored, "valid"), device))
+            wanted = DeviceSets(DeviceRagged.of(targets.wanted(store.stored, "valid"), device))
             blocks.append(ResidentUsers(store, self.encoder(table, last_split), excluded, wanted))
         return blocks
 

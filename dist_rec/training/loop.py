@@ -80,7 +80,7 @@ class Loop:
 
     def _train(self, epochs: int, validate: bool) -> None:
         at, patience = self.position, self.config.patience or math.inf
-        every = self.config.validate_every or self.task.epochs_between_validations
+        every = self.config.validate_every
 
         def is_last(epoch: int) -> bool:
             return epoch >= epochs or epoch - at.best_epoch >= patience
@@ -89,8 +89,9 @@ class Loop:
             self.train_epoch()
             self._agree_on_statistics()
             epoch = at.epoch + 1
+            is_due = epoch % every == 0 if every else self.task.validates_after(epoch)
             with self.average.applied():
-                record = self._close_epoch(validate, epoch == 1 or epoch % every == 0 or is_last(epoch))
+                record = self._close_epoch(validate, epoch == 1 or is_due or is_last(epoch))
             is_saved = self.world.any(self._is_late) or not self.world.any(not self.writer.is_worthwhile)
             if is_saved or is_last(epoch):
                 self._save()
@@ -199,7 +200,8 @@ class Loop:
         if validate and is_due:
             record |= self.task.validation()
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
-        if not (validate and at.best_epoch) or (is_due and record["score"] > at.best["score"]):
+        is_first = not (validate and at.best_epoch)
+        if is_first or (is_due and record["score"] > (1 + self.task.least_gain) * at.best["score"]):
             at.best_epoch = at.epoch
             self.writer.keep_best(at.epoch, self._weights_in_use)
         self._tick()

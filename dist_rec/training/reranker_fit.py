@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.nn.reranker import Reranker
+from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64
@@ -20,6 +20,7 @@ _PRIOR_LISTS, _MOST_DECAY = 1500, 4  # the weight decay is 1 for so many lists, 
 _FOLDS = 6  # each member has another, to pick the step to stop at
 _FEWEST_LISTS = 60
 _ABSENT = -1e4
+_LEADING, _SAMPLED = 48, 64  # entries of a thinned list
 
 
 class JudgedLists(NamedTuple):
@@ -29,12 +30,41 @@ class JudgedLists(NamedTuple):
     scores: np.ndarray  # the first stage's
     features: np.ndarray
     gains: np.ndarray  # each entry's weight in the loss; 0 if it is not relevant
+    users: np.ndarray = np.zeros(0, np.int64)  # for each list, where it is known
 
     @classmethod
     def of(cls, lists: Ragged, scores: np.ndarray, features: np.ndarray, gains: np.ndarray) -> "JudgedLists":
         is_kept = np.bincount(lists.owners, gains, len(lists)) > 0
         entries = is_kept[lists.owners]
         return cls(lists.lengths[is_kept], scores[entries], features[entries], gains[entries])
+
+    @classmethod
+    def wanting(cls, candidates: Candidates, wanted: Ragged, users: np.ndarray) -> "JudgedLists":
+        """Judge users' candidates by the items that they want. One who wants many counts for more."""
+        lists = candidates.items
+        gains = (
+            wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths.clip(min=1))[lists.owners]
+        )
+        judged = cls.of(lists, candidates.scores, candidates.features, gains)
+        return judged._replace(users=users[np.bincount(lists.owners, gains, len(lists)) > 0])
+
+    def thinned(self, rng: np.random.Generator) -> "JudgedLists":
+        """Keep the leading and the relevant entries, and a sample of the rest with the logQ correction."""
+        lists = Ragged.from_lengths(self.scores, self.lengths)
+        owners = lists.owners
+        ranks = np.empty(len(owners), np.int64)
+        ranks[np.lexsort((-self.scores, owners))] = np.arange(len(owners)) - lists.offsets[owners]
+        chances = _SAMPLED / (self.lengths - _LEADING).clip(min=_SAMPLED)
+        chances = np.where((ranks < _LEADING) | (self.gains > 0), 1, chances[owners])
+        is_kept = rng.random(len(owners)) < chances
+        scores = (self.scores - np.log(chances))[is_kept].astype(np.float32)
+        lengths = lists.where(is_kept).lengths
+        return JudgedLists(lengths, scores, self.features[is_kept], self.gains[is_kept], self.users)
+
+
+def users_of(parts: Sequence[JudgedLists]) -> np.ndarray:
+    """Return the `twins` under which the lists of one user or session are held out together."""
+    return np.concatenate([np.zeros(0, np.int64), *(part.users for part in parts)])
 
 
 class _Padded(NamedTuple):
@@ -60,11 +90,14 @@ def fit_reranker(
     seed: int,
     twins: np.ndarray | None = None,
     most_decay: float = _MOST_DECAY,
+    quick: bool = False,
 ) -> dict[str, Any]:
     """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that.
 
-    Lists that have the same number in `twins` count as one, and are held out together.
+    Lists that have the same number in `twins` count as one, and are held out together. A `quick` fit gives
+    every member the weights of the first.
     """
+    reranker.reset(seed)
     twins = np.arange(sum(len(part.lengths) for part in parts)) if twins is None else twins
     members = Ragged.from_lengths(np.argsort(twins, kind="stable"), np.unique(twins, return_counts=True)[1])
     lists = len(members)
@@ -75,10 +108,12 @@ def fit_reranker(
     drawn = torch.randperm(lists, generator=generator).tensor_split(_FOLDS)
     folds = [torch.from_numpy(members.take(fold.numpy()).values).to(padded.scores.device) for fold in drawn]
     losses = []
-    for number, member in enumerate(reranker.members):
+    for number, member in enumerate(reranker.members[: 1 if quick else MEMBERS]):
         fitted = torch.cat(folds[:number] + folds[number + 1 :])
         decay = min(most_decay, _PRIOR_LISTS / len(fitted))
         losses.append(_fit_member(member, padded, fitted, folds[number], decay, generator))
+    for member in reranker.members[len(losses) :]:
+        member.load_state_dict(reranker.members[0].state_dict())
     before, after = np.mean(losses, axis=0).tolist()
     return {"lists": lists, "held_out_loss": {"before": before, "after": after}}
 
@@ -112,7 +147,7 @@ def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> _Padded:
     """It sets the features' scales too."""
     device = reranker.means.device
     lengths, scores, features, gains = (
-        torch.from_numpy(np.concatenate(arrays)).to(device) for arrays in zip(*parts, strict=True)
+        torch.from_numpy(np.concatenate(arrays)).to(device) for arrays in list(zip(*parts, strict=True))[:4]
     )
     deviations, means = torch.std_mean(features, dim=0)
     reranker.means.copy_(means)

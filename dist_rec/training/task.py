@@ -53,8 +53,13 @@ class Task(ABC):
         return _FULL_BATCH
 
     @property
-    def epochs_between_validations(self) -> int:
-        return 1
+    def least_gain(self) -> float:
+        """The share by which an epoch's score must exceed the best so far, to replace it."""
+        return 0
+
+    def validates_after(self, epoch: int) -> bool:
+        """The first and the last epoch are validated anyway."""
+        return True
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
         """For each step from `start` on: this rank's batch, on its device, and all ranks' examples."""

@@ -127,8 +127,9 @@ def test_validation_comes_first_last_and_at_its_interval(prepared, tmp_path):
     scores = {record["epoch"]: record["score"] for record in loop.position.history if "score" in record}
     assert list(scores) == [1, 3, 6, 8] and loop.position.best_epoch == max(scores, key=scores.get)
     assert loop.task.validation()["score"] == pytest.approx(max(scores.values()))
-    assert loop.task.epochs_between_validations == 1
-    assert loop_for(prepared, tmp_path / "other", "model.negatives=2").task.epochs_between_validations == 4
+    assert loop.task.validates_after(3)
+    sampled = loop_for(prepared, tmp_path / "other", "model.negatives=2").task
+    assert [epoch for epoch in range(1, 10) if sampled.validates_after(epoch)] == [4, 8]
 
 
 def test_training_goes_on_while_a_checkpoint_is_written_and_that_holds_the_earlier_weights(

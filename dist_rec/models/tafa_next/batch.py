@@ -2,14 +2,31 @@
 
 from typing import NamedTuple
 
+import numpy as np
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from dist_rec.core.ragged import Ragged
 from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.review_encoder import ReviewBatch
 from dist_rec.nn.softmax import Negatives
 from dist_rec.parallel.tables import Rows
+
+
+class Baskets(NamedTuple):
+    """The users' baskets lie end to end, as their entries do. Padding baskets have no entry."""
+
+    of_entries: Tensor
+    users: Tensor
+    starts: Tensor  # where each user's baskets begin
+
+    @classmethod
+    def of(cls, rows: Ragged, opens_basket: np.ndarray) -> "Baskets":
+        firsts = np.flatnonzero(opens_basket)
+        arrays = opens_basket.cumsum() - 1, rows.owners[firsts], firsts.searchsorted(rows.offsets[:-1])
+        return cls(*map(torch.from_numpy, arrays))
 
 
 class Users(NamedTuple):
@@ -22,6 +39,7 @@ class Users(NamedTuple):
     reviews: Reviews | None = None  # of a query's entries
     written: Tensor | None = None  # in training instead: the sum of each user's visible reviews' vectors
     details: Tensor | None = None  # [entries, `DETAILS`] for the transformer; zeros for padding
+    baskets: Baskets | None = None  # None if each entry is a basket
 
     def sum_rows(self, table: Tensor) -> Tensor:
         """Return each user's weighted sum of their items' rows of the table."""

@@ -7,35 +7,41 @@ import numpy as np
 from scipy.sparse import block_diag, csr_array
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import rows_of
+from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.kernels.candidates import ABSENT, WEIGHTINGS, Lists, Scratch, Tables, generate_candidates
+from dist_rec.kernels.candidates import ABSENT, GIVEN, WEIGHTINGS, Lists, Scratch, Tables, generate_candidates
+from dist_rec.models.nearest_sessions import starts_of
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
+from dist_rec.models.tafa_next.habits import Habits
 from dist_rec.models.tafa_next.item_features import LOG_ROWS, LOG_TREND
-from dist_rec.models.tafa_next.ratings import RowWeights
-from dist_rec.nn.reranker import Candidates
+from dist_rec.models.tafa_next.network import TwoTowerNetwork
+from dist_rec.models.tafa_next.rows import as_read
+from dist_rec.models.tafa_next.votes import Votes
+from dist_rec.nn.reranker import Candidates, Reranker
+from dist_rec.search.selection import best_listed
 
-_TABLES = "transitions", "cooccurrence", "likeness"
+_TABLES = "transitions", "cooccurrence", "likeness", "successors"
+_NO_SCORES = rows_of(csr_array((0, 0)))
 _NO_MASK = np.zeros(0, bool)
 _LONGEST_GAP = 1e12  # seconds
 
 
 class SparseCandidates:
-    """A `CandidateGenerator`. The features are, in order: the scores of the vectors' parts, the item's own,
-    the user's own, the item's degrees, the sparse scores, and the affinity by each column of the catalogue.
+    """A `CandidateGenerator`. The features are, in order: the scores of the vectors' parts, the profile's
+    lift, the item's own, the user's own, the item's degrees, the sparse scores, and the affinity by each
+    column of the catalogue.
     """
 
-    def __init__(
-        self, spec: FeatureSpec, store: FeatureStore, weights: RowWeights, parts: int, popularity: np.ndarray
-    ) -> None:
-        self.spec = spec
+    def __init__(self, model: TwoTowerNetwork, store: FeatureStore) -> None:
+        self.spec = spec = model.feature_spec
         self.constants = store.constants
         self.time_marks = store.arrays.get("time_marks", np.zeros(0))
-        self.row_weights = weights
-        self.parts = parts
-        self.width = parts + spec.width
-        self.popularity = popularity
+        self.row_weights = model.input_weights
+        self.parts = len(model.parts)
+        self.width = self.parts + spec.width
+        self.popularity = model.statistics.on_host("popularity")
+        self.lifts = store.lifts if spec.profiles else None
         self.tables = _kernel_tables(spec, store)
         self.most_proposed = self.constants.proposals * (len(spec.scores) + 1) + len(self.tables.trending)
         self.threads = threading.local()
@@ -47,14 +53,33 @@ class SparseCandidates:
         part_scores: Callable[[Ragged], np.ndarray],
         excluded: Ragged | None = None,
         is_allowed: np.ndarray | None = None,
+        k: int = 0,
     ) -> Candidates:
+        listed, features = self.counted(as_read(users, self.spec), found, excluded, is_allowed)
+        scores = part_scores(listed)
+        self.write_parts(listed, scores, features)
+        return Candidates(listed, scores.sum(1), features)
+
+    def write_parts(self, listed: Ragged, scores: np.ndarray, features: np.ndarray) -> None:
+        features[:, : self.parts] = scores
+        # The re-ranker reads popularity without its weight, so that `popularity=` only adds to the score.
+        features[:, self.parts - 1] = self.popularity[listed.values]
+
+    def counted(
+        self,
+        users: Histories,
+        found: Ragged,
+        excluded: Ragged | None,
+        is_allowed: np.ndarray | None,
+        given: Rows = _NO_SCORES,
+    ) -> tuple[Ragged, np.ndarray]:
+        """Return the candidates, and their features from the sparse tables. The first columns are not set."""
         starts = users.items.offsets.astype(np.int64)
         lengths = starts[1:] - starts[:-1]
         owners = np.arange(len(lengths)).repeat(lengths)
-        # Sums are taken in the order of the items, so that rounding does not depend on that of the rows.
-        order = ((owners << 32) + users.items.values).argsort()
-        weights = self._weightings(users, owners, starts, lengths)
-        history = starts, users.items.values[order].astype(np.int32), weights[order]
+        opens_basket = starts_of(users.items, users.baskets)
+        weights = self._weightings(users, owners, starts, opens_basket)
+        history = self._by_item(users.items.values, owners, starts, weights)
         proposals = 0 if excluded is None else self.constants.proposals
         most = len(found.values) + len(lengths) * self.most_proposed
         offsets = np.zeros(len(starts), np.int64)
@@ -68,7 +93,8 @@ class SparseCandidates:
         generate_candidates(
             self.tables,
             history,
-            self._user_features(users.times, starts, lengths),
+            given,
+            self._user_features(users.times, starts, opens_basket),
             _lists(found),
             _lists(Ragged.empty(len(lengths)) if excluded is None else excluded),
             mask,
@@ -80,41 +106,110 @@ class SparseCandidates:
         )
         listed = Ragged(items[: offsets[-1]], offsets)
         features = features[: offsets[-1]]
-        scores = part_scores(listed)
-        features[:, : self.parts] = scores
-        # The re-ranker reads popularity without its weight, so that `popularity=` only adds to the score.
-        features[:, self.parts - 1] = self.popularity[listed.values]
-        return Candidates(listed, scores.sum(1), features)
+        if self.lifts is not None:
+            features[:, self.parts + self.spec.habit_width] = self.lifts.of_candidates(users, listed)
+        return listed, features
+
+    def _by_item(
+        self, items: np.ndarray, owners: np.ndarray, starts: np.ndarray, weights: np.ndarray
+    ) -> Rows:
+        """Sums are taken in the order of the items, so that rounding does not depend on that of the rows."""
+        pairs = (owners << 32) + items
+        order = pairs.argsort(kind="stable")
+        if not (self.spec.repeats and len(order)):
+            return starts, items[order].astype(np.int32), weights[order]
+        firsts = np.flatnonzero(np.diff(pairs[order], prepend=-1))
+        merged = np.add.reduceat(weights[order], firsts)
+        merged[:, 0] /= np.sqrt(np.diff(firsts, append=len(order)))
+        return firsts.searchsorted(starts), items[order[firsts]].astype(np.int32), merged
 
     def _weightings(
-        self, users: Histories, owners: np.ndarray, starts: np.ndarray, lengths: np.ndarray
+        self, users: Histories, owners: np.ndarray, starts: np.ndarray, opens_basket: np.ndarray
     ) -> np.ndarray:
         """Return [rows, weightings]. A missing time is taken to be that of the user's last row."""
         constants = self.constants
         weights = self.row_weights(users)
         weightings = np.zeros((len(weights), WEIGHTINGS), np.float32)
-        weightings[:, 0] = weights / np.sqrt(lengths)[owners]
+        weightings[:, 0] = weights / np.sqrt(starts[1:] - starts[:-1])[owners]
         if self.spec.times:
             last = starts[1:][owners] - 1
-            later_rows = last - np.arange(len(weights))
+            baskets = opens_basket.cumsum()
+            later = baskets[last] - baskets
+            weights = weights / np.sqrt(np.bincount(baskets)[baskets])
             seconds = np.fmax(users.times[last] - users.times, 0)
             by_time = np.fmax(np.exp(-seconds / constants.time_decay), constants.least_time_decay)
-            recency = constants.row_decay**later_rows * by_time
-            weightings[:, 1] = weights * recency * (later_rows < constants.recent_rows)
-            weightings[:, 2] = weights * (later_rows == 0)
+            recency = constants.row_decay**later * by_time
+            weightings[:, 1] = weights * recency * (later < constants.recent_rows)
+            weightings[:, 2] = weights * (later == 0)
         return weightings
 
-    def _user_features(self, times: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> np.ndarray:
+    def _user_features(self, times: np.ndarray, starts: np.ndarray, opens_basket: np.ndarray) -> np.ndarray:
         """Return each user's number of rows, their last gap, and the share of all rows since their last."""
+        lengths = starts[1:] - starts[:-1]
         features = np.empty((len(lengths), 3 if self.spec.times else 1), np.float32)
         features[:, 0] = np.log1p(lengths)
         if self.spec.times:
-            times = np.concatenate([[np.nan], times])
-            last = times[starts[1:] * (lengths >= 1)]
-            before = times[(starts[1:] - 1) * (lengths >= 2)]
+            firsts = np.flatnonzero(opens_basket)
+            bounds = firsts.searchsorted(starts)
+            baskets = bounds[1:] - bounds[:-1]
+            times = np.concatenate([[np.nan], times[firsts]])
+            last = times[bounds[1:] * (baskets >= 1)]
+            before = times[(bounds[1:] - 1) * (baskets >= 2)]
             features[:, 1] = np.log1p(np.fmin(np.fmax(last - before, 0), _LONGEST_GAP) / 3600)
             features[:, 2] = np.sqrt(1 - self.time_marks.searchsorted(last, "right") / len(self.time_marks))
         return features
+
+
+class LogCandidates(SparseCandidates):
+    """It adds the user's own items and the nearest sessions' votes, and starts from a score of counts.
+
+    After the vectors' parts come that score, the score after the count network, and the features of habits.
+    """
+
+    def __init__(self, model: TwoTowerNetwork, store: FeatureStore, count_network: Reranker | None) -> None:
+        super().__init__(model, store)
+        self.log_constants = store.log_constants
+        self.habits = Habits(store.arrays)
+        self.votes = Votes(store.arrays, self.log_constants, self.spec.anonymous)
+        self.network = None if count_network is None else count_network.folded()
+        self.popularity_weight = np.float32(model.blend[-1].item())
+
+    def __call__(
+        self,
+        users: Histories,
+        found: Ragged,
+        part_scores: Callable[[Ragged], np.ndarray],
+        excluded: Ragged | None = None,
+        is_allowed: np.ndarray | None = None,
+        k: int = 0,
+    ) -> Candidates:
+        listed, counted, features = self.by_counts(users, found, excluded, is_allowed, k)
+        if self.network is not None:
+            counted = self.network(counted, features)
+        features[:, self.parts + 1] = counted
+        scores = part_scores(listed)
+        self.write_parts(listed, scores, features)
+        if not self.spec.starts_from_counts:
+            return Candidates(listed, scores.sum(1), features)
+        # This is 0, unless `popularity=` has replaced the fitted weight.
+        added = scores[:, -1] - self.popularity_weight * features[:, self.parts - 1]
+        return Candidates(listed, counted + added, features)
+
+    def by_counts(
+        self, users: Histories, found: Ragged, excluded: Ragged | None, is_allowed: np.ndarray | None, k: int
+    ) -> Candidates:
+        """Return candidates that owe nothing to the vectors or to a network, whose columns are 0."""
+        users = as_read(users, self.spec)
+        own = self.habits.own_items(users)
+        if excluded is not None:
+            count = max(k, self.log_constants.own_items)
+            found = found.union(best_listed(own.items, own.strengths[:-1], count, excluded, is_allowed).items)
+            excluded = excluded.union(own.items)  # so that the other sources propose new items
+        listed, features = self.counted(users, found, excluded, is_allowed, self.votes(users, own.items))
+        features[:, : self.parts + 2] = 0
+        scores = self.habits.write(own, listed, features, self.parts + 2)
+        features[:, self.parts] = scores
+        return Candidates(listed, scores, features)
 
 
 def _lists(lists: Ragged) -> Lists:
@@ -127,7 +222,8 @@ def _kernel_tables(spec: FeatureSpec, store: FeatureStore) -> Tables:
     empty = csr_array((len(features), 0), dtype=np.float32)
     matrices = {name: store.matrix(name) if name in spec.tables else empty for name in _TABLES}
     graph = matrices["cooccurrence"]
-    scores = [(_TABLES.index(table), spec.weightings.index(weighting)) for table, weighting in spec.scores]
+    numbers = {name: number for number, name in enumerate(_TABLES)} | {"votes": GIVEN}
+    scores = [(numbers[table], spec.weightings.index(weighting)) for table, weighting in spec.scores]
     first_hop = ABSENT
     degrees = np.zeros((len(features), 0))
     if "cooccurrence" in spec.tables:

@@ -13,6 +13,7 @@ _CHEAP_CELLS = 2**21
 _MOST_UNSAMPLED = 2**13
 _MOST_NEGATIVES = 2**13
 _ITEMS_PER_NEGATIVE = 8
+_DROPOUT = "dropout on the transformer's input, and half of it inside; null is 0.4, or 0.2 for sessions"
 _TEMPERATURE = "the cosine is divided by this; null follows the catalogue, from 0.2 down to 0.1"
 
 
@@ -53,16 +54,19 @@ class TafaNextConfig(ModelConfig):
     blend: bool = option(True, "fit the weights of the scores on validation rows")
 
     sequence_dim: int = option(128, "width of the transformer over the latest rows; 0: none", at_least=0)
-    sequence_temperature: float = option(0.1, "the transformer's cosine is divided by this", above=0)
-    window: int = option(16, "a user's latest rows that the transformer reads", at_least=1)
-    dropout: float = option(
-        0.4, "dropout on the transformer's input; half of this inside it", at_least=0, below=1
+    sequence_temperature: float | None = option(
+        None, "the transformer's cosine is divided by this; null is 0.1, or 0.07 for sessions", above=0
     )
+    window: int = option(16, "a user's latest baskets that the transformer reads", at_least=1)
+    dropout: float | None = option(None, _DROPOUT, at_least=0, below=1)
 
     times: bool = option(True, "read the rows' order and times")
+    baskets: bool = option(True, "the rows of one order, or of one moment, have no order")
+    repeats: bool = option(True, "learn when users come back to an item, if the data shows that they do")
     ratings: bool = option(True, "read ratings and event types, and let a strong dislike lower similar items")
     catalogue: bool = option(True, "read the catalogue")
     catalogue_dim: int = option(256, "dimensions of the catalogue's features in the item vectors", at_least=0)
+    profiles: bool = option(True, "give the re-ranker the lift of the user's profile")
     cold_items: bool = option(True, "score items without rows even if catalogue and rerank are off")
 
     rerank: bool = option(True, "order the candidates with a network fitted on validation rows")
@@ -72,6 +76,13 @@ class TafaNextConfig(ModelConfig):
 
     def reads_times(self, sizes: Sizes) -> bool:
         return self.times and sizes.dated
+
+    def reads_repeats(self, sizes: Sizes) -> bool:
+        is_log = sizes.lists_repeats or sizes.anonymous
+        return self.repeats and self.rerank and self.reads_times(sizes) and is_log
+
+    def reads_profiles(self, sizes: Sizes) -> bool:
+        return self.profiles and self.rerank and sizes.has_profiles
 
     def reads_catalogue(self, sizes: Sizes) -> bool:
         return self.catalogue and sizes.catalogue_columns > 0
@@ -90,6 +101,13 @@ class TafaNextConfig(ModelConfig):
     def temperature_for(self, sizes: Sizes) -> float:
         """Cosines are bounded, and it takes a wider range of scores to pick a few items from many."""
         return self.temperature or min(0.2, max(0.1, 0.2 * (4096 / sizes.items) ** 0.3))
+
+    def sequence_temperature_for(self, sizes: Sizes) -> float:
+        """The next page of a session is far more certain than a customer's next purchase."""
+        return self.sequence_temperature or (0.07 if sizes.anonymous else 0.1)
+
+    def dropout_for(self, sizes: Sizes) -> float:
+        return (0.2 if sizes.anonymous else 0.4) if self.dropout is None else self.dropout
 
     def drawn(self, sizes: Sizes) -> int:
         """Return the number of negatives, or 0 if the softmax is over the whole catalogue."""

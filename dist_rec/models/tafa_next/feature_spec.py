@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.item_features import item_feature_count
 
+HABIT_FEATURES = 50  # of the pair, the user and the item
 _MOST_COLUMNS = 8  # of the catalogue that are told apart; further ones join them
 
 
@@ -26,6 +26,17 @@ class FeatureConstants(NamedTuple):
     overlap_power: float = 0.25  # of the co-occurrences, so that many weak ties outweigh a strong one
 
 
+class LogConstants(NamedTuple):
+    """The further constants of a model that reads repeats."""
+
+    own_items: int = 150  # proposed
+    neighbours: int = 200  # nearest sessions or users
+    query_decay: float = 0.7  # of a row's weight in the search for them, for each later basket
+    vote_decay: float = 0.75  # of a neighbour's vote, for each basket between its two rows
+    backward_votes: float = 0.7
+    vote_scale: float = 100
+
+
 @dataclass(frozen=True)
 class FeatureSpec:
     """It follows from the config and the data's sizes."""
@@ -35,29 +46,53 @@ class FeatureSpec:
     columns: int  # of the catalogue
     times: bool
     ratings: bool
+    baskets: bool
+    repeats: bool  # whether it reads logs, and has the features of habits
+    anonymous: bool  # whether those are short sessions
+    profiles: bool
 
     @classmethod
     def of(cls, config: TafaNextConfig, sizes: Sizes) -> "FeatureSpec":
         times = config.reads_times(sizes)
         catalogue = config.reads_catalogue(sizes)
         weightings = ("all", "recent", "last") if times else ("all",)
+        repeats = config.reads_repeats(sizes)
+        anonymous = repeats and sizes.anonymous
         wanted = {
             "transitions": weightings[1:] if config.transitions else (),
             "cooccurrence": weightings[:2] if config.cooccurrence else (),
             "likeness": weightings[:2] if catalogue else (),  # content similarity, by its stored name
+            "successors": weightings[1:] if config.transitions and anonymous else (),
+            "votes": ("recent",) if repeats else (),  # of the nearest sessions; they are no table
         }
         scores = tuple((table, weighting) for table, own in wanted.items() for weighting in own)
         columns = min(sizes.catalogue_columns, _MOST_COLUMNS) if catalogue else 0
-        return cls(weightings, scores, columns, times, config.ratings)
+        profiles = config.reads_profiles(sizes)
+        return cls(
+            weightings, scores, columns, times, config.ratings, config.baskets, repeats, anonymous, profiles
+        )
+
+    @property
+    def starts_from_counts(self) -> bool:
+        """Whether the re-ranker corrects the count network's score, and not that of the vectors."""
+        return self.repeats and not self.anonymous
 
     @property
     def tables(self) -> list[str]:
-        return list(dict.fromkeys(table for table, _ in self.scores))
+        return list(dict.fromkeys(table for table, _ in self.scores if table != "votes"))
+
+    @property
+    def habit_width(self) -> int:
+        """The features of habits come with the two scores that the counts give."""
+        return HABIT_FEATURES + 2 if self.repeats else 0
 
     @property
     def width(self) -> int:
         """The number of a candidate's features, beside the scores of the vectors' parts."""
-        of_items = item_feature_count(self.times, self.ratings, self.columns)
+        of_items = 2 + 2 * self.ratings + 2 * self.columns + 9 * self.times
         of_users = 3 if self.times else 1
         of_graph = 4 if "cooccurrence" in self.tables else 0
-        return len(self.scores) + of_graph + self.columns * len(self.weightings) + of_items + of_users
+        of_columns = self.columns * len(self.weightings)
+        return (
+            self.habit_width + self.profiles + of_items + of_users + len(self.scores) + of_graph + of_columns
+        )

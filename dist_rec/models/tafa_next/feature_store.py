@@ -7,13 +7,17 @@ from scipy.sparse import csr_array, hstack
 
 from dist_rec.data.catalogue.similarity import joined_features, learned_features
 from dist_rec.data.interactions.recency import Timeline
-from dist_rec.data.views import TrainingData
+from dist_rec.data.profiles.lifts import ProfileLifts
+from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.models.tafa_next import tables
-from dist_rec.models.tafa_next.feature_spec import FeatureConstants, FeatureSpec
+from dist_rec.models.tafa_next.feature_spec import FeatureConstants, LogConstants
 from dist_rec.models.tafa_next.item_features import item_features
 from dist_rec.models.tafa_next.ratings import RatingScale
+from dist_rec.models.tafa_next.rows import CountedData
+from dist_rec.models.tafa_next.votes import measure_neighbours
 
 _TIME_MARKS = 256
+_FINE_MARKS = 2048
 
 
 class FeatureStore:
@@ -23,28 +27,57 @@ class FeatureStore:
         self.arrays = arrays
 
     @classmethod
-    def measure(cls, spec: FeatureSpec, data: TrainingData, scale: RatingScale | None) -> "FeatureStore":
-        """Without a `scale` it reads no ratings."""
+    def of_catalogue(cls, data: CountedData) -> "FeatureStore":
+        """Return the part that depends on no row."""
+        spec = data.spec
+        assert spec is not None
+        arrays = _stored_constants(FeatureConstants()) | (
+            _stored_constants(LogConstants()) if spec.repeats else {}
+        )
+        if spec.columns:
+            columns = learned_features(data)
+            columns = [hstack(columns[first :: spec.columns], format="csr") for first in range(spec.columns)]
+            arrays |= _stored("likeness", _unit_median(tables.content_similarity(joined_features(columns))))
+            for number, features in enumerate(columns):
+                arrays |= _stored(f"column_{number}", features)
+        return cls(arrays)
+
+    def with_counts(self, data: CountedData, scale: RatingScale | None) -> "FeatureStore":
+        """Return this store with all that is counted from rows. Without a `scale` it reads no ratings."""
+        spec = data.spec
+        assert spec is not None
         timeline = Timeline(data)
-        columns = learned_features(data) if spec.columns else []
-        columns = [hstack(columns[first :: spec.columns], format="csr") for first in range(spec.columns)]
-        arrays = {
-            f"constants.{name}": np.array([value]) for name, value in FeatureConstants()._asdict().items()
-        }
+        columns = [self.matrix(f"column_{number}") for number in range(spec.columns)]
+        arrays = dict(self.arrays)
         arrays["facts"] = item_features(data, timeline, spec.times, scale, columns)
         if spec.times:
             arrays["time_marks"] = timeline.marks(_TIME_MARKS)
+        if spec.repeats:
+            from dist_rec.models.tafa_next.habits import measure_habits  # it loads Numba
+
+            marks = timeline.marks(_FINE_MARKS)
+            arrays |= measure_habits(data, marks) | measure_neighbours(data, marks)
         del timeline
+        if spec.profiles:
+            arrays |= {f"lifts.{name}": array for name, array in measure_lifts(data).arrays.items()}
         builders = {
             "transitions": lambda: tables.transitions(data),
             "cooccurrence": lambda: tables.cooccurrence(data, arrays.get("time_marks")),
-            "likeness": lambda: tables.content_similarity(joined_features(columns)),
+            "successors": lambda: tables.successors(data),
         }
-        for name in spec.tables:
-            arrays |= _stored(name, _unit_median(builders[name]()))
-        for number, features in enumerate(columns):
-            arrays |= _stored(f"column_{number}", features)
-        return cls(arrays)
+        for name, build in builders.items():
+            if name in spec.tables:
+                arrays |= _stored(name, _unit_median(build()))
+        return FeatureStore(arrays)
+
+    @property
+    def lifts(self) -> ProfileLifts:
+        own = (name for name in self.arrays if name.startswith("lifts."))
+        return ProfileLifts({name.removeprefix("lifts."): self.arrays[name] for name in own})
+
+    @property
+    def log_constants(self) -> LogConstants:
+        return LogConstants(*(self.arrays[f"constants.{name}"].item() for name in LogConstants._fields))
 
     @property
     def constants(self) -> FeatureConstants:
@@ -59,6 +92,10 @@ class FeatureStore:
     def matrix(self, name: str) -> csr_array:
         parts = tuple(self.arrays[f"{name}.{part}"] for part in ("values", "columns", "offsets"))
         return csr_array(parts, shape=tuple(self.arrays[f"{name}.shape"].tolist()))
+
+
+def _stored_constants(constants: FeatureConstants | LogConstants) -> dict[str, np.ndarray]:
+    return {f"constants.{name}": np.array([value]) for name, value in constants._asdict().items()}
 
 
 def _unit_median(table: csr_array) -> csr_array:

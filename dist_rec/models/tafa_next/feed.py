@@ -14,9 +14,11 @@ from dist_rec.core.devices import copy_to_device, moved_to, seeded
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
+from dist_rec.models.nearest_sessions import starts_of
 from dist_rec.models.tafa_next.batch import Step, Users
 from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
+from dist_rec.models.tafa_next.rows import CountedData
 from dist_rec.models.tafa_next.sequence import DETAILS, row_details
 from dist_rec.models.tafa_next.step_batches import Dealer
 from dist_rec.models.tafa_next.text import Reviews
@@ -37,8 +39,10 @@ class Block(NamedTuple):
     dealer: Dealer
     items: Tensor
     input_weights: Tensor
-    target_weights: Tensor
+    target_weights: Tensor  # in the set of a user's items
+    next_weights: Tensor  # as the target of the basket before
     liked: Tensor
+    baskets: Tensor | None  # each row's number, unless every row is a basket
     details: Tensor | None
     review_vectors: Tensor | None  # in half precision
     histories: Histories | None  # on the host, for the review encoder, whose packing needs lengths there
@@ -48,14 +52,14 @@ class Feed:
     def __init__(self, model: TwoTowerNetwork, data: TrainingData, drawn: int) -> None:
         """`drawn` is the number of negatives, or 0 for the whole catalogue."""
         self.model = model
-        self.data = data
+        self.data = CountedData.viewing(data, model.feature_spec)
         self.sampler = NegativeSampler(data.item_weights(), drawn, model.device) if drawn else None
 
     @property
     def row_bytes(self) -> int:
         projection = self.model.from_user_text
         details = 0 if self.model.sequence is None else DETAILS
-        return 16 + 4 * details + (0 if projection is None else 2 * len(projection))
+        return 24 + 4 * details + (0 if projection is None else 2 * len(projection))
 
     @torch.no_grad()
     def load(self, tables: Iterable[pa.Table], steps: int) -> Block:
@@ -63,6 +67,7 @@ class Feed:
         device = model.device
         text = model.text if model.from_user_text is not None else None
         lengths = [np.zeros(0, np.int64)]
+        baskets = [np.zeros(0, np.int64)]
         kept = []
         columns: list[list[Tensor]] = []
         vectors: list[Tensor] = []
@@ -70,7 +75,10 @@ class Feed:
         for table in regrouped(tables, _COPIED_USERS):
             users = self.data.histories(table)
             lengths.append(users.items.lengths)
-            arrays = users.items.values, model.input_weights(users), model.target_weights(users), users.liked
+            opens_basket = starts_of(users.items, users.baskets)
+            baskets.append(users.items.where(opens_basket).lengths)
+            in_set = [model.set_weights(users, kind) for kind in (model.input_weights, model.target_weights)]
+            arrays = users.items.values, *in_set, model.target_weights(users), users.liked, opens_basket
             columns.append(copy_to_device(device, *arrays))
             if model.sequence is not None:
                 details += copy_to_device(device, row_details(users, model.rating_scale, model.sizes))
@@ -78,15 +86,20 @@ class Feed:
                 vectors.append(text.of_reviews(moved_to(device, Reviews.of(users))).half())
             if model.lstm is not None:
                 kept.append(table)
-        types = torch.int32, torch.float32, torch.float32, torch.int32
+        types = torch.int32, torch.float32, torch.float32, torch.float32, torch.int32, torch.int32
         columns.append([torch.zeros(1, dtype=dtype, device=device) for dtype in types])
-        items, inputs, targets, liked = map(torch.cat, zip(*columns, strict=True))
+        items, inputs, targets, next_weights, liked, opens = map(torch.cat, zip(*columns, strict=True))
+        row_counts = np.concatenate(lengths)
+        basket_counts = np.concatenate(baskets)
+        has_baskets = model.sequence is not None and basket_counts.sum() < row_counts.sum()
         return Block(
-            dealer=Dealer(np.concatenate(lengths), steps, device),
+            dealer=Dealer(row_counts, steps, device, basket_counts if has_baskets else None),
             items=items,
             input_weights=inputs,
             target_weights=targets,
+            next_weights=next_weights,
             liked=liked.bool(),
+            baskets=opens.cumsum(0, dtype=torch.int32) if has_baskets else None,
             details=None if model.sequence is None else torch.cat([*details, inputs.new_zeros(1, DETAILS)]),
             review_vectors=None
             if text is None
@@ -127,8 +140,7 @@ class Feed:
         starts = block.dealer.slot_starts
         entries, real = block.dealer.rows_of(users, generator)
         visible, wanted = self._hide(real, slots, len(users), generator)
-        row_targets = block.target_weights[entries]
-        targets = row_targets * wanted
+        targets = block.target_weights[entries] * wanted
         items = block.items[entries].long()
         rows: Rows = LocalRows(slice(None))
         negatives = None
@@ -152,6 +164,7 @@ class Feed:
             sequences=self._sequences(block, entries, visible),
             written=written,
             details=None if block.details is None else block.details[entries] * real[:, None],
+            baskets=None if block.baskets is None else block.dealer.baskets_of(block.baskets[entries], real),
         )
         return Step(
             inputs,
@@ -160,7 +173,7 @@ class Feed:
             block.liked[entries] & real,
             real[starts],
             negatives,
-            row_targets,
+            block.next_weights[entries],
         )
 
     def _hide(

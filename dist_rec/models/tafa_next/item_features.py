@@ -16,10 +16,6 @@ LOG_ROWS = 0  # the column with the log of an item's rows
 LOG_TREND = -1  # with times, the column with the log of its very latest likes
 
 
-def item_feature_count(times: bool, ratings: bool, columns: int) -> int:
-    return 2 + 2 * ratings + 2 * columns + 9 * times
-
-
 def item_features(
     data: TrainingData, timeline: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
 ) -> np.ndarray:

@@ -16,7 +16,6 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import CandidateGenerator, Reranked
 from dist_rec.models.tafa_next.config import TafaNextConfig
-from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import INITIAL_STD, TwoTowerNetwork
 from dist_rec.models.tafa_next.ratings import RatingScale
@@ -28,6 +27,7 @@ from dist_rec.nn.review_encoder import Attended
 from dist_rec.parallel.partition import Partition
 
 _SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
+_NETWORKS = "reranker.", "count_network."
 _STORE_PREFIX = "signals."
 _ITEM_TABLES = frozenset(
     {"free.weight", "inputs.weight", "nce_head.weight", "in_sequence.weight", "text.items"}
@@ -49,12 +49,14 @@ class TafaNext(TwoTowerNetwork, Reranked):
         self.predicts_next = config.times
         self.gains_from_cpu_bf16 = config.times
         self.is_cold = torch.zeros(0, dtype=torch.bool)  # in training, the items that nobody has
-        self.feature_spec = FeatureSpec.of(config, sizes)
         self.feature_store: FeatureStore | None = None
         self._generator: CandidateGenerator | None = None
         self.fit_report: dict[str, Any] = {}
         if config.rerank:
             self.reranker = Reranker(len(self.parts) + self.feature_spec.width)
+        self.count_network = (
+            Reranker(len(self.reranker.means)) if self.feature_spec.starts_from_counts else None
+        )
 
     @classmethod
     def check(cls, config: TafaNextConfig, sizes: Sizes) -> None:
@@ -85,9 +87,11 @@ class TafaNext(TwoTowerNetwork, Reranked):
             (not sizes.words or not config.lstm, {"lstm_dim", "fusion"}),
             (not sizes.disliked, {"disliked_input", "disliked_target"}),
             (not sizes.dated, {"times"}),
-            (not config.reads_times(sizes), {"sequence_dim", "transitions"}),
+            (not config.reads_times(sizes), {"sequence_dim", "transitions", "baskets"}),
+            (not replace(config, repeats=True).reads_repeats(sizes), {"repeats"}),
             (not config.sequence_width(sizes), {"sequence_temperature", "window", "dropout"}),
             (not sizes.catalogue_columns, {"catalogue"}),
+            (not (sizes.has_profiles and config.rerank), {"profiles"}),
             (not config.reads_catalogue(sizes), {"catalogue_dim"}),
             (config.catalogue or config.rerank, {"cold_items"}),
             (not config.rerank, {"transitions", "cooccurrence", "pool"}),
@@ -101,6 +105,10 @@ class TafaNext(TwoTowerNetwork, Reranked):
     @property
     def reads_text(self) -> bool:
         return self.from_user_text is not None or self.lstm is not None
+
+    @property
+    def reads_repeats(self) -> bool:
+        return self.feature_spec.repeats
 
     @property
     def reads_sentences(self) -> bool:
@@ -155,6 +163,7 @@ class TafaNext(TwoTowerNetwork, Reranked):
             neighbour_dim=self.widths.get("neighbours", 0),
             times=self.config.reads_times(self.sizes),
             catalogue=self.config.reads_catalogue(self.sizes),
+            profiles=self.config.reads_profiles(self.sizes),
         )
         return config if self.sizes.words else replace(config, item_text=False, user_text=False, lstm=False)
 
@@ -221,25 +230,29 @@ class TafaNext(TwoTowerNetwork, Reranked):
         return self.feature_store is not None
 
     def candidate_generator(self) -> CandidateGenerator:
-        from dist_rec.models.tafa_next.candidates import SparseCandidates  # it loads Numba
+        from dist_rec.models.tafa_next.candidates import LogCandidates, SparseCandidates  # they load Numba
 
         assert self.feature_store is not None
         if self._generator is None:
-            popularity = self.statistics.on_host("popularity")
-            self._generator = SparseCandidates(
-                self.feature_spec, self.feature_store, self.input_weights, len(self.parts), popularity
-            )
+            if self.reads_repeats:
+                self._generator = LogCandidates(self, self.feature_store, self.count_network)
+            else:
+                self._generator = SparseCandidates(self, self.feature_store)
         return self._generator
 
     def set_feature_store(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.feature_store = FeatureStore(arrays) if arrays else None
+        self.forget_generator()
+
+    def forget_generator(self) -> None:
+        """A generator holds a copy of the blend and of the count network, so a change of those needs this."""
         self._generator = None
 
     def described(self) -> dict[str, Any]:
         return super().described() | ({"reranker": self.fit_report} if self.config.rerank else {})
 
     def fitted_on_validation(self) -> dict[str, Tensor]:
-        reranker = {name: weight for name, weight in self.named_parameters() if name.startswith("reranker.")}
+        reranker = {name: weight for name, weight in self.named_parameters() if name.startswith(_NETWORKS)}
         return super().fitted_on_validation() | reranker
 
     def item_tables(self) -> dict[str, Tensor]:

@@ -14,18 +14,20 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Blended
 from dist_rec.models.item_scoring import VectorModel
+from dist_rec.models.nearest_sessions import starts_of
 from dist_rec.models.tafa.fusion import LateFusion
-from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.batch import Baskets, Step, Users
 from dist_rec.models.tafa_next.config import TafaNextConfig
+from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.neighbours import half_normalised
 from dist_rec.models.tafa_next.ratings import RatingScale, RowWeights
-from dist_rec.models.tafa_next.sequence import IS_REAL, SequenceEncoder, row_details
-from dist_rec.models.tafa_next.softmax import nce_loss, ranking_loss, unit
+from dist_rec.models.tafa_next.rows import as_read, once_per_item
+from dist_rec.models.tafa_next.sequence import SequenceEncoder, row_details
+from dist_rec.models.tafa_next.softmax import nce_loss, next_basket_loss, ranking_loss, unit
 from dist_rec.models.tafa_next.text import Reviews, TextSpace
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.nn.bags import ItemBags
 from dist_rec.nn.review_encoder import ReviewBatch, ReviewEncoder
-from dist_rec.nn.softmax import one_target_loss
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import LocalRows, OwnRows, Rows, RowTable, Table
 
@@ -44,6 +46,7 @@ class TwoTowerNetwork(Blended, VectorModel):
         self.partition = Partition(sizes.items)  # which rows of the item tables are here
         self.temperature = config.temperature_for(sizes)
         self.widths = self.vector_layout(config, sizes).widths
+        self.feature_spec = FeatureSpec.of(config, sizes)
         self.parts = list(self.widths)
         self.free = RowTable(dim)
         self.inputs = None if config.tied else RowTable(dim)
@@ -72,7 +75,7 @@ class TwoTowerNetwork(Blended, VectorModel):
         self.in_sequence = None
         width = config.sequence_width(sizes)
         if width:
-            self.sequence = SequenceEncoder(width, config.window, sizes.events, config.dropout)
+            self.sequence = SequenceEncoder(width, config.window, sizes.events, config.dropout_for(sizes))
             self.in_sequence = RowTable(width)
         self.catalogue_vectors = None
         self.from_catalogue = None
@@ -112,22 +115,31 @@ class TwoTowerNetwork(Blended, VectorModel):
     def target_weights(self) -> RowWeights:
         return RowWeights(self.sizes.mean_weight, self.config.disliked_target)
 
+    def set_weights(self, users: Histories, weights: RowWeights) -> np.ndarray:
+        """Return the rows' weights in the set of a user's items, which holds each item once."""
+        return once_per_item(users, weights(users)) if self.feature_spec.repeats else weights(users)
+
     def batch(self, users: Histories, rng: np.random.Generator | None) -> Users:
         """It names only the users' items, so that one user costs little in a large catalogue."""
+        users = as_read(users, self.feature_spec)
         numbers, places = np.unique(users.items.values, return_inverse=True)
         sequences = None
         if self.lstm is not None:
             sequences = ReviewBatch.of(users, self.sizes.typical_reviews, self.sizes.typical_words)
         details = None
+        baskets = None
         if self.sequence is not None:
             details = torch.from_numpy(row_details(users, self.rating_scale, self.sizes))
+            opens_basket = starts_of(users.items, users.baskets)
+            baskets = None if opens_basket.all() else Baskets.of(users.items, opens_basket)
         return Users(
             rows=LocalRows(torch.from_numpy(numbers).long()),
             entries=ItemBags.of(users.items.with_values(places)),
-            weights=torch.from_numpy(self.input_weights(users)),
+            weights=torch.from_numpy(self.set_weights(users, self.input_weights)),
             sequences=sequences,
             reviews=None if self.from_user_text is None else Reviews.of(users),
             details=details,
+            baskets=baskets,
         )
 
     def _read(self, rows: Rows, with_nce: bool = False, with_neighbours: bool = False) -> dict[str, Tensor]:
@@ -188,11 +200,14 @@ class TwoTowerNetwork(Blended, VectorModel):
         return unit(user + self.from_lstm(read) / self.config.dim**0.5), written
 
     def _states(self, users: Users, items: Tensor, only_latest: bool = False) -> Tensor:
-        """Return the transformer's state after each row, or after each user's last."""
+        """Return the transformer's state after each basket, or after each user's last."""
         assert self.sequence is not None and users.details is not None
         read = items.index_select(0, users.entries.items), users.entries.users, users.details
-        states = self.sequence.latest(*read, users.entries.starts) if only_latest else self.sequence(*read)
-        return unit(states) / self.config.sequence_temperature
+        if only_latest:
+            states = self.sequence.latest(*read, users.entries.starts, users.baskets)
+        else:
+            states = self.sequence(*read, users.baskets)
+        return unit(states) / self.config.sequence_temperature_for(self.sizes)
 
     def forward(self, batch: Step) -> Tensor:
         numbers = batch.users.rows.numbers
@@ -208,7 +223,7 @@ class TwoTowerNetwork(Blended, VectorModel):
         if self.sequence is not None:
             items = unit(rows["sequence"])
             states = self._states(batch.users, items)
-            loss = loss + one_target_loss(states, items, biases, *_next_items(batch), batch.negatives)
+            loss = loss + next_basket_loss(states, items, biases, batch)
         return loss
 
     def queries(self, batch: Users) -> Tensor:
@@ -260,12 +275,3 @@ class TwoTowerNetwork(Blended, VectorModel):
             weight.expand(width) for weight, width in zip(self.blend, self.widths.values(), strict=True)
         ]
         return torch.cat([parts[name] for name in self.parts], dim=1).mul_(torch.cat(weights))
-
-
-def _next_items(batch: Step) -> tuple[Tensor, Tensor]:
-    """Return, for each entry, the item of its user's next entry and that one's weight as a target."""
-    users = batch.users
-    assert users.details is not None and batch.row_targets is not None
-    owners = users.entries.users
-    goes_on = F.pad((owners[1:] == owners[:-1]) & (users.details[1:, IS_REAL] > 0), (0, 1))
-    return users.entries.items.roll(-1), batch.row_targets.roll(-1) * goes_on

@@ -1,4 +1,4 @@
-"""A one-layer transformer over a user's latest rows, their times and their ratings."""
+"""A one-layer transformer over a user's latest baskets, their times and their ratings."""
 
 import numpy as np
 import torch
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
+from dist_rec.models.tafa_next.batch import Baskets
 from dist_rec.models.tafa_next.ratings import RatingScale, signs
 from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 
@@ -41,7 +42,7 @@ def row_details(users: Histories, scale: RatingScale | None, sizes: Sizes) -> np
 
 
 class SequenceEncoder(nn.Module):
-    """Attention knows a row by how many rows and how much time lie between it and the latest."""
+    """Attention knows a basket by how many baskets and how much time lie between it and the latest."""
 
     def __init__(self, dim: int, window: int, events: int, dropout: float) -> None:
         super().__init__()
@@ -55,30 +56,46 @@ class SequenceEncoder(nn.Module):
         self.block = CausalBlock(dim, HEADS, 2 * dim, dropout / 2)
         self.last = nn.LayerNorm(dim)
 
-    def forward(self, items: Tensor, users: Tensor, details: Tensor) -> Tensor:
-        """For each row, its user's state just after it. `items` are the rows' unit vectors."""
-        rows = self._rows(items, users, details)
-        return self.last(self.block(rows, self._bias(users, details[:, MINUTES])))
+    def forward(
+        self, items: Tensor, users: Tensor, details: Tensor, baskets: Baskets | None = None
+    ) -> Tensor:
+        """For each basket, its user's state just after it. `items` are the rows' unit vectors."""
+        tokens, users, minutes = self._tokens(items, users, details, baskets)
+        return self.last(self.block(tokens, self._bias(users, minutes)))
 
-    def latest(self, items: Tensor, users: Tensor, details: Tensor, starts: Tensor) -> Tensor:
-        """Each user's state after their last row, or zeros if they have none. It skips the earlier states."""
-        places, hidden = latest_places(starts, len(items), self.window)
-        windows = F.pad(self._rows(items, users, details), (0, 0, 1, 0))[places]
-        minutes = F.pad(details[:, MINUTES], (1, 0))[places]
+    def latest(
+        self, items: Tensor, users: Tensor, details: Tensor, starts: Tensor, baskets: Baskets | None = None
+    ) -> Tensor:
+        """Each user's state after their last basket, or zeros if they have none. It skips the others."""
+        tokens, _, minutes = self._tokens(items, users, details, baskets)
+        places, hidden = latest_places(
+            starts if baskets is None else baskets.starts, len(tokens), self.window
+        )
+        windows = F.pad(tokens, (0, 0, 1, 0))[places]
+        minutes = F.pad(minutes, (1, 0))[places]
         bias = (self.by_time[_span(minutes - minutes[:, :1])] + self.by_rows).transpose(1, 2)
         return self.last(self.block.latest(windows, bias + hidden[:, None])) * (places[:, :1] > 0)
 
-    def _rows(self, items: Tensor, users: Tensor, details: Tensor) -> Tensor:
+    def _tokens(
+        self, items: Tensor, users: Tensor, details: Tensor, baskets: Baskets | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """Return each basket's input, user and minutes. A sum of its rows has no order."""
         minutes = details[:, MINUTES]
-        is_first = users != F.pad(users, (1, 0), value=-1)[:-1]
-        gaps = _span(F.pad(minutes, (1, 0))[:-1] - minutes).masked_fill(is_first, _SPANS)
-        rows = (
+        tokens = (
             items * (details[:, SIGN, None] * items.shape[1] ** 0.5)
-            + F.embedding(gaps, self.gaps)
             + F.embedding(details[:, EVENT].long(), self.events)
             + details[:, LIKED:] @ self.verdicts
         )
-        return self.dropout(rows)
+        if baskets is not None:
+            users = baskets.users
+            sums = details.new_zeros(len(users), DETAILS).index_add_(0, baskets.of_entries, details)
+            sizes = sums[:, IS_REAL].clamp(min=1)
+            minutes = sums[:, MINUTES] / sizes
+            tokens = tokens * (details[:, IS_REAL] * sizes.rsqrt()[baskets.of_entries])[:, None]
+            tokens = tokens.new_zeros(len(users), tokens.shape[1]).index_add_(0, baskets.of_entries, tokens)
+        is_first = users != F.pad(users, (1, 0), value=-1)[:-1]
+        gaps = _span(F.pad(minutes, (1, 0))[:-1] - minutes).masked_fill(is_first, _SPANS)
+        return self.dropout(tokens + F.embedding(gaps, self.gaps)), users, minutes
 
     def _bias(self, users: Tensor, minutes: Tensor) -> Tensor:
         own, others = in_chunks(minutes, self.window)

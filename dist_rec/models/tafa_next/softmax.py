@@ -3,10 +3,12 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from dist_rec.models.tafa_next.batch import Step
-from dist_rec.nn.softmax import MASKED, drawn_columns
+from dist_rec.models.tafa_next.sequence import IS_REAL
+from dist_rec.nn.softmax import MASKED, drawn_columns, one_target_loss
 
 _SHORTEST = 1e-2
 
@@ -60,6 +62,24 @@ def ranking_loss(queries: Tensor, items: Tensor, biases: Tensor, step: Step) -> 
     highest = others.detach().scatter_reduce(0, entries.users, wanted.detach(), "amax")
     sums = (others - highest).exp().index_add(0, entries.users, (wanted - highest[entries.users]).exp())
     return (step.targets * ((highest + sums.log()).index_select(0, entries.users) - own)).sum()
+
+
+def next_basket_loss(states: Tensor, items: Tensor, biases: Tensor, step: Step) -> Tensor:
+    """The loss of finding each row from its user's state after the basket before. Baskets have `states`."""
+    users = step.users
+    assert users.details is not None and step.row_targets is not None
+    owners = users.entries.users
+    weights = step.row_targets * users.details[:, IS_REAL]
+    if users.baskets is None:
+        goes_on = F.pad(owners[1:] == owners[:-1], (0, 1))
+        targets = users.entries.items.roll(-1)
+        return one_target_loss(states, items, biases, targets, weights.roll(-1) * goes_on, step.negatives)
+    baskets = users.baskets.of_entries
+    weights = weights * (baskets > users.baskets.starts[owners])
+    by_state = users._replace(entries=users.entries._replace(users=(baskets - 1).clamp(min=0)))
+    return ranking_loss(
+        states, items, biases, step._replace(users=by_state, targets=weights, known=weights > 0)
+    )
 
 
 def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:

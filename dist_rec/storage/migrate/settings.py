@@ -6,7 +6,9 @@ Settings = dict[str, Any]
 
 # For each model's name, the settings that it gained, with the values that stand for what it did before.
 ADDED_SETTINGS: dict[str, Settings] = {
-    "tafa_rank": dict.fromkeys(("times", "ratings", "catalogue", "cold_items", "rerank"), False),
+    "tafa_next": {"baskets": False, "repeats": True, "profiles": True},
+    "tafa_rank": dict.fromkeys(("times", "ratings", "catalogue", "cold_items", "rerank"), False)
+    | {"baskets": True, "repeats": True, "profiles": True},
 }
 
 _ADDED_DATA_OPTIONS: Settings = {
@@ -21,7 +23,15 @@ _ADDED_DATA_OPTIONS: Settings = {
     "test_from": None,
 }
 # What releases f729663 and 20020e2 gave these keys, by themselves or through a preset.
-EARLIER_DEFAULTS: Settings = {"model.temperature": 0.2, "hide": "seen", "scope": "auto", "refit": False}
+EARLIER_DEFAULTS: Settings = {
+    "model.temperature": 0.2,
+    "model.baskets": False,
+    "model.sequence_temperature": 0.1,
+    "model.dropout": 0.4,
+    "hide": "seen",
+    "scope": "auto",
+    "refit": False,
+}
 
 
 def upgrade_model_settings(name: str, stored: Settings) -> Settings:

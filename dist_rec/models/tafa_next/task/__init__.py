@@ -1,7 +1,7 @@
 """`tafa_next`'s steps, its blend and its re-ranker, on one rank or with its item tables sharded."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 from typing import Any, cast
@@ -22,7 +22,9 @@ from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.feed import Block, Feed
 from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.rows import CountedData
 from dist_rec.models.tafa_next.statistics import measure
+from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
 from dist_rec.nn.reranker import Candidates
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
@@ -30,18 +32,22 @@ from dist_rec.recommend.engine import Retriever
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.storage.shards import Share
 from dist_rec.storage.tensors import Weights
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
 from dist_rec.training.item_task import ResidentUsers, VectorTask
-from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
 from dist_rec.training.resident import ResidentShare
 
 _SHORTLIST = 128  # items of each user that the blend is fitted on
 _BLEND_USERS = 4096
 _RERANKER_USERS = 2**15
+_QUICK_RERANKER_USERS = 4096
+_PRIOR_LISTS = 400
 _LEAST_POPULARITY = 0.05  # it must order the items for a user without any
 _MOST_UNVALIDATED_EPOCHS = 4
+_LEAST_GAIN = 0.003  # a served score that rises by less is within the noise of fitting the re-ranker
 # With fewer users, a GPU ends a step before the host has sent the next.
 _FULL_BATCH = {"cpu": 256, "cuda": 8192}
 
@@ -90,8 +96,13 @@ class TafaNextTask(VectorTask):
         return batch.users.rows.gradients() if isinstance(batch.users.rows, SampledRows) else {}
 
     @property
-    def epochs_between_validations(self) -> int:
-        """Validating should take no more products than the training in between."""
+    def least_gain(self) -> float:
+        return _LEAST_GAIN if self.model.config.rerank else 0
+
+    def validates_after(self, epoch: int) -> bool:
+        """Validating should take no more than the training in between, and fitting a re-ranker takes long."""
+        if self.model.config.rerank:
+            return epoch == 2 or epoch % _MOST_UNVALIDATED_EPOCHS == 0
         sizes = self.data.sizes
         scored = min(
             self.config.valid_sample or math.inf, sizes.users, self.data.manifest["positives"]["valid"]
@@ -100,7 +111,7 @@ class TafaNextTask(VectorTask):
         training = (
             3 * self.training.total * min(self.drawn or sizes.items, sizes.items) * self.model.config.dim
         )
-        return min(_MOST_UNVALIDATED_EPOCHS, max(1, round(validating / training)))
+        return epoch % min(_MOST_UNVALIDATED_EPOCHS, max(1, round(validating / training))) == 0
 
     def blocks(self, tables: Iterable[pa.Table], rows: int) -> Iterator[pa.Table]:
         """All ranks read sharded tables at once, so one that has run out of users takes empty turns."""
@@ -118,7 +129,9 @@ class TafaNextTask(VectorTask):
         model = self.model
         if model.lstm is not None and not self.sharding.names:  # it needs smaller batches
             return super().encoder(users, last_split)
-        batch = moved_to(model.device, model.batch(Histories.from_table(users).through(last_split), None))
+        batch = moved_to(
+            model.device, model.batch(model.rows_read(Histories.from_table(users), last_split), None)
+        )
         batch = batch._replace(rows=ShardedRows(cast(Tensor, batch.rows.numbers), model.partition))
         return lambda: model.queries(batch)
 
@@ -147,6 +160,7 @@ class TafaNextTask(VectorTask):
 
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:
+        """Score the list that would be served, which takes a quick fit of the re-ranker."""
         model = self.model
         if model.config.blend:
             model.eval()
@@ -156,6 +170,10 @@ class TafaNextTask(VectorTask):
             popularity = model.parts.index("popularity")
             fitted[popularity] = max(fitted[popularity], _LEAST_POPULARITY)
             self._set_blend(fitted)
+        if model.config.rerank:
+            model.eval()
+            self._count()
+            self._fit_reranker(quick=True)
         return super().validation()
 
     def _set_blend(self, weights: np.ndarray) -> None:
@@ -163,7 +181,7 @@ class TafaNextTask(VectorTask):
 
     @cached_property
     def _blend_users(self) -> list[ResidentUsers]:
-        return self.resident_users(self.first_users(_BLEND_USERS))
+        return self.resident_users(self.validation_sample(_BLEND_USERS), only_new=self.model.reads_repeats)
 
     def _shortlists(self) -> Iterator[Judged]:
         """Yield validation users' best items under the usual blend, scored by each part."""
@@ -178,33 +196,68 @@ class TafaNextTask(VectorTask):
 
     @torch.no_grad()
     def finish(self) -> None:
-        """Count the feature store and fit the re-ranker, once the vectors' best epoch is known."""
+        """Fit the re-ranker in full, once the vectors' best epoch is known."""
+        if self.model.config.rerank:
+            self._count()
+            if self.validates:
+                self._fit_reranker(quick=False)
+
+    def _count(self) -> None:
+        """Give the model its feature store and its count network, which no epoch changes.
+
+        A refit and an update keep the network that the re-ranker was fitted beside. One that had learned from
+        the validation period too would make the re-ranker's correction a second time.
+        """
         model = self.model
         world = self.world
-        if not model.config.rerank:
+        if model.reranks:
             return
-        scale = model.rating_scale
+        network = None if self.data.is_refit or self.is_update else model.count_network
+        arrays: Mapping[str, np.ndarray] = {}
         with world.waiting_for_first():
-            arrays = FeatureStore.measure(model.feature_spec, self.data, scale).arrays if world.leads else {}
+            if world.leads:
+                data = CountedData.viewing(self.data, model.feature_spec)
+                catalogue = FeatureStore.of_catalogue(data)
+                if network is not None:
+                    report = fit_count_network(network, model, catalogue, data, self.config.seed)
+                    model.fit_report["count_network"] = report
+                arrays = catalogue.with_counts(data, model.rating_scale).arrays
         model.set_feature_store(world.from_first(arrays))
-        if not self.validates:
-            return
-        lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists()))))
+        for weight in () if network is None else network.parameters():
+            world.take_first(weight)
+
+    def _fit_reranker(self, quick: bool) -> None:
+        model = self.model
+        world = self.world
+        model.forget_generator()
+        share = self._quick_sample if quick else self.validation_sample(_RERANKER_USERS)
+        lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists(share)))))
         if world.leads:
-            model.fit_report = fit_reranker(model.reranker, lists, self.config.seed)
+            model.fit_report |= fit_reranker(
+                model.reranker, lists, self.config.seed, users_of(lists), quick=quick
+            )
+            if model.count_network is not None:
+                # Held-out users cannot tell what is true of one period alone, so few lists are trusted less.
+                model.reranker.shrink(model.fit_report["lists"] / (model.fit_report["lists"] + _PRIOR_LISTS))
         for weight in model.reranker.parameters():
             world.take_first(weight)
 
-    def _judged_lists(self) -> Iterator[JudgedLists]:
+    @cached_property
+    def _quick_sample(self) -> Share:
+        return self.validation_sample(_QUICK_RERANKER_USERS)
+
+    def _judged_lists(self, share: Share) -> Iterator[JudgedLists]:
         candidates_of = self._candidates()
-        for users in self.user_stores(self.validation_sample(_RERANKER_USERS), "valid"):
-            hidden = self.targets.hidden(users.stored, "valid")
-            candidates = candidates_of(users, np.arange(len(users)), DEPTH, hidden)
-            lists = candidates.items
-            wanted = self.targets.wanted(users.stored, "valid")
-            gains = wanted.contains(lists.owners, lists.values) / np.sqrt(wanted.lengths)[lists.owners]
-            if len(users):
-                yield JudgedLists.of(lists, candidates.scores, candidates.features, gains)
+        rng = np.random.default_rng([self.config.seed, self.world.rank])
+        for users in self.user_stores(share, "valid"):
+            # A user without rows gets the list for visitors, which the re-ranker has no part in.
+            rows = np.flatnonzero(users.seen.lengths)
+            hidden = self.targets.hidden(users.stored, "valid").take(rows)
+            candidates = candidates_of(users, rows, DEPTH, hidden)
+            wanted = self.targets.wanted(users.stored, "valid").take(rows)
+            if len(rows):
+                lists = JudgedLists.wanting(candidates, wanted, users.stored.numbers[rows])
+                yield lists.thinned(rng) if self.model.reads_repeats else lists
 
     def retriever(self) -> Retriever:
         if not self.model.reranks:
@@ -215,9 +268,10 @@ class TafaNextTask(VectorTask):
 
     def _candidates(self) -> Callable[[UserStore, np.ndarray, int, Ragged], Candidates]:
         """Return what finds the candidates that a saved model would, in tables that may be sharded."""
+        model = self.model
         index = self.index()
-        generator = self.model.candidate_generator()
-        widths = list(self.model.widths.values())
+        generator = model.candidate_generator()
+        widths = list(model.widths.values())
 
         def candidates(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged) -> Candidates:
             def part_scores(items: Ragged) -> np.ndarray:
@@ -226,7 +280,9 @@ class TafaNextTask(VectorTask):
                 queries, sent = copy_to_device(self.world.device, users.vectors[rows], listed)
                 return index.part_scores(queries, sent.long(), widths).cpu().numpy()[is_real]
 
-            found = self.nearest_items(index, users, rows, max(k, self.model.pool), excluded, None)
-            return generator(users.histories(rows), found.items, part_scores, excluded)
+            histories = users.read_by(model.reads_repeats, rows)
+            unsearched = excluded.union(histories.items) if model.reads_repeats else excluded
+            found = self.nearest_items(index, users, rows, max(k, model.pool), unsearched, None)
+            return generator(histories, found.items, part_scores, excluded, None, k)
 
         return candidates

@@ -5,7 +5,7 @@ import numpy as np
 from dist_rec.models.basket_index import BasketIndex
 
 _READ_BASKETS = 5000  # the item's newest
-_LEAST_DEVIANCE = 5  # half of the G statistic; chance reaches it in about one pair of 1,000
+_LEAST_DEVIANCE = 6  # half of the G statistic; chance reaches it in about one pair of 4,000
 _ROUNDING = 1e-3
 _MOST_REPEATS = 100  # an id with more baskets of one item stands for many guests
 
@@ -31,5 +31,6 @@ def bought_together(index: BasketIndex, item: int) -> tuple[np.ndarray, np.ndarr
     deviances = found * np.log(found / expected) - (found - expected)
     excess = (weighted - shares * (weights @ other_lines)) / weights.sum()
     is_beyond_chance = (found > expected) & (excess > 0) & (deviances >= _LEAST_DEVIANCE)
-    scores = excess * np.sqrt(index.item_weights[item] / index.item_weights[others])
+    cosines = excess * np.sqrt(index.item_weights[item] / index.item_weights[others])
+    scores = cosines * (1 - 1 / found)  # the best of many rare pairs owe some of their count to luck
     return others[is_beyond_chance], scores[is_beyond_chance].astype(np.float32)

@@ -12,13 +12,10 @@ from dist_rec.search.ranking import Mask
 _UNITS = {
     "together": 0.01,  # the share of a cart item's baskets that hold the candidate, summed over the cart
     "together_by_evidence": 0.05,  # the same, where an item with more baskets counts for more
-    "together_in_small_baskets": 0.01,
-    "together_with_several": 0.03,  # the baskets that hold it and two or more items of the cart
     "likely_customers": 0.0002,  # its share of the lines of the customers who would fill such a cart
     "own_count": 1,
     "own_faded": 0.2,
     "own_together": 0.1,  # the customer's own baskets that hold it and an item of the cart
-    "own_lately": 0.1,
     "shared_attributes": 1,
     "covered_attributes": 1,
     "shared_words": 1,
@@ -42,6 +39,7 @@ class CartConstants(NamedTuple):
     likely_customers: int = 30
     customer_baskets: int = 30  # that are read of each of those
     prior_lines: float = 300  # of an average customer, which smooth each one's own
+    fewest_lines: float = 50  # that are added to a likely customer's, so that a single basket says less
     own_baskets: int = 100
     own_decay: float = 0.85  # for each basket back
     own_pair_decay: float = 0.97
@@ -52,10 +50,11 @@ class CartConstants(NamedTuple):
     by_own_baskets: int = 80
     by_catalogue: int = 20
     by_popularity: int = 40
-    # These weigh the parts of the simple score.
+    popularity_power: float = 0.25  # it keeps the bestsellers from being all that the baskets propose
+    # These weigh the parts of the simple score, beside `together`.
     own_weight: float = 0.3
-    popular_weight: float = 0.3
-    popularity_power: float = 0.25
+    likeness_weight: float = 0.05
+    popular_weight: float = 0.03
     units: tuple[float, ...] = tuple(_UNITS.values())
 
 
@@ -83,20 +82,20 @@ class CartFeatures:
         is_open[excluded] = False
         is_open[self.cart] = False
         alike = self._alike()
-        damping = (
-            index.item_weights[self.together.items] + constants.prior_baskets
-        ) ** -constants.popularity_power
+        item_weights = index.item_weights[self.together.items] + constants.prior_baskets
+        together = self.together.column(1) * item_weights**-constants.popularity_power
+        own = 0.2 * self.own.column(0) + self.own.column(1) + 3 * self.own.column(2)
         sources = [
-            (self.together, self.together.column(1) * damping, max(k, constants.by_baskets)),
+            (self.together, together, max(k, constants.by_baskets)),
             (self.of_customers, self.of_customers.column(0), constants.by_customers),
-            (self.own, self.own.table[1:, :3] @ np.array([0.2, 1, 3], np.float32), constants.by_own_baskets),
+            (self.own, own, constants.by_own_baskets),
             (alike, alike.column(0), constants.by_catalogue),
         ]
         proposed = [_best(sums.items, scores, count, is_open) for sums, scores, count in sources]
         count = max(k, constants.by_popularity)
-        trending = (
-            index.trending[: count + len(excluded) + len(self.cart)] if allowed is None else index.trending
-        )
+        trending = index.trending
+        if allowed is None:
+            trending = trending[: count + len(excluded) + len(self.cart)]
         proposed.append(trending[is_open[trending]][:count])
         return np.unique(np.concatenate(proposed))
 
@@ -107,36 +106,25 @@ class CartFeatures:
         size = max(1, len(self.cart))
         together = self.together.at(items)
         own = self.own.at(items)
+        likeness = self._likeness(items)
         popularity = index.popularity[items]
         cart_popularity = np.log1p(index.popularity[self.cart, 0]).sum() / size
         context = np.broadcast_to([len(self.cart), cart_popularity, self.own_count], (len(items), 3))
-        parts = together, self.of_customers.at(items), own, self._likeness(items), popularity, context
+        parts = together, self.of_customers.at(items), own, likeness, popularity, context
         features = np.log1p(np.hstack(parts, dtype=np.float32) / np.array(constants.units, np.float32))
 
-        own_share = (
-            own[:, 1] * (1 - constants.own_decay) / (1 - constants.own_decay ** max(1, self.own_count))
-        )
+        own_share = own[:, 1] / max(1, (constants.own_decay ** np.arange(self.own_count)).sum())
         popular_share = (popularity[:, 1] + 0.1) / (index.popularity[index.trending[0], 1] + 0.1)
-        chance = (
-            together[:, 0] / size
-            + constants.own_weight * own_share
-            + 0.1 * constants.popular_weight * popular_share
-        )
+        chance = together[:, 0] / size + constants.own_weight * own_share
+        chance += constants.likeness_weight * (likeness[:, 0] + likeness[:, 2])
+        chance += constants.popular_weight * popular_share
         return np.log(chance).astype(np.float32), features
 
     def _together(self, read: Ragged) -> Sums:
-        index = self.index
         owners = read.owners
-        baskets, places, overlaps = np.unique(read.values, return_inverse=True, return_counts=True)
-        weights = index.pair_weights[read.values]
-        small = weights / index.sizes[read.values]
+        weights = self.index.pair_weights[read.values]
         totals = np.bincount(owners, weights)[owners] + self.constants.prior_baskets
-        small_totals = np.bincount(owners, small)[owners] + self.constants.prior_baskets / 6
-        shares = weights / totals, weights / np.sqrt(totals), small / small_totals
-        several = (
-            index.weights[baskets] / index.sizes[baskets] * overlaps * (overlaps - 1) / max(1, len(self.cart))
-        )
-        return index.sums(baskets, *(np.bincount(places, share) for share in shares), several)
+        return self.index.sums(read.values, weights / totals, weights / np.sqrt(totals))
 
     def _of_likely_customers(self, read: Ragged) -> Sums:
         """Weigh the customers by Bayes' rule, as if each drew the cart from their own smoothed lines."""
@@ -155,7 +143,7 @@ class CartFeatures:
         logits -= size * np.log(lines + constants.prior_lines)
         best = np.argsort(-logits, kind="stable")[: constants.likely_customers]
         chances = np.exp(logits[best] - logits.max(initial=-np.inf))
-        shares = chances / chances.sum() / (lines[best] + constants.prior_lines / 6)
+        shares = chances / chances.sum() / (lines[best] + constants.fewest_lines)
         baskets = newest(index.of_customer, customers[best], constants.customer_baskets)
         return index.sums(baskets.values, shares[baskets.owners] * index.weights[baskets.values])
 
@@ -167,7 +155,7 @@ class CartFeatures:
         is_in_cart[self.cart] = True
         overlaps = np.bincount(own.owners, is_in_cart[own.values], len(own))[baskets]
         together = overlaps * constants.own_pair_decay**back / np.sqrt(own.lengths[baskets])
-        weights = [np.ones(len(back)), constants.own_decay**back, together, 1 / (1 + back) ** 2]
+        weights = [np.ones(len(back)), constants.own_decay**back, together]
         return Sums.of(own, baskets, weights, self.index.item_count)
 
     def _alike(self) -> Sums:

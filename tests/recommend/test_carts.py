@@ -145,23 +145,19 @@ def test_the_features_equal_plain_sums_over_the_baskets(shop):
     cart = set(np.argsort(-index.popularity[:, 0])[[1, 9, 60]].tolist())
     own = [baskets[number] for number in np.flatnonzero(index.customers == 5)]
 
-    expected = np.zeros((index.item_count, 9))
+    expected = np.zeros((index.item_count, 6))
     lines = Counter()
     visits = Counter()
     for basket, weight, customer in zip(baskets, weights, index.customers, strict=True):
         lines[customer] += weight * len(basket)
         visits[customer] += weight
-        overlap = len(basket & cart)
-        expected[list(basket), 3] += weight / len(basket) * overlap * (overlap - 1) / 3
     chances = defaultdict(lambda: 1.0)
     for item in cart:
         holders = [number for number, basket in enumerate(baskets) if item in basket]
-        for column, size_power, prior, power in (0, 0.5, 0.3, 1), (1, 0.5, 0.3, 0.5), (2, 1.5, 0.05, 1):
-            strengths = {number: weights[number] / len(baskets[number]) ** size_power for number in holders}
-            for number, strength in strengths.items():
-                expected[list(baskets[number]), column] += (
-                    strength / (sum(strengths.values()) + prior) ** power
-                )
+        strengths = {number: weights[number] / math.sqrt(len(baskets[number])) for number in holders}
+        total = sum(strengths.values()) + 0.3
+        for number, strength in strengths.items():
+            expected[list(baskets[number]), :2] += [strength / total, strength / math.sqrt(total)]
         prior = 300 * (sum(weights[number] for number in holders) + 0.5) / sum(lines.values())
         for customer in {index.customers[number] for number in holders}:
             bought = sum(weights[number] for number in holders if index.customers[number] == customer)
@@ -172,14 +168,14 @@ def test_the_features_equal_plain_sums_over_the_baskets(shop):
     likeliest = dict(posterior.most_common(30))
     for basket, weight, customer in zip(baskets, weights, index.customers, strict=True):
         share = likeliest.get(customer, 0) / sum(likeliest.values())
-        expected[list(basket), 4] += share * weight / (lines[customer] + 50)
+        expected[list(basket), 2] += share * weight / (lines[customer] + 50)
     for back, basket in enumerate(reversed(own)):
         together = len(basket & cart) * 0.97**back / math.sqrt(len(basket))
-        expected[list(basket), 5:] += [1, 0.85**back, together, 1 / (1 + back) ** 2]
+        expected[list(basket), 3:] += [1, 0.85**back, together]
 
     read = model.read(np.array(list(cart)), Ragged.from_lists([sorted(basket) for basket in own]))
     features = read.describe(np.arange(index.item_count))[1]
-    found = np.expm1(features[:, :9]) * model.constants.units[:9]
+    found = np.expm1(features[:, :6]) * model.constants.units[:6]
     np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-6)
 
 

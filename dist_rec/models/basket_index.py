@@ -79,10 +79,10 @@ class BasketIndex:
         """`item_arrays` is what `catalogue_arrays` returned."""
         items = len(item_arrays["attribute_offsets"]) - 1
         # An age is the share of the baskets that are newer. That needs no unit of time.
-        counted = _without_floods(np.ones(len(table.times)), table.customers).cumsum()
+        counted = without_floods(np.ones(len(table.times)), table.customers).cumsum()
         newer = counted[-1] - counted[np.searchsorted(table.times, table.times, "right") - 1]
         half_lives = [max(_FEWEST_BASKETS, share * counted[-1]) for share in _HALF_LIVES]
-        weights = [_without_floods(0.5 ** (newer / half_life), table.customers) for half_life in half_lives]
+        weights = [without_floods(0.5 ** (newer / half_life), table.customers) for half_life in half_lives]
         owners = table.items.owners
         popularity = [np.bincount(table.items.values, faded[owners], items) for faded in weights]
         arrays = {
@@ -125,7 +125,7 @@ def _inverted(lists: Ragged, width: int) -> Ragged:
     return Ragged(columns.indices.astype(np.int32), columns.indptr.astype(np.int64))
 
 
-def _without_floods(weights: np.ndarray, customers: np.ndarray) -> np.ndarray:
+def without_floods(weights: np.ndarray, customers: np.ndarray) -> np.ndarray:
     """Scale down the baskets of any customer who would otherwise decide what is popular."""
     most = max(_FLOOD_BASKETS, _FLOOD_SHARE * weights.sum())
     return weights * most / np.bincount(customers, weights).clip(min=most)[customers]

@@ -1,10 +1,15 @@
 """Fitting a `BasketModel`. It holds out baskets of its own, so it needs no particular split."""
 
-import numpy as np
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import numpy as np
+import torch
+
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.basket_table import BasketTable, basket_unit, read_baskets
 from dist_rec.data.views import TrainingData
-from dist_rec.models.basket_index import BasketIndex, catalogue_arrays
+from dist_rec.models.basket_index import BasketIndex, catalogue_arrays, without_floods
 from dist_rec.models.basket_model import NO_BASKETS, BasketModel, blank_reranker
 from dist_rec.models.cart_features import CartConstants
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
@@ -12,6 +17,7 @@ from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
 _HELD_OUT = 0.1  # the newest share of the baskets
 _FEWEST_BASKETS = 200  # with fewer held out, the simple score stays as it is
 _MOST_BASKETS = 1500
+_MOST_OF_A_CUSTOMER = 15
 _CART_SIZES = 0, 1, 1, 2, 3, 3, 5, 8, 15
 _LIST_LENGTH = 64  # a sample of each cart's candidates, of which at most a quarter are hits
 _NOTHING = np.zeros(0, np.int64)
@@ -24,15 +30,36 @@ def fit_basket_model(data: TrainingData, seed: int) -> BasketModel | None:
     unit = basket_unit(data)
     item_arrays = catalogue_arrays(data.catalogue())
     reranker = blank_reranker(seed)
-    cut = int(len(table.times) * (1 - _HELD_OUT))
-    held_out = cut + np.flatnonzero(table.items.lengths[cut:] > 1)
+    counted = without_floods(np.ones(len(table.times)), table.customers).cumsum()
+    cut = int(np.searchsorted(counted, (1 - _HELD_OUT) * counted[-1]))
+    held_out = _examples(table, cut)
     if len(held_out) >= _FEWEST_BASKETS:
         rng = np.random.default_rng(seed)
         earlier = BasketIndex.measure(table.take(np.arange(cut)), item_arrays)
         model = BasketModel(earlier, unit, CartConstants(), reranker)
         lists, twins = _judged_lists(model, table.take(rng.permutation(held_out)[:_MOST_BASKETS]), rng)
-        fit_reranker(reranker, lists, seed, twins)
+        with _one_thread():
+            fit_reranker(reranker, lists, seed, twins)
     return BasketModel(BasketIndex.measure(table, item_arrays), unit, CartConstants(), reranker)
+
+
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """The steps are too small to share, and the weights then do not depend on a worker's cores."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def _examples(table: BasketTable, cut: int) -> np.ndarray:
+    """Return the baskets from `cut` on that have several lines, and only a few of any one customer."""
+    baskets = cut + np.flatnonzero(table.items.lengths[cut:] > 1)
+    customers = table.customers[baskets]
+    of_customer = Ragged.from_lengths(baskets[np.argsort(customers, kind="stable")], np.bincount(customers))
+    return of_customer.last(_MOST_OF_A_CUSTOMER).values
 
 
 def _judged_lists(

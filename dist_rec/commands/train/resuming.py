@@ -31,7 +31,6 @@ C = TypeVar("C", bound=TrainConfig)
 BUDGET_KEYS = ("trials", "minutes")
 UNNAMING_KEYS = ("wait_minutes", "mlflow", "replace")  # with other values, the same unnamed run is found
 _DATA_KEYS = {"data", *(entry.name for entry in fields(DataOptions))}
-_TEMPERATURE_GRID = "search.model.temperature"
 
 
 def data_for(
@@ -135,8 +134,9 @@ def with_defaults_as_begun(verb: str, config: C, given: Collection[str], data: P
         return config
     say("going on with " + " ".join(f"{key}={value}" for key, value in kept.items()) + ", as the run began")
     config = with_values(config, kept)
-    if isinstance(config, TuneConfig) and _TEMPERATURE_GRID in began.keys() - set(given):
-        config.search["model.temperature"] = began[_TEMPERATURE_GRID]
+    if isinstance(config, TuneConfig):  # a key's grid has changed with its default
+        grids = began.keys() - set(given)
+        config.search |= {key: began[f"search.{key}"] for key in kept if f"search.{key}" in grids}
     return config
 
 

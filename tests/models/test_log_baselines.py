@@ -198,7 +198,7 @@ def trained(name, data, folder, *words):
 def test_the_default_list_has_a_users_habits(logs, name, tmp_path):
     model = trained(name, logs["orders"], tmp_path)
     for user in "u0", "u1", "u2":
-        assert set(event_logs.habits(user)) <= set(listed(model.recommend(user, 10, seen="keep")))
+        assert set(event_logs.habits(user)) <= set(listed(model.recommend(user, 10)))
 
 
 def test_session_knn_finds_the_page_that_comes_next(tmp_path):

@@ -32,7 +32,7 @@ class SessionKnnConfig(PersonalTopConfig):
     decay: float = option(0.7, "what a row keeps of its weight with each later step", above=0, at_most=1)
     popularity: float = option(0.01, "weight of an item's share of all recent visits", above=0)
     half_life: float = option(0.5, HALF_LIFE_HELP, above=0)
-    own_weight: float = option(1.0, "weight of an own row; all neighbours' votes weigh 1", at_least=0)
+    own_weight: float = option(3.0, "weight of an own row; all neighbours' votes weigh 1", at_least=0)
     latest: float = option(0.6, "factor of own_weight for the latest step", at_least=0)
     neighbours: int = option(500, "nearest sessions", at_least=1)
     sample: int = option(300, "newest sessions of each item that can be neighbours", at_least=1)

@@ -24,6 +24,8 @@ class Workspace:
             "temp_directory": str(scratch / "spill"),
             "threads": min(threads, _MOST_THREADS),
             "autoinstall_known_extensions": False,
+            # It makes a join of a long IN, and on several threads a join loses the order of the rows.
+            "disabled_optimizers": "in_clause",
         }
         self.db = duckdb.connect(config=settings)
         self.db.execute("SET GLOBAL TimeZone = 'UTC'; SET enable_progress_bar = false")

@@ -223,6 +223,20 @@ def test_the_target_decides_what_is_popular(logs, name):
     assert most_popular("click") in event_logs.DURABLES[:3]
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_without_times_no_order_counts_and_any_history_gets_a_list(name, tmp_path):
+    rows = [{"user_id": row["user_id"], "item_id": row["item_id"]} for row in event_logs.sessions(count=200)]
+    data = event_logs.write(tmp_path / "log.parquet", rows)
+    items = event_logs.write(tmp_path / "items.parquet", event_logs.catalogue())
+    model = trained(name, data, tmp_path / "run", f"items={items}", "refit=false")
+    pages = event_logs.PAGES[:3]
+    assert model.recommend_new(pages) == model.recommend_new(pages[::-1])
+
+    without_rows = event_logs.STAPLES[0]
+    for history in [without_rows], [{"item_id": pages[0], "weight": -1}]:
+        assert len(model.recommend_new(history, 5)) == 5
+
+
 def test_one_user_cannot_decide_what_is_popular(tmp_path):
     rows = event_logs.sessions(count=400)
     now = rows[-1]["timestamp"]

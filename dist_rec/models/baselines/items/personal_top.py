@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -19,7 +19,6 @@ from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.item_scoring import HistoryModel
 from dist_rec.models.nearest_sessions import later_groups, starts_of
 
-DECAY_HELP = "what a user's row keeps of its weight with each later visit of theirs"
 HALF_LIFE_HELP = "other users' rows count half once this share of the rows is newer"
 POPULARITY_HELP = "weight of an item's share of all recent visits; one own row weighs 1"
 _MARKS = 4096  # times, which give each row its age
@@ -27,7 +26,9 @@ _MARKS = 4096  # times, which give each row its age
 
 @dataclass
 class PersonalTopConfig(ModelConfig):
-    decay: float = option(0.97, DECAY_HELP, above=0, at_most=1)
+    decay: float = option(
+        0.97, "what an own row keeps of its weight with each later visit", above=0, at_most=1
+    )
     popularity: float = option(10.0, POPULARITY_HELP, above=0)
     half_life: float = option(0.02, HALF_LIFE_HELP, above=0)
     other_events: float = option(0.35, "weight of a row whose event is no target", at_least=0)
@@ -43,16 +44,17 @@ class RecentRows(NamedTuple):
 class PersonalTop(ScoredOnHost, HistoryModel):
     """The models that extend it add what a user's neighbours have to its scores."""
 
-    Config: Any = PersonalTopConfig
+    Config = PersonalTopConfig
     seeded = False
     predicts_next = True
     reads_repeats = True
+    keys_of_order: ClassVar[tuple[str, ...]] = ("decay", "half_life")
     event_factors: Tensor  # the last is for a row without an event
     shares: Tensor  # for each item, its recent rows over the recent visits
 
     @classmethod
     def idle_keys(cls, config: Any, sizes: Sizes) -> set[str]:
-        idle = set() if sizes.dated else {"half_life"}
+        idle = set() if sizes.dated else set(cls.keys_of_order)
         return idle if sizes.events > 1 else idle | {"other_events"}
 
     def fit(self, data: TrainingData, seed: int) -> None:
@@ -69,7 +71,7 @@ class PersonalTop(ScoredOnHost, HistoryModel):
         self.load_state_dict({name: torch.from_numpy(array) for name, array in arrays.items()})
 
     def scores(self, users: Histories) -> Tensor:
-        personal = self.personal_scores(_positives(users)).tocoo()
+        personal = self.personal_scores(self._positives(users)).tocoo()
         scores = np.tile(self.config.popularity * self.shares.numpy(), (len(users), 1))
         scores[personal.row, personal.col] += personal.data
         return torch.from_numpy(scores)
@@ -86,11 +88,13 @@ class PersonalTop(ScoredOnHost, HistoryModel):
         return users.own_weights * self.event_factors.numpy()[users.events]
 
     def training_logs(self, data: TrainingData) -> Iterator[Histories]:
-        """Yield the positives. Without times, a user's rows are in no order, and so are one basket."""
-        for users in map(_positives, data.all_logs()):
-            if not self.sizes.dated:
-                users = replace(users, baskets=0 * users.baskets, sessions=0 * users.sessions)
-            yield users
+        return map(self._positives, data.all_logs())
+
+    def _positives(self, users: Histories) -> Histories:
+        """In data without times, a user's rows are in no order, and so they are one basket."""
+        if not self.sizes.dated:
+            users = replace(users, baskets=0 * users.baskets, sessions=0 * users.sessions)
+        return users if users.liked.all() else users.where(users.liked)
 
     def _event_factors(self, data: TrainingData) -> np.ndarray:
         """Return what makes a usual row of a target event weigh 1, and of any other `other_events`."""
@@ -129,7 +133,3 @@ def _usual(values: np.ndarray) -> float:
     if not values.any():
         return 0.0
     return float(np.quantile(values[values > 0], USUAL_USERS, method="inverted_cdf"))
-
-
-def _positives(users: Histories) -> Histories:
-    return users if users.liked.all() else users.where(users.liked)

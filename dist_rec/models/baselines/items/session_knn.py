@@ -44,6 +44,7 @@ class SessionKnnConfig(PersonalTopConfig):
 
 class SessionKnn(PersonalTop):
     Config = SessionKnnConfig
+    keys_of_order = (*PersonalTop.keys_of_order, "vote_decay", "backwards")
 
     def fit_neighbours(self, data: TrainingData, marks: np.ndarray, recent: RecentRows) -> None:
         config = self.config

@@ -42,6 +42,10 @@ def word_spans(text: str) -> Iterator[tuple[int, int, tuple[str, ...]]]:
 def tokenize_column(texts: pa.Array | pa.ChunkedArray) -> tuple[Ragged, pa.Array]:
     """Each text's words, as numbers into the returned distinct words."""
     texts = one_chunk(texts.cast(pa.large_string())).fill_null("")
+    if not pc.max(pc.binary_length(texts)).as_py():  # as in most logs of events
+        return Ragged.from_lengths(np.zeros(0, np.int32), np.zeros(len(texts), int)), pa.array(
+            [], pa.string()
+        )
     if texts.nbytes < _WORTH_COMPILING:
         words = pa.array([tokenize(text) for text in texts.to_pylist()], pa.list_(pa.string()))
         encoded = words.flatten().dictionary_encode()

@@ -17,7 +17,7 @@ _BASKET = """hash(user_hash, time, basket_key,
 
 
 class Baskets(NamedTuple):
-    count: int  # 0 if every row is alone
+    total: int  # 0 if every row is alone
     mean_rows: float  # in training
     sessions: int  # that have a `session_id`
 

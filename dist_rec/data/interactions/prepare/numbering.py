@@ -53,7 +53,7 @@ def write_plans(
         "rows kept": count("sharded"),
         "positives": count("sharded", "liked"),
         **{f"{name} rows": count("sharded", f"split = {code}") for name, code in SPLITS.items()},
-        "baskets": baskets.count,
+        "baskets": baskets.total,
         "sessions": baskets.sessions,
         "repeats among the next positives, in percent": round(100 * habits["repeat_share"]),
         "users": everyone,

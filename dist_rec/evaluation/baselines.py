@@ -38,7 +38,7 @@ GRIDS: dict[str, Sequence[dict[str, float]]] = {
         {"decay": decay, "neighbour_weight": weight} for decay, weight in ((0.97, 20), (0.97, 40), (0.9, 10))
     ],
     "session_knn": [
-        {"own_weight": weight, "latest": latest} for weight, latest in ((1, 0.6), (1, 0.1), (0.1, 0.6))
+        {"own_weight": weight, "latest": latest} for weight, latest in ((3, 0.6), (3, 0.1), (0.3, 0.6))
     ],
     "tfidf": [{"idf_power": power} for power in (1, 0.5, 1.5)],
 }

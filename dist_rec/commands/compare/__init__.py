@@ -13,9 +13,7 @@ from dist_rec.commands.command import Command
 from dist_rec.config import CompareConfig
 from dist_rec.core.errors import DistRecError
 
-_MAIN_KEYS = (
-    "models data items out columns events target positive_above test_from trials minutes seeds device"
-)
+_MAIN_KEYS = "models data items out columns events positive_above test_from trials minutes seeds device"
 
 
 def _run(words: list[str]) -> None:

@@ -89,6 +89,13 @@ class Ragged:
     def with_values(self, values: np.ndarray) -> "Ragged":
         return Ragged(values, self.offsets)
 
+    def opens(self, groups: np.ndarray) -> np.ndarray:
+        """Return which values begin a list, or have another of the `groups` than the value before them."""
+        is_start = np.ones(len(groups) + 1, bool)
+        is_start[1:-1] = groups[1:] != groups[:-1]
+        is_start[self.offsets] = True
+        return is_start[:-1]
+
     def where(self, keep: np.ndarray) -> "Ragged":
         """The same lists with only the values marked in `keep`."""
         places = np.flatnonzero(keep)

@@ -16,8 +16,9 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.kernels import habits as kernel
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.tafa_next import habits, tables
+from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_store import FeatureStore
-from dist_rec.models.tafa_next.rows import CountedData, once_per_item
+from dist_rec.models.tafa_next.rows import once_per_item
 from dist_rec.models.tafa_next.softmax import next_basket_loss, unit
 from dist_rec.storage.storage import Location
 from dist_rec.training.reranker_fit import JudgedLists

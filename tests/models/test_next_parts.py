@@ -18,7 +18,7 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.kernels.sparse_scores import best_scores
 from dist_rec.models.tafa_next import sequence, tables
-from dist_rec.models.tafa_next.ratings import RatingScale
+from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.nn import softmax
 from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
 from dist_rec.nn.reranker import Reranker

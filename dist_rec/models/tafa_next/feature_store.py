@@ -10,10 +10,10 @@ from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.profiles.lifts import ProfileLifts
 from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.models.tafa_next import tables
+from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_spec import FeatureConstants, LogConstants
 from dist_rec.models.tafa_next.item_features import item_features
-from dist_rec.models.tafa_next.ratings import RatingScale
-from dist_rec.models.tafa_next.rows import CountedData
+from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.votes import measure_neighbours
 
 _TIME_MARKS = 256

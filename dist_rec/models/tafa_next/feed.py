@@ -14,11 +14,10 @@ from dist_rec.core.devices import copy_to_device, moved_to, seeded
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
-from dist_rec.models.nearest_sessions import starts_of
 from dist_rec.models.tafa_next.batch import Step, Users
+from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.negatives import STRIDE, NegativeSampler
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
-from dist_rec.models.tafa_next.rows import CountedData
 from dist_rec.models.tafa_next.sequence import DETAILS, row_details
 from dist_rec.models.tafa_next.step_batches import Dealer
 from dist_rec.models.tafa_next.text import Reviews
@@ -75,7 +74,7 @@ class Feed:
         for table in regrouped(tables, _COPIED_USERS):
             users = self.data.histories(table)
             lengths.append(users.items.lengths)
-            opens_basket = starts_of(users.items, users.baskets)
+            opens_basket = users.items.opens(users.baskets)
             baskets.append(users.items.where(opens_basket).lengths)
             in_set = [model.set_weights(users, kind) for kind in (model.input_weights, model.target_weights)]
             arrays = users.items.values, *in_set, model.target_weights(users), users.liked, opens_basket

@@ -13,7 +13,6 @@ from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.data.views import TrainingData
 from dist_rec.kernels import habits
 from dist_rec.kernels.habits import Counts, Logs
-from dist_rec.models.nearest_sessions import starts_of
 
 _DAY = 86_400
 _OLDEST = 1e5  # days; the age of a row without a time
@@ -83,7 +82,7 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
         counts = habits.count_pairs(_logs(users, now, is_target), places)
         totals += [np.bincount(counts.items, values, items) for values in _pair_totals(counts.pairs.T)]
         ages = ages_by_marks(marks, np.nan_to_num(users.times, nan=-np.inf))
-        opens_basket = starts_of(users.items, users.baskets)
+        opens_basket = users.items.opens(users.baskets)
         for place, half_life in enumerate(_HALF_LIVES):
             faded = 0.5 ** (ages / half_life)
             recent_baskets[place] += faded[opens_basket].sum()

@@ -5,7 +5,7 @@ from scipy.sparse import csr_array
 
 from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next.ratings import RatingScale
+from dist_rec.models.tafa_next.rows import RatingScale
 
 _HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # as shares of the rows
 _PRIOR_ROWS = 3  # of the mean rating, added to each item's own

@@ -18,7 +18,7 @@ from dist_rec.models.item_scoring import CandidateGenerator, Reranked
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import INITIAL_STD, TwoTowerNetwork
-from dist_rec.models.tafa_next.ratings import RatingScale
+from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.sequence import HEADS
 from dist_rec.models.tafa_next.softmax import unit
 from dist_rec.nn.decoder import nce_targets
@@ -230,7 +230,8 @@ class TafaNext(TwoTowerNetwork, Reranked):
         return self.feature_store is not None
 
     def candidate_generator(self) -> CandidateGenerator:
-        from dist_rec.models.tafa_next.candidates import LogCandidates, SparseCandidates  # they load Numba
+        from dist_rec.models.tafa_next.candidates import SparseCandidates  # it loads Numba
+        from dist_rec.models.tafa_next.log_candidates import LogCandidates
 
         assert self.feature_store is not None
         if self._generator is None:

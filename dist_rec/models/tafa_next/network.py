@@ -14,14 +14,12 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Blended
 from dist_rec.models.item_scoring import VectorModel
-from dist_rec.models.nearest_sessions import starts_of
 from dist_rec.models.tafa.fusion import LateFusion
 from dist_rec.models.tafa_next.batch import Baskets, Step, Users
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.neighbours import half_normalised
-from dist_rec.models.tafa_next.ratings import RatingScale, RowWeights
-from dist_rec.models.tafa_next.rows import as_read, once_per_item
+from dist_rec.models.tafa_next.rows import RatingScale, RowWeights, as_read, once_per_item
 from dist_rec.models.tafa_next.sequence import SequenceEncoder, row_details
 from dist_rec.models.tafa_next.softmax import nce_loss, next_basket_loss, ranking_loss, unit
 from dist_rec.models.tafa_next.text import Reviews, TextSpace
@@ -130,7 +128,7 @@ class TwoTowerNetwork(Blended, VectorModel):
         baskets = None
         if self.sequence is not None:
             details = torch.from_numpy(row_details(users, self.rating_scale, self.sizes))
-            opens_basket = starts_of(users.items, users.baskets)
+            opens_basket = users.items.opens(users.baskets)
             baskets = None if opens_basket.all() else Baskets.of(users.items, opens_basket)
         return Users(
             rows=LocalRows(torch.from_numpy(numbers).long()),

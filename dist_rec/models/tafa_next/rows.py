@@ -1,13 +1,57 @@
-"""The form in which `tafa_next` reads users' rows: as logs or one for each item, in baskets or singly."""
+"""How a row of a history is read: its rating as a grade from -1 to 1, its weight, and its basket."""
 
-from dataclasses import dataclass, fields, replace
+from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
+
+
+class RatingScale(NamedTuple):
+    lowest: float
+    threshold: float  # `positive_above`
+    highest: float
+
+    @classmethod
+    def of(cls, data: TrainingData) -> "RatingScale":
+        lowest = highest = threshold = float(data.manifest["options"]["positive_above"])
+        for users in data.all_histories():
+            lowest = np.nanmin(users.ratings, initial=lowest)
+            highest = np.nanmax(users.ratings, initial=highest)
+        return cls(float(lowest), threshold, float(highest))
+
+    def grades(self, users: Histories) -> np.ndarray:
+        """Return 1 for the highest rating, 0 for the threshold and -1 for the lowest.
+
+        An unrated like is 0, and a dislike that no rating grades is -1.
+        """
+        excess = users.ratings - self.threshold
+        above = self.highest - self.threshold
+        below = self.threshold - self.lowest
+        likes = np.fmin(np.fmax(excess / (above or 1), 0), 1)  # `fmax` also replaces NaN
+        dislikes = np.where(excess <= 0, np.fmax(excess / below, -1), -1) if below else -1
+        return np.where(users.liked, likes, dislikes).astype(np.float32)
+
+
+def signs(grades: np.ndarray) -> np.ndarray:
+    """Mildly low ratings keep a positive sign, since they show an interest. The lowest gets -1."""
+    return 1 + 2 * np.fmin(grades, 0)
+
+
+class RowWeights(NamedTuple):
+    """The weight of each row of a history."""
+
+    unit: float  # the training positives' mean weight, so that the weights' unit changes no model
+    disliked: float  # the factor of a disliked row
+    scale: RatingScale | None = None  # with it, a strong dislike is negative
+
+    def __call__(self, users: Histories) -> np.ndarray:
+        factors = np.where(users.liked, np.float32(1), np.float32(self.disliked))
+        weights = factors * (users.weights / np.float32(self.unit))
+        return weights if self.scale is None else weights * signs(self.scale.grades(users))
 
 
 def as_read(users: Histories, spec: FeatureSpec) -> Histories:
@@ -28,23 +72,3 @@ def once_per_item(users: Histories, weights: np.ndarray) -> np.ndarray:
         sums = np.add.reduceat(weights[order], ends + 1 - counts)
         merged[order[ends]] = sums * (1 + np.log(counts)) / counts
     return merged
-
-
-@dataclass(frozen=True)
-class CountedData(TrainingData):
-    """Training data whose histories are `as_read`. A log may be cut off, to show it as it once stood."""
-
-    spec: FeatureSpec | None = None
-    before: float | None = None  # the time of the first row that is not shown
-
-    @classmethod
-    def viewing(cls, data: TrainingData, spec: FeatureSpec, before: float | None = None) -> "CountedData":
-        shown = {field.name: getattr(data, field.name) for field in fields(TrainingData)}
-        return cls(**shown, spec=spec, before=before)
-
-    def histories(self, users: pa.Table) -> Histories:
-        assert self.spec is not None
-        rows = Histories.from_table(users).through(self.last_split, repeats=self.spec.repeats)
-        if self.before is not None:
-            rows = rows.where(~(rows.times >= self.before))
-        return as_read(rows, self.spec)

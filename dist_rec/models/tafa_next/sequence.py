@@ -9,7 +9,7 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.tafa_next.batch import Baskets
-from dist_rec.models.tafa_next.ratings import RatingScale, signs
+from dist_rec.models.tafa_next.rows import RatingScale, signs
 from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
 
 HEADS = 2

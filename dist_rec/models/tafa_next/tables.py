@@ -11,8 +11,7 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.data.views import TrainingData
 from dist_rec.models.item_products import strongest_products
-from dist_rec.models.nearest_sessions import starts_of
-from dist_rec.models.tafa_next.ratings import RowWeights
+from dist_rec.models.tafa_next.rows import RowWeights
 from dist_rec.models.tafa_next.sequence import seconds_before_last
 
 _KEPT = 200  # entries in an item's row of a table
@@ -51,7 +50,7 @@ def _following(data: TrainingData, strengths: Sequence[float]) -> tuple[csr_arra
     rows = np.zeros(items)
     for users in data.large_histories():
         rows += np.bincount(users.items.values, minlength=items)
-        starts = np.flatnonzero(starts_of(users.items, users.baskets))
+        starts = np.flatnonzero(users.items.opens(users.baskets))
         baskets = Ragged(users.items.values, np.append(starts, len(users.liked)))
         sizes = baskets.lengths[baskets.owners]
         weights = np.sqrt(RowWeights(data.sizes.mean_weight, _DISLIKED)(users) / sizes)

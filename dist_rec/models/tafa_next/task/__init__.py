@@ -19,10 +19,10 @@ from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.base import finite
 from dist_rec.models.tafa_next.batch import Step
+from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.feed import Block, Feed
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_next.rows import CountedData
 from dist_rec.models.tafa_next.statistics import measure
 from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
 from dist_rec.nn.reranker import Candidates

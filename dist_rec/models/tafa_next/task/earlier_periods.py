@@ -13,9 +13,9 @@ import numpy as np
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.recency import Timeline
+from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_next.rows import CountedData
 from dist_rec.nn.reranker import Reranker
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
 
@@ -63,7 +63,7 @@ def _judged_lists(
     rng: np.random.Generator,
 ) -> Iterator[JudgedLists]:
     """Yield the lists of the users who had rows before the period, and a hit within it."""
-    from dist_rec.models.tafa_next.candidates import LogCandidates  # it loads Numba
+    from dist_rec.models.tafa_next.log_candidates import LogCandidates  # it loads Numba
 
     store = catalogue.with_counts(CountedData.viewing(data, model.feature_spec, start), model.rating_scale)
     generator = LogCandidates(model, store, None)

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from dist_rec import DistRecError, fit, load
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location
 from tests import taproom
@@ -268,8 +269,8 @@ def test_keys_that_do_not_fit_are_refused(ease, trained, trained_polar, refused,
 
 def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_path):
     def liked(model, user):
-        [row] = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)]).to_pylist()
-        return sorted(row["liked"])
+        rows = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)])
+        return Histories.from_table(rows).through("test").liked.tolist()
 
     (file := tmp_path / "pairs.csv").write_text("u,a\nu,b\nv,a\nv,b\n")
     model = fit("popular", file, columns={"user_id": 0, "item_id": 1}, out=tmp_path / "run")

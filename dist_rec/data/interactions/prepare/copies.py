@@ -6,6 +6,7 @@ is `kept.tie` and `old.text_hash`.
 
 from collections.abc import Sequence
 
+from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.read.workspace import Workspace
 
 COPIES = "dropped: in the data already"  # in the report
@@ -69,11 +70,16 @@ def _comparisons(work: Workspace) -> list[tuple[list[str], str, str]]:
 def _drop_outdated_verdicts(work: Workspace, is_resent: bool) -> int:
     """Without times, the verdict that was given later stands. Return how many of the new rows go."""
     earlier, later = ("kept", "old") if is_resent else ("old", "kept")
-    count = work.value(
-        f"""DELETE FROM {earlier} WHERE verdict AND time IS NULL
+    is_outdated = f"""verdict AND time IS NULL
         AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM {later} WHERE verdict AND time IS NULL)
         AND NOT EXISTS (FROM {later} WHERE {_IS_EQUAL})"""
-    )
+    if not is_resent:
+        # A stored verdict that had lost goes too, or the new one that now stands would pass for its copy.
+        work.run(
+            f"""DELETE FROM old WHERE verdict AND time IS NULL AND replaced < {NEVER}
+            AND (user_id, item_id) IN (SELECT (user_id, item_id) FROM old WHERE {is_outdated})"""
+        )
+    count = work.value(f"DELETE FROM {earlier} WHERE {is_outdated}")
     return count if is_resent else 0
 
 

@@ -35,7 +35,7 @@ def cart_cases(data: TrainingData, unit: str, split: str) -> Iterator[CartCase]:
         later = BasketTable.of(users, rows, unit)
         logs = users.through(data.query_rows.last_split(split), repeats=True)
         hidden = data.targets.hidden(users, split)
-        for basket in np.flatnonzero(later.items.lengths > GIVEN_LINES):
+        for basket in np.flatnonzero(later.items.lengths > GIVEN_LINES).tolist():
             cart, wanted = np.split(rng.permutation(later.items[basket]), [GIVEN_LINES])
             customer = later.customers[basket]
             yield CartCase(cart, wanted, logs.take(np.array([customer])), hidden[customer])

@@ -36,7 +36,8 @@ class Sums(NamedTuple):
         places = np.zeros(width, np.int32)
         matrix = np.array(weights, np.float32).T.copy()
         values = lists.values.astype(np.int32, copy=False)
-        return cls(*add_rows(lists.offsets, values, chosen.astype(np.int64), matrix, places), places)
+        items, table = add_rows(lists.offsets, values, chosen.astype(np.int64), matrix, places)
+        return cls(items, table, places)
 
     def column(self, number: int) -> np.ndarray:
         """Return one of the sums of each of `items`."""

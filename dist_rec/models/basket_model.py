@@ -36,7 +36,7 @@ class BasketModel:
     def of(cls, bundle: Bundle) -> "BasketModel":
         require_baskets(bundle)
         arrays = bundle.arrays("baskets")
-        reranker = blank_reranker(0)
+        reranker = blank_reranker()
         reranker.load_state_dict({name: torch.tensor(one) for name, one in _part(arrays, "reranker").items()})
         constants = CartConstants(**{name: one.tolist() for name, one in _part(arrays, "constants").items()})
         return cls(BasketIndex(_part(arrays, "index")), bundle.manifest["baskets"], constants, reranker)
@@ -71,10 +71,10 @@ def require_baskets(bundle: Bundle) -> None:
         )
 
 
-def blank_reranker(seed: int) -> Reranker:
+def blank_reranker() -> Reranker:
     """It changes no score, and making it changes no caller's random numbers."""
     with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
+        torch.default_generator.manual_seed(0)
         return Reranker(FEATURES)
 
 

@@ -29,7 +29,7 @@ def fit_basket_model(data: TrainingData, seed: int) -> BasketModel | None:
         return None
     unit = basket_unit(data)
     item_arrays = catalogue_arrays(data.catalogue())
-    reranker = blank_reranker(seed)
+    reranker = blank_reranker()
     counted = without_floods(np.ones(len(table.times)), table.customers).cumsum()
     cut = int(np.searchsorted(counted, (1 - _HELD_OUT) * counted[-1]))
     held_out = _examples(table, cut)

@@ -24,7 +24,7 @@ def audiences_among(
     """Return each item's `k` best of the `users`, who are in the model's order."""
 
     def pairs() -> Iterator[Pairs]:
-        for start in range(0, len(users) if len(items) else 0, BLOCK_USERS):
+        for start in range(0, len(users), BLOCK_USERS):
             rows = users[start : start + BLOCK_USERS]
             barred = Ragged.empty(len(rows))
             if excluded:

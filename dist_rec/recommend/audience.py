@@ -23,11 +23,12 @@ from dist_rec.search.selection import best_listed
 
 BLOCK_USERS = 8192  # Python and `export` cut the users alike, since each block has shortlists of its own
 _BLOCK_PAIRS = 2**22
+_MOST_SHORTLISTED = 2**23  # pairs at once
 _LIST_DEPTH = 100  # of the list that a share is taken of
 _HALF_LIFE = 0.5  # a row counts half once this share of all rows is newer
 _TIME_MARKS = 256
 _LEAST = 1e-9  # of a share or an activity, so that its log is finite
-_SHORTLIST = 2  # times k: the users of a block whom an item's vector proposes to a second stage
+_SHORTLIST = 5  # times k: the users of a block whom an item's vector proposes to a second stage
 
 
 class Pairs(NamedTuple):
@@ -86,6 +87,16 @@ class Audiences:
 
         No user is paired with one of their `excluded` items. The users come as the model numbers them.
         """
+        step = len(items)
+        if self.items.second_stage:
+            step = _MOST_SHORTLISTED // min(_SHORTLIST * k, BLOCK_USERS)
+        for start in range(0, len(items), max(1, step)):
+            for pairs in self._pairs(engine, rows, items[start : start + step], k, rules, excluded):
+                yield pairs._replace(items=start + pairs.items)
+
+    def _pairs(
+        self, engine: Engine, rows: np.ndarray, items: np.ndarray, k: int, rules: ListRules, excluded: Ragged
+    ) -> Iterator[Pairs]:
         users = engine.users
         places = np.full(len(self.items.ids), -1)
         places[items] = np.arange(len(items))

@@ -47,6 +47,7 @@ def plain_scores(model, user):
 @pytest.mark.parametrize("name", ["personal_top", "wrmf", "tafa_next"])
 def test_an_audience_equals_a_plain_twin_under_each_value_of_seen(order_models, name, monkeypatch):
     monkeypatch.setattr(audience, "_BLOCK_PAIRS", 40)
+    monkeypatch.setattr(audience, "_MOST_SHORTLISTED", 1000)
     model = order_models[name]
     plain = {user: plain_scores(model, user) for user in EVERYONE}
     for seen in "auto", "hide", "only":

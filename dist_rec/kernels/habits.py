@@ -43,7 +43,8 @@ _MINUTES = 24 * 60
 # The columns of a user's counts.
 USER_BASKETS, USER_ROWS, USER_HITS, USER_LAST_AGE, USER_FIRST_AGE, LAST_SESSION, USER_FADED = range(7)
 PAIR_FEATURES = 23 + _FADINGS
-USER_FEATURES = 10
+_OF_LAST_BASKET = 3  # the mean of so many of its items' features, from the last column back
+USER_FEATURES = 10 + _OF_LAST_BASKET
 
 
 class Logs(NamedTuple):
@@ -144,11 +145,13 @@ def count_pairs(logs: Logs, places: Array) -> Counts:
 
 
 @njit(nogil=True, cache=True, error_model="numpy")
-def habit_features(counts: Counts, item_gaps: Array, item_quantities: Array) -> tuple[Array, Array, Array]:
+def habit_features(
+    counts: Counts, item_gaps: Array, item_quantities: Array, of_items: Array
+) -> tuple[Array, Array, Array]:
     """Return the features of the pairs and of the users, and each pair's strength, which is a faded count.
 
-    The items' usual gaps and mean log quantities are given. A last row of zeros follows the pairs, for an
-    item that the user never had.
+    The items' usual gaps, mean log quantities and features are given. A last row of zeros follows the pairs,
+    for an item that the user never had.
     """
     of_pairs = np.zeros((len(counts.items) + 1, PAIR_FEATURES), np.float32)
     of_users = np.zeros((len(counts.users), USER_FEATURES), np.float32)
@@ -210,6 +213,12 @@ def habit_features(counts: Counts, item_gaps: Array, item_quantities: Array) -> 
         row[7] = hit_share
         row[8] = _log((totals[USER_FIRST_AGE] - totals[USER_LAST_AGE] + 5) / (totals[USER_BASKETS] - 0.7))
         row[9] = _log(totals[LAST_SESSION])
+        latest = 0
+        while latest < len(own) and not counts.pairs[counts.offsets[user] + latest, LAST_BACK]:
+            latest += 1
+        for item in counts.items[counts.offsets[user] : counts.offsets[user] + latest]:
+            for column in range(1, _OF_LAST_BASKET + 1):
+                row[-column] += of_items[item, -column] / latest
     return of_pairs, of_users, strengths
 
 

@@ -18,17 +18,9 @@ LONGEST_SESSION = 200  # rows. A longer one is stored in pieces, so that a bot s
 QUERY_BASKETS = 20  # the latest of a history; older ones would weigh next to nothing
 
 
-def starts_of(lists: Ragged, groups: np.ndarray) -> np.ndarray:
-    """Return which values begin a list, or have another of the `groups` than the value before them."""
-    is_start = np.ones(len(groups), bool)
-    is_start[1:] = groups[1:] != groups[:-1]
-    is_start[lists.offsets[:-1][lists.lengths > 0]] = True
-    return is_start
-
-
 def later_groups(lists: Ragged, groups: np.ndarray) -> np.ndarray:
     """Return, for each value, how many groups of its list follow its own."""
-    numbers = starts_of(lists, groups).cumsum()
+    numbers = lists.opens(groups).cumsum()
     return numbers[np.repeat(lists.offsets[1:], lists.lengths) - 1] - numbers
 
 
@@ -58,9 +50,9 @@ def session_index(
     ]
     values, lengths, baskets, sessions, times, weights = map(np.concatenate, zip(*columns, strict=True))
     logs = Ragged.from_lengths(values, lengths)
-    if np.array_equal(starts_of(logs, sessions), starts_of(logs, baskets)):
+    if np.array_equal(logs.opens(sessions), logs.opens(baskets)):
         sessions = np.zeros_like(sessions)
-    rows = _pieces(starts_of(logs, sessions))
+    rows = _pieces(logs.opens(sessions))
     ends = np.nan_to_num(times[rows.offsets[1:] - 1], nan=-np.inf)
     newest_first = np.argsort(-ends, kind="stable")
     rows = rows.take(newest_first)

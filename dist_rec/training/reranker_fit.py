@@ -14,7 +14,8 @@ from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64
-_EPOCHS, _FEWEST_STEPS, _MOST_STEPS, _CHECKS = 12, 200, 1000, 10
+_EPOCHS, _FEWEST_STEPS, _CHECKS = 12, 200, 10
+MOST_STEPS = 1000
 _LR = 0.01
 _PRIOR_LISTS, _MOST_DECAY = 1500, 4  # the weight decay is 1 for so many lists, and less for more
 _FOLDS = 6  # each member has another, to pick the step to stop at
@@ -91,6 +92,7 @@ def fit_reranker(
     twins: np.ndarray | None = None,
     most_decay: float = _MOST_DECAY,
     quick: bool = False,
+    most_steps: int = MOST_STEPS,
 ) -> dict[str, Any]:
     """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that.
 
@@ -111,7 +113,8 @@ def fit_reranker(
     for number, member in enumerate(reranker.members[: 1 if quick else MEMBERS]):
         fitted = torch.cat(folds[:number] + folds[number + 1 :])
         decay = min(most_decay, _PRIOR_LISTS / len(fitted))
-        losses.append(_fit_member(member, padded, fitted, folds[number], decay, generator))
+        steps = min(most_steps, max(_FEWEST_STEPS, _EPOCHS * len(fitted) // _LISTS_IN_A_STEP))
+        losses.append(_fit_member(member, padded, fitted, folds[number], decay, steps, generator))
     for member in reranker.members[len(losses) :]:
         member.load_state_dict(reranker.members[0].state_dict())
     before, after = np.mean(losses, axis=0).tolist()
@@ -120,7 +123,13 @@ def fit_reranker(
 
 @torch.enable_grad()
 def _fit_member(
-    member: nn.Module, padded: _Padded, fitted: Tensor, held: Tensor, decay: float, generator: torch.Generator
+    member: nn.Module,
+    padded: _Padded,
+    fitted: Tensor,
+    held: Tensor,
+    decay: float,
+    steps: int,
+    generator: torch.Generator,
 ) -> tuple[float, float]:
     """Keep the weights under which the `held` lists were likeliest, which may be the blank ones.
 
@@ -129,7 +138,6 @@ def _fit_member(
     live = deepcopy(member).requires_grad_()
     group = {"params": list(live.parameters()), "weight_decay": decay, "decoupled_weight_decay": True}
     optimizer = DenseAdam(live, {}, [group])
-    steps = min(_MOST_STEPS, max(_FEWEST_STEPS, _EPOCHS * len(fitted) // _LISTS_IN_A_STEP))
     drawn = torch.randint(len(fitted), (steps, _LISTS_IN_A_STEP), generator=generator).to(fitted.device)
     before = best = padded.mean_loss(live, held)
     for step, lists in enumerate(fitted[drawn], start=1):

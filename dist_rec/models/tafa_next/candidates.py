@@ -17,7 +17,7 @@ from dist_rec.models.tafa_next.network import TwoTowerNetwork
 from dist_rec.models.tafa_next.rows import as_read
 from dist_rec.nn.reranker import Candidates
 
-_TABLES = "transitions", "cooccurrence", "likeness", "successors"
+_TABLES = "transitions", "cooccurrence", "likeness", "successors", "predecessors"
 _NO_SCORES = rows_of(csr_array((0, 0)))
 _NO_MASK = np.zeros(0, bool)
 _LONGEST_GAP = 1e12  # seconds

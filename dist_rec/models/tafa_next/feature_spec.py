@@ -6,7 +6,7 @@ from typing import NamedTuple
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.tafa_next.config import TafaNextConfig
 
-HABIT_FEATURES = 50  # of the pair, the user and the item
+HABIT_FEATURES = 54  # of the pair, the user and the item
 _MOST_COLUMNS = 8  # of the catalogue that are told apart; further ones join them
 
 
@@ -63,6 +63,7 @@ class FeatureSpec:
             "cooccurrence": weightings[:2] if config.cooccurrence else (),
             "likeness": weightings[:2] if catalogue else (),  # content similarity, by its stored name
             "successors": weightings[1:] if config.transitions and anonymous else (),
+            "predecessors": weightings[1:] if config.transitions and anonymous else (),
             "votes": ("recent",) if repeats else (),  # of the nearest sessions; they are no table
         }
         scores = tuple((table, weighting) for table, own in wanted.items() for weighting in own)

@@ -63,7 +63,8 @@ class FeatureStore:
         builders = {
             "transitions": lambda: tables.transitions(data),
             "cooccurrence": lambda: tables.cooccurrence(data, arrays.get("time_marks")),
-            "successors": lambda: tables.successors(data),
+            "successors": lambda: tables.adjacent(data, backwards=False),
+            "predecessors": lambda: tables.adjacent(data, backwards=True),
         }
         for name, build in builders.items():
             if name in spec.tables:

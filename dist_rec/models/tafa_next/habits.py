@@ -50,7 +50,7 @@ class Habits:
 
     def own_items(self, users: Histories) -> OwnItems:
         counts = habits.count_pairs(_logs(users, self.now, self.is_target), self._places())
-        return OwnItems(counts, *habits.habit_features(counts, self.gaps, self.quantities))
+        return OwnItems(counts, *habits.habit_features(counts, self.gaps, self.quantities, self.features))
 
     def write(self, own: OwnItems, listed: Ragged, features: np.ndarray, first: int) -> np.ndarray:
         """Write the listed items' features from the column `first` on, and return their starting scores.
@@ -74,7 +74,7 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
     now = -np.inf if data.sizes.anonymous else marks[-2]
     is_target = np.isin(np.arange(data.sizes.events + 1), data.targets.codes) | (not data.targets.codes)
     places = np.full(items, -1, np.int32)
-    totals = np.zeros((7, items))
+    totals = np.zeros((8, items))
     recent = np.zeros((2, len(_HALF_LIVES), items))
     recent_baskets = np.zeros(len(_HALF_LIVES))
     for users in data.large_histories():
@@ -92,16 +92,17 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
                     by_user.indices, by_user.data.clip(max=_MOST_OF_A_USER), items
                 )
 
-    owners, returners, repeats, chances, gaps, quantities, hitters = totals
+    owners, returners, repeats, at_once, chances, gaps, quantities, hitters = totals
     usual_gap = gaps.sum() / max(1, returners.sum())
     gaps = (gaps + _PRIOR * usual_gap) / (returners + _PRIOR)
     shares = (recent + 0.3) / (recent_baskets[:, None] + 1)
     features = [
-        *np.log(shares).reshape(-1, items),
-        _against_usual(returners, owners),
+        gaps - usual_gap,
         _against_usual(repeats, chances),
         _against_usual(hitters, owners),
-        gaps - usual_gap,
+        *np.log(shares).reshape(-1, items),
+        _against_usual(returners, owners),
+        _against_usual(at_once, owners),
     ]
     return {
         "habits.now": np.array([now]),
@@ -121,6 +122,7 @@ def _pair_totals(pairs: np.ndarray) -> list[np.ndarray]:
         np.ones_like(repeats),
         repeats > 0,
         np.log1p(repeats),
+        (repeats > 0) & (pairs[habits.FIRST_BACK] - pairs[habits.LAST_BACK] == repeats),
         np.log1p(pairs[habits.FIRST_BACK]),
         np.log1p(mean_gaps),
         np.log1p(pairs[habits.LAST_QUANTITY]),

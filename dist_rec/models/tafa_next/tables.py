@@ -37,10 +37,10 @@ def transitions(data: TrainingData) -> csr_array:
     return scaled_rows(counts, rows.clip(min=1) ** -0.7)
 
 
-def successors(data: TrainingData) -> csr_array:
-    """Return about the chance that one item is the very next after another."""
+def adjacent(data: TrainingData, backwards: bool) -> csr_array:
+    """Return about the chance that one item is the very next after another, or the one just before it."""
     counts, rows = _following(data, _NEXT_STEPS)
-    return scaled_rows(strongest(counts, _KEPT), 1 / (rows + _PRIOR_ROWS))
+    return scaled_rows(strongest(counts.T.tocsr() if backwards else counts, _KEPT), 1 / (rows + _PRIOR_ROWS))
 
 
 def _following(data: TrainingData, strengths: Sequence[float]) -> tuple[csr_array, np.ndarray]:

@@ -17,7 +17,7 @@ from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.item_scoring import HistoryModel
-from dist_rec.models.nearest_sessions import later_groups, starts_of
+from dist_rec.models.nearest_sessions import later_groups
 
 HALF_LIFE_HELP = "other users' rows count half once this share of the rows is newer"
 POPULARITY_HELP = "weight of an item's share of all recent visits; one own row weighs 1"
@@ -118,7 +118,7 @@ class PersonalTop(ScoredOnHost, HistoryModel):
             weights = self.weights_of(users)
             blocks.append(counts_matrix(users.items, self.sizes.items, faded * weights))
             highest = counts_matrix(users.items, self.sizes.items, weights).max(1).toarray().ravel()
-            is_start = starts_of(users.items, users.sessions)
+            is_start = users.items.opens(users.sessions)
             visits = np.bincount(users.items.owners, is_start, len(users))
             recent_visits = np.bincount(users.items.owners, is_start * faded, len(users))
             per_user.append((highest, visits, recent_visits))

@@ -37,13 +37,14 @@ from dist_rec.storage.tensors import Weights
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
 from dist_rec.training.item_task import ResidentUsers, VectorTask
-from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
+from dist_rec.training.reranker_fit import MOST_STEPS, JudgedLists, fit_reranker, users_of
 from dist_rec.training.resident import ResidentShare
 
 _SHORTLIST = 128  # items of each user that the blend is fitted on
 _BLEND_USERS = 4096
 _RERANKER_USERS = 2**15
 _QUICK_RERANKER_USERS = 4096
+_LOG_STEPS = 4000  # at most; a step on thinned lists is cheap
 _PRIOR_LISTS = 400
 _LEAST_POPULARITY = 0.05  # it must order the items for a user without any
 _MOST_UNVALIDATED_EPOCHS = 4
@@ -233,8 +234,9 @@ class TafaNextTask(VectorTask):
         share = self._quick_sample if quick else self.validation_sample(_RERANKER_USERS)
         lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists(share)))))
         if world.leads:
+            steps = _LOG_STEPS if model.reads_repeats else MOST_STEPS
             model.fit_report |= fit_reranker(
-                model.reranker, lists, self.config.seed, users_of(lists), quick=quick
+                model.reranker, lists, self.config.seed, users_of(lists), quick=quick, most_steps=steps
             )
             if model.count_network is not None:
                 # Held-out users cannot tell what is true of one period alone, so few lists are trusted less.

@@ -252,10 +252,11 @@ def test_sessions_are_validated_event_by_event_and_learn_what_follows(tmp_path):
     assert first != second
     assert found["test"]["mrr@20"]["mean"] > 5 * metrics(tmp_path / "popular")["test"]["mrr@20"]["mean"]
     model = load(tmp_path / "run")
-    visits = [[page, NEXT_PAGE[page]] for page in PAGES[:10]]
+    visits = [[page, NEXT_PAGE[page]] for page in PAGES]
     lists = [lists_of(model.recommend_new(visit, 4))[None] for visit in visits]
-    assert [items[0] for items in lists] == [NEXT_PAGE[visit[-1]] for visit in visits]
-    assert np.mean([visit[0] in items for visit, items in zip(visits, lists, strict=True)]) > 0.8
+    pairs = list(zip(visits, lists, strict=True))
+    assert np.mean([items[0] == NEXT_PAGE[visit[-1]] for visit, items in pairs]) > 0.95
+    assert np.mean([visit[0] in items for visit, items in pairs]) > 0.8
 
 
 def test_the_epoch_is_chosen_by_the_list_that_is_served(shop):

@@ -65,4 +65,7 @@ class LogCandidates(SparseCandidates):
         features[:, : self.parts + 2] = 0
         scores = self.habits.write(own, listed, features, self.parts + 2)
         features[:, self.parts] = scores
+        if self.spec.starts_from_counts:
+            # The tables were counted from this user's rows too, so for an own item they mostly echo those.
+            features[features[:, self.parts + 2] > 0, self.parts + self.spec.habit_width :] = 0
         return Candidates(listed, scores, features)

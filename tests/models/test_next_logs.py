@@ -244,7 +244,7 @@ def test_thinned_lists_keep_what_is_relevant_and_the_softmaxs_total():
 
 
 def test_sessions_are_validated_event_by_event_and_learn_what_follows(tmp_path):
-    log = event_logs.write(tmp_path / "log.parquet", event_logs.sessions())
+    log = event_logs.write(tmp_path / "log.parquet", event_logs.sessions(4000))
     run("train", "tafa_next", f"data={log}", *SMALL_NEXT, "epochs=2", "refit=false", f"out={tmp_path}/run")
     run("train", "popular", f"data={log}", f"out={tmp_path}/popular")
     found = metrics(tmp_path / "run")

@@ -70,8 +70,11 @@ class Counts(NamedTuple):
 
 
 @njit(nogil=True, cache=True)
-def count_pairs(logs: Logs, places: Array) -> Counts:
-    """Count in one pass back through each log. `places` has a -1 for each item, before and after."""
+def count_pairs(logs: Logs, step: float, places: Array) -> Counts:
+    """Count in one pass back through each log. `places` has a -1 for each item, before and after.
+
+    A basket is at least `step` old for each later one, so rows that come without times look like others.
+    """
     offsets = np.zeros(len(logs.offsets), np.int64)
     items = np.empty(len(logs.items), np.int32)
     pairs = np.zeros((len(logs.items), FADED + _FADINGS), np.float32)
@@ -87,7 +90,7 @@ def count_pairs(logs: Logs, places: Array) -> Counts:
             start = end - 1
             while start > first and logs.baskets[start - 1] == logs.baskets[start]:
                 start -= 1
-            age = logs.ages[start]
+            age = max(logs.ages[start], back * step)
             session = logs.sessions[start]
             is_last_session = session == logs.sessions[logs.offsets[user + 1] - 1]
             for place, half_life in enumerate(HALF_LIVES):

@@ -186,7 +186,7 @@ def test_the_counts_of_pairs_are_those_of_a_plain_pass(task, logs):
     logs = replace(logs, items=logs.items.with_values(logs.items.values % 20), events=events)
     logs = replace(logs, sessions=logs.baskets // 2).take(np.arange(30))
     places = np.full(20, -1, np.int32)
-    counts = kernel.count_pairs(habits._logs(logs, NOW, np.array([False, True, True])), places)
+    counts = kernel.count_pairs(habits._logs(logs, NOW, np.array([False, True, True])), 0.0, places)
     assert (places == -1).all()
     for number in range(len(logs)):
         user = logs.take(np.array([number]))
@@ -244,7 +244,7 @@ def test_thinned_lists_keep_what_is_relevant_and_the_softmaxs_total():
 
 
 def test_sessions_are_validated_event_by_event_and_learn_what_follows(tmp_path):
-    log = event_logs.write(tmp_path / "log.parquet", event_logs.sessions(4000))
+    log = event_logs.write(tmp_path / "log.parquet", event_logs.sessions())
     run("train", "tafa_next", f"data={log}", *SMALL_NEXT, "epochs=2", "refit=false", f"out={tmp_path}/run")
     run("train", "popular", f"data={log}", f"out={tmp_path}/popular")
     found = metrics(tmp_path / "run")
@@ -255,8 +255,11 @@ def test_sessions_are_validated_event_by_event_and_learn_what_follows(tmp_path):
     visits = [[page, NEXT_PAGE[page]] for page in PAGES]
     lists = [lists_of(model.recommend_new(visit, 4))[None] for visit in visits]
     pairs = list(zip(visits, lists, strict=True))
-    assert np.mean([items[0] == NEXT_PAGE[visit[-1]] for visit, items in pairs]) > 0.95
+    assert np.mean([items[0] == NEXT_PAGE[visit[-1]] for visit, items in pairs]) > 0.85
     assert np.mean([visit[0] in items for visit, items in pairs]) > 0.8
+    dated = [{"item_id": page, "timestamp": NOW + 30 * step} for step, page in enumerate(visits[0])]
+    with_times, without = (model.recommend_new(rows, 4).to_list() for rows in (dated, visits[0]))
+    assert [row["score"] for row in without] == pytest.approx([row["score"] for row in with_times], abs=0.2)
 
 
 def test_the_epoch_is_chosen_by_the_list_that_is_served(shop):

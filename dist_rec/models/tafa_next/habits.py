@@ -16,6 +16,7 @@ from dist_rec.kernels.habits import Counts, Logs
 
 _DAY = 86_400
 _OLDEST = 1e5  # days; the age of a row without a time
+_LONGEST_STEP = 600  # seconds
 _HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # of an item's sales, as shares of the rows
 _MOST_OF_A_USER = 3  # that one user adds to an item's recent sales
 _PRIOR = 3  # repeats at the usual rate, which are added to each item's own
@@ -40,6 +41,7 @@ class Habits:
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.now = arrays["habits.now"].item()
+        self.step = arrays["habits.step"].item()
         self.is_target = arrays["habits.is_target"]
         self.gaps, self.quantities, self.features = (
             np.require(arrays[f"habits.{name}"], np.float32, ("C", "W"))
@@ -49,7 +51,7 @@ class Habits:
         self.threads = threading.local()
 
     def own_items(self, users: Histories) -> OwnItems:
-        counts = habits.count_pairs(_logs(users, self.now, self.is_target), self._places())
+        counts = habits.count_pairs(_logs(users, self.now, self.is_target), self.step, self._places())
         return OwnItems(counts, *habits.habit_features(counts, self.gaps, self.quantities, self.features))
 
     def write(self, own: OwnItems, listed: Ragged, features: np.ndarray, first: int) -> np.ndarray:
@@ -73,13 +75,14 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
     # The very last times may be wrong ones. A session is ranked at its own latest event.
     now = -np.inf if data.sizes.anonymous else marks[-2]
     is_target = np.isin(np.arange(data.sizes.events + 1), data.targets.codes) | (not data.targets.codes)
+    step = _quick_step(data)
     places = np.full(items, -1, np.int32)
     totals = np.zeros((8, items))
     recent = np.zeros((2, len(_HALF_LIVES), items))
     recent_baskets = np.zeros(len(_HALF_LIVES))
     for users in data.large_histories():
         users = users.where(users.liked)
-        counts = habits.count_pairs(_logs(users, now, is_target), places)
+        counts = habits.count_pairs(_logs(users, now, is_target), step, places)
         totals += [np.bincount(counts.items, values, items) for values in _pair_totals(counts.pairs.T)]
         ages = ages_by_marks(marks, np.nan_to_num(users.times, nan=-np.inf))
         opens_basket = users.items.opens(users.baskets)
@@ -106,12 +109,22 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
     ]
     return {
         "habits.now": np.array([now]),
+        "habits.step": np.array([step]),
         "habits.is_target": is_target,
         "habits.gaps": np.expm1(gaps).astype(np.float32),
         "habits.quantities": (quantities / owners.clip(min=1)).astype(np.float32),
         "habits.shares": (_POPULAR_BASKETS * shares[0, :2].mean(0)).astype(np.float32),
         "habits.features": np.stack(features, axis=1).astype(np.float32),
     }
+
+
+def _quick_step(data: TrainingData) -> float:
+    """Return the days between two clicks of a quick user, from the first users who have any such pair."""
+    for users in data.all_histories():
+        gaps = np.diff(users.times)[np.diff(users.items.owners) == 0]
+        if len(gaps := gaps[gaps > 0]):
+            return min(_LONGEST_STEP, float(np.quantile(gaps, 0.25))) / _DAY
+    return 0.0
 
 
 def _pair_totals(pairs: np.ndarray) -> list[np.ndarray]:

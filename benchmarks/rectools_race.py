@@ -23,7 +23,7 @@ def main(python: str, file: str, words: list[str], folder: str) -> None:
     best, their_seconds = map(float, said.split()[-2:])
     words = [f"data={file}", "validate_every=1", "valid_sample=null", *words]
     fresh_task("popular", [word for word in words if not word.startswith("model.")])  # prepares the data
-    start, loop = perf_counter(), fresh_loop("tafa_next", words)
+    start, loop = perf_counter(), fresh_loop("tafa_next", [*words, "model.rerank=false"])
     loop.checkpoints.folder = Location(f"{folder}/checkpoints")
     loop.observer.on_epoch = lambda record: record["valid"]["ndcg@10"]["mean"] < best
     loop.run(loop.config.epochs, validate=True)

@@ -53,8 +53,9 @@ class ComparisonTable:
         rows = [_row(name, results[name], metrics, leading, p_values.get(name)) for name in (best, *others)]
         limits = [f"{config.trials} trials"] if config.trials else []
         limits += [f"{config.minutes:g} minutes"] if config.minutes else []
+        protocol = "" if config.hide == "seen" else f", hide={config.hide}"
         method = (
-            f"Test rows, hide={config.hide}; {len(per_user[best]):,} lists. "
+            f"Test rows{protocol}; {len(per_user[best]):,} lists. "
             "Each model was tuned on the "
             f"validation rows {'for at most ' + ' and '.join(limits) if limits else 'over its whole grid'}. "
             "A user's score is the mean over seeds, and intervals are 95% over users. "

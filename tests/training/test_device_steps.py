@@ -21,6 +21,7 @@ from dist_rec.training.batch_size import batch_advice, batch_scale, scaled
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
 from dist_rec.training.schedules import learning_rate
+from tests import event_logs
 from tests.helpers import SMALL_RANK, Quiet, run, task_for
 
 CPU = torch.device("cpu")
@@ -83,6 +84,20 @@ def test_a_share_that_does_not_fit_is_streamed_whole_and_resumes_at_any_step(
 @pytest.mark.parametrize("name", ["tafa_rank", "tafa_next"])
 def test_a_step_has_fixed_shapes_and_neither_copies_nor_syncs(catalogued, tmp_path, counting, words, name):
     loop = loop_for(catalogued, tmp_path, *words, device=torch.device("cuda", 0), name=name)
+    check_steps(loop, counting)
+
+
+@pytest.mark.parametrize("negatives", [0, 10])
+def test_so_has_a_step_with_baskets_and_repeats(tmp_path, counting, negatives):
+    log = event_logs.write(tmp_path / "log.parquet", event_logs.orders(users=60, days=70))
+    run("prepare", f"data={log}", f"out={tmp_path}/data")
+    words = f"model.negatives={negatives}", "model.sequence_dim=16", "batch_size=20"
+    loop = loop_for(tmp_path / "data", tmp_path, *words, device=torch.device("cuda", 0), name="tafa_next")
+    assert loop.model.reads_repeats and next(loop.task.batches(0))[0].users.baskets is not None
+    check_steps(loop, counting)
+
+
+def check_steps(loop, counting):
     loop.train_epoch()
     shapes = set()
     with counting() as counts:

@@ -117,7 +117,7 @@ def encode_histories(
     new = [number for number, query in enumerate(queries) if query.user is None and len(query.history.items)]
     numbers = np.array([queries[number].user for number in known], np.int64)
     before = _stored_rows(items, users, numbers) if known else []
-    visits = [_dated(queries[number].history, items.now) for number in known]
+    visits = [_dated(queries[n].history, rows, items.now) for n, rows in zip(known, before, strict=True)]
     if known and _reads_log(items):
         visits = [_continuing(rows, visit) for rows, visit in zip(before, visits, strict=True)]
     after = [_joined([rows, visit]) for rows, visit in zip(before, visits, strict=True)]
@@ -283,12 +283,12 @@ def _cells(rows: HistoryRows) -> Iterator[tuple[float, ...]]:
     return zip(*columns, strict=True)
 
 
-def _dated(visit: HistoryRows, now: float | None) -> HistoryRows:
-    """A row without a time follows the model's latest row, which is at `now`, and the visit's dated ones."""
+def _dated(visit: HistoryRows, stored: HistoryRows, now: float | None) -> HistoryRows:
+    """A row without a time follows the end of the model's log, which is `now`, and all the user's rows."""
     if now is None:
         return visit
     is_undated = np.isnan(visit.times)
-    latest = visit.times[~is_undated].max(initial=now)
+    latest = np.nanmax(np.concatenate([[now], stored.times[-1:], visit.times]))
     return visit._replace(times=np.where(is_undated, latest + 1 + np.arange(len(is_undated)), visit.times))
 
 

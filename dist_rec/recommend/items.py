@@ -5,11 +5,12 @@ from functools import cached_property
 from typing import cast
 
 import numpy as np
-import pyarrow.compute as pc
 import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import end_of_log
+from dist_rec.data.interactions.row_columns import row_values
 from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
@@ -90,10 +91,13 @@ class SavedItems:
 
     @cached_property
     def now(self) -> float | None:
-        """The time of the latest row, if any has one."""
-        tables = self.users.read(["items", "times"])
-        latest = (pc.max(pc.list_flatten(table["times"])).as_py() for table in tables)
-        return max(filter(None, latest), default=None)
+        """The time of the latest row that is not misdated, if any has a time."""
+        latest = [
+            Ragged.from_arrow(table["items"]).with_values(row_values(table, "times")).last(1).values
+            for table in self.users.read(["items", "times"])
+        ]
+        end = end_of_log(np.sort(np.concatenate(latest)))
+        return end if np.isfinite(end) else None
 
     @cached_property
     def fitted_rows(self) -> np.ndarray:

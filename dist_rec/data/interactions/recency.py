@@ -1,5 +1,6 @@
 """How popular each item is now: its positives, each fading with its age. No one user can decide it."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,8 @@ from dist_rec.data.views import TrainingData
 
 RECENT_SHARE = 1 / 8  # of the dated rows
 USUAL_USERS = 0.9  # no row counts for more than the heaviest row of this share of the users
+_MOST_MISDATED = 0.05
+_LONGEST_PAUSE = 183 * 86_400  # seconds
 
 
 def most_recent_rows(rows: int) -> int:
@@ -66,6 +69,14 @@ class Timeline:
         ages = np.zeros(self._count)
         np.maximum.at(ages, self._items, self._ages)
         return ages
+
+
+def end_of_log(times: np.ndarray) -> float:
+    """Return the latest of the sorted times. A few that follow half a year of nothing are wrong dates."""
+    times = times[np.isfinite(times)]
+    newest = times[-math.ceil(_MOST_MISDATED * len(times)) - 1 :]
+    before_pauses = newest[:-1][np.diff(newest) > _LONGEST_PAUSE]
+    return float(before_pauses.min(initial=newest.max(initial=-np.inf)))
 
 
 def ages_by_marks(marks: np.ndarray, times: np.ndarray) -> np.ndarray:

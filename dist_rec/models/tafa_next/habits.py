@@ -9,7 +9,7 @@ import numpy as np
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import ages_by_marks
+from dist_rec.data.interactions.recency import ages_by_marks, end_of_log
 from dist_rec.data.views import TrainingData
 from dist_rec.kernels import habits
 from dist_rec.kernels.habits import Counts, Logs
@@ -73,7 +73,7 @@ def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarra
     """Return what `Habits` knows of the items. `data` gives logs, and `marks` are their `Timeline`'s."""
     items = data.sizes.items
     # The very last times may be wrong ones. A session is ranked at its own latest event.
-    now = -np.inf if data.sizes.anonymous else marks[-2]
+    now = -np.inf if data.sizes.anonymous else min(marks[-2], end_of_log(marks))
     is_target = np.isin(np.arange(data.sizes.events + 1), data.targets.codes) | (not data.targets.codes)
     step = _quick_step(data)
     places = np.full(items, -1, np.int32)

@@ -39,7 +39,8 @@ def complete_cart(items: SavedItems, asker: Asker, seen: str) -> Ranking:
     def search(lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         return model.search(cart, k, excluded.values, allowed)
 
-    return _filled(items, search, query.k, Ragged.from_arrays([asker.left_out(seen)]), allowed, query.rules)
+    left_out = Ragged.from_arrays([asker.left_out(seen, targets)])
+    return _filled(items, search, query.k, left_out, allowed, query.rules)
 
 
 def together_lists(items: SavedItems, numbers: np.ndarray, k: int, rules: ListRules) -> Ranking:

@@ -82,7 +82,7 @@ class Engine:
 
     def hidden(self, rules: ListRules = NO_RULES) -> Ragged:
         """Return those of each user's own items that their list must not hold."""
-        return self.users.hidden(self.seen(rules))
+        return self.users.hidden(self.seen(rules), self._targets)
 
     def _visitors(self, askers: list[Asker]) -> list[Asker]:
         """Encode the histories together. The model reads no row of an item that it does not score."""
@@ -144,7 +144,8 @@ class Engine:
         if users is None and askers[0].query.cohorts is not None:
             cohorts = Ragged.from_arrays([self._cohorts(asker.query) for asker in askers])
         if self._searches(askers[0].query):
-            excluded = Ragged.from_arrays([asker.left_out(self.seen(asker.query.rules)) for asker in askers])
+            left_out = [asker.left_out(self.seen(asker.query.rules), self._targets) for asker in askers]
+            excluded = Ragged.from_arrays(left_out)
             found = self._lists(users, rows, max(lengths), excluded, rules, cohorts)
         else:
             assert self.items

@@ -35,8 +35,10 @@ def given_to(askers: Sequence[Asker], targets: Targets) -> tuple[Ragged, Ragged]
         elif seen == "only":
             items = np.intersect1d(items, asker.own(lambda users: users.hits(targets)))
         given.append(items)
-        left_out.append(asker.left_out(seen) if seen in ("hide", "only") else asker.query.excluded)
-    disliked = Ragged.from_arrays([asker.own(lambda users: users.hidden("keep")) for asker in askers])
+        left_out.append(asker.left_out(seen, targets) if seen in ("hide", "only") else asker.query.excluded)
+    disliked = Ragged.from_arrays(
+        [asker.own(lambda users: users.hidden("keep", targets)) for asker in askers]
+    )
     return Ragged.from_arrays(given).without(Ragged.from_arrays(left_out)), disliked
 
 

@@ -11,7 +11,7 @@ import pyarrow as pa
 from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.interactions.histories import SPLITS, Histories
 from dist_rec.data.interactions.row_columns import NO_EVENT
-from dist_rec.data.interactions.targets import Targets, hidden_items
+from dist_rec.data.interactions.targets import Targets
 from dist_rec.recommend.query import NO_ITEMS, Query
 from dist_rec.search.ranking import Mask, Ranking
 
@@ -31,7 +31,7 @@ class UserStore:
         self.vectors = vectors
         self.last_split = last_split
         self.scored = scored
-        self._hidden: dict[str, Ragged] = {}
+        self._refused: Ragged | None = None
         self._hits: Ragged | None = None
 
     @classmethod
@@ -47,17 +47,18 @@ class UserStore:
     def __len__(self) -> int:
         return len(self.stored)
 
-    @property
+    @cached_property
     def seen(self) -> Ragged:
         """Each user's items, liked or not."""
-        return self.hidden("hide")
+        return self.stored.before(self.scored)
 
-    def hidden(self, seen: str) -> Ragged:
+    def hidden(self, seen: str, targets: Targets) -> Ragged:
         """Return what each user's list leaves out under `seen`, which is not `auto`."""
-        key = "hide" if seen == "hide" else "keep"
-        if key not in self._hidden:
-            self._hidden[key] = hidden_items(self.stored, key, self.scored)
-        return self._hidden[key]
+        if seen == "hide":
+            return self.seen
+        if self._refused is None:
+            self._refused = targets.left_out(self.stored, seen, self.scored)
+        return self._refused
 
     def hits(self, targets: Targets) -> Ragged:
         """Return each user's items for `seen=only`: with a target of purchases, those that they bought.
@@ -115,6 +116,6 @@ class Asker(NamedTuple):
         items = NO_ITEMS if self.users is None else items_of(self.users)[self.row]
         return items if self.unscored is None else np.concatenate([items, items_of(self.unscored)[0]])
 
-    def left_out(self, seen: str) -> np.ndarray:
+    def left_out(self, seen: str, targets: Targets) -> np.ndarray:
         """Return what the list must not hold under `seen`, which is not `auto`."""
-        return np.concatenate([self.query.excluded, self.own(lambda users: users.hidden(seen))])
+        return np.concatenate([self.query.excluded, self.own(lambda users: users.hidden(seen, targets))])

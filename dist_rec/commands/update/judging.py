@@ -42,9 +42,9 @@ class Judge:
         self.data = data
         self.device = device
         self.observer = observer
-        self.targets = served.targets
+        self.targets = served.targets.reading(data.manifest)
         # A day may have too few purchases to show damage, so the checks count every positive.
-        self._every_event = replace(served.targets, events=(), codes=())
+        self._every_event = replace(self.targets, events=(), codes=())
         self.served = VersionLists(served, device)
         self._record = TrackRecord.of(served)
 

@@ -49,14 +49,15 @@ def trained_on(
     bundle: Bundle, data: Prepared, config: UpdateConfig, world: World, observer: Observer
 ) -> Task:
     training = training_config(bundle, config)
+    targets = bundle.targets.reading(data.manifest)
     if bundle.model_class.supports_warm_start:
         earlier = bundle.model()
         settled = replace(training, model=earlier.settled_config())
-        task = new_task(settled, data, world, earlier=earlier, targets=bundle.targets)
+        task = new_task(settled, data, world, earlier=earlier, targets=targets)
         del earlier
     else:
         observer.on_message(f"{training.name} cannot train on from its last weights, so it is fitted again")
-        task = new_task(training, data, world, targets=bundle.targets)
+        task = new_task(training, data, world, targets=targets)
     task.is_update = True
     with temporary_folder() as scratch:
         folder = Location.of(scratch)

@@ -13,8 +13,9 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.cases import next_event_cases, next_events
 from dist_rec.data.interactions.event_names import Action
-from dist_rec.data.interactions.events import action_of, actions_by_code, event_key
+from dist_rec.data.interactions.events import action_of, actions_by_code, event_key, is_verdict
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, VALID, Histories
+from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.headers import listed
 from dist_rec.storage.schemas import DataSummary
@@ -47,7 +48,7 @@ class Targets:
         if options.target is None:
             targets = replace(targets, events=_strongest_events(data, targets))
         event_by_event = data.sizes.anonymous and _has_next_events(data)
-        targets = replace(targets, event_by_event=event_by_event)._reading(data.manifest)
+        targets = replace(targets, event_by_event=event_by_event).reading(data.manifest)
         if (options.target or options.seen != "auto") and data.scorable("valid"):
             blocks = data.shards("users").read(HISTORY_COLUMNS)
             if not any(len(targets.cases(block, "valid")) for block in blocks):
@@ -60,7 +61,7 @@ class Targets:
     @classmethod
     def restored(cls, record: Mapping[str, Any], data: DataSummary) -> "Targets":
         targets = cls(tuple(record["events"]), record["seen"], event_by_event=record["event_by_event"])
-        return targets._reading(data)
+        return targets.reading(data)
 
     def record(self) -> dict[str, Any]:
         """Return what metrics.json and a saved model hold. `hide` is left out, as no served list has it."""
@@ -74,9 +75,10 @@ class Targets:
                 raise DistRecError(f"hide=train_positives scores new items, so it cannot go with seen={seen}")
             seen = "hide"
         events = self.events if options.target is None else _named_events(options.target, data)
-        return replace(self, events=events, seen=seen, hide=options.hide)._reading(data)
+        return replace(self, events=events, seen=seen, hide=options.hide).reading(data)
 
-    def _reading(self, data: DataSummary) -> "Targets":
+    def reading(self, data: DataSummary) -> "Targets":
+        """Return these targets for the rows of `data`, to which an update may have added kinds of event."""
         names = [event["name"] for event in data["events"]]
         return replace(
             self,
@@ -93,7 +95,28 @@ class Targets:
         """Return the items that a list scored on `split` must not hold."""
         if self.hide == "train_positives":
             return users.through("train").positives
-        return hidden_items(users, self.seen, split)
+        return self.left_out(users, self.seen, split)
+
+    def left_out(self, users: Histories, seen: str, split: str | None) -> Ragged:
+        """Return what a list leaves out, by the rows before `split` or by all. `seen` is not `auto`.
+
+        To take an item out of a cart or off a list is no verdict, so it holds only until the next session.
+        """
+        if seen == "hide":
+            return users.before(split)
+        if not users.liked.all():
+            users = replace(users, liked=users.liked | self._lapsed_removals(users, split))
+        return users.disliked(split)
+
+    def _lapsed_removals(self, users: Histories, split: str | None) -> np.ndarray:
+        actions = np.array(self.actions, np.int8)[users.events]
+        is_removal = ~users.liked & ~is_verdict(~np.isnan(users.ratings), ~users.liked, actions)
+        if not is_removal.any():
+            return is_removal
+        is_read = users.splits < (NEVER if split is None else SPLITS[split])
+        latest = np.zeros(len(users), np.int32)
+        np.maximum.at(latest, users.items.owners[is_read], users.sessions[is_read])
+        return is_removal & (users.sessions < latest[users.items.owners])
 
     def wanted(self, users: Histories, split: str) -> Ragged:
         """Return the items that are hits in `split`, each once.
@@ -101,7 +124,7 @@ class Targets:
         An item that the user has returned or turned against by the end of the split is none.
         """
         hits = users.items.where(self.is_hit(users) & (users.splits == SPLITS[split])).union()
-        is_wanted = ~hidden_items(users, self.seen, split).contains(hits.owners, hits.values)
+        is_wanted = ~self.left_out(users, self.seen, split).contains(hits.owners, hits.values)
         if not users.liked.all():
             regretted = users.items.where(users.latest_per_item_mask(split) & ~users.liked)
             is_wanted &= ~regretted.contains(hits.owners, hits.values)
@@ -120,11 +143,6 @@ class Targets:
             is_answer = self.is_hit(histories) & (histories.splits == SPLITS[split])
             users = next_event_cases(users, is_answer, split, np.array(self.actions, np.int8), self.repeats)
         return users.filter(self.wanted(Histories.from_table(users), split).lengths > 0)
-
-
-def hidden_items(users: Histories, seen: str, split: str | None) -> Ragged:
-    """Return what a list leaves out, by the rows before `split` or by all. `seen` is not `auto`."""
-    return users.before(split) if seen == "hide" else users.disliked(split)
 
 
 def _named_events(target: str, data: DataSummary) -> tuple[str, ...]:
@@ -158,7 +176,7 @@ def _strongest_events(data: Prepared, targets: Targets) -> tuple[str, ...]:
         _strongest_first({event["name"] for event in events if event["weight"] >= weight}, data.manifest)
         for weight in weights[:-1]
     ]
-    counts = _wanting_users(data, [replace(targets, events=one)._reading(data.manifest) for one in choices])
+    counts = _wanting_users(data, [replace(targets, events=one).reading(data.manifest) for one in choices])
     return next((one for one, count in zip(choices, counts, strict=True) if count >= ENOUGH_USERS), ())
 
 

@@ -78,8 +78,7 @@ class TafaNextConfig(ModelConfig):
         return self.times and sizes.dated
 
     def reads_repeats(self, sizes: Sizes) -> bool:
-        is_log = sizes.lists_repeats or sizes.anonymous
-        return self.repeats and self.rerank and self.reads_times(sizes) and is_log
+        return self.repeats and self.rerank and (sizes.lists_repeats or sizes.anonymous)
 
     def reads_profiles(self, sizes: Sizes) -> bool:
         return self.profiles and self.rerank and sizes.has_profiles

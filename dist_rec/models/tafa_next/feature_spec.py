@@ -64,7 +64,7 @@ class FeatureSpec:
             "likeness": weightings[:2] if catalogue else (),  # content similarity, by its stored name
             "successors": weightings[1:] if config.transitions and anonymous else (),
             "predecessors": weightings[1:] if config.transitions and anonymous else (),
-            "votes": ("recent",) if repeats else (),  # of the nearest sessions; they are no table
+            "votes": ("recent" if times else "all",) if repeats else (),  # of the nearest sessions; no table
         }
         scores = tuple((table, weighting) for table, own in wanted.items() for weighting in own)
         columns = min(sizes.catalogue_columns, _MOST_COLUMNS) if catalogue else 0

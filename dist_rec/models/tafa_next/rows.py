@@ -58,7 +58,21 @@ def as_read(users: Histories, spec: FeatureSpec) -> Histories:
     """In a log each row has its own weight. A model that ignores baskets has one for each row."""
     if spec.repeats:
         users = replace(users, weights=users.own_weights)
+        if not spec.times:
+            return _without_order(users)
     return users if spec.baskets else replace(users, baskets=np.arange(len(users.liked), dtype=np.int32))
+
+
+def _without_order(users: Histories) -> Histories:
+    """Put each item's n-th row in the n-th last basket, so what fades by baskets tells only how often."""
+    owners = users.items.owners
+    pairs = (owners << 32) + users.items.values
+    by_pair = np.lexsort([users.ratings, users.quantities, users.events, users.weights, ~users.liked, pairs])
+    earlier = np.arange(len(pairs)) - pairs[by_pair].searchsorted(pairs[by_pair])
+    order = np.lexsort([-earlier, owners])
+    baskets = -earlier[order].astype(np.int32)
+    users = users.rearranged(users.items.with_values(by_pair[order]))
+    return replace(users, times=np.full(len(pairs), np.nan), baskets=baskets, sessions=baskets)
 
 
 def once_per_item(users: Histories, weights: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping
 from functools import cached_property
 from numbers import Integral
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from dist_rec.api.audiences import audiences_among
 from dist_rec.api.base import Filter
 from dist_rec.api.exclusions import read_exclusions
 from dist_rec.api.forking import fork_safe
-from dist_rec.api.item_base import LoadedItems
+from dist_rec.api.item_base import LoadedItems, Profile
 from dist_rec.api.ranked_items import Given, given_lists, with_unknown_last
 from dist_rec.api.values import (
     Id,
@@ -34,7 +34,6 @@ from dist_rec.report.item_explanations import ItemExplanation, explain_history, 
 from dist_rec.report.training_data import training_data
 
 Seen = Literal["auto", "hide", "keep", "only"]
-Profile = Mapping[str, Any]
 
 
 class ItemRecommender(LoadedItems):
@@ -116,9 +115,10 @@ class ItemRecommender(LoadedItems):
     ) -> Results:
         """The top `k` items of a user whom the model has not seen, without retraining.
 
-        `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`, `event`
-        and `weight`. Unknown items are passed over, and listed in the result's `unknown`. If the model knows
-        the `user`, the history is their current visit, and follows the rows that they have.
+        `history` is their item ids, or rows with `item_id` and any of `rating`, `timestamp`, `text`,
+        `event`, `weight`, `quantity`, `basket_id` and `session_id`. Unknown items are passed over, and listed
+        in the result's `unknown`. If the model knows the `user`, the history is their current visit, and
+        follows the rows that they have.
 
         `profile` has their values in any columns of the model's `profiles`. docs/profiles.md describes it.
         """
@@ -226,7 +226,7 @@ class ItemRecommender(LoadedItems):
         """
         k = checked_k(k)
         name = as_id(user)
-        strangers = self._users.unknown([name] if name else [], unknown)
+        strangers = self._listed_users.unknown([name] if name else [], unknown)
         items, unknown_items = self._items.split(cart, unknown)
         rules, denied, unmatched = self._list_rules(
             unknown, allow, deny, where=where, max_per=max_per, show=show, new_share=new_share, seen=seen

@@ -76,9 +76,7 @@ def _with_rows(table: pa.Table, rows: Ragged, owners: np.ndarray) -> pa.Table:
 
 def _basket_starts(users: Histories) -> np.ndarray:
     """Return, for each row, the number of the first row of its basket."""
-    owners = users.items.owners
-    is_first = np.ones(len(owners), bool)
-    is_first[1:] = (owners[1:] != owners[:-1]) | (users.baskets[1:] != users.baskets[:-1])
+    is_first = users.items.opens(users.baskets)
     return np.flatnonzero(is_first)[np.cumsum(is_first) - 1]
 
 

@@ -86,6 +86,7 @@ def test_booleans_in_parquet_and_json_are_verdicts(read, tmp_path):
         ("score", [1, 5, "high"], "rating 'high' is not a number"),
         ("recommended", ["Sure", "Never"], "cannot be read as the rating"),
         ("weight", [-1, 5, "lots"], "weight 'lots' is not a number"),
+        ("body", ["fine", "x" * 500_001], "columns.text=null"),
         ("event", [{"type": "refund"}, None], "columns.event=null"),
     ],
     ids=lambda value: str(value)[:12],
@@ -105,21 +106,19 @@ def test_counts_under_the_header_of_ratings_are_read_as_weights_when_asked(read)
     ("header", "values", "column"),
     [
         ("label", ["4", "Blue Note"], "rating"),
-        ("created_at", ["01/02/2024", "2 days ago"], "time"),
         ("time", [95, 12], "time"),
         ("comment", [3, 0], None),
         ("comment", [{"by": "a"}, "fine"], None),
-        ("body", ["fine", "x" * 500_001], None),
         ("weight", [[1, 2], 3], "weight"),
     ],
     ids=lambda value: str(value)[:12],
 )
-def test_a_guessed_header_whose_values_do_not_fit_is_left_out_with_a_warning(
+def test_a_guessed_header_whose_values_do_not_fit_is_left_out_with_the_reason(
     read, tmp_path, header, values, column
 ):
     (tmp_path / "a.json").write_text(json.dumps(table(**{header: values})))
     rows, _, notes = read(tmp_path / "a.json")
-    assert f"warning: the header {header!r} is not read" in notes and f"not read: {header}" in notes
+    assert f"the header {header!r} is not read" in notes and f"not read: {header}" in notes
     assert rows["item_id"] == ["0", "1"] and (not column or rows[column] == [None, None])
 
 
@@ -131,7 +130,7 @@ def test_a_misfit_in_one_task_leaves_the_header_out_everywhere_and_the_next_is_t
     for number, row in enumerate(table(score=["5", "high"], label=[0, 1])):
         write_csv(tmp_path / "rows" / f"{number}.csv", [row])
     rows, above, notes = read(tmp_path / "rows")
-    assert (rows["rating"], above) == ([0, 1], 0) and "1.csv, data row 1: rating 'high'" in notes
+    assert (rows["rating"], above) == ([0, 1], 0) and "it holds 'high'" in notes
 
 
 def test_a_header_that_the_user_names_is_no_guess(refused, tmp_path):
@@ -202,7 +201,7 @@ def test_rows_cut_into_files_of_any_formats_read_as_they_do_in_one(read, tmp_pat
         else:
             write_csv(file, part, delimiter=",;"[kind - 2])
     many, one = read(tmp_path / "rows")[0], read(rows)[0]
-    assert many | {"origin": None} == one | {"origin": None}
+    assert many | {"origin": None, "file": None} == one | {"origin": None, "file": None}
 
 
 @pytest.mark.parametrize(
@@ -217,12 +216,12 @@ def test_a_fault_among_many_files_names_its_file_and_row(refused, tmp_path, last
 
 def test_every_use_of_data_says_which_header_served_as_what(tmp_path, capsys):
     others = {f"extra{n}": [1, 1] for n in range(12)}
-    source = write_csv(tmp_path / "a.csv", table(label=[1, 0], created_at=["soon", "late"], **others))
+    source = write_csv(tmp_path / "a.csv", table(label=[1, 0], comment=[3, 4], **others))
     for data in source, source, tmp_path / "out":  # built, found again, and given as prepared data
         run("prepare", f"data={data}", f"out={tmp_path / 'out'}", "vectors=none")
         said = capsys.readouterr().err
         assert "rating from label" in said and "extra10, extra11" in said and "from 0 to 1" in said
-        assert "warning: the header 'created_at' is not read" in said
+        assert "the header 'comment' is not read" in said
     assert [row["liked"] for row in sorted(prepared_rows(data), key=lambda r: r["item_id"])] == [True, False]
     assert manifest(data)["options"]["positive_above"] == 0
 

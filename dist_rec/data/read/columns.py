@@ -1,48 +1,12 @@
 """The columns of users' tables, and which header stands for which."""
 
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import lru_cache
 from typing import Any
 
 from dist_rec.core.errors import DistRecError, nearest
+from dist_rec.data.read.known_headers import ALIASES, LIKELY, plain_header
 
-# Each column's other headers, in order of preference.
-_ALIASES: dict[str, tuple[str, ...]] = {
-    "user_id": ("reviewerID",),
-    # Amazon's 2023 files have both; their `asin` is one colour or size of `parent_asin`.
-    "item_id": ("parent_asin", "asin", "business_id"),
-    "rating": ("overall", "stars"),
-    "timestamp": ("unixReviewTime", "date"),
-    "text": ("reviewText", "review_text", "review", "description"),
-    "references": ("referenced_works", "reference_ids", "outCitations", "cites"),
-    **dict.fromkeys(["event", "weight", "basket_id", "session_id", "quantity", "rank", "score"], ()),
-    **dict.fromkeys(["split", "article_id", "query_id", "label", "title", "abstract"], ()),
-}
-
-# Headers that often stand for a column, and sometimes for something else. To take one is a guess: if its
-# values do not fit an optional column, it is left unread with a warning. A column's own name may be listed.
-_LIKELY: dict[str, str] = {
-    "user_id": "customer_id visitor_id member_id account_id user",
-    "item_id": "product_id movie_id book_id app_id track_id article_id sku stock_code isbn item",
-    "rating": "star_rating book_rating user_rating is_recommended recommended voted_up liked score label",
-    "timestamp": "datetime time created_at event_time review_date invoice_date t_dat ts",
-    "text": "review_body comment body content summary",
-    "event": "event event_type event_name behavior_type interaction_type",
-    "weight": "weight",
-    "basket_id": """order_id invoice invoice_no invoice_id invoice_number order_number order_no receipt_id
-        transaction_id basket""",
-    "session_id": "session user_session visit_id",
-    "quantity": "quantity qty quantity_ordered order_quantity item_quantity",
-    "rank": "position ranking",
-    "score": "prediction predicted_rating predicted_score similarity",
-    "query_id": "citing_id citing_corpus_id citing query",
-    "article_id": "cited_id cited_corpus_id cited paper_id doc_id corpus_id",
-    "label": "relevance score rating",
-    "title": "headline display_name",
-    "abstract": "summary description text",
-}
 _ONLY_GUESSED = "event", "weight", "basket_id", "session_id", "quantity"
 OTHER = "other "
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
@@ -55,6 +19,7 @@ class Columns:
     keeps_others: bool = False  # a block then has each further column too, named `{OTHER}{number}:{header}`
     also: Mapping[str, Sequence[str]] = field(default_factory=dict)  # headers that are likely in this table
     rejected: frozenset[str] = frozenset()  # guessed headers whose values did not fit
+    chosen: Mapping[str, Sequence[str]] = field(default_factory=dict)  # headers that their cells speak for
     guesses: bool = True  # whether likely headers are taken
 
     @property
@@ -74,7 +39,7 @@ class Columns:
         places: dict[str, int] = {}
         for place, header in enumerate(headers):
             if header not in self.rejected:
-                places.setdefault(_plain(header), place)
+                places.setdefault(plain_header(header), place)
         found: dict[str, int] = {}
         for column in sorted(self.names, key=lambda column: column not in given):
             if column in given and given[column] is None:
@@ -91,24 +56,33 @@ class Columns:
 
     def is_guess(self, column: str, header: str, given: Mapping[str, Any]) -> bool:
         """Whether `header` was taken for an optional column only because it is a likely name of it."""
-        if column in self.required or names(header, given.get(column)):
+        if (
+            column in self.required
+            or names(header, given.get(column))
+            or header in self.chosen.get(column, ())
+        ):
             return False
-        if _plain(header) in map(_plain, _LIKELY.get(column, "").split()):
+        if plain_header(header) in map(plain_header, LIKELY.get(column, "").split()):
             return True
-        return _plain(header) not in map(_plain, (column, *_ALIASES.get(column, ())))
+        return plain_header(header) not in map(plain_header, (column, *ALIASES.get(column, ())))
 
     def missing(self, found: Iterable[str]) -> str | None:
         """A required column that is not among `found`, with its other names."""
         for column in self.required:
             if column not in found:
-                return column + (f" (or {', '.join(_ALIASES[column])})" if _ALIASES.get(column) else "")
+                return column + (f" (or {', '.join(ALIASES[column])})" if ALIASES.get(column) else "")
         return None
 
     def _names(self, column: str, given: Mapping[str, Any]) -> Iterable[str]:
-        certain = (*given_headers(given.get(column)), column, *_ALIASES.get(column, ()))
+        certain = (
+            *given_headers(given.get(column)),
+            *self.chosen.get(column, ()),
+            column,
+            *ALIASES.get(column, ()),
+        )
         if not self.guesses:
-            return () if column in _ONLY_GUESSED else map(_plain, certain)
-        return map(_plain, (*certain, *self.also.get(column, ()), *_LIKELY.get(column, "").split()))
+            return () if column in _ONLY_GUESSED else map(plain_header, certain)
+        return map(plain_header, (*certain, *self.also.get(column, ()), *LIKELY.get(column, "").split()))
 
 
 ROW_CELLS = "rating", "timestamp", "text", "event", "weight", "basket_id", "session_id", "quantity"
@@ -122,8 +96,8 @@ FEEDBACK = Columns(("user_id", "article_id"), ("label",))
 
 def check_mapping(given: Mapping[str, Any]) -> None:
     for column, header in given.items():
-        if column not in _ALIASES:
-            raise DistRecError(f"unknown column {column!r}; the nearest is {nearest(column, _ALIASES)!r}")
+        if column not in ALIASES:
+            raise DistRecError(f"unknown column {column!r}; the nearest is {nearest(column, ALIASES)!r}")
         is_list = isinstance(header, list) and all(isinstance(one, str) for one in header)
         if not (is_list or isinstance(header, str | None) or (type(header) is int and header >= 0)):
             raise DistRecError(f"columns.{column}={header}: must be a header, or a place counted from 0")
@@ -148,10 +122,4 @@ def given_headers(entry: Any) -> list[str]:
 
 def names(header: str, entry: Any) -> bool:
     """Whether an entry of `columns` stands for `header`."""
-    return isinstance(entry, int) or _plain(header) in map(_plain, given_headers(entry))
-
-
-@lru_cache(maxsize=4096)
-def _plain(header: str) -> str:
-    """`User ID`, `userId` and RecBole's `user_id:token` all name `user_id`."""
-    return re.sub(r":(token|float)(_seq)?$|[\s_-]", "", header).casefold()
+    return isinstance(entry, int) or plain_header(header) in map(plain_header, given_headers(entry))

@@ -19,6 +19,14 @@ class Misfit(DistRecError):
     def __str__(self) -> str:
         return "the header {!r} is not read as the {}: {}".format(*self.args)
 
+    def as_stop(self) -> DistRecError:
+        """Return the error for a column that cannot be left unread, since the model would differ."""
+        header, column, reason = self.args
+        return DistRecError(
+            f"the header {header!r} cannot be read as the {column}: {reason}. "
+            f"To do without the column, set columns.{column}=null"
+        )
+
 
 @dataclass
 class Headers:
@@ -29,6 +37,7 @@ class Headers:
     unread: list[str] = field(default_factory=list)  # headers that name none of the columns
     mapped: list[str] = field(default_factory=list)  # entries of the `columns` key that were found
     warnings: dict[str, str] = field(default_factory=dict)  # one for each subject
+    reasons: dict[str, str] = field(default_factory=dict)  # why a header is not the column that it suggests
 
     @property
     def present(self) -> list[str]:
@@ -43,6 +52,7 @@ class Headers:
         self.guessed = _union(self.guessed, other.guessed)
         self.unread = _union(self.unread, other.unread)
         self.mapped = _union(self.mapped, other.mapped)
+        self.reasons = other.reasons | self.reasons
         self.warnings |= {
             subject: text for subject, text in other.warnings.items() if subject not in self.warnings
         }
@@ -59,6 +69,7 @@ class Headers:
             if table == "articles":
                 hint = f"as text; any but the references join the catalogue, and {hint}"
             lines.append(f"{table} headers not read: {listed(self.unread)} ({hint})")
+        lines += [text for header, text in self.reasons.items() if header in self.unread]
         return lines + [f"warning: {text}" for text in self.warnings.values()]
 
     def unlabelled(self, column: str) -> str:
@@ -67,7 +78,8 @@ class Headers:
 
     def hints(self) -> str:
         """The end of an error about a column that is needed and absent."""
-        misfits = "".join(f"; {text}" for subject, text in self.warnings.items() if subject in self.unread)
+        said = self.reasons | self.warnings
+        misfits = "".join(f"; {text}" for subject, text in said.items() if subject in self.unread)
         return f" (not read: {listed(self.unread)}){misfits}" if self.unread else ""
 
 

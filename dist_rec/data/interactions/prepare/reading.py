@@ -6,32 +6,37 @@ the shards will be, so that a shard later finds its texts side by side in each c
 
 import zlib
 from collections.abc import Generator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.config import FIVE_STAR_THRESHOLD, DataOptions
+from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.core.threads import ahead
 from dist_rec.data.interactions.events import MOST_WEIGHT
 from dist_rec.data.interactions.histories import SPLITS
-from dist_rec.data.interactions.prepare import misfits, times, verdicts
+from dist_rec.data.interactions.prepare import times, verdicts
 from dist_rec.data.interactions.prepare.basket_ids import with_keys
+from dist_rec.data.interactions.prepare.choosing import choose_columns
 from dist_rec.data.interactions.prepare.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.cells import as_number, filled
+from dist_rec.data.read.choice import Decision
 from dist_rec.data.read.columns import REVIEWS, Columns
 from dist_rec.data.read.files import file_groups, split_name
 from dist_rec.data.read.headers import Headers, Misfit
+from dist_rec.data.read.samples import Sample, sample_of
+from dist_rec.data.read.scans import Scan
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace, workspace
-from dist_rec.storage.scratch import write_scratch
+from dist_rec.storage.scratch import read_scratch, write_scratch
 from dist_rec.storage.steps import Resources, Steps
 from dist_rec.storage.storage import Location
 
@@ -51,39 +56,47 @@ class Read:
     notes: list[str]  # for every use of the data to print
 
 
+class _Part(NamedTuple):
+    reader: Reader
+    scan: Scan
+    split: str | None  # that its files are named for
+
+
 def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Read:
-    """Write the chunks. If a guessed header's values do not fit, the files are read again without it."""
-    tasks = list(enumerate(file_groups(files)))
-    rejected: dict[str, Misfit] = {}
-    while True:
-        label = f"reading files again ({len(rejected)})" if rejected else "reading files"
-        results = steps.each(label, partial(_read_group, staging, REVIEWS.rejecting(*rejected)), tasks)
-        found = [Misfit(*result["misfit"]) for result in results if "misfit" in result]
-        if not found:
-            return _gathered(files, results, rejected, staging.options)
-        rejected |= {misfit.header: misfit for misfit in found}
+    """Write the chunks.
+
+    Which header is what follows from the samples of all groups of files. To unpack each file once, a group is
+    read by what its own sample shows, and again only if the others' show more.
+    """
+    groups = file_groups(files)
+    tasks = list(enumerate(groups))
+    results = steps.each("reading files", partial(_read_group, staging, len(groups), None), tasks)
+    if len(groups) == 1:
+        return _gathered(files, results, staging.options)
+    with workspace() as work:
+        samples = [Sample.from_table(read_scratch(staging.file("samples", number))) for number, _ in tasks]
+        decision = choose_columns(work, Sample.joined(samples), staging)
+    again = [task for task in tasks if not decision.reads_as(results[task[0]].get("decision"))]
+    repeated = steps.each("reading files again", partial(_read_group, staging, len(groups), decision), again)
+    for (number, _), result in zip(again, repeated, strict=True):
+        results[number] = result
+    return _gathered(files, [result | {"decision": asdict(decision)} for result in results], staging.options)
 
 
-def _gathered(
-    files: Sequence[Location],
-    results: list[dict[str, Any]],
-    rejected: dict[str, Misfit],
-    options: DataOptions,
-) -> Read:
-    warnings = {header: str(misfit) for header, misfit in rejected.items()}
-    everyones = Headers(warnings=dict(warnings))
+def _gathered(files: Sequence[Location], results: list[dict[str, Any]], options: DataOptions) -> Read:
+    decision = Decision(**results[0]["decision"])
+    everyones = Headers(reasons=decision.reasons)
     moments: list[float] = []
     by_uri: dict[str, Headers] = {}
     scales: dict[str, list[Scale]] = {}
     for scan in (scan for result in results for scan in result["scans"]):
         headers = Headers(**scan["headers"])
-        headers.warnings |= warnings
+        headers.reasons = decision.reasons
         everyones.add(headers)
         by_uri |= dict.fromkeys(scan["files"], headers)
         moments += [moment for moment in scan["times"] if moment is not None]
         for scale in scan["scales"]:
             scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
-    misfits.require_meanings(rejected.values(), everyones)
     notes = everyones.notes("interaction")
     above = FIVE_STAR_THRESHOLD if options.positive_above is None else options.positive_above
     if scales:
@@ -105,51 +118,73 @@ def _gathered(
 
 
 def _read_group(
-    staging: Staging, columns: Columns, task: tuple[int, list[Location]], resources: Resources
+    staging: Staging,
+    groups: int,
+    decision: Decision | None,
+    task: tuple[int, list[Location]],
+    resources: Resources,
 ) -> dict[str, Any]:
-    """Returns the numbers of the chunks written and what each scan found, or else a misfit."""
-    chunks: list[int] = []
-    scans: list[dict[str, Any]] = []
-    with (
-        workspace(resources.threads) as work,
-        workspace() as hashing,  # on this thread, while another reads on
-        closing(_typed_chunks(Reader(work, staging.options), task[1], columns, scans)) as tables,
-        closing(ahead(tables, 1)) as ready,
-    ):
+    """Read one of the `groups`; return its decision, its chunks' numbers and what its scans found."""
+    number, files = task
+    is_final = groups == 1 or decision is not None
+    with ExitStack() as stack:
+        parts = _parts(stack, files, staging.options, resources.threads)
+        work = stack.enter_context(workspace())  # on this thread, while another reads on
+        if decision is None:
+            sample = Sample.joined([sample_of(part.reader.work, part.scan, groups) for part in parts])
+            if not is_final:
+                write_scratch(staging.file("samples", number), sample.as_table())
         try:
-            for number, rows in enumerate(ready, task[0] * _CHUNKS_OF_A_TASK):
-                _write_chunk(staging, number, _with_hashes(hashing, rows, staging.options))
-                chunks.append(number)
-        except Misfit as misfit:
-            return {"misfit": list(misfit.args)}
-    return {"chunks": chunks, "scans": scans}
+            decision = decision or choose_columns(work, sample, staging)
+            scans: list[dict[str, Any]] = []
+            chunks = []
+            tables = stack.enter_context(closing(_typed_chunks(parts, decision.columns(REVIEWS), scans)))
+            ready = stack.enter_context(closing(ahead(tables, 1)))
+            for chunk, rows in enumerate(ready, number * _CHUNKS_OF_A_TASK):
+                _write_chunk(staging, chunk, _with_hashes(work, rows, staging.options))
+                chunks.append(chunk)
+        except DistRecError as error:
+            if not is_final:
+                return {}  # the other groups' cells may settle it
+            if isinstance(error, Misfit):
+                raise error.as_stop() from error
+            raise
+    return {"decision": asdict(decision), "chunks": chunks, "scans": scans}
 
 
-def _typed_chunks(
-    reader: Reader, files: Sequence[Location], columns: Columns, scans: list[dict[str, Any]]
-) -> Generator[pa.Table, None, None]:
-    """Adds to `scans` the files, headers, scales and extreme times of each scan."""
-    held: list[pa.Table] = []
+def _parts(stack: ExitStack, files: Sequence[Location], options: DataOptions, threads: int) -> list[_Part]:
+    """The files of each split get a workspace, in which their unpacked copies last until `stack` closes."""
     named: dict[str | None, list[Location]] = {}
     for file in files:
         named.setdefault(split_name(file), []).append(file)
+    parts = []
     for split, own in named.items():
-        for scan in reader.scans(own, columns):
-            scales, moments = [], []
-            with reader.blocks(scan, columns) as (headers, blocks):
-                for block, rows in blocks:
-                    typed = typed_rows(block, headers, split, cast(DataOptions, reader.options))
-                    if scale := Scale.of(typed):
-                        scales.append(scale)
-                    moments += pc.min_max(typed["time"]).as_py().values()
-                    for column in "text", "basket_id", "session_id":
-                        typed = typed.append_column(column, rows[column])
-                    held.append(typed.append_column("file", _files_of(block, rows["rowid"].to_numpy())))
-                    if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
-                        yield pa.concat_tables(held)
-                        held.clear()
-            uris = [file.uri for file in scan.files.values()]
-            scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
+        reader = Reader(stack.enter_context(workspace(threads)), options)
+        parts += [_Part(reader, scan, split) for scan in reader.scans(own, REVIEWS)]
+    return parts
+
+
+def _typed_chunks(
+    parts: Sequence[_Part], columns: Columns, scans: list[dict[str, Any]]
+) -> Generator[pa.Table, None, None]:
+    """Adds to `scans` the files, headers, scales and extreme times of each scan."""
+    held: list[pa.Table] = []
+    for reader, scan, split in parts:
+        scales, moments = [], []
+        with reader.blocks(scan, columns) as (headers, blocks):
+            for block, rows in blocks:
+                typed = typed_rows(block, headers, split, cast(DataOptions, reader.options))
+                if scale := Scale.of(typed):
+                    scales.append(scale)
+                moments += pc.min_max(typed["time"]).as_py().values()
+                for column in "text", "basket_id", "session_id":
+                    typed = typed.append_column(column, rows[column])
+                held.append(typed.append_column("file", _files_of(block, rows["rowid"].to_numpy())))
+                if sum(table.nbytes for table in held) >= _CHUNK_BYTES:
+                    yield pa.concat_tables(held)
+                    held.clear()
+        uris = [file.uri for file in scan.files.values()]
+        scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
     if held:
         yield pa.concat_tables(held)
 
@@ -212,10 +247,10 @@ def typed_rows(block: Loaded, headers: Headers, named: str | None, options: Data
             "split", f"user_id || item_id NOT NULL AND {split} IS NULL", "is not train, valid or test"
         )
     if "rating" in headers.used and typed["rating"].null_count:
-        misfits.require_numbers(block, "rating", f"{as_number('rating')} IS NULL AND {filled('rating')}")
+        block.number("rating")
     for column in "weight", "quantity":
         if column in headers.used and pc.any(pc.is_nan(typed[column])).as_py():
-            misfits.require_numbers(block, column, f"isnan({_amount(column)})")
+            block.refuse(column, f"isnan({_amount(column)})", "is not a number")
     if "timestamp" in headers.used and typed["time"].null_count:
         block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
     if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration

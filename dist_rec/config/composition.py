@@ -26,6 +26,7 @@ from dist_rec.core.errors import DistRecError, first_line, masked, nearest
 
 C = TypeVar("C")
 
+_HEADER_KEYS = ("columns", "item_columns", "profile_columns")  # their entries are headers or positions
 _PACKAGE = Path(__file__).parents[1]
 # A wheel carries configs/ inside the package; a checkout has it beside the package.
 CONFIGS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
@@ -83,7 +84,7 @@ def with_values(config: C, values: Mapping[str, Any]) -> C:
     """A checked copy of `config` with dotted keys replaced."""
     node, keys = OmegaConf.structured(escaped(config)), _key_types(config)
     for key, value in values.items():
-        if key not in keys and not key.startswith(("columns.", "events.")):
+        if key not in keys and key.partition(".")[0] not in {*_HEADER_KEYS, "events"} & keys.keys():
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
         try:
             _assign(node, key, value)
@@ -146,8 +147,8 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
         key = key.lstrip("+")
         if not equals:
             raise DistRecError(f"expected key=value, got {word!r}; see --help")
-        if key.partition(".")[0] == "columns" and "columns" in keys:
-            named = key != "columns" and not value.isdigit() and value != "null"
+        if (mapping := key.partition(".")[0]) in _HEADER_KEYS and mapping in keys:
+            named = key != mapping and not value.isdigit() and value != "null"
             overrides.append(f"++{key}={_as_text(value) if named else value}")
             continue
         if key.partition(".")[0] == "events" and "events" in keys:

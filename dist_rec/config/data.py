@@ -30,6 +30,10 @@ class DataOptions(ReadOptions):
 
     items: str | None = option(None, "the catalogue: a file of item_id and any other columns")
     profiles: str | None = option(None, "what is known of the users: a file of user_id and any other columns")
+    item_columns: dict[str, Any] = mapping(
+        "the catalogue's headers, as item_columns.item_id=SKU; without any, positions from 0"
+    )
+    profile_columns: dict[str, Any] = mapping("the same for the profiles, as profile_columns.user_id=Email")
     date_format: str | None = option(
         None, "format of times that are neither Unix nor ISO, such as %d/%m/%Y, or spreadsheet"
     )

@@ -16,6 +16,8 @@ class UpdateConfig(ReadOptions, DeviceOptions):
         None, "new or changed entries of the catalogue; for articles, the new articles"
     )
     profiles: str | None = option(None, "new or changed profiles of users")
+    item_columns: dict[str, Any] = mapping("the headers or positions in items=, if they have changed")
+    profile_columns: dict[str, Any] = mapping("the headers or positions in profiles=, if they have changed")
     remove_users: str | None = option(None, "a file of user_id: they are erased from every copy, for good")
     remove_items: str | None = option(None, "a file of item_id: they lose their rows and leave every list")
     readmit_users: str | None = option(None, "a file of erased user_id, whose new rows are read again")

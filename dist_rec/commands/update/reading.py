@@ -1,6 +1,7 @@
 """The settings by which an update's files are read."""
 
 from dataclasses import replace
+from typing import Any
 
 from dist_rec.config import DataOptions, ReadOptions, UpdateConfig, subset
 from dist_rec.core.errors import DistRecError
@@ -13,13 +14,17 @@ def reading_options(bundle: Bundle, config: UpdateConfig) -> DataOptions:
     defaults, options = vars(ReadOptions()), DataOptions(**bundle.options)
     given = {key: value for key, value in subset(config, ReadOptions).items() if value != defaults[key]}
     given["date_format"] = config.date_format or options.date_format
-    # Places and headers do not mix.
-    sorts = {isinstance(header, int) for header in config.columns.values() if header is not None}
-    kept = {name: header for name, header in options.columns.items() if sorts <= {isinstance(header, int)}}
-    given["columns"] = kept | config.columns
+    for key in "columns", "item_columns", "profile_columns":
+        given[key] = _merged_headers(getattr(options, key), getattr(config, key))
     given["events"] = options.events | _new_events(bundle, config)
     given["positive_above"] = _threshold(bundle, config)
     return replace(options, **given)
+
+
+def _merged_headers(earlier: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    """Places and headers do not mix, so given ones of one sort displace the earlier ones of the other."""
+    sorts = {isinstance(header, int) for header in given.values() if header is not None}
+    return {name: header for name, header in earlier.items() if sorts <= {isinstance(header, int)}} | given
 
 
 def _new_events(bundle: Bundle, config: UpdateConfig) -> dict[str, float]:

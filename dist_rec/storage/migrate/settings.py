@@ -16,6 +16,8 @@ _ADDED_DATA_OPTIONS: Settings = {
     "numeric_ids": False,
     "items": None,
     "profiles": None,
+    "item_columns": {},
+    "profile_columns": {},
     "unrated": None,
     "events": {},
     "repeats": "strongest",

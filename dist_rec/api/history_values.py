@@ -13,11 +13,19 @@ from dist_rec.api.values import Rows, as_id, as_ids, as_table, history_columns
 from dist_rec.core.errors import DistRecError, first_line
 from dist_rec.data.interactions.baskets import NO_KEY, key_of
 from dist_rec.data.interactions.events import MOST_WEIGHT, is_stray
-from dist_rec.data.interactions.time_units import FINEST_UNIT, UNITS, is_in_unit
 from dist_rec.data.read.columns import BLANKS, ROW_CELLS, Columns
+from dist_rec.data.read.time_units import (
+    FINEST_UNIT,
+    UNITS,
+    contradicts_iso,
+    is_all_digits,
+    is_in_unit,
+    is_surely_unix,
+)
 from dist_rec.models.bundle import Bundle
 
 _HISTORY = Columns(("item_id",), ROW_CELLS)
+_LEAST_COMPACT_DATE = 19_000_101
 
 
 def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[str, np.ndarray]]:
@@ -37,12 +45,13 @@ def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[
     else:
         given = {}
         ids = list(as_ids(history))
+    date_format = bundle.options["date_format"]
     no_numbers = np.full(len(ids), np.nan)
     no_texts = np.full(len(ids), None)
     no_keys = np.full(len(ids), NO_KEY, np.uint64)
     try:
         return ids, {
-            "times": _as_seconds(given["timestamp"]) if "timestamp" in given else no_numbers,
+            "times": _as_seconds(given, date_format) if "timestamp" in given else no_numbers,
             "ratings": _as_numbers(given["rating"]) if "rating" in given else no_numbers,
             "weights": _as_amounts(given["weight"], "weight") if "weight" in given else no_numbers,
             "events": _as_texts(given["event"]) if "event" in given else no_texts,
@@ -69,18 +78,46 @@ def _as_keys(ids: pa.ChunkedArray) -> np.ndarray:
     return np.array(keys, np.uint64)
 
 
-def _as_seconds(times: pa.ChunkedArray) -> np.ndarray:
-    """Return seconds since 1970. Values of another kind that have an order get their ranks."""
+def _as_seconds(given: Mapping[str, pa.ChunkedArray], date_format: str | None) -> np.ndarray:
+    """Return seconds since 1970, as a file's times are read."""
+    times = given["timestamp"]
+    if "time_of_day" not in given and (seconds := _usual_seconds(times, date_format)) is not None:
+        return seconds
+    # Imported only now: the usual times need no DuckDB.
+    from dist_rec.data.read.time_cells import with_time_of_day
+    from dist_rec.data.read.time_formats import column_seconds
+
+    if pa.types.is_floating(times.type):  # which Arrow writes with an exponent
+        times = pa.chunked_array([[str(cell) for cell in times.to_pylist()]], pa.string())
+    cells = times.cast(pa.string())
+    if "time_of_day" in given:
+        cells = with_time_of_day(cells, given["time_of_day"].cast(pa.string()))
+    return column_seconds(cells, date_format, "the history's timestamp")
+
+
+def _usual_seconds(times: pa.ChunkedArray, date_format: str | None) -> np.ndarray | None:
+    """Return None unless the times are plainly Unix or ISO. Values of another kind get their ranks."""
     if pa.types.is_timestamp(times.type) or pa.types.is_date(times.type):
         return _as_numbers(times.cast(pa.timestamp("us"), safe=False).cast(pa.int64())) / 1e6
     if isinstance(next(iter(times.drop_null().to_pylist()), None), str):
-        numbers = np.array([_moment(text) if text and text.strip() else np.nan for text in times.to_pylist()])
+        try:
+            numbers = np.array([_moment(text) if text else np.nan for text in times.to_pylist()])
+        except ValueError:
+            return None
     elif pa.types.is_null(times.type) or pa.types.is_integer(times.type) or pa.types.is_floating(times.type):
         numbers = _as_numbers(times)
     else:
         ranks = pc.rank(times, tiebreaker="dense").to_numpy()
         return np.where(times.is_valid().to_numpy(), ranks, np.nan)
-    return numbers / np.select([is_in_unit(numbers, unit) for unit in UNITS], UNITS, FINEST_UNIT)
+    seconds = numbers / np.select([is_in_unit(numbers, unit) for unit in UNITS], UNITS, FINEST_UNIT)
+    if date_format == "unix":
+        return seconds
+    is_usual = np.isnan(seconds) | is_surely_unix(seconds)
+    if not date_format:
+        is_usual |= np.abs(numbers) < _LEAST_COMPACT_DATE
+    elif is_all_digits(date_format) or contradicts_iso(date_format):
+        return None
+    return seconds if is_usual.all() else None
 
 
 def _moment(text: str) -> float:

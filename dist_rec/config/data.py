@@ -35,7 +35,7 @@ class DataOptions(ReadOptions):
     )
     profile_columns: dict[str, Any] = mapping("the same for the profiles, as profile_columns.user_id=Email")
     date_format: str | None = option(
-        None, "format of times that are neither Unix nor ISO, such as %d/%m/%Y, or spreadsheet"
+        None, "format of times that do not show it themselves, such as %d/%m/%Y, spreadsheet or unix"
     )
     positive_above: float | None = option(
         None, "a rating above this is a positive; null is 3, 6 out of ten, or 0 for 0/1"

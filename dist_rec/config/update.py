@@ -22,7 +22,7 @@ class UpdateConfig(ReadOptions, DeviceOptions):
     remove_items: str | None = option(None, "a file of item_id: they lose their rows and leave every list")
     readmit_users: str | None = option(None, "a file of erased user_id, whose new rows are read again")
     readmit_items: str | None = option(None, "a file of removed item_id, which may be listed again")
-    date_format: str | None = option(None, "format of the new rows' times, if it has changed")
+    date_format: str | None = option(None, "format of the times from now on, if it has changed")
     events: dict[Any, Any] = mapping("the weights of event types that are new, as {refund:-1}")
     positive_above: float | None = option(
         None, "threshold of the ratings, if the earlier rows had no ratings"

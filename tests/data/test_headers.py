@@ -143,14 +143,13 @@ def test_a_header_that_the_user_names_is_no_guess(refused, tmp_path):
 @pytest.mark.parametrize(
     ("values", "decimal", "numbers"),
     [
-        (["1,200", "2,5"], None, [1.2, 2.5]),
         (["1,200", "1,200,000.5"], "point", [1200, 1_200_000.5]),
         (["1,200", "1.200,5"], "comma", [1.2, 1200.5]),
     ],
 )
 def test_a_comma_before_three_digits_is_settled_by_a_key(read, values, decimal, numbers):
     rows, _, notes = read(table(weight=values), decimal=decimal)
-    assert rows["weight"] == numbers and ("set decimal=point" in notes) == (decimal is None)
+    assert rows["weight"] == numbers and "decimal" not in notes
 
 
 def test_unix_times_keep_their_order_in_any_unit_up_to_the_year_9999(read):
@@ -161,10 +160,10 @@ def test_unix_times_keep_their_order_in_any_unit_up_to_the_year_9999(read):
 
 
 @pytest.mark.parametrize(("value", "form"), [(45301, "spreadsheet"), (20240110, "%Y%m%d")])
-def test_a_date_that_passes_for_seconds_gets_a_warning_with_its_format(read, value, form):
-    assert f"set date_format={form}" in read(table(timestamp=[value]))[2]
-    rows, _, notes = read(table(timestamp=[value]), date_format=form)
-    assert rows["time"] == [1_704_844_800] and "warning" not in notes
+def test_a_date_that_passes_for_seconds_is_read_and_its_format_recorded(read, value, form):
+    rows, _, notes = read(table(timestamp=[value]))
+    assert rows["time"] == [1_704_844_800] and f"(date_format={form})" in notes
+    assert read(table(timestamp=[value]), date_format=form)[0]["time"] == [1_704_844_800]
 
 
 @pytest.mark.parametrize("form", ["spreadsheet", "%d/%m/%Y"])
@@ -182,7 +181,7 @@ def test_a_time_that_could_have_been_in_the_format_must_be(read, value, form):
 def test_a_european_sheet_with_totals_keeps_its_scale_and_points_out_its_thousands(read, tmp_path):
     (tmp_path / "a.csv").write_text("user_id;item_id;rating;weight\nu;a;1;1.200\nu;b;1;2,5\nTotal;;2;\n")
     _, above, notes = read(tmp_path / "a.csv")
-    assert above == 0 and "'1.200' is read with a decimal point; set decimal=comma" in notes
+    assert above == 0 and "the numbers are read with a decimal comma" in notes
 
 
 @pytest.mark.parametrize("seed", range(3))

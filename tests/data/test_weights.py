@@ -9,13 +9,11 @@ import torch
 
 from benchmarks import shop_weights
 from dist_rec import load
-from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.demo.shop import shop_events
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.prepare.times import seconds
 from dist_rec.data.matrices import positives_matrix
-from dist_rec.data.read.workspace import workspace
+from dist_rec.data.read.time_formats import column_seconds
 from tests.helpers import run, task_for
 
 
@@ -180,9 +178,7 @@ def test_a_historys_times_become_seconds(ease, time):
 )
 def test_a_historys_times_are_read_as_a_files(ease, times):
     rows, _ = ease._history_rows({"item_id": ["audio-00"] * len(times), "timestamp": times})
-    with workspace() as work:
-        work.append("cells", pa.table({"timestamp": list(map(str, times))}))
-        in_a_file = work.table(f"SELECT {seconds(DataOptions())[0]} FROM cells")[0].to_pylist()
+    in_a_file = column_seconds(pa.array(list(map(str, times))), None, "timestamp").tolist()
     assert rows.times.tolist() == in_a_file
 
 

@@ -23,6 +23,7 @@ from dist_rec.storage.scratch import read_scratch, write_scratch
 from dist_rec.storage.storage import Location
 
 if TYPE_CHECKING:
+    from dist_rec.data.interactions.prepare.cell_formats import CellReader
     from dist_rec.data.read.tables import Loaded, Reader
 
 _BLOCK_ROWS = 2**20
@@ -102,16 +103,32 @@ class HistoryLists(ItemLists):
 
     def _keep_typed(self, loaded: "Loaded", headers: Headers) -> None:
         """Create `typed`: the rows' cells as `prepare` read those of the model's data, with their `place`."""
-        from dist_rec.data.interactions.prepare.basket_ids import with_keys
-        from dist_rec.data.interactions.prepare.reading import typed_rows
+        from dist_rec.data.interactions.prepare.cell_formats import CellReader, settle
+        from dist_rec.data.read.time_formats import UnreadTime
 
         for column in "rating", "timestamp", "text":
             # As in Python, the `score` of an earlier result must not pass for a rating.
             for header in headers.used[column] if headers.is_guess(column) else ():
                 if not names(header, self.bundle.headers.get(column)):
                     raise Misfit(header, column, "the model's data had no such header")
-        work = loaded.work
         options = replace(DataOptions(**self.bundle.options), split_by="random")  # which reads no `split`
+        options = replace(options, decimal=self.config.decimal)
+        reader = CellReader(options, is_update=True, settled=None)
+        self._type_rows(loaded, headers, reader)
+        try:
+            settled = settle(reader.blocks, options, is_update=True)
+        except UnreadTime as error:
+            raise error.without_keys() from error
+        if settled.decimal:
+            raise DistRecError(f"the histories have separators of thousands; set decimal={settled.decimal}")
+        if settled.changes(reader.blocks):
+            self._type_rows(loaded, headers, CellReader(options, is_update=True, settled=settled))
+
+    def _type_rows(self, loaded: "Loaded", headers: Headers, reader: "CellReader") -> None:
+        from dist_rec.data.interactions.prepare.basket_ids import with_keys
+        from dist_rec.data.interactions.prepare.reading import typed_rows
+
+        work = loaded.work
         misfits = self.bundle.data["misfits"]
         cells = ", ".join(
             f"NULL::VARCHAR AS {name}" if name in misfits else name for name in REVIEWS.optional
@@ -122,7 +139,9 @@ class HistoryLists(ItemLists):
                 f"""CREATE OR REPLACE VIEW some_rows AS SELECT rowid, user_id, item_id, {cells}
                 FROM {loaded.name} WHERE rowid >= {start} AND rowid < {start + _BLOCK_ROWS} ORDER BY rowid"""
             )
-            typed = typed_rows(replace(loaded, name="some_rows"), headers, None, options)
+            block = replace(loaded, name="some_rows")
+            seconds = reader.seconds(block, work.table("FROM some_rows"), headers, delimiter="")
+            typed = typed_rows(block, headers, None, reader.options).append_column("time", seconds)
             typed = typed.select(["rating", "time", "event", "weight", "quantity"])
             keys = with_keys(work, work.table("SELECT basket_id, session_id FROM some_rows"))
             for name in keys.column_names:

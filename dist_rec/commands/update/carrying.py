@@ -153,7 +153,7 @@ def _as_given(users: pa.Table, item_ids: pa.Array, data: Prepared) -> pa.Table:
 def plain_reading(options: DataOptions, columns: dict[str, str | None]) -> DataOptions:
     """Return the options for a file that we wrote, to which the quirks of the user's files do not apply."""
     options = replace(options, item_columns={}, profile_columns={})
-    return replace(options, columns=columns, date_format=None, decimal=None, unrated=None, encoding=None)
+    return replace(options, columns=columns, date_format="unix", decimal=None, unrated=None, encoding=None)
 
 
 def reading_of(rows: pa.Table, sources: Sequence[Prepared], target: Prepared) -> DataOptions:

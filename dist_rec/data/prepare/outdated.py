@@ -24,10 +24,12 @@ def outdated_entry(source: Source, fingerprint: str) -> Prepared | None:
 
 
 def _has_options_of(data: Prepared, source: Source) -> bool:
-    """Data also records the threshold that it chose, and the pin of its encoder."""
+    """Data also records the threshold and the format of times that it chose, and the pin of its encoder."""
     options = source.options
     if options.positive_above is None:
         options = replace(options, positive_above=data.options["positive_above"])
+    if options.date_format is None:
+        options = replace(options, date_format=data.options["date_format"])
     if options.encoder and split_pin(options.encoder)[0] == data.options["encoder"]:
         options = replace(options, encoder=data.options["encoder"])
     return all(data.options.get(key, value) == value for key, value in asdict(options).items())

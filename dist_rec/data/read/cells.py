@@ -10,9 +10,18 @@ from dist_rec.data.read.workspace import literal
 
 MOST_ID_CHARACTERS = 1000
 MOST_TEXT_CHARACTERS = 500_000
-_NUMBERS = ("rating", "label", "weight", "quantity", "rank", "score")
+LOG_NUMBERS = "rating", "weight", "quantity"
+_NUMBERS = (*LOG_NUMBERS, "label", "rank", "score")
 _BOOLEANS = {"1": ("true", "t", "yes", "y"), "0": ("false", "f", "no", "n")}
 _THOUSANDS = r"\s*[-+]?[1-9]\d{0,2},\d{3}\s*"  # or three decimals
+# Separators of thousands that cannot be a decimal mark, each with the shape of the numbers that show it.
+_PLAINLY_GROUPED = {
+    ",": r"(,\d{3})+\.\d*|(,\d{3}){2,}",
+    r"\.": r"(\.\d{3})+,\d*|(\.\d{3}){2,}",
+    r"[\p{Zs}\x27\x{2019}]": r"([\p{Zs}\x27\x{2019}]\d{3})+([.,]\d*)?",
+}
+# A spreadsheet writes a number of 12 digits or more so. R's `1e+05` is exact.
+_SHORTENED = r"^[1-9](?:[.,](\d+))?[eE]\+(1[1-9]|[2-9]\d)$"
 _EXACT_BELOW = {"FLOAT": 2**24, "DOUBLE": 2**53, "JSON": 2**53}
 
 
@@ -23,9 +32,17 @@ class Check(NamedTuple):
     only_warns: bool = False
 
 
-def as_number(column: str) -> str:
+def as_number(column: str, may_be_grouped: bool = True) -> str:
     """SQL for a column as finite numbers, and null where it holds none."""
-    return f"""[n FOR n IN [try_cast(replace("{column}", ',', '.') AS DOUBLE)] IF isfinite(n)][1]"""
+    cell = f'"{column}"'
+    ungrouped = (
+        rf"WHEN regexp_full_match({cell}, '\s*[-+]?[1-9]\d{{0,2}}({shape})\s*') "
+        f"THEN regexp_replace({cell}, '{separator}', '', 'g')"
+        for separator, shape in _PLAINLY_GROUPED.items()
+    )
+    grouped = f"CASE {' '.join(ungrouped)} END" if may_be_grouped else None
+    numbers = (f"try_cast(replace({text}, ',', '.') AS DOUBLE)" for text in (cell, grouped) if text)
+    return f"[n FOR n IN [coalesce({', '.join(numbers)})] IF isfinite(n)][1]"
 
 
 def filled(column: str) -> str:
@@ -79,7 +96,7 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
         return
     if kind == "JSON" or (kind.endswith(("]", ")")) and not kind.startswith(("DECIMAL", "ENUM"))):
         nested = f"prefix(c{place}::VARCHAR, '{{') OR prefix(c{place}::VARCHAR, '[')"
-        yield Check(column, nested, "holds many values; write one record for each row, without nesting")
+        yield Check(column, nested, "holds many values; name one of its fields, as columns.NAME=HEADER.FIELD")
     most = MOST_ID_CHARACTERS if is_id else MOST_TEXT_CHARACTERS
     too_long = f"strlen({value}) > {most} AND length({value}) > {most}"
     yield Check(column, too_long, f"is longer than {most:,} characters")
@@ -89,12 +106,19 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
             rounded += f" AND regexp_full_match(c{place}::VARCHAR, '-?\\d+[.eE].*')"
         problem = "was saved as a floating-point number, and has lost digits; save ids as text or integers"
         yield Check(column, rounded, problem)
-    if column in _NUMBERS and not options.decimal and scan.delimiter == ";":  # as where commas are decimal
+    # A log's numbers settle their decimal mark together; see `decimal_marks`.
+    is_unsettled = column in _NUMBERS and column not in LOG_NUMBERS and not options.decimal
+    if is_unsettled and scan.delimiter == ";":  # as where commas are decimal
         ambiguous = f"regexp_full_match({value}, '\\s*[-+]?[1-9]\\d{{0,2}}\\.\\d{{3}}\\s*')"
         problem = (
             "is read with a decimal point; set decimal=comma if points separate thousands, else decimal=point"
         )
         yield Check(column, ambiguous, problem, only_warns=True)
+    if column in ("user_id", "item_id", "basket_id") and scan.delimiter:
+        problem = "has lost digits in a spreadsheet; export the ids again, from a column that holds text"
+        decimals = f"length(regexp_extract({value}, '{_SHORTENED}', 1))"
+        exponent = f"try_cast(regexp_extract({value}, '{_SHORTENED}', 2) AS INT)"
+        yield Check(column, f"if(contains({value}, '+'), {decimals} < {exponent}, false)", problem)
     if is_id and scan.delimiter and not isinstance(options.columns.get(column), int):
         repeated = f"{value} = {literal(scan.headers[place].strip())}"
         yield Check(column, repeated, "repeats the header; remove that line")
@@ -103,7 +127,7 @@ def checks(scan: Scan, column: str, place: int, options: ReadOptions) -> Iterato
             "seems to run over several rows; set quotes=false if the file does not quote, else quotes=true"
         )
         yield Check(column, f"contains({value}, chr(10)) AND contains({value}, chr(9))", problem)
-    if column in _NUMBERS and not options.decimal:
+    if is_unsettled:
         ambiguous = f"contains({value}, ',') AND regexp_full_match({value}, '{_THOUSANDS}')"
         problem = (
             "is read with a decimal comma; set decimal=point if commas separate thousands, else decimal=comma"

@@ -35,6 +35,7 @@ from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.profiles.prepare import with_profiles
 from dist_rec.data.read.files import hive_values
+from dist_rec.data.read.time_cells import UNIX
 from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.storage.manifest import claim, digest
@@ -102,6 +103,8 @@ def _write(
     headers = read.headers.used | earlier.manifest["headers"]
     if "rating" in read.headers.used:
         options = replace(options, positive_above=read.options.positive_above)
+    if read.options.date_format not in (None, UNIX):
+        options = replace(options, date_format=read.options.date_format)
     staging = replace(staging, options=options)
     steps.each("reading the earlier rows", partial(_unpack, staging, earlier), user_ranges(earlier))
     plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))

@@ -5,12 +5,12 @@ the shards will be, so that a shard later finds its texts side by side in each c
 """
 
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -22,8 +22,9 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.core.threads import ahead
 from dist_rec.data.interactions.events import MOST_WEIGHT
 from dist_rec.data.interactions.histories import SPLITS
-from dist_rec.data.interactions.prepare import times, verdicts
+from dist_rec.data.interactions.prepare import verdicts
 from dist_rec.data.interactions.prepare.basket_ids import with_keys
+from dist_rec.data.interactions.prepare.cell_formats import CellReader, Settled, settle
 from dist_rec.data.interactions.prepare.choosing import choose_columns
 from dist_rec.data.interactions.prepare.verdicts import Scale
 from dist_rec.data.prepare.staging import Staging
@@ -52,7 +53,7 @@ class Read:
     chunks: list[int]
     files: dict[Location, Headers]
     headers: Headers  # of all files together
-    options: DataOptions  # with `positive_above` settled
+    options: DataOptions  # with `positive_above` and `date_format` settled
     notes: list[str]  # for every use of the data to print
 
 
@@ -70,23 +71,33 @@ def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Rea
     """
     groups = file_groups(files)
     tasks = list(enumerate(groups))
-    results = steps.each("reading files", partial(_read_group, staging, len(groups), None), tasks)
-    if len(groups) == 1:
-        return _gathered(files, results, staging.options)
-    with workspace() as work:
+    read_group = partial(_read_group, staging, len(groups))
+    results = steps.each("reading files", partial(read_group, None, None), tasks)
+
+    def read_again(label: str, settled: Settled | None, is_outdated: Callable[[Any], bool]) -> None:
+        if again := [task for task in tasks if is_outdated(results[task[0]])]:
+            repeated = steps.each(label, partial(read_group, decision, settled), again)
+            for (number, _), result in zip(again, repeated, strict=True):
+                results[number] = result
+
+    if len(groups) <= 1:
+        decision = Decision(**results[0]["decision"]) if results else Decision()
+    else:
         samples = [Sample.from_table(read_scratch(staging.file("samples", number))) for number, _ in tasks]
-        decision = choose_columns(work, Sample.joined(samples), staging)
-    again = [task for task in tasks if not decision.reads_as(results[task[0]].get("decision"))]
-    repeated = steps.each("reading files again", partial(_read_group, staging, len(groups), decision), again)
-    for (number, _), result in zip(again, repeated, strict=True):
-        results[number] = result
-    return _gathered(files, [result | {"decision": asdict(decision)} for result in results], staging.options)
+        with workspace() as work:
+            decision = choose_columns(work, Sample.joined(samples), staging)
+        read_again("reading files again", None, lambda result: not decision.reads_as(result.get("decision")))
+    blocks = [block for result in results for block in result["blocks"]]
+    settled = settle(blocks, staging.options, is_update=staging.earlier is not None)
+    read_again("reading files in their format", settled, lambda result: settled.changes(result["blocks"]))
+    read = _gathered(files, results, decision, replace(staging.options, date_format=settled.date_format))
+    return replace(read, notes=read.notes + settled.notes)
 
 
-def _gathered(files: Sequence[Location], results: list[dict[str, Any]], options: DataOptions) -> Read:
-    decision = Decision(**results[0]["decision"])
+def _gathered(
+    files: Sequence[Location], results: list[dict[str, Any]], decision: Decision, options: DataOptions
+) -> Read:
     everyones = Headers(reasons=decision.reasons)
-    moments: list[float] = []
     by_uri: dict[str, Headers] = {}
     scales: dict[str, list[Scale]] = {}
     for scan in (scan for result in results for scan in result["scans"]):
@@ -94,7 +105,6 @@ def _gathered(files: Sequence[Location], results: list[dict[str, Any]], options:
         headers.reasons = decision.reasons
         everyones.add(headers)
         by_uri |= dict.fromkeys(scan["files"], headers)
-        moments += [moment for moment in scan["times"] if moment is not None]
         for scale in scan["scales"]:
             scales.setdefault(headers.used["rating"][0], []).append(Scale(*scale))
     notes = everyones.notes("interaction")
@@ -106,8 +116,6 @@ def _gathered(files: Sequence[Location], results: list[dict[str, Any]], options:
             if header in scales:
                 verdicts.check_guess(header, Scale.covering(scales[header]), above, options)
         notes.append(f"ratings run {overall}, and those above {above:g} are likes")
-    if moments:
-        notes += times.notes(min(moments), max(moments), options)
     return Read(
         chunks=[number for result in results for number in result["chunks"]],
         files={file: by_uri.get(file.uri, Headers()) for file in files},
@@ -121,14 +129,16 @@ def _read_group(
     staging: Staging,
     groups: int,
     decision: Decision | None,
+    settled: Settled | None,
     task: tuple[int, list[Location]],
     resources: Resources,
 ) -> dict[str, Any]:
     """Read one of the `groups`; return its decision, its chunks' numbers and what its scans found."""
     number, files = task
     is_final = groups == 1 or decision is not None
+    cells = CellReader(staging.options, staging.earlier is not None, settled)
     with ExitStack() as stack:
-        parts = _parts(stack, files, staging.options, resources.threads)
+        parts = _parts(stack, files, cells.options, resources.threads)
         work = stack.enter_context(workspace())  # on this thread, while another reads on
         if decision is None:
             sample = Sample.joined([sample_of(part.reader.work, part.scan, groups) for part in parts])
@@ -138,7 +148,8 @@ def _read_group(
             decision = decision or choose_columns(work, sample, staging)
             scans: list[dict[str, Any]] = []
             chunks = []
-            tables = stack.enter_context(closing(_typed_chunks(parts, decision.columns(REVIEWS), scans)))
+            tables = _typed_chunks(parts, decision.columns(REVIEWS), cells, scans)
+            stack.enter_context(closing(tables))
             ready = stack.enter_context(closing(ahead(tables, 1)))
             for chunk, rows in enumerate(ready, number * _CHUNKS_OF_A_TASK):
                 _write_chunk(staging, chunk, _with_hashes(work, rows, staging.options))
@@ -149,7 +160,7 @@ def _read_group(
             if isinstance(error, Misfit):
                 raise error.as_stop() from error
             raise
-    return {"decision": asdict(decision), "chunks": chunks, "scans": scans}
+    return {"decision": asdict(decision), "chunks": chunks, "scans": scans, "blocks": cells.blocks}
 
 
 def _parts(stack: ExitStack, files: Sequence[Location], options: DataOptions, threads: int) -> list[_Part]:
@@ -165,18 +176,18 @@ def _parts(stack: ExitStack, files: Sequence[Location], options: DataOptions, th
 
 
 def _typed_chunks(
-    parts: Sequence[_Part], columns: Columns, scans: list[dict[str, Any]]
+    parts: Sequence[_Part], columns: Columns, cells: CellReader, scans: list[dict[str, Any]]
 ) -> Generator[pa.Table, None, None]:
-    """Adds to `scans` the files, headers, scales and extreme times of each scan."""
+    """Adds to `scans` the files, headers and scales of each scan."""
     held: list[pa.Table] = []
     for reader, scan, split in parts:
-        scales, moments = [], []
+        scales = []
         with reader.blocks(scan, columns) as (headers, blocks):
             for block, rows in blocks:
-                typed = typed_rows(block, headers, split, cast(DataOptions, reader.options))
+                typed = typed_rows(block, headers, split, cells.options)
+                typed = typed.add_column(3, "time", cells.seconds(block, rows, headers, scan.delimiter))
                 if scale := Scale.of(typed):
                     scales.append(scale)
-                moments += pc.min_max(typed["time"]).as_py().values()
                 for column in "text", "basket_id", "session_id":
                     typed = typed.append_column(column, rows[column])
                 held.append(typed.append_column("file", _files_of(block, rows["rowid"].to_numpy())))
@@ -184,7 +195,7 @@ def _typed_chunks(
                     yield pa.concat_tables(held)
                     held.clear()
         uris = [file.uri for file in scan.files.values()]
-        scans.append({"files": uris, "headers": asdict(headers), "scales": scales, "times": moments})
+        scans.append({"files": uris, "headers": asdict(headers), "scales": scales})
     if held:
         yield pa.concat_tables(held)
 
@@ -224,19 +235,18 @@ def typed_rows(block: Loaded, headers: Headers, named: str | None, options: Data
         codes = {**SPLITS, "val": 1, "validation": 1, "dev": 1}
         cases = " ".join(f"WHEN '{name}' THEN {code}" for name, code in codes.items())
         split = f"(CASE lower(trim(split)) {cases} END)"
-    rating, (seconds, problem) = as_number("rating"), times.seconds(options)
+    rating = as_number("rating")
     if options.unrated is not None:
         rating = f"nullif({rating}, {options.unrated!r})"
     cells = {
         "rating": rating,
-        "timestamp": seconds,
         "weight": _amount("weight"),
         "quantity": _amount("quantity"),
     }
     # Parsing costs time even where there is nothing to parse.
     cells = {column: sql if column in headers.used else "NULL::DOUBLE" for column, sql in cells.items()}
     typed = block.work.table(
-        f"""SELECT user_id, item_id, {cells["rating"]} AS rating, {cells["timestamp"]} AS time,
+        f"""SELECT user_id, item_id, {cells["rating"]} AS rating,
                {split}::TINYINT AS split, nullif(trim(event), '') AS event, {cells["weight"]} AS weight,
                ({cells["quantity"]})::FLOAT AS quantity, hash(text) AS text_hash
         FROM {block.name}"""
@@ -251,13 +261,6 @@ def typed_rows(block: Loaded, headers: Headers, named: str | None, options: Data
     for column in "weight", "quantity":
         if column in headers.used and pc.any(pc.is_nan(typed[column])).as_py():
             block.refuse(column, f"isnan({_amount(column)})", "is not a number")
-    if "timestamp" in headers.used and typed["time"].null_count:
-        block.refuse("timestamp", f"{filled('timestamp')} AND {seconds} IS NULL", problem)
-    if headers.is_guess("timestamp") and not options.date_format:  # `time` may be a duration
-        problem = (
-            "is too small for Unix time; set columns.timestamp= to read it, with date_format= if it is a date"
-        )
-        block.refuse("timestamp", f"{as_number('timestamp')} BETWEEN 1e-9 AND 1e8", problem)
     return typed
 
 

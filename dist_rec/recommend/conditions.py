@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from dist_rec.core.errors import DistRecError, nearest
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.catalogue.categories import category_key, is_slip, spelling_may_count
+from dist_rec.data.catalogue.prices import why_not_numbers
 from dist_rec.data.catalogue.table import Catalogue, one_spelling
 
 _TESTS = ("min", "max", "not")
@@ -74,10 +75,8 @@ def as_values(key: str, given: Any) -> list[Any]:
 def _within(catalogue: Catalogue, key: str, column: str, test: str, given: Any) -> np.ndarray:
     """Both bounds are inclusive, and a missing value is within neither."""
     if (kind := catalogue.kinds[column]) not in ("number", "date"):
-        raise DistRecError(
-            f"{key} needs numbers or dates, and {column} was read as {kind}{_odd_cell(catalogue, column)}; "
-            "decimal= and date_format= say how its file writes them"
-        )
+        why = _why_not_ordered(catalogue, column)
+        raise DistRecError(f"{key} needs numbers or dates, and {column} was read as {kind}{why}")
     first, last = span_of(key, kind, given)
     return catalogue.numbers(column) >= first if test == "min" else catalogue.numbers(column) <= last
 
@@ -185,13 +184,16 @@ def _nearest_value(catalogue: Catalogue, key: str, column: str, value: Any) -> s
     return f"; the nearest is {_short(candidates[nearest(text.casefold(), candidates)])}"
 
 
-def _odd_cell(catalogue: Catalogue, column: str) -> str:
-    """A cell that kept the column from being numbers or dates."""
+def _why_not_ordered(catalogue: Catalogue, column: str) -> str:
+    """Return the end of a message: what kept the column from being numbers or dates."""
     cells = catalogue.groups(column)[1].cast(pa.large_string())
+    if why := why_not_numbers(cells):
+        return f", since {why}"
     odd = cells.filter(
         pc.invert(pc.match_substring_regex(cells, r"^-?(0|[1-9]\d*)(\.\d+)?$|^\d{4}-\d\d-\d\d"))
     )
-    return f", since it holds {_short(odd[0].as_py())}" if len(odd) else ""
+    example = f", since it holds {_short(odd[0].as_py())}" if len(odd) else ""
+    return f"{example}; decimal= and date_format= say how its file writes them"
 
 
 def _short(value: Any) -> str:

@@ -125,12 +125,12 @@ def test_decimal_settles_separators_of_thousands(decimal, cells, values):
 
 
 def test_a_column_that_is_nearly_numbers_or_dates_gets_a_warning(rows, tmp_path, capsys):
-    lines = ["id;price;added;sold;zip;size", "a;$5;01/02/2020;1,200;01234;S", "b;$7.50;03/04/2020;15;10115;M"]
+    lines = ["id;price;added;sold;zip;size", "a;5%;01/02/2020;1,200;01234;S", "b;7.5%;03/04/2020;15;10115;M"]
     (tmp_path / "items.csv").write_text("\n".join(lines))
     prepared_with(rows, tmp_path / "items.csv", tmp_path / "out")
     warnings = [line for line in capsys.readouterr().err.splitlines() if "taken as text" in line]
     expected = (
-        ("price", "'$5'", "units"),
+        ("price", "'5%'", "units"),
         ("added", "'01/02/2020'", "date_format="),
         ("sold", "'1,200'", "decimal="),
     )
@@ -214,7 +214,7 @@ def test_ids_of_another_kind_are_shown(rows, tmp_path, refused, capsys):
     (items := tmp_path / "items.csv").write_text("item_id,price\nx-a,1\nx-b,2\n")
     assert "such as 'x-a', and the rows such as 'a'" in refused("prepare", f"data={rows}", f"items={items}")
     items.write_text("item_id,price\na,1\nx-b,2\nx-c,3\n")
-    run("prepare", f"data={rows}", f"items={items}")
+    run("prepare", f"data={rows}", f"items={items}", "item_columns.item_id=item_id")
     assert "lacks 3 of the 4 items" in capsys.readouterr().err
     assert "is for reviews" in refused("prepare", "data=demo_articles", f"items={items}")
 

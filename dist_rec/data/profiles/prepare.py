@@ -12,13 +12,9 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.prepare.changes import with_entries
-from dist_rec.data.catalogue.prepare.entries import (
-    as_entries,
-    check_ids,
-    entry_cells,
-    spelled_as,
-    typed_entries,
-)
+from dist_rec.data.catalogue.prepare.entries import as_entries, spelled_as, typed_entries
+from dist_rec.data.catalogue.prepare.entry_files import EntryFiles
+from dist_rec.data.catalogue.prepare.id_column import check_ids
 from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.segments import open_users
@@ -85,14 +81,16 @@ def _write(
         warnings: list[str] = []
         known = with_rows if profiles is None else pa.concat_arrays([with_rows, profiles.ids]).unique()
         with workspace(resources.threads) as work:
-            cells = entry_cells(work, files, staging.options, body["headers"], "user_id")
+            cells = EntryFiles(
+                work, files, staging.options, body["headers"], "user_id", known, profiles
+            ).read()
             # This comes first, or an id that is gone could pass for a spelling of somebody else's.
             cells = _without(erased, cells)
             entries, report = as_entries(work, cells, files[0], known, warnings)
             if profiles is None:
-                warnings += [] if force else check_ids(files[0], entries, with_rows)
+                joined = [] if force else check_ids(files[0], entries, with_rows, staging.options)
                 profiles = _first_profiles(work, entries, staging.options, warnings)
-                notes = _described(files[0], profiles, force)
+                notes = _described(files[0], profiles, force) + joined
             else:
                 profiles = _changed_profiles(work, profiles, entries, staging.options, warnings)
         notes += [f"warning: {_QUOTED_CELL.sub('', warning)}" for warning in warnings]

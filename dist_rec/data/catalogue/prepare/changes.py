@@ -13,6 +13,7 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import merge_spellings
 from dist_rec.data.catalogue.prepare.column_types import column_of_kind
 from dist_rec.data.catalogue.prepare.entries import item_entries
+from dist_rec.data.catalogue.prepare.variants import with_earlier_products
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
@@ -48,7 +49,9 @@ def _write(
     catalogue = catalogue.of_items(pa.concat_arrays([catalogue.ids, new]))
     if files:
         with workspace(resources.threads) as work:
-            entries = item_entries(work, files, staging.options, headers, catalogue.ids, warnings)[0]
+            entries = item_entries(work, files, staging.options, headers, catalogue.ids, warnings, catalogue)[
+                0
+            ]
             given = one_chunk(entries[0]).cast(catalogue.ids.type)
             unlisted = given.filter(pc.invert(pc.is_in(given, catalogue.ids))).sort()
             catalogue = with_entries(work, catalogue, unlisted, entries, staging.options, warnings)
@@ -85,4 +88,4 @@ def with_entries(
             warnings += filter(None, [merged])
         values = pc.if_else(places.is_valid(), given.take(places), one_chunk(table[name]).cast(given.type))
         table = table.set_column(table.column_names.index(name), field.with_type(given.type), values)
-    return Catalogue(table)
+    return Catalogue(with_earlier_products(table, entries, catalogue))

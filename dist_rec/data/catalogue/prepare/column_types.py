@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,12 +13,19 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import holds_codes
+from dist_rec.data.catalogue.prepare.separated_lists import (
+    distinct_entries,
+    fitting_separator,
+    separator_of,
+    split_cells,
+)
+from dist_rec.data.catalogue.prices import Prices, as_numbers, as_prices, decimal_mark, why_not_numbers
 from dist_rec.data.catalogue.table import Catalogue, Kind, one_spelling, plain_name
 from dist_rec.data.interactions.prepare.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
 
-_TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text")
+_TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text", "body", "bodyhtml")
 # Only its header tells a column of dates that are written as numbers from one of prices.
 _DATE_HEADER = re.compile(
     r"(?i:date|time|launch|releas|publish|creat|modif|added|expir|since|until"
@@ -50,9 +57,14 @@ _LONGEST_NUMBER_LIST = 32  # on average; longer ones are vectors
 _LIST_ENTRY = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,\[\]][^,\[\]]*)""", re.DOTALL)
 
 
-def typed_column(
-    work: Workspace, header: str, cells: pa.Array, options: DataOptions
-) -> tuple[Kind, pa.Array] | None:
+class Typed(NamedTuple):
+    kind: Kind
+    values: pa.Array
+    # The `separator` of lists, or the `currency` and `decimal` mark of prices. It joins the field's metadata.
+    written: Mapping[bytes, bytes] = {}
+
+
+def typed_column(work: Workspace, header: str, cells: pa.Array, options: DataOptions) -> Typed | None:
     """The kind and values of a column of text cells, or None if it is empty or holds records or vectors.
 
     A column is of a kind only if all its cells are, so no value is ever lost as unreadable.
@@ -62,7 +74,29 @@ def typed_column(
         return None
     work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
     found = _typed_values(work, header, encoded, options)
-    return found and (found[0], found[1].take(encoded.indices))
+    if found is None:
+        return None
+    typed = Typed(*found)
+    if typed.values is encoded.dictionary and not holds_prose(header):
+        typed = _typed_prices(header, encoded.dictionary, options) or _typed_lists(header, encoded) or typed
+    return typed._replace(values=typed.values.take(encoded.indices))
+
+
+def _typed_prices(header: str, cells: pa.Array, options: DataOptions) -> Typed | None:
+    prices = None if holds_codes(header) else as_prices(cells)
+    if prices is None or len(prices.currencies) > 1:
+        return None
+    decimal = decimal_mark(prices, options.decimal)
+    if decimal is None or (numbers := as_numbers(prices, decimal)) is None:
+        return None
+    written = {b"currency": prices.currencies[0].encode(), b"decimal": decimal.encode()}
+    return Typed("number", _whole_if_possible(numbers), written)
+
+
+def _typed_lists(header: str, encoded: pa.DictionaryArray) -> Typed | None:
+    if separator := separator_of(header, encoded):
+        return Typed("list", split_cells(encoded.dictionary, separator), {b"separator": separator.encode()})
+    return None
 
 
 def column_of_kind(
@@ -71,14 +105,23 @@ def column_of_kind(
     """Further cells of a column whose kind is settled. Whole numbers and days widen if they must."""
     kind = catalogue.kinds[header]
     stored = catalogue.column(header).type
-    found, values = typed_column(work, header, cells, options) or (None, pa.nulls(len(cells), stored))
-    if found is None or (found == kind and values.type == stored):
-        return values
-    if found == kind and kind in ("number", "date"):
-        return values.cast(pa.float64() if kind == "number" else pa.timestamp("us"))
-    if kind == "list":  # a few cells cannot show that their entries recur
-        lists = [cell and _distinct(cell.split("|")) for cell in _cleaned(cells).to_pylist()]
-        return pa.array(lists, stored)
+    written = {key.decode(): text.decode() for key, text in catalogue.table.field(header).metadata.items()}
+    if kind == "number" and (prices := as_prices(_cleaned(cells))):
+        numbers = _further_prices(header, prices, written, catalogue.called, options)
+        return _whole_if_possible(numbers) if pa.types.is_integer(stored) else numbers
+    typed = typed_column(work, header, cells, options)
+    if typed is None:
+        return pa.nulls(len(cells), stored)
+    if kind == "list" and (typed.kind != "list" or typed.written):  # a few cells cannot show their separator
+        entries = catalogue.column(header).flatten()
+        separator = fitting_separator(_cleaned(cells), entries, written.get("separator"))
+        return split_cells(_cleaned(cells), separator).cast(stored)
+    if typed.kind == kind and typed.values.type == stored:
+        return typed.values
+    if typed.kind == kind and kind in ("number", "date"):
+        return typed.values.cast(pa.float64() if kind == "number" else pa.timestamp("us"))
+    if kind == "list":
+        return typed.values.cast(stored)
     if stored == pa.large_string():
         return _cleaned(cells)
     odd = (
@@ -91,6 +134,24 @@ def column_of_kind(
     raise DistRecError(
         f"the {catalogue.called}'s column {header} holds {holds}, and {example!r} cannot be read as that"
     )
+
+
+def _further_prices(
+    header: str, prices: Prices, written: dict[str, str], table: str, options: DataOptions
+) -> pa.Array:
+    currency = written.get("currency", prices.currencies[0])
+    if others := [other for other in prices.currencies if other != currency]:
+        raise DistRecError(
+            f"the {table}'s column {header} holds prices in {currency}, and some are now in {others[0]}; "
+            f"write them in {currency}, or as bare numbers"
+        )
+    numbers = as_numbers(prices, decimal_mark(prices, options.decimal or written.get("decimal")))
+    if numbers is None:
+        raise DistRecError(
+            f"the prices in the {table}'s column {header} show no one decimal mark; write them all alike, "
+            "and set decimal=point or decimal=comma"
+        )
+    return numbers
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
@@ -106,6 +167,8 @@ def nearly_typed(header: str, values: pa.Array, table: str) -> str | None:
     if values.type != pa.large_string() or holds_prose(header) or holds_codes(header):
         return None
     cells = values.drop_null()
+    if why := why_not_numbers(cells):
+        return f"the {table}'s column {header} is taken as text, since {why}"
 
     def fitting(*patterns: str) -> pa.Array:
         return pc.match_substring_regex(cells, f"^({'|'.join(patterns)})$")
@@ -169,8 +232,6 @@ def _typed_values(
         return None
     if (lists := _bracketed_lists(work, cells)) is not None:
         return None if _is_vectors(lists) else ("list", lists)
-    if (lists := _barred_lists(encoded)) is not None:
-        return "list", lists
     repeats = 2 * len(cells) <= len(encoded) - encoded.null_count
     is_short = pc.mean(pc.utf8_length(cells)).as_py() <= _LONGEST_CATEGORY
     return "category" if repeats and is_short else "text", cells
@@ -194,7 +255,10 @@ def _numbers(work: Workspace, options: DataOptions) -> pa.Array | None:
     fitting = [numbers for numbers in readings if numbers is not None]
     if not fitting or fitting[0] != fitting[-1] or not pc.all(pc.is_finite(fitting[0])).as_py():
         return None
-    numbers = fitting[0]
+    return _whole_if_possible(fitting[0])
+
+
+def _whole_if_possible(numbers: pa.Array) -> pa.Array:
     is_whole = pc.and_(pc.equal(pc.floor(numbers), numbers), pc.less(pc.abs(numbers), 2.0**53))
     return numbers.cast(pa.int64()) if pc.all(is_whole).as_py() else numbers
 
@@ -225,7 +289,8 @@ def _bracketed_lists(work: Workspace, cells: pa.Array) -> pa.Array | None:
     if bracketed is None:
         return None
     lists = [
-        cell and _distinct(list_entries(cell)) for cell in pc.if_else(bracketed, cells, None).to_pylist()
+        cell and distinct_entries(list_entries(cell))
+        for cell in pc.if_else(bracketed, cells, None).to_pylist()
     ]
     return pa.array(lists, pa.list_(pa.string()))
 
@@ -245,21 +310,7 @@ def _flattened(value: Any) -> list[str]:
     return [] if value is None else [value if isinstance(value, str) else json.dumps(value)]
 
 
-def _distinct(entries: Iterator[str] | list[str]) -> list[str]:
-    return list(dict.fromkeys(filter(None, map(str.strip, entries))))
-
-
 def _is_vectors(lists: pa.Array) -> bool:
     entries = lists.flatten()
     is_long = len(entries) > _LONGEST_NUMBER_LIST * len(lists)
     return is_long and pc.all(pc.match_substring_regex(entries, f"^({_NUMBER})$")).as_py()
-
-
-def _barred_lists(encoded: pa.DictionaryArray) -> pa.Array | None:
-    """Lists such as MovieLens's `Action|Comedy`. Unlike the parts of titles, their entries recur."""
-    cells = encoded.dictionary
-    if pc.mean(pc.match_substring(cells, "|")).as_py() < 0.1:
-        return None
-    lists = pa.array([_distinct(cell.split("|")) for cell in cells.to_pylist()], pa.list_(pa.string()))
-    counts = lists.take(encoded.indices).flatten().value_counts().field("counts").to_numpy()
-    return lists if 4 * counts[counts == 1].sum() <= counts.sum() else None

@@ -1,5 +1,6 @@
 """The last step of `prepare`: `items=FILE`, or the articles' other columns, to `catalogue.parquet`."""
 
+import shlex
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,12 +14,15 @@ from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import merge_spellings
 from dist_rec.data.catalogue.prepare.column_types import nearly_typed, typed_column
+from dist_rec.data.catalogue.prepare.entry_files import EntryFiles, read_cells
+from dist_rec.data.catalogue.prepare.id_column import KEYS, check_ids
+from dist_rec.data.catalogue.prepare.layout import Layout
 from dist_rec.data.catalogue.prepare.repeated_entries import one_for_each_id
-from dist_rec.data.catalogue.table import KIND, Catalogue, table_called
+from dist_rec.data.catalogue.prepare.variants import with_product_values
+from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name, table_called
 from dist_rec.data.known_ids import described, respellings
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES, OTHER, Columns
-from dist_rec.data.read.headers import Misfit
+from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.steps import Resources, Steps
@@ -38,7 +42,7 @@ def with_catalogue(
     adds_content = kind == "reviews" or written["kinds"].keys() - {"title"}
     columns = ", ".join(f"{name} ({kind})" for name, kind in written["kinds"].items())
     notes = [f"catalogue: {columns}"] if columns else []
-    notes += [f"warning: {warning}" for warning in written["warnings"]]
+    notes += written["notes"] + [f"warning: {warning}" for warning in written["warnings"]]
     return body | {
         "catalogue": written["kinds"],
         "sizes": body["sizes"] | {"items_without_rows": written["without_rows"]},
@@ -56,13 +60,15 @@ def _write(
     resources: Resources,
 ) -> dict[str, Any]:
     """`headers` are those that the rows' files had for each column."""
-    options, warnings = staging.options, list[str]()
+    options = staging.options
+    warnings: list[str] = []
+    notes: list[str] = []
     id_column = "item_id" if kind == "reviews" else "article_id"
     numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
     with workspace(resources.threads) as work:
         if kind == "reviews":
             entries, report = item_entries(work, files, options, headers, numbered, warnings)
-            warnings += check_ids(files[0], entries, numbered)
+            notes = check_ids(files[0], entries, numbered, options)
         else:
             entries, report = article_entries(work, files, options, warnings), {}
         given = one_chunk(entries[0]).cast(pa.string())
@@ -78,6 +84,7 @@ def _write(
         "without_rows": len(without_rows),
         "digest": file.digest(),
         "report": report,
+        "notes": notes,
         "warnings": warnings,
     }
 
@@ -88,16 +95,16 @@ def typed_entries(
     """Return a row of typed values for each of the `ids`, and the headers that are left out."""
     id_column = entries.column_names[0]
     places = pc.index_in(ids, one_chunk(entries[0]).cast(ids.type))
-    table = pa.table({id_column: ids})
+    table = Layout.of(entries).noted_in(pa.table({id_column: ids}))
     left_out = []
     for header in entries.column_names[1:]:
         if typed := typed_column(work, header, one_chunk(entries[header]), options):
-            kind, values = typed
+            kind, values, written = typed
             merged = None
             if kind in ("category", "list"):
                 values, merged = merge_spellings(header, values, table_called(id_column))
             table = table.append_column(
-                pa.field(header, values.type, metadata={KIND: kind}), values.take(places)
+                pa.field(header, values.type, metadata={KIND: kind, **written}), values.take(places)
             )
             warnings += filter(None, [merged, nearly_typed(header, values, table_called(id_column))])
         else:
@@ -112,10 +119,13 @@ def item_entries(
     headers: dict[str, list[str]],
     numbered: pa.Array,
     warnings: list[str],
+    earlier: Catalogue | None = None,
 ) -> tuple[pa.Table, dict[str, int]]:
-    """Each item's cells, and counts to report. The `numbered` ids are known to be items."""
-    cells = entry_cells(work, files, options, headers, "item_id")
-    return as_entries(work, cells, files[0], numbered, warnings)
+    """Return each item's cells, and counts to report. The `numbered` ids are known to be items."""
+    cells = EntryFiles(work, files, options, headers, "item_id", numbered, earlier).read()
+    cells, variants = with_product_values(cells, Layout() if earlier is None else Layout.of(earlier.table))
+    entries, report = as_entries(work, cells, files[0], numbered, warnings)
+    return entries, {"catalogue variants that take their product's values": variants} | report
 
 
 def as_entries(
@@ -127,19 +137,20 @@ def as_entries(
     cells = _without_totals(cells, numbered, warnings)
     named = cells.filter(cells[0].is_valid())
     entries, disputes = one_for_each_id(work, named)
-    _refuse(file, disputes)
+    _refuse(file, disputes, KEYS[cells.column_names[0]])
     return entries, {
         f"{table} rows dropped: no id": len(cells) - len(named),
         f"{table} rows merged: a repeated id": len(named) - len(entries),
     }
 
 
-def _refuse(file: Location, disputes: dict[str, str]) -> None:
+def _refuse(file: Location, disputes: dict[str, str], key: str | None = None) -> None:
     if disputes:
-        raise DistRecError(
-            f"{file} contradicts itself: {next(iter(disputes.values()))}. Keep the row that is right, "
-            "or give the variants ids of their own"
-        )
+        advice = "Keep the row that is right, or give the variants ids of their own"
+        if key:
+            words = " ".join(shlex.quote(f"{key}.{plain_name(header)}=null") for header in disputes)
+            advice += f"; to leave out the columns that differ, set {words}"
+        raise DistRecError(f"{file} contradicts itself: {next(iter(disputes.values()))}. {advice}")
 
 
 def spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[str]) -> pa.Table:
@@ -154,19 +165,6 @@ def spelled_as(known: pa.Array, cells: pa.Table, file: Location, warnings: list[
     places = pc.index_in(given, pa.array(list(matches), given.type))
     respelled = pc.coalesce(pa.array(list(matches.values()), given.type).take(places), given)
     return cells.set_column(0, cells.field(0), respelled)
-
-
-def entry_cells(
-    work: Workspace,
-    files: Sequence[Location],
-    options: DataOptions,
-    headers: dict[str, list[str]],
-    id_column: str,
-) -> pa.Table:
-    # Places describe the rows' files, and a catalogue needs a header.
-    named = {column: header for column, header in options.columns.items() if not isinstance(header, int)}
-    columns = Columns((id_column,), keeps_others=True, also={id_column: ("id",)}).knowing(headers)
-    return _cells(Reader(work, replace(options, columns=named)), files, columns)
 
 
 def article_entries(
@@ -185,7 +183,7 @@ def article_entries(
     has_header = not any(isinstance(header, int) for header in options.columns.values())
     try:
         # The references may be held-out answers, so they are read only to be left out.
-        cells = _cells(reader, files, replace(CITING_ARTICLES, keeps_others=has_header))
+        cells = read_cells(reader, files, replace(CITING_ARTICLES, keeps_others=has_header)).table
         cells = cells.drop_columns("references")
     except Interrupted:
         raise
@@ -193,7 +191,7 @@ def article_entries(
         if known is not None:
             raise
         warnings.append(f"the catalogue holds only the titles: {error}")
-        cells = _cells(reader, files, ARTICLES)
+        cells = read_cells(reader, files, ARTICLES).table
     unwanted = ["abstract", "title"] if cells["title"].null_count == len(cells) else ["abstract"]
     cells = cells.drop_columns(unwanted).filter(cells[0].is_valid())
     if known is not None:
@@ -205,30 +203,6 @@ def article_entries(
     return entries.drop_columns(list(disputes))
 
 
-def _cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
-    """The files' cells as text, under their headers. The ids come first."""
-    try:
-        return _all_cells(reader, files, columns.knowing(reader.trained_with))
-    except Misfit as misfit:  # reading the articles has warned of it
-        return _cells(reader, files, columns.rejecting(misfit.header))
-
-
-def _all_cells(reader: Reader, files: Sequence[Location], columns: Columns) -> pa.Table:
-    tables = [pa.schema(dict.fromkeys(columns.names, pa.large_string())).empty_table()]
-    for scan in reader.scans(files, columns):
-        with reader.blocks(scan, columns) as (_, blocks):
-            for _, rows in blocks:
-                cells = {name: rows[name] for name in columns.names}
-                for name in rows.column_names:
-                    header = " ".join(name.removeprefix(OTHER).partition(":")[2].split())
-                    # pandas writes its index as a column without a name.
-                    is_index = header in ("", "Unnamed: 0", "__index_level_0__")
-                    if name.startswith(OTHER) and not is_index:
-                        cells[header if header not in cells else f"{header}_2"] = rows[name]
-                tables.append(pa.table(cells))
-    return pa.concat_tables(tables, promote_options="permissive")
-
-
 def _without_totals(cells: pa.Table, numbered: pa.Array, warnings: list[str]) -> pa.Table:
     """A spreadsheet's line of totals would be listed as a new item. An id that has rows is an item."""
     ids = cells[0].cast(pa.string())
@@ -237,20 +211,3 @@ def _without_totals(cells: pa.Table, numbered: pa.Array, warnings: list[str]) ->
         table = table_called(cells.column_names[0])
         warnings.append(f"the {table}'s row {min(totals)!r} is taken as a line of totals, and left out")
     return cells.filter(pc.invert(is_total))
-
-
-def check_ids(file: Location, entries: pa.Table, numbered: pa.Array) -> list[str]:
-    """Ids of another kind than the rows' would make every item or user new."""
-    given = entries[0]
-    id_column = entries.column_names[0]
-    noun = id_column.removesuffix("_id")
-    if not len(given):
-        raise DistRecError(f"{file} has no row with {'an' if noun == 'item' else 'a'} {id_column}")
-    lacking = numbered.filter(pc.invert(pc.is_in(numbered, given.cast(pa.string()))))
-    unused = given.filter(pc.invert(pc.is_in(given.cast(pa.string()), numbered)))
-    if 2 * len(lacking) <= len(numbered) or not len(unused):
-        return []
-    spellings = f"it has ids such as {unused[0].as_py()!r}, and the rows such as {lacking[0].as_py()!r}"
-    if len(lacking) == len(numbered):
-        raise DistRecError(f"{file} lists none of the {noun}s that have rows: {spellings}")
-    return [f"{file} lacks {len(lacking):,} of the {len(numbered):,} {noun}s that have rows: {spellings}"]

@@ -15,7 +15,7 @@ from dist_rec.data.read.workspace import Workspace
 
 # Such a column is shown, or tells when its row was written. No business rule depends on it.
 _INCIDENTAL = re.compile(
-    r"(product|item|display|short|long)(title|name|description)|.*url|(image|thumbnail|product)?link"
+    r"(product|item|display|short|long)(title|name|description)|.*url|image(src|position|alttext)|(image|thumbnail|product)?link"
     r"|(date|last)?(updated|modified|exported|scraped|synced)(at|on|date|time)?"
 )
 

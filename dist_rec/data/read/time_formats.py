@@ -146,7 +146,7 @@ class Evidence:
         """The `date_format` by which a few later cells are read as these were."""
         if self.count(_TWO_WAYS) or (self.count(_DAYS) and chosen.order == YEAR_FIRST):
             return chosen.order
-        return None if chosen.numbers == UNIX else chosen.numbers
+        return chosen.numbers if chosen.numbers != UNIX and self.count(_NUMBERS) else None
 
     def depends_on(self, one: TimeFormat, other: TimeFormat) -> bool:
         """Whether these cells may have other times under one format than under the other."""

@@ -222,7 +222,7 @@ REFUSED = {
     "an ambiguous date": (
         "a.csv",
         TOP + "u,a,01/02/2024,x\n",
-        "data row 1: timestamp '01/02/2024' is neither Unix time nor an ISO date; say what it is with",
+        "data row 1: timestamp '01/02/2024' can be read in two ways, and no other date settles it; set",
     ),
     "another date format": (
         "a.csv",

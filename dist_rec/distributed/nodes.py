@@ -1,6 +1,5 @@
 """Asking each live node a question."""
 
-import os
 import uuid
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
@@ -59,7 +58,8 @@ def require_shared(inputs: Iterable[Location], outputs: Iterable[Location]) -> N
             probe.write_bytes(b"")
             probes.callback(probe.delete)
             places[probe.uri] = out
-        paths = list(places)
-        for node, unseen in _ask(lambda: [path for path in paths if not os.path.exists(path)], others):
+        # A path may lead into a zip file or a workbook, which only its own `exists` knows.
+        asked = {path: out if out.uri == path else Location(path) for path, out in places.items()}
+        for node, unseen in _ask(lambda: [path for path in asked if not asked[path].exists()], others):
             if unseen:
                 raise not_shared(places[unseen[0]], node["NodeManagerHostname"])

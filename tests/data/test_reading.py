@@ -265,7 +265,7 @@ REFUSED = {
         "columns.rating=scor: no file has",
         "columns.rating=scor",
     ),
-    "a spreadsheet": ("a.xlsx", b"PK\3\4", "give CSV, JSON or Parquet"),
+    "a workbook that is cut off": ("a.xlsx", b"PK\3\4", "cannot read the workbook"),
     "a tail of zeros": ("a.csv", TOP + "u,a,1,x\n" + "\0" * 2_000_001, "a row is longer"),
     "a wrong checksum": (
         "a.csv.gz",

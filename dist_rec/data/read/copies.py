@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 
 from dist_rec.config import ReadOptions
 from dist_rec.data.read.failures import LONG_RECORD, LONG_ROW, MOST_LINE_BYTES, MOST_RECORD_BYTES
+from dist_rec.data.read.other_formats import HEAD_BYTES, refuse_other_format
 
 _MOST_DECIMAL_DIGITS = 38  # DuckDB reads a wider decimal as a floating-point number
 
@@ -28,23 +29,26 @@ def readable(path: str, options: ReadOptions, copy: Path) -> Readable | None:
     name, encoding = Path(path).name.lower(), options.encoding
     unpacked_name = re.sub(r"\.(gz|zst)$", "", name)
     suffix = Path(unpacked_name).suffix
-    if suffix in (".xlsx", ".xls", ".ods", ".zip", ".tar", ".tgz", ".bz2", ".xz"):
-        raise ValueError("give CSV, JSON or Parquet, plain or as .gz or .zst")
+    head = _head(path)
     # Warehouses export Parquet without an extension, or name it for the codec of its pages.
-    if suffix in (".parquet", ".parq", ".pq") or _head(path).startswith(b"PAR1\x15"):
+    if suffix in (".parquet", ".parq", ".pq") or head.startswith(b"PAR1\x15"):
         return _parquet(path, copy)
     is_json = suffix in (".json", ".jsonl", ".ndjson")
+    if name != unpacked_name:
+        with pa.input_stream(path) as unpacked:
+            head = unpacked.read(HEAD_BYTES)
+    refuse_other_format(unpacked_name, head)
     if encoding or name != unpacked_name or _untidy(path, is_json):
         path = _plain_copy(path, encoding, is_json, copy)
-    head = _head(path)
-    if len(head) < 100 and head.strip() in (b"", b"[]"):
+        head = _head(path)
+    if len(head) < HEAD_BYTES and head.strip() in (b"", b"[]"):
         return None
     return Readable(path, "json" if is_json or re.match(rb'[\s\[]*\{\s*"', head) else "delimited")
 
 
 def _head(path: str) -> bytes:
     with open(path, "rb") as file:
-        return file.read(100)
+        return file.read(HEAD_BYTES)
 
 
 def _parquet(path: str, copy: Path) -> Readable:

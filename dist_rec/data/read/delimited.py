@@ -17,7 +17,7 @@ from dist_rec.data.read.failures import LONG_ROW, MOST_LINE_BYTES, NOT_UTF8
 from dist_rec.data.read.workspace import Workspace, file_list, literal
 
 _HEAD_BYTES, _HEAD_ROWS = 100_000, 50  # within which the header must stand
-_DELIMITERS = ("\t", ";", "|", ",")  # a comma may also be a decimal one
+_DELIMITERS = ("\t", "::", ";", "|", ",")  # a comma may also be a decimal one
 
 
 class Layout(NamedTuple):
@@ -105,13 +105,13 @@ def _find_header(head: str, columns: Columns, options: ReadOptions) -> Layout:
 
     if places := [place for place in options.columns.values() if isinstance(place, int)]:
         fitting: dict[str, int] = {}
-        for delimiter in (*_DELIMITERS, "::", " "):
+        for delimiter in (*_DELIMITERS, " "):
             widths = [len(row) for _, row in rows(delimiter)]
             even = len(set(widths[:-1] or widths)) == 1  # the last row may be cut off
             if even and widths[0] > max(places) and not (fitting and delimiter == " "):
                 fitting[delimiter] = widths[0]
         if fitting:
-            delimiter = max(fitting, key=lambda one: fitting[one])
+            delimiter = max(fitting, key=lambda one: (one == "::" and fitting[one] > 2, fitting[one]))
             return Layout(delimiter, 0, tuple(map(str, range(fitting[delimiter]))), False)
         raise ValueError(f"its rows do not all split into the {max(places) + 1} columns that columns= needs")
     # Far down a plain list, `user` is somebody's id.

@@ -4,53 +4,102 @@ import glob
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.read.archives import ARCHIVE_SUFFIX, Member, is_archive, members
+from dist_rec.data.read.found import Found, stored_files
+from dist_rec.data.read.lake_tables import with_tables
 from dist_rec.storage.storage import Location, note_inputs, resolve_output
 
-_HIDDEN = re.compile("/[._]")  # _SUCCESS, .crc, .DS_Store and the like
+# _SUCCESS, .crc, .DS_Store, __MACOSX, the lock of an open workbook, and what Windows leaves in a folder.
+_HIDDEN = re.compile(r"/([._]|~\$|Thumbs\.db$|desktop\.ini$)")
+_MOST_MEMBERS_LISTED = 20
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
 _HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 _REQUESTS_AT_ONCE = 16  # to an object store
 _GROUP_BYTES = 2**26  # of files, which may be compressed
 
 
-@dataclass(frozen=True)
-class Found(Location):
-    below: str = ""  # its path from the folder that the user named; what is above that means nothing
-
-
 def find_files(source: Location) -> list[Location]:
     """The files that a path, folder or glob stands for, in a fixed order. They count as inputs."""
     files = matching_files(source)
-    note_inputs(files)
+    note_inputs({stored for file in files for stored in stored_files(file)})
     return files
 
 
 def matching_files(source: Location) -> list[Location]:
     """`find_files`, for files whose content is not copied into any output."""
-    if source.exists():
-        if not source.is_folder():
-            return [source]
-        root, files = source, source.files()
-    elif not glob.has_magic(source.uri):
-        raise DistRecError(f"{source}: no such file or folder")
+    if not source.exists():
+        files = _named_members(source) or _globbed(source)
+    elif source.is_folder():
+        listed = source.files()
+        files = _found(with_tables(listed, source, listed), source)
     else:
-        root = Location(re.split(r"[*?\[]", source.uri)[0]).parent
-        if source.is_local:
-            matches = map(Location, glob.glob(source.uri, recursive=True))
-            files = [file for match in matches for file in (match.files() if match.is_folder() else [match])]
-        else:
-            files = [
-                f for f in root.files() if any(fnmatchcase(f.uri, f"{source}{end}") for end in ("", "/*"))
-            ]
-    found = (Found(uri, uri.removeprefix(root.uri)) for uri in sorted({file.uri for file in files}))
-    if not (visible := [file for file in found if not _HIDDEN.search(file.below)]):
+        files = with_tables([source], source.parent, [])
+    if not (visible := _unpacked(files)):
         raise DistRecError(f"{source}: no files found")
-    return list(visible)
+    return visible
+
+
+def _globbed(source: Location) -> list[Location]:
+    if not glob.has_magic(source.uri):
+        raise DistRecError(f"{source}: no such file or folder")
+    root = Location(re.split(r"[*?\[]", source.uri)[0]).parent
+    if source.is_local:
+        listed = []
+        matches = map(Location, glob.glob(source.uri, recursive=True))
+        files = [file for match in matches for file in (match.files() if match.is_folder() else [match])]
+    else:
+        listed = root.files()
+        files = [file for file in listed if _matches(file, source)]
+    return _found(with_tables(list(dict.fromkeys(files)), root, listed), root)
+
+
+def _matches(file: Location, pattern: Location) -> bool:
+    return any(fnmatchcase(file.uri, f"{pattern}{end}") for end in ("", "/*"))
+
+
+def _found(files: Sequence[Location], root: Location) -> list[Location]:
+    found = (f if isinstance(f, Found) else Found(f.uri, f.uri.removeprefix(root.uri)) for f in files)
+    return sorted((file for file in found if not _HIDDEN.search(file.below)), key=str)
+
+
+def _named_members(source: Location) -> list[Location]:
+    """What a path into an archive stands for, as `shop.xlsx/Orders` and `shop.zip/*.csv` are."""
+    inside = re.fullmatch(f"(.*{ARCHIVE_SUFFIX})/(.+)", source.uri)
+    if not inside or glob.has_magic(inside[1]):
+        return []
+    outer = Location(inside[1])
+    archive = outer if outer.exists() else next(iter(_named_members(outer)), None)
+    if archive is None or not is_archive(archive):
+        return []
+    held = _visible(members(archive, inside[2]), keeping=source)
+    named = [one for one in held if one.uri == source.uri] or [one for one in held if _matches(one, source)]
+    if not named:
+        names = ", ".join(one.entry for one in held[:_MOST_MEMBERS_LISTED])
+        raise DistRecError(f"{archive} has no {inside[2]}; it holds {names}")
+    return list(named)
+
+
+def _visible(held: Sequence[Member], keeping: Location | None = None) -> list[Member]:
+    return [one for one in held if one.uri == str(keeping) or not _HIDDEN.search(f"/{one.entry}")]
+
+
+def _unpacked(files: Sequence[Location]) -> list[Location]:
+    """Put its members in place of each archive. An only member goes by the archive's name."""
+    found: list[Location] = []
+    for file in files:
+        if not is_archive(file):
+            found.append(file)
+            continue
+        held = _visible(members(file))
+        if len(held) == 1 and "/" not in held[0].entry:
+            held = [replace(held[0], uri=file.uri, below=file.below if isinstance(file, Found) else "")]
+        found += _unpacked(held)
+    return found
 
 
 def find_inputs(path: str, out: str | None) -> list[Location]:
@@ -75,7 +124,7 @@ def file_groups(files: Sequence[Location]) -> list[list[Location]]:
     size = _GROUP_BYTES
     with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as threads:
         is_local = all(file.is_local for file in files)
-        infos = list(map(Location.info, files) if is_local else threads.map(Location.info, files))
+        infos = list((map if is_local else threads.map)(lambda file: file.info(), files))
     for file, info in zip(files, infos, strict=True):
         if size >= _GROUP_BYTES:
             groups.append([])

@@ -3,16 +3,19 @@
 import shutil
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from dist_rec.config import ReadOptions
+from dist_rec.data.read.archives import Member, is_sheet, unpack
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.copies import Readable, readable
 from dist_rec.data.read.delimited import Layout, layout_of
 from dist_rec.data.read.failures import MOST_RECORD_BYTES, NotTheTable, blaming
 from dist_rec.data.read.files import file_groups, hive_values
+from dist_rec.data.read.lake_tables import DeltaFolder, write_live_rows
 from dist_rec.data.read.workspace import Workspace, file_list, literal
 from dist_rec.storage.storage import Location
 
@@ -40,29 +43,62 @@ def scans(
         found: dict[str, Readable] = {}
         origins: Files = {}
         for number, (file, path) in enumerate(zip(group, _on_disk(group, folder), strict=True)):
+            own = replace(options, encoding=None) if is_sheet(file) else options
             with blaming({path: file}, NotTheTable):
-                if ready := readable(path, options, folder / f"{number}.copy"):
+                if ready := readable(path, own, folder / f"{number}.copy"):
                     found[ready.path] = ready
                     origins[ready.path] = file
         parquet, json, delimited = (
             {path: file for path, file in origins.items() if found[path].format == name}
             for name in ("parquet", "json", "delimited")
         )
-        yield from [
+        drawn = [
             *(_parquet(work, alike) for _, alike in _alike(parquet, {p: found[p].schema for p in parquet})),
             *_json(work, json, columns, options),
             *_delimited(work, delimited, columns, options),
         ]
+        yield from _without_notes(drawn, columns, options)
+
+
+def _without_notes(drawn: list[Scan], columns: Columns, options: ReadOptions) -> list[Scan]:
+    """Pass over a sheet of notes or totals, which has none of the required columns.
+
+    One that is as wide as the table may go on with it under another header, so it stays to be refused.
+    """
+    matched = [columns.match(scan.headers, options.columns).keys() & columns.required for scan in drawn]
+    widths = {len(scan.headers) for scan, found in zip(drawn, matched, strict=True) if found}
+    return [
+        scan
+        for scan, found in zip(drawn, matched, strict=True)
+        if found or not widths or len(scan.headers) in widths or not all(map(is_sheet, scan.files.values()))
+    ]
 
 
 def _on_disk(files: Sequence[Location], folder: Path) -> list[str]:
-    """DuckDB's own object-store support is an extension that it would have to download."""
-    if all(file.is_local for file in files):
-        return [file.uri for file in files]
-    copies = [Location.of(folder / str(number) / file.name) for number, file in enumerate(files)]
+    """Return a local file for each. DuckDB's own support of stores and tables would have to be downloaded."""
+    paths = []
+    downloads: dict[Location, Location] = {}
+    archives: dict[Location, dict[Member, Path]] = {}
+    for number, file in enumerate(files):
+        if isinstance(file, Member):
+            copy = folder / (f"{number}.csv" if file.is_sheet else f"{number}.{Path(file.entry).name}")
+            archives.setdefault(file.archive, {})[file] = copy
+        elif isinstance(file, DeltaFolder):
+            copy = folder / f"{number}.parquet"
+            with blaming({str(copy): file}):
+                write_live_rows(file, copy)
+        elif not file.is_local:
+            copy = folder / str(number) / file.name
+            downloads[file] = Location.of(copy)
+        else:
+            paths.append(file.uri)
+            continue
+        paths.append(str(copy))
+    for archive, targets in archives.items():
+        unpack(archive, targets)
     with ThreadPoolExecutor(_DOWNLOADS_AT_ONCE) as threads:
-        list(threads.map(Location.copy_to, files, copies))
-    return [copy.uri for copy in copies]
+        list(threads.map(Location.copy_to, downloads, downloads.values()))
+    return paths
 
 
 def _alike(files: Files, layouts: dict[str, K]) -> list[tuple[K, Files]]:

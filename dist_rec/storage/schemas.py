@@ -48,6 +48,8 @@ class PreparedManifest(DataSummary):
     notes: list[str]
     split_dates: dict[str, list[str]]
     received: list[str]  # digests of the files and untimed rows that updates have brought
+    placeholders: NotRequired[dict[str, list[str]]]  # the ids of each column that count as blank
+    unread: NotRequired[list[str]]  # the headers of the first files that served as nothing
     catalogue_sentences: NotRequired[Any]
     segments: NotRequired[list[Segment]]  # oldest first, if files of earlier data were taken over
     common_words: NotRequired[list[str]]  # that too many users write for the vocabulary to take them

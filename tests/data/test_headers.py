@@ -130,7 +130,7 @@ def test_a_misfit_in_one_task_leaves_the_header_out_everywhere_and_the_next_is_t
     for number, row in enumerate(table(score=["5", "high"], label=[0, 1])):
         write_csv(tmp_path / "rows" / f"{number}.csv", [row])
     rows, above, notes = read(tmp_path / "rows")
-    assert (rows["rating"], above) == ([0, 1], 0) and "it holds 'high'" in notes
+    assert (rows["rating"], above) == ([0, 1], 0) and "'score' is not read" in notes
 
 
 def test_a_header_that_the_user_names_is_no_guess(refused, tmp_path):

@@ -128,7 +128,7 @@ def test_a_repeated_pair_keeps_every_row_and_its_latest_stands_in_each_split(pre
         ("b", False, "test"),
     ]
     printed = " ".join(capsys.readouterr().err.split())
-    assert "no user or item id 1 " in printed and "stored: repeats of a user and item 1 " in printed
+    assert "no user or item id 1 " in printed and "stored: repeats of a user and item 1" in printed
     assert "rows kept 5" in printed
     assert signed(out, "train") == {("u", "a"): -1, ("u", "b"): 1}
     assert signed(out) == {("u", "a"): -1, ("u", "b"): -1, ("u", "c"): 1}

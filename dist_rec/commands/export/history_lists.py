@@ -60,6 +60,7 @@ class HistoryLists(ItemLists):
         assert self.config.histories
         files = find_inputs(self.config.histories, self.config.out)
         loaded, _ = reader.load("histories_raw", files, REVIEWS, self._keep_typed)
+        work.run("UPDATE histories_raw SET user_id = anonymous_id WHERE user_id IS NULL")
         if work.value("SELECT count(DISTINCT split) FROM histories_raw") > 1:
             raise DistRecError(
                 f"histories={self.config.histories} has rows of several splits, and a list must not read the "

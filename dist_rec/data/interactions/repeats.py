@@ -47,8 +47,9 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
         lengths = np.diff(starts, append=len(rivals))
         last = starts + lengths - 1
         counts = np.ones(len(rivals), bool)
+        held = None
         if undoes.any():
-            is_partial = _partial_returns(rivals, pairs, actions, undoes, times, quantities)
+            is_partial, held = _partial_returns(rivals, pairs, actions, undoes, times, quantities)
             is_full = undoes[rivals] & ~is_partial
             own_actions = np.where(is_partial, Action.OTHER, actions[rivals])
             counts = ~_cancelled(own_actions, is_full, times[rivals], starts, lengths) & ~is_partial
@@ -61,7 +62,12 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
             counts & (liked[rivals] == np.repeat(liked[winners], lengths)), weights[rivals], 0
         )
         new = splits[winners] == split
-        totals[winners[new]] = _added_up(agreeing.astype(np.float64), starts, rule)[new]
+        most: np.ndarray | float = np.inf
+        if held is not None:  # where the weights are the quantities, a pair weighs no more than was kept
+            is_count = (weights[rivals] == np.abs(quantities[rivals])) & liked[winners].repeat(lengths)
+            kept = np.where(np.logical_and.reduceat(is_count, starts), np.fmax.reduceat(held, starts), np.nan)
+            most = np.nan_to_num(kept, nan=np.inf)
+        totals[winners[new]] = _added_up(agreeing.astype(np.float64), starts, rule, most)[new]
         replaced[winners] = split + 1
     precedence = np.empty(len(order), np.int32)
     precedence[order] = np.arange(len(order)) - np.searchsorted(pairs[order], pairs[order])
@@ -99,34 +105,42 @@ def _partial_returns(
     undoes: np.ndarray,
     times: np.ndarray,
     quantities: np.ndarray,
-) -> np.ndarray:
-    """Return which of the numbered `rows` take back some of a quantity, and leave the rest.
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return which of the numbered `rows` take back some of a quantity and leave the rest, and what is left.
+
+    What is left in the end stands at one row of each pair that has such a row, and NaN at the others.
 
     A row that takes back without a negative quantity takes all. What was bought before the log began is
     unknown, so no user has fewer than none.
     """
     is_partial = np.zeros(len(rows), bool)
+    left = np.full(len(rows), np.nan)
     counted = rows[undoes[rows] & (quantities[rows] < 0)]
     if not len(counted):
-        return is_partial
+        return is_partial, left
     places = np.flatnonzero(np.isin(pairs[rows], pairs[counted]))
     own = rows[places]
     places = places[np.lexsort([undoes[own], times[own], actions[own], pairs[own]])]
     columns = (column[rows[places]].tolist() for column in (pairs, actions, undoes, quantities))
     current = None
+    first = None  # the place of the pair's first partial return
     held = 0.0
     for place, pair, action, takes_back, quantity in zip(places.tolist(), *columns, strict=True):
         if (pair, action) != current:
             current = pair, action
+            first = None
             held = 0.0
         if not takes_back:
             held += max(quantity, 0)
         elif 0 < -quantity < held * (1 - _ROUNDING):
             held += quantity
             is_partial[place] = True
+            first = place if first is None else first
         else:
             held = 0.0
-    return is_partial
+        if first is not None:
+            left[first] = held or np.nan
+    return is_partial, left
 
 
 def _cancelled(
@@ -161,10 +175,11 @@ def _weakest_first(rows: pa.Table, pairs: np.ndarray, times: np.ndarray, tiers: 
     return np.lexsort(keys[::-1])
 
 
-def _added_up(weights: np.ndarray, starts: np.ndarray, rule: str) -> np.ndarray:
+def _added_up(weights: np.ndarray, starts: np.ndarray, rule: str, most: np.ndarray | float) -> np.ndarray:
+    total = np.minimum(np.add.reduceat(weights, starts), most)
     if rule == "sum":
-        return np.add.reduceat(weights, starts)
-    heaviest = np.maximum.reduceat(weights, starts)
+        return total
+    heaviest = np.minimum(np.maximum.reduceat(weights, starts), most)
     if rule == "log":
-        return heaviest * (1 + np.log(np.add.reduceat(weights, starts) / heaviest))
+        return heaviest * (1 + np.log(total / heaviest))
     return heaviest

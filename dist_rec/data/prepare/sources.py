@@ -11,6 +11,7 @@ from dist_rec.core.console import aligned, say
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
 from dist_rec.data.demo.shop import shop_catalogue, shop_events
+from dist_rec.data.interactions import summary
 from dist_rec.data.interactions.events import checked_events
 from dist_rec.data.interactions.prepare.dates import split_moments
 from dist_rec.data.prepare.losses import heavy_losses
@@ -69,7 +70,7 @@ def locate(config: PrepareConfig, kind: str | None = None, word_vectors: bool = 
     name = config.data or _demo_by_default(config)
     options = DataOptions(**subset(config, DataOptions))
     check_mapping(options.columns)
-    split_moments(options)
+    split_moments(options, is_settled=False)
     options = replace(options, events=checked_events(options.events))
     if options.encoder and Path(options.encoder).is_dir():  # workers and later commands run elsewhere
         options = replace(options, encoder=str(Path(options.encoder).resolve()))
@@ -208,9 +209,11 @@ def prepare(
 
 
 def _introduced(prepared: Prepared) -> Prepared:
-    """Say which header served as what, with the warnings."""
+    """Say which header served as what, with the warnings and some rows as they were read."""
     for note in prepared.manifest["notes"]:
         say(note)
+    if prepared.kind == "reviews" and prepared.manifest["headers"]:
+        say(summary.sample_rows(prepared))
     return prepared
 
 
@@ -255,6 +258,8 @@ def _build(source: Source, steps: Steps) -> Location:
     tables = source.tables or _demo_tables(source, steps.folder / "demo")
     catalogue = source.catalogue or tables.get("articles") or tables.get("items", [])
     body = write(steps, staging, tables)
+    # The catalogue's dates follow the log's.
+    staging = replace(staging, options=replace(staging.options, date_format=body["options"]["date_format"]))
     body["notes"] = body["notes"] + heavy_losses(body["report"])
     body = with_catalogue(steps, staging, source.kind, catalogue, body)
     if source.kind == "reviews":
@@ -286,6 +291,8 @@ def _demo_tables(source: Source, folder: Location) -> dict[str, list[Location]]:
 
 def _summary(prepared: Prepared) -> str:
     """What was kept and dropped."""
+    if prepared.kind == "reviews":
+        return "\n".join(summary.counts(prepared))
     report: dict[str, Any] = prepared.manifest["report"]
     return aligned([(f"  {label}", f"{count:>11,}") for label, count in report.items() if count])
 

@@ -4,8 +4,9 @@ The names come first (`known_headers.py`). Then each rule of the table's kind se
 another header for a column, leave one unread, or stop because two readings remain.
 """
 
+import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 from dist_rec.config import DataOptions
 from dist_rec.data.read.columns import BLANKS, Columns, names
 from dist_rec.data.read.headers import Misfit
-from dist_rec.data.read.known_headers import plain_header, usual_headers
+from dist_rec.data.read.known_headers import known_among
 from dist_rec.data.read.samples import Sample
 from dist_rec.data.read.workspace import Workspace
 
@@ -68,15 +69,15 @@ class Choice:
         """Return the headers that stand for nothing so far; with `like`, the known ones of that column."""
         taken = {*self._matched().values(), *self.decision.reasons, *self.wanted.rejected}
         free = [header for header in self.headers if header not in taken]
-        if like is None:
-            return free
-        return [header for name in usual_headers(like) for header in free if plain_header(header) == name]
+        return free if like is None else known_among(free, like)
 
-    def cells(self, header: str) -> Counter[str]:
-        """Return how often each filled cell occurs under a header."""
+    def cells(self, header: str, most: float = math.inf) -> Counter[str]:
+        """Return how often each filled cell occurs under a header, or nothing if over `most` differ."""
         if header not in self.rows.column_names:
             return Counter()
         values, counts = pc.value_counts(self.rows[header].drop_null()).flatten()
+        if len(values) > most:
+            return Counter()
         pairs = zip(values.to_pylist(), counts.to_pylist(), strict=True)
         return Counter({value: count for value, count in pairs if value.lower() not in BLANKS})
 
@@ -107,10 +108,18 @@ Rule = Callable[[Choice], None]
 
 
 def decide(
-    work: Workspace, sample: Sample, wanted: Columns, options: DataOptions, rules: Sequence[Rule]
+    work: Workspace,
+    sample: Sample,
+    wanted: Columns,
+    options: DataOptions,
+    rules: Sequence[Rule],
+    unread: Iterable[str] = (),
 ) -> Decision:
-    """Apply the rules, in their order, to each list of headers that the sample has."""
-    decision = Decision()
+    """Apply the rules, in their order, to each list of headers that the sample has.
+
+    The `unread` headers stay so, and no reason is told for them.
+    """
+    decision = Decision(reasons=dict.fromkeys(unread, ""))
     for rule in rules:
         for headers in sample.layouts:
             rule(Choice(work, options, wanted, headers, sample.rows, decision))

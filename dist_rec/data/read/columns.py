@@ -2,14 +2,21 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from dist_rec.core.errors import DistRecError, nearest
-from dist_rec.data.read.known_headers import ALIASES, LIKELY, plain_header
+from dist_rec.data.read.known_headers import ALIASES, LIKELY, path_endings, plain_header
 
-_ONLY_GUESSED = "event", "weight", "basket_id", "session_id", "quantity"
+_ONLY_GUESSED = "time_of_day", "event", "weight", "basket_id", "session_id", "quantity", "anonymous_id"
+# A quantity that is read as the weight still counts returns, and an order's number may also be its time.
+_MAY_SHARE = ("quantity", "weight"), ("basket_id", "timestamp")
 OTHER = "other "
 BLANKS = ("", "na", "n/a", "#n/a", "nan", "null", "none", "\\n")  # what tools write for a missing number
+
+
+class _Places(NamedTuple):
+    whole: dict[str, int]  # by `plain_header`
+    endings: dict[str, int]  # by the `path_endings` of nested fields
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,7 @@ class Columns:
 
     def match(self, headers: Sequence[str], given: Mapping[str, Any]) -> dict[str, int]:
         """The place among `headers` of each column that is there. `given` is the `columns` key."""
-        places: dict[str, int] = {}
-        for place, header in enumerate(headers):
-            if header not in self.rejected:
-                places.setdefault(plain_header(header), place)
+        places = self._places(headers)
         found: dict[str, int] = {}
         for column in sorted(self.names, key=lambda column: column not in given):
             if column in given and given[column] is None:
@@ -47,11 +51,20 @@ class Columns:
             if isinstance(given.get(column), int):
                 options = [given[column]] if given[column] < len(headers) else []
             else:
-                options = [places[name] for name in self._names(column, given) if name in places]
-            if free := [place for place in options if column in given or place not in found.values()]:
+                options = self._options(column, given, places)
+            taken = [place for other, place in found.items() if (column, other) not in _MAY_SHARE]
+            if free := [place for place in options if column in given or place not in taken]:
                 found[column] = free[0]
-        if "session_id" in found and "user_id" in self.required and given.get("user_id") is None:
-            found.setdefault("user_id", found["session_id"])  # visitors who are not known are their sessions
+        if "anonymous_id" in self.names and "anonymous_id" not in given:
+            named = (places.whole.get(plain_header(header)) for header in given_headers(given.get("user_id")))
+            if len(listed := [place for place in dict.fromkeys(named) if place is not None]) > 1:
+                found["anonymous_id"] = listed[1]
+        if "user_id" in self.required and "user_id" not in found:
+            # Visitors who are not known are their browsers, or else their sessions.
+            if "anonymous_id" in found and (given.get("user_id") is None or "anonymous_id" in given):
+                found["user_id"] = found.pop("anonymous_id")
+            elif "session_id" in found and given.get("user_id") is None:
+                found["user_id"] = found["session_id"]
         return {column: found[column] for column in self.names if column in found}
 
     def is_guess(self, column: str, header: str, given: Mapping[str, Any]) -> bool:
@@ -73,20 +86,41 @@ class Columns:
                 return column + (f" (or {', '.join(ALIASES[column])})" if ALIASES.get(column) else "")
         return None
 
-    def _names(self, column: str, given: Mapping[str, Any]) -> Iterable[str]:
-        certain = (
-            *given_headers(given.get(column)),
-            *self.chosen.get(column, ()),
-            column,
-            *ALIASES.get(column, ()),
-        )
-        if not self.guesses:
-            return () if column in _ONLY_GUESSED else map(plain_header, certain)
-        return map(plain_header, (*certain, *self.also.get(column, ()), *LIKELY.get(column, "").split()))
+    def _places(self, headers: Sequence[str]) -> _Places:
+        places = _Places({}, {})
+        for place, header in sorted(enumerate(headers), key=lambda pair: pair[1].count(".")):
+            if header not in self.rejected:
+                places.whole.setdefault(plain_header(header), place)
+                for ending in path_endings(header):
+                    places.endings.setdefault(ending, place)
+        return places
+
+    def _options(self, column: str, given: Mapping[str, Any], places: _Places) -> list[int]:
+        """Return the places of the headers that could be a column, the surest first."""
+        exact = (*given_headers(given.get(column)), *self.chosen.get(column, ()))
+        usual = (column, *ALIASES.get(column, ()))
+        if self.guesses:
+            usual += (*self.also.get(column, ()), *LIKELY.get(column, "").split())
+        elif column in _ONLY_GUESSED:
+            return []
+        found = [places.whole.get(plain_header(name)) for name in (*exact, *usual)]
+        if places.endings:
+            found += [places.endings.get(plain_header(name)) for name in usual]
+        return [place for place in found if place is not None]
 
 
-ROW_CELLS = "rating", "timestamp", "text", "event", "weight", "basket_id", "session_id", "quantity"
-REVIEWS = Columns(("user_id", "item_id"), (*ROW_CELLS[:3], "split", *ROW_CELLS[3:]))
+ROW_CELLS = (
+    "rating",
+    "timestamp",
+    "text",
+    "event",
+    "weight",
+    "basket_id",
+    "session_id",
+    "quantity",
+    "time_of_day",
+)
+REVIEWS = Columns(("user_id", "item_id"), (*ROW_CELLS[:3], "split", *ROW_CELLS[3:], "anonymous_id"))
 ARTICLES = Columns(("article_id",), ("title", "abstract"), also={"article_id": ("id",)})
 CITING_ARTICLES = replace(ARTICLES, optional=(*ARTICLES.optional, "references"))
 JUDGMENTS = Columns(("query_id", "article_id"), ("label", "user_id"))

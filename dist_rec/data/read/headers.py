@@ -1,5 +1,7 @@
 """What the headers of users' files served as, and how that is told to them."""
 
+import re
+import shlex
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -69,7 +71,7 @@ class Headers:
             if table == "articles":
                 hint = f"as text; any but the references join the catalogue, and {hint}"
             lines.append(f"{table} headers not read: {listed(self.unread)} ({hint})")
-        lines += [text for header, text in self.reasons.items() if header in self.unread]
+        lines += [text for header, text in self.reasons.items() if text and header in self.unread]
         return lines + [f"warning: {text}" for text in self.warnings.values()]
 
     def unlabelled(self, column: str) -> str:
@@ -79,7 +81,7 @@ class Headers:
     def hints(self) -> str:
         """The end of an error about a column that is needed and absent."""
         said = self.reasons | self.warnings
-        misfits = "".join(f"; {text}" for subject, text in said.items() if subject in self.unread)
+        misfits = "".join(f"; {text}" for subject, text in said.items() if text and subject in self.unread)
         return f" (not read: {listed(self.unread)}){misfits}" if self.unread else ""
 
 
@@ -91,6 +93,12 @@ def listed(headers: list[str], separator: str = ", ") -> str:
     ]
     more = len(headers) - len(shown)
     return separator.join(shown) + (f" and {more:,} more" if more else "")
+
+
+def naming(column: str, header: str) -> str:
+    """Return the word that reads a header as a column, as it is typed in a shell."""
+    value = header if re.fullmatch(r"[^\W\d][\w .-]*", header) else repr(header)
+    return shlex.quote(f"columns.{column}={value}")
 
 
 def _union(first: Iterable[str], second: Iterable[str]) -> list[str]:

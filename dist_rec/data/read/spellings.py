@@ -4,13 +4,16 @@ from typing import TYPE_CHECKING
 
 import pyarrow as pa
 
+from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.known_ids import NUMBER, SHORTEST, described, respellings, shortest
+from dist_rec.data.read.headers import Headers, naming
 
 if TYPE_CHECKING:
     from dist_rec.data.read.workspace import Workspace
 
 _PADDED = r"^-?0|\.|^ | $"  # a quick test that every id passes that is not in its shortest spelling
+_FEWEST_CLASHES = 3  # that show a tool at work
 ADVICE = "if they are the same, set numeric_ids=true"
 
 
@@ -25,25 +28,29 @@ def join_floats(work: "Workspace", table: str) -> list[str]:
     """
     notes = []
     for column in "user_id", "item_id":
-        is_float = f"suffix({column}, '.0') AND {column} ~ '-?[0-9]+[.]0'"
+        is_float = f"suffix({column}, '.0') AND regexp_full_match({column}, '-?[0-9]+[.]0')"
         if not work.table(f"FROM {table} WHERE {is_float} LIMIT 1"):
             continue
         whole = f"left({column}, -2)"
         twin = work.value(
             f"SELECT min({whole}) FROM {table} WHERE {is_float} AND {whole} IN (SELECT {column} FROM {table})"
         )
-        if twin and not work.table(f"FROM {table} WHERE {column} ~ '[0-9.]+[.]0*[1-9][0-9]*' LIMIT 1"):
+        has_fraction = f"regexp_full_match({column}, '[0-9.]+[.]0*[1-9][0-9]*')"
+        if twin and not work.table(f"FROM {table} WHERE {has_fraction} LIMIT 1"):
             work.run(f"UPDATE {table} SET {column} = {whole} WHERE {is_float}")
             notes.append(f"{column} has both {twin} and {twin}.0, so its numbers are read without the .0")
     return notes
 
 
-def two_spellings(work: "Workspace", table: str) -> list[str]:
-    """Warnings if a table's users or items have one number in two spellings, or all end in `.0`."""
+def two_spellings(work: "Workspace", table: str, headers: Headers) -> list[str]:
+    """Warnings if a table's users or items have one number in two spellings, or all end in `.0`.
+
+    Several such numbers are an error, unless the `columns` key names their header.
+    """
     warnings = []
     for column in "user_id", "item_id":
         if work.table(f"FROM {table} WHERE NOT suffix({column}, '.0') LIMIT 1"):
-            warnings += _clashes(work, table, column)
+            warnings += _clashes(work, table, column, headers)
         elif shortest(first := work.value(f"SELECT min({column}) FROM {table}")) != first:
             warnings.append(
                 f"every {column} ends in .0, as pandas writes integers with gaps, so lists will "
@@ -52,7 +59,7 @@ def two_spellings(work: "Workspace", table: str) -> list[str]:
     return warnings
 
 
-def _clashes(work: "Workspace", table: str, column: str) -> list[str]:
+def _clashes(work: "Workspace", table: str, column: str, headers: Headers) -> list[str]:
     found = work.table(
         f"""WITH padded AS (SELECT DISTINCT {column} AS id FROM {table}
                             WHERE regexp_matches({column}, '{_PADDED}')),
@@ -62,11 +69,14 @@ def _clashes(work: "Workspace", table: str, column: str) -> list[str]:
         FROM (FROM padded UNION FROM plain)
         GROUP BY {shortest_sql("id")} HAVING count(*) > 1 ORDER BY one LIMIT 1"""
     )
-    return [
-        f"{column} has {row['numbers']:,} numbers in two spellings, such as {row['one']!r} and "
-        f"{row['other']!r}, which count as different ids; {ADVICE}"
-        for row in found.to_pylist()
-    ]
+    if not found:
+        return []
+    [row] = found.to_pylist()
+    example = f"{row['one']!r} and {row['other']!r}"
+    clash = f"{column} has {row['numbers']:,} numbers in two spellings, such as {example}"
+    if row["numbers"] >= _FEWEST_CLASHES and column not in headers.mapped:
+        raise DistRecError(f"{clash}; {ADVICE}, and if not, {naming(column, headers.used[column][0])}")
+    return [f"{clash}, which count as different ids; {ADVICE}"]
 
 
 def match_known(

@@ -39,7 +39,7 @@ def with_keys(work: Workspace, rows: pa.Table) -> pa.Table:
 def drop_misfit_ids(work: Workspace, headers: Headers, trusted: Iterable[str] = ()) -> Misfits:
     """Blank in `kept` the ids that are no baskets or sessions.
 
-    A whole column that does not fit is left unread with a warning, unless the user has named it. Earlier rows
+    A whole column that does not fit is left unread with a note, unless the user has named it. Earlier rows
     have proved the `trusted` columns.
     """
     misfits = Misfits([], [])
@@ -70,7 +70,7 @@ def drop_misfit_ids(work: Workspace, headers: Headers, trusted: Iterable[str] = 
             )
         work.run(f"UPDATE kept SET {key} = NULL")
         misfits.columns.append(column)
-        misfits.notes.append(f"warning: {Misfit(header, column, reason)}")
+        misfits.notes.append(str(Misfit(header, column, reason)))
     return misfits
 
 

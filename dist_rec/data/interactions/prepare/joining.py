@@ -20,9 +20,11 @@ from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_mis
 from dist_rec.data.interactions.prepare.checks import check_new_rows
 from dist_rec.data.interactions.prepare.copies import COPIES, drop_copies, untimed_digest
 from dist_rec.data.interactions.prepare.duplicates import DUPLICATES, drop_duplicates
+from dist_rec.data.interactions.prepare.event_columns import spread_statuses
 from dist_rec.data.interactions.prepare.habits import HABITS
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import write_plans
+from dist_rec.data.interactions.prepare.placeholders import blank_placeholders
 from dist_rec.data.interactions.prepare.plan import keep_rows, require_positives
 from dist_rec.data.interactions.prepare.reading import USER_HASH, Read, draw
 from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased
@@ -80,6 +82,7 @@ class _Joined(NamedTuple):
     notes: list[str]
     received: list[str]
     misfits: list[str]  # the columns of the new rows that are not read
+    placeholders: dict[str, list[str]]
 
 
 def plan_joined(
@@ -97,7 +100,7 @@ def plan_joined(
         _keep_earlier(work, earlier, options, changes.validates_anew)
         loses_items = changes.erased.has("items") and _has_erased_item(work, changes.erased)
         report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
-        joined = _Joined(earlier.manifest["events"], {}, [], [], [])
+        joined = _Joined(earlier.manifest["events"], {}, [], [], [], earlier.manifest.get("placeholders", {}))
         if delivery.read.chunks:
             joined = _join_new_rows(work, staging, earlier, delivery, split, changes)
         else:
@@ -127,6 +130,9 @@ def plan_joined(
             "received": joined.received,
             "misfits": sorted({*earlier.manifest["misfits"], *joined.misfits} - columns),
         }
+        found["placeholders"] = joined.placeholders
+        if "unread" in earlier.manifest:
+            found["unread"] = earlier.manifest["unread"]
         habits = {name: getattr(earlier.sizes, name) for name in HABITS}  # the model was laid out by them
         found |= write_plans(work, staging, report, habits, IS_REWRITTEN)
         return found | {"kept_segments": kept_segments, "segment_rows": write_moves(work, staging)}
@@ -153,6 +159,8 @@ def _join_new_rows(
     options = staging.options
     for number in delivery.read.chunks:
         work.append("raw", read_scratch(staging.file("rows", number)))
+    placeholders = blank_placeholders(work, options, earlier.manifest.get("placeholders", {}))
+    spread_statuses(work, delivery.read.headers)
     weighing = weigh(work, options, earlier.manifest["events"])
     read = work.value("SELECT count(*) FROM raw")
     kept = keep_rows(work, "user_id NOT NULL AND item_id NOT NULL", str(split))
@@ -169,11 +177,10 @@ def _join_new_rows(
     report[COPIES] = drop_copies(work, delivery.is_resent, options.repeats != "strongest" and not came_before)
     if not changes.force:
         listed_items = partial(_listed_items, work, earlier, delivery)
-        check_new_rows(work, delivery.read.headers, earlier.manifest["headers"], listed_items)
+        check_new_rows(work, delivery.read.headers, earlier.manifest, delivery.reading.columns, listed_items)
     _join(work)
-    return _Joined(
-        weighing.events, dict(report), weighing.notes + notes + misfits.notes, received, misfits.columns
-    )
+    notes = weighing.notes + placeholders.notes + notes + misfits.notes
+    return _Joined(weighing.events, dict(report), notes, received, misfits.columns, placeholders.ids)
 
 
 def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_train: bool) -> None:
@@ -211,7 +218,8 @@ def _listed_items(work: Workspace, earlier: Prepared, delivery: Delivery) -> pa.
     if not delivery.catalogue:
         return pa.array([], pa.string())
     headers = delivery.read.headers.used
-    entries = item_entries(work, delivery.catalogue, delivery.reading, headers, earlier.catalogue().ids, [])
+    known = earlier.catalogue()
+    entries = item_entries(work, delivery.catalogue, delivery.reading, headers, known.ids, [], known)
     return one_chunk(entries[0][0])
 
 

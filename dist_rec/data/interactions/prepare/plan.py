@@ -4,25 +4,31 @@ It runs on one worker, out of core, and sees no text.
 """
 
 from collections.abc import Container, Sequence
+from itertools import chain
 from typing import Any
 
 from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_misfit_ids
+from dist_rec.data.interactions.prepare.doubts import require_real_items, require_real_ratings
 from dist_rec.data.interactions.prepare.duplicates import DUPLICATES, drop_duplicates
+from dist_rec.data.interactions.prepare.event_columns import spread_statuses
 from dist_rec.data.interactions.prepare.habits import find_habits
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import IN_TRAINING, write_plans
+from dist_rec.data.interactions.prepare.placeholders import blank_placeholders
 from dist_rec.data.interactions.prepare.reading import USER_HASH, draw
 from dist_rec.data.interactions.prepare.splits import assign_splits, split_dates, test_rows_are_later
 from dist_rec.data.interactions.prepare.weights import weigh
 from dist_rec.data.interactions.row_columns import NEVER
+from dist_rec.data.interactions.summary import shown_time
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import SPLIT_BY
 from dist_rec.data.read.columns import require_mapped
 from dist_rec.data.read.files import split_name
 from dist_rec.data.read.headers import Headers
+from dist_rec.data.read.known_headers import is_order_counter
 from dist_rec.data.read.spellings import join_floats, two_spellings
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.scratch import read_scratch
@@ -45,10 +51,14 @@ def plan_reviews(
         notes = join_floats(work, "raw")
         if notes:
             work.run(f"UPDATE raw SET user_hash = {USER_HASH}, draw = {draw(options)}")
-        weighing = weigh(work, options)
         headers = Headers()
         for own in files.values():
             headers.add(own)
+        placeholders = blank_placeholders(work, options)
+        require_real_items(work, headers)
+        require_real_ratings(work, headers, options)
+        spread_statuses(work, headers)
+        weighing = weigh(work, options)
         report, method = _clean(work, files, headers, options)
         misfits = drop_misfit_ids(work, headers)
         columns = headers.used.keys() - misfits.columns
@@ -59,15 +69,28 @@ def plan_reviews(
         report[REPEATS] = merge_repeats(work, options.repeats, weighing.events, holds_purchases(columns))
         require_positives(work, options)
         habits = find_habits(work, keeps_pairs_together=method == "random" and "basket_id" not in columns)
-        notes += weighing.notes + misfits.notes + _order_notes(headers, columns)
+        notes += (
+            _time_notes(work)
+            + weighing.notes
+            + placeholders.notes
+            + misfits.notes
+            + _order_notes(headers, columns)
+        )
         found = {
             "test_rows_are_later": test_rows_are_later(work, method),
             "split_dates": split_dates(work) if method in ("dates", "time") else {},
             "events": weighing.events,
-            "notes": notes + [f"warning: {text}" for text in two_spellings(work, "kept")],
+            "notes": notes + [f"warning: {text}" for text in two_spellings(work, "kept", headers)],
             "misfits": misfits.columns,
+            "placeholders": placeholders.ids,
+            "unread": [header for header in headers.unread if header not in chain(*headers.used.values())],
         }
         return found | write_plans(work, staging, report, habits)
+
+
+def _time_notes(work: Workspace) -> list[str]:
+    first, last = work.value("SELECT [min(time), max(time)] FROM kept")
+    return [] if first is None else [f"times run from {shown_time(first)} to {shown_time(last)}"]
 
 
 def _order_notes(headers: Headers, columns: Container[str]) -> list[str]:
@@ -151,7 +174,8 @@ def _split_method(
                 )
         return "column"
     if options.split_by == "auto" and has_times:
-        return "time"
+        # One user's tenth order may be older than another's first.
+        return "leave_last_out" if is_order_counter(headers.used["timestamp"][0]) else "time"
     if options.split_by in ("auto", "paper", "random"):
         return "random"
     if (needed := "split" if options.split_by == "column" else "timestamp") not in headers.present:

@@ -246,7 +246,8 @@ def typed_rows(block: Loaded, headers: Headers, named: str | None, options: Data
     # Parsing costs time even where there is nothing to parse.
     cells = {column: sql if column in headers.used else "NULL::DOUBLE" for column, sql in cells.items()}
     typed = block.work.table(
-        f"""SELECT user_id, item_id, {cells["rating"]} AS rating,
+        f"""SELECT coalesce(user_id, anonymous_id) AS user_id, item_id, anonymous_id,
+               {cells["rating"]} AS rating,
                {split}::TINYINT AS split, nullif(trim(event), '') AS event, {cells["weight"]} AS weight,
                ({cells["quantity"]})::FLOAT AS quantity, hash(text) AS text_hash
         FROM {block.name}"""

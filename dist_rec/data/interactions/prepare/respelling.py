@@ -33,7 +33,8 @@ def _respell_unknown(work: Workspace, column: str, known: str) -> None:
 
     def padded(name: str) -> str:
         short = shortest_sql(name)
-        return f"if({short} ~ '[0-9]+' AND length({short}) < {width}, lpad({short}, {width}, '0'), {short})"
+        is_short = f"regexp_full_match({short}, '[0-9]+') AND length({short}) < {width}"
+        return f"if({is_short}, lpad({short}, {width}, '0'), {short})"
 
     for rule in shortest_sql, padded, "lower({})".format, "upper({})".format:
         fits_twins = work.value(f"SELECT bool_and({rule('given')} = id) FROM twins")

@@ -4,7 +4,8 @@ They read the new rows in the table `fresh` and the earlier ones in `old`. The k
 `numbered_users` and `numbered_items`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import pyarrow as pa
 
@@ -12,17 +13,19 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.prepare.checks import cells, ids, pairing
 from dist_rec.data.read.headers import Headers
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.storage.schemas import PreparedManifest
 
 
 def check_new_rows(
     work: Workspace,
     headers: Headers,
-    earlier_headers: Mapping[str, Sequence[str]],
+    earlier: PreparedManifest,
+    given: Mapping[str, Any],
     listed_items: Callable[[], pa.Array],
 ) -> None:
     """Raise an error that names each kind of damage in the table `kept`.
 
-    `listed_items` reads the ids of the update's catalogue.
+    `given` is the `columns` key, and `listed_items` reads the ids of the update's catalogue.
     """
     # A full export brings back the repeats that were merged away, and they would hide a damaged day.
     if not work.value(
@@ -32,9 +35,12 @@ def check_new_rows(
             AND kept.time BETWEEN (SELECT min(time) FROM old) AND (SELECT max(time) FROM old)"""
     ):
         return
-    problems = [
+    missing = [
         *(cells.missing_cells(work, column, headers) for column in ("rating", "event", "timestamp")),
-        cells.missing_weights(work, headers) if "weight" in earlier_headers else None,
+        cells.missing_weights(work, headers) if "weight" in earlier["headers"] else None,
+    ]
+    problems = [
+        *(missing if any(missing) else [cells.renamed_headers(headers, earlier, given)]),
         cells.other_rating_scale(work),
         cells.other_weight_unit(work),
         cells.other_time_unit(work) or cells.times_ahead(work),

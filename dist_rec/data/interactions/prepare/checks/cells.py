@@ -1,12 +1,15 @@
 """Checks of the new rows' ratings, events, weights and times. Each returns its complaint, or None."""
 
 import time
+from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.special import bdtr, bdtrc
 
 from dist_rec.data.read.headers import Headers, listed
 from dist_rec.data.read.workspace import Workspace
+from dist_rec.storage.schemas import PreparedManifest
 
 _CHANCE = 1e-4  # that sound rows look so unlike the earlier ones
 _FEWEST_USERS = 10  # whose rows can show a unit or a scale
@@ -52,6 +55,20 @@ def missing_weights(work: Workspace, headers: Headers) -> str | None:
     if "weight" in headers.used or not work.value(f"SELECT bool_or(varies) FROM ({sql})"):
         return None
     return f"the earlier rows have a weight column, and the new ones none; {_name_it('weight', headers)}"
+
+
+def renamed_headers(headers: Headers, earlier: PreparedManifest, given: Mapping[str, Any]) -> str | None:
+    """However few the rows, a header that has gone may be one that has come."""
+    new = [header for header in headers.unread if header not in earlier.get("unread", headers.unread)]
+    gone = [
+        column
+        for column in earlier["headers"]
+        if column not in (*headers.used, "split") and given.get(column, column) is not None
+    ]
+    if not (new and gone):
+        return None
+    keys = ", and ".join(f"columns.{column}=HEADER or columns.{column}=null" for column in gone)
+    return f"they lack the earlier {' and '.join(gone)}, and have new headers ({listed(new)}); set {keys}"
 
 
 def _name_it(column: str, headers: Headers) -> str:

@@ -95,7 +95,7 @@ def test_every_way_of_saving_gives_the_same_catalogue(rows, tmp_path, name):
             [datetime(2020, 1, 1, 10), datetime(2020, 1, 2)],
         ),
         ("t", ["31.01.2020", None], "date", [date(2020, 1, 31), None]),
-        ("t", ["01/02/2020", "2020-01-02"], "text", ["01/02/2020", "2020-01-02"]),
+        ("t", ["01/02/2020", "2020-01-02"], "date", [date(2020, 2, 1), date(2020, 1, 2)]),
         ("genres", ["A|B", "B", "A| A"], "list", [["A", "B"], ["B"], ["A"]]),
         ("line", ["Mug | Acme", "Cup | Zenith"], "text", ["Mug | Acme", "Cup | Zenith"]),
         ("path", ["[['a', 'b'], ['a', 'c']]", "[1, 2.50]"], "list", [["a", "b", "c"], ["1", "2.50"]]),

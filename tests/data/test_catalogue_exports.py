@@ -101,7 +101,7 @@ def test_a_catalogue_of_which_little_joins_stops_unless_its_id_is_given(tmp_path
     assert "no such column" in refused("prepare", *shop.words, "item_columns.item_id=code")
 
 
-HEADERLESS = ["9::Unseen, The::War|Noir", "1::One: Again::Noir", "2::Two::War|Noir", "3::Three::War"]
+HEADERLESS = ["1::One: Again::Noir", "9::Unseen, The::War|Noir", "2::Two::War|Noir", "3::Three::War"]
 
 
 def test_a_catalogue_without_a_header_is_read_and_its_columns_can_be_named(tmp_path):
@@ -112,7 +112,7 @@ def test_a_catalogue_without_a_header_is_read_and_its_columns_can_be_named(tmp_p
     model = shop.trained("item_columns.item_id=0", "item_columns.title=1", "item_columns.genres=2")
     listed = model.recommend("stranger", where={"genres": "Noir"}, show=["title"]).to_list()
     assert {row["title"] for row in listed} == {"Unseen, The", "One: Again", "Two"}
-    model = model.update(items=shop.file("more.dat", ["4::Four::War|Farce"]))
+    model = model.update(items=shop.file("more.dat", ["5::Five::War", "4::Four::War|Farce"]))
     model = model.update(items=pd.DataFrame({"genres": ["Noir"], "item_id": [3]}))
     model = model.update(items=shop.file("more.csv", ["movie_id,title", "2,Second"]))
     found = stored(model)
@@ -205,7 +205,7 @@ def test_an_export_of_products_is_filtered_and_updated_as_it_was_read(tmp_path):
     assert found["b-s"] == ["Oak", ["jute", "big"], 2000] and found["b-l"] == ["Oak", ["jute", "big"], 3]
     assert found["h-xl"] == ["Elm", ["straw"], 4]
     with pytest.raises(DistRecError, match=r"prices in €, and some are now in \$"):
-        model.update(items=[{"Variant SKU": "c-s", "Variant Price": "$3"}])
+        model.update(items={"Variant SKU": ["c-s", "c-l"], "Variant Price": ["$3", None]})
 
 
 def test_the_columns_in_which_a_products_rows_differ_can_be_left_out(tmp_path, refused):

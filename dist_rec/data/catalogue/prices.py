@@ -26,7 +26,7 @@ class Prices(NamedTuple):
 
 def as_prices(cells: pa.Array) -> Prices | None:
     """Return None unless all the cells are amounts, and some have a currency."""
-    is_blank = pc.is_in(pc.utf8_lower(cells), pa.array(BLANKS, cells.type))
+    is_blank = pc.is_in(pc.utf8_lower(cells.fill_null("")), pa.array(BLANKS, cells.type))
     for some in slice(100), slice(None):  # most columns are ruled out by their first cells
         parts = pc.extract_regex(cells[some], _PRICE)
         if not pc.all(pc.or_(parts.is_valid(), is_blank[some])).as_py():

@@ -1,4 +1,4 @@
-"""What is known of each item apart from its rows. docs/input.md describes the kinds of column."""
+"""What is known of each item apart from its rows. docs/catalogue.md describes the kinds of column."""
 
 from typing import Literal, cast
 from unicodedata import normalize

@@ -13,6 +13,7 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.categories import holds_codes
+from dist_rec.data.catalogue.prepare.date_columns import as_dates, may_be_days
 from dist_rec.data.catalogue.prepare.separated_lists import (
     distinct_entries,
     fitting_separator,
@@ -21,17 +22,10 @@ from dist_rec.data.catalogue.prepare.separated_lists import (
 )
 from dist_rec.data.catalogue.prices import Prices, as_numbers, as_prices, decimal_mark, why_not_numbers
 from dist_rec.data.catalogue.table import Catalogue, Kind, one_spelling, plain_name
-from dist_rec.data.interactions.prepare.times import LOOKALIKES, days_as_seconds
 from dist_rec.data.read.cells import filled, without_thousands
 from dist_rec.data.read.workspace import Workspace, literal
 
 _TEXT_HEADERS = ("title", "name", "description", "summary", "abstract", "text", "body", "bodyhtml")
-# Only its header tells a column of dates that are written as numbers from one of prices.
-_DATE_HEADER = re.compile(
-    r"(?i:date|time|launch|releas|publish|creat|modif|added|expir|since|until"
-    r"|(^|[\W_])(at|on|day|from|start|end)$)|[a-z](At|On)$"
-)
-_LAST_SPREADSHEET_DAY = 2_958_465  # in the year 9999
 # Digits with a leading zero, or more of them than a float holds, are a code.
 _NUMBER = r"[-+]?((0|[1-9]\d{0,14})(\.\d+)?|\.\d+)([eE][-+]?\d+)?"
 _SPREADSHEET_ERROR = r"^#(DIV/0!|VALUE!|REF!|NUM!|NULL!|NAME\?|N/A)$"
@@ -60,7 +54,7 @@ _LIST_ENTRY = re.compile(r"""'((?:[^'\\]|\\.)*)'|"((?:[^"\\]|\\.)*)"|([^\s,\[\]]
 class Typed(NamedTuple):
     kind: Kind
     values: pa.Array
-    # The `separator` of lists, or the `currency` and `decimal` mark of prices. It joins the field's metadata.
+    # For the field's metadata: a list's `separator`, a `date_format`, or a `currency` and `decimal` mark.
     written: Mapping[bytes, bytes] = {}
 
 
@@ -73,6 +67,10 @@ def typed_column(work: Workspace, header: str, cells: pa.Array, options: DataOpt
     if not len(encoded.dictionary):
         return None
     work.db.register("distinct_cells", pa.table({"cell": encoded.dictionary}))
+    is_prose_or_code = holds_prose(header) or holds_codes(header)
+    if not is_prose_or_code and (dates := as_dates(work, header, encoded.dictionary, options.date_format)):
+        written = {b"date_format": dates.date_format.encode()} if dates.date_format else {}
+        return Typed("date", dates.values.take(encoded.indices), written)
     found = _typed_values(work, header, encoded, options)
     if found is None:
         return None
@@ -109,6 +107,7 @@ def column_of_kind(
     if kind == "number" and (prices := as_prices(_cleaned(cells))):
         numbers = _further_prices(header, prices, written, catalogue.called, options)
         return _whole_if_possible(numbers) if pa.types.is_integer(stored) else numbers
+    options = replace(options, date_format=written.get("date_format", options.date_format))
     typed = typed_column(work, header, cells, options)
     if typed is None:
         return pa.nulls(len(cells), stored)
@@ -186,23 +185,12 @@ def holds_prose(header: str) -> bool:
 
 
 def _may_be_dates(header: str, numbers: pa.Array, table: str) -> str | None:
-    middle = pc.quantile(numbers)[0].as_py()
-    for lowest, highest, what, form in LOOKALIKES:
-        if _DATE_HEADER.search(header) and lowest <= middle <= highest:
-            advice = f"if they are {what}, set date_format={form}"
-            return f"the {table}'s column {header} is taken as numbers, such as {middle:.0f}; {advice}"
-    return None
-
-
-def _spreadsheet_dates(work: Workspace, header: str, days: pa.Array) -> pa.Array | None:
-    """A year or a duration may stand under such a header too, but is far smaller."""
-    lowest, highest, *_ = LOOKALIKES[0]
-    fits = lowest <= pc.quantile(days)[0].as_py() <= highest and pc.min(days).as_py() > 0
-    if not (_DATE_HEADER.search(header) and fits and pc.max(days).as_py() <= _LAST_SPREADSHEET_DAY):
+    if not may_be_days(header, numbers):
         return None
-    work.db.register("spreadsheet_days", pa.table({"days": days}))
-    moments = work.table(f"SELECT to_timestamp({days_as_seconds('days')}) FROM spreadsheet_days")
-    return _days_if_whole(one_chunk(moments[0]))
+    return (
+        f"the {table}'s column {header} is taken as numbers, such as {pc.quantile(numbers)[0].as_py():.0f}; "
+        "if they are a spreadsheet's days, set date_format=spreadsheet"
+    )
 
 
 def _typed_values(
@@ -214,17 +202,10 @@ def _typed_values(
         lists = _bracketed_lists(work, cells)
         # Amazon's descriptions are lists of paragraphs.
         return "text", cells if lists is None else pc.binary_join(lists, "\n").cast(cells.type)
-    if options.date_format and "%" in options.date_format:
-        moments = _all_read(work, f"try_strptime(cell, {literal(options.date_format)})::TIMESTAMPTZ")
-        if moments is not None and not _is_years(moments):
-            return "date", _days_if_whole(moments)
     if (numbers := _numbers(work, options)) is not None:
         if holds_codes(header):
             return "category", numbers.cast(cells.type)
-        dates = _spreadsheet_dates(work, header, numbers) if options.date_format == "spreadsheet" else None
-        return ("number", numbers) if dates is None else ("date", dates)
-    if (moments := _all_read(work, "try_cast(cell AS TIMESTAMPTZ)", _ISO_DATE)) is not None:
-        return "date", _days_if_whole(moments)
+        return "number", numbers
     truth = "CASE lower(cell) WHEN 'true' THEN true WHEN 'false' THEN false END"
     if (truths := _all_read(work, truth)) is not None:
         return "category", truths
@@ -270,17 +251,6 @@ def _with_decimal_mark(work: Workspace, options: DataOptions) -> pa.Array | None
     return _all_read(
         work, f"CASE WHEN regexp_full_match({plain}, '{_NUMBER}') THEN try_cast({plain} AS DOUBLE) END"
     )
-
-
-def _is_years(moments: pa.Array) -> bool:
-    """Whether `date_format`, which is meant for the rows, only happened to fit some small numbers."""
-    return pc.max(pc.year(moments)).as_py() < 1000
-
-
-def _days_if_whole(moments: pa.Array) -> pa.Array:
-    moments = moments.cast(pa.timestamp("us"))  # in UTC
-    is_midnight = pc.all(pc.equal(pc.floor_temporal(moments, unit="day"), moments)).as_py()
-    return moments.cast(pa.date32()) if is_midnight else moments
 
 
 def _bracketed_lists(work: Workspace, cells: pa.Array) -> pa.Array | None:

@@ -81,7 +81,8 @@ class EntryFiles:
         """An update may bring a table with a header to a catalogue that had none."""
         if self.earlier is not None:
             with suppress(DistRecError):
-                return self._read(self.id_column, guesses=False)
+                if (cells := self._read(self.id_column, guesses=False)).table.num_columns > 1:
+                    return cells
         cells = self._read(place)
         first = cells.table[0][0].as_py() if len(cells.table) else None
         is_header = plain_header(first or "") in (*usual_headers(self.id_column), "id")
@@ -100,6 +101,9 @@ class EntryFiles:
                 return found
             key = KEYS[self.id_column]
             raise DistRecError(re.sub(r"\bcolumns(?=[.=])", key, str(error))) from error
+        # Rows that no usual delimiter splits pass for a plain list of ids.
+        if cells.table.num_columns == 1 and not self._joining_header(cells, []):
+            return self._without_known_header() or cells
         is_update = self.earlier is not None
         if names(cells.id_header, wanted) or (is_update and cells.id_header == self.id_column):
             return cells

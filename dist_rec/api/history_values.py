@@ -15,17 +15,15 @@ from dist_rec.data.interactions.baskets import NO_KEY, key_of
 from dist_rec.data.interactions.events import MOST_WEIGHT, is_stray
 from dist_rec.data.read.columns import BLANKS, ROW_CELLS, Columns
 from dist_rec.data.read.time_units import (
-    FINEST_UNIT,
-    UNITS,
+    LEAST_COMPACT_DATE,
     contradicts_iso,
     is_all_digits,
-    is_in_unit,
     is_surely_unix,
+    unix_seconds,
 )
 from dist_rec.models.bundle import Bundle
 
 _HISTORY = Columns(("item_id",), ROW_CELLS)
-_LEAST_COMPACT_DATE = 19_000_101
 
 
 def read_history(history: Rows, bundle: Bundle) -> tuple[list[str | None], dict[str, np.ndarray]]:
@@ -109,12 +107,12 @@ def _usual_seconds(times: pa.ChunkedArray, date_format: str | None) -> np.ndarra
     else:
         ranks = pc.rank(times, tiebreaker="dense").to_numpy()
         return np.where(times.is_valid().to_numpy(), ranks, np.nan)
-    seconds = numbers / np.select([is_in_unit(numbers, unit) for unit in UNITS], UNITS, FINEST_UNIT)
+    seconds = unix_seconds(numbers)
     if date_format == "unix":
         return seconds
     is_usual = np.isnan(seconds) | is_surely_unix(seconds)
     if not date_format:
-        is_usual |= np.abs(numbers) < _LEAST_COMPACT_DATE
+        is_usual |= np.abs(numbers) < LEAST_COMPACT_DATE
     elif is_all_digits(date_format) or contradicts_iso(date_format):
         return None
     return seconds if is_usual.all() else None

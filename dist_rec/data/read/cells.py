@@ -32,7 +32,7 @@ class Check(NamedTuple):
     only_warns: bool = False
 
 
-def as_number(column: str, may_be_grouped: bool = True) -> str:
+def as_number(column: str) -> str:
     """SQL for a column as finite numbers, and null where it holds none."""
     cell = f'"{column}"'
     ungrouped = (
@@ -40,8 +40,8 @@ def as_number(column: str, may_be_grouped: bool = True) -> str:
         f"THEN regexp_replace({cell}, '{separator}', '', 'g')"
         for separator, shape in _PLAINLY_GROUPED.items()
     )
-    grouped = f"CASE {' '.join(ungrouped)} END" if may_be_grouped else None
-    numbers = (f"try_cast(replace({text}, ',', '.') AS DOUBLE)" for text in (cell, grouped) if text)
+    grouped = f"CASE {' '.join(ungrouped)} END"
+    numbers = (f"try_cast(replace({text}, ',', '.') AS DOUBLE)" for text in (cell, grouped))
     return f"[n FOR n IN [coalesce({', '.join(numbers)})] IF isfinite(n)][1]"
 
 

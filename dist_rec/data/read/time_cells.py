@@ -5,19 +5,17 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from duckdb import SQLExpression
 
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.read.cells import as_number
 from dist_rec.data.read.columns import BLANKS
 from dist_rec.data.read.time_units import (
-    FINEST_UNIT,
-    UNITS,
+    LEAST_COMPACT_DATE,
     contradicts_iso,
     is_all_digits,
-    is_in_unit,
     is_surely_unix,
+    unix_seconds,
 )
 from dist_rec.data.read.workspace import Workspace, literal
 
@@ -99,7 +97,10 @@ _DAY_SPELLINGS = [
 ]
 _CLOCK_SPELLINGS = [(r"\s|\.$", ""), (r"([ap])\.m", r"\1m"), (",", "."), (r"^00?(:.*am)", r"12\1")]
 _OFFSET_SPELLINGS = [(r"^(gmt|utc)?\s*([-+])", r"\2"), (r"^([-+])(\d(:?\d\d)?)$", r"\10\2")]
-_NO_TIME = r"^(0+[-/.]0+[-/.]0+\b.*|0001-01-01.*|-62135596800(000)?|nat|invalid date|undefined|-*)$"
+_ISO = r"\s*\d{4}\D.*(\d|Z|UTC)\s*"
+# Ten digits that begin with 19 are more likely a Unix time of the early 2030s than an hour before 1990.
+_COMPACT = r"\s*((19|20|99)\d{6}(\d{4}|\d{6}(\d{3})?)?|(199|20\d)\d{7})(\.\d+)?\s*"
+_NO_TIME = r"^(0+[-/.]0+[-/.]0+\b.*|0001-01-01.*|nat|invalid date|undefined|-*)$"
 _NUMBER = r"^[-+]?(\d+|\d{1,3}([., ]\d{3})+)([.,]\d*)?(e[-+]?\d+)?$"
 
 
@@ -131,26 +132,25 @@ class Times(NamedTuple):
 
 def parse_times(work: Workspace, cells: pa.Array | pa.ChunkedArray, date_format: str | None) -> Times:
     """Unix and ISO times take one query. Other cells are split into parts, each of which is parsed once."""
-    seconds = _evaluate(work, _usual_seconds(date_format), cells)
-    seconds[seconds < _YEAR_1000] = np.nan
-    rows = np.flatnonzero(~is_surely_unix(seconds) & cells.is_valid().to_numpy(zero_copy_only=False))
-    if not len(rows):
-        return Times(seconds, _NO_CELLS, _NO_CELLS)
-    texts = pc.utf8_trim_whitespace(pc.utf8_lower(one_chunk(cells.take(rows)).cast(pa.string())))
-    says_something = ~pc.is_in(texts, pa.array(BLANKS)).to_numpy(zero_copy_only=False)
-    says_something &= ~_matches(texts, _NO_TIME)
-    is_number = says_something & _matches(texts, _NUMBER)
-    is_number &= not is_all_digits(date_format)
-    is_text = says_something & np.isnan(seconds[rows]) & ~is_number
-    numbers = Readings(rows[is_number], _number_readings(work, texts.filter(is_number)))
-    plain, is_ordered, ordered = _text_readings(work, texts.filter(is_text))
-    if contradicts_iso(date_format) or is_all_digits(date_format):
-        plain[_matches(texts.filter(is_text), r"^\d{4}")] = UNREADABLE
-    seconds[rows[is_text]] = plain
-    days = Readings(rows[is_text][is_ordered], ordered)
-    seconds[numbers.rows] = np.nan
-    seconds[days.rows] = np.nan
-    return Times(seconds, numbers, days)
+    seconds, numbers = _usual_times(work, cells, date_format)
+    is_unusual = np.isnan(seconds) & np.isnan(numbers) & cells.is_valid().to_numpy(zero_copy_only=False)
+    days = _NO_CELLS
+    if len(rows := np.flatnonzero(is_unusual)):
+        texts = pc.utf8_trim_whitespace(pc.utf8_lower(one_chunk(cells.take(rows)).cast(pa.string())))
+        is_number = _matches(texts, _NUMBER) & (not is_all_digits(date_format))
+        numbers[rows[is_number]] = _evaluate(work, as_number("cell"), texts.filter(is_number))
+        is_blank = pc.is_in(texts, pa.array(BLANKS)).to_numpy(zero_copy_only=False)
+        is_text = np.isnan(numbers[rows]) & ~is_blank & ~_matches(texts, _NO_TIME)
+        if len(rows := rows[is_text]):
+            seconds[rows], days = _text_readings(work, texts.filter(is_text), rows)
+        if contradicts_iso(date_format) or is_all_digits(date_format):
+            seconds[rows[_matches(texts.filter(is_text), r"^\d{4}")]] = UNREADABLE
+    if np.isnan(numbers).all():
+        return Times(seconds, _NO_CELLS, days)
+    unix = unix_seconds(numbers)
+    is_sure = is_surely_unix(unix)
+    rows = np.flatnonzero(~is_sure & (unix >= _YEAR_1000))
+    return Times(np.where(is_sure, unix, seconds), _number_readings(work, cells, numbers, rows), days)
 
 
 def with_time_of_day(days: pa.Array, clocks: pa.Array) -> pa.Array:
@@ -167,48 +167,53 @@ def days_as_seconds(days: str) -> str:
     return f"round(({days} - {_SPREADSHEET_1970}) * 86400)"
 
 
-def _usual_seconds(date_format: str | None) -> str:
-    """`date_format` may be meant for the catalogue, so times that cannot be in it are read as usual."""
-    readings = []
+def _usual_times(
+    work: Workspace, cells: pa.Array | pa.ChunkedArray, date_format: str | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the seconds of the cells that are ISO or in a format of the user's own, and the other numbers.
+
+    `date_format` may be meant for the catalogue, so times that cannot be in it are read as usual.
+    """
+    readings = ["NULL"]
     if date_format and date_format not in (*NUMBER_FORMATS, *ORDERS):
         if "%" not in date_format:
             raise DistRecError(f"date_format={date_format}: write it with codes, such as %d/%m/%Y")
         readings.append(f"epoch(try_strptime(trim(cell), {literal(date_format)}))")
-    if not is_all_digits(date_format):
-        readings.append(_unix_seconds(as_number("cell", may_be_grouped=False)))
     if not contradicts_iso(date_format):
-        iso = r"\s*\d{4}\D.*(\d|Z|UTC)\s*"
-        readings.append(
-            f"CASE WHEN regexp_full_match(cell, '{iso}') THEN epoch(try_cast(cell AS TIMESTAMPTZ)) END"
+        iso = f"if(regexp_full_match(cell, '{_ISO}'), epoch(try_cast(cell AS TIMESTAMPTZ)), NULL)"
+        readings.append(f"if(number IS NULL, {iso}, NULL)")
+    as_double = "NULL" if is_all_digits(date_format) else "try_cast(cell AS DOUBLE)"
+    work.db.register("time_cells", pa.table({"cell": cells}))
+    found = work.table(
+        f"""SELECT coalesce({", ".join(readings)})::DOUBLE, number
+        FROM (SELECT cell, {as_double}::DOUBLE AS number FROM time_cells)"""
+    )
+    seconds, numbers = (np.array(column.to_numpy()) for column in found.columns)
+    seconds[seconds < _YEAR_1000] = np.nan
+    numbers[np.isinf(numbers) | ~np.isnan(seconds)] = np.nan
+    return seconds, numbers
+
+
+def _number_readings(
+    work: Workspace, cells: pa.Array | pa.ChunkedArray, numbers: np.ndarray, rows: np.ndarray
+) -> Readings:
+    numbers = numbers[rows]
+    unread = np.where(numbers == 0, np.nan, UNREADABLE)
+    is_day = (numbers >= 1) & (numbers <= _LAST_SPREADSHEET_DAY)
+    days = np.where(is_day, np.round((numbers - _SPREADSHEET_1970) * 86_400), unread)
+    compact = unread.copy()
+    if (is_large := numbers >= LEAST_COMPACT_DATE).any():
+        digits = "rpad(split_part(trim(cell), '.', 1), 17, '0')"
+        moment = f"epoch(try_strptime({digits}, '%Y%m%d%H%M%S%g'))"
+        encoded = one_chunk(cells.take(rows[is_large])).dictionary_encode()
+        compact[is_large] = _each_once(
+            work, f"if(regexp_full_match(cell, '{_COMPACT}'), {moment}, NULL)", encoded
         )
-    return f"coalesce({', '.join(readings)})"
+    return Readings(rows, {UNIX: unix_seconds(numbers), COMPACT: compact, SPREADSHEET: days})
 
 
-def _unix_seconds(number: str) -> str:
-    units = (f"WHEN {is_in_unit(SQLExpression('n'), unit)} THEN {unit}" for unit in UNITS)
-    scaled = f"n / CASE {' '.join(units)} ELSE {FINEST_UNIT} END"
-    return f"[{scaled} FOR n IN [{number}]][1]"
-
-
-def _number_readings(work: Workspace, cells: pa.Array) -> dict[str, np.ndarray]:
-    # Ten digits that begin with 19 are more likely a Unix time of the early 2030s than an hour before 1990.
-    shape = r"((19|20|99)\d{6}(\d{4}|\d{6}(\d{3})?)?|(199|20\d)\d{7})(\.\d+)?"
-    compact = "try_strptime(rpad(split_part(cell, '.', 1), 17, '0'), '%Y%m%d%H%M%S%g')"
-    number = as_number("cell")
-    formats = {
-        UNIX: _unix_seconds(number),
-        COMPACT: f"if(regexp_full_match(cell, '{shape}'), epoch({compact}), NULL)",
-        SPREADSHEET: f"if({number} BETWEEN 1 AND {_LAST_SPREADSHEET_DAY}, {days_as_seconds(number)}, NULL)",
-    }
-    encoded = cells.dictionary_encode()
-    readings = {name: _each_once(work, sql, encoded) for name, sql in formats.items()}
-    for name in COMPACT, SPREADSHEET:
-        readings[name][readings[UNIX] == 0] = np.nan
-    return readings
-
-
-def _text_readings(work: Workspace, cells: pa.Array) -> tuple[np.ndarray, np.ndarray, dict[str, np.ndarray]]:
-    """Return the times that are plain, which cells depend on the order of day and month, and their times."""
+def _text_readings(work: Workspace, cells: pa.Array, rows: np.ndarray) -> tuple[np.ndarray, Readings]:
+    """Return the times that are plain, and those that depend on the order of day and month."""
     cells = _respelled(cells, _CELL_SPELLINGS)
     parts = pc.extract_regex(cells, _PARTS)
     before, clocks, zones, after = (pc.struct_field(parts, [place]) for place in range(4))
@@ -232,7 +237,7 @@ def _text_readings(work: Workspace, cells: pa.Array) -> tuple[np.ndarray, np.nda
     ordered = _NO_CELLS.seconds
     if is_ordered.any():
         ordered = {order: seconds([formats])[is_ordered] for order, formats in _ORDERED_DAYS.items()}
-    return seconds(_PLAIN_DAYS), is_ordered, ordered
+    return np.where(is_ordered, np.nan, seconds(_PLAIN_DAYS)), Readings(rows[is_ordered], ordered)
 
 
 def _in_named_zones(work: Workspace, seconds: np.ndarray, zones: pa.DictionaryArray) -> np.ndarray:

@@ -1,26 +1,29 @@
 """When a time is plainly Unix or ISO, and its unit. Files, updates and requests all take it from here."""
 
 import re
-from typing import Any
 
-UNITS = 1.0, 1e3, 1e6  # ticks in a second. A number is in the first of these that it fits
-FINEST_UNIT = 1e9  # that of a number which fits none
+import numpy as np
+
 UNIX_1973 = 100_000_000  # smaller numbers only order rows, or are dates in another form
+LEAST_COMPACT_DATE = 19_000_101
+_UNITS = 1.0, 1e3, 1e6  # ticks in a second. A number is in the first of these that it fits
+_FINEST_UNIT = 1e9  # that of a number which fits none
 _LATEST = 1e11  # seconds, in the year 5138
 _YEAR_9999 = 253_370_764_800, 253_402_387_200  # in seconds, to its end in any time zone
 _SURE = 2.2e8, 1.99e9  # from 1977 to 2033. As Unix times, 202403010804 and 2024030108 fall outside
 
 
-def is_in_unit(number: Any, unit: float) -> Any:
-    """A number's size tells its unit. It is a NumPy array or a DuckDB expression.
+def unix_seconds(numbers: np.ndarray) -> np.ndarray:
+    """A number's size tells its unit. The year 9999, which databases write for "never", is taken in any."""
+    sizes = np.abs(numbers)
+    fits = [
+        (sizes < _LATEST * unit) | ((numbers >= _YEAR_9999[0] * unit) & (numbers <= _YEAR_9999[1] * unit))
+        for unit in _UNITS
+    ]
+    return numbers / np.select(fits, _UNITS, _FINEST_UNIT)
 
-    Databases write "never" as the year 9999, which is taken in any unit.
-    """
-    is_usual = (number > -_LATEST * unit) & (number < _LATEST * unit)
-    return is_usual | ((number >= _YEAR_9999[0] * unit) & (number <= _YEAR_9999[1] * unit))
 
-
-def is_surely_unix(seconds: Any) -> Any:
+def is_surely_unix(seconds: np.ndarray) -> np.ndarray:
     """Whether a number that gave these seconds can be nothing but a Unix time."""
     return (seconds >= _SURE[0]) & (seconds < _SURE[1])
 

@@ -1,7 +1,6 @@
 """The rules by which the cells of a log decide which header holds its times."""
 
 import re
-import shlex
 from typing import NamedTuple
 
 import numpy as np
@@ -11,7 +10,8 @@ import pyarrow.compute as pc
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.read.choice import Choice
-from dist_rec.data.read.known_headers import plain_header, usual_headers
+from dist_rec.data.read.headers import naming
+from dist_rec.data.read.known_headers import header_words, plain_header, usual_headers
 from dist_rec.data.read.time_cells import CLOCK, parse_times
 from dist_rec.data.read.time_formats import Evidence
 from dist_rec.data.read.time_units import UNIX_1973
@@ -94,7 +94,7 @@ def choose_time_of_day(choice: Choice) -> None:
     alike = [header for header in clocks if _subject(header) == _subject(day)]
     clocks = alike or [header for header in clocks if not (_subject(header) and _subject(day))]
     if len(clocks) > 1:
-        keys = " or ".join(_key("time_of_day", header) for header in clocks)
+        keys = " or ".join(naming("time_of_day", header) for header in clocks)
         raise DistRecError(f"several columns may hold the time of day of {day!r}; set {keys}")
     if clocks:
         choice.take("time_of_day", clocks[0])
@@ -118,7 +118,7 @@ def _best(choice: Choice, known: _Dates | None, others: list[_Dates]) -> str | N
         if not any(_say_the_same(earlier, dates) for earlier in distinct):
             distinct.append(dates)
     if len(distinct) > 1:
-        keys = " or ".join(_key("timestamp", dates.header) for dates in distinct)
+        keys = " or ".join(naming("timestamp", dates.header) for dates in distinct)
         raise DistRecError(
             f"several columns hold dates; say which is the time of a row with {keys}, "
             "or set columns.timestamp=null if none is"
@@ -153,7 +153,9 @@ def _is_attribute(choice: Choice, dates: _Dates, is_named_so: bool) -> bool:
     """Whether the date is constant for each user or item. Without such a name, repeats must show it."""
     is_dated = np.isfinite(dates.seconds)
     for column in "user_id", "item_id":
-        if (header := choice.header(column)) not in choice.rows.column_names:
+        header = choice.header(column)
+        # Where users are sessions, a session's date is the time of its rows.
+        if header not in choice.rows.column_names or header == choice.header("session_id"):
             continue
         rows = pa.table({"id": choice.rows[header], "time": dates.seconds}).filter(is_dated).drop_null()
         times = rows.group_by("id").aggregate([("time", "count_distinct")])["time_count_distinct"].to_numpy()
@@ -245,14 +247,9 @@ def _is_usual(header: str) -> bool:
 
 
 def _words(header: str) -> str:
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", " ", header).lower().strip()
+    return " ".join(header_words(header))
 
 
 def _subject(header: str) -> str:
     """`Order Date` and `order_time` are both of an order."""
     return re.sub(rf"{_OF_DAYS}|timestamp|{_OF_CLOCKS}|\bof\b|\s", "", _words(header))
-
-
-def _key(column: str, header: str) -> str:
-    key = f"columns.{column}={header}"
-    return key if re.fullmatch(r"[\w.=-]+", key) else shlex.quote(key)

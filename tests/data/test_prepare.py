@@ -222,7 +222,7 @@ def test_a_second_call_uses_the_cache_until_the_file_changes(rows, tmp_path, cap
         ("user_id,item_id,rating\nu,a,5\nu,b,good\n", [], "data row 2: rating 'good' is not a number"),
         ("user_id,item_id,rating\nu,a,inf\n", [], "rating 'inf' is not a number"),
         ("user_id,item_id,rating\nu,a,2\nu,b,0\n", [], "the highest rating is 2); lower positive_above"),
-        ("user_id,item_id,timestamp\nu,a,01/02/03\n", [], "timestamp '01/02/03' is neither"),
+        ("user_id,item_id,timestamp\nu,a,01/02/03\n", [], "timestamp '01/02/03' can be read in"),
         ("user_id,item_id,split\nu,a,later\n", [], "split 'later' is not train, valid or test"),
         ("user_id,item_id,split\nu,a,test\n", [], "no training rows"),
         ("user_id,item_id\nu,a\n", ["split_by=time"], "needs a timestamp column"),

@@ -162,11 +162,6 @@ def with_time_of_day(days: pa.Array, clocks: pa.Array) -> pa.Array:
     return pc.if_else(is_wanted.fill_null(False), joined, days)
 
 
-def days_as_seconds(days: str) -> str:
-    """SQL that reads a spreadsheet's count of days."""
-    return f"round(({days} - {_SPREADSHEET_1970}) * 86400)"
-
-
 def _usual_times(
     work: Workspace, cells: pa.Array | pa.ChunkedArray, date_format: str | None
 ) -> tuple[np.ndarray, np.ndarray]:

@@ -71,6 +71,10 @@ def idle_in_data(options: DataOptions, source: Source | Prepared, data: Prepared
         ]
         if all(file.name.endswith(".parquet") for file in files):
             idle |= _because("no text file is read", "encoding", "quotes")
+        if not options.items:
+            idle["item_columns"] = "no items= is given"
+        if not options.profiles:
+            idle["profile_columns"] = "no profiles= is given"
     if options.vectors != "corpus":
         idle["vector_dim"] = "it is the width of vectors=corpus"
     if data.kind == "articles":

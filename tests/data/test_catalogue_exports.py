@@ -85,6 +85,8 @@ def test_two_id_columns_that_both_join_stop_and_each_advised_key_works(tmp_path,
         ("1234", ["sku,position,shelf_id,title", "1,4,1,first", "2,3,1,b", "3,2,2,c", "9,1,4,d"]),
         (["a-1", "a-2"], ["ID,Artikelnummer,title", "7,a-1,first", "8,a-2,b"]),
         (["a-1", "a-2"], ["title,Variant SKU", "first,'a-1", "b,'a-2"]),
+        (["a-1", "a-2"], ["Spring range;", "Nr;title", "a-1;first", "a-2;b"]),
+        (["a-1", "a-2"], ["Spring range", "title,Variant SKU", "first,a-1", "b,a-2"]),
         (["a-1", "a-2"], ["Nr;title", "a-1;first", "a-2;b"]),
         (["a-1", "a-2"], ["id,see also,title", "a-1,a-2,first", "a-2,a-1,b"]),
     ],
@@ -107,6 +109,9 @@ HEADERLESS = ["1::One: Again::Noir", "9::Unseen, The::War|Noir", "2::Two::War|No
 def test_a_catalogue_without_a_header_is_read_and_its_columns_can_be_named(tmp_path):
     shop = Shop(tmp_path, "123", HEADERLESS)
     assert shop.prepared()["9"] == {"column_1": "Unseen, The", "column_2": ["War", "Noir"]}
+    log = shop.file("bare.dat", [f"u{user}::{item}" for user in range(3) for item in (1, 2, 3)])
+    shop.words[0] = f"data={log}"
+    assert shop.prepared("columns.user_id=0", "columns.item_id=1")["1"]["column_1"] == "One: Again"
     (tmp_path / "run").mkdir()
     shop = Shop(tmp_path / "run", "123", HEADERLESS)
     model = shop.trained("item_columns.item_id=0", "item_columns.title=1", "item_columns.genres=2")
@@ -149,7 +154,7 @@ def filled(lines):
     [
         (
             "item_id,Handle,Title,Vendor,Barcode,Colour",
-            "c-s,cap,Cap,Ash,401,red c-l,cap,+Cap,+Ash,, ,cap,+Cap,+Ash,, "
+            "c-s,cap,Cap,Ash,401,red c-l,CAP,+Cap,+Ash,, ,cap,+Cap,+Ash,, "
             "h-s,hat,Hat,,,tan h-l,hat,+Hat,,,grey",
         ),
         ("item_id,handleId,name,price", "c-s,cap,+Cap,+9 ,cap,Cap,9 h,hat,Hat,"),

@@ -64,6 +64,20 @@ _WORDS: dict[str, str] = {
 FLAGS_AGAINST = "returned", "return", "refunded", "refund", "cancelled", "canceled", "disliked", "dislike"
 FLAGS_FOR = "click", "clicked", "purchase", "purchased", "bought", "converted"
 
+# Further headers that ids have in a catalogue or in profiles. They show which row is the header.
+OF_ENTRIES = {
+    "item_id": (
+        "variant_sku",
+        "variant_id",
+        "product_code",
+        "item_code",
+        "handle",
+        "url_handle",
+        "handle_id",
+    ),
+    "user_id": ("email", "email_address"),
+}
+
 
 @lru_cache(maxsize=4096)
 def plain_header(header: str) -> str:

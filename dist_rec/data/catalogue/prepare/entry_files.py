@@ -17,10 +17,12 @@ from dist_rec.data.catalogue.table import Catalogue, plain_name
 from dist_rec.data.read.columns import OTHER, Columns, given_headers, names
 from dist_rec.data.read.failures import NotTheTable
 from dist_rec.data.read.headers import Misfit, listed
-from dist_rec.data.read.known_headers import plain_header, usual_headers
+from dist_rec.data.read.known_headers import OF_ENTRIES, plain_header, usual_headers
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.storage.storage import Location
+
+_HEAD_ROWS = 50  # within which a header must stand
 
 
 class Cells(NamedTuple):
@@ -99,8 +101,7 @@ class EntryFiles:
                 raise
             if found := (wanted is None or self.earlier is not None) and self._without_known_header():
                 return found
-            key = KEYS[self.id_column]
-            raise DistRecError(re.sub(r"\bcolumns(?=[.=])", key, str(error))) from error
+            raise
         # Rows that no usual delimiter splits pass for a plain list of ids.
         if cells.table.num_columns == 1 and not self._joining_header(cells, []):
             return self._without_known_header() or cells
@@ -142,17 +143,30 @@ class EntryFiles:
         if cells.has_header:
             return self._read(header)
         ids = cells.by_header()[header]
-        first = (ids[0].as_py() or "").strip()
+        # A title above the table leaves most of its row blank.
+        rows = cells.table.slice(0, _HEAD_ROWS).to_pylist()
+        widths = [sum(map(bool, row.values())) for row in rows]
+        top = next(place for place, width in enumerate(widths) if 2 * width > max(widths) or not max(widths))
+        first = (ids[top].as_py() or "").strip()
         shapes = pc.replace_substring_regex(ids, r"\d+", "0")
-        is_id = first in self.known.to_pylist() or pc.equal(shapes, shapes[0]).combine_chunks().true_count > 1
+        is_id = (
+            first in self.known.to_pylist() or pc.equal(shapes, shapes[top]).combine_chunks().true_count > 1
+        )
         return self._read(int(header) if is_id else first)
 
     def _read(self, entry: int | str | list[str], guesses: bool = True) -> Cells:
         options = replace(self.options, columns={self.id_column: entry})
-        columns = Columns(
-            (self.id_column,), keeps_others=True, also={self.id_column: ("id",)}, guesses=guesses
-        )
-        return read_cells(Reader(self.work, options, self.row_headers), self.files, columns)
+        # Rows without a header have places for headers, and a first id such as `1` must not pass for one.
+        of_rows = [header for header in self.row_headers.get(self.id_column, ()) if not header.isdigit()]
+        also = (*of_rows, "id", *usual_headers(self.id_column), *OF_ENTRIES[self.id_column])
+        columns = Columns((self.id_column,), keeps_others=True, also={self.id_column: also}, guesses=guesses)
+        try:
+            return read_cells(Reader(self.work, options), self.files, columns)
+        except DistRecError as error:
+            if not isinstance(error.__cause__, NotTheTable):
+                raise
+            advice = re.sub(r"\bcolumns(?=[.=])", KEYS[self.id_column], str(error))
+            raise DistRecError(advice) from error.__cause__
 
     def _renamed(self, cells: Cells, columns: dict[str, Any]) -> pa.Table:
         headers = cells.table.column_names[1:]

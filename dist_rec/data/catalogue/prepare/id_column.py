@@ -61,6 +61,8 @@ def joining_header(
             values = pc.utf8_trim_whitespace(one_chunk(column))
             if header == first or not by_chance or _is_key(values):
                 joins.append(_Join(header, _rows_of(known, values, is_named, id_column), is_named))
+        if first in preferred and joins[0].count >= _ABOUT_EQUAL * len(known):
+            return first  # no other column could beat it
     most = max(join.count for join in joins)
     if not most:
         return None

@@ -109,6 +109,11 @@ def _trimmed(cells: pa.Array) -> pa.Array:
     return pc.if_else(pc.is_in(cells, pa.array(["", "[]"], cells.type)), None, cells)
 
 
+def _plain(codes: pa.Array) -> pa.Array:
+    """Return one spelling of each handle or code, as it may have been typed or saved as a float."""
+    return pc.replace_substring_regex(pc.utf8_lower(pc.utf8_normalize(codes, "NFKC")), r"\.0?$", "")
+
+
 def _left_to_products(sheet: _Sheet, products: _Products) -> list[str]:
     """Return the columns that the variants leave blank. Unless they all leave one so, there are none."""
     variants = np.flatnonzero(products.rows >= 0)
@@ -126,11 +131,11 @@ def _by_parent(sheet: _Sheet) -> Iterator[_Products]:
     """A variant names its product's row by an id or another code, as `TEE` or as `id:20`."""
     targets = dict.fromkeys([sheet.id_header, *sheet.named(_REFERENCE)])
     for header in sheet.named(_PARENT):
-        parents = pc.replace_substring_regex(sheet.cells[header], r"\.0$", "")
+        parents = _plain(sheet.cells[header])
         found = []
         for target in targets.keys() - {header}:
-            bare = pc.replace_substring_regex(parents, f"(?i)^{plain_name(target)}: ?", "")
-            found.append((target, pc.index_in(bare, sheet.cells[target], skip_nulls=True)))
+            bare = pc.replace_substring_regex(parents, f"^{plain_name(target)}: ?", "")
+            found.append((target, pc.index_in(bare, _plain(sheet.cells[target]), skip_nulls=True)))
         if found:
             found.sort(key=lambda pair: (pair[1].null_count, list(targets).index(pair[0])))
             rows = pc.coalesce(*(rows for _, rows in found)).fill_null(-1).to_numpy()
@@ -142,11 +147,15 @@ def _by_handle(sheet: _Sheet, earlier: Layout) -> Iterator[_Products]:
     titles = sheet.named(_TITLE)
     handles = [header for header in sheet.cells if header == earlier.product] + sheet.named(_HANDLE)
     for header in dict.fromkeys([*handles, *sheet.cells]):
-        groups = sheet.cells[header].dictionary_encode().indices.fill_null(-1).to_numpy() + 1
-        is_shared = (np.bincount(groups) > 1)[groups] & (groups > 0)
-        count = len(np.unique(groups[is_shared]))
-        if not count or header == sheet.id_header:  # the rows of one id are merged anyway
-            continue
+        encoded = sheet.cells[header].dictionary_encode()
+        if header == sheet.id_header or len(encoded.dictionary) == sheet.filled[header].sum():
+            continue  # the rows of one id are merged anyway
+        groups = _plain(encoded.dictionary).dictionary_encode().indices.take(encoded.indices)
+        groups = groups.fill_null(-1).to_numpy() + 1
+        has_several = np.bincount(groups) > 1
+        has_several[0] = False  # the blanks are no group
+        is_shared = has_several[groups]
+        count = has_several.sum()
         markers = [
             name
             for name in sheet.inheritable

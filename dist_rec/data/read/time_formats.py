@@ -91,7 +91,7 @@ class Evidence:
         rows |= {name: numbers.rows[numbers.seconds[name] == UNREADABLE] for name in NUMBER_FORMATS}
         rows |= {order: days.rows[days.seconds[order] == UNREADABLE] for order in ORDERS}
         found = {name: Found(len(own), describe(int(own[0]))) for name, own in rows.items() if len(own)}
-        counts = {
+        counts: dict[str, Any] = {
             _FILLED: np.count_nonzero(~np.isnan(times.seconds)) + len(numbers.rows) + len(days.rows),
             _OPEN_NUMBERS: len(numbers.rows),
             _NUMBERS: np.count_nonzero(~np.isnan(as_days)),

@@ -21,6 +21,11 @@ class ReadOptions:
     decimal: str | None = option(
         None, "the decimal mark, where numbers also have separators of thousands", choices=("point", "comma")
     )
+    item_separator: str | None = option(
+        None,
+        "what separates several items in one cell; none says that a cell is one id",
+        choices=("space", "comma", "semicolon", "bar", "none"),
+    )
     numeric_ids: bool = option(False, "ids that are the same number, such as 7, 007 and 7.0, are the same id")
 
 

@@ -35,10 +35,10 @@ TABLE = pa.table(
 LIVE = [("ann", "a", "view"), ("bob", "b", "add to cart"), ("cy", "c", None)]
 
 
-def read(source, columns="user_id, item_id, event", **options):
+def read(source, selected="user_id, item_id, event", **options):
     with workspace() as work:
         Reader(work, ReadOptions(**options)).load("found", find_files(Location.of(str(source))), REVIEWS)
-        return work.db.sql(f"SELECT {columns} FROM found ORDER BY ALL").fetchall()
+        return work.db.sql(f"SELECT {selected} FROM found ORDER BY ALL").fetchall()
 
 
 def delta_table(folder, **settings):

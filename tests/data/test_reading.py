@@ -285,7 +285,7 @@ REFUSED = {
         parquet(user_id=[1.0, 2.0**53], item_id=[1, 2]),
         "data row 2: user_id '9007199254740992' was saved as a floating-point number",
     ),
-    "a list of items": ("a.parquet", parquet(user_id=[1], item_id=[[1, 2]]), "holds many values"),
+    "a list of lists": ("a.parquet", parquet(user_id=[1], item_id=[[[1, 2]]]), "holds many values"),
     "a long id": ("a.csv", TOP + f"u,{'a' * 1001},1,x\n", "is longer than 1,000 characters"),
     "a long review": ("a.csv", TOP + f"u,a,1,{'x' * 500_001}\n", "data row 1: text"),
 }

@@ -1,12 +1,16 @@
 """The SQL that reads CSV, JSON or Parquet files. Files that are laid out alike share one query."""
 
+import json
 import shutil
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
+
+import duckdb
+import pyarrow as pa
 
 from dist_rec.config import ReadOptions
 from dist_rec.data.read.archives import Member, is_sheet, unpack
@@ -16,21 +20,13 @@ from dist_rec.data.read.delimited import Layout, layout_of
 from dist_rec.data.read.failures import MOST_RECORD_BYTES, NotTheTable, blaming
 from dist_rec.data.read.files import file_groups, hive_values
 from dist_rec.data.read.lake_tables import DeltaFolder, write_live_rows
+from dist_rec.data.read.records import Shape, is_flat_enough, opened, shape_of_cells
+from dist_rec.data.read.scan import Files, Scan
 from dist_rec.data.read.workspace import Workspace, file_list, literal
 from dist_rec.storage.storage import Location
 
-Files = dict[str, Location]  # the paths that DuckDB reads, and the users' files that they stand for
 K = TypeVar("K", bound=Hashable)
 _DOWNLOADS_AT_ONCE = 16
-
-
-class Scan(NamedTuple):
-    files: Files
-    headers: list[str]
-    types: list[str]  # as the files declare them: JSON for every key of JSON, and none for delimited text
-    # SQL for a table with `file_index`, and a column `c{place}` for at least each of the given places.
-    source: Callable[[Sequence[int]], str]
-    delimiter: str = ""
 
 
 def scans(
@@ -48,13 +44,16 @@ def scans(
                 if ready := readable(path, own, folder / f"{number}.copy"):
                     found[ready.path] = ready
                     origins[ready.path] = file
-        parquet, json, delimited = (
+        parquet, records, delimited = (
             {path: file for path, file in origins.items() if found[path].format == name}
             for name in ("parquet", "json", "delimited")
         )
         drawn = [
-            *(_parquet(work, alike) for _, alike in _alike(parquet, {p: found[p].schema for p in parquet})),
-            *_json(work, json, columns, options),
+            *(
+                _parquet(work, alike, schema, columns, options)
+                for schema, alike in _alike(parquet, {p: found[p].schema for p in parquet})
+            ),
+            *_json(work, records, columns, options),
             *_delimited(work, delimited, columns, options),
         ]
         yield from _without_notes(drawn, columns, options)
@@ -114,41 +113,89 @@ def _renamed(source: str, places: Iterable[int]) -> str:
     return f"{source} AS file({', '.join(f'c{place}' for place in places)})"
 
 
-def _parquet(work: Workspace, files: Files) -> Scan:
+def _parquet(
+    work: Workspace, files: Files, schema: pa.Schema | None, columns: Columns, options: ReadOptions
+) -> Scan:
     source = f"read_parquet({file_list(files)}, binary_as_string = true)"
     with blaming(files, NotTheTable):
         described = work.db.execute(f"DESCRIBE FROM {source}").fetchall()
     headers, types = ([row[place] for row in described] for place in (0, 1))
-    return Scan(files, headers, types, lambda _: _renamed(source, range(len(headers))))
+    scan = Scan(files, headers, types, lambda _: _renamed(source, range(len(headers))))
+    return _with_fields(work, scan, columns, options, schema)
+
+
+def _with_fields(
+    work: Workspace, scan: Scan, columns: Columns, options: ReadOptions, schema: pa.Schema | None = None
+) -> Scan:
+    if is_flat_enough(scan.headers, columns, options.columns):
+        return scan
+    try:
+        return opened(scan, shape_of_cells(work, scan, schema), columns, options.columns)
+    except (
+        duckdb.Error,
+        ValueError,
+    ):  # the fault may lie in a column that is never read; if not, reading names it
+        return scan
 
 
 def _json(work: Workspace, files: Files, columns: Columns, options: ReadOptions) -> Iterator[Scan]:
     """Keys may first occur anywhere, so one pass finds them and the next reads those that are wanted."""
     if not files:
         return
-    with blaming(files, NotTheTable):
-        found = work.db.execute(
-            f"""WITH shapes AS (SELECT DISTINCT file_index, json_keys(json) AS keys
-                                FROM read_json_objects({_json_arguments(files)})),
-                     places AS (SELECT file_index, key, min(place) AS place
-                                FROM shapes LEFT JOIN unnest(keys) WITH ORDINALITY AS t(key, place) ON true
-                                GROUP BY ALL)
-            SELECT file_index, list(key ORDER BY place, key) FILTER (key NOT NULL) FROM places
-            GROUP BY file_index ORDER BY file_index"""
-        ).fetchall()
-    paths = list(files)
-    keys = {paths[index]: tuple(own or ()) for index, own in found}
-    wanted = {
-        own: tuple(own[place] for place in columns.match(own, options.columns).values()) if own else None
-        for own in set(keys.values())
-    }
-    for matched, alike in _alike(files, {path: wanted[own] for path, own in keys.items()}):
+    structures = _structures(work, files, columns, options)
+    read: dict[tuple[str, ...], tuple[str, ...] | None] = {}
+    for path, own in structures.items():
+        if own not in read:
+            scan = _json_scan({path: files[path]}, own, columns, options)
+            places = columns.match(scan.headers, options.columns)
+            read[own] = tuple(scan.headers[place] for place in places.values()) if scan.headers else None
+    # In a stream of events, the fields that a file has depend on what happened in its hour.
+    # So nested files are alike if they name their first id alike.
+    if any("." in header for headers in read.values() for header in headers or ()):
+        read = {own: headers and headers[:1] for own, headers in read.items()}
+    for matched, alike in _alike(files, {path: read[own] for path, own in structures.items()}):
         if matched is None and len(columns.required) == 1:  # a plain list of ids
             source = _renamed(f"read_json_objects({_json_arguments(alike)})", [0])
             yield Scan(alike, list(columns.required), ["JSON"], partial(_whole, source))
         else:
-            headers = list(dict.fromkeys(key for path in alike for key in keys[path]))
-            yield Scan(alike, headers, ["JSON"] * len(headers), partial(_records, alike, headers))
+            yield _json_scan(
+                alike, dict.fromkeys(one for path in alike for one in structures[path]), columns, options
+            )
+
+
+def _structures(
+    work: Workspace, files: Files, columns: Columns, options: ReadOptions
+) -> dict[str, tuple[str, ...]]:
+    """Return the structures of each file's records. A catalogue's may all differ, so its keys come first."""
+
+    def found(structure: str) -> dict[str, tuple[str, ...]]:
+        with blaming(files, NotTheTable):
+            rows = work.db.execute(
+                f"""SELECT file_index, list(structure ORDER BY length(structure) DESC, structure)
+                FROM (SELECT DISTINCT file_index, {structure} AS structure
+                      FROM read_json_objects({_json_arguments(files)}))
+                GROUP BY file_index ORDER BY file_index"""
+            ).fetchall()
+        paths = list(files)
+        return {paths[index]: tuple(filter(None, own)) for index, own in rows}
+
+    if columns.keeps_others:
+        keys = found("'{' || array_to_string([to_json(key) || ':0' FOR key IN json_keys(json)], ',') || '}'")
+        tops = ([key for one in own for key in json.loads(one)] for own in keys.values())
+        if all(is_flat_enough(own, columns, options.columns) for own in tops):
+            return keys
+    return found("json_structure(json)")
+
+
+def _json_scan(files: Files, structures: Iterable[str], columns: Columns, options: ReadOptions) -> Scan:
+    shape = Shape()
+    with blaming(files, NotTheTable):
+        for structure in structures:
+            if structure.startswith("{"):
+                shape.add_json(structure)
+    headers = [path[0] for path in shape.paths if len(path) == 1]
+    scan = Scan(files, headers, ["JSON"] * len(headers), partial(_records, files, headers))
+    return opened(scan, shape, columns, options.columns)
 
 
 def _json_arguments(files: Files) -> str:
@@ -172,6 +219,7 @@ def _delimited(work: Workspace, files: Files, columns: Columns, options: ReadOpt
         with blaming({path: file}, NotTheTable):
             layouts[path] = layout_of(work, path, columns, options, earlier)
     for layout, alike in _alike(files, layouts):
-        yield Scan(
-            alike, list(layout.headers), [], partial(_whole, layout.source(list(alike))), layout.delimiter
+        source = partial(_whole, layout.source(list(alike)))
+        yield _with_fields(
+            work, Scan(alike, list(layout.headers), [], source, layout.delimiter), columns, options
         )

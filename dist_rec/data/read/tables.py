@@ -16,7 +16,9 @@ from dist_rec.data.read.columns import OTHER, Columns, check_mapping, given_head
 from dist_rec.data.read.failures import NotTheTable, blaming
 from dist_rec.data.read.files import files_beside, hive_values, path_below
 from dist_rec.data.read.headers import Headers, Misfit, listed
-from dist_rec.data.read.scans import Scan, scans
+from dist_rec.data.read.list_rows import with_row_for_each_entry
+from dist_rec.data.read.scan import Scan
+from dist_rec.data.read.scans import scans
 from dist_rec.data.read.spellings import match_known, shortest_sql
 from dist_rec.data.read.workspace import Workspace, literal, quoted
 from dist_rec.storage.storage import Location
@@ -131,6 +133,7 @@ class Reader:
     ) -> Iterator[tuple[Headers, Iterator[tuple[Loaded, pa.Table]]]]:
         """Stream the files of a scan. Each block is in the workspace until the next is drawn."""
         places, folders = self._places(scan, columns)
+        scan = with_row_for_each_entry(self.work, scan, places, columns, self.options)
         cells = {column: _folder_cell(scan, column, key) for column, key in folders.items()}
         cells |= {column: cell(scan, column, place, self.options) for column, place in places.items()}
         if self.options.numeric_ids:  # ids that are matched to known ones keep their spelling

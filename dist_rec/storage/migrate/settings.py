@@ -13,6 +13,7 @@ ADDED_SETTINGS: dict[str, Settings] = {
 
 _ADDED_DATA_OPTIONS: Settings = {
     "decimal": None,
+    "item_separator": None,
     "numeric_ids": False,
     "items": None,
     "profiles": None,

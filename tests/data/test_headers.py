@@ -87,7 +87,7 @@ def test_booleans_in_parquet_and_json_are_verdicts(read, tmp_path):
         ("recommended", ["Sure", "Never"], "cannot be read as the rating"),
         ("weight", [-1, 5, "lots"], "weight 'lots' is not a number"),
         ("body", ["fine", "x" * 500_001], "columns.text=null"),
-        ("event", [{"type": "refund"}, None], "columns.event=null"),
+        ("event", [{"code": [3, 4]}, None], "columns.event=null"),
     ],
     ids=lambda value: str(value)[:12],
 )

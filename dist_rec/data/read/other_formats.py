@@ -11,7 +11,7 @@ _BEGINNINGS = {
     "RIS": rb"\s*TY  - ",
     "MEDLINE": rb"\s*PMID- ",
     "an SQL dump": rb"\s*(-- (MySQL|MariaDB|phpMyAdmin)|--\s+-- PostgreSQL|CREATE TABLE |INSERT INTO |PGDMP)",
-    "an SQLite database": rb"SQLite format 3\0",
+    "an SQLite database": rb"SQLite format \d\0",
     "a DuckDB database": rb"(?s:.{8})DUCK[^ -~]",
     "Avro": rb"Obj\x01",
     "ORC": rb"ORC[^ -~\t\r]",

@@ -12,6 +12,7 @@ from typing import Any
 import pyarrow as pa
 
 from dist_rec.data.read.columns import Columns, names
+from dist_rec.data.read.failures import NotTheTable
 from dist_rec.data.read.scan import Field, Keys, Scan
 from dist_rec.data.read.workspace import Workspace, literal
 
@@ -172,6 +173,11 @@ def opened(scan: Scan, shape: Shape, columns: Columns, given: Mapping[str, Any])
     """Return the scan with a header for each nested field. A list stands for its first entry."""
     if not shape.lists and all(len(path) < 2 for path in shape.paths):
         return scan
+    if {path[0] for path in shape.paths if len(path) == 2 and path[1].isdigit()} == set(scan.headers):
+        raise NotTheTable(
+            f"{next(iter(scan.files.values()))} holds whole columns, each with many values; write one record "
+            "for each row, as pandas does with orient='records'"
+        )
     found = opened_headers(scan.headers, shape, columns, given)
     fields = [field for _, field in found]
     types = ["JSON" if field.keys else scan.kind(field.place) for field in fields]

@@ -1,7 +1,7 @@
 """The one reader of users' tables: files into DuckDB, every value as text."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -217,7 +217,7 @@ class Reader:
         files = list(scan.files.values())
         own, counts = dict.fromkeys(files, headers), np.zeros(len(files), np.int64)
         wordless = {column: 0 for column in _TEXTS if headers.is_guess(column)}  # and their filled cells
-        for batch in batches:
+        for batch in _filled(batches):
             for column in list(wordless):
                 wordless[column] += len(batch) - batch[column].null_count
                 if pc.any(pc.match_substring_regex(batch[column], r"\pL")).as_py():
@@ -257,6 +257,21 @@ class Reader:
             return f"{folder} is read as one table; if it holds several, give one of its files. "
         others = f" or {listed([other.name for other in fitting[1:]], ' or ')}" if fitting[1:] else ""
         return f"{folder} is read as one table; if it holds several, give one file: {fitting[0]}{others}. "
+
+
+def _filled(batches: Iterable[pa.RecordBatch]) -> Iterator[pa.RecordBatch]:
+    """Join short batches. On several threads DuckDB ends one with each file, and each block costs queries."""
+    held: list[pa.RecordBatch] = []
+    rows = 0
+    for batch in batches:
+        held.append(batch)
+        rows += len(batch)
+        if 2 * rows >= _BLOCK_ROWS:
+            yield batch if len(held) == 1 else pa.concat_batches(held)
+            held = []
+            rows = 0
+    if held:
+        yield pa.concat_batches(held)
 
 
 def _other_cells(

@@ -95,6 +95,13 @@ def test_values_that_are_wrapped_in_their_types(tmp_path):
     assert read(saved(tmp_path, [record]), "user_id, timestamp") == [("5f1", "170")]
 
 
+def test_what_describes_the_user_or_the_item_is_not_the_rows(tmp_path):
+    product = {"id": "a", "rating": 2.5, "quantity": 3}
+    file = saved(tmp_path, [{"user": {"id": 1, "created_at": "2020-01-01"}, "product": product}])
+    assert read(file, "user_id, item_id, rating, timestamp, quantity") == [("1", "a", None, None, "3")]
+    assert read(file, "rating", columns={"rating": "product.rating"}) == [("2.5",)]
+
+
 def test_a_parquet_map_has_fields(tmp_path):
     properties = pa.array([[("product_id", "a")], [("url", "/")]], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"user_id": [1, 2], "properties": properties}), tmp_path / "a.parquet")

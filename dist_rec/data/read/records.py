@@ -5,7 +5,7 @@ Whatever the format, a nested value is handled as JSON, so one piece of SQL reac
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,6 +19,7 @@ from dist_rec.data.read.workspace import Workspace, literal
 _MOST_DEPTH = 8
 _MOST_FIELDS = 5000  # of one column; with more, its keys are data, such as ids
 _SAMPLED_ROWS = 500
+_EVENT_RECORDS = "session", "visit", "track"  # they may stand for an id, and also hold what happened
 _TYPE_KEYS = re.compile(r"(\.\$(oid|date|number[A-Z]\w+))+$")  # in which Extended JSON wraps a plain value
 
 
@@ -137,10 +138,26 @@ def opened_headers(
         found = [
             (header, field)
             for header, field in found
-            if all(field.start(depth) in wanted for depth in field.lists if depth < len(field.keys))
+            if (_lies_in(field, wanted) and not _is_attribute(header, field, columns))
             or any(names(header, entry) for entry in given.values())
         ]
     return found + list(_promising_records(headers, found, columns, given))
+
+
+def _lies_in(field: Field, lists: Container[tuple[int, Keys]]) -> bool:
+    """Whether every list of records above the field is one of `lists`."""
+    return all(field.start(depth) in lists for depth in field.lists if depth < len(field.keys))
+
+
+def _is_attribute(header: str, field: Field, columns: Columns) -> bool:
+    """Whether a field describes a log's user or item, and not the row, as `product.rating` does."""
+    if columns.keeps_others or not field.keys or len(field.keys) - 1 in field.lists or "." not in header:
+        return False
+    record = header.split(".")[-2]
+    is_of_an_id = columns.match([f"{record}_id"], {}).keys() & {"user_id", "item_id"}
+    is_wanted = columns.match([header], {}).keys() & {*columns.required, "quantity", "session_id"}
+    is_known = any(header in own for own in (*columns.also.values(), *columns.chosen.values()))
+    return bool(is_of_an_id) and record.lower() not in _EVENT_RECORDS and not is_wanted and not is_known
 
 
 def _promising_records(

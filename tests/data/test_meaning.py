@@ -95,6 +95,8 @@ def test_an_item_id_that_numbers_lines_stops_with_the_other_header(stops, prepar
         ("Order Status", ["Delivered", "Shipped", "Cancelled"], True),
         ("type", ["watch", "ring", "necklace"], False),
         ("source", ["search", "cart"], False),
+        ("account_status", ["active", "cancelled"], False),
+        ("product_type", ["watch"], False),
         ("state", ["CA", "NY"], False),
         ("Action", [0, 1], False),
     ],
@@ -113,6 +115,10 @@ def test_the_choice_does_not_depend_on_which_file_comes_first(prepare, tmp_path,
     for name, part in zip("ab", (rows[:30], rows[30:]), strict=True):
         write_csv(tmp_path / "rows" / f"{name}.csv", part)
     assert sum(row["liked"] for row in prepared_rows(prepare(tmp_path / "rows"))) == 30
+
+
+def test_a_type_that_has_refunds_is_not_passed_over_for_its_unknown_names(stops):
+    assert "events={regular:WEIGHT}" in stops(log(line_type=["regular", "regular", "refund"]))
 
 
 def test_a_status_on_the_first_line_is_that_of_the_order(prepare):

@@ -55,6 +55,7 @@ _WORDS: dict[str, str] = {
     "type": "type kind",
     "status": "status state",
     "place": "page source referrer channel medium category placement screen location genre tag tags",
+    "owner": "user customer member account subscription visitor product",
     "quantity": "quantity qty units pieces pcs",
     "money": "amount price total subtotal revenue sales",
     "aside": "discount tax profit margin shipping fee change stock inventory refunded returned",

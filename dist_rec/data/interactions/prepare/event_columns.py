@@ -18,7 +18,7 @@ from dist_rec.data.read.known_headers import (
 from dist_rec.data.read.workspace import Workspace
 
 _MOST_NAMES = 60  # in the sample of a column of events
-_TAKEN_BACK = re.compile("refund|cancel|return|void|chargeback")
+_TAKEN_BACK = re.compile("refund|cancel|return(?!ing)|^void|chargeback")
 _BOOLEANS = {"1": True, "0": False, "true": True, "false": False, "t": True, "f": False}
 _BOOLEANS |= {"yes": True, "no": False, "y": True, "n": False}
 
@@ -131,6 +131,8 @@ def _holds_events(choice: Choice, header: str) -> bool:
     """A type of product may be `watch`, and a page `search`, so the vaguer the header, the more must fit."""
     if has_word(header, "place") or not (names := _names(choice, header)):
         return False
+    if has_word(header, "owner") and not has_word(header, "deed"):  # the status of an account is no event
+        return False
     known = _known(choice, names)
     share = known.total() / names.total()
     if is_status(header):
@@ -140,6 +142,8 @@ def _holds_events(choice: Choice, header: str) -> bool:
             known
         )
     if has_word(header, "deed") or has_word(header, "type"):
+        if any(map(_TAKEN_BACK.search, known)):
+            return True
         return len(known) == len(names) or (len(known) > 1 and (share >= 0.5 or 2 * len(known) >= len(names)))
     return len(known.keys() - STATUSES.keys()) > 1 and share >= 0.8 and 2 * len(known) > len(names)
 

@@ -11,6 +11,7 @@ from dist_rec.data.interactions.event_names import USUAL
 from dist_rec.data.interactions.events import event_key
 from dist_rec.data.interactions.prepare.adding import add_rows
 from dist_rec.data.prepared import Prepared
+from dist_rec.data.read.headers import naming
 from dist_rec.storage.storage import Location
 from tests.helpers import manifest, prepared_rows, prepared_users, run, write_csv
 
@@ -247,3 +248,15 @@ def test_the_summary_is_short_plain_text_and_its_rows_are_not_stored(prepare, ca
     assert "times run from 2023-11-14 22:13:20 to" in said and "purchase 5, view 1" in said
     assert said.count("[2Jname") == 3 and "\x1b" not in said and len(said.splitlines()) <= 12
     assert "[2Jname" not in str(manifest(out))
+
+
+@pytest.mark.parametrize("header", ["Qty (net)", "Qty, net", "qty/größe", "Qty: 'net' #"])
+def test_the_advised_key_works_for_any_header(prepare, header):
+    key = shlex.split(naming("quantity", header))[0]
+    assert manifest(prepare(log(**{header: [1]}), key))["headers"]["quantity"] == [header]
+
+
+def test_the_advised_weights_work_for_names_in_any_script(stops, prepare):
+    rows = log(action=["view", "購入", "zurückgegeben"])
+    key = advised(stops(rows))[0].replace("WEIGHT", "2")
+    assert sorted(event["weight"] for event in manifest(prepare(rows, key))["events"]) == [1, 2, 2]

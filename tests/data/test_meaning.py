@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 
+import dist_rec
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.event_names import USUAL
 from dist_rec.data.interactions.events import event_key
@@ -260,3 +261,15 @@ def test_the_advised_weights_work_for_names_in_any_script(stops, prepare):
     rows = log(action=["view", "購入", "zurückgegeben"])
     key = advised(stops(rows))[0].replace("WEIGHT", "2")
     assert sorted(event["weight"] for event in manifest(prepare(rows, key))["events"]) == [1, 2, 2]
+
+
+def test_a_history_may_have_its_events_under_another_header(prepare, tmp_path):
+    data = prepare(log(event=["view", "purchase"]))
+    run("train", "rp3beta", f"data={data}", f"out={tmp_path / 'run'}")
+    model = dist_rec.load(tmp_path / "run")
+
+    def scores(**cells):
+        return model.recommend_new({"item_id": ["i1", "i2"], **cells}).to_list()
+
+    events = ["view", "dislike"]
+    assert scores(action=events) == scores(event=events) != scores()

@@ -97,7 +97,8 @@ def listed(headers: list[str], separator: str = ", ") -> str:
 
 def naming(column: str, header: str) -> str:
     """Return the word that reads a header as a column, as it is typed in a shell."""
-    value = header if re.fullmatch(r"[^\W\d][\w .-]*", header) else repr(header)
+    is_plain = header.isprintable() and not re.fullmatch(r"""\d+|null|['"].*""", header)
+    value = header if is_plain else repr(header)
     return shlex.quote(f"columns.{column}={value}")
 
 

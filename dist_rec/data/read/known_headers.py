@@ -120,6 +120,17 @@ def is_status(header: str) -> bool:
     return has_word(header, "status")
 
 
+def is_of_something_else(header: str) -> bool:
+    """Whether a header is of a page, an account or a product, whose values may only look like events."""
+    return has_word(header, "place") or (has_word(header, "owner") and not has_word(header, "deed"))
+
+
+def suggests_events(header: str) -> bool:
+    return any(has_word(header, kind) for kind in ("deed", "type", "status")) and not is_of_something_else(
+        header
+    )
+
+
 def is_order_counter(header: str) -> bool:
     """Whether a header promises numbers that grow from each of a user's orders or visits to the next."""
     words = " ".join(header_words(header))

@@ -13,7 +13,9 @@ from dist_rec.data.read.known_headers import (
     FLAGS_FOR,
     has_word,
     header_words,
+    is_of_something_else,
     is_status,
+    suggests_events,
 )
 from dist_rec.data.read.workspace import Workspace
 
@@ -129,9 +131,7 @@ def _known(choice: Choice, names: Counter[str]) -> Counter[str]:
 
 def _holds_events(choice: Choice, header: str) -> bool:
     """A type of product may be `watch`, and a page `search`, so the vaguer the header, the more must fit."""
-    if has_word(header, "place") or not (names := _names(choice, header)):
-        return False
-    if has_word(header, "owner") and not has_word(header, "deed"):  # the status of an account is no event
+    if is_of_something_else(header) or not (names := _names(choice, header)):
         return False
     known = _known(choice, names)
     share = known.total() / names.total()
@@ -141,7 +141,7 @@ def _holds_events(choice: Choice, header: str) -> bool:
         return (len(names) > 1 and all(name.isalpha() and name not in _BOOLEANS for name in names)) or bool(
             known
         )
-    if has_word(header, "deed") or has_word(header, "type"):
+    if suggests_events(header):
         if any(map(_TAKEN_BACK.search, known)):
             return True
         return len(known) == len(names) or (len(known) > 1 and (share >= 0.5 or 2 * len(known) >= len(names)))

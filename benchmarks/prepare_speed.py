@@ -80,6 +80,10 @@ def small_files(folder: Path, rows: int = 30_000, files: int = 600) -> None:
         quietly("prepare", f"data={data}", "vectors=none", f"out={folder / 'out'}")
         return process_time() - start
 
+    def report(name: str, one: Path, many: Path) -> None:
+        alone, split = np.min([[cpu_seconds(one), cpu_seconds(many)] for _ in range(2)], axis=0)
+        print(f"  {name:<10}{alone:6.2f} s{split:6.2f} s{split / alone:6.1f} times", flush=True)
+
     print(f"{rows:,} events in one file and in {files:,}")
     for suffix, write in _WRITERS.items():
         one = folder / f"one.{suffix}"
@@ -88,8 +92,10 @@ def small_files(folder: Path, rows: int = 30_000, files: int = 600) -> None:
         many.mkdir()
         for number, part in enumerate(np.array_split(np.arange(rows), files)):
             write(table.slice(part[0], len(part)), many / f"{number}.{suffix}")
-        alone, split = np.min([[cpu_seconds(one), cpu_seconds(many)] for _ in range(2)], axis=0)
-        print(f"  {suffix:<10}{alone:6.2f} s{split:6.2f} s{split / alone:6.1f} times", flush=True)
+        report(suffix, one, many)
+    one_zip = shutil.make_archive(str(folder / "one"), "zip", folder, "one.csv")
+    many_zip = shutil.make_archive(str(folder / "many"), "zip", folder / "many_csv")
+    report("zip", Path(one_zip), Path(many_zip))
 
 
 if __name__ == "__main__":

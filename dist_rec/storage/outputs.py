@@ -83,6 +83,8 @@ def outputs_among(files: Sequence[Location], source: Location) -> set[Location]:
         return folder.uri in caches or _is_output_folder(folder) or in_output_folder(folder.parent)
 
     def is_output(file: Location) -> bool:
+        if not file.is_stored_alone:
+            return False
         return file.uri != source.uri and (in_output_folder(file.parent) or _is_output_file(file))
 
     with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:

@@ -63,6 +63,11 @@ class Location:
         return "://" not in self.uri
 
     @property
+    def is_stored_alone(self) -> bool:
+        """Whether it is a file or folder of its own, as a member of an archive is not."""
+        return True
+
+    @property
     def name(self) -> str:
         return self.uri.rpartition("/")[2]
 

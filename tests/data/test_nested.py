@@ -102,6 +102,13 @@ def test_what_describes_the_user_or_the_item_is_not_the_rows(tmp_path):
     assert read(file, "rating", columns={"rating": "product.rating"}) == [("2.5",)]
 
 
+def test_a_key_that_names_a_record_is_told_its_fields(tmp_path):
+    file = saved(tmp_path, [{"user_id": 1, "visits": [{"at": 5, "sku": "a"}]}])
+    with pytest.raises(DistRecError, match=r"as columns\.item_id=visits\.sku$"):
+        read(file, columns={"item_id": "visits"})
+    assert read(file, "item_id", columns={"item_id": "visits.sku"}) == [("a",)]
+
+
 def test_a_parquet_map_has_fields(tmp_path):
     properties = pa.array([[("product_id", "a")], [("url", "/")]], pa.map_(pa.string(), pa.string()))
     pq.write_table(pa.table({"user_id": [1, 2], "properties": properties}), tmp_path / "a.parquet")

@@ -44,6 +44,10 @@ class Member(Found):
     def is_sheet(self) -> bool:
         return self.checksum is None
 
+    @property
+    def is_stored_alone(self) -> bool:
+        return False
+
     def exists(self) -> bool:
         return self.archive.exists()
 
@@ -54,7 +58,7 @@ class Member(Found):
         return self.uri, self.archive.info().size if self.checksum is None else self.checksum, self.written_ns
 
     def digest(self) -> str:
-        return digest([self.archive.digest(), self.entry]) if self.is_sheet else super().digest()
+        return digest([self.archive.digest(), self.entry] if self.is_sheet else [self.checksum, self.size])
 
     def stored_in(self) -> list[Location]:
         return stored_files(self.archive)

@@ -13,6 +13,7 @@ import pyarrow as pa
 
 from dist_rec.data.read.columns import Columns, names
 from dist_rec.data.read.failures import NotTheTable
+from dist_rec.data.read.headers import listed
 from dist_rec.data.read.scan import Field, Keys, Scan
 from dist_rec.data.read.workspace import Workspace, literal
 
@@ -188,7 +189,7 @@ def is_twin(outer: Field, inner: Field, headers: Sequence[str]) -> bool:
 
 def opened(scan: Scan, shape: Shape, columns: Columns, given: Mapping[str, Any]) -> Scan:
     """Return the scan with a header for each nested field. A list stands for its first entry."""
-    if not shape.lists and all(len(path) < 2 for path in shape.paths):
+    if all(len(path) < 2 for path in shape.paths) and not shape.lists:
         return scan
     if {path[0] for path in shape.paths if len(path) == 2 and path[1].isdigit()} == set(scan.headers):
         raise NotTheTable(
@@ -196,10 +197,24 @@ def opened(scan: Scan, shape: Shape, columns: Columns, given: Mapping[str, Any])
             "for each row, as pandas does with orient='records'"
         )
     found = opened_headers(scan.headers, shape, columns, given)
+    _refuse_named_records(scan, [header for header, _ in found], columns, given)
     fields = [field for _, field in found]
     types = ["JSON" if field.keys else scan.kind(field.place) for field in fields]
     source = partial(_first_entries, scan, fields)
     return Scan(scan.files, [header for header, _ in found], types, source, scan.delimiter, fields, scan)
+
+
+def _refuse_named_records(scan: Scan, headers: list[str], columns: Columns, given: Mapping[str, Any]) -> None:
+    """A key that names a record, and none of its fields, is told which it has."""
+    for column in columns.required:
+        entry = given.get(column)
+        inner = [header for header in headers if "." in header and names(header.rpartition(".")[0], entry)]
+        if inner and not isinstance(entry, int) and not any(names(header, entry) for header in headers):
+            likeliest = inner[columns.match(inner, {}).get(column, 0)]
+            raise NotTheTable(
+                f"{next(iter(scan.files.values()))}: {likeliest.rpartition('.')[0]} holds records; name one "
+                f"of the fields {listed(inner)[:300]}, as columns.{column}={likeliest}"
+            )
 
 
 def _first_entries(outer: Scan, fields: Sequence[Field], places: Sequence[int]) -> str:

@@ -29,7 +29,7 @@ class _Join(NamedTuple):
     is_named: bool  # whether its header is that of an id
 
     @property
-    def count(self) -> int:
+    def matches(self) -> int:
         return len(self.rows) - self.rows.null_count
 
 
@@ -57,22 +57,22 @@ def joining_header(
         # A file that is read by places may yet have a header, in its first row.
         name = (column[0].as_py() or "") if header.isdigit() and len(column) else header
         is_named = header == first or holds_codes(name) or plain_header(name) in usual_headers(id_column)
-        if is_named or not (by_chance or joins[0].count >= _ABOUT_EQUAL * len(known)):
+        if is_named or not (by_chance or joins[0].matches >= _ABOUT_EQUAL * len(known)):
             values = pc.utf8_trim_whitespace(one_chunk(column))
             if header == first or not by_chance or _is_key(values):
                 joins.append(_Join(header, _rows_of(known, values, is_named, id_column), is_named))
-        if first in preferred and joins[0].count >= _ABOUT_EQUAL * len(known):
+        if first in preferred and joins[0].matches >= _ABOUT_EQUAL * len(known):
             return first  # no other column could beat it
-    most = max(join.count for join in joins)
+    most = max(join.matches for join in joins)
     if not most:
         return None
-    close = [join for join in joins if join.count >= _ABOUT_EQUAL * most]
+    close = [join for join in joins if join.matches >= _ABOUT_EQUAL * most]
     if chosen := [join for join in close if join.header in preferred]:
         return chosen[0].header
     close = [join for join in close if join.is_named] or close
     close = [join for join in close if join.header == first or _is_key(cells[join.header])] or close
-    close += [join for join in joins if join.header in preferred and 2 * join.count >= most]
-    best = max(close, key=lambda join: join.count)
+    close += [join for join in joins if join.header in preferred and 2 * join.matches >= most]
+    best = max(close, key=lambda join: join.matches)
     if rivals := [join for join in close if _differ(best, join)]:
         raise _ambiguity(file, id_column, best, rivals[0])
     return best.header
@@ -105,8 +105,9 @@ def _ambiguity(file: Location, id_column: str, one: _Join, other: _Join) -> Dist
     noun = id_column.removesuffix("_id")
     return DistRecError(
         f"{file} has two columns that could be the {id_column}, and they give different entries: "
-        f"{one.header} has {one.count:,} of the {len(one.rows):,} {noun}s that have rows, and {other.header} "
-        f"has {other.count:,}. Set {setting(id_column, one.header)} or {setting(id_column, other.header)}"
+        f"{one.header} has {one.matches:,} of the {len(one.rows):,} {noun}s that have rows, "
+        f"and {other.header} has {other.matches:,}. "
+        f"Set {setting(id_column, one.header)} or {setting(id_column, other.header)}"
     )
 
 

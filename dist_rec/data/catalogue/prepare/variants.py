@@ -87,7 +87,7 @@ def with_earlier_products(table: pa.Table, entries: pa.Table, earlier: Catalogue
     """Fill the blanks of variants that an update's `entries` bring without their product's row."""
     layout = Layout.of(earlier.table)
     inherited = [name for name in layout.inherited if name in earlier.kinds]
-    if layout.product not in earlier.kinds:
+    if layout.product is None or layout.product not in earlier.kinds:
         return table
     is_bare = np.ones(len(entries), bool)
     for header in entries.column_names[1:]:

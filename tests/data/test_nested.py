@@ -79,7 +79,8 @@ def test_files_of_a_stream_need_not_each_have_an_item(tmp_path):
     saved(tmp_path, [{"userId": "ann", "properties": {"url": "/"}}], name="1")
     saved(tmp_path, [{"userId": "bob", "properties": {"product_id": "a"}}], name="2")
     saved(tmp_path, [{"userId": "cy", "properties": {"products": [{"product_id": "b"}]}}], name="3")
-    assert read(tmp_path, "user_id, item_id") == [("ann", None), ("bob", "a"), ("cy", "b")]
+    saved(tmp_path, [{"userId": "di", "item_id": "c"}], name="4")
+    assert read(tmp_path, "user_id, item_id") == [("ann", None), ("bob", "a"), ("cy", "b"), ("di", "c")]
 
 
 def test_lists_within_lists_and_a_lone_record_in_place_of_one(tmp_path):

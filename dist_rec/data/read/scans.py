@@ -143,16 +143,15 @@ def _json(work: Workspace, files: Files, columns: Columns, options: ReadOptions)
     if not files:
         return
     structures = _structures(work, files, columns, options)
-    read: dict[tuple[str, ...], tuple[str, ...] | None] = {}
+    used: dict[tuple[str, ...], dict[str, str] | None] = {}
     for path, own in structures.items():
-        if own not in read:
+        if own not in used:
             scan = _json_scan({path: files[path]}, own, columns, options)
             places = columns.match(scan.headers, options.columns)
-            read[own] = tuple(scan.headers[place] for place in places.values()) if scan.headers else None
-    # In a stream of events, the fields that a file has depend on what happened in its hour.
-    # So nested files are alike if they name their first id alike.
-    if any("." in header for headers in read.values() for header in headers or ()):
-        read = {own: headers and headers[:1] for own, headers in read.items()}
+            used[own] = (
+                {column: scan.headers[place] for column, place in places.items()} if scan.headers else None
+            )
+    read = {own: None if one is None else _read_as(one, used.values(), columns) for own, one in used.items()}
     for matched, alike in _alike(files, {path: read[own] for path, own in structures.items()}):
         if matched is None and len(columns.required) == 1:  # a plain list of ids
             source = _renamed(f"read_json_objects({_json_arguments(alike)})", [0])
@@ -161,6 +160,22 @@ def _json(work: Workspace, files: Files, columns: Columns, options: ReadOptions)
             yield _json_scan(
                 alike, dict.fromkeys(one for path in alike for one in structures[path]), columns, options
             )
+
+
+def _read_as(
+    own: dict[str, str], everyones: Iterable[dict[str, str] | None], columns: Columns
+) -> tuple[str, ...]:
+    """Return the headers that a file is read by.
+
+    In a stream of nested events, a file has no field of items if none was seen in its hour. It goes with
+    files that have one.
+    """
+    first = columns.required[0]
+    if first in own and columns.missing(own):
+        whole = [other for other in everyones if other and not columns.missing(other)]
+        nested = (other for other in whole if "." in other[columns.required[-1]])
+        own = next((other for other in nested if other[first] == own[first]), own)
+    return tuple(own.values())
 
 
 def _structures(

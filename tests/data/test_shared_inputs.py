@@ -133,6 +133,13 @@ def test_a_list_of_records_gives_a_row_for_each(trial):
     assert stored_moments(rows) == moments(given["event_timestamp"].astype(int), unit="us")
 
 
+def test_a_list_of_records_that_is_named_as_the_item_is_read_or_its_path_is_advised(trial):
+    if error := trial.error("otto.jsonl columns.item_id=events"):
+        assert "events.aid" in error
+    else:
+        assert trial.stored_rows()["item"].nunique() == 14
+
+
 def test_a_table_with_a_transaction_log_has_only_its_live_rows(trial):
     rows = trial.rows("delta")
     assert len(rows) == 80 and "recalled" not in set(rows["item"]) and "erased" not in set(rows["user"])

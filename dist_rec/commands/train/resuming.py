@@ -115,8 +115,9 @@ def has_data_options(run: Location, config: PrepareConfig, apart_from: Collectio
 def _names_source(run: Location, config: PrepareConfig) -> bool:
     """Whether the run's own command gave the same `data=` and data options."""
     is_same_name = _stored_settings(run).get("data", "") == config.data
-    # Preparing chooses these two if the command does not, and makes the vectors' path absolute.
-    return is_same_name and has_data_options(run, config, apart_from=("positive_above", "vectors"))
+    # Preparing chooses these if the command does not, and makes the vectors' path absolute.
+    chosen = "positive_above", "date_format", "vectors"
+    return is_same_name and has_data_options(run, config, apart_from=chosen)
 
 
 def with_defaults_as_begun(verb: str, config: C, given: Collection[str], data: Prepared) -> C:

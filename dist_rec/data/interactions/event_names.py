@@ -32,7 +32,8 @@ _NAMES = {
         product-added wishlist-product-added-to-cart checkout begin-checkout start-checkout checkout-start
         initiate-checkout checkout-step-view checkout-step-complete add-payment-info payment-info-enter
         add-shipping-info checkout-progress checkout-step checkout-contact-info-submit add-to-shopping-cart
-        checkout-address-info-submit checkout-shipping-info-submit payment-info-submit""",
+        checkout-address-info-submit checkout-shipping-info-submit payment-info-submit
+        abandon-cart cart-abandon""",
     Usual(3, Action.OPINION): """like love star thumbs-up thumb-up upvote fav favorite favourite
         add-to-favorites add-to-favourites""",
     Usual(3, Action.FOLLOW): "follow subscribe",
@@ -48,7 +49,7 @@ _NAMES = {
         screen-view first-open app-open form-start form-submit generate-lead complete-registration
         sign-in sign-out identify promotion-offer promotion-not-offer""",
     Usual(-1, Action.CART): """remove-from-cart remove-cart cart-remove remove-from-basket basket-remove
-        remove-from-bag delete-from-cart product-removed abandon-cart cart-abandon""",
+        remove-from-bag delete-from-cart product-removed""",
     Usual(-1, Action.SAVE): "unsave unbookmark remove-from-wishlist wishlist-remove remove-from-list",
     Usual(-1, Action.FOLLOW): "unfollow unsubscribe",
     Usual(-1, Action.PURCHASE): """return refund cancel cancellation chargeback order-return return-order

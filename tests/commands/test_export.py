@@ -178,8 +178,9 @@ def test_on_real_reviews_evaluate_agrees_with_an_independent_scorer(shared, tmp_
         subprocess.check_output([sys.executable, shared / "bin/score.py", "items", top, data])
     )
     ours = evaluated(out, tmp_path)
-    assert {name: ours[name] for name in ITEM_METRICS} == pytest.approx(
-        {name: scored[name]["mean"] for name in ITEM_METRICS}, abs=1e-4
+    shared_metrics = set(ITEM_METRICS) - {"mrr@20"}  # the scorer has that for logs only
+    assert {name: ours[name] for name in shared_metrics} == pytest.approx(
+        {name: scored[name]["mean"] for name in shared_metrics}, abs=1e-4
     )
     assert scored["ndcg"]["mean"] > 0.06  # a random order scores about 0.016
 

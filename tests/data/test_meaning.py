@@ -148,6 +148,13 @@ def test_a_column_that_may_turn_likes_around_stops_with_keys_for_both_readings(
     assert sum(row["liked"] for row in prepared_rows(prepare(log(**columns), advice[-1]))) == 60
 
 
+def test_signed_counts_under_an_unknown_header_stop_the_command(prepare, refused, tmp_path):
+    rows = log(Anzahl=[2, 1, -1], store_id=[1, 2, -1], offset=[0, 3, -1])
+    message = refused("prepare", f"data={write_csv(tmp_path / 'signed.csv', rows)}", "vectors=none")
+    assert "set columns.quantity=Anzahl;" in message
+    assert sum(row["liked"] for row in prepared_rows(prepare(rows, "columns.quantity=Anzahl"))) == 40
+
+
 def test_a_negative_count_is_a_return_under_any_header(prepare):
     assert sum(row["liked"] for row in prepared_rows(prepare(log(**{"Units Sold": [2, 1, -1]})))) == 40
 

@@ -20,6 +20,7 @@ from dist_rec.data.read.known_headers import (
 from dist_rec.data.read.workspace import Workspace
 
 _MOST_NAMES = 60  # in the sample of a column of events
+_SMALL_COUNT = 12
 _TAKEN_BACK = re.compile("refund|cancel|return(?!ing)|^void|chargeback")
 _BOOLEANS = {"1": True, "0": False, "true": True, "false": False, "t": True, "f": False}
 _BOOLEANS |= {"yes": True, "no": False, "y": True, "n": False}
@@ -95,6 +96,9 @@ def choose_quantity(choice: Choice) -> None:
         return
     if not any(map(choice.header, ("event", "rating", "weight"))):
         quantities = quantities or [header for header in signed if has_word(header, "money")]
+        quantities = quantities or [
+            header for header in choice.unread() if _holds_signed_counts(choice, header)
+        ]
     if quantities:
         keys = " or ".join(naming("quantity", header) for header in quantities)
         raise DistRecError(
@@ -161,3 +165,15 @@ def _has_some_negatives(choice: Choice, header: str) -> bool:
     numbers = {cell: count for cell, count in cells.items() if re.search("[1-9]", cell)}
     negatives = sum(count for cell, count in numbers.items() if re.fullmatch(r"\W?-\W?[\d., ]+", cell))
     return 0 < 2 * negatives <= sum(numbers.values())
+
+
+def _holds_signed_counts(choice: Choice, header: str) -> bool:
+    """Under any header, a quantity is a whole number that is mostly small, never 0 and seldom negative."""
+    cells = choice.cells(header)
+    if has_word(header, "aside") or "id" in header_words(header):
+        return False
+    if not cells or not all(re.fullmatch(r"-?[1-9]\d{0,8}(\.0+)?", cell) for cell in cells):
+        return False
+    negatives = sum(count for cell, count in cells.items() if float(cell) < 0)
+    small = sum(count for cell, count in cells.items() if 0 < float(cell) <= _SMALL_COUNT)
+    return 0 < 2 * negatives <= small and 2 * small >= cells.total()

@@ -342,14 +342,14 @@ def test_what_is_odd_but_usable_is_counted(tmp_path, capsys):
         "train", "tafa_rank", f"data={saved(tmp_path / 'a.csv', rows)}", f"out={tmp_path / 'run'}", "epochs=1"
     )
     said = " ".join(capsys.readouterr().err.split())
-    for line in (
-        "no user or item id",
-        "blank rating",
-        "without a training row",
-        "have every item",
-        "a training positive",
+    assert "no user or item id 1 " in said and "blank rating 1 " in said
+    [data] = tmp_path.glob("run/data/training-*")
+    for label in (
+        "users without a training row",
+        "users who have every item",
+        "items without a training positive",
     ):
-        assert f"{line} 1 " in said
+        assert manifest(data)["report"][label] == 1
     assert "the data has no review text" in said
 
 

@@ -40,7 +40,15 @@ SMALL = {"dim": 16, "sequence_dim": 16, "catalogue_dim": 8, "dropout": 0.1}
 
 @pytest.fixture(scope="module")
 def stale(tmp_path_factory):
-    settings = {"epochs": 5, "lr": 0.02, "batch_size": 64, "device": "cpu", "model": SMALL}
+    # It keeps its last epoch, so that its lists rest on vectors that an update can ruin.
+    settings = {
+        "epochs": 5,
+        "validate_every": 5,
+        "lr": 0.02,
+        "batch_size": 64,
+        "device": "cpu",
+        "model": SMALL,
+    }
     return fit("tafa_next", OLD, items=taproom.catalogue(), out=tmp_path_factory.mktemp("stale"), **settings)
 
 

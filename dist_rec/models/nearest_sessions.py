@@ -72,6 +72,12 @@ def session_index(
     )
 
 
+def item_rarity(index: "SessionIndex", power: float) -> np.ndarray:
+    """Return what each item weighs in a query. To share a rare one says more."""
+    rows = np.bincount(index.items, minlength=len(index.item_offsets) - 1)
+    return (np.log1p(len(index.items) / rows.clip(min=1)) ** power).astype(np.float32)
+
+
 def _pieces(is_start: np.ndarray) -> Ragged:
     """Return the row numbers of each session, or of each piece of a long one."""
     rows = np.arange(len(is_start))

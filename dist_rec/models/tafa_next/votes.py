@@ -9,7 +9,7 @@ from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.data.views import TrainingData
-from dist_rec.models.nearest_sessions import recent_items, session_index
+from dist_rec.models.nearest_sessions import item_rarity, recent_items, session_index
 from dist_rec.models.tafa_next.feature_spec import LogConstants
 
 _SAMPLE = 200  # the newest sessions of each item, which alone can be neighbours
@@ -29,8 +29,7 @@ def measure_neighbours(data: TrainingData, marks: np.ndarray) -> dict[str, np.nd
 
     blocks = (with_weights(users.where(users.liked)) for users in data.large_histories())
     index = session_index(blocks, data.sizes.items, marks, _SESSION_HALF_LIFE, _SAMPLE)
-    rows = np.bincount(index.items, minlength=data.sizes.items)
-    rarity = (np.log1p(len(index.items) / rows.clip(min=1)) ** _RARITY_POWER).astype(np.float32)
+    rarity = item_rarity(index, _RARITY_POWER)
     return {f"votes.{name}": array for name, array in (index._asdict() | {"rarity": rarity}).items()}
 
 

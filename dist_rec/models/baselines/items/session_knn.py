@@ -18,7 +18,7 @@ from dist_rec.models.baselines.items.personal_top import (
     PersonalTopConfig,
     RecentRows,
 )
-from dist_rec.models.nearest_sessions import later_groups, recent_items, session_index
+from dist_rec.models.nearest_sessions import item_rarity, later_groups, recent_items, session_index
 from dist_rec.search.selection import best_listed
 
 if TYPE_CHECKING:
@@ -50,9 +50,7 @@ class SessionKnn(PersonalTop):
         config = self.config
         blocks = ((users, self.weights_of(users)) for users in self.training_logs(data))
         index = session_index(blocks, self.sizes.items, marks, config.half_life, config.sample)
-        rows = np.bincount(index.items, minlength=self.sizes.items)
-        rarity = np.log1p(len(index.items) / rows.clip(min=1)) ** config.idf_power
-        self.keep(rarity=rarity.astype(np.float32), **index._asdict())
+        self.keep(rarity=item_rarity(index, config.idf_power), **index._asdict())
 
     def personal_scores(self, users: Histories) -> csr_array:
         config = self.config

@@ -123,6 +123,14 @@ def test_a_type_that_has_refunds_is_not_passed_over_for_its_unknown_names(stops)
     assert "events={regular:WEIGHT}" in stops(log(line_type=["regular", "regular", "refund"]))
 
 
+def test_a_cancelled_order_takes_back_no_other_order(prepare):
+    rows = log(status=["paid"])
+    later = {"timestamp": START + 10**6, "status": "Cancelled"}
+    rows += [rows[0] | later, rows[1] | later | {"item_id": "never-bought"}]
+    disliked = [row["item_id"] for row in prepared_rows(prepare(rows)) if not row["liked"]]
+    assert disliked == ["never-bought"]
+
+
 def test_a_status_on_the_first_line_is_that_of_the_order(prepare):
     status = ["paid", "", "paid", "", "refunded", ""]
     rows = log(user_id=lambda n: n // 2, timestamp=lambda n: START + n // 2, **{"Payment Status": status})

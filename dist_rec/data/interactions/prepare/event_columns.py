@@ -108,7 +108,11 @@ def choose_quantity(choice: Choice) -> None:
 
 
 def spread_statuses(work: Workspace, headers: Headers) -> None:
-    """In `raw`, give an order's status to all its lines. An export may write it on the first alone."""
+    """In `raw`, give an order's status to all its lines. An export may write it on the first alone.
+
+    A cancelled order says nothing of the customer's other orders, so where they have one with the same item,
+    its line gets the weight 0 and takes nothing back.
+    """
     if not any(map(is_status, headers.used.get("event", ()))):
         return
     order = "coalesce(basket_key, hash(time))"
@@ -117,6 +121,13 @@ def spread_statuses(work: Workspace, headers: Headers) -> None:
         FROM (SELECT user_id AS buyer, {order} AS key, min(event) AS status FROM raw
               WHERE basket_key NOT NULL OR time NOT NULL GROUP BY ALL HAVING min(event) = max(event))
         WHERE event IS NULL AND user_id = buyer AND {order} = key"""
+    )
+    work.run(
+        f"""UPDATE raw SET weight = 0
+        FROM (SELECT DISTINCT user_id AS buyer, item_id AS bought, {order} AS key FROM raw
+              WHERE NOT regexp_matches(lower(event), 'cancel|^void'))
+        WHERE regexp_matches(lower(event), 'cancel|^void')
+            AND user_id = buyer AND item_id = bought AND {order} <> key"""
     )
 
 

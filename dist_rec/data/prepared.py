@@ -1,5 +1,6 @@
 """A prepared folder, opened for reading. docs/formats.md describes its files."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -125,6 +126,13 @@ class Prepared:
         if name == "users":
             return open_users(self.folder, self.manifest)
         return Shards(self.folder / name, self.manifest["shards"][name])
+
+    def users_numbered(self, numbers: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """Return some rows of the `users` table, of which there may be none."""
+        users = self.shards("users")
+        if not len(numbers):
+            return users.pieces(0, 1)[0].read(columns)[:0]
+        return users.take(numbers).select(columns)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         return read_table(self.folder / f"{name}.parquet", columns)

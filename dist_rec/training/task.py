@@ -1,7 +1,10 @@
 """What the loop needs of the data, whichever kind it is."""
 
+import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import cached_property
 from itertools import islice
 from typing import Any
 
@@ -18,8 +21,11 @@ from dist_rec.models.base import Model
 from dist_rec.parallel.tables import RowGradient, RowTable
 from dist_rec.parallel.world import World
 from dist_rec.storage.shards import Share
+from dist_rec.storage.storage import Location
+from dist_rec.storage.temporary import temporary_folder
 from dist_rec.storage.tensors import Weights
 from dist_rec.training.checkpoints import UNSHARDED
+from dist_rec.training.increment import Increment
 
 _FULL_BATCH = 100  # of a model that reads the text of each example
 
@@ -31,6 +37,7 @@ class Task(ABC):
     training: Share
     sharding = UNSHARDED
     is_update = False  # if so, its few held-out rows only judge the result, and fit nothing
+    increment: Increment | None = None  # of an update that need not count and write everything again
 
     def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.model = model
@@ -38,6 +45,18 @@ class Task(ABC):
         self.targets = data.targets
         self.config = config
         self.world = world
+
+    @cached_property
+    def scratch(self) -> Location:
+        """A folder that every rank sees, for what is too large to hold. It does not outlive the task.
+
+        Ranks on several machines must be given one. All ranks must ask for it at the same time.
+        """
+        if not self.world.leads:
+            return self.world.from_first(Location.of("."))
+        held = ExitStack()
+        weakref.finalize(self, held.close)
+        return self.world.from_first(Location.of(held.enter_context(temporary_folder())))
 
     @property
     def validates(self) -> bool:

@@ -1,0 +1,31 @@
+"""What an update changes of a model's data, so that its cost can follow the new rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from dist_rec.data.views import TrainingData
+from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Increment:
+    """Every user and item has kept their number, and no row has been erased."""
+
+    earlier: Bundle  # the version that is updated
+    before: TrainingData  # the rows that it was fitted on
+    after: TrainingData
+    users: np.ndarray  # in order, the numbers of all whose rows may differ between the two
+
+    def own_users(self, world: World) -> np.ndarray:
+        return np.array_split(self.users, world.size)[world.rank]
+
+    def rows_before(self, users: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """Return the earlier rows of the `users` table. New users are the last, and have none."""
+        return self.before.users_numbered(users[users < self.before.sizes.all_users], columns)
+
+    def rows_after(self, users: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        return self.after.users_numbered(users, columns)

@@ -1,4 +1,4 @@
-"""Generated reviews and articles of any size. They keep to topics, and their words follow a power law."""
+"""Generated logs, reviews and articles of any size. They keep to topics, and follow power laws."""
 
 from pathlib import Path
 
@@ -9,6 +9,14 @@ import pyarrow.csv
 import pyarrow.parquet as pq
 
 _WORDS, _TOPICS, _FILE_ROWS, _BLOCK_ROWS = 60_000, 1000, 1_000_000, 50_000
+# A taste has as many users and items in a log of any size, so it is as hard to find.
+TASTE_USERS = 150
+TASTE_ITEMS = 50
+_TASTE_ROWS = 10 * TASTE_USERS
+_TASTE_SHARE = 0.75  # of the rows; the others are of items that are popular with everyone
+_FIRST_SECOND = 1_700_000_000
+_DAY = 86_400
+_LOG_DAYS = 365
 
 
 def _skewed(rng: np.random.Generator, count: int, size: int | tuple[int, ...]) -> np.ndarray:
@@ -62,6 +70,104 @@ def write_reviews(folder: Path, rows: int, words: int = 60, suffix: str = "parqu
         write(pa.concat_tables(blocks), folder / f"reviews-{first // _FILE_ROWS}.{suffix}", **options)
     (folder / "_SUCCESS").touch()
     return folder
+
+
+def write_events(folder: Path, rows: int, repeats: float = 0.0, catalogue: Path | None = None) -> Path:
+    """Write a year's log of a tenth as many users and a thirtieth as many items, a million rows to a file.
+
+    `repeats` is the share of rows that repeat a user and item. A finished folder is used again.
+    """
+    tastes = max(1, rows // _TASTE_ROWS)
+    if catalogue and not catalogue.exists():
+        _write_catalogue(catalogue, tastes * TASTE_ITEMS)
+    if (folder / "_SUCCESS").exists():
+        return folder
+    folder.mkdir(parents=True, exist_ok=True)
+    files = -(-rows // _FILE_ROWS)
+    for number in range(files):
+        rng = np.random.default_rng(number)
+        first, last = (rows * end // files for end in (number, number + 1))
+        users = _active_users(rng, np.arange(first // 10, last // 10), last - first, tastes * TASTE_ITEMS)
+        items = _chosen_items(rng, users, tastes)
+        again = 1 + np.flatnonzero((users[1:] == users[:-1]) & (rng.random(len(users) - 1) < repeats / 0.9))
+        items[again] = items[again - 1]
+        table = _event_table(users, items, rng.integers(_LOG_DAYS * _DAY, size=len(users)))
+        pq.write_table(table, folder / f"events-{number:03}.parquet", row_group_size=_BLOCK_ROWS)
+    (folder / "_SUCCESS").touch()
+    return folder
+
+
+def write_later_events(file: Path, log_rows: int, rows: int = 2000, day: int = 0) -> Path:
+    """Write the rows of a day after the log's end, by a quarter as many users. A tenth of those are new.
+
+    They suit any log of at least `log_rows`, so the same file can be added to logs of several sizes.
+    """
+    rng = np.random.default_rng([1, day])
+    users = np.sort(np.resize(rng.choice(log_rows // 10, max(1, rows // 4), replace=False), rows))
+    items = _chosen_items(rng, users, max(1, log_rows // _TASTE_ROWS))
+    table = _event_table(users, items, (_LOG_DAYS + day) * _DAY + rng.integers(_DAY, size=rows))
+    ids = table["user_id"]
+    is_new = pc.ends_with(ids, "0")
+    ids = pc.if_else(is_new, pc.binary_join_element_wise(f"day{day}", ids, "-"), ids)
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(table.set_column(0, "user_id", ids), file)
+    return file
+
+
+def taste_of(generated_id: str) -> int:
+    """Return the planted taste of a user or an item of `write_events`."""
+    kind, _, number = generated_id.rpartition("-")
+    return int(number) // (TASTE_ITEMS if kind == "item" else TASTE_USERS)
+
+
+def _active_users(rng: np.random.Generator, users: np.ndarray, rows: int, items: int) -> np.ndarray:
+    """Return the user of each row, in order. Everyone has three, and the rest follow Pareto's law."""
+    activity = np.minimum(rng.pareto(1.5, len(users)) + 0.5, min(items / 16, 5000))
+    return users.repeat(3 + rng.multinomial(rows - 3 * len(users), activity / activity.sum()))
+
+
+def _chosen_items(rng: np.random.Generator, users: np.ndarray, tastes: int) -> np.ndarray:
+    """Return an item for each of the rows of `users`. No user has one twice."""
+    count = tastes * TASTE_ITEMS
+    items = np.zeros(len(users), np.int64)
+    pending = np.arange(len(users))
+    for attempt in range(100):
+        size = len(pending)
+        rank = _skewed(rng, count, size) if attempt < 3 else rng.integers(count, size=size)
+        popular = rank % tastes * TASTE_ITEMS + rank // tastes
+        taste = users[pending] // TASTE_USERS % tastes
+        own = taste * TASTE_ITEMS + (rng.random(size) ** 1.5 * TASTE_ITEMS).astype(int)
+        items[pending] = np.where(rng.random(size) < (_TASTE_SHARE if attempt < 3 else 0), own, popular)
+        open_rows = np.flatnonzero(np.isin(users, users[pending], kind="table"))
+        firsts = np.unique(users[open_rows] * count + items[open_rows], return_index=True)[1]
+        pending = np.delete(open_rows, firsts)
+        if not len(pending):
+            break
+    return items
+
+
+def _event_table(users: np.ndarray, items: np.ndarray, seconds: np.ndarray) -> pa.Table:
+    order = np.argsort(seconds)
+    columns = {"user_id": _ids("user", users[order]), "item_id": _ids("item", items[order])}
+    return pa.table(columns | {"timestamp": _FIRST_SECOND + seconds[order]})
+
+
+def _ids(kind: str, numbers: np.ndarray) -> pa.Array:
+    return pc.binary_join_element_wise(kind, pc.cast(numbers, pa.string()), "-")
+
+
+def _write_catalogue(file: Path, count: int) -> None:
+    """A category holds twenty tastes, and a brand and a price say nothing."""
+    rng = np.random.default_rng(0)
+    numbers = np.arange(count)
+    entries = {
+        "item_id": _ids("item", numbers),
+        "category": _ids("category", numbers // (20 * TASTE_ITEMS)),
+        "brand": _ids("brand", _skewed(rng, 1000, count)),
+        "price": rng.lognormal(3, 1, count).round(2),
+    }
+    file.parent.mkdir(parents=True, exist_ok=True)
+    pq.write_table(pa.table(entries), file)
 
 
 def write_articles(folder: Path, count: int, words: int = 120) -> Path:

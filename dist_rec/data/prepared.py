@@ -18,6 +18,7 @@ from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
 
 CATALOGUE_SENTENCES = "catalogue_sentences"  # a table, and the manifest's key that says it is there
+CHANGED_USERS = "changed_users"  # a table of data that rows were added to
 SPLIT_BY = "rows split by: "  # in the report, before the method
 _LISTED_REPEAT_SHARE = 0.05
 
@@ -133,6 +134,10 @@ class Prepared:
         if not len(numbers):
             return users.pieces(0, 1)[0].read(columns)[:0]
         return users.take(numbers).select(columns)
+
+    def changed_users(self) -> np.ndarray:
+        """Return, in order, the users whose rows or splits `add_rows` has changed."""
+        return self.table(CHANGED_USERS)["user"].to_numpy()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         return read_table(self.folder / f"{name}.parquet", columns)

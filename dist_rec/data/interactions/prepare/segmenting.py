@@ -14,7 +14,7 @@ from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.interactions.segments import NEWEST_ROWS, MergedUsers, segments_of
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import Untouched, count_tokens
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import CHANGED_USERS, Prepared
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.schemas import Segment
@@ -52,8 +52,9 @@ def note_stored_users(work: Workspace, all_train: bool) -> None:
         SELECT user_id, any_value(user) AS number, count(*) AS rows FROM stored GROUP BY user_id"""
     )
     work.run("CREATE TABLE numbered_users AS SELECT user_id, number FROM stored_users")
-    work.run("CREATE TABLE rewritten (user_id VARCHAR)")
+    work.run("CREATE TABLE rewritten (user_id VARCHAR); CREATE TABLE changed (user_id VARCHAR)")
     if all_train:
+        work.run("INSERT INTO changed SELECT DISTINCT user_id FROM stored WHERE split > 0")
         work.run(
             """INSERT INTO rewritten SELECT DISTINCT any_value(user_id)
             FROM stored SEMI JOIN (FROM stored WHERE split > 0) USING (user, item)
@@ -71,6 +72,7 @@ def choose_segment(work: Workspace, earlier: Prepared, is_new: str, rewrites_all
         f"""INSERT INTO rewritten SELECT user_id FROM kept LEFT JOIN stored_users USING (user_id)
         GROUP BY user_id HAVING bool_or({is_new}) OR count(*) <> any_value(rows)"""
     )
+    work.run("INSERT INTO changed FROM rewritten")
     rows = work.value(f"SELECT count(*) FROM kept WHERE {IS_REWRITTEN}")
     segments = [] if rewrites_all else list(segments_of(earlier.manifest))
     while rows and segments and segments[-1]["rows"] < _GROWTH * max(rows, earlier.options["shard_rows"] / 2):
@@ -93,6 +95,8 @@ def write_moves(work: Workspace, staging: Staging) -> int:
     write_scratch(staging.file("gone", 0), work.table(gone))
     rewritten = f"SELECT user_id, users.user FROM users WHERE {IS_REWRITTEN} ORDER BY ALL"
     write_scratch(staging.file("rewritten", 0), work.table(rewritten))
+    changed = "SELECT users.user FROM users WHERE user_id IN (FROM changed) ORDER BY ALL"
+    (staging.result / f"{CHANGED_USERS}.parquet").write_table(work.table(changed))
     return work.value("SELECT count(*) FROM sharded WHERE shard NOT NULL")
 
 

@@ -13,9 +13,10 @@ import pyarrow.compute as pc
 from dist_rec.config import MOST_K
 from dist_rec.core.console import aligned, first_rows
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.id_index import IdIndex
 from dist_rec.data.interactions.event_names import USUAL
 from dist_rec.data.interactions.events import event_key
-from dist_rec.data.known_ids import KnownIds, spelling_key
+from dist_rec.data.known_ids import KnownIds, Spellings, spelling_key
 from dist_rec.data.read.columns import Columns, names
 from dist_rec.data.read.known_headers import suggests_events
 from dist_rec.models.bundle import Bundle
@@ -27,6 +28,8 @@ Ids = Id | Iterable[Id]
 Where = Mapping[str, Any]  # each column's value, values, or tests such as {"max": 6}
 Show = str | Sequence[str]
 Rows = Any  # a list of dicts, or a table that Arrow can take: its own, or a pandas or Polars DataFrame
+
+FEW_IDS = 2**16  # so many are quicker to find in a dict, which takes little time and memory to fill
 
 
 class Results:
@@ -42,7 +45,7 @@ class Results:
         cls,
         owners: Mapping[str, Sequence[str | None]],
         header: str,
-        ids: np.ndarray,
+        ids: np.ndarray | IdIndex,
         found: Ranking,
         rules: ListRules,
         *unknown: Iterable[str],
@@ -211,20 +214,31 @@ def checked_k(k: int) -> int:
 class Numbering:
     """From ids, in any spelling, to their numbers."""
 
-    def __init__(self, ids: pa.Array, noun: str) -> None:
-        self.names = ids.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
-        self._places = dict(zip(self.names, range(len(ids)), strict=True))
-        self._known = KnownIds(ids, self._places, of_users=noun == "user")
+    def __init__(self, ids: pa.Array | IdIndex, noun: str, later: pa.Array | None = None) -> None:
+        """The users in `later` are numbered after the `ids`."""
         self.noun = noun
+        self.names: np.ndarray | IdIndex
+        self._places: dict[Any, int] | IdIndex
+        self._known: Spellings
+        if isinstance(ids, IdIndex) and len(ids) > FEW_IDS:
+            self.names = self._places = self._known = ids if later is None else ids.followed_by(later)
+            return
+        texts = ids.texts if isinstance(ids, IdIndex) else ids
+        if later is not None:
+            texts = pa.concat_arrays([texts, later.cast(texts.type)])
+        self.names = texts.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
+        self._places = dict(zip(self.names, range(len(texts)), strict=True))
+        self._known = KnownIds(texts, self._places, of_users=noun == "user")
 
     def __len__(self) -> int:
         return len(self._places)
 
     def find(self, name: str | None) -> int | None:
         """Return an id's number, or None if it is unknown."""
-        if name is not None and name not in self._places:
-            name = self._known.find(name, f"the {self.noun}")
-        return self._places.get(name)
+        number = self._places.get(name)
+        if number is None and name is not None:
+            return self._places.get(self._known.find(name, f"the {self.noun}"))
+        return number
 
     def identity(self, name: str) -> int | str:
         """Return what all the spellings of an id share, whether it is known or not."""

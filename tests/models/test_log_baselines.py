@@ -39,7 +39,7 @@ def fitted(name, folder, *words):
 
 def plain_logs(task):
     """Each user's liked training rows, with their weights as the models' docs define them."""
-    marks = Timeline(task.data).marks(4096)
+    marks = Timeline.of(task.data).clock.marks(4096)
     users = []
     for block in task.data.all_logs():
         fields = {

@@ -1,26 +1,49 @@
 """The training rows in the form that `tafa_next` counts and learns from."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, fields
+from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
+import torch
 
-from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
+from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.rows import as_read
+from dist_rec.parallel.world import World
+from dist_rec.storage.shards import Share, read_pieces, regrouped
+
+Parts = dict[str, Mapping[str, np.ndarray]]  # what has been counted, by the name of its folder
+_ALONE = World(torch.device("cpu"))
+_LARGE_BLOCK = 2**15  # users
 
 
 @dataclass(frozen=True)
 class CountedData(TrainingData):
-    """Training data whose histories are `as_read`. A log may be cut off, to show it as it once stood."""
+    """Training data whose histories are `as_read`, and of which each rank reads its own range of users.
+
+    A rank may have no block at all. A log may be cut off, to show it as it once stood.
+    """
 
     spec: FeatureSpec | None = None
     before: float | None = None  # the time of the first row that is not shown
+    world: World = _ALONE
+    chosen: pa.Table | None = None  # rows of the `users` table that this rank reads in place of its range
 
     @classmethod
-    def viewing(cls, data: TrainingData, spec: FeatureSpec, before: float | None = None) -> "CountedData":
+    def viewing(
+        cls,
+        data: TrainingData,
+        spec: FeatureSpec,
+        before: float | None = None,
+        world: World = _ALONE,
+        chosen: pa.Table | None = None,
+    ) -> "CountedData":
         shown = {field.name: getattr(data, field.name) for field in fields(TrainingData)}
-        return cls(**shown, spec=spec, before=before)
+        return cls(**shown, spec=spec, before=before, world=world, chosen=chosen)
 
     def histories(self, users: pa.Table) -> Histories:
         assert self.spec is not None
@@ -28,3 +51,36 @@ class CountedData(TrainingData):
         if self.before is not None:
             rows = rows.where(~(rows.times >= self.before))
         return as_read(rows, self.spec)
+
+    def all_histories(self, *extra_columns: str) -> Iterator[Histories]:
+        return map(self.histories, self._own_users(*extra_columns))
+
+    def large_histories(self) -> Iterator[Histories]:
+        return map(self.histories, regrouped(self._own_users(), _LARGE_BLOCK))
+
+    def _own_users(self, *extra_columns: str) -> Iterator[pa.Table]:
+        if self.chosen is not None:
+            return (self.chosen.slice(row, _LARGE_BLOCK) for row in range(0, len(self.chosen), _LARGE_BLOCK))
+        columns = [*HISTORY_COLUMNS, *extra_columns]
+        share = Share(self.shards("users"), columns, self.world.rank, self.world.size)
+        return read_pieces(share.pieces, columns)
+
+    def total(self, values: np.ndarray) -> np.ndarray:
+        """Add an array over the ranks, in double precision."""
+        return self.world.sum(values)
+
+    def timeline(self) -> Timeline:
+        return Timeline.of(self, self.world.gather)
+
+
+class Change(NamedTuple):
+    """This rank's share of the users whose rows an update has changed. New users are not among `before`."""
+
+    before: CountedData
+    after: CountedData
+
+    def signed_histories(self) -> Iterator[tuple[int, Histories]]:
+        """Yield the blocks to take away, with -1, and then those to add, with 1."""
+        for sign, data in (-1, self.before), (1, self.after):
+            for users in data.large_histories():
+                yield sign, users

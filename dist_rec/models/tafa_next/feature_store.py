@@ -6,18 +6,15 @@ import numpy as np
 from scipy.sparse import csr_array, hstack
 
 from dist_rec.data.catalogue.similarity import joined_features, learned_features
-from dist_rec.data.interactions.recency import Timeline
 from dist_rec.data.profiles.lifts import ProfileLifts
-from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.models.tafa_next import tables
 from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_spec import FeatureConstants, LogConstants
 from dist_rec.models.tafa_next.item_features import item_features
+from dist_rec.models.tafa_next.log_counts import count_logs
 from dist_rec.models.tafa_next.rows import RatingScale
-from dist_rec.models.tafa_next.votes import measure_neighbours
 
 _TIME_MARKS = 256
-_FINE_MARKS = 2048
 
 
 class FeatureStore:
@@ -46,20 +43,14 @@ class FeatureStore:
         """Return this store with all that is counted from rows. Without a `scale` it reads no ratings."""
         spec = data.spec
         assert spec is not None
-        timeline = Timeline(data)
+        timeline = data.timeline()
         columns = [self.matrix(f"column_{number}") for number in range(spec.columns)]
         arrays = dict(self.arrays)
         arrays["facts"] = item_features(data, timeline, spec.times, scale, columns)
         if spec.times:
-            arrays["time_marks"] = timeline.marks(_TIME_MARKS)
-        if spec.repeats:
-            from dist_rec.models.tafa_next.habits import measure_habits  # it loads Numba
-
-            marks = timeline.marks(_FINE_MARKS)
-            arrays |= measure_habits(data, marks) | measure_neighbours(data, marks)
-        del timeline
-        if spec.profiles:
-            arrays |= {f"lifts.{name}": array for name, array in measure_lifts(data).arrays.items()}
+            arrays["time_marks"] = timeline.clock.marks(_TIME_MARKS)
+        for part, own in count_logs(data, timeline).items():
+            arrays |= {f"{part}.{name}": array for name, array in own.items()}
         builders = {
             "transitions": lambda: tables.transitions(data),
             "cooccurrence": lambda: tables.cooccurrence(data, arrays.get("time_marks")),

@@ -16,10 +16,35 @@ LOG_ROWS = 0  # the column with the log of an item's rows
 LOG_TREND = -1  # with times, the column with the log of its very latest likes
 
 
+class _Rows:
+    def __init__(self, data: TrainingData, timeline: Timeline) -> None:
+        blocks = [
+            (users.items.values, users.times, timeline.limits.likes(users), users.items.lengths)
+            for users in data.all_histories()
+        ]
+        self.count = data.sizes.items
+        self.items, self.times, self.likes, lengths = map(np.concatenate, zip(*blocks, strict=True))
+        self.user_rows = lengths.repeat(lengths)
+        self.ages = timeline.clock.ages(self.times)
+        self.marks = timeline.clock.marks
+
+    def totals(self, weights: np.ndarray) -> np.ndarray:
+        return np.bincount(self.items, weights, self.count)
+
+    def faded(self, weights: np.ndarray | float, half_lives: tuple[float, ...]) -> np.ndarray:
+        return np.stack([self.totals(weights * 0.5 ** (self.ages / half)) for half in half_lives], axis=1)
+
+    def item_ages(self) -> np.ndarray:
+        ages = np.zeros(self.count)
+        np.maximum.at(ages, self.items, self.ages)
+        return ages
+
+
 def item_features(
-    data: TrainingData, timeline: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
+    data: TrainingData, dated: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
 ) -> np.ndarray:
     """Return [items, features]. Without a `scale` it reads no ratings. `columns` are the catalogue's."""
+    timeline = _Rows(data, dated)
     rows = timeline.totals(np.ones_like(timeline.likes))
     likes = timeline.totals(timeline.likes)
     # Most users have few rows, and like other things than the few users who have most.
@@ -66,7 +91,7 @@ def _rate_among_similar(
     return np.log((amount + prior * amounts.sum() / bases.sum()) / (base + prior) + 1e-6)
 
 
-def _a_year_ago(timeline: Timeline) -> list[np.ndarray]:
+def _a_year_ago(timeline: _Rows) -> list[np.ndarray]:
     """Return how an item did in last year's coming season: against the months before, and in likes."""
     then = timeline.marks(1000)[-2] - _YEAR  # the very last times may be wrong ones
     is_coming = (timeline.times > then) & (timeline.times <= then + _SEASON)

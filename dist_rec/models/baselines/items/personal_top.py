@@ -59,7 +59,7 @@ class PersonalTop(ScoredOnHost, HistoryModel):
 
     def fit(self, data: TrainingData, seed: int) -> None:
         self.keep(event_factors=self._event_factors(data))
-        marks = Timeline(data).marks(_MARKS)
+        marks = Timeline.of(data).clock.marks(_MARKS)
         recent = self._recent_rows(data, marks)
         self.keep(shares=(recent.counts.sum(0, dtype=np.float64) / recent.visits.sum()).astype(np.float32))
         self.fit_neighbours(data, marks, recent)

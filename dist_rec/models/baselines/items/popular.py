@@ -51,6 +51,9 @@ class RecentPopular(Popular):
         return set() if sizes.dated else {"half_life"}
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        timeline = Timeline(data)
-        counts = timeline.faded(timeline.likes, [self.config.half_life])[:, 0]
+        timeline = Timeline.of(data)
+        counts = np.zeros(data.sizes.items)
+        for users in data.all_histories():
+            likes = timeline.limits.likes(users) * timeline.clock.faded(users.times, self.config.half_life)
+            np.add.at(counts, users.items.values, likes)
         self.register_buffer("counts", torch.from_numpy(counts).float())

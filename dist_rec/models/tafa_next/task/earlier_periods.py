@@ -6,13 +6,13 @@ taken again as they stood at any time, so each earlier period gives more lists t
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.recency import Timeline
 from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.model import TafaNext
@@ -43,9 +43,9 @@ def fit_count_network(
 
 def _periods(data: CountedData) -> list[tuple[float, float]]:
     """Return the first and last time of each period, the newest first. Some positives precede each."""
-    timeline = Timeline(data)
-    marks = timeline.marks(_MARKS)
-    first = timeline.times[timeline.likes > 0].min()
+    timeline = data.timeline()
+    marks = timeline.clock.marks(_MARKS)
+    first = timeline.first_like
     periods: dict[float, float] = {}
     for end in range(_MARKS - 1, _MARKS - 1 - _PERIODS * _STEP_MARKS, -_STEP_MARKS):
         start = marks[end - _PERIOD_MARKS]
@@ -65,7 +65,7 @@ def _judged_lists(
     """Yield the lists of the users who had rows before the period, and a hit within it."""
     from dist_rec.models.tafa_next.log_candidates import LogCandidates  # it loads Numba
 
-    store = catalogue.with_counts(CountedData.viewing(data, model.feature_spec, start), model.rating_scale)
+    store = catalogue.with_counts(replace(data, before=start), model.rating_scale)
     generator = LogCandidates(model, store, None)
     for users in data.all_histories():
         is_later = users.times >= start

@@ -132,6 +132,24 @@ def new_file(path: str) -> Iterator[None]:
         set_mode(path, mode)  # safetensors puts a 0600 file of its own in that place
 
 
+def link_if_alike(source: str, path: str) -> bool:
+    """Make a hard link if its readers are those of a new file there. Otherwise leave an empty file."""
+    with new_file(path):
+        pass
+    if _access_to(source) != _access_to(path):
+        return False
+    os.unlink(path)
+    os.link(os.path.realpath(source), path)
+    return True
+
+
+def _access_to(path: str) -> tuple[int, int, bytes | None]:
+    status = os.stat(path)
+    with suppress(AttributeError, OSError):
+        return status.st_mode, status.st_gid, os.getxattr(path, _ACCESS_LIST)
+    return status.st_mode, status.st_gid, None
+
+
 def set_readers(path: str) -> None:
     """Give a file the mode that it would get if it were written now."""
     mode = usual = usual_mode()

@@ -8,7 +8,7 @@ import socket
 import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -185,11 +185,14 @@ class Location:
             yield local.uri
             local.copy_to(self)
 
+    def _draft(self) -> "Location":
+        return self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
+
     @contextmanager
     def _replacing(self) -> Iterator["Location"]:
         # An upload shows only once it is complete, and a rename copies. So a new object needs no draft.
         direct = not self.is_local and not self.exists()
-        draft = self if direct else self.parent / f".{self.name}.{uuid.uuid4().hex[:8]}.partial"
+        draft = self if direct else self._draft()
         try:
             try:
                 if self.is_local:
@@ -232,8 +235,8 @@ class Location:
         with self.reading() as stream:
             return json.loads(without_stored_keys(stream.read()))
 
-    def write_json(self, content: Any) -> None:
-        self.write_bytes(json.dumps(content, indent=2, allow_nan=False).encode() + b"\n")
+    def write_json(self, content: Any, indent: int | None = 2) -> None:
+        self.write_bytes(json.dumps(content, indent=indent, allow_nan=False).encode() + b"\n")
 
     def read_table(self, columns: list[str] | None = None) -> pa.Table:
         with self.reading() as stream:
@@ -270,11 +273,27 @@ class Location:
             while block := source.read_buffer(2**24):
                 sink.write(block)
 
-    def copy_folder_to(self, target: "Location") -> None:
-        """Copy a folder's files, manifests last."""
+    def share_to(self, target: "Location") -> None:
+        """Make the file appear as `target` too, by a hard link or by a copy inside the object store.
+
+        It is copied across file systems, and if a new file would have other readers than it has.
+        """
+        if self.is_local and target.is_local:
+            draft = target._draft()
+            with suppress(OSError), ExitStack() as afterwards:
+                os.makedirs(target.parent.uri, exist_ok=True)
+                afterwards.callback(draft.delete)
+                if readers.link_if_alike(self.uri, draft.uri):
+                    draft.move_to(target)
+                    return
+        self.copy_to(target)
+
+    def copy_folder_to(self, target: "Location", share: bool = False) -> None:
+        """Copy or share a folder's files, manifests last."""
 
         def copy(file: Location) -> None:
-            file.copy_to(Location(target.uri + file.uri.removeprefix(self.uri)))
+            transfer = file.share_to if share else file.copy_to
+            transfer(Location(target.uri + file.uri.removeprefix(self.uri)))
 
         files = [file for file in self.files() if not is_draft(file.name)]
         with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:

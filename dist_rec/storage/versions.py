@@ -24,6 +24,7 @@ _UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet"
 _VERSION_ENTRY = re.compile(
     r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
     r"|(profiles|cohorts)\.parquet|(lifts|scored_lifts|baskets)\.safetensors"
+    r"|weights|items|signals|baskets|index|(scored_)?lifts"
 )
 
 
@@ -191,13 +192,13 @@ def _version_folders(model: Location) -> list[Location]:
 
 
 def copy_version(version: Version, draft: Location) -> None:
-    """Copy all of a version but its manifest."""
+    """Make `draft` share all the files of a version but its manifest."""
     for entry in version.folder.children():
         if _VERSION_ENTRY.fullmatch(entry.name):
             if entry.is_folder():
-                entry.copy_folder_to(draft / entry.name)
+                entry.copy_folder_to(draft / entry.name, share=True)
             else:
-                entry.copy_to(draft / entry.name)
+                entry.share_to(draft / entry.name)
 
 
 def _require_whole(draft: Location, manifest: VersionManifest) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from dist_rec.config import DeviceOptions, TrainConfig
+from dist_rec.config import DeviceOptions, TrainConfig, UpdateConfig
 from dist_rec.core.cores import fit_thread_pools
 from dist_rec.storage.steps import Executor, ThisProcess
 from dist_rec.storage.storage import Location
@@ -62,9 +62,10 @@ def executor_for(
 
 
 @contextmanager
-def launcher(config: TrainConfig) -> Iterator[Launch]:
+def launcher(config: TrainConfig | UpdateConfig) -> Iterator[Launch]:
     """Yield a function that runs work on every rank. Hardware that cannot be had is refused first."""
-    if config.workers == 1 and not on_a_cluster():
+    workers = config.workers or 1
+    if workers == 1 and not on_a_cluster():
         world = this_process(config)
         yield lambda work, scratch, observer: work(world, observer)
         return
@@ -72,9 +73,9 @@ def launcher(config: TrainConfig) -> Iterator[Launch]:
     from dist_rec.distributed.train import run_on_workers
 
     with connected():
-        placement = place(config, config.workers, cluster_nodes())
+        placement = place(config, workers, cluster_nodes())
         yield lambda work, scratch, observer: run_on_workers(
-            work, config.workers, placement, config.restarts, scratch, observer
+            work, workers, placement, config.restarts, scratch, observer
         )
 
 

@@ -31,6 +31,10 @@ class UpdateConfig(ReadOptions, DeviceOptions):
         None, "passes over the users with new rows; null is 2, 0 trains nothing", at_least=0
     )
     lr: float | None = option(None, "Adam's learning rate; null is a fifth of the run's", above=0)
+    workers: int | None = option(
+        None, "training processes; null is 1, or on a cluster as many as sharded the model", at_least=1
+    )
+    restarts: int = option(3, "times in an hour that lost workers are started again", at_least=0)
     force: bool = option(
         False, "take new rows that fail the checks, and publish a version that validates clearly worse"
     )

@@ -46,6 +46,9 @@ class Statistics(nn.Module):
     def __getitem__(self, name: str) -> Tensor:
         return self.get_buffer(name)
 
+    def __contains__(self, name: str) -> bool:
+        return hasattr(self, name)
+
 
 class Model(nn.Module, ABC):
     """Built from its config and the data's sizes alone, so that loading one needs no data."""
@@ -101,10 +104,6 @@ class Model(nn.Module, ABC):
     def settled_config(self) -> Any:
         """Return the config for a warm start, with what followed from the data's sizes fixed."""
         return self.config
-
-    def take_weights(self, earlier: Self) -> None:
-        """Start from a model of the data before it grew. It is called before and after the task is made."""
-        raise NotImplementedError
 
     def tensors(self) -> dict[str, Tensor]:
         """What a saved model holds."""

@@ -65,20 +65,20 @@ def leading_axes(matrix: SparseRows, count: int, partition: Partition | None = N
     partition = partition or Partition(matrix.width)
     device = matrix.values.device
     transposed = matrix.transposed()
-    longest = int(partition.largest(torch.full((1,), max(matrix.height, matrix.width), device=device)))
-    slab_width = max(8, _SLAB_CELLS // longest)
+    width = min(matrix.width, count + _SPARE)
+    columns = slabs(width, max(matrix.height, matrix.width), partition, device)
 
     def gram_times(slab: Tensor) -> Tensor:
         whole = partition.joined(slab.contiguous())
         return partition.total(transposed.times(matrix.times(whole)))[partition.own]
 
-    basis = partition.random_rows(min(matrix.width, count + _SPARE), 0).to(device)
+    basis = partition.random_rows(width, 0).to(device)
     for _ in range(_PASSES):
-        for slab in basis.split(slab_width, dim=1):
-            slab.copy_(gram_times(slab))
+        for slab in columns:
+            basis[:, slab] = gram_times(basis[:, slab])
         if _orthonormalise(basis, partition) < _LEAST_SINE:
             _orthonormalise(basis, partition)
-    projected = torch.cat([basis.T @ gram_times(slab) for slab in basis.split(slab_width, dim=1)], dim=1)
+    projected = torch.cat([basis.T @ gram_times(basis[:, slab]) for slab in columns], dim=1)
     values, rotation = _ritz_pairs(partition.total(projected), partition.total(basis.T @ basis), count)
     # Machines may round differently, and all must rotate alike.
     values, rotation = partition.from_first(values), partition.from_first(rotation)
@@ -87,6 +87,13 @@ def leading_axes(matrix: SparseRows, count: int, partition: Partition | None = N
     for rows in partition.own_blocks():
         basis[rows, :count] = basis[rows] @ rotation
     return values, basis[:, :count]
+
+
+def slabs(width: int, height: int, partition: Partition, device: torch.device) -> list[slice]:
+    """Cut the columns of a matrix into ranges that are small enough to copy, alike on every rank."""
+    highest = int(partition.largest(torch.full((1,), height, device=device)))
+    step = max(8, _SLAB_CELLS // highest)
+    return [slice(start, min(start + step, width)) for start in range(0, width, step)]
 
 
 def _orthonormalise(basis: Tensor, partition: Partition) -> float:

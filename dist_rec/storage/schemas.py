@@ -63,6 +63,8 @@ class Lineage(TypedDict, total=False):
     erasures: int  # how many of the model's erasures it meets
     erasures_at_training: int
     waiting: list[str]  # the data folders whose rows a rollback has left behind
+    rows_since_count: int  # added since all rows were counted; absent if an update cannot add to its counts
+    sharded_over: int  # the workers that held its item tables in training
 
 
 class VersionManifest(Lineage):

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -45,6 +45,19 @@ class Task(ABC):
         self.targets = data.targets
         self.config = config
         self.world = world
+
+    @classmethod
+    def continuing(
+        cls,
+        model: Model,
+        data: TrainingData,
+        config: TrainConfig,
+        world: World,
+        earlier: Model,
+        increment: Increment | None,
+    ) -> Self:
+        """Return the task of an update, whose new `model` starts from the `earlier` one."""
+        raise NotImplementedError
 
     @cached_property
     def scratch(self) -> Location:

@@ -83,7 +83,7 @@ def test_the_leading_axes_are_those_of_a_full_decomposition(shape):
 
 def test_at_full_rank_the_neighbour_score_is_a_ridge_regression():
     cells = (np.random.default_rng(0).random((200, 30)) < 0.2).astype(np.float32)
-    inputs, shrinkage, scales = fit_neighbours(SparseRows.of(csr_array(cells), CPU), 30, Partition(30))
+    inputs, shrinkage, scales, *_ = fit_neighbours(SparseRows.of(csr_array(cells), CPU), 30, Partition(30))
     items = inputs * shrinkage * scales
     assert items.square().sum(1).mean().item() == pytest.approx(1)
     by_item = np.maximum(cells.sum(0), 1) ** -0.25

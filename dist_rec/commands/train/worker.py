@@ -1,5 +1,7 @@
 """What each rank does in a run. The same functions run in process and under Ray Train."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.models.tasks import task_class
 from dist_rec.parallel.world import World
 from dist_rec.storage.run_folder import TESTED, new_model_folder, training_record
+from dist_rec.storage.schemas import Lineage
 from dist_rec.storage.storage import MANIFEST, Location, require_visible
 from dist_rec.training.checkpoints import Checkpoints, Position
 from dist_rec.training.fitting import fit_once
@@ -24,35 +27,53 @@ from dist_rec.training.loop import Loop
 from dist_rec.training.saving import save_bundle
 from dist_rec.training.task import Task
 
+building = memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
 
-@memory_advice("building the model", "lower its sizes (the model.* keys), or raise k_core")
+
+def rows_shown(config: TrainConfig, data: Prepared, refit: bool, targets: Targets) -> TrainingData:
+    """Return the data as the model is fitted on it."""
+    shown = TrainingData.of(data, refit, targets)
+    return (
+        shown.with_whole_catalogue()
+        if model_class(config.name).scores_whole_catalogue(config.model)
+        else shown
+    )
+
+
+def blank_model(config: TrainConfig, shown: TrainingData) -> Model:
+    """Return a model that is the same on every rank."""
+    torch.manual_seed(config.seed)
+    return model_class(config.name)(config.model, shown.sizes)
+
+
+@building
 def new_task(
-    config: TrainConfig,
-    data: Prepared,
-    world: World,
-    refit: bool = False,
-    earlier: Model | None = None,
-    targets: Targets | None = None,
+    config: TrainConfig, data: Prepared, world: World, refit: bool = False, targets: Targets | None = None
 ) -> Task:
-    """A model that is the same on every rank, with this rank's view of the data.
+    """Return a new model with this rank's view of the data.
 
-    It is freshly initialised, or has the weights of an `earlier` one. An update gives the `targets` of its
-    model, which the keys and the data otherwise settle.
+    An update gives the `targets` of its model, which the keys and the data otherwise settle.
     """
     require_visible(data.folder)
-    torch.manual_seed(config.seed)
-    kind = model_class(config.name)
-    shown = TrainingData.of(data, refit, targets or Targets.of(data, config))
-    if kind.scores_whole_catalogue(config.model):
-        shown = shown.with_whole_catalogue()
-    model = kind(config.model, shown.sizes)
+    shown = rows_shown(config, data, refit, targets or Targets.of(data, config))
+    model = blank_model(config, shown)
     model.initialise(shown)
-    if earlier is not None:
-        model.take_weights(earlier)
-    task = task_class(kind)(model.to(world.device), shown, config, world)
-    if earlier is not None:
-        model.take_weights(earlier)  # the task has made the item tables
-    return task
+    return task_class(type(model))(model.to(world.device), shown, config, world)
+
+
+@contextmanager
+def scratch_in(parent: Location, world: World) -> Iterator[Location]:
+    """Yield an empty folder that every rank sees. It holds what users did, so it goes when the work ends."""
+    folder = parent / "scratch"
+    if world.leads:
+        folder.delete()
+    world.barrier()
+    try:
+        yield folder
+        world.barrier()
+    finally:
+        if world.leads:
+            folder.delete()
 
 
 def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
@@ -71,7 +92,15 @@ def fit_and_save(
 ) -> dict[str, Any]:
     """Train, test, perhaps refit, and save the model. Returns what metrics.json holds."""
     require_visible(run / MANIFEST)
+    with scratch_in(run / "checkpoints", world) as scratch:
+        return _fit_and_save(config, data, run, scratch, world, observer)
+
+
+def _fit_and_save(
+    config: TrainConfig, data: Prepared, run: Location, scratch: Location, world: World, observer: Observer
+) -> dict[str, Any]:
     task = new_task(config, data, world)
+    task.scratch = scratch / "tested"
     position = fit(task, run / "checkpoints", observer, config.epochs)
     task.finish()
     results = {
@@ -102,13 +131,18 @@ def fit_and_save(
         validated = task.model.fitted_on_validation()
         del task  # or two models would be in memory at once
         task = new_task(config, data, world, refit=True)
+        task.scratch = scratch / "refit"
         fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])
-    training = training_record(vars(config), position.best_epoch)
+    lineage = Lineage(training=training_record(vars(config), position.best_epoch))
+    if task.sharding.names:
+        lineage["sharded_over"] = world.size
+    if config.refit:
+        lineage["rows_since_count"] = 0
     folder = world.from_first(new_model_folder(run) if world.leads else run)
-    save_bundle(task, folder, metrics, lambda draft: {"training": training})
+    save_bundle(task, folder, metrics, lambda draft: dict(lineage))
     if world.leads and not config.refit:
         results |= score_completion(Bundle.open(folder), task.data)
     return results

@@ -24,7 +24,7 @@ from dist_rec.commands.train.runs import (
     write_config,
 )
 from dist_rec.commands.train.tracking import Experiment, Tracker
-from dist_rec.commands.train.worker import fit, fit_and_save, new_task
+from dist_rec.commands.train.worker import fit, fit_and_save, new_task, scratch_in
 from dist_rec.commands.tune.grid import Grid, GridPoint, Ledger, leaderboard, ranked, write_csv
 from dist_rec.commands.tune.trial_hardware import hardware_for, place_trials
 from dist_rec.config import TrainConfig, TuneConfig, shown, subset
@@ -211,7 +211,8 @@ def _trial(
 
     def work(world: World, observer: Observer) -> None:
         task = new_task(_train_config(config, entry["values"]), data, world)
-        fit(task, folder / "checkpoints", observer, config.epochs)
+        with scratch_in(folder / "checkpoints", world) as task.scratch:
+            fit(task, folder / "checkpoints", observer, config.epochs)
 
     try:
         with tensorboard(ledger.run / "tensorboard" / f"trial-{number:04d}") as events:

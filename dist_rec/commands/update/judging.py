@@ -24,6 +24,7 @@ from dist_rec.models.bundle import Bundle
 
 _MOST_USERS = 4096
 _MOST_SESSIONS = 1024
+_MOST_READ = 2**15  # users with new rows, among whom those with held-out ones are looked for
 _EARLIER_USERS = 500
 # The share of its NDCG that a model may lose. On earlier rows it may lose more, the more of the rows are
 # new, since tastes move on. A history that has grown leads further away from them still.
@@ -78,12 +79,8 @@ class Judge:
 
     def _next_events(self, rows: pa.Table, targets: Targets) -> Questions:
         """Ask for each new event of some sessions. A session's new rows are taken to be its last."""
-        user_ids, counts = one_chunk(rows["user_id"]).value_counts()[:_MOST_SESSIONS].flatten()
-        blocks = self.data.shards("users").read(HISTORY_COLUMNS)
-        users = pa.concat_tables(
-            block.filter(pc.is_in(block["user_id"], user_ids.cast(block["user_id"].type))) for block in blocks
-        )
-        new_rows = counts.take(pc.index_in(users["user_id"].cast(user_ids.type), user_ids)).to_numpy()
+        numbers, new_rows = (part[:_MOST_SESSIONS] for part in np.unique(rows["user"], return_counts=True))
+        users = self.data.users_numbered(numbers, HISTORY_COLUMNS)
         items = Ragged.from_arrow(users["items"])
         is_new = np.arange(len(items.values)) >= (items.offsets[1:] - new_rows)[items.owners]
         marked = with_values(users, {"splits": np.where(is_new, VALID, TRAIN).astype(np.int8)})
@@ -140,8 +137,9 @@ class Judge:
         """Both versions' NDCG on the new rows that were held out of training."""
         if not self.data.scorable("valid"):
             return {}
-        blocks = self.data.shards("users").read(new.items.model.user_columns)
-        cases = pa.concat_tables(self._every_event.cases(block, "valid") for block in blocks)
+        numbers = np.unique(self.data.table(ADDED, ["user"])[0])[:_MOST_READ]
+        users = self.data.users_numbered(numbers, new.items.model.user_columns)
+        cases = self._every_event.cases(users, "valid")
         if not len(cases):
             return {}
         asked = Questions.of_cases(cases, self._every_event)

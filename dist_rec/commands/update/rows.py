@@ -7,8 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from dist_rec.commands.hardware import executor_for, run_once
+from dist_rec.commands.hardware import executor_for, launcher, on_a_cluster, require_shared, run_once
 from dist_rec.commands.observers import console_observer
+from dist_rec.commands.train.worker import scratch_in
 from dist_rec.commands.update.carrying import (
     lacking_entries,
     lacking_profiles,
@@ -20,7 +21,7 @@ from dist_rec.commands.update.carrying import (
 from dist_rec.commands.update.held_data import data_of
 from dist_rec.commands.update.judging import Judge
 from dist_rec.commands.update.reading import reading_options
-from dist_rec.commands.update.training import trained_on, training_config
+from dist_rec.commands.update.training import rows_since_count, trained_on, training_config
 from dist_rec.commands.update.turns import Turn, log_update
 from dist_rec.config import DeviceOptions
 from dist_rec.core.console import aligned, say
@@ -37,7 +38,7 @@ from dist_rec.parallel.world import World
 from dist_rec.storage.manifest import write_manifest
 from dist_rec.storage.schemas import Lineage
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import Version
+from dist_rec.storage.versions import Version, read_state
 from dist_rec.training.saving import save_bundle
 
 _SHOWN_COUNTS = ("rows read", "dropped", "repeats", NEW_ROWS, REMOVED_ROWS, "users", "items", "new words")
@@ -60,7 +61,7 @@ def update_rows(turn: Turn) -> int:
         data = _counting_as_new(carried, data)
     _introduce(data)
     if _differs(earlier, data):
-        _publish(turn, earlier, data, is_judged=True)
+        _publish(turn, earlier, data, is_judged=True, only_adds=carried is None and not turn.erases)
     else:
         say("there is nothing new to add, so nothing changes")
     return data.manifest["report"].get(ERASED_AGAIN, 0)
@@ -172,28 +173,47 @@ def _differs(earlier: Prepared, data: Prepared) -> bool:
 
 
 def _publish(
-    turn: Turn, earlier: Prepared, data: Prepared, is_judged: bool, waiting: Sequence[str] = ()
+    turn: Turn,
+    earlier: Prepared,
+    data: Prepared,
+    is_judged: bool,
+    only_adds: bool = False,
+    waiting: Sequence[str] = (),
 ) -> None:
-    lineage = turn.lineage(data.catalogue().ids) | {"waiting": list(waiting)}
-    work = partial(_train_and_publish, turn, earlier, data, is_judged, lineage)
+    """With `only_adds`, `data` is `earlier` with one delivery more, so the counts may be added to."""
+    bundle = turn.start
+    added = rows_since_count(bundle, earlier, data) if only_adds else None
+    lineage = turn.lineage(data.catalogue().ids) | {"waiting": list(waiting), "rows_since_count": added or 0}
+    if sharded_over := bundle.manifest.get("sharded_over"):
+        lineage["sharded_over"] = sharded_over
+    work = partial(_train_and_publish, turn, earlier, data, added is not None, is_judged, lineage)
+    hardware = replace(turn.config, workers=turn.config.workers or (sharded_over if on_a_cluster() else 1))
     with console_observer() as console:
-        run_once(work, turn.config, [turn.model, data.folder], console)
+        if (hardware.workers or 1) == 1:
+            run_once(work, hardware, [turn.model, data.folder], console)
+            return
+        with launcher(hardware) as launch:
+            require_shared([turn.model, data.folder], [])
+            launch(work, turn.data_folder("ray"), console)
 
 
 def _train_and_publish(
     turn: Turn,
     earlier: Prepared,
     data: Prepared,
+    adds_to_counts: bool,
     is_judged: bool,
     lineage: Lineage,
     world: World,
     observer: Observer,
 ) -> None:
-    """Runs on one worker."""
+    """Every rank calls this, and again if one is lost. The first judges the result."""
+    if turn.base.name in read_state(turn.model).get("versions", []):
+        return
     bundle = turn.start
     report = data.manifest["report"]
     record = turn.new_record() | {"new_rows": report[NEW_ROWS], "removed_rows": report.get(REMOVED_ROWS, 0)}
-    judge = Judge(bundle, earlier, data, world.device, observer) if is_judged else None
+    judge = Judge(bundle, earlier, data, world.device, observer) if is_judged and world.leads else None
     if judge:
         record["served"] = judge.served_so_far()
     elif scores := bundle.manifest.get("update", {}).get("validation", {}).get("track_record"):
@@ -209,9 +229,14 @@ def _train_and_publish(
             bundle.keep_as_tested()
         return {**lineage, "update": record}
 
-    task = trained_on(bundle, data, turn.config, world, observer)
-    save_bundle(task, turn.model, bundle.metrics, approve, turn.keep, turn.base)
-    log_update(turn.model, record)
+    if world.leads:
+        turn.draft.delete()  # a lost worker may have left part of it
+    with scratch_in(turn.data_folder("work"), world) as scratch:
+        added_to = earlier if adds_to_counts else None
+        task = trained_on(bundle, data, added_to, turn.config, scratch, world, observer)
+        save_bundle(task, turn.model, bundle.metrics, approve, turn.keep, turn.base)
+    if world.leads:
+        log_update(turn.model, record)
 
 
 def _rejection(turn: Turn, objection: str) -> DistRecError:

@@ -119,7 +119,7 @@ class TafaNextConfig(ModelConfig):
     def neighbours(self, sizes: Sizes) -> int:
         if self.neighbour_dim is not None:
             return min(sizes.items, self.neighbour_dim)
-        axes = min(_MOST_NEIGHBOUR_DIM, _MOST_NEIGHBOUR_CELLS // sizes.items, sizes.items // _ITEMS_PER_AXIS)
-        if self.sequence_width(sizes):  # beside it, many axes only add to the time of every search
-            return min(axes, max(_FEW_AXES, _CHEAP_CELLS // sizes.items))
-        return axes
+        # Beside a transformer, many axes only add to the time of every search.
+        cells = _CHEAP_CELLS if self.sequence_width(sizes) else _MOST_NEIGHBOUR_CELLS
+        affordable = max(_FEW_AXES, cells // sizes.items)
+        return min(_MOST_NEIGHBOUR_DIM, affordable, sizes.items // _ITEMS_PER_AXIS)

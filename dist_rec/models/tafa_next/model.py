@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -29,13 +29,10 @@ from dist_rec.parallel.partition import Partition
 _SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
 _NETWORKS = "reranker.", "count_network."
 _STORE_PREFIX = "signals."
-_ITEM_TABLES = frozenset(
+ITEM_TABLES = frozenset(
     {"free.weight", "inputs.weight", "nce_head.weight", "in_sequence.weight", "text.items"}
     | {"catalogue_vectors", "statistics.neighbour_inputs", "statistics.neighbour_scales"}
 )
-_MEASURED = frozenset({"text.items", "text.centre", "catalogue_vectors"})  # anew in an update
-_RIDGE = 0.01
-_SAME_ENTRY = 0.7  # a catalogue entry whose vector keeps this cosine has not changed
 
 
 class TafaNext(TwoTowerNetwork, Reranked):
@@ -48,7 +45,6 @@ class TafaNext(TwoTowerNetwork, Reranked):
         super().__init__(config, sizes)
         self.predicts_next = config.times
         self.gains_from_cpu_bf16 = config.times
-        self.is_cold = torch.zeros(0, dtype=torch.bool)  # in training, the items that nobody has
         self.feature_store: FeatureStore | None = None
         self._generator: CandidateGenerator | None = None
         self.fit_report: dict[str, Any] = {}
@@ -131,7 +127,7 @@ class TafaNext(TwoTowerNetwork, Reranked):
             recent = data.item_weights(recent=True)
             expected = counts * (recent.sum() / counts.sum())
             self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
-        if self.config.ratings:
+        if self.config.ratings and "rating_scale" not in self.statistics:  # an update may keep it
             self.statistics.keep(rating_scale=torch.tensor(RatingScale.of(data), dtype=torch.float64))
         if self.nce_head is not None:
             self.statistics.keep(nce=nce_targets(data.item_counts(), data.user_count, "released", 1))
@@ -141,7 +137,6 @@ class TafaNext(TwoTowerNetwork, Reranked):
     def fill_tables(self, partition: Partition, sparse: bool, is_cold: Tensor, seed: int) -> None:
         """Start this rank's rows of the learned tables. `is_cold` marks the items that nobody has."""
         self.partition = partition
-        self.is_cold = is_cold
         self.statistics.keep(has_rows=~is_cold)
 
         def random_rows(width: int, table: int) -> Tensor:
@@ -166,28 +161,6 @@ class TafaNext(TwoTowerNetwork, Reranked):
             profiles=self.config.reads_profiles(self.sizes),
         )
         return config if self.sizes.words else replace(config, item_text=False, user_text=False, lstm=False)
-
-    @torch.no_grad()
-    def take_weights(self, earlier: Self) -> None:
-        """A new word or event keeps its initial row. An item that is new, or has no rows, starts at 0."""
-        theirs = dict(earlier.named_parameters())
-        for name, weight in self.named_parameters():
-            if name in _MEASURED:
-                continue
-            rows = min(len(weight), len(theirs[name]))
-            weight[:rows] = theirs[name][:rows]
-            if name in _ITEM_TABLES:
-                weight[rows:] = 0
-                weight.masked_fill_(self.is_cold[:, None].to(weight.device), 0)
-        if self.text is not None:
-            self.text.has_axes = True
-        if not len(self.is_cold):  # the item tables are not made yet
-            return
-        if self.in_sequence is not None:  # no step has reached the rows of items that were cold
-            had_rows = earlier.statistics["has_rows"][: self.sizes.items].to(self.device)
-            self.in_sequence.weight[: len(had_rows)].mul_(had_rows[:, None])
-        if self.catalogue_vectors is not None and earlier.catalogue_vectors is not None:
-            self.catalogue_vectors.copy_(_on_earlier_axes(self.catalogue_vectors, earlier.catalogue_vectors))
 
     @torch.inference_mode()
     def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
@@ -258,7 +231,7 @@ class TafaNext(TwoTowerNetwork, Reranked):
 
     def item_tables(self) -> dict[str, Tensor]:
         """Return those of `tensors` that have a row for each of this rank's items."""
-        return {name: value for name, value in self.tensors().items() if name in _ITEM_TABLES}
+        return {name: value for name, value in self.tensors().items() if name in ITEM_TABLES}
 
     def tensors(self) -> dict[str, Tensor]:
         arrays = {} if self.feature_store is None else self.feature_store.arrays
@@ -271,19 +244,6 @@ class TafaNext(TwoTowerNetwork, Reranked):
             {name.removeprefix(_STORE_PREFIX): tensors[name].numpy() for name in sorted(stored)}
         )
         for name, weight in self.named_parameters():
-            if name in _ITEM_TABLES:
+            if name in ITEM_TABLES:
                 weight.data = torch.empty_like(tensors[name])
         super().restore({name: value for name, value in tensors.items() if name not in stored})
-
-
-def _on_earlier_axes(measured: Tensor, earlier: Tensor) -> Tensor:
-    """Turn catalogue vectors by ridge regression, so that the earlier items' match those that they had.
-
-    An item keeps its very vector unless its entry has changed much.
-    """
-    earlier = earlier.to(measured.device).float()
-    known = measured[: len(earlier)].float()
-    gram = known.T @ known + _RIDGE * torch.eye(known.shape[1], device=known.device)
-    turned = unit(measured.float() @ torch.linalg.solve(gram, known.T @ earlier))
-    is_same = (turned[: len(earlier)] * earlier).sum(1, keepdim=True) > _SAME_ENTRY
-    return torch.cat([torch.where(is_same, earlier, turned[: len(earlier)]), turned[len(earlier) :]])

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
-from typing import Any, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import pyarrow as pa
@@ -17,15 +17,17 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.models.base import finite
+from dist_rec.models.base import Model, finite
 from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.counted_data import CountedData
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.feed import Block, Feed
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_next.statistics import measure
+from dist_rec.models.tafa_next.statistics import ItemTables, catalogue_vectors, measure
+from dist_rec.models.tafa_next.task import warm_start
 from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
 from dist_rec.nn.reranker import Candidates
+from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
 from dist_rec.recommend.engine import Retriever
@@ -36,6 +38,7 @@ from dist_rec.storage.shards import Share
 from dist_rec.storage.tensors import Weights
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
+from dist_rec.training.increment import Increment
 from dist_rec.training.item_task import ResidentUsers, VectorTask
 from dist_rec.training.reranker_fit import MOST_STEPS, JudgedLists, fit_reranker, users_of
 from dist_rec.training.resident import ResidentShare
@@ -56,10 +59,19 @@ _FULL_BATCH = {"cpu": 256, "cuda": 8192}
 class TafaNextTask(VectorTask):
     model: TafaNext
 
-    def __init__(self, model: TafaNext, data: TrainingData, config: TrainConfig, world: World) -> None:
+    def __init__(
+        self,
+        model: TafaNext,
+        data: TrainingData,
+        config: TrainConfig,
+        world: World,
+        earlier: TafaNext | None = None,
+        increment: Increment | None = None,
+    ) -> None:
         super().__init__(model, data, config, world)
+        self.increment = increment
         self.drawn = model.config.drawn(data.sizes) if data.sizes.items >= world.size else 0
-        measure(model, data, self.training, self.drawn > 0, config.seed)
+        self._make_item_tables(earlier)
         sharded = model.item_tables() if model.partition.ranks > 1 else {}
         self.sharding = Sharding(model.partition, frozenset(sharded))
         # Machines may round differently, and all must serve one model.
@@ -68,10 +80,45 @@ class TafaNextTask(VectorTask):
                 world.take_first(value)
         self.feed = Feed(model, data, self.drawn)
 
+    @classmethod
+    def continuing(
+        cls,
+        model: Model,
+        data: TrainingData,
+        config: TrainConfig,
+        world: World,
+        earlier: Model,
+        increment: Increment | None,
+    ) -> Self:
+        model = cast(TafaNext, model)
+        earlier = cast(TafaNext, earlier)
+        if increment is not None and model.config.ratings:  # the counts that are added to were made with it
+            model.statistics.keep(rating_scale=earlier.statistics["rating_scale"])
+        model.initialise(data)
+        warm_start.take_shared_weights(model, earlier)
+        return cls(model.to(world.device), data, config, world, earlier, increment)
+
+    def _make_item_tables(self, earlier: TafaNext | None) -> None:
+        model = self.model
+        seed = self.config.seed
+        tables = ItemTables(
+            model, Partition(model.sizes.items, self.world.rank, self.world.size), self.drawn > 0
+        )
+        if earlier is not None and self.increment is not None:
+            warm_start.add_to_statistics(tables, earlier, self.increment, self.world, seed)
+        else:
+            measure(tables, self.data, self.training, seed)
+        if earlier is not None:
+            warm_start.take_learned_tables(model, earlier)
+            warm_start.take_catalogue_vectors(tables, earlier, self.data, self.increment)
+        elif model.catalogue_vectors is not None:
+            dim = model.config.catalogue_dim
+            tables.keep_catalogue(catalogue_vectors(self.data, dim, model.partition, model.device))
+
     @cached_property
     def resident(self) -> ResidentShare[Block]:
         """It waits for the first step, when the batch size is settled and a checkpoint is loaded."""
-        total_bytes = self.data.sizes.rows * self.feed.row_bytes
+        total_bytes = self.data.sizes.rows * self.feed.row_bytes * self.training.total // self.data.user_span
         return ResidentShare(self.training, self.steps, total_bytes, self.feed.load, self.world)
 
     @property
@@ -94,7 +141,20 @@ class TafaNextTask(VectorTask):
         return next(self.feed.steps(self.feed.load([rows], 1), [own], [common]))
 
     def row_gradients(self, batch: Step) -> dict[RowTable, RowGradient]:
-        return batch.users.rows.gradients() if isinstance(batch.users.rows, SampledRows) else {}
+        gradients = batch.users.rows.gradients() if isinstance(batch.users.rows, SampledRows) else {}
+        if self.is_update:
+            # The others are only ever negatives here, so they would sink, and have to be written again.
+            for gradient in gradients.values():
+                gradient.values.mul_(self._is_trained[gradient.rows, None])
+        return gradients
+
+    @cached_property
+    def _is_trained(self) -> Tensor:
+        """Which of this rank's items the users of an update have."""
+        counts = torch.zeros(self.model.sizes.items, dtype=torch.int32)
+        for table in self.training.in_order():
+            counts.numpy()[self.data.histories(table).items.values] = 1
+        return (self.world.add_up(counts)[self.model.partition.own] > 0).to(self.world.device)
 
     @property
     def least_gain(self) -> float:

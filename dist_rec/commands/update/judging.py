@@ -1,5 +1,6 @@
 """How the served model does on an update's new rows, and whether its successor is clearly worse."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -24,7 +25,7 @@ from dist_rec.models.bundle import Bundle
 
 _MOST_USERS = 4096
 _MOST_SESSIONS = 1024
-_MOST_READ = 2**15  # users with new rows, among whom those with held-out ones are looked for
+_BLOCK_USERS = 2**13
 _EARLIER_USERS = 500
 # The share of its NDCG that a model may lose. On earlier rows it may lose more, the more of the rows are
 # new, since tastes move on. A history that has grown leads further away from them still.
@@ -79,12 +80,22 @@ class Judge:
 
     def _next_events(self, rows: pa.Table, targets: Targets) -> Questions:
         """Ask for each new event of some sessions. A session's new rows are taken to be its last."""
-        numbers, new_rows = (part[:_MOST_SESSIONS] for part in np.unique(rows["user"], return_counts=True))
-        users = self.data.users_numbered(numbers, HISTORY_COLUMNS)
+        user_ids, counts = one_chunk(rows["user_id"]).value_counts()[:_MOST_SESSIONS].flatten()
+        users = pa.concat_tables(
+            block.filter(pc.is_in(block["user_id"], user_ids.cast(block["user_id"].type)))
+            for block in self._changed_users(HISTORY_COLUMNS)
+        )
+        new_rows = counts.take(pc.index_in(users["user_id"].cast(user_ids.type), user_ids)).to_numpy()
         items = Ragged.from_arrow(users["items"])
         is_new = np.arange(len(items.values)) >= (items.offsets[1:] - new_rows)[items.owners]
         marked = with_values(users, {"splits": np.where(is_new, VALID, TRAIN).astype(np.int8)})
         return Questions.of_cases(targets.cases(marked, "valid"), targets)
+
+    def _changed_users(self, columns: Sequence[str]) -> Iterator[pa.Table]:
+        """Yield blocks of the users who may have new rows. There is at least one block."""
+        numbers = self.data.changed_users()
+        for block in np.array_split(numbers, 1 + len(numbers) // _BLOCK_USERS):
+            yield self.data.users_numbered(block, columns)
 
     def _foreseeable_ndcgs(self, targets: Targets) -> tuple[np.ndarray, np.ndarray]:
         """Score the served lists and the popular items on the rows that the served version could foresee.
@@ -137,9 +148,8 @@ class Judge:
         """Both versions' NDCG on the new rows that were held out of training."""
         if not self.data.scorable("valid"):
             return {}
-        numbers = np.unique(self.data.table(ADDED, ["user"])[0])[:_MOST_READ]
-        users = self.data.users_numbered(numbers, new.items.model.user_columns)
-        cases = self._every_event.cases(users, "valid")
+        blocks = self._changed_users(new.items.model.user_columns)
+        cases = pa.concat_tables(self._every_event.cases(block, "valid") for block in blocks)
         if not len(cases):
             return {}
         asked = Questions.of_cases(cases, self._every_event)

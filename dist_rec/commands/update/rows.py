@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from dist_rec.commands.hardware import executor_for, launcher, on_a_cluster, require_shared, run_once
@@ -31,7 +32,7 @@ from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.prepare.adding import add_rows
 from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS, Changes
 from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import CHANGED_USERS, Prepared
 from dist_rec.data.read.files import find_files
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
@@ -147,6 +148,8 @@ def _counting_as_new(carried: Prepared, data: Prepared) -> Prepared:
     """The carried rows are new to the model too, so it trains on them and is judged with them."""
     added = pa.concat_tables([carried.table(ADDED), data.table(ADDED)])
     (data.folder / f"{ADDED}.parquet").write_table(added.sort_by("user_id"))
+    changed = np.union1d(carried.changed_users(), data.changed_users())
+    (data.folder / f"{CHANGED_USERS}.parquet").write_table(pa.table({"user": changed}))
     report = data.manifest["report"]
     report = report | {NEW_ROWS: report[NEW_ROWS] + carried.manifest["report"][NEW_ROWS]}
     write_manifest(data.folder, "prepared", data.manifest | {"report": report})

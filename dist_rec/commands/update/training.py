@@ -11,7 +11,7 @@ from dist_rec.config import TrainConfig, UpdateConfig
 from dist_rec.config.composition import compose_model_config
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.observer import Observer
-from dist_rec.data.interactions.prepare.joining import ADDED, NEW_ROWS
+from dist_rec.data.interactions.prepare.joining import NEW_ROWS
 from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
@@ -128,7 +128,7 @@ def _trained_users(task: Task, folder: Location) -> Share:
     world = task.world
     columns = task.training.columns
     everyone = data.sizes.all_users
-    changed = np.unique(data.table(ADDED, ["user"])[0].to_numpy())
+    changed = data.changed_users() if data.manifest["report"][NEW_ROWS] else np.zeros(0, int)
     first = np.random.default_rng([task.config.seed, data.sizes.rows]).integers(everyone)
     wanted = _REPLAYED * len(changed)
     others = (first + np.arange(min(everyone, len(changed) + wanted))) % everyone

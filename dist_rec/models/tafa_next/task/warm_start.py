@@ -40,10 +40,6 @@ def take_shared_weights(model: TafaNext, earlier: TafaNext) -> None:
             weight[:rows] = theirs[name][:rows]
     if model.text is not None:
         model.text.has_axes = True
-    # A change of these would change every item's vector.
-    for projection in model.from_item_text, model.from_catalogue:
-        if projection is not None:
-            projection.requires_grad_(False)
 
 
 @torch.no_grad()
@@ -51,7 +47,6 @@ def take_learned_tables(model: TafaNext, earlier: TafaNext) -> None:
     """An item that is new, or that had or has no rows, starts at 0."""
     own = model.partition.own
     has_rows = model.statistics["has_rows"][own, None]
-    had_rows = _own_rows(earlier.statistics["has_rows"], model.partition, model.device)[:, None]
     for name, table in model.named_children():
         if isinstance(table, RowTable):
             known = earlier.get_parameter(f"{name}.weight")[own]
@@ -59,7 +54,12 @@ def take_learned_tables(model: TafaNext, earlier: TafaNext) -> None:
             table.weight[len(known) :] = 0
             table.weight.masked_fill_(~has_rows, 0)
     if model.in_sequence is not None:  # no step has reached the rows of items that were cold
+        had_rows = _own_rows(earlier.statistics["has_rows"], model.partition, model.device)[:, None]
         model.in_sequence.weight.masked_fill_(~had_rows, 0)
+    # A step changes only a few rows of sparse tables, but through these it would change every item's vector.
+    for projection in model.from_item_text, model.from_catalogue:
+        if projection is not None and model.free.sparse:
+            projection.requires_grad_(False)
 
 
 @torch.no_grad()

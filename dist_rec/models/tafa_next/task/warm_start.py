@@ -102,7 +102,7 @@ def add_to_statistics(
     if model.text is not None and earlier.text is not None:
         added = torch.zeros(partition.own_count, model.text.dim, device=device)
         for sign, histories in (-1, rows_before), (1, rows_after):
-            about = torch.from_numpy(histories.items.values).long().to(device)
+            about = torch.tensor(histories.items.values, dtype=torch.int64, device=device)
             items, places = about.unique(return_inverse=True)
             vectors = model.text.of_reviews(moved_to(device, Reviews.of(histories)))
             sums = vectors.new_zeros(len(items), model.text.dim).index_add_(0, places, vectors, alpha=sign)

@@ -67,6 +67,35 @@ def copy_to_host(*tensors: torch.Tensor) -> list[np.ndarray]:
     ]
 
 
+def on_side_stream(device: torch.device, work: Callable[[], T]) -> Callable[[], T]:
+    """Prepare `work` for another thread. On a GPU it follows what is queued now, and holds up nothing later.
+
+    The tensors that it reads must live until it has ended.
+    """
+    if device.type == "cpu":
+        return work
+    stream = torch.cuda.Stream(device)
+    stream.wait_stream(torch.cuda.current_stream(device))
+
+    def on_stream() -> T:
+        torch.cuda.set_device(device)
+        with torch.cuda.stream(stream):
+            return work()
+
+    return on_stream
+
+
+def on_host(values: np.ndarray | torch.Tensor) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+
+
+def beside(other: np.ndarray | torch.Tensor, values: np.ndarray | torch.Tensor) -> Any:
+    """Return float32 `values` in the form of `other`: as an array, or as a tensor on its device."""
+    if isinstance(other, np.ndarray):
+        return on_host(values)
+    return copy_to_device(other.device, values)[0] if isinstance(values, np.ndarray) else values
+
+
 def seeded(generator: torch.Generator, *counters: int) -> torch.Generator:
     """Draws that depend on these counters alone are the same in a resumed run as in an unbroken one."""
     return generator.manual_seed(int(np.random.SeedSequence(counters).generate_state(1)[0]))

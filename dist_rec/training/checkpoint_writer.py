@@ -1,17 +1,20 @@
 """Writing checkpoints on a thread, while training goes on."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from copy import deepcopy
 from time import monotonic
 
 import torch
 
+from dist_rec.core.devices import has_room, on_side_stream
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.tables import RowTable, Table, read_rows
 from dist_rec.parallel.world import World
 from dist_rec.storage.tensors import Weights
-from dist_rec.training.checkpoints import Checkpoints, Position, Sharding
+from dist_rec.training.checkpoints import FILE_ROWS, Checkpoints, Position, Sharding, State
 
-_MOST_COPIED_BYTES = 2**29  # on a CPU, a larger state is written at once: a copy would double the memory
+_MOST_COPIED_BYTES = 2**27  # on a CPU, a larger state is written at once: a copy would double the memory
 _TRAINING_TO_WRITING = 4  # an epoch's end gets a checkpoint after this many times what the last one took
 
 
@@ -20,6 +23,9 @@ class CheckpointWriter:
 
     A sharded checkpoint is complete only when all ranks have written their rows. They learn that in
     `poll` or `wait`, since a collective must not run on the thread.
+
+    The thread writes from a copy. On a GPU with room that stays on the card, so training does not wait for
+    its way to the host.
     """
 
     def __init__(self, checkpoints: Checkpoints, sharding: Sharding, world: World) -> None:
@@ -29,7 +35,8 @@ class CheckpointWriter:
         self.writes = world.leads or bool(sharding.names)
         self.saved_at = monotonic()
         self._seconds = 0.0  # that the last checkpoint took
-        self._best: tuple[int, Weights] | None = None  # until the next checkpoint, which first needs it
+        self._best: tuple[int, Weights] | None = None
+        self._is_best_written = False  # it waits for the next checkpoint, which first needs it
         self._incomplete: Position | None = None
         self._pending: Future[None] | None = None
 
@@ -42,22 +49,32 @@ class CheckpointWriter:
     def _is_busy(self) -> bool:
         return self._pending is not None and not self._pending.done()
 
-    def keep_best(self, epoch: int, weights: Callable[[], Weights]) -> None:
-        """`weights` makes a copy on the host."""
-        if self.writes:
-            self._best = None  # so that two are never held
-            self._best = epoch, weights()
+    @property
+    def best(self) -> Weights | None:
+        """The best epoch's weights, if this rank holds a copy."""
+        return None if self._best is None else self._best[1]
 
-    def save(self, position: Position, sets: dict[str, Weights]) -> None:
+    def keep_best(self, epoch: int, weights: State) -> None:
+        self._best = None  # so that two are never held
+        if self._world.any(self._is_too_large_to_copy([weights])):
+            self.wait()  # completing an earlier checkpoint would delete these files
+            if self.writes:
+                self._checkpoints.save_best(epoch, weights, self._sharding)
+        elif self.writes:
+            self._best = epoch, self._copied({"best": weights})["best"]
+            self._is_best_written = False
+
+    def save(self, position: Position, sets: Mapping[str, State]) -> None:
         self.wait()
         started = self.saved_at = monotonic()
         if not self.writes:
             return
-        size = sum(value.nbytes for tensors in sets.values() for value in tensors.values())
-        at_once = self._world.device.type == "cpu" and size > _MOST_COPIED_BYTES
+        at_once = self._is_too_large_to_copy(sets.values())
         if not at_once:
-            sets = {name: host_copy(tensors) for name, tensors in sets.items()}
-        position, best, self._best = deepcopy(position), self._best, None
+            sets = self._copied(sets)
+        position = deepcopy(position)
+        best = None if self._is_best_written else self._best
+        self._is_best_written = True
         if self._sharding.names:
             self._incomplete = position
 
@@ -69,9 +86,18 @@ class CheckpointWriter:
                 self._checkpoints.complete(position)
             self._seconds = monotonic() - started
 
-        self._start(write)
+        self._start(on_side_stream(self._world.device, write))
         if at_once:
             self._join()
+
+    def _is_too_large_to_copy(self, states: Iterable[State]) -> bool:
+        return self._world.device.type == "cpu" and _bytes_of(states) > _MOST_COPIED_BYTES
+
+    def _copied(self, sets: Mapping[str, State]) -> dict[str, Weights]:
+        device = self._world.device
+        if not has_room(device, _bytes_of(sets.values())):
+            device = torch.device("cpu")
+        return {name: {key: _copy(value, device) for key, value in own.items()} for name, own in sets.items()}
 
     def poll(self) -> None:
         """Complete a sharded checkpoint if all ranks have written theirs. It does not wait for them."""
@@ -106,5 +132,15 @@ class CheckpointWriter:
             pending.result()
 
 
-def host_copy(tensors: Weights) -> Weights:
-    return {name: value.detach().to(torch.device("cpu"), copy=True) for name, value in tensors.items()}
+def _bytes_of(states: Iterable[State]) -> int:
+    tables = (table for state in states for table in state.values())
+    return sum((table.weight if isinstance(table, RowTable) else table).nbytes for table in tables)
+
+
+def _copy(table: Table, device: torch.device) -> torch.Tensor:
+    if not isinstance(table, RowTable):
+        return table.detach().to(table.device if table.is_cpu else device, copy=True)
+    copy = torch.empty_like(table.weight, device=device)
+    for rows in Partition(len(copy)).own_blocks(FILE_ROWS):
+        copy[rows] = read_rows(table, rows)
+    return copy

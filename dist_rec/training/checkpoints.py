@@ -1,18 +1,18 @@
 """The loop's state on disk, as safetensors and JSON."""
 
 import sys
-from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from itertools import pairwise
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.parallel.partition import Partition
-from dist_rec.parallel.tables import sparse_tables
+from dist_rec.parallel.tables import RowTable, Table, read_rows, sparse_tables
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
 from dist_rec.storage.migrate.tensors import upgrade_average, upgrade_moments, upgrade_weights
 from dist_rec.storage.storage import Location
@@ -50,22 +50,35 @@ class Sharding:
 
 
 UNSHARDED = Sharding(Partition(0), frozenset())
-_BOUNDS = "row_bounds"  # in a set's main file, if its sharded tensors lie in a file for each rank
+_BOUNDS = "row_bounds"  # in a set's main file, if the rows of some tensors lie in further files
+FILE_ROWS = 2**16  # writing and reading hold no more rows of a table than one file has
+# A `RowTable` stands for its rows as they are read, which may be shifted by the moving average.
+State = Mapping[str, Table]
 
 
-def _write_set(folder: Location, name: str, tensors: Weights, sharding: Sharding) -> None:
+def _write_set(folder: Location, name: str, state: State, sharding: Sharding) -> None:
     partition = sharding.partition
-    if sharding.names:
-        rows = {key: value for key, value in tensors.items() if sharding.holds(key)}
-        write_tensors(_rows_file(folder, name, partition.own.start, partition.own.stop), rows)
-        tensors = {key: value for key, value in tensors.items() if key not in rows}
-        tensors[_BOUNDS] = torch.tensor(partition.bounds)
+    own = partition.own
+    divided = {key: value for key, value in state.items() if sharding.holds(key)}
+    for rows in partition.own_blocks(FILE_ROWS) if sharding.names else ():
+        file = _rows_file(folder, name, own.start + rows.start, own.start + rows.stop)
+        write_tensors(file, {key: _values(value, rows) for key, value in divided.items()})
     if partition.rank == 0:
+        tensors = {key: _values(value) for key, value in state.items() if key not in divided}
+        if sharding.names:
+            starts = [start for ends in pairwise(partition.bounds) for start in range(*ends, FILE_ROWS)]
+            tensors[_BOUNDS] = torch.tensor([*starts, partition.rows])
         write_tensors(folder / f"{name}.safetensors", tensors)
 
 
-def _read_set(folder: Location, name: str, sharding: Sharding) -> Weights:
-    """This rank's rows, however many ranks wrote them."""
+def _values(table: Table, rows: slice = slice(None)) -> Tensor:
+    if isinstance(table, RowTable):
+        return read_rows(table, rows)
+    return table[rows] if table.dim() else table
+
+
+def _read_set(folder: Location, name: str, sharding: Sharding, into: Weights | None = None) -> Weights:
+    """Return this rank's rows, however many ranks wrote them. Those that fit a tensor of `into` go there."""
     tensors = read_tensors(folder / f"{name}.safetensors")
     own = sharding.partition.own if sharding.names else slice(0, sys.maxsize)
     if _BOUNDS not in tensors:
@@ -73,12 +86,18 @@ def _read_set(folder: Location, name: str, sharding: Sharding) -> Weights:
             key: value[own] if sharding.holds(key) and value.dim() else value
             for key, value in tensors.items()
         }
-    parts = defaultdict(list)
-    for start, stop in pairwise(tensors.pop(_BOUNDS).tolist()):
+    bounds = tensors.pop(_BOUNDS).tolist()
+    count = min(own.stop, bounds[-1]) - own.start
+    for start, stop in pairwise(bounds):
         if start < own.stop and own.start < stop:
             for key, value in read_tensors(_rows_file(folder, name, start, stop)).items():
-                parts[key].append(value[max(0, own.start - start) : own.stop - start])
-    return tensors | {key: torch.cat(values) for key, values in parts.items()}
+                if key not in tensors:
+                    shape = count, *value.shape[1:]
+                    given = (into or {}).get(key)
+                    tensors[key] = value.new_empty(shape) if given is None or given.shape != shape else given
+                rows = value[max(0, own.start - start) : own.stop - start]
+                tensors[key][max(0, start - own.start) :][: len(rows)] = rows
+    return tensors
 
 
 def _rows_file(folder: Location, name: str, start: int, stop: int) -> Location:
@@ -108,21 +127,23 @@ class Checkpoints:
         except (KeyError, TypeError) as error:
             raise self._damaged(f"the manifest of {latest} holds no position") from error
 
-    def read(self, name: str, sharding: Sharding = UNSHARDED) -> Weights:
+    def read(self, name: str, sharding: Sharding = UNSHARDED, into: Weights | None = None) -> Weights:
         """One set of tensors of the latest checkpoint; empty if there is no checkpoint."""
         latest = self.latest()
         with self._naming_a_remedy():
-            return _read_set(latest, name, sharding) if latest else {}
+            return _read_set(latest, name, sharding, into) if latest else {}
 
     def load_weights(self, model: torch.nn.Module, name: str, sharding: Sharding = UNSHARDED) -> None:
         """Give the model called `name` the weights of the latest checkpoint, if there is one."""
-        if weights := self.read("weights", sharding):
+        if weights := self.read("weights", sharding, model.state_dict()):
             model.load_state_dict(upgrade_weights(name, weights, model.state_dict()))
 
     def load_best(
         self, model: torch.nn.Module, name: str, position: Position, sharding: Sharding = UNSHARDED
     ) -> None:
-        model.load_state_dict(upgrade_weights(name, self.read_best(position, sharding), model.state_dict()))
+        with self._naming_a_remedy():
+            weights = _read_set(self.folder, _best_name(position.best_epoch), sharding, model.state_dict())
+        model.load_state_dict(upgrade_weights(name, weights, model.state_dict()))
 
     def read_moments(self, model: torch.nn.Module, sharding: Sharding) -> Weights:
         return upgrade_moments(self.read("optimizer", sharding), sparse_tables(model))
@@ -148,11 +169,7 @@ class Checkpoints:
             f"{fault}; restore the checkpoint from a copy, or delete {folders} to train from the start"
         )
 
-    def read_best(self, position: Position, sharding: Sharding = UNSHARDED) -> Weights:
-        with self._naming_a_remedy():
-            return _read_set(self.folder, _best_name(position.best_epoch), sharding)
-
-    def save_best(self, epoch: int, weights: Weights, sharding: Sharding = UNSHARDED) -> None:
+    def save_best(self, epoch: int, weights: State, sharding: Sharding = UNSHARDED) -> None:
         _write_set(self.folder, _best_name(epoch), weights, sharding)
 
     def save(self, position: Position, sets: dict[str, Weights]) -> None:
@@ -160,7 +177,7 @@ class Checkpoints:
         self.write(position, sets)
         self.complete(position)
 
-    def write(self, position: Position, sets: dict[str, Weights], sharding: Sharding = UNSHARDED) -> None:
+    def write(self, position: Position, sets: Mapping[str, State], sharding: Sharding = UNSHARDED) -> None:
         with self._undone_on_failure(position):
             for name, tensors in sets.items():
                 _write_set(self._target(position), name, tensors, sharding)

@@ -16,14 +16,13 @@ from dist_rec.core.errors import Diverged, memory_advice
 from dist_rec.core.observer import Observer
 from dist_rec.models.base import Trained
 from dist_rec.parallel.partition import Partition
-from dist_rec.parallel.tables import read_rows
+from dist_rec.parallel.tables import sparse_tables
 from dist_rec.parallel.world import World
-from dist_rec.storage.tensors import Weights
 from dist_rec.training.adam import DenseAdam, RowAdam
 from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.batch_size import batch_advice, batch_scale, scaled
-from dist_rec.training.checkpoint_writer import CheckpointWriter, host_copy
-from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.checkpoint_writer import CheckpointWriter
+from dist_rec.training.checkpoints import FILE_ROWS, Checkpoints, Sharding
 from dist_rec.training.schedules import clip_gradients, learning_rate
 from dist_rec.training.task import Task
 
@@ -55,7 +54,9 @@ class Loop:
         if self.world.size > 1 and not task.sharding.names:
             self.replica = _replicated(self.model)
         self.world.barrier()  # every rank has read the checkpoint before the first may prune it
-        self.writer = CheckpointWriter(checkpoints, task.sharding, self.world)
+        self.writer = CheckpointWriter(checkpoints, _rows_in_files(task), self.world)
+        # An update's few steps cost less than writing the tables, and its last weights are those it serves.
+        self._writes = not (task.is_update and self.model.supports_warm_start and not self.config.averaging)
         self._clock = monotonic()
 
     @property
@@ -75,7 +76,10 @@ class Loop:
             self.writer.abandon()
             raise
         self.writer.wait()
-        self.checkpoints.load_best(self.model, self.config.name, at, self.task.sharding)
+        if (best := self.writer.best) is not None:
+            self.model.load_state_dict(best)
+        elif self._writes:
+            self.checkpoints.load_best(self.model, self.config.name, at, self.task.sharding)
         self.model.eval()
 
     def _train(self, epochs: int, validate: bool) -> None:
@@ -203,7 +207,8 @@ class Loop:
         is_first = not (validate and at.best_epoch)
         if is_first or (is_due and record["score"] > (1 + self.task.least_gain) * at.best["score"]):
             at.best_epoch = at.epoch
-            self.writer.keep_best(at.epoch, self._weights_in_use)
+            if self._writes:
+                self.writer.keep_best(at.epoch, self.model.state_dict() | self.average.tables)
         self._tick()
         at.history.append(record | {"seconds": at.seconds, "best_epoch": at.best_epoch})
         return at.history[-1]
@@ -213,15 +218,9 @@ class Loop:
         self.position.seconds += now - self._clock
         self._clock = now
 
-    def _weights_in_use(self) -> Weights:
-        """A copy on the host, with the average of the sparse tables if that is applied."""
-        weights = host_copy(self.model.state_dict())
-        for name, table in self.average.tables.items():
-            for rows in Partition(len(table.weight)).own_blocks():
-                weights[name][rows] = read_rows(table, rows)
-        return weights
-
     def _save(self) -> None:
+        if not self._writes:
+            return
         self._tick()
         sets = {
             "weights": self.model.state_dict(),
@@ -233,6 +232,15 @@ class Loop:
     def _say(self, message: str) -> None:
         if self.world.leads:
             self.observer.on_message(message)
+
+
+def _rows_in_files(task: Task) -> Sharding:
+    """Return the tensors that a checkpoint divides by rows: sharded ones, or one worker's large tables."""
+    tables = sparse_tables(task.model)
+    rows = max((len(table.weight) for table in tables.values()), default=0)
+    if task.world.size > 1 or rows <= FILE_ROWS:
+        return task.sharding
+    return Sharding(Partition(rows), frozenset(tables))
 
 
 def _replicated(model: Trained) -> DistributedDataParallel:

@@ -14,12 +14,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from time import monotonic
 
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from dist_rec.data.demo.shop import shop_catalogue, shop_events
 
-WEEK = 7 * 86_400
 APART = """
 Run apart, since they take hours or need more than this environment: scale, projection, batch_size and
 rectools_race (docs/speed.md). The benchmarks of accuracy are in docs/results.md."""
@@ -30,8 +28,6 @@ class Inputs:
     """The keys that name each data set. Without any, a command takes its demo data."""
 
     log: list[str]  # dated rows with a catalogue, less their last week
-    earlier_rows: Path
-    last_week: Path
     instruments: list[str] = field(default_factory=list)
     ratebeer: list[str] = field(default_factory=list)
     music: list[str] = field(default_factory=list)
@@ -40,17 +36,15 @@ class Inputs:
 
 
 def find_inputs(folder: Path | None, scratch: Path) -> Inputs:
-    earlier, last_week = scratch / "earlier.parquet", scratch / "last_week.parquet"
+    file = scratch / "log.parquet"
     if folder:
         rows = pq.read_table(folder / "next/beer.parquet").drop_columns("split")
         log = [f"items={folder}/next/beer_items.parquet", "positive_above=3.95"]
     else:
         rows, log = shop_events(), [f"items={scratch}/catalogue.parquet"]
         pq.write_table(shop_catalogue(), scratch / "catalogue.parquet")
-    is_new = pc.field("timestamp") > pc.max(rows["timestamp"]).as_py() - WEEK
-    pq.write_table(rows.filter(~is_new), earlier)
-    pq.write_table(rows.filter(is_new), last_week)
-    inputs = Inputs([f"data={earlier}", *log], earlier, last_week)
+    pq.write_table(rows, file)
+    inputs = Inputs([f"data={file}", *log])
     if folder:
         inputs.instruments = [f"data={folder}/reviews/instruments.parquet"]
         inputs.ratebeer = [f"data={folder}/reviews/ratebeer.parquet", "positive_above=3.95"]
@@ -94,7 +88,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["latency", rank],
         ["latency", following],
         ["article_latency", hybrid],
-        ["update_scale", following, str(data.earlier_rows), str(data.last_week)],
+        ["update_scale", *data.log],
     ]
     if shutil.which("wrk"):
         found += [["server_load", rank, "ray"], ["server_load", following]]

@@ -1,9 +1,9 @@
-"""Weekly updates against a full retraining and against no update, on the rows that come after them.
+"""Regular updates against a full retraining and against no update, on the rows that come after them.
 
-usage: python -m benchmarks.update_replay FOLDER MODEL ROWS.parquet [key=value ...] [update.key=value ...]
+usage: python -m benchmarks.update_replay FOLDER MODEL ROWS.parquet [days=7] [key=value ...] [update.key=value ...]
 
-The rows have times in seconds and a split column. The validation rows are replayed. FOLDER keeps the two
-trained runs, so that a second call only replays.
+The rows have times in seconds and a split column. The validation rows are replayed, so many `days` at a
+time. FOLDER keeps the two trained runs, so that a second call only replays.
 """
 
 import shutil
@@ -19,17 +19,20 @@ import pyarrow.parquet as pq
 
 import dist_rec
 from benchmarks.timing import quietly, seconds
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 
-WEEK = 7 * 86_400
+DAY = 86_400
 
 
 def ndcg(run: Path, rows: pa.Table, positive_above: float) -> float:
-    """Of the top 50, without the items that a user has among the training and validation rows."""
+    """Of the top 50. Unless users come back to items, it leaves out those of their earlier rows."""
+    lists_repeats = Bundle.open(Location.of(run)).sizes.lists_repeats
     wanted, seen = defaultdict(set), defaultdict(set)
     for row in rows.to_pylist():
         if row["split"] != "test":
-            seen[row["user_id"]].add(row["item_id"])
-        elif row.get("rating", np.inf) > positive_above:
+            seen[row["user_id"]].update(() if lists_repeats else [row["item_id"]])
+        elif row.get("rating", np.inf) > positive_above and row.get("quantity", 1) > 0:
             wanted[row["user_id"]].add(row["item_id"])
     gains, totals = (
         1 / np.log2(np.arange(max(50, *map(len, wanted.values()))) + 2),
@@ -53,7 +56,8 @@ def trained(folder: Path, name: str, model: str, rows: pa.Table, words: list[str
 
 def main(folder: Path, model: str, file: str, words: list[str]) -> None:
     of_updates = [word.removeprefix("update.") for word in words if word.startswith("update.")]
-    words = [word for word in words if not word.startswith("update.")]
+    days = next((int(word.removeprefix("days=")) for word in words if word.startswith("days=")), 7)
+    words = [word for word in words if not word.startswith(("update.", "days="))]
     rows, split = pq.read_table(file), pc.field("split")
     score = partial(
         ndcg, rows=rows, positive_above=float(dict(w.split("=") for w in words).get("positive_above", 3))
@@ -66,12 +70,13 @@ def main(folder: Path, model: str, file: str, words: list[str]) -> None:
     shutil.copytree(folder / "stale", run, ignore=shutil.ignore_patterns("checkpoints"))
     valid = rows.filter(split == "valid").drop_columns("split")
     times = valid["timestamp"].to_numpy()
-    weeks, taken = (times - times.min()) // WEEK, []
-    for week in np.unique(weeks):
-        pq.write_table(valid.filter(weeks == week), new := folder / "week.parquet")
+    periods = (times - times.min()) // (days * DAY)
+    taken = []
+    for period in np.unique(periods):
+        pq.write_table(valid.filter(periods == period), new := folder / "new.parquet")
         taken.append(seconds(partial(quietly, "update", f"run={run}", f"data={new}", *of_updates)))
     print(
-        f"{len(taken)} weekly updates   NDCG {score(run):.4f}, a median of {np.median(taken):.1f} s each",
+        f"{len(taken):>2} updates         NDCG {score(run):.4f}, a median of {np.median(taken):.1f} s each",
         flush=True,
     )
 

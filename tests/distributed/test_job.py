@@ -13,8 +13,10 @@ from subprocess import PIPE, STDOUT
 
 import pytest
 
+from dist_rec import load
 from dist_rec.storage.storage import Location
-from tests.helpers import ROOT, SMALL_TAFA, exported_lists, free_port
+from tests import taproom
+from tests.helpers import ROOT, SMALL_NEXT, SMALL_TAFA, exported_lists, free_port, run, write_csv
 
 RAY = str(Path(sys.executable).with_name("ray"))
 
@@ -124,6 +126,23 @@ def test_a_papers_job_runs_to_its_end_on_the_demo_data(jobs, script):
 
 
 @pytest.mark.ray
+def test_an_update_job_adds_rows_on_two_workers_in_the_store(jobs, tmp_path):
+    log = sorted(taproom.log(300), key=lambda row: row["timestamp"])
+    out = jobs.storage / "live"
+    words = *SMALL_NEXT, "model.negatives=40", "epochs=1", "refit=true", f"out={out}"
+    run("train", "tafa_next", f"data={write_csv(tmp_path / 'old.csv', log[:-60])}", *words)
+    new = write_csv(tmp_path / "new.csv", [*log[-60:], log[-1] | {"user_id": "newcomer"}])
+    Location.of(new).copy_to(jobs.storage / "new.csv")
+
+    said = jobs.submit("update", "run=live", f"data={jobs.storage / 'new.csv'}", "workers=2")
+    assert "counting all rows again" not in said
+    assert [record["new_rows"] for record in (out / "updates.json").read_json()] == [61]
+    listed = load(out.uri).recommend("newcomer", 5).table["item_id"].to_pylist()
+    assert len(listed) == 5 and log[-1]["item_id"] not in listed
+    assert not [name for name in out.listing() if "scratch" in name]
+
+
+@pytest.mark.ray
 def test_a_tune_job_outlives_a_node_and_its_results_outlive_it(jobs, tmp_path):
     pytest.importorskip("faiss")
 
@@ -133,11 +152,11 @@ def test_a_tune_job_outlives_a_node_and_its_results_outlive_it(jobs, tmp_path):
 
     log = jobs.submit("tune", "tafa", "trials=2", "epochs=2", *SMALL_TAFA, on_line=kill_a_node)
     assert "\n2 trials to run, 2 at a time" in log and "\n[2/2]" in log
-    run = re.search(rf"^results: {jobs.storage}/(.+)$", log, re.MULTILINE)[1]
-    assert (jobs.storage / run / "metrics.json").read_json()["epochs_run"] == 2
+    name = re.search(rf"^results: {jobs.storage}/(.+)$", log, re.MULTILINE)[1]
+    assert (jobs.storage / name / "metrics.json").read_json()["epochs_run"] == 2
 
     # This job has no --working-dir, so it runs in a folder on the head's own disk.
-    words = f"run={run}", "index=faiss", "out=lists/top.parquet", "k=3"
+    words = f"run={name}", "index=faiss", "out=lists/top.parquet", "k=3"
     assert "FAISS" in jobs.run([RAY, "job", "submit", "--", "python", "-m", "dist_rec.export", *words])
     (jobs.storage / "lists" / "top.parquet").copy_to(Location.of(tmp_path / "top.parquet"))
     assert len(exported_lists(tmp_path / "top.parquet")) == 600

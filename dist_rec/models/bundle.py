@@ -5,7 +5,7 @@ docs/formats.md describes its files.
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, cast
 
@@ -26,6 +26,7 @@ from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.models.vectors import VectorLayout
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
 from dist_rec.storage.migrate.folders import training_of
 from dist_rec.storage.migrate.tables import read_table
@@ -222,6 +223,28 @@ class Bundle:
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         with self._reading():
             return read_table(self.version.folder / f"{name}.parquet", columns)
+
+    def stored(self, name: str) -> StoredArrays:
+        """Return the arrays in the version's folder `name`, which is opened only once."""
+        if name not in self._opened:
+            stored = StoredArrays.open(self.version.folder / name, self._reading)
+            if self.manifest["arrays"].get(name, stored.checksum) != stored.checksum:
+                raise DistRecError(
+                    f"cannot read {stored.folder}: it is not the folder that its manifest lists"
+                )
+            self._opened[name] = stored
+        return self._opened[name]
+
+    def has_stored(self, name: str) -> bool:
+        return name in self.manifest["arrays"]
+
+    @cached_property
+    def _opened(self) -> dict[str, StoredArrays]:
+        return {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker opens for itself what this process has read or mapped."""
+        return {field.name: getattr(self, field.name) for field in fields(self)}
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         with self._reading():

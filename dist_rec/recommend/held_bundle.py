@@ -14,6 +14,7 @@ from dist_rec.data.prepared import vector_column
 from dist_rec.models.base import Model
 from dist_rec.models.bundle import CPU, Bundle
 from dist_rec.recommend.opening import open_saved
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import HeldShards, Shards
 
 _TABLES = ("items", "vocabulary")
@@ -46,6 +47,7 @@ class HeldBundle(Bundle):
     held_tables: dict[str, pa.Table]
     held_shards: dict[str, Shards]
     held_arrays: dict[str, dict[str, np.ndarray]]
+    held_stored: dict[str, StoredArrays]
 
     @classmethod
     def of(cls, bundle: Bundle) -> "HeldBundle":
@@ -64,7 +66,11 @@ class HeldBundle(Bundle):
             shards["users"] = HeldUsers(bundle)
         elif "articles" in bundle.manifest["shards"]:
             shards["articles"] = HeldShards(bundle.shards("articles"))
-        return cls(bundle.folder, bundle.version, model, tables, shards, arrays)
+        stored = {name: bundle.stored(name).hold() for name in bundle.manifest["arrays"]}
+        return cls(bundle.folder, bundle.version, model, tables, shards, arrays, stored)
+
+    def stored(self, name: str) -> StoredArrays:
+        return self.held_stored[name]
 
     def model(self, device: torch.device = CPU) -> Model:
         """On the CPU every caller gets the same one."""

@@ -75,6 +75,7 @@ class VersionManifest(Lineage):
     config: dict[str, Any]  # the fields of the model's `Config`
     sizes: dict[str, Any]  # the fields of `Sizes`
     weights: str  # their checksum
+    arrays: dict[str, str]  # the checksum of each folder of stored arrays
     shards: ShardFiles
     prepared: str  # where its data was
     data: DataSummary

@@ -9,6 +9,7 @@ import pyarrow as pa
 import torch
 
 from dist_rec.data.prepared import Prepared
+from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.schemas import DataSummary, ShardFiles, VersionManifest
 from dist_rec.storage.shards import ROW_GROUP, Part, write_part
 from dist_rec.storage.storage import Location
@@ -47,11 +48,13 @@ def save_bundle(
             for name, blocks in task.saved_tables().items()
         }
         checksum = _write_unsharded(task, draft)
+        task.save_arrays(draft)
         manifest = _manifest(task, draft.name, checksum, shards, metrics or {})
         if world.leads and (baskets := fit_basket_model(task.data, task.config.seed)):
             write_tensors(draft / "baskets.safetensors", baskets.tensors())
             manifest["baskets"] = baskets.unit
         if world.leads:
+            manifest["arrays"] = _stored_folders(draft)
             manifest |= cast(VersionManifest, approve(Version(draft.name, draft, manifest)))
     except Exception:
         if world.leads:
@@ -79,6 +82,11 @@ def _write_unsharded(task: Task, draft: Location) -> str:
     return write_tensors(draft / "weights.safetensors", weights)
 
 
+def _stored_folders(draft: Location) -> dict[str, str]:
+    names = [path.removesuffix(f"/{INDEX}") for path in draft.listing() if path.endswith(f"/{INDEX}")]
+    return {name: StoredArrays.open(draft / name).checksum for name in names}
+
+
 def _manifest(
     task: Task, version: str, checksum: str, shards: ShardFiles, metrics: dict[str, Any]
 ) -> VersionManifest:
@@ -88,6 +96,7 @@ def _manifest(
         "config": asdict(task.model.config),
         "sizes": asdict(task.model.sizes),
         "weights": checksum,
+        "arrays": {},
         "shards": shards,
         "prepared": task.data.folder.uri,
         "data": data_summary(task.data),

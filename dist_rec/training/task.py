@@ -148,6 +148,12 @@ class Task(ABC):
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         """This rank's share of each of the saved model's sharded tables."""
 
+    def save_arrays(self, draft: Location) -> None:  # noqa: B027
+        """Write folders of stored arrays into the new version, such as `draft / "signals"`.
+
+        Every rank calls this. The manifest lists each such folder, and `Bundle.stored` opens it.
+        """
+
     def saved_weights(self) -> Weights:
         """Every rank calls this and `saved_items`. Only the first rank's are whole."""
         return self.model.tensors()

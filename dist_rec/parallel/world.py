@@ -1,6 +1,6 @@
 """This process's place among the workers, and its device."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
@@ -88,3 +88,14 @@ class World:
         values = cast(list[T], [None] * self.size)
         dist.all_gather_object(values, value)
         return values
+
+    def exchange(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Send `arrays[r]` to rank `r`, and return what each rank sent here. All are flat and of one type."""
+        if self.size == 1:
+            return list(arrays)
+        sent = [len(array) for array in arrays]
+        expected = [theirs[self.rank] for theirs in self.gather(sent)]
+        values = torch.from_numpy(np.concatenate(arrays)).to(self.device)
+        received = values.new_empty(sum(expected))
+        dist.all_to_all_single(received, values, expected, sent)
+        return np.split(received.cpu().numpy(), np.cumsum(expected)[:-1])

@@ -38,8 +38,9 @@ def write_model(bundle: Bundle, users: int, folder: Location) -> None:
         for name, column in ("user", pa.array(numbers)), ("user_id", ids), ("vector", vector_column(vectors)):
             table = table.set_column(table.column_names.index(name), name, column)
         parts.append(write_part(draft / "users", f"part-00000-{len(parts):05d}.parquet", table))
-    for name in "weights.safetensors", "items.parquet", "vocabulary.parquet":
-        (bundle.version.folder / name).copy_to(draft / name)
+    for name in bundle.manifest["arrays"]:
+        bundle.stored(name).share_to(draft / name)
+    (bundle.version.folder / "vocabulary.parquet").share_to(draft / "vocabulary.parquet")
     publish(folder, draft, bundle.manifest | {"shards": {"users": parts}})
 
 

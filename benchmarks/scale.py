@@ -87,7 +87,7 @@ def export(folder: Path, keys: list[str]) -> Figures:
     start = process_time()
     paths = [f"run={folder / 'model'}", f"users={folder / 'users.parquet'}", f"out={folder / 'top.parquet'}"]
     assert command(["export", *paths, *(key for key in keys if key.startswith("device="))]) == 0
-    matrix = (files / "items.parquet").stat().st_size / 1e9
+    matrix = sum(file.stat().st_size for file in (files / "items").iterdir()) / 1e9
     return {
         "export, s": process_time() - start,
         "item matrix, GB": matrix,

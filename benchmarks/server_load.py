@@ -124,7 +124,7 @@ def swaps(server: Server, model: Path, folder: Path) -> None:
         draft = bundle.folder / "versions" / Base.of(bundle.folder).name
         shutil.copytree(bundle.version.folder.uri, draft.uri)
         if number == SWAPS:
-            (draft / "weights.safetensors").write_bytes(b"damaged")
+            (draft / "weights/small.safetensors").write_bytes(b"damaged")
         publish(bundle.folder, draft, bundle.manifest)
         while draft.name not in server.get("/health").values():
             time.sleep(0.05)

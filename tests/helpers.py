@@ -13,16 +13,16 @@ from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import safetensors.torch
 import torch
 
 from dist_rec.commands.command import model_command_config
 from dist_rec.commands.main import main
 from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
-from dist_rec.data.prepared import Prepared
+from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
+from dist_rec.storage.arrays import as_tensor
 from dist_rec.storage.storage import Location
 
 ROOT = Path(__file__).parents[1]
@@ -133,7 +133,16 @@ def model_files(folder):
 
 
 def weights(folder):
-    return safetensors.torch.load_file(model_files(folder) / "weights.safetensors")
+    stored = Bundle.open(Location.of(str(folder))).stored("weights")
+    return {name: as_tensor(array) for name, array in stored.items()}
+
+
+def saved_items(folder):
+    """The current version's items, with their `vector` if it has any."""
+    bundle = Bundle.open(Location.of(str(folder)))
+    vectors = bundle.stored("items").get("vectors")
+    items = bundle.table("items")
+    return items if vectors is None else items.append_column("vector", vector_column(vectors))
 
 
 def same_weights(one, other):

@@ -54,7 +54,7 @@ class Recommender:
             raise DistRecError(f"{self.name} is a model of {self._bundle.kind}, not {self._kind}")
         self._device = local_device(options.device)
         self._searching = self._new_searching()
-        self._items = Numbering(self._bundle.catalogue.ids, self._noun)
+        self._items = Numbering(self._bundle.items.ids, self._noun)
         self._rule_cache = RuleCache(self._bundle)
         self._no_filter = Filter(self._rule_cache.rules({}), NO_ITEMS, [])
         self._building = threading.Lock()  # so that threads which need the same index build it once

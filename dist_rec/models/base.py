@@ -113,11 +113,13 @@ class Model(nn.Module, ABC):
         }
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        """Adopt what `tensors` gave. Nothing is copied, so mapped tensors stay mapped."""
         prefix = "statistics."
         self.statistics.keep(
             **{n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
         )
-        self.load_state_dict({name: value for name, value in tensors.items() if not name.startswith(prefix)})
+        weights = {name: value for name, value in tensors.items() if not name.startswith(prefix)}
+        self.load_state_dict(weights, assign=True)
 
     @classmethod
     def check(cls, config: Any, sizes: Sizes) -> None:

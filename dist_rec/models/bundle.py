@@ -3,7 +3,7 @@
 docs/formats.md describes its files.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -25,9 +25,12 @@ from dist_rec.data.views import QueryRows, TrainingData
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
 from dist_rec.models.item_scoring import ItemModel
+from dist_rec.models.loading import without_initialising
+from dist_rec.models.stored_items import ITEM_TABLES, StoredItems, item_arrays
 from dist_rec.models.vectors import VectorLayout
-from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.arrays import StoredArrays, as_tensor
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
+from dist_rec.storage.migrate.arrays import upgraded_arrays
 from dist_rec.storage.migrate.folders import training_of
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.migrate.tensors import upgrade_weights
@@ -111,7 +114,7 @@ class Bundle:
         """A saved model holds the tables of its prepared data that the simple baselines are fitted on."""
         layout = {"sizes": self.manifest["sizes"], "shards": self.manifest["shards"]}
         manifest = cast(PreparedManifest, {**self.data, **layout})
-        return TrainingData(self.version.folder, manifest, targets=self.targets)
+        return _SavedRows(self.version.folder, manifest, targets=self.targets, bundle=self)
 
     @property
     def vector_layout(self) -> VectorLayout:
@@ -168,6 +171,10 @@ class Bundle:
         return Vocabulary(*self.table("vocabulary").to_pydict().values())
 
     @cached_property
+    def items(self) -> StoredItems:
+        return StoredItems(self.stored("items"))
+
+    @cached_property
     def catalogue(self) -> Catalogue:
         """It goes on beyond the `items` with those that have no rows."""
         if "catalogue" in self.data:
@@ -178,15 +185,15 @@ class Bundle:
         """Of the `users` or the `items`, by their numbers."""
         if of == "users":
             return one_chunk(pa.concat_tables(self.shards("users").read(["user_id"]))["user_id"])
-        return one_chunk(self.table("items", ["item_id" if self.kind == "reviews" else "article_id"])[0])
+        return self.table("items")[0].chunk(0)
 
     def vectors(self, of: str) -> np.ndarray:
-        """Of the `users`, `items` or `articles`, in a new array."""
+        """Of the `users`, `items` or `articles`. The items' are shared, so a caller must not change them."""
         self.require_vectors()
         if of == "items":
-            rows, blocks = self.sizes.items, self._item_blocks(["vector"])
-        else:
-            rows, blocks = self.shards(of).rows, self.shards(of).read(["vector"])
+            return self.stored("items")["vectors"]
+        rows = self.shards(of).rows
+        blocks = self.shards(of).read(["vector"])
         vectors, start = None, 0
         for table in blocks:
             if vectors is None:
@@ -196,21 +203,18 @@ class Bundle:
         assert vectors is not None
         return vectors
 
-    def _item_blocks(self, columns: Sequence[str]) -> Iterable[pa.Table]:
-        return Shards(self.version.folder, [("items.parquet", self.sizes.items)], self._reading).read(columns)
-
     def require_vectors(self) -> None:
         if not self.model_class.has_vectors:
             raise DistRecError(f"{self.name} scores without vectors, so it has none to index")
 
     def model(self, device: torch.device = CPU) -> Model:
-        with self._reading():
-            weights = read_tensors(self.version.folder / "weights.safetensors", self.manifest["weights"])
+        """Each call gives a model of its own. On the CPU its large weights are mapped, and not read."""
+        weights = {name: as_tensor(array) for name, array in self._open("weights").items()}
         return self._model_from(weights, device)
 
     def _model_from(self, weights: Weights, device: torch.device) -> Model:
         kind = self.model_class
-        with torch.random.fork_rng([]):  # a caller's random numbers must not depend on loading a model
+        with without_initialising():
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
         model.restore(upgrade_weights(self.name, weights, model.state_dict()))
         # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
@@ -221,19 +225,25 @@ class Bundle:
         return Shards(self.version.folder / name, self.manifest["shards"][name], self._reading)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        if name in ITEM_TABLES:
+            return self.items.table(name) if columns is None else self.items.table(name).select(columns)
         with self._reading():
             return read_table(self.version.folder / f"{name}.parquet", columns)
 
     def stored(self, name: str) -> StoredArrays:
         """Return the arrays in the version's folder `name`, which is opened only once."""
         if name not in self._opened:
-            stored = StoredArrays.open(self.version.folder / name, self._reading)
-            if self.manifest["arrays"].get(name, stored.checksum) != stored.checksum:
-                raise DistRecError(
-                    f"cannot read {stored.folder}: it is not the folder that its manifest lists"
-                )
-            self._opened[name] = stored
+            self._opened[name] = self._open(name)
         return self._opened[name]
+
+    def _open(self, name: str) -> StoredArrays:
+        with self._reading():
+            if (upgraded := upgraded_arrays(self.version, name, item_arrays)) is not None:
+                return upgraded
+        stored = StoredArrays.open(self.version.folder / name, self._reading)
+        if self.manifest["arrays"].get(name, stored.checksum) != stored.checksum:
+            raise DistRecError(f"cannot read {stored.folder}: it is not the folder that its manifest lists")
+        return stored
 
     def has_stored(self, name: str) -> bool:
         return name in self.manifest["arrays"]
@@ -307,3 +317,11 @@ class Bundle:
             raise DistRecError(f"split={split}: {cause}; its run's {record}{advice}")
         if not self.data["positives"][split]:
             raise DistRecError(f"split={split}: the model's data has no positive in that split")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _SavedRows(TrainingData):
+    bundle: Bundle
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        return self.bundle.table(name, columns)

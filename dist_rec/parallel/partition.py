@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import torch
@@ -124,21 +123,3 @@ class Partition:
             numbers, asking, asked = self._requests(numbers)
             values = self.send(values, asking, asked)
         table.index_add_(0, numbers, values)
-
-    def gathered(self, read: Callable[[slice], Tensor]) -> Tensor:
-        """The whole table in the first rank's host memory, and no row on the others.
-
-        It travels in blocks, so that no device holds more than its own part.
-        """
-        like = read(slice(0, 0))
-        whole = torch.empty(self.rows if self.rank == 0 else 0, *like.shape[1:], dtype=like.dtype)
-        for owner, (start, stop) in enumerate(pairwise(self.bounds)):
-            for first in range(start, stop, _BLOCK_ROWS):
-                count = min(_BLOCK_ROWS, stop - first)
-                block = read(slice(first - start, first - start + count)) if owner == self.rank else like
-                counts = [len(block)] + [0] * (self.ranks - 1)
-                expected = [count if self.rank == 0 and rank == owner else 0 for rank in range(self.ranks)]
-                received = self.send(block, counts, expected)
-                if self.rank == 0:
-                    whole[first : first + count] = received
-        return whole

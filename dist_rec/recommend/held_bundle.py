@@ -1,6 +1,6 @@
-"""A saved model held in memory, which nothing that happens to its files can change."""
+"""A saved model whose files are all read or mapped, so that deleting or replacing them does not affect it."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,11 +13,11 @@ from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import vector_column
 from dist_rec.models.base import Model
 from dist_rec.models.bundle import CPU, Bundle
+from dist_rec.models.stored_items import ITEM_TABLES
 from dist_rec.recommend.opening import open_saved
 from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import HeldShards, Shards
 
-_TABLES = ("items", "vocabulary")
 _BLOCK_USERS = 2**15
 
 
@@ -52,9 +52,7 @@ class HeldBundle(Bundle):
     @classmethod
     def of(cls, bundle: Bundle) -> "HeldBundle":
         model = bundle.model()
-        tables = {name: bundle.table(name) for name in _TABLES}
-        if "catalogue" in bundle.manifest["data"]:
-            tables["catalogue"] = bundle.table("catalogue")
+        tables = {"vocabulary": bundle.table("vocabulary")}
         arrays = {}
         if "profiles" in bundle.manifest["data"]:
             tables |= {name: bundle.table(name) for name in ("profiles", "cohorts")}
@@ -66,7 +64,8 @@ class HeldBundle(Bundle):
             shards["users"] = HeldUsers(bundle)
         elif "articles" in bundle.manifest["shards"]:
             shards["articles"] = HeldShards(bundle.shards("articles"))
-        stored = {name: bundle.stored(name).hold() for name in bundle.manifest["arrays"]}
+        names = {"items", *bundle.manifest["arrays"]} - {"weights"}
+        stored = {name: bundle.stored(name).hold() for name in sorted(names)}
         return cls(bundle.folder, bundle.version, model, tables, shards, arrays, stored)
 
     def stored(self, name: str) -> StoredArrays:
@@ -82,18 +81,15 @@ class HeldBundle(Bundle):
         return self.held_shards[name]
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
-        table = self.held_tables[name]
+        table = self.items.table(name) if name in ITEM_TABLES else self.held_tables[name]
         return table if columns is None else table.select(columns)
 
     def arrays(self, name: str) -> dict[str, np.ndarray]:
         return self.held_arrays[name]
 
-    def _item_blocks(self, columns: Sequence[str]) -> Iterable[pa.Table]:
-        return [self.table("items", list(columns))]
-
 
 def load_held(options: RunOptions) -> tuple[HeldBundle, RunOptions]:
-    """`open_saved`, with the model read whole. If it is replaced meanwhile, its successor is read."""
+    """`open_saved`, with the model held. If it is replaced meanwhile, its successor is read."""
     while True:
         bundle, resolved = open_saved(options)
         try:

@@ -122,7 +122,7 @@ class SavedItems:
     @cached_property
     def vectors(self) -> np.ndarray:
         vectors = self.bundle.vectors("items")
-        return vectors if self.popularity is None else self._set_popularity(vectors, self.popularity)
+        return vectors if self.popularity is None else self._set_popularity(vectors.copy(), self.popularity)
 
     def vectors_with(self, popularity: float | None) -> np.ndarray:
         if popularity is None or popularity == self.popularity:

@@ -117,6 +117,14 @@ class StoredArrays(Mapping[str, np.ndarray]):
                 raise DistRecError(f"cannot read {folder / INDEX}: its content does not match its checksum")
         return stored
 
+    @classmethod
+    def in_memory(cls, folder: Location, arrays: Mapping[str, np.ndarray]) -> Self:
+        """Stand in for a folder that was never written. It has no files to share, and cannot be pickled."""
+        entries = {name: Entry(type_name(array.dtype), array.shape) for name, array in arrays.items()}
+        stored = cls(folder, entries, "")
+        stored._small = dict(arrays)
+        return stored
+
     def write_index(self) -> None:
         """It is written last, and so marks the folder complete."""
         index = {"small": self._small_checksum, "arrays": self.entries}
@@ -160,7 +168,9 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
     def _opened(self, name: str) -> np.ndarray:
         entry = self.entries[name]
-        if entry.size < _LEAST_MAPPED_ARRAY or not CAN_MAP:
+        if not entry.parts:
+            array = self._small_arrays()[name]
+        elif entry.size < _LEAST_MAPPED_ARRAY or not CAN_MAP:
             array = self.read(name)
         else:
             with self._guard():
@@ -177,10 +187,9 @@ class StoredArrays(Mapping[str, np.ndarray]):
         Nothing is mapped or fetched whole, so this is the way to take one rank's rows, or to pass over all.
         """
         entry = self.entries[name]
+        if not entry.parts:
+            return (self[name][rows] if entry.shape else self[name]).copy()
         with self._guard():
-            if not entry.parts:
-                array = self._small_arrays()[name]
-                return (array[rows] if array.ndim else array).copy()
             start, stop, step = rows.indices(entry.shape[0])
             assert step == 1
             array = np.empty((max(0, stop - start), *entry.shape[1:]), entry.dtype)
@@ -189,7 +198,8 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
     def _small_arrays(self) -> dict[str, np.ndarray]:
         if self._small is None:
-            tensors = read_tensors(self.folder / SMALL_FILE, self._small_checksum)
+            with self._guard():
+                tensors = read_tensors(self.folder / SMALL_FILE, self._small_checksum)
             self._small = {name: as_array(tensor) for name, tensor in tensors.items()}
         return self._small
 

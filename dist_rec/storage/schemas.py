@@ -74,7 +74,6 @@ class VersionManifest(Lineage):
     name: str
     config: dict[str, Any]  # the fields of the model's `Config`
     sizes: dict[str, Any]  # the fields of `Sizes`
-    weights: str  # their checksum
     arrays: dict[str, str]  # the checksum of each folder of stored arrays
     shards: ShardFiles
     prepared: str  # where its data was
@@ -84,6 +83,7 @@ class VersionManifest(Lineage):
     popular_by: dict[str, list[str]]  # the item columns that order `served` and `scored` popular lists
     metrics: dict[str, Any]
     targets: dict[str, Any]  # as `Targets.record` gives them
+    weights: NotRequired[str]  # only storage/migrate reads it
     baskets: NotRequired[str]  # what is bought together is counted by `basket`, `session` or `user`
     scored_against: NotRequired[str]
     scope: NotRequired[str]  # of a model of articles

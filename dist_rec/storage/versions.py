@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from dist_rec.core.errors import DistRecError, Interrupted
+from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.conditional import change_json, read_whole_json
 from dist_rec.storage.manifest import header, holds, read_manifest, write_manifest
 from dist_rec.storage.schemas import VersionIndex, VersionManifest
@@ -19,7 +20,6 @@ from dist_rec.storage.storage import MANIFEST, Location
 
 KEPT_VERSIONS = 3  # the current one included
 _VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
-_UNSHARDED_FILES = ("weights.safetensors", "items.parquet", "vocabulary.parquet")
 # All that a version may hold beside its manifest.
 _VERSION_ENTRY = re.compile(
     r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
@@ -204,7 +204,10 @@ def copy_version(version: Version, draft: Location) -> None:
 def _require_whole(draft: Location, manifest: VersionManifest) -> None:
     """A command that has published meanwhile deletes the drafts that it has overtaken."""
     found = set(draft.files())
-    wanted = [draft / name for name in _UNSHARDED_FILES]
+    wanted = [draft / "vocabulary.parquet"]
+    for name in manifest["arrays"]:
+        files = StoredArrays.open(draft / name).files if draft / name / INDEX in found else [INDEX]
+        wanted += [draft / name / file for file in files]
     wanted += [draft / table / name for table, parts in manifest["shards"].items() for name, _ in parts]
     for file in wanted:
         if file not in found:

@@ -25,6 +25,7 @@ from dist_rec.evaluation.scope import held_out_rows
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
+from dist_rec.parallel.array_writing import Computed
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.world import World
 from dist_rec.recommend.by_profile import ByProfile
@@ -38,6 +39,9 @@ from dist_rec.storage.shards import Share, regrouped
 from dist_rec.training.task import Task
 
 _MOST_KEPT_USERS = 2**15  # of a validation sample that stays on the device between epochs
+# Every new row moves every item's trend a little. So small a change of a logit moves the odds by 0.5%.
+BIAS_TOLERANCE = 0.005
+_ROUNDING = 1e-6  # a product of matrices rounds by the shape of its block
 
 
 class ItemTask(Task):
@@ -217,10 +221,13 @@ class VectorTask(ItemTask):
                 tables[f"users_through_{last_split}"] = self.encoded(last_split)
         return tables
 
-    def saved_item_vectors(self) -> Tensor:
-        return self.model.item_matrix().detach().cpu()
+    def saved_vectors(self) -> Computed:
+        matrix = self.model.item_matrix()
+        own = matrix[Partition(len(matrix), self.world.rank, self.world.size).own]
+        return Computed(len(own), own.__getitem__)
 
-    def saved_items(self) -> pa.Table:
-        vectors = self.saved_item_vectors().numpy()
-        items = super().saved_items()
-        return items.append_column("vector", vector_column(vectors)) if self.world.leads else items
+    def saved_tolerances(self) -> dict[str, float | np.ndarray]:
+        layout = self.model.vector_layout(self.model.config, self.model.sizes)
+        tolerances = np.full(sum(layout.widths.values()), BIAS_TOLERANCE if self.model.scores_logits else 0.0)
+        tolerances[layout.taste_columns] = _ROUNDING
+        return {"vectors": tolerances}

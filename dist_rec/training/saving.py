@@ -9,9 +9,11 @@ import pyarrow as pa
 import torch
 
 from dist_rec.data.prepared import Prepared
+from dist_rec.models.stored_items import item_arrays
+from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.schemas import DataSummary, ShardFiles, VersionManifest
-from dist_rec.storage.shards import ROW_GROUP, Part, write_part
+from dist_rec.storage.shards import Part, write_part
 from dist_rec.storage.storage import Location
 from dist_rec.storage.tensors import write_tensors
 from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
@@ -47,9 +49,12 @@ def save_bundle(
             name: list(chain.from_iterable(world.gather(_write_shards(draft / name, world.rank, blocks))))
             for name, blocks in task.saved_tables().items()
         }
-        checksum = _write_unsharded(task, draft)
+        if world.leads:
+            _write_unsharded(task, draft)
+        _write_items(task, draft)
+        _write_weights(task, draft)
         task.save_arrays(draft)
-        manifest = _manifest(task, draft.name, checksum, shards, metrics or {})
+        manifest = _manifest(task, draft.name, shards, metrics or {})
         if world.leads and (baskets := fit_basket_model(task.data, task.config.seed)):
             write_tensors(draft / "baskets.safetensors", baskets.tensors())
             manifest["baskets"] = baskets.unit
@@ -65,21 +70,36 @@ def save_bundle(
     world.barrier()
 
 
-def _write_unsharded(task: Task, draft: Location) -> str:
-    """Return the checksum of the weights, on the first rank."""
-    items = task.saved_items()
+def _write_items(task: Task, draft: Location) -> None:
+    data = task.data
+    earlier = task.increment and task.increment.earlier
+    arrays = {}
     if task.world.leads:
-        (draft / "items.parquet").write_table(items, ROW_GROUP)
-    del items
-    weights = task.saved_weights()
-    if not task.world.leads:
-        return ""
+        catalogue = data.table("catalogue") if "catalogue" in data.manifest else None
+        arrays = item_arrays(data.table("items"), catalogue, earlier and earlier.items)
+    vectors = task.saved_vectors()
+    write_arrays(
+        draft / "items",
+        task.world,
+        arrays,
+        {} if vectors is None else {"vectors": vectors},
+        earlier=earlier and earlier.stored("items"),
+        tolerances=task.saved_tolerances(),
+    )
+
+
+def _write_weights(task: Task, draft: Location) -> None:
+    tensors = task.model.tensors()
+    sharded = {name: tensors.pop(name) for name in sorted(task.sharding.names)}
+    earlier = task.increment and task.increment.earlier.stored("weights")
+    tolerances = task.saved_tolerances()
+    write_arrays(draft / "weights", task.world, tensors, sharded, earlier=earlier, tolerances=tolerances)
+
+
+def _write_unsharded(task: Task, draft: Location) -> None:
     (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
-    if "catalogue" in task.data.manifest:
-        (task.data.folder / "catalogue.parquet").copy_to(draft / "catalogue.parquet")
     if "profiles" in task.data.manifest:
         write_profiles(task.data, draft)
-    return write_tensors(draft / "weights.safetensors", weights)
 
 
 def _stored_folders(draft: Location) -> dict[str, str]:
@@ -87,15 +107,12 @@ def _stored_folders(draft: Location) -> dict[str, str]:
     return {name: StoredArrays.open(draft / name).checksum for name in names}
 
 
-def _manifest(
-    task: Task, version: str, checksum: str, shards: ShardFiles, metrics: dict[str, Any]
-) -> VersionManifest:
+def _manifest(task: Task, version: str, shards: ShardFiles, metrics: dict[str, Any]) -> VersionManifest:
     manifest: VersionManifest = {
         "model_version": version,
         "name": task.config.name,
         "config": asdict(task.model.config),
         "sizes": asdict(task.model.sizes),
-        "weights": checksum,
         "arrays": {},
         "shards": shards,
         "prepared": task.data.folder.uri,

@@ -18,12 +18,12 @@ from dist_rec.core.errors import memory_advice
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.base import Model
+from dist_rec.parallel.array_writing import Computed
 from dist_rec.parallel.tables import RowGradient, RowTable
 from dist_rec.parallel.world import World
 from dist_rec.storage.shards import Share
 from dist_rec.storage.storage import Location
 from dist_rec.storage.temporary import temporary_folder
-from dist_rec.storage.tensors import Weights
 from dist_rec.training.checkpoints import UNSHARDED
 from dist_rec.training.increment import Increment
 
@@ -154,9 +154,10 @@ class Task(ABC):
         Every rank calls this. The manifest lists each such folder, and `Bundle.stored` opens it.
         """
 
-    def saved_weights(self) -> Weights:
-        """Every rank calls this and `saved_items`. Only the first rank's are whole."""
-        return self.model.tensors()
+    def saved_vectors(self) -> Computed | None:
+        """Return this rank's range of the items' vectors, if the model has any."""
+        return None
 
-    def saved_items(self) -> pa.Table:
-        return self.data.table("items")
+    def saved_tolerances(self) -> dict[str, float | np.ndarray]:
+        """Return how far an update may move a row of the `vectors` or of a weight, and not write it again."""
+        return {}

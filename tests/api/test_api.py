@@ -14,7 +14,7 @@ import pytest
 import dist_rec
 from dist_rec import DistRecError, load
 from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
-from tests.helpers import ROOT, exported_lists, model_files, run, write_csv
+from tests.helpers import ROOT, exported_lists, model_files, run, saved_items, write_csv
 
 
 def listed(results, column="item_id"):
@@ -105,7 +105,7 @@ def test_recommend_gives_the_exports_lists_in_the_order_asked(ranker, tmp_path):
     run("export", f"run={ranker}", f"out={tmp_path / 'top.parquet'}", "k=4")
     lists, model = exported_lists(tmp_path / "top.parquet"), load(ranker)
     popular_now = [("all_recent", "descending"), ("all_positives", "descending")]
-    items = pq.read_table(model_files(ranker) / "items.parquet").sort_by(popular_now)
+    items = saved_items(ranker).sort_by(popular_now)
     found = model.recommend(["listener-0090", "nobody", "listener-0002", "listener-0090"], 4)
     assert listed(found) == [
         *lists["listener-0090"],
@@ -130,10 +130,8 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
 @pytest.mark.parametrize("of", ["users", "items", "articles"])
 def test_neighbours_are_the_highest_cosines(ranker, trained_polar, tmp_path, of):
     folder = trained_polar if of == "articles" else ranker
-    stored = pq.read_table(model_files(folder) / ("items.parquet" if of == "items" else of))
-    ids = (stored if of == "users" else pq.read_table(model_files(folder) / "items.parquet"))[
-        f"{of[:-1]}_id"
-    ].to_pylist()
+    stored = saved_items(folder) if of == "items" else pq.read_table(model_files(folder) / of)
+    ids = (stored if of == "users" else saved_items(folder))[f"{of[:-1]}_id"].to_pylist()
     vectors = np.array(stored["vector"].to_pylist())
     if of != "articles":
         vectors = vectors[:, :-2]  # trend and popularity are biases, and say nothing of likeness

@@ -22,7 +22,15 @@ from dist_rec.config import TrainConfig
 from dist_rec.data.prepared import Prepared
 from dist_rec.parallel.world import World
 from dist_rec.storage.storage import MANIFEST, Location
-from tests.helpers import SMALL_RANK, Quiet, metrics, model_files, run, run_until_killed, snapshot
+from tests.helpers import (
+    SMALL_RANK,
+    Quiet,
+    metrics,
+    run,
+    run_until_killed,
+    same_weights,
+    snapshot,
+)
 
 pytestmark = pytest.mark.ray
 ray = pytest.importorskip("ray")
@@ -230,8 +238,7 @@ def test_a_killed_worker_is_restarted_from_the_last_checkpoint(twice_killed):
 
 
 def test_a_killed_and_resumed_run_ends_with_an_unbroken_ones_weights(twice_killed, unbroken):
-    stored = model_files(twice_killed[0]) / "weights.safetensors"
-    assert stored.read_bytes() == (model_files(unbroken) / "weights.safetensors").read_bytes()
+    assert same_weights(twice_killed[0], unbroken)
 
 
 def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):

@@ -23,8 +23,8 @@ from tests.helpers import (
     Quiet,
     exported_lists,
     metrics,
-    model_files,
     run,
+    saved_items,
     task_for,
     write_csv,
 )
@@ -148,7 +148,7 @@ def test_a_filtered_export_crosses_equally_often_for_each_block(
     name, crossings, block_users, on_gpu, counting, monkeypatch, tmp_path
 ):
     folder, blocks, counted = on_gpu(name), ItemLists.blocks, []
-    items = pq.read_table(model_files(folder) / "items.parquet")["item_id"].to_pylist()
+    items = saved_items(folder)["item_id"].to_pylist()
     tables = {
         "users": [{"user_id": user} for user in USERS],
         "allow": [{"item_id": item} for item in items[::2]],

@@ -10,7 +10,7 @@ from dist_rec import load
 from dist_rec.data.interactions.recency import end_of_log
 from tests import event_logs
 from tests.event_logs import DAY, DURABLES, STAPLES, START
-from tests.helpers import SMALL_NEXT, metrics, model_files, run, write_csv
+from tests.helpers import SMALL_NEXT, metrics, model_files, run, weights, write_csv
 
 ORDERS = event_logs.orders(users=40, days=84)
 END = ORDERS[-1]["timestamp"]
@@ -54,7 +54,7 @@ def test_a_few_times_after_a_long_pause_are_not_the_end_of_a_log(days, end):
 
 
 def test_one_misdated_order_makes_no_one_elses_habits_old(shop):
-    assert safetensors.numpy.load_file(model_files(shop) / "weights.safetensors")["signals.habits.now"] == END
+    assert weights(shop)["signals.habits.now"] == END
     model = load(shop)
     for user, latest in ("u1", END), ("late", YEAR_2100):
         dated = [{"item_id": STAPLES[1], "timestamp": latest + 1}]

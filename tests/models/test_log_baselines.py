@@ -260,7 +260,7 @@ def test_an_erased_user_leaves_nothing_in_the_model(name, tmp_path):
 
     shapes = [{n: t.shape for n, t in weights(tmp_path / folder).items()} for folder in ("erased", "never")]
     assert shapes[0] == shapes[1]
-    assert len(list((tmp_path / "erased").rglob("weights.safetensors"))) == 1
+    assert len(list((tmp_path / "erased").rglob("weights"))) == 1
     history = [{"item_id": r["item_id"], "timestamp": r["timestamp"]} for r in rows if r["user_id"] == "u3"]
     found = [model.recommend_new(history, 30).table["score"] for model in (load(tmp_path / "erased"), never)]
     assert found[0].to_pylist() == pytest.approx(found[1].to_pylist(), rel=1e-4)

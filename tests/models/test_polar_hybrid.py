@@ -18,7 +18,7 @@ from dist_rec.models.polar_hybrid.tables import unlinked_articles
 from dist_rec.models.polar_hybrid.task.click_fit import _examples
 from dist_rec.models.polar_hybrid.task.episodes import EpisodeLists
 from dist_rec.recommend.articles import ArticleEngine, queries_of
-from tests.helpers import exported_lists, metrics, model_files, run, task_for, weights, write_csv
+from tests.helpers import exported_lists, metrics, run, saved_items, task_for, weights, write_csv
 
 SMALL = ["model.dim=16", "model.negatives=16", "batch_size=32", "epochs=2", "refit=false", "device=cpu"]
 
@@ -127,7 +127,7 @@ def test_candidates_come_from_the_embedding_and_from_the_words(task):
 
 
 def test_a_liked_article_lifts_its_neighbours_and_a_disliked_one_lowers_them(hybrid, tmp_path):
-    ids = pq.read_table(model_files(hybrid) / "items.parquet")["article_id"].to_pylist()
+    ids = saved_items(hybrid)["article_id"].to_pylist()
     users, top = ("fan", "stranger", "critic"), tmp_path / "top.parquet"
     pairs = [{"query_id": "empty", "user_id": user, "article_id": id} for user in users for id in ids]
     clicks = [

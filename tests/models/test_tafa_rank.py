@@ -25,7 +25,16 @@ from dist_rec.nn.softmax import Negatives
 from dist_rec.nn.spectrum import SparseRows, leading_axes
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import LocalRows
-from tests.helpers import SMALL_RANK, exported_lists, metrics, model_files, run, task_for, weights, write_csv
+from tests.helpers import (
+    SMALL_RANK,
+    exported_lists,
+    metrics,
+    run,
+    saved_items,
+    task_for,
+    weights,
+    write_csv,
+)
 
 CPU = torch.device("cpu")
 
@@ -236,7 +245,7 @@ def test_a_refit_keeps_the_blend(prepared, ranker, tmp_path):
 
 
 def test_the_popularity_weight_is_a_dial_at_export(ranker, tmp_path):
-    items = pq.read_table(model_files(ranker) / "items.parquet").to_pydict()
+    items = saved_items(ranker).to_pydict()
     counts = dict(zip(items["item_id"], items["train_positives"], strict=True))
 
     def lists(*words):

@@ -21,7 +21,7 @@ from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.storage.tensors import read_tensors, write_tensors
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from tests.helpers import SMALL_RANK, Quiet, leave_process_group, model_files, task_for
+from tests.helpers import SMALL_RANK, Quiet, leave_process_group, model_files, same_weights, task_for
 
 ALONE = World(torch.device("cpu"))
 SAMPLED = [*SMALL_RANK, "model.negatives=20", "model.tied=false", "model.nce=0.01", "precision=fp32"]
@@ -148,8 +148,7 @@ def test_tafa_next_sharded_scores_and_serves_as_on_one_rank(catalogued, four_ran
 
 def test_a_killed_sharded_run_resumes_bit_for_bit(four_ranks):
     assert Checkpoints(Location.of(four_ranks / "as killed/checkpoints")).position().epoch in (1, 2)
-    files = [model_files(four_ranks / name) / "weights.safetensors" for name in ("killed", "unbroken")]
-    assert files[0].read_bytes() == files[1].read_bytes()
+    assert same_weights(four_ranks / "killed", four_ranks / "unbroken")
     assert len(list((four_ranks / "killed/checkpoints").glob("*/optimizer.rows-*"))) == 4
 
 

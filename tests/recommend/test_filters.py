@@ -13,7 +13,7 @@ from dist_rec import load
 from dist_rec.core.ragged import Ragged
 from dist_rec.recommend import searching
 from dist_rec.recommend.searching import Searching, described
-from tests.helpers import exported_lists, manifest, model_files, run, snapshot, write_csv
+from tests.helpers import exported_lists, manifest, run, saved_items, snapshot, write_csv
 
 faiss = pytest.importorskip("faiss")
 
@@ -36,7 +36,7 @@ def test_filtered_lists_are_the_whole_ranking_with_the_rest_struck_out(
     folder, rng = request.getfixturevalue(fixture), np.random.default_rng(seed)
     model, items = (
         load(folder, index=index),
-        pq.read_table(model_files(folder) / "items.parquet")["item_id"].to_pylist(),
+        saved_items(folder)["item_id"].to_pylist(),
     )
     users = [f"listener-{n:04d}" for n in rng.permutation(np.arange(3, 150))[:12]] + ["nobody"]
     allow, deny = ([*rng.permutation(items)[:count].tolist(), "gone"] for count in (8 + 40 * seed, 20))
@@ -96,7 +96,7 @@ def test_the_policies_for_unknown_users(ranker, refused, tmp_path, capsys):
 
 
 def test_articles_take_the_same_filters(trained_hybrid, refused, tmp_path):
-    ids = pq.read_table(model_files(trained_hybrid) / "items.parquet")["article_id"].to_pylist()
+    ids = saved_items(trained_hybrid)["article_id"].to_pylist()
     allow = sorted(name for name in ids if name.startswith("genetics"))[:8]
     queries = write_csv(
         tmp_path / "q.csv",

@@ -5,7 +5,6 @@ import re
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
 import dist_rec
@@ -13,7 +12,7 @@ from dist_rec.data.demo.reviews_and_articles import demo_reviews
 from dist_rec.report import curves
 from dist_rec.report.audience import even_groups, same_group_shares
 from dist_rec.report.figures import Chart, Point
-from tests.helpers import exported_lists, metrics, model_files, reported, run, snapshot
+from tests.helpers import exported_lists, metrics, reported, run, saved_items, snapshot
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -40,10 +39,7 @@ def test_a_report_stands_alone_and_its_numbers_are_the_runs(trained, tmp_path):
     by_group = [point["y"] for point in figures["by_activity"]["points"]]
     assert np.mean(by_group) == pytest.approx(metrics(trained)["test"]["ndcg"]["mean"], abs=0.02)
     run("export", f"run={trained}", f"out={tmp_path / 'top.parquet'}", "k=10", "split=test")
-    counts = {
-        row["item_id"]: row["train_positives"]
-        for row in pq.read_table(model_files(trained) / "items.parquet").to_pylist()
-    }
+    counts = {row["item_id"]: row["train_positives"] for row in saved_items(trained).to_pylist()}
     listed = [counts[item] for top in exported_lists(tmp_path / "top.parquet").values() for item in top]
     assert figures["lists"]["rows"][0][1:3] == pytest.approx([np.median(listed), np.mean(listed)])
     assert sum(point["y"] for point in figures["popularity"]["points"]) == pytest.approx(1)

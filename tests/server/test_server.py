@@ -310,7 +310,7 @@ def publish_copy(model, damaged=None):
     return draft.name
 
 
-@pytest.mark.parametrize("damaged", ["weights.safetensors", "users/part-*.parquet"])
+@pytest.mark.parametrize("damaged", ["weights/small.safetensors", "users/part-*.parquet"])
 def test_new_versions_are_taken_and_a_broken_one_is_not_and_no_request_fails(ranker, tmp_path, damaged):
     model, done = shutil.copytree(ranker / "model", tmp_path / "model"), threading.Event()
     with server(model) as client, ThreadPoolExecutor(2) as threads:
@@ -352,7 +352,7 @@ def test_a_version_with_an_erased_user_is_never_served_for_want_of_a_later_one(p
         for answer in pinned.post("/v1/recommend", json=asked), pinned.get("/v1/model"):
             assert answer.status_code == 503 and "erased, and it is pinned" in answer.json()["detail"]
 
-    weights = folder / "versions" / erased.version / "weights.safetensors"
+    weights = folder / "versions" / erased.version / "weights/small.safetensors"
     weights.rename(tmp_path / "away")
     live.refresh()
     with pytest.raises(Withdrawn, match=f"{erased.version} cannot be loaded"):

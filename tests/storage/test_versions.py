@@ -226,15 +226,15 @@ def test_a_format_1_model_becomes_the_first_kept_version(store, tasks, expected)
 
 
 def test_a_draft_that_another_command_swept_away_is_not_published(tasks, expected, tmp_path, monkeypatch):
-    folder, write_tensors = Location.of(tmp_path), saving.write_tensors
+    folder, write_arrays = Location.of(tmp_path), saving.write_arrays
     save_bundle(tasks[0], folder)
 
-    def with_a_rival(*args):
+    def with_a_rival(*args, **options):
         monkeypatch.undo()
         save_bundle(tasks[0], folder)
-        return write_tensors(*args)
+        return write_arrays(*args, **options)
 
-    monkeypatch.setattr(saving, "write_tensors", with_a_rival)
+    monkeypatch.setattr(saving, "write_arrays", with_a_rival)
     with pytest.raises(DistRecError, match="does another command write there"):
         save_bundle(tasks[1], folder)
     assert answers(load(tmp_path)) == expected[0]
@@ -319,7 +319,7 @@ def test_a_loaded_model_works_after_a_fork(trained, trained_hybrid):
 
 
 @pytest.mark.parametrize(
-    "damaged", ["weights.safetensors", "users/part-00000-00000.parquet", "items.parquet"]
+    "damaged", ["weights/small.safetensors", "users/part-00000-00000.parquet", "items/small.safetensors"]
 )
 def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged):
     for name, content in snapshot(model_files(ranker)).items():
@@ -329,6 +329,6 @@ def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged
     problem = f"cannot read {tmp_path / 'model' / damaged}"
     with pytest.raises(DistRecError, match=re.escape(problem)):
         load(tmp_path / "model")
-    if damaged != "weights.safetensors":  # an export of this model reads only its vectors
+    if damaged != "weights/small.safetensors":  # an export of this model reads only its vectors
         assert problem in refused("export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

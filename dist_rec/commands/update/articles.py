@@ -21,13 +21,14 @@ from dist_rec.data.read.columns import ARTICLES
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
-from dist_rec.models.bundle import Bundle
+from dist_rec.models.bundle import CPU, Bundle
+from dist_rec.models.stored_items import item_arrays
+from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.parallel.world import World
 from dist_rec.recommend.newcomers import sentences_for
 from dist_rec.storage.schemas import VersionManifest
 from dist_rec.storage.shards import write_part
 from dist_rec.storage.storage import Location
-from dist_rec.storage.tensors import write_tensors
 
 _SHARD_ARTICLES = 2**15
 
@@ -138,19 +139,23 @@ def _are_equal(one: Ragged, other: Ragged) -> np.ndarray:
 
 
 def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Location) -> VersionManifest:
-    """Write the files, and return the manifest with their checksum and sizes."""
+    """Write the files, and return the manifest with their checksums and sizes."""
     items, count = bundle.table("items"), len(new.corpus)
     columns = [
         new.catalogue.ids,
         *(np.pad(column.to_numpy(), (0, count - len(items))) for column in items.columns[1:]),
     ]
-    (draft / "items.parquet").write_table(pa.table(columns, items.column_names).cast(items.schema))
-    if "catalogue" in bundle.data:
-        (draft / "catalogue.parquet").write_table(new.catalogue.table)
+    items = pa.table(columns, items.column_names).cast(items.schema)
+    catalogue = new.catalogue.table if "catalogue" in bundle.data else None
+    folders = {"items": item_arrays(items, catalogue, bundle.items), "weights": model.tensors()}
+    checksums = {
+        name: write_arrays(draft / name, World(CPU), arrays, earlier=bundle.stored(name)).checksum
+        for name, arrays in folders.items()
+    }
     (draft / "vocabulary.parquet").write_table(bundle.table("vocabulary"))
     for split in "valid", "test":
         for part in bundle.shards(split).parts:
-            (bundle.version.folder / split / part.name).copy_to(draft / split / part.name)
+            (bundle.version.folder / split / part.name).share_to(draft / split / part.name)
     articles, parts = pa.table({"tokens": new.corpus.to_arrow(pa.int32())}), []
     if (vectors := model.embedding(new.corpus)) is not None:
         articles = articles.append_column("vector", vector_column(vectors))
@@ -158,7 +163,7 @@ def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Locatio
         shard = articles.slice(start, _SHARD_ARTICLES)
         parts.append(write_part(draft / "articles", f"part-00000-{number:05d}.parquet", shard))
     return bundle.manifest | {
-        "weights": write_tensors(draft / "weights.safetensors", model.tensors()),
+        "arrays": checksums,
         "sizes": asdict(model.sizes),
         "shards": bundle.manifest["shards"] | {"articles": parts},
     }

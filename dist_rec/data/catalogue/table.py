@@ -29,13 +29,13 @@ class Catalogue:
 
     def __init__(self, table: pa.Table) -> None:
         self.table = table
-        self.ids = one_chunk(table[0])
+        self.ids = _as_array(table[0])
         self.called = table_called(table.column_names[0])
         self.kinds = {
             field.name: cast(Kind, field.metadata[KIND].decode()) for field in list(table.schema)[1:]
         }
         # A server asks for the same few columns with every request.
-        self._columns = {name: one_chunk(table[name]) for name in self.kinds}
+        self._columns = {name: _as_array(table[name]) for name in self.kinds}
         self._groups: dict[str, tuple[Ragged, pa.Array]] = {}
         self._members: dict[str, Ragged] = {}
         self._numbers: dict[str, np.ndarray] = {}
@@ -157,6 +157,11 @@ class Catalogue:
                 parts.append(column.cast(text))
         joined = pc.binary_join_element_wise(*parts, pa.scalar("\n", text), null_handling="skip")
         return pc.utf8_trim_whitespace(joined)
+
+
+def _as_array(column: pa.ChunkedArray) -> pa.Array:
+    """Joining copies even a single chunk, which a saved model has mapped."""
+    return column.chunk(0) if column.num_chunks == 1 else one_chunk(column)
 
 
 def one_spelling(texts: pa.Array) -> pa.Array:

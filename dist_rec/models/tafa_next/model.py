@@ -245,5 +245,5 @@ class TafaNext(TwoTowerNetwork, Reranked):
         )
         for name, weight in self.named_parameters():
             if name in ITEM_TABLES:
-                weight.data = torch.empty_like(tensors[name])
+                weight.data = tensors[name]
         super().restore({name: value for name, value in tensors.items() if name not in stored})

@@ -6,6 +6,7 @@
 | `settings` | the keys and defaults that those hold |
 | `tables` | Parquet tables, by the columns that they lack |
 | `tensors` | weights and checkpoints, with a module for each family of models that needs one |
+| `arrays` | the single files of a model that are now folders of stored arrays |
 | `folders` | what a RUN kept elsewhere, or did not keep |
 | `secrets` | URLs that were stored with their keys |
 

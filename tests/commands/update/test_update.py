@@ -24,6 +24,7 @@ from tests.helpers import (
     model_files,
     run,
     run_until_killed,
+    saved_items,
     snapshot,
     weights,
     write_csv,
@@ -84,7 +85,7 @@ def hit_rate(model):
 
 def history_of(model, user):
     users = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)]).to_pylist()
-    ids = pq.read_table(model_files(model.path) / "items.parquet")["item_id"].to_pylist()
+    ids = saved_items(model.path)["item_id"].to_pylist()
     return [ids[item] for one in users for item in one["items"]]
 
 

@@ -27,6 +27,7 @@ from dist_rec.models.tafa_next.statistics import ItemTables, catalogue_vectors, 
 from dist_rec.models.tafa_next.task import warm_start
 from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
 from dist_rec.nn.reranker import Candidates
+from dist_rec.parallel.array_writing import Computed
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
@@ -35,11 +36,10 @@ from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.shards import Share
-from dist_rec.storage.tensors import Weights
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
 from dist_rec.training.increment import Increment
-from dist_rec.training.item_task import ResidentUsers, VectorTask
+from dist_rec.training.item_task import BIAS_TOLERANCE, ResidentUsers, VectorTask
 from dist_rec.training.reranker_fit import MOST_STEPS, JudgedLists, fit_reranker, users_of
 from dist_rec.training.resident import ResidentShare
 
@@ -206,18 +206,13 @@ class TafaNextTask(VectorTask):
             lambda rows: finite(model.item_block(rows)), sum(model.widths.values()), model.partition
         )
 
-    def saved_weights(self) -> Weights:
-        weights = super().saved_weights()
-        for name in sorted(self.sharding.names):
-            table = weights[name]
-            # Not every backend sends half precision.
-            weights[name] = self.model.partition.gathered(table.view(torch.uint8).__getitem__).view(
-                table.dtype
-            )
-        return weights
+    def saved_vectors(self) -> Computed:
+        if not self.sharding.names and self.world.size > 1:
+            return super().saved_vectors()
+        return Computed(self.model.partition.own_count, self.model.item_block)
 
-    def saved_item_vectors(self) -> Tensor:
-        return self.model.partition.gathered(self.model.item_block)
+    def saved_tolerances(self) -> dict[str, float | np.ndarray]:
+        return super().saved_tolerances() | {"statistics.trend": BIAS_TOLERANCE}
 
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:

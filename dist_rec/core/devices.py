@@ -11,6 +11,7 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.core.threads import ahead
 
 T = TypeVar("T")
+Values = Any  # an array on the host, or a tensor on a device
 _AHEAD = 3
 
 
@@ -27,6 +28,12 @@ def moved_to(device: torch.device, tree: T) -> T:
     return map_tensors(lambda tensor: tensor.to(device), tree)
 
 
+def use_device(device: torch.device) -> None:
+    """Each thread has its own current GPU. Left at 0, pinning would open a context on another rank's."""
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+
+
 def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
     """For a GPU, a thread builds and pins the next batches, so their copies do not block the host.
 
@@ -36,8 +43,7 @@ def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
         yield from batches
         return
     pinned = (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
-    # The current GPU is set for each thread; left at 0, pinning would open a context on another rank's.
-    for batch in ahead(pinned, _AHEAD, start=lambda: torch.cuda.set_device(device)):
+    for batch in ahead(pinned, _AHEAD, start=lambda: use_device(device)):
         yield map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
 
 
@@ -78,18 +84,18 @@ def on_side_stream(device: torch.device, work: Callable[[], T]) -> Callable[[], 
     stream.wait_stream(torch.cuda.current_stream(device))
 
     def on_stream() -> T:
-        torch.cuda.set_device(device)
+        use_device(device)
         with torch.cuda.stream(stream):
             return work()
 
     return on_stream
 
 
-def on_host(values: np.ndarray | torch.Tensor) -> np.ndarray:
+def on_host(values: Values) -> np.ndarray:
     return values if isinstance(values, np.ndarray) else values.cpu().numpy()
 
 
-def beside(other: np.ndarray | torch.Tensor, values: np.ndarray | torch.Tensor) -> Any:
+def beside(other: Values, values: Values) -> Values:
     """Return float32 `values` in the form of `other`: as an array, or as a tensor on its device."""
     if isinstance(other, np.ndarray):
         return on_host(values)

@@ -57,6 +57,12 @@ class Ragged:
         return cls(np.concatenate(lists, dtype=np.int64), np.array([0, *accumulate(map(len, lists))]))
 
     @classmethod
+    def joined(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """Return the lists of each part, one part after another."""
+        values = np.concatenate([part.values for part in parts])
+        return cls.from_lengths(values, np.concatenate([part.lengths for part in parts]))
+
+    @classmethod
     def from_arrow(cls, column: pa.Array | pa.ChunkedArray) -> "Ragged":
         lists = one_chunk(column)
         return cls.from_lengths(
@@ -124,10 +130,7 @@ class Ragged:
         return matrix, real
 
     def followed_by(self, other: "Ragged") -> "Ragged":
-        values, lengths = (
-            [getattr(lists, part) for lists in (self, other)] for part in ("values", "lengths")
-        )
-        return Ragged.from_lengths(np.concatenate(values), np.concatenate(lengths))
+        return Ragged.joined([self, other])
 
     def regroup(self, groups: np.ndarray) -> "Ragged":
         """Join neighbouring lists; `groups` are offsets that count lists."""

@@ -10,7 +10,7 @@ import torch
 from scipy.sparse import csr_array
 from torch import Tensor
 
-from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.devices import Values, copy_to_device, moved_to
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import check_time_limit
@@ -23,6 +23,7 @@ from dist_rec.nn.reranker import Candidates, Reranker
 if TYPE_CHECKING:
     from dist_rec.nn.review_encoder import Attended
 
+FEWEST_ON_DEVICE = 128  # users; the host has ranked fewer before a GPU has been sent its operators
 _BLOCK_SCORES = 2**22
 _EXPLAINED_ROWS = 2**14  # of histories that are encoded at once, for an explanation
 
@@ -151,20 +152,22 @@ class VectorModel(ItemModel):
         return float(whole @ target), np.concatenate(effects)
 
 
+PartScores = Callable[[Ragged], Values]  # [listed items, parts of the vectors]
+
+
 class CandidateGenerator(Protocol):
     def __call__(
         self,
         users: Histories,
         found: Ragged,
-        part_scores: Callable[[Ragged], np.ndarray],
+        part_scores: PartScores,
         excluded: Ragged | None = None,
         is_allowed: np.ndarray | None = None,
         k: int = 0,
     ) -> Candidates:
         """Return the `found` items and the model's own proposals, with features that depend on no other.
 
-        `part_scores` gives [candidates, parts of the vectors]. Without `excluded`, nothing is proposed.
-        `k` is the length of the list that is wanted.
+        Without `excluded`, nothing is proposed. `k` is the length of the list that is wanted.
         """
 
 

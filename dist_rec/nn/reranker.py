@@ -1,11 +1,12 @@
 """The second stage of a search: small networks that correct the first stage's score of each candidate."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dist_rec.core.devices import Values, copy_to_device, on_host
 from dist_rec.core.errors import Diverged
 from dist_rec.core.ragged import Ragged
 
@@ -13,6 +14,7 @@ MEMBERS = 4  # networks that are fitted apart and averaged, since validation lis
 _HIDDEN = 32
 _MOST_DEVIATIONS = 6  # a feature is held within these, since the network has seen nothing beyond
 _BLOCK_ROWS = 1024  # candidates whose hidden layer stays in a CPU's cache
+_DEVICE_BLOCK_ROWS = 2**19
 
 
 class Candidates(NamedTuple):
@@ -20,7 +22,7 @@ class Candidates(NamedTuple):
 
     items: Ragged
     scores: np.ndarray  # the first stage's
-    features: np.ndarray
+    features: Values  # those of many queries stay on a GPU
 
 
 class Correction(nn.Module):
@@ -97,17 +99,25 @@ class FoldedReranker(NamedTuple):
     linear: np.ndarray
     constant: np.ndarray
 
-    def __call__(self, scores: np.ndarray, features: np.ndarray) -> np.ndarray:
+    def __call__(self, scores: np.ndarray, features: Values) -> np.ndarray:
+        """It runs where the features are."""
+        weights: Any = self
+        library: Any = np
+        step = _BLOCK_ROWS
+        if isinstance(features, Tensor):
+            weights = weights._make(copy_to_device(features.device, *self))
+            library = torch
+            step = _DEVICE_BLOCK_ROWS
         corrected = scores + self.constant
-        for start in range(0, len(scores), _BLOCK_ROWS):
-            rows = slice(start, start + _BLOCK_ROWS)
-            centred = features[rows] - self.means
-            np.minimum(centred, self.highest, out=centred)
-            np.maximum(centred, self.lowest, out=centred)
-            halves = centred @ self.hidden
-            halves += self.bias
-            halves *= np.tanh(halves)
-            corrected[rows] += halves @ self.output + centred @ self.linear
+        for start in range(0, len(scores), step):
+            rows = slice(start, start + step)
+            centred = features[rows] - weights.means
+            library.minimum(centred, weights.highest, out=centred)
+            library.maximum(centred, weights.lowest, out=centred)
+            halves = centred @ weights.hidden
+            halves += weights.bias
+            halves *= library.tanh(halves)
+            corrected[rows] += on_host(halves @ weights.output + centred @ weights.linear)
         if not np.isfinite(corrected).all():
             raise Diverged("the model's scores are NaN or infinite; try a lower lr")
         return corrected

@@ -1,12 +1,16 @@
 """The scores of listed items, split by the parts of the vectors."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
+from dist_rec.core.devices import Values, copy_to_device
+from dist_rec.core.ragged import Ragged
 from dist_rec.kernels.compiled import HAS_NUMBA
 
-_BLOCK_QUERIES = 256
+_BLOCK_CELLS = 2**27  # of the listed items' vectors
 
 
 def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
@@ -21,6 +25,20 @@ def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int
         scores = part_products(*arrays, offsets, np.cumsum([0, *widths]))
         return torch.from_numpy(scores).view(*listed.shape, len(widths))
     of_part = torch.block_diag(*(queries.new_ones(width, 1) for width in widths))
-    blocks = zip(queries.split(_BLOCK_QUERIES), listed.clamp(min=0).split(_BLOCK_QUERIES), strict=True)
+    step = max(1, _BLOCK_CELLS // max(1, listed.shape[1] * items.shape[1]))
+    blocks = zip(queries.split(step), listed.clamp(min=0).split(step), strict=True)
     parts = [torch.embedding(items, some) @ (block[:, :, None] * of_part) for block, some in blocks]
     return torch.cat(parts) * (listed >= 0)[:, :, None]
+
+
+def of_lists(
+    scores_of: Callable[[Tensor, Tensor], Tensor], queries: np.ndarray, lists: Ragged, device: torch.device
+) -> Values:
+    """Return [listed items, parts] from `scores_of(queries, padded lists)`. A GPU keeps them."""
+    sent, items, lengths = copy_to_device(device, queries, lists.values, lists.lengths)
+    owners = torch.repeat_interleave(lengths.long(), output_size=len(items))
+    places = torch.arange(len(items), device=device) - (lengths.cumsum(0) - lengths)[owners]
+    listed = owners.new_full((len(lists), int(lists.lengths.max(initial=0))), -1)
+    listed[owners, places] = items.long()
+    scores = scores_of(sent, listed)[owners, places]
+    return scores.numpy() if scores.is_cpu else scores

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from dist_rec.core.devices import Values, on_host
 from dist_rec.core.ragged import Ragged
 from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker
 from dist_rec.training.adam import DenseAdam
@@ -25,16 +26,20 @@ _LEADING, _SAMPLED = 48, 64  # entries of a thinned list
 
 
 class JudgedLists(NamedTuple):
-    """Lists that have a relevant entry, on the host. Every array runs parallel to the entries."""
+    """Lists that have a relevant entry. Every array runs parallel to the entries."""
 
     lengths: np.ndarray
     scores: np.ndarray  # the first stage's
-    features: np.ndarray
+    features: Values  # they stay on a GPU if they were made there
     gains: np.ndarray  # each entry's weight in the loss; 0 if it is not relevant
     users: np.ndarray = np.zeros(0, np.int64)  # for each list, where it is known
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank must get an array, since a tensor would arrive on the sender's GPU."""
+        return JudgedLists, tuple(map(on_host, self))
+
     @classmethod
-    def of(cls, lists: Ragged, scores: np.ndarray, features: np.ndarray, gains: np.ndarray) -> "JudgedLists":
+    def of(cls, lists: Ragged, scores: np.ndarray, features: Values, gains: np.ndarray) -> "JudgedLists":
         is_kept = np.bincount(lists.owners, gains, len(lists)) > 0
         entries = is_kept[lists.owners]
         return cls(lists.lengths[is_kept], scores[entries], features[entries], gains[entries])
@@ -154,9 +159,13 @@ def _fit_member(
 def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> _Padded:
     """It sets the features' scales too."""
     device = reranker.means.device
-    lengths, scores, features, gains = (
-        torch.from_numpy(np.concatenate(arrays)).to(device) for arrays in list(zip(*parts, strict=True))[:4]
-    )
+
+    def joined(arrays: Sequence[Values]) -> Tensor:
+        if any(map(torch.is_tensor, arrays)):
+            return torch.cat([torch.as_tensor(array, device=device) for array in arrays])
+        return torch.from_numpy(np.concatenate(arrays)).to(device)
+
+    lengths, scores, features, gains = map(joined, list(zip(*parts, strict=True))[:4])
     deviations, means = torch.std_mean(features, dim=0)
     reranker.means.copy_(means)
     reranker.scales.copy_(torch.where(deviations > 1e-5, 1 / deviations, 0))

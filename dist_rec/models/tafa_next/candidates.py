@@ -2,14 +2,20 @@
 
 import threading
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import numpy as np
+import torch
 from scipy.sparse import block_diag, csr_array
 
+from dist_rec.core.devices import Values, beside, has_room, on_host, use_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.kernels.candidates import ABSENT, GIVEN, WEIGHTINGS, Lists, Scratch, Tables, generate_candidates
+from dist_rec.kernels.device_candidates import Block, DeviceCandidates, bytes_on_device
+from dist_rec.models.item_scoring import FEWEST_ON_DEVICE, PartScores
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.item_features import LOG_ROWS, LOG_TREND
@@ -21,6 +27,10 @@ _TABLES = "transitions", "cooccurrence", "likeness", "successors", "predecessors
 _NO_SCORES = rows_of(csr_array((0, 0)))
 _NO_MASK = np.zeros(0, bool)
 _LONGEST_GAP = 1e12  # seconds
+_BLOCK_TERMS = 2**25  # about 2 GB of a GPU's memory
+_MOST_THREADS = 4
+
+Generate = Callable[[Block, int], tuple[Ragged, Values]]  # either twin
 
 
 class SparseCandidates:
@@ -41,25 +51,70 @@ class SparseCandidates:
         self.tables = _kernel_tables(spec, store)
         self.most_proposed = self.constants.proposals * (len(spec.scores) + 1) + len(self.tables.trending)
         self.threads = threading.local()
+        self.device = model.device
 
     def __call__(
         self,
         users: Histories,
         found: Ragged,
-        part_scores: Callable[[Ragged], np.ndarray],
+        part_scores: PartScores,
         excluded: Ragged | None = None,
         is_allowed: np.ndarray | None = None,
         k: int = 0,
     ) -> Candidates:
-        listed, features = self.counted(as_read(users, self.spec), found, excluded, is_allowed)
+        listed, _, features = self.by_counts(users, found, excluded, is_allowed, k)
         scores = part_scores(listed)
         self.write_parts(listed, scores, features)
-        return Candidates(listed, scores.sum(1), features)
+        return Candidates(listed, on_host(scores.sum(1)), features)
 
-    def write_parts(self, listed: Ragged, scores: np.ndarray, features: np.ndarray) -> None:
-        features[:, : self.parts] = scores
+    def write_parts(self, listed: Ragged, scores: Values, features: Values) -> None:
+        features[:, : self.parts] = beside(features, scores)
         # The re-ranker reads popularity without its weight, so that `popularity=` only adds to the score.
-        features[:, self.parts - 1] = self.popularity[listed.values]
+        features[:, self.parts - 1] = beside(features, self.popularity[listed.values])
+
+    @cached_property
+    def on_device(self) -> DeviceCandidates | None:
+        """The kernel's twin, if the model is on a GPU that has room for the tables."""
+        if self.device.type == "cpu" or not has_room(self.device, bytes_on_device(self.tables)):
+            return None
+        return DeviceCandidates(self.tables, self.device)
+
+    def by_counts(
+        self, users: Histories, found: Ragged, excluded: Ragged | None, is_allowed: np.ndarray | None, k: int
+    ) -> Candidates:
+        """Return candidates that owe nothing to the vectors or to a network, whose columns are not set.
+
+        Many users go to the GPU in blocks. Those take turns on threads, so the host's part of one overlaps
+        the card's part of another.
+        """
+        if len(users) < FEWEST_ON_DEVICE or (twin := self.on_device) is None:
+            return self._of_block(users, found, excluded, is_allowed, k, self._on_host)
+        terms = twin.terms(users.items.lengths, found.lengths + self.most_proposed)
+
+        def of_rows(rows: np.ndarray) -> Candidates:
+            # A history that would overfill a block by itself is left to the kernel, which needs no such room.
+            generate = twin if terms[rows].max() <= _BLOCK_TERMS else self._on_host
+            hidden = None if excluded is None else excluded.take(rows)
+            block = self._of_block(users.take(rows), found.take(rows), hidden, is_allowed, k, generate)
+            return block._replace(features=torch.as_tensor(block.features, device=twin.device))
+
+        blocks = np.split(np.arange(len(users)), np.flatnonzero(np.diff(terms.cumsum() // _BLOCK_TERMS)) + 1)
+        count = min(_MOST_THREADS, torch.get_num_threads() + 1)
+        with ThreadPoolExecutor(count, initializer=use_device, initargs=(twin.device,)) as threads:
+            listed, scores, features = zip(*threads.map(of_rows, blocks), strict=True)
+        return Candidates(Ragged.joined(listed), np.concatenate(scores), torch.cat(features))
+
+    def _of_block(
+        self,
+        users: Histories,
+        found: Ragged,
+        excluded: Ragged | None,
+        is_allowed: np.ndarray | None,
+        k: int,
+        generate: Generate,
+    ) -> Candidates:
+        listed, features = self.counted(as_read(users, self.spec), found, excluded, is_allowed, generate)
+        return Candidates(listed, np.zeros(len(features), np.float32), features)
 
     def counted(
         self,
@@ -67,44 +122,55 @@ class SparseCandidates:
         found: Ragged,
         excluded: Ragged | None,
         is_allowed: np.ndarray | None,
+        generate: Generate,
         given: Rows = _NO_SCORES,
-    ) -> tuple[Ragged, np.ndarray]:
+    ) -> tuple[Ragged, Values]:
         """Return the candidates, and their features from the sparse tables. The first columns are not set."""
         starts = users.items.offsets.astype(np.int64)
         lengths = starts[1:] - starts[:-1]
         owners = np.arange(len(lengths)).repeat(lengths)
         opens_basket = users.items.opens(users.baskets)
         weights = self._weightings(users, owners, starts, opens_basket)
-        history = self._by_item(users.items.values, owners, starts, weights)
-        proposals = 0 if excluded is None else self.constants.proposals
-        most = len(found.values) + len(lengths) * self.most_proposed
-        offsets = np.zeros(len(starts), np.int64)
+        block = Block(
+            history=self._by_item(users.items.values, owners, starts, weights),
+            given=given,
+            user_features=self._user_features(users.times, starts, opens_basket),
+            found=found,
+            excluded=Ragged.empty(len(lengths)) if excluded is None else excluded,
+            is_allowed=is_allowed,
+            proposals=0 if excluded is None else self.constants.proposals,
+        )
+        listed, features = generate(block, self.width)
+        if self.lifts is not None:
+            lifts = self.lifts.of_candidates(users, listed)
+            features[:, self.parts + self.spec.habit_width] = beside(features, lifts)
+        return listed, features
+
+    def _on_host(self, block: Block, width: int) -> tuple[Ragged, np.ndarray]:
+        most = len(block.found.values) + len(block.found) * self.most_proposed
+        offsets = np.zeros(len(block.found) + 1, np.int64)
         items = np.empty(most, np.int32)
-        features = np.empty((most, self.width), np.float32)
-        mask = (_NO_MASK if is_allowed is None else is_allowed).view()
+        features = np.empty((most, width), np.float32)
+        mask = (_NO_MASK if block.is_allowed is None else block.is_allowed).view()
         mask.flags.writeable = False  # or a writable mask would compile the kernel a second time
         # A thread keeps its scratch, since zeroing a large catalogue's would cost more than a request.
         if not hasattr(self.threads, "scratch"):
             self.threads.scratch = Scratch.of(self.tables)
         generate_candidates(
             self.tables,
-            history,
-            given,
-            self._user_features(users.times, starts, opens_basket),
-            _lists(found),
-            _lists(Ragged.empty(len(lengths)) if excluded is None else excluded),
+            block.history,
+            block.given,
+            block.user_features,
+            _lists(block.found),
+            _lists(block.excluded),
             mask,
-            proposals,
+            block.proposals,
             self.threads.scratch,
             offsets,
             items,
             features,
         )
-        listed = Ragged(items[: offsets[-1]], offsets)
-        features = features[: offsets[-1]]
-        if self.lifts is not None:
-            features[:, self.parts + self.spec.habit_width] = self.lifts.of_candidates(users, listed)
-        return listed, features
+        return Ragged(items[: offsets[-1]], offsets), features[: offsets[-1]]
 
     def _by_item(
         self, items: np.ndarray, owners: np.ndarray, starts: np.ndarray, weights: np.ndarray

@@ -1,12 +1,12 @@
 """The second stage's candidates and features for a log with repeats, or for sessions."""
 
-from collections.abc import Callable
-
 import numpy as np
 
+from dist_rec.core.devices import beside, on_host
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.models.tafa_next.candidates import SparseCandidates
+from dist_rec.models.item_scoring import PartScores
+from dist_rec.models.tafa_next.candidates import Generate, SparseCandidates
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.habits import Habits
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
@@ -34,7 +34,7 @@ class LogCandidates(SparseCandidates):
         self,
         users: Histories,
         found: Ragged,
-        part_scores: Callable[[Ragged], np.ndarray],
+        part_scores: PartScores,
         excluded: Ragged | None = None,
         is_allowed: np.ndarray | None = None,
         k: int = 0,
@@ -42,30 +42,42 @@ class LogCandidates(SparseCandidates):
         listed, counted, features = self.by_counts(users, found, excluded, is_allowed, k)
         if self.network is not None:
             counted = self.network(counted, features)
-        features[:, self.parts + 1] = counted
+        features[:, self.parts + 1] = beside(features, counted)
         scores = part_scores(listed)
         self.write_parts(listed, scores, features)
         if not self.spec.starts_from_counts:
-            return Candidates(listed, scores.sum(1), features)
+            return Candidates(listed, on_host(scores.sum(1)), features)
         # This is 0, unless `popularity=` has replaced the fitted weight.
-        added = scores[:, -1] - self.popularity_weight * features[:, self.parts - 1]
+        added = on_host(scores[:, -1]) - self.popularity_weight * self.popularity[listed.values]
         return Candidates(listed, counted + added, features)
 
-    def by_counts(
-        self, users: Histories, found: Ragged, excluded: Ragged | None, is_allowed: np.ndarray | None, k: int
+    def _of_block(
+        self,
+        users: Histories,
+        found: Ragged,
+        excluded: Ragged | None,
+        is_allowed: np.ndarray | None,
+        k: int,
+        generate: Generate,
     ) -> Candidates:
-        """Return candidates that owe nothing to the vectors or to a network, whose columns are 0."""
+        """The columns of the vectors and of the count network are 0."""
         users = as_read(users, self.spec)
         own = self.habits.own_items(users)
         if excluded is not None:
             count = max(k, self.log_constants.own_items)
             found = found.union(best_listed(own.items, own.strengths[:-1], count, excluded, is_allowed).items)
             excluded = excluded.union(own.items)  # so that the other sources propose new items
-        listed, features = self.counted(users, found, excluded, is_allowed, self.votes(users, own.items))
-        features[:, : self.parts + 2] = 0
-        scores = self.habits.write(own, listed, features, self.parts + 2)
-        features[:, self.parts] = scores
+        votes = self.votes(users, own.items)
+        listed, features = self.counted(users, found, excluded, is_allowed, generate, votes)
+        end = self.parts + self.spec.habit_width
+        # The habits are written on the host. Features that lie on a GPU get them in one copy.
+        leading = features if isinstance(features, np.ndarray) else np.empty((len(features), end), np.float32)
+        leading[:, : self.parts + 2] = 0
+        scores = self.habits.write(own, listed, leading, self.parts + 2)
+        leading[:, self.parts] = scores
+        if leading is not features:
+            features[:, :end] = beside(features, leading)
         if self.spec.starts_from_counts:
             # The tables were counted from this user's rows too, so for an own item they mostly echo those.
-            features[features[:, self.parts + 2] > 0, self.parts + self.spec.habit_width :] = 0
+            features[features[:, self.parts + 2] > 0, end:] = 0
         return Candidates(listed, scores, features)

@@ -15,6 +15,7 @@ TASTE_ITEMS = 50
 _TASTE_ROWS = 10 * TASTE_USERS
 _TASTE_SHARE = 0.75  # of the rows; the others are of items that are popular with everyone
 _FIRST_SECOND = 1_700_000_000
+_NEWCOMERS = 10**10  # a multiple of it is added to the number of a new user
 _DAY = 86_400
 _LOG_DAYS = 365
 
@@ -105,19 +106,17 @@ def write_later_events(file: Path, log_rows: int, rows: int = 2000, day: int = 0
     rng = np.random.default_rng([1, day])
     users = np.sort(np.resize(rng.choice(log_rows // 10, max(1, rows // 4), replace=False), rows))
     items = _chosen_items(rng, users, max(1, log_rows // _TASTE_ROWS))
+    users = np.where(users % 10, users, users + (day + 1) * _NEWCOMERS)
     table = _event_table(users, items, (_LOG_DAYS + day) * _DAY + rng.integers(_DAY, size=rows))
-    ids = table["user_id"]
-    is_new = pc.ends_with(ids, "0")
-    ids = pc.if_else(is_new, pc.binary_join_element_wise(f"day{day}", ids, "-"), ids)
     file.parent.mkdir(parents=True, exist_ok=True)
-    pq.write_table(table.set_column(0, "user_id", ids), file)
+    pq.write_table(table, file)
     return file
 
 
 def taste_of(generated_id: str) -> int:
     """Return the planted taste of a user or an item of `write_events`."""
     kind, _, number = generated_id.rpartition("-")
-    return int(number) // (TASTE_ITEMS if kind == "item" else TASTE_USERS)
+    return int(number) % _NEWCOMERS // (TASTE_ITEMS if kind == "item" else TASTE_USERS)
 
 
 def _active_users(rng: np.random.Generator, users: np.ndarray, rows: int, items: int) -> np.ndarray:

@@ -23,7 +23,7 @@ from dist_rec.storage.readers import command_scope
 def load(run: str | os.PathLike[str], **settings: Any) -> ItemRecommender | ArticleRecommender:
     """Open a RUN or its `model/` folder. This needs neither Ray nor the training data.
 
-    The current version is read into memory, and nothing that later happens to the folder affects it.
+    The current version is read or memory-mapped, and replacing or deleting the folder does not affect it.
     `settings` are those of the returned class: `device`, `index`, `recall`, and `popularity` or `pool`.
     """
     of_items = Bundle.open(find_run(os.fspath(run))).kind == "reviews"

@@ -13,7 +13,8 @@ def examples_of(model: Recommender) -> dict[str, list[str]]:
     """A few ids to try: the most popular items or articles, and the first users."""
     bundle = model._bundle
     counts = bundle.table("items", ["all_positives"])[0].to_numpy()
-    items = bundle.ids("items").take(np.argsort(-counts, kind="stable")[:_EXAMPLES]).to_pylist()
+    best = np.flatnonzero(counts >= np.sort(counts)[-_EXAMPLES:][0])
+    items = bundle.ids("items").take(best[np.argsort(-counts[best], kind="stable")[:_EXAMPLES]]).to_pylist()
     if bundle.kind == "articles":
         return {"articles": items}
     users = bundle.shards("users")

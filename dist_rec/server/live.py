@@ -17,9 +17,11 @@ from dist_rec.models.bundle import model_folder
 from dist_rec.recommend.newcomers import sentences_for
 from dist_rec.recommend.opening import find_run
 from dist_rec.server.describing import examples_of
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.host_files import is_on_own_disk
 from dist_rec.storage.manifest import holds
 from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import current_version_name, kept_versions, predates_erasure
+from dist_rec.storage.versions import Version, current_version_name, kept_versions, predates_erasure
 
 Recommender = ItemRecommender | ArticleRecommender
 _RETRY_SECONDS = 60  # a version that would not load may have met a passing fault of its store
@@ -147,6 +149,7 @@ class LiveModel:
             model = self._loaded(self.folder)
             if type(model) is not type(self.model):
                 raise ValueError("it is a model of the other kind of data")
+            _verify_mapped_files(model._bundle.version)
         except Exception as error:  # a damaged file can raise anything
             self._refuse(name, error)
             return
@@ -163,6 +166,13 @@ class LiveModel:
             self.on_attempt(False)
             say(f"warning: version {name} is not taken: {first_line(error)}")
         self.refused, self._retry_at = name, monotonic() + _RETRY_SECONDS
+
+
+def _verify_mapped_files(version: Version) -> None:
+    """A shared file may have decayed since it was written. One that is fetched is verified on its way."""
+    if is_on_own_disk(version.folder):
+        for name in version.manifest["arrays"]:
+            StoredArrays.open(version.folder / name).verify()
 
 
 def _load_encoder(model: Recommender) -> None:

@@ -39,7 +39,7 @@ def mapped_bytes(folder: Location, parts: Sequence[Part], size: int) -> np.ndarr
     """Return `size` bytes, with the `parts` in their places. A write to them reaches no file."""
     region = mmap.mmap(-1, size, mmap.MAP_PRIVATE | _MAP_NORESERVE)
     content = np.frombuffer(region, np.uint8)
-    is_copied = not _is_on_own_disk(folder)
+    is_copied = not is_on_own_disk(folder)
     copies = ExitStack()
     weakref.finalize(region, copies.close)  # unmapping the region unmaps the files in it
     if is_copied:
@@ -75,10 +75,10 @@ def _map_part(content: np.ndarray, part: Part, handle: int) -> None:
         content[first:last] = np.frombuffer(os.pread(handle, last - first, first + shift), np.uint8)
 
 
-def _is_on_own_disk(folder: Location) -> bool:
+def is_on_own_disk(folder: Location) -> bool:
     if not folder.is_local:
         return False
-    with suppress(OSError):
+    with suppress(OSError):  # only Linux lists its mounts there
         device = os.stat(folder.uri).st_dev
         for line in Path("/proc/self/mountinfo").read_text(errors="replace").splitlines():
             if line.split()[2] == f"{os.major(device)}:{os.minor(device)}":

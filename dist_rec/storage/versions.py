@@ -194,7 +194,7 @@ def _version_folders(model: Location) -> list[Location]:
 def copy_version(version: Version, draft: Location) -> None:
     """Make `draft` share all the files of a version but its manifest."""
     for entry in version.folder.children():
-        if _VERSION_ENTRY.fullmatch(entry.name):
+        if _VERSION_ENTRY.fullmatch(entry.name) or entry.name in version.manifest["arrays"]:
             if entry.is_folder():
                 entry.copy_folder_to(draft / entry.name, share=True)
             else:

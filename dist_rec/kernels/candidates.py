@@ -1,8 +1,9 @@
 """Candidates and their features from sparse item-to-item tables, in one pass over each user's history.
 
-A score is one table times one weighting of the history. Each is accumulated once, into scratch that is as
-long as the catalogue, and only the cells that were written are cleared again. Indices are unsigned where
-it matters, which spares each access the test for a negative one.
+A score is one table times one weighting of the history. Each is accumulated once, into a hash table that is
+only as large as the user needs, so a request touches no more memory in a larger catalogue. In a small one,
+each item has a slot of its own. Indices are unsigned where it matters, which spares each access the test
+for a negative one.
 """
 
 import math
@@ -24,47 +25,63 @@ _EXCLUDED = 1
 _LISTED = 2
 
 
+class Table(NamedTuple):
+    """An item-to-item table as `models.tafa_next.count_table` describes it."""
+
+    spans: Array
+    cells: Array
+    scales: Array
+    unit: np.float32
+    is_symmetric: bool
+
+
 class Tables(NamedTuple):
     """What the kernel knows of the items. The types never vary, so that it is compiled once."""
 
-    sparse: tuple[Rows, ...]  # item to item
+    sparse: tuple[Table, ...]
     scores: Array  # [scores, 2]: a table or `GIVEN`, and a weighting of the history. Each one proposes
     score_scale: float  # the feature of a score is asinh(scale * score)
     cold_score: int  # this score also proposes cold items, unless it is `ABSENT`
     first_hop: int  # this score's table also gives the second hop and the overlap, unless it is `ABSENT`
     hop_items: int
     hop_scale: float
-    overlap_values: Array  # they replace the values of that table
     is_cold: Array
     trending: Array  # candidates of every user
-    item_features: Array
-    degrees: Array  # further features of the items, which follow those of the user
-    attributes: Rows  # row `item * columns + column` holds an item's features in a column of the catalogue
+    attribute_bounds: Array  # [items, columns of the catalogue + 1], of an item's `attributes` in each
+    attributes: Array  # cells
     attribute_count: int
-    columns: int
     weightings: int  # the first so many get an affinity for each column
 
 
 class Scratch(NamedTuple):
-    """`touched` and `spare` may hold anything between two users. The others hold zeros."""
+    """Three hash tables. A key is a number plus 1, and 0 marks a free slot.
 
-    sums: Array  # [items, scores]
-    is_touched: Array
-    touched: Array
-    spare: Array
+    `touched` and `spare` may hold anything between two users. The others hold zeros. Only the first slots
+    are used, and the pages of the rest take no memory.
+    """
+
+    keys: Array  # the items that have a score or a state
+    sums: Array  # [slots, scores]
     states: Array
-    profile: Array  # [attributes, weightings]
+    touched: Array  # the slots in use
+    spare_keys: Array  # the listed items
+    spare: Array
+    profile_keys: Array  # the user's attributes
+    profile: Array  # [slots, weightings]
 
     @classmethod
     def of(cls, tables: Tables) -> "Scratch":
-        items = len(tables.is_cold)
+        slots = 1 << len(tables.is_cold).bit_length()
+        attribute_slots = 1 << tables.attribute_count.bit_length()
         return cls(
-            sums=np.zeros((items, len(tables.scores)), np.float32),
-            is_touched=np.zeros(items, np.int8),
-            touched=np.empty(items + 1, np.uint32),
-            spare=np.zeros(items, np.float32),
-            states=np.zeros(items, np.int8),
-            profile=np.zeros((tables.attribute_count, WEIGHTINGS), np.float32),
+            keys=np.zeros(slots, np.int32),
+            sums=np.zeros((slots, len(tables.scores)), np.float32),
+            states=np.zeros(slots, np.int8),
+            touched=np.empty(slots + 1, np.uint32),
+            spare_keys=np.zeros(slots, np.int32),
+            spare=np.zeros(slots, np.float32),
+            profile_keys=np.zeros(attribute_slots, np.int32),
+            profile=np.zeros((attribute_slots, WEIGHTINGS), np.float32),
         )
 
 
@@ -73,7 +90,6 @@ def generate_candidates(
     tables: Tables,
     history: Rows,
     given: Rows,
-    user_features: Array,
     found: Lists,
     excluded: Lists,
     is_allowed: Array,
@@ -86,124 +102,210 @@ def generate_candidates(
     """Fill `offsets`, `items` and `features` with each user's `found` items and those that are proposed.
 
     The values of `history` are [rows, `WEIGHTINGS`], and `given` has a row for each user. Each source adds
-    at most `proposals` items that are not `excluded`. The first columns of `features` are left to the caller.
+    at most `proposals` items that are not `excluded`. It writes the last columns of `features`: the scores,
+    the second hop and the overlap, and the affinities.
     """
     starts, history_items, history_weights = history
-    sums, is_touched, touched, spare, states, profile = scratch
+    keys, sums, states, touched = scratch[:4]
     scores = len(tables.scores)
+    no_mask = is_allowed[:0]
     best_scores = np.empty((1, max(proposals, tables.hop_items)), np.float32)
     best_items = np.empty(best_scores.shape, np.int32)
-    itself = np.empty(1, np.int32)
-    whole = np.ones((1, WEIGHTINGS), np.float32)
-    for user in range(len(user_features)):
+    for user in range(len(starts) - 1):
         own = history_items[starts[user] : starts[user + 1]]
         weights = history_weights[starts[user] : starts[user + 1]]
+        searched = found[1][found[0][user] : found[0][user + 1]]
+        hidden = excluded[1][excluded[0][user] : excluded[0][user + 1]]
+        most = len(searched) + len(hidden) + len(tables.trending)
+        for table in tables.sparse:
+            most += _cells_in(table.spans, own)
+        if len(given[0]) > 1:
+            most += given[0][user + 1] - given[0][user]
+        mask = _mask(2 * most, keys)
+
         count = np.int64(0)
         for score in range(scores):
             if tables.scores[score, 0] == GIVEN:
-                itself[0] = user
-                count = _accumulate(given, itself, whole[:, 0], score, scratch, count)
+                for cell in range(given[0][user], given[0][user + 1]):
+                    slot, count = _claim(keys, touched, count, given[1][cell], mask)
+                    sums[slot, score] += given[2][cell]
             else:
                 table = tables.sparse[tables.scores[score, 0]]
-                count = _accumulate(table, own, weights[:, tables.scores[score, 1]], score, scratch, count)
+                count = _accumulate(
+                    table, own, weights[:, tables.scores[score, 1]], score, scratch, count, mask
+                )
 
-        hidden = excluded[1][excluded[0][user] : excluded[0][user + 1]]
         first = offsets[user]
-        end = _extend(items, first, found[1][found[0][user] : found[0][user + 1]], is_allowed[:0], states)
-        _mark(hidden, states, np.int8(_EXCLUDED))
+        end, count = _extend(items, first, searched, no_mask, scratch, count, mask)
+        for item in hidden:
+            if item < len(tables.is_cold):
+                slot, count = _claim(keys, touched, count, item, mask)
+                states[slot] = _EXCLUDED
         if proposals:
             for source in range(scores + (tables.cold_score != ABSENT)):
                 score = source if source < scores else tables.cold_score
-                wanted = tables.is_cold[: 0 if source < scores else len(states)]
+                wanted = tables.is_cold[: 0 if source < scores else len(tables.is_cold)]
                 _best(scratch, count, score, is_allowed, wanted, proposals, best_scores, best_items)
-                end = _extend(items, end, best_items[0, :proposals], is_allowed, states)
-            end = _extend(items, end, tables.trending, is_allowed, states)
+                end, count = _extend(items, end, best_items[0, :proposals], is_allowed, scratch, count, mask)
+            end, count = _extend(items, end, tables.trending, is_allowed, scratch, count, mask)
         offsets[user + 1] = end
         listed = items[first:end]
-        _mark(listed, states, np.int8(0))
-        _mark(hidden, states, np.int8(0))
+        for slot in touched[:count]:
+            states[slot] = 0
 
         rows = features[first:end]
-        column = rows.shape[1] - tables.columns * tables.weightings
-        _write_affinities(tables, own, weights, profile, listed, rows, column)
+        column = rows.shape[1] - (tables.attribute_bounds.shape[1] - 1) * tables.weightings
+        if column < rows.shape[1]:
+            _write_affinities(tables, own, weights, scratch, listed, rows, column)
         if tables.first_hop != ABSENT:
             column -= 2
             hops = tables.hop_items
             table = tables.sparse[tables.scores[tables.first_hop, 0]]
             _best(
-                scratch,
-                count,
-                tables.first_hop,
-                is_allowed[:0],
-                tables.is_cold[:0],
-                hops,
-                best_scores,
-                best_items,
+                scratch, count, tables.first_hop, no_mask, tables.is_cold[:0], hops, best_scores, best_items
             )
-            _add_up(table, best_items[0, :hops], best_scores[0, :hops], listed, spare)
-            _write_score(spare, tables.hop_scale, listed, rows[:, column])
-            _add_up((table[0], table[1], tables.overlap_values), own, weights[:, 0], listed, spare)
-            _write_score(spare, tables.score_scale, listed, rows[:, column + 1])
-        column -= scores
-        for score in range(scores):
-            _write_score(sums[:, score], tables.score_scale, listed, rows[:, column + score])
-        _write_known(tables.item_features, user_features[user], tables.degrees, listed, rows, column)
-
-        for item in touched[:count]:
-            is_touched[item] = 0
+            nearest = best_items[0, :hops]
+            _write_sums(
+                table, nearest, best_scores[0], False, tables.hop_scale, listed, scratch, rows[:, column]
+            )
+            _write_sums(
+                table, own, weights[:, 0], True, tables.score_scale, listed, scratch, rows[:, column + 1]
+            )
+        for row, item in enumerate(listed):
+            slot = _slot(keys, item, mask)
             for score in range(scores):
-                sums[item, np.uint64(score)] = 0
+                rows[row, column - scores + score] = _asinh(tables.score_scale * sums[slot, score])
+
+        for slot in touched[:count]:
+            keys[slot] = 0
+            for score in range(scores):
+                sums[slot, np.uint64(score)] = 0
 
 
 @njit()
-def _accumulate(table: Rows, rows: Array, weights: Array, score: int, scratch: Scratch, count: int) -> int:
-    """Add weighted rows of the table to a score. Return how many items have been touched."""
-    offsets, columns, values = table
-    sums, is_touched, touched = scratch[:3]
+def _mask(slots: int, keys: Array) -> int:
+    """Return the size less 1 of a hash table with so many slots, or with one for every number."""
+    size = 2
+    while size < slots:
+        size *= 2
+    return np.uint64(min(size, len(keys)) - 1)
+
+
+@njit(inline="always")
+def _slot(keys: Array, number: int, mask: int) -> int:
+    """Return the number's slot, or the free one that it would get."""
+    slot = np.uint64(number) & mask
+    while (keys[slot] != 0) & (keys[slot] != number + 1):
+        # Popular items may have consecutive numbers, so the next slot would be a poor second try.
+        slot = (slot + np.uint64(np.int64(number) * 2654435761 >> 15 | 1)) & mask
+    return slot
+
+
+@njit(inline="always")
+def _claim(keys: Array, touched: Array, count: int, item: int, mask: int) -> tuple[int, int]:
+    """Return the item's slot, and how many are then in use."""
+    slot = _slot(keys, item, mask)
+    touched[np.uint64(count)] = slot
+    count += keys[slot] == 0
+    keys[slot] = item + 1
+    return slot, count
+
+
+@njit()
+def _cells_in(spans: Array, rows: Array) -> int:
+    cells = 0
+    if len(spans):
+        for row in rows:
+            cells += spans[row, 1] - spans[row, 0] + spans[row, 3] - spans[row, 2]
+    return cells
+
+
+@njit()
+def _accumulate(
+    table: Table, rows: Array, weights: Array, score: int, scratch: Scratch, count: int, mask: int
+) -> int:
+    """Add weighted rows of the table to a score. Return how many slots are in use."""
+    spans, cells, scales, unit, is_symmetric = table
+    values = cells.view(np.float32)
+    keys, sums, _, touched = scratch[:4]
     for place, row in enumerate(rows):
-        weight = weights[place]
-        if weight != 0:
-            for cell in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-                item = np.uint32(columns[cell])
-                sums[item, np.uint64(score)] += weight * values[cell]
-                touched[np.uint64(count)] = item
-                count += 1 - is_touched[item]
-                is_touched[item] = 1
+        if weights[place] != 0:
+            weight = weights[place] * (unit * scales[row])
+            for span in (0, 2):
+                for cell in range(np.uint64(spans[row, span]), np.uint64(spans[row, span + 1])):
+                    slot, count = _claim(keys, touched, count, cells[cell, 0], mask)
+                    sums[slot, np.uint64(score)] += weight * values[cell, 1]
+    if is_symmetric:
+        for slot in touched[:count]:
+            sums[slot, np.uint64(score)] *= scales[np.uint32(keys[slot] - 1)]
     return count
 
 
-@njit()
-def _add_up(table: Rows, rows: Array, weights: Array, listed: Array, sums: Array) -> None:
-    """Sum weighted rows of the table. Only the `listed` items' sums start at 0, so only they are right."""
-    offsets, columns, values = table
-    for item in listed:
-        sums[item] = 0
-    for place, row in enumerate(rows):
-        weight = weights[place]
-        if row != ABSENT:
-            for cell in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-                sums[np.uint32(columns[cell])] += weight * values[cell]
+@njit(error_model="numpy")
+def _write_sums(
+    table: Table,
+    rows: Array,
+    weights: Array,
+    flattens: bool,
+    scale: float,
+    listed: Array,
+    scratch: Scratch,
+    features: Array,
+) -> None:
+    """Write the feature of the `listed` items' sums over weighted rows of a symmetric table.
 
-
-@njit()
-def _mark(items: Array, states: Array, state: int) -> None:
-    for item in items:
-        if item < len(states):
-            states[item] = state
-
-
-@njit()
-def _extend(items: Array, end: int, offered: Array, is_allowed: Array, states: Array) -> int:
-    """List the offered items that are neither listed nor excluded, and return the list's new end.
-
-    An empty mask allows every item.
+    If it `flattens`, it sums the entries' fourth roots, so that many weak ties outweigh a strong one.
     """
+    spans, cells, scales, unit, _ = table
+    values = cells.view(np.float32)
+    keys = scratch.spare_keys
+    sums = scratch.spare
+    # Other items add to free slots, which are never read. With so many, few have to try a second one.
+    mask = _mask(64 * len(listed), keys)
+    slots = np.empty(len(listed), np.uint32)
+    for place, item in enumerate(listed):
+        slots[place] = slot = _slot(keys, item, mask)
+        keys[slot] = item + 1
+        sums[slot] = 0
+    for place, row in enumerate(rows):
+        if row != ABSENT:
+            weight = weights[place] * _flattened(unit * scales[row], flattens)
+            for span in (0, 2):
+                for cell in range(np.uint64(spans[row, span]), np.uint64(spans[row, span + 1])):
+                    sums[_slot(keys, cells[cell, 0], mask)] += weight * _flattened(values[cell, 1], flattens)
+    for place, item in enumerate(listed):
+        features[place] = _asinh(scale * (sums[slots[place]] * _flattened(scales[item], flattens)))
+        keys[slots[place]] = 0
+
+
+@njit(inline="always")
+def _flattened(value: float, flattens: bool) -> float:
+    return np.copysign(np.sqrt(np.sqrt(abs(value))), value) if flattens else value
+
+
+@njit(inline="always")
+def _asinh(value: float) -> float:
+    """It takes a fraction of the time of the library's."""
+    return math.copysign(math.log(np.float32(abs(value) + math.sqrt(value * value + 1))), value)
+
+
+@njit()
+def _extend(
+    items: Array, end: int, offered: Array, is_allowed: Array, scratch: Scratch, count: int, mask: int
+) -> tuple[int, int]:
+    """List the offered items that are neither listed nor excluded. Return the new end, and the slots in use.
+
+    An empty `is_allowed` allows every item.
+    """
+    keys, _, states, touched = scratch[:4]
     for item in offered:
-        if item != ABSENT and not states[item] and (not len(is_allowed) or is_allowed[item]):
-            states[item] = _LISTED
-            items[end] = item
-            end += 1
-    return end
+        if item != ABSENT and (not len(is_allowed) or is_allowed[item]):
+            slot, count = _claim(keys, touched, count, item, mask)
+            if not states[slot]:
+                states[slot] = _LISTED
+                items[end] = item
+                end += 1
+    return end, count
 
 
 @njit()
@@ -221,16 +323,19 @@ def _best(
 
     Of equal scores, the lowest items are taken. An empty mask allows every item.
     """
-    sums, _, touched, _, states, _ = scratch
+    keys, sums, states, touched = scratch[:4]
     for place in range(size):
         best_scores[0, place] = 0
         best_items[0, place] = ABSENT
     least = np.float32(1e-45)  # the smallest above 0
-    for item in touched[:count]:
-        value = sums[item, np.uint64(score)]
-        if value < least or (value == best_scores[0, 0] and item > best_items[0, 0]):
+    for slot in touched[:count]:
+        value = sums[slot, np.uint64(score)]
+        if value < least:
             continue
-        if states[item] == _EXCLUDED or (len(is_allowed) and not is_allowed[item]):
+        item = keys[slot] - 1
+        if value == best_scores[0, 0] and item > best_items[0, 0]:
+            continue
+        if states[slot] == _EXCLUDED or (len(is_allowed) and not is_allowed[item]):
             continue
         if not len(is_wanted) or is_wanted[item]:
             replace_worst(best_scores, best_items, 0, size, value, np.int32(item))
@@ -238,61 +343,41 @@ def _best(
 
 
 @njit(error_model="numpy")
-def _write_score(sums: Array, scale: float, items: Array, features: Array) -> None:
-    for row, item in enumerate(items):
-        scaled = scale * sums[np.uint32(item)]
-        # This is asinh, at a fraction of the cost of the library's.
-        size = math.log(np.float32(abs(scaled) + math.sqrt(scaled * scaled + 1)))
-        features[row] = math.copysign(size, scaled)
-
-
-@njit()
-def _write_known(
-    of_items: Array, of_user: Array, degrees: Array, items: Array, features: Array, end: int
-) -> None:
-    """Copy the features of the item, those of the user and the item's degrees, up to the column `end`."""
-    third = end - degrees.shape[1]
-    second = third - len(of_user)
-    first = second - of_items.shape[1]
-    for row, item in enumerate(items):
-        for column in range(of_items.shape[1]):
-            features[row, np.uint64(first + column)] = of_items[np.uint32(item), column]
-        for column in range(len(of_user)):
-            features[row, second + column] = of_user[column]
-        for column in range(degrees.shape[1]):
-            features[row, third + column] = degrees[item, column]
-
-
-@njit(error_model="numpy")
 def _write_affinities(
-    tables: Tables, own: Array, weights: Array, profile: Array, items: Array, features: Array, first: int
+    tables: Tables, own: Array, weights: Array, scratch: Scratch, items: Array, features: Array, first: int
 ) -> None:
     """Write the signed root of each item's mean cosine to the user's, for each column and weighting."""
-    offsets, attributes, values = tables.attributes
-    columns = tables.columns
+    bounds = tables.attribute_bounds
+    cells = tables.attributes
+    values = cells.view(np.float32)
+    keys = scratch.profile_keys
+    profile = scratch.profile
+    most = 0
+    for item in own:
+        most += bounds[item, -1] - bounds[item, 0]
+    mask = _mask(4 * most, keys)
     totals = np.zeros(WEIGHTINGS, np.float32)
     for row, item in enumerate(own):
         for weighting in range(WEIGHTINGS):
             totals[weighting] += abs(weights[row, weighting])
-        for cell in range(np.uint64(offsets[item * columns]), np.uint64(offsets[(item + 1) * columns])):
+        for cell in range(np.uint64(bounds[item, 0]), np.uint64(bounds[item, -1])):
+            slot = _slot(keys, cells[cell, 0], mask)
+            keys[slot] = cells[cell, 0] + 1
             for weighting in range(WEIGHTINGS):
-                profile[np.uint32(attributes[cell]), weighting] += weights[row, weighting] * values[cell]
+                profile[slot, weighting] += weights[row, weighting] * values[cell, 1]
     for row, item in enumerate(items):
-        for column in range(columns):
+        for column in range(bounds.shape[1] - 1):
             # Three scalars stay in registers, where an array would be stored at every step.
             by_all = by_recent = by_last = np.float32(0)
-            entry = item * columns + column
-            for cell in range(np.uint64(offsets[entry]), np.uint64(offsets[entry + 1])):
-                attribute = np.uint32(attributes[cell])
-                by_all += values[cell] * profile[attribute, 0]
-                by_recent += values[cell] * profile[attribute, 1]
-                by_last += values[cell] * profile[attribute, 2]
+            for cell in range(np.uint64(bounds[item, column]), np.uint64(bounds[item, column + 1])):
+                slot = _slot(keys, cells[cell, 0], mask)
+                by_all += values[cell, 1] * profile[slot, 0]
+                by_recent += values[cell, 1] * profile[slot, 1]
+                by_last += values[cell, 1] * profile[slot, 2]
             products = by_all, by_recent, by_last
             for weighting in range(tables.weightings):
                 mean = products[weighting] / max(totals[weighting], np.float32(1e-12))
                 place = np.uint64(first + column * tables.weightings + weighting)
                 features[row, place] = math.copysign(math.sqrt(abs(mean)), mean)
-    for item in own:
-        for cell in range(np.uint64(offsets[item * columns]), np.uint64(offsets[(item + 1) * columns])):
-            for weighting in range(WEIGHTINGS):
-                profile[np.uint32(attributes[cell]), weighting] = 0
+    keys[: np.int64(mask) + 1] = 0
+    profile[: np.int64(mask) + 1] = 0

@@ -4,7 +4,6 @@ Where the kernel adds into scratch, this lists every term and sorts them. Both a
 find the same ties. A list's items come in ascending order. The syncs do not grow with the users.
 """
 
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from dist_rec.core.device_sparse import KeySet, Sums, keys_of, lists_and_columns
 from dist_rec.core.devices import copy_to_device, copy_to_host
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows
-from dist_rec.kernels.candidates import ABSENT, GIVEN, Tables
+from dist_rec.kernels.candidates import ABSENT, GIVEN, Table, Tables
 
 
 class Block(NamedTuple):
@@ -38,50 +37,66 @@ class _Entries(NamedTuple):
     weights: Tensor
 
 
+def _read(cells: Tensor, starts: Tensor, lengths: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each cell of these spans: the number of its span, its column and its value."""
+    numbers, places = spans(starts.flatten(), lengths.flatten())
+    columns, bits = cells[places].unbind(1)
+    return numbers, columns, bits.view(torch.float32)
+
+
+def _flattened(values: Tensor, flattens: bool) -> Tensor:
+    return values.abs().sqrt_().sqrt_().copysign_(values) if flattens else values
+
+
 class _Table(NamedTuple):
-    offsets: Tensor
-    columns: Tensor
-    values: Tensor
+    spans: Tensor
+    cells: Tensor
+    scales: Tensor
+    unit: float
+    is_symmetric: bool
 
-    def cells(self, rows: Tensor, is_read: Tensor | bool = True) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, for each cell of these rows: its row's place in `rows`, its column and its value."""
-        starts = self.offsets[rows]
-        places, cells = spans(starts, (self.offsets[rows + 1] - starts) * is_read)
-        return places, self.columns[cells], self.values[cells]
+    @classmethod
+    def of(cls, table: Table, device: torch.device) -> "_Table":
+        bounds, cells, scales = (torch.tensor(array, device=device) for array in table[:3])
+        return cls(bounds, cells, scales, float(table.unit), table.is_symmetric)
 
-    def terms(self, entries: _Entries) -> tuple[Tensor, Tensor]:
-        places, columns, values = self.cells(entries.rows, entries.weights != 0)
-        return keys_of(entries.users[places], columns), entries.weights[places] * values
-
-
-def _arrays(tables: Tables) -> Iterator[np.ndarray]:
-    for part in *tables, *tables.attributes, *(array for table in tables.sparse for array in table):
-        if isinstance(part, np.ndarray):
-            yield part
+    def terms(self, entries: _Entries, flattens: bool = False) -> tuple[Tensor, Tensor]:
+        """Return the keys and the values of the weighted rows' cells, without the scales of their columns."""
+        starts, ends = self.spans[entries.rows].view(-1, 2, 2).unbind(2)
+        numbers, columns, values = _read(
+            self.cells, starts, (ends - starts) * (entries.weights != 0)[:, None]
+        )
+        places = numbers >> 1
+        weights = entries.weights * _flattened(self.unit * self.scales[entries.rows], flattens)
+        return keys_of(entries.users[places], columns), weights[places] * _flattened(values, flattens)
 
 
 def bytes_on_device(tables: Tables) -> int:
-    return sum(array.nbytes for array in _arrays(tables))
+    parts = *tables, *(part for table in tables.sparse for part in table)
+    return sum(part.nbytes for part in parts if isinstance(part, np.ndarray))
 
 
 class DeviceCandidates:
-    """It holds a copy of the tables. Threads may share it."""
+    """It holds a copy of the tables, and of all items' features and degrees. Threads may share it."""
 
-    def __init__(self, tables: Tables, device: torch.device) -> None:
+    def __init__(
+        self, tables: Tables, item_features: np.ndarray, degrees: np.ndarray, device: torch.device
+    ) -> None:
         def copied(array: np.ndarray) -> Tensor:
             return torch.tensor(array, device=device)
 
         self.device = device
         self.tables = tables
-        self.sparse = [_Table(*map(copied, table)) for table in tables.sparse]
-        self.attributes = _Table(*map(copied, tables.attributes))
-        self.overlap_values = copied(tables.overlap_values)
+        self.sparse = [_Table.of(table, device) for table in tables.sparse]
+        self.attribute_bounds = copied(tables.attribute_bounds)
+        self.attributes = copied(tables.attributes)
         self.is_cold = copied(tables.is_cold)
         self.trending = copied(tables.trending)
-        self.item_features = copied(tables.item_features)
-        self.degrees = copied(tables.degrees)
-        self._longest_row = max(int(np.diff(table[0]).max(initial=0)) for table in tables.sparse)
-        self._attributes_of_item = len(tables.attributes[1]) / len(tables.is_cold)
+        self.item_features = copied(item_features).float()
+        self.degrees = copied(degrees).float()
+        rows = [table.spans[:, 1::2].sum(1) - table.spans[:, ::2].sum(1) for table in self.sparse]
+        self._longest_row = max((int(lengths.max()) for lengths in rows if len(lengths)), default=0)
+        self._attributes_of_item = len(tables.attributes) / len(tables.is_cold)
 
     def terms(self, rows: np.ndarray, candidates: np.ndarray) -> np.ndarray:
         """Return about the most terms of users with so many rows and candidates. Each takes some 60 bytes."""
@@ -141,7 +156,7 @@ class DeviceCandidates:
             columns += self._of_graph(
                 history, _Entries(users[hops], scored_items[hops], ranked.values[hops]), listed
             )
-        if self.tables.columns:
+        if self.attribute_bounds.shape[1] > 1:
             columns.append(self._affinities(history, lengths, owners, candidates))
         unset = of_users.new_zeros(len(listed), width - sum(part.shape[1] for part in columns))
         features = torch.cat([unset, *columns], dim=1)
@@ -164,15 +179,19 @@ class DeviceCandidates:
                 own = self.sparse[table].terms(entries)
             keys.append(own[0])
             terms.append(own[1])
-        return Sums.of(torch.cat(keys), torch.cat(terms)[:, None])
+        sums = Sums.of(torch.cat(keys), torch.cat(terms)[:, None])
+        lists, items = lists_and_columns(sums.keys)
+        for score, table in enumerate(self.tables.scores[:, 0].tolist()):
+            if table != GIVEN and self.sparse[table].is_symmetric:
+                sums.values[:, 0] *= torch.where(lists % count == score, self.sparse[table].scales[items], 1)
+        return sums
 
     def _of_graph(self, history: _Entries, hops: _Entries, listed: Tensor) -> list[Tensor]:
         """Return the listed items' scores of the second hop, and of the overlap."""
         tables = self.tables
         graph = self.sparse[tables.scores[tables.first_hop, 0]]
         hop_keys, hop_terms = graph.terms(hops)
-        overlap = graph._replace(values=self.overlap_values)
-        keys, terms = overlap.terms(history._replace(weights=history.weights[:, 0]))
+        keys, terms = graph.terms(history._replace(weights=history.weights[:, 0]), flattens=True)
         is_overlap = torch.arange(len(hop_keys) + len(keys), device=self.device) >= len(hop_keys)
         # Most terms are of items that are not listed, and need not be sorted.
         places, is_listed = KeySet(listed).find(torch.cat([hop_keys, keys]))
@@ -181,22 +200,27 @@ class DeviceCandidates:
         by_hop, by_overlap = (
             sums.at(torch.arange(2 * len(listed), device=self.device)).view(-1, 2).split(1, 1)
         )
-        return [torch.asinh(tables.hop_scale * by_hop), torch.asinh(tables.score_scale * by_overlap)]
+        scales = graph.scales[lists_and_columns(listed)[1], None]
+        return [
+            torch.asinh(tables.hop_scale * by_hop * scales),
+            torch.asinh(tables.score_scale * by_overlap * _flattened(scales, True)),
+        ]
 
     def _affinities(self, history: _Entries, lengths: Tensor, owners: Tensor, candidates: Tensor) -> Tensor:
         """Return the signed root of each item's mean cosine to the user's, for each column and weighting."""
-        count = self.tables.columns
+        count = self.attribute_bounds.shape[1] - 1
         weights = history.weights[:, : self.tables.weightings]
 
-        def rows_of(items: Tensor) -> Tensor:
-            return (items[:, None] * count + torch.arange(count, device=self.device)).flatten()
+        def attributes_of(items: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            bounds = self.attribute_bounds[items]
+            return _read(self.attributes, bounds[:, :-1], bounds.diff())
 
-        places, attributes, values = self.attributes.cells(rows_of(history.rows))
+        places, attributes, values = attributes_of(history.rows)
         rows = places // count
         profiles = Sums.of(keys_of(history.users[rows], attributes), weights[rows] * values[:, None])
-        places, attributes, values = self.attributes.cells(rows_of(candidates))
+        places, attributes, values = attributes_of(candidates)
         terms = values[:, None] * profiles.at(keys_of(owners[places // count], attributes))
-        bounds = torch.searchsorted(places, torch.arange(len(candidates) * count + 1, device=self.device))
-        products = sums_of_runs(terms, bounds.diff()).unflatten(0, (len(candidates), count))
+        runs = self.attribute_bounds[candidates].diff().flatten()
+        products = sums_of_runs(terms, runs).unflatten(0, (len(candidates), count))
         means = products / sums_of_runs(weights.abs(), lengths).clamp(min=1e-12)[owners, None]
         return means.abs().sqrt().copysign(means).flatten(1)

@@ -121,6 +121,14 @@ class Model(nn.Module, ABC):
         weights = {name: value for name, value in tensors.items() if not name.startswith(prefix)}
         self.load_state_dict(weights, assign=True)
 
+    @property
+    def signals(self) -> dict[str, Mapping[str, np.ndarray]]:
+        """What a saved model holds beside its `tensors`, by the names of its folders under `signals/`."""
+        return {}
+
+    def set_signals(self, parts: dict[str, Mapping[str, np.ndarray]]) -> None:
+        """Adopt what `signals` gave."""
+
     @classmethod
     def check(cls, config: Any, sizes: Sizes) -> None:
         """Refuse data or settings that cannot work. Commands call this before they start anything."""

@@ -3,7 +3,7 @@
 docs/formats.md describes its files.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -33,6 +33,7 @@ from dist_rec.storage.manifest import holds, read_manifest, write_manifest
 from dist_rec.storage.migrate.arrays import upgraded_arrays
 from dist_rec.storage.migrate.folders import training_of
 from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.migrate.tafa import upgraded_signals
 from dist_rec.storage.migrate.tensors import upgrade_weights
 from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_data_name
 from dist_rec.storage.schemas import DataSummary, PreparedManifest, VersionManifest
@@ -210,13 +211,21 @@ class Bundle:
     def model(self, device: torch.device = CPU) -> Model:
         """Each call gives a model of its own. On the CPU its large weights are mapped, and not read."""
         weights = {name: as_tensor(array) for name, array in self._open("weights").items()}
-        return self._model_from(weights, device)
+        return self._model_from(weights, self.signals() or upgraded_signals(weights), device)
 
-    def _model_from(self, weights: Weights, device: torch.device) -> Model:
+    def signals(self) -> dict[str, Mapping[str, np.ndarray]]:
+        """Return the folders under `signals/`, by their names."""
+        folders = (name for name in self.manifest["arrays"] if name.startswith("signals/"))
+        return {name.removeprefix("signals/"): self.stored(name).hold() for name in folders}
+
+    def _model_from(
+        self, weights: Weights, signals: dict[str, Mapping[str, np.ndarray]], device: torch.device
+    ) -> Model:
         kind = self.model_class
         with without_initialising():
             model = kind(kind.Config(**self.manifest["config"]), self.sizes)
         model.restore(upgrade_weights(self.name, weights, model.state_dict()))
+        model.set_signals(signals)
         # Tables that were sharded in training may outgrow one GPU. The host can encode the few new users.
         fits = has_room(device, sum(value.nbytes for value in weights.values()))
         return model.eval().requires_grad_(False).to(device if fits else CPU)

@@ -75,7 +75,7 @@ class HeldBundle(Bundle):
         """On the CPU every caller gets the same one."""
         if device.type == "cpu":
             return self.held_model
-        return self._model_from(self.held_model.tensors(), device)
+        return self._model_from(self.held_model.tensors(), self.held_model.signals, device)
 
     def shards(self, name: str) -> Shards:
         return self.held_shards[name]

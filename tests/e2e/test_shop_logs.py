@@ -8,9 +8,11 @@ import safetensors.numpy
 
 from dist_rec import load
 from dist_rec.data.interactions.recency import end_of_log
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
 from tests import event_logs
 from tests.event_logs import DAY, DURABLES, STAPLES, START
-from tests.helpers import SMALL_NEXT, metrics, model_files, run, weights, write_csv
+from tests.helpers import SMALL_NEXT, metrics, model_files, run, write_csv
 
 ORDERS = event_logs.orders(users=40, days=84)
 END = ORDERS[-1]["timestamp"]
@@ -54,7 +56,7 @@ def test_a_few_times_after_a_long_pause_are_not_the_end_of_a_log(days, end):
 
 
 def test_one_misdated_order_makes_no_one_elses_habits_old(shop):
-    assert weights(shop)["signals.habits.now"] == END
+    assert Bundle.open(Location.of(shop)).signals()["habits"]["now"] == END
     model = load(shop)
     for user, latest in ("u1", END), ("late", YEAR_2100):
         dated = [{"item_id": STAPLES[1], "timestamp": latest + 1}]
@@ -91,14 +93,12 @@ def test_orders_without_times_teach_repeats_by_their_counts_alone(tmp_path):
 def test_an_erased_user_leaves_the_votes_the_baskets_and_the_cohorts(shop, tmp_path):
     def sizes():
         files = model_files(tmp_path / "run")
-        weights, baskets, lifts = (
-            safetensors.numpy.load_file(files / f"{name}.safetensors")
-            for name in ("weights", "baskets", "lifts")
+        signals = Bundle.open(Location.of(tmp_path / "run")).signals()
+        baskets, lifts = (
+            safetensors.numpy.load_file(files / f"{name}.safetensors") for name in ("baskets", "lifts")
         )
-        lines = weights["signals.votes.items"], baskets["index.basket_items"]
-        return np.array(
-            [*map(len, (*lines, weights["signals.lifts.members.values"], lifts["members.values"]))]
-        )
+        lines = signals["votes"]["items"], baskets["index.basket_items"]
+        return np.array([*map(len, (*lines, signals["lifts"]["members.values"], lifts["members.values"]))])
 
     shutil.copytree(shop, tmp_path / "run")
     before = sizes()

@@ -11,7 +11,6 @@ import torch
 from dist_rec.core.device_sparse import Sums
 from dist_rec.core.devices import on_host
 from dist_rec.core.ragged import Ragged
-from dist_rec.kernels.device_candidates import DeviceCandidates
 from dist_rec.models.tafa_next import candidates
 from dist_rec.parallel.world import World
 from dist_rec.recommend import reranking
@@ -93,7 +92,7 @@ def test_torch_finds_the_kernels_candidates_ties_and_features(prepared, device, 
         return [generator(asking, listed, part_scores, *rules) for asking, listed, *rules in requests]
 
     expected = generated()
-    generator.on_device = twin = DeviceCandidates(generator.tables, torch.device(device))
+    generator.on_device = twin = generator.twin_on(torch.device(device))
     terms = twin.terms(users.items.lengths, found.lengths + generator.most_proposed)
     for first, second in zip(generated(), expected, strict=True):
         assert first.features.device == torch.device(device)
@@ -132,7 +131,7 @@ def test_a_gpu_gives_the_hosts_lists_and_leaves_few_users_and_large_tables_to_it
 
     for module in candidates, reranking:
         monkeypatch.setattr(module, "has_room", lambda device, size: False)
-    model.set_feature_store(model.feature_store.arrays)
+    model.set_signals(model.signals)
     second = reranking.SecondStage(model)
     expected = second.rank(users, queries, items, found, 10, users.items)
     assert second.candidates.on_device is None

@@ -15,9 +15,9 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.kernels import habits as kernel
 from dist_rec.models.bundle import Bundle
-from dist_rec.models.tafa_next import habits, tables
+from dist_rec.models.tafa_next import habits
 from dist_rec.models.tafa_next.counted_data import CountedData
-from dist_rec.models.tafa_next.feature_store import FeatureStore
+from dist_rec.models.tafa_next.counting import count_catalogue, count_rows
 from dist_rec.models.tafa_next.rows import once_per_item
 from dist_rec.models.tafa_next.softmax import next_basket_loss, unit
 from dist_rec.storage.storage import Location
@@ -104,8 +104,12 @@ def test_a_refit_and_an_update_keep_both_networks(shop, tmp_path):
 def test_an_earlier_period_is_counted_as_if_the_log_ended_there(task, tmp_path):
     start = event_logs.START + 60 * DAY
     spec = task.model.feature_spec
-    cut = CountedData.viewing(task.data, spec, start)
-    counted = FeatureStore.of_catalogue(cut).with_counts(cut, task.model.rating_scale).arrays
+
+    def arrays(kind):
+        data = kind.viewing(task.data, spec, start)
+        folder = Location.of(tmp_path / kind.__name__)
+        store = count_rows(count_catalogue(data, folder), data, task.model.rating_scale, folder)
+        return {name: dict(part) for name, part in store.parts.items()}
 
     class Changed(CountedData):
         def histories(self, users):
@@ -114,10 +118,9 @@ def test_an_earlier_period_is_counted_as_if_the_log_ended_there(task, tmp_path):
             column = items.to_arrow(pa.int32())
             return super().histories(users.set_column(users.column_names.index("items"), "items", column))
 
-    changed = Changed.viewing(task.data, spec, start)
-    again = FeatureStore.of_catalogue(changed).with_counts(changed, task.model.rating_scale).arrays
-    np.testing.assert_equal(dict(again), dict(counted))
-    assert counted["habits.now"] < start
+    counted = arrays(CountedData)
+    np.testing.assert_equal(arrays(Changed), counted)
+    assert counted["habits"]["now"] < start
 
 
 def shuffled_within_baskets(logs):
@@ -155,7 +158,9 @@ def test_transitions_between_baskets_are_those_of_a_plain_count(task, logs):
     np.fill_diagonal(counts, 0)
     sources = np.bincount(logs.items.values, minlength=len(counts)).clip(min=1)
     expected = (counts + 0.3 * counts.T) / sources[:, None] ** 0.7
-    found = tables.transitions(task.feed.data).toarray()
+    task.finish()
+    table = task.model.feature_store.table("transitions")
+    found = table.matrix().toarray() / table.arrays["unit"]
     assert found[found > 0] == pytest.approx(expected[found > 0], rel=1e-3)
     assert ((found > 0).sum(1) == (expected > 0).sum(1).clip(max=200)).all()
 

@@ -17,7 +17,7 @@ from dist_rec.core.sparse import rows_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import ages_by_marks
 from dist_rec.kernels.sparse_scores import best_scores
-from dist_rec.models.tafa_next import sequence, tables
+from dist_rec.models.tafa_next import sequence
 from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.nn import softmax
 from dist_rec.nn.causal import CausalBlock, causal_mask, last_rows
@@ -112,7 +112,8 @@ def test_transitions_are_those_of_a_plain_count(task, users):
                 counts[item, later] += 0.8**between * nearness * 0.5 ** (1 - liked / 2 - also_liked / 2)
     sources = np.bincount(users.items.values, minlength=len(counts)).clip(min=1)
     expected = (counts + 0.3 * counts.T) / sources[:, None] ** 0.7
-    assert tables.transitions(task.data).toarray() == pytest.approx(expected, rel=1e-3)
+    table = task.model.feature_store.table("transitions")
+    assert table.matrix().toarray() / table.arrays["unit"] == pytest.approx(expected, rel=1e-3)
 
 
 def best(scores, count):
@@ -122,7 +123,10 @@ def best(scores, count):
 def plain_candidates(model, rows, weights, times, is_eligible):
     """One user's proposals, and the features of every item, from dense products."""
     store, spec = model.feature_store, model.feature_spec
-    dense = {name: store.matrix(name).toarray().astype(float) for name in (*spec.tables, "column_0")}
+    dense = {name: store.table(name).matrix().toarray().astype(float) for name in spec.tables}
+    items = np.arange(len(is_eligible))
+    dense["column_0"] = store.attributes.rows(items, 0).toarray().astype(float)
+    item_features = store.items.derived(items)[:, : spec.item_width]
     later = np.arange(len(rows))[::-1]
     by_time = np.exp(np.nan_to_num(times - times[-1:]) / (30 * taproom.DAY)).clip(0.3, 1)
     factors = {
@@ -132,9 +136,9 @@ def plain_candidates(model, rows, weights, times, is_eligible):
     }
     history = {name: np.bincount(rows, weights * own, len(is_eligible)) for name, own in factors.items()}
     scores = {(table, name): history[name] @ dense[table] for table, name in spec.scores}
-    is_cold = np.expm1(store.item_features[:, 0]) < 4.5
+    is_cold = np.expm1(item_features[:, 0]) < 4.5
     sources = [*scores.values(), scores["likeness", "all"] * is_cold]
-    trending = np.argsort(-store.item_features[:, -1], kind="stable")[:25]
+    trending = np.argsort(-item_features[:, -1], kind="stable")[:25]
     # Rounding may order nearly equal scores either way.
     surely = set(trending[is_eligible[trending]].tolist())
     perhaps = surely.copy()
@@ -146,12 +150,12 @@ def plain_candidates(model, rows, weights, times, is_eligible):
     graph = dense["cooccurrence"]
     hop = list(best(scores["cooccurrence", "all"], 100))
     before, last = np.append([np.nan, np.nan], times)[-2:]
-    since = ages_by_marks(store.arrays["time_marks"], last)
+    since = ages_by_marks(store.time_marks, last)
     own = [np.log1p(len(rows)), np.log1p(np.nan_to_num(last - before) / 3600), since**0.5]
     styles = dense["column_0"] @ dense["column_0"].T
     cosines = [vector @ styles / max(np.abs(vector).sum(), 1e-12) for vector in history.values()]
     columns = [
-        *store.item_features.T,
+        *item_features.T,
         *(np.full(len(graph), value) for value in own),
         *np.log1p([graph.sum(1), graph.sum(0)]),
         *(np.arcsinh(4 * score) for score in scores.values()),
@@ -208,14 +212,12 @@ def test_threads_and_blocks_change_no_list_of_the_second_stage(task, users, monk
 
 
 def test_a_stored_model_keeps_its_own_constants(task, users):
-    tensors = task.model.tensors()
-    assert tensors["signals.constants.proposals"].item() == 25
-    changed = {
-        "signals.constants.proposals": torch.tensor([1]),
-        "signals.constants.trending_items": torch.tensor([2]),
-    }
+    signals = task.model.signals
+    assert signals["items"]["constants.proposals"].item() == 25
+    changed = {"constants.proposals": np.array([1]), "trending": signals["items"]["trending"][:2]}
     model = type(task.model)(task.model.config, task.model.sizes)
-    model.restore(tensors | changed)
+    model.restore(task.model.tensors())
+    model.set_signals(signals | {"items": dict(signals["items"]) | changed})
 
     def part_scores(items):
         return np.zeros((len(items.values), len(model.parts)), np.float32)

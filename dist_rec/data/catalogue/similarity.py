@@ -1,6 +1,7 @@
 """How alike items are by the catalogue alone."""
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import csr_array, hstack
 
 from dist_rec.core.ragged import Ragged
@@ -24,12 +25,20 @@ def joined_features(columns: list[csr_array]) -> csr_array:
 
 def learned_features(data: Prepared) -> list[csr_array]:
     """`features_by_column`, followed by the entries' centred sentence vectors if the data has them."""
-    columns, sentences = features_by_column(data.catalogue()), data.catalogue_sentences()
+    columns = features_by_column(data.catalogue())
+    sentences = data.catalogue_sentences()
     if sentences is not None:
-        is_written = sentences.any(1, keepdims=True)
-        centre = sentences.sum(0) / max(1, is_written.sum())
-        columns.append(unit_rows(csr_array((sentences - centre) * is_written, dtype=np.float32)))
+        columns.append(unit_rows(centred(sentences, centre_of(sentences))))
     return columns
+
+
+def centre_of(sentences: np.ndarray) -> np.ndarray:
+    return sentences.sum(0) / max(1, sentences.any(1).sum())
+
+
+def centred(sentences: np.ndarray, centre: np.ndarray) -> csr_array:
+    """An entry without any text stays empty."""
+    return csr_array((sentences - centre) * sentences.any(1, keepdims=True), dtype=np.float32)
 
 
 def features_by_column(catalogue: Catalogue) -> list[csr_array]:
@@ -39,28 +48,41 @@ def features_by_column(catalogue: Catalogue) -> list[csr_array]:
     is like no other.
     """
     columns = []
-    for name, kind in catalogue.kinds.items():
-        if kind == "text":
-            tokens, words = tokenize_column(catalogue.column(name))
-            counts = counts_matrix(tokens.first(MAX_TOKENS), len(words))
-        elif kind in ("number", "date"):
-            counts = counts_matrix(_bins(catalogue.numbers(name)), _BINS)
-        else:
-            groups, distinct = catalogue.groups(name)
-            counts = counts_matrix(groups, len(distinct))
-        columns.append(unit_rows(_tf_idf(counts)))
+    for name in catalogue.kinds:
+        counts = value_counts(catalogue, name, bin_edges(catalogue, name))[0]
+        having = np.bincount(counts.indices, minlength=counts.shape[1])
+        columns.append(unit_rows(tf_idf(counts, rarity_of(having, len(catalogue)))))
     return columns
 
 
-def _bins(numbers: np.ndarray) -> Ragged:
-    present = ~np.isnan(numbers)
-    values = numbers[present]
-    below = np.searchsorted(np.sort(values), values)
-    return Ragged.from_lengths(below * _BINS // max(1, len(values)), present.astype(np.int64))
+def bin_edges(catalogue: Catalogue, name: str) -> np.ndarray:
+    """Return the highest number in each bin but the last. A column without numbers gets zeros."""
+    numbers = catalogue.numbers(name) if name in catalogue.named("number", "date") else np.zeros(0)
+    numbers = np.sort(numbers[~np.isnan(numbers)])
+    if not len(numbers):
+        return np.zeros(_BINS - 1)
+    return numbers[(np.arange(1, _BINS) * len(numbers) - 1) // _BINS]
 
 
-def _tf_idf(counts: csr_array) -> csr_array:
-    having = np.bincount(counts.indices, minlength=counts.shape[1])
-    rarity = np.log((1 + counts.shape[0]) / (1 + having))
-    counts.data = ((1 + np.log(counts.data)) * rarity[counts.indices]).astype(np.float32)
-    return counts
+def value_counts(catalogue: Catalogue, name: str, edges: np.ndarray) -> tuple[csr_array, pa.Array]:
+    """Return how often each item has each word, value or bin of a column, and what those are."""
+    if catalogue.kinds[name] == "text":
+        tokens, distinct = tokenize_column(catalogue.column(name))
+        lists = tokens.first(MAX_TOKENS)
+    elif name in catalogue.named("number", "date"):
+        numbers = catalogue.numbers(name)
+        is_present = ~np.isnan(numbers)
+        lists = Ragged.from_lengths(edges.searchsorted(numbers[is_present]), is_present.astype(np.int64))
+        distinct = pa.array(range(_BINS))
+    else:
+        lists, distinct = catalogue.groups(name)
+    return counts_matrix(lists, len(distinct)), distinct
+
+
+def rarity_of(having: np.ndarray, items: int) -> np.ndarray:
+    return np.log((1 + items) / (1 + having))
+
+
+def tf_idf(counts: csr_array, rarity: np.ndarray) -> csr_array:
+    values = ((1 + np.log(counts.data)) * rarity[counts.indices]).astype(np.float32)
+    return csr_array((values, counts.indices, counts.indptr), shape=counts.shape)

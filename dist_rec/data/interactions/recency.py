@@ -13,8 +13,8 @@ from dist_rec.data.views import TrainingData
 
 RECENT_SHARE = 1 / 8  # of the dated rows
 USUAL_USERS = 0.9  # no row counts for more than the heaviest row of this share of the users
-_MOST_MISDATED = 0.05
-_LONGEST_PAUSE = 183 * 86_400  # seconds
+MOST_MISDATED = 0.05
+LONGEST_PAUSE = 183 * 86_400  # seconds
 _MOST_SAMPLED = 2**19  # rows, about
 _TICKS = 2**14  # of a clock, in the rows of a full count
 
@@ -200,8 +200,8 @@ def _quantile(values: np.ndarray, share: float) -> float:
 def end_of_log(times: np.ndarray) -> float:
     """Return the latest of the sorted times. A few that follow half a year of nothing are wrong dates."""
     times = times[np.isfinite(times)]
-    newest = times[-math.ceil(_MOST_MISDATED * len(times)) - 1 :]
-    before_pauses = newest[:-1][np.diff(newest) > _LONGEST_PAUSE]
+    newest = times[-math.ceil(MOST_MISDATED * len(times)) - 1 :]
+    before_pauses = newest[:-1][np.diff(newest) > LONGEST_PAUSE]
     return float(before_pauses.min(initial=newest.max(initial=-np.inf)))
 
 

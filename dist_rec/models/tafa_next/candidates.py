@@ -7,18 +7,27 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.sparse import block_diag, csr_array
+from scipy.sparse import csr_array
 
 from dist_rec.core.devices import Values, beside, has_room, on_host, use_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.kernels.candidates import ABSENT, GIVEN, WEIGHTINGS, Lists, Scratch, Tables, generate_candidates
+from dist_rec.kernels.candidates import (
+    ABSENT,
+    GIVEN,
+    WEIGHTINGS,
+    Lists,
+    Scratch,
+    Table,
+    Tables,
+    generate_candidates,
+)
 from dist_rec.kernels.device_candidates import Block, DeviceCandidates, bytes_on_device
 from dist_rec.models.item_scoring import FEWEST_ON_DEVICE, PartScores
+from dist_rec.models.tafa_next.count_table import NO_TABLE, CountTable
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
-from dist_rec.models.tafa_next.item_features import LOG_ROWS, LOG_TREND
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
 from dist_rec.models.tafa_next.rows import as_read
 from dist_rec.nn.reranker import Candidates
@@ -42,12 +51,14 @@ class SparseCandidates:
     def __init__(self, model: TwoTowerNetwork, store: FeatureStore) -> None:
         self.spec = spec = model.feature_spec
         self.constants = store.constants
-        self.time_marks = store.arrays.get("time_marks", np.zeros(0))
+        self.time_marks = store.time_marks
         self.row_weights = model.input_weights
         self.parts = len(model.parts)
         self.width = self.parts + spec.width
         self.popularity = model.statistics.on_host("popularity")
         self.lifts = store.lifts if spec.profiles else None
+        self.items = store.items
+        self.first_of_item = self.parts + spec.habit_width + spec.profiles  # the column
         self.tables = _kernel_tables(spec, store)
         self.most_proposed = self.constants.proposals * (len(spec.scores) + 1) + len(self.tables.trending)
         self.threads = threading.local()
@@ -77,7 +88,11 @@ class SparseCandidates:
         """The kernel's twin, if the model is on a GPU that has room for the tables."""
         if self.device.type == "cpu" or not has_room(self.device, bytes_on_device(self.tables)):
             return None
-        return DeviceCandidates(self.tables, self.device)
+        return self.twin_on(self.device)
+
+    def twin_on(self, device: torch.device) -> DeviceCandidates:
+        of_items = self.items.derived(np.arange(len(self.tables.is_cold)))
+        return DeviceCandidates(self.tables, *np.hsplit(of_items, [self.items.width]), device)
 
     def by_counts(
         self, users: Histories, found: Ragged, excluded: Ragged | None, is_allowed: np.ndarray | None, k: int
@@ -160,7 +175,6 @@ class SparseCandidates:
             self.tables,
             block.history,
             block.given,
-            block.user_features,
             _lists(block.found),
             _lists(block.excluded),
             mask,
@@ -170,7 +184,10 @@ class SparseCandidates:
             items,
             features,
         )
-        return Ragged(items[: offsets[-1]], offsets), features[: offsets[-1]]
+        listed = Ragged(items[: offsets[-1]], offsets)
+        features = features[: offsets[-1]]
+        self.items.write(listed, block.user_features, features, self.first_of_item)
+        return listed, features
 
     def _by_item(
         self, items: np.ndarray, owners: np.ndarray, starts: np.ndarray, weights: np.ndarray
@@ -227,38 +244,29 @@ def _lists(lists: Ragged) -> Lists:
 
 
 def _kernel_tables(spec: FeatureSpec, store: FeatureStore) -> Tables:
+    """Nothing here may copy or read an array that grows with the items."""
     constants = store.constants
-    features = np.require(store.item_features, np.float32, ("C", "W"))
-    empty = csr_array((len(features), 0), dtype=np.float32)
-    matrices = {name: store.matrix(name) if name in spec.tables else empty for name in _TABLES}
-    graph = matrices["cooccurrence"]
+    items = store.parts["items"]
+    attributes = store.attributes
     numbers = {name: number for number, name in enumerate(_TABLES)} | {"votes": GIVEN}
     scores = [(numbers[table], spec.weightings.index(weighting)) for table, weighting in spec.scores]
-    first_hop = ABSENT
-    degrees = np.zeros((len(features), 0))
-    if "cooccurrence" in spec.tables:
-        first_hop = spec.scores.index(("cooccurrence", "all"))
-        degrees = np.log1p(np.stack([graph.sum(1), graph.sum(0)], axis=1))
-    attributes = empty
-    if spec.columns:
-        by_column = block_diag([store.matrix(f"column_{number}") for number in range(spec.columns)], "csr")
-        attributes = by_column[np.arange(by_column.shape[0]).reshape(spec.columns, -1).T.ravel()]
-    trending = constants.trending_items if spec.times else 0
     return Tables(
-        sparse=tuple(map(rows_of, matrices.values())),
+        sparse=tuple(_kernel_table(CountTable(store.parts.get(name, NO_TABLE))) for name in _TABLES),
         scores=np.array(scores, np.int64).reshape(-1, 2),
         score_scale=float(constants.score_scale),
         cold_score=spec.scores.index(("likeness", "all")) if spec.columns else ABSENT,
-        first_hop=first_hop,
+        first_hop=spec.scores.index(("cooccurrence", "all")) if "cooccurrence" in spec.tables else ABSENT,
         hop_items=constants.hop_items,
         hop_scale=float(constants.hop_scale),
-        overlap_values=graph.data**constants.overlap_power,
-        is_cold=np.expm1(features[:, LOG_ROWS]).round() < constants.cold_rows,
-        trending=np.argsort(-features[:, LOG_TREND], kind="stable")[:trending].astype(np.int32),
-        item_features=features,
-        degrees=degrees.astype(np.float32),
-        attributes=rows_of(attributes),
-        attribute_count=attributes.shape[1],
-        columns=spec.columns,
+        is_cold=items["is_cold"],
+        trending=items["trending"],
+        attribute_bounds=attributes.arrays["bounds"],
+        attributes=attributes.arrays["cells"],
+        attribute_count=attributes.count,
         weightings=len(spec.weightings),
     )
+
+
+def _kernel_table(table: CountTable) -> Table:
+    arrays = table.arrays
+    return Table(arrays["spans"], arrays["cells"], arrays["scales"], arrays["unit"][0], table.is_symmetric)

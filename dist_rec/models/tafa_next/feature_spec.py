@@ -23,7 +23,6 @@ class FeatureConstants(NamedTuple):
     score_scale: float = 4
     hop_items: int = 100  # a user's best by co-occurrence, whose own neighbours are scored
     hop_scale: float = 0.1
-    overlap_power: float = 0.25  # of the co-occurrences, so that many weak ties outweigh a strong one
 
 
 class LogConstants(NamedTuple):
@@ -88,9 +87,13 @@ class FeatureSpec:
         return HABIT_FEATURES + 2 if self.repeats else 0
 
     @property
+    def item_width(self) -> int:
+        return 2 + 2 * self.ratings + 2 * self.columns + 9 * self.times
+
+    @property
     def width(self) -> int:
         """The number of a candidate's features, beside the scores of the vectors' parts."""
-        of_items = 2 + 2 * self.ratings + 2 * self.columns + 9 * self.times
+        of_items = self.item_width
         of_users = 3 if self.times else 1
         of_graph = 4 if "cooccurrence" in self.tables else 0
         of_columns = self.columns * len(self.weightings)

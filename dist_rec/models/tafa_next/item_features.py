@@ -1,101 +1,217 @@
-"""The re-ranker's features of an item, which are the same for every user."""
+"""The re-ranker's features of an item, which are the same for every user.
+
+Time changes those of every item. So only raw sums are stored, and an item's features are derived from them
+when it is first a candidate.
+"""
+
+from collections.abc import Mapping
 
 import numpy as np
-from scipy.sparse import csr_array
 
+from dist_rec.core.ragged import Ragged
+from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import Timeline
-from dist_rec.data.views import TrainingData
+from dist_rec.kernels.item_features import (
+    FADED,
+    LATELY,
+    OLDEST,
+    ONE,
+    ROWS,
+    SHARED,
+    SUMS,
+    ItemCounts,
+    copy_features,
+    derive_features,
+)
+from dist_rec.models.tafa_next.attributes import NO_ATTRIBUTES, Attributes, in_blocks
+from dist_rec.models.tafa_next.count_table import NO_TABLE, CountTable, rows_or
+from dist_rec.models.tafa_next.counted_data import Change, CountedData, Parts, coarse
+from dist_rec.models.tafa_next.feature_spec import FeatureConstants, FeatureSpec
 from dist_rec.models.tafa_next.rows import RatingScale
+from dist_rec.models.tafa_next.seasons import season_weights
+from dist_rec.storage.array_changes import Changes
 
-_HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # as shares of the rows
-_PRIOR_ROWS = 3  # of the mean rating, added to each item's own
-_DAY = 86_400
-_YEAR = 365.25 * _DAY
-_SEASON = 60 * _DAY
-LOG_ROWS = 0  # the column with the log of an item's rows
-LOG_TREND = -1  # with times, the column with the log of its very latest likes
-
-
-class _Rows:
-    def __init__(self, data: TrainingData, timeline: Timeline) -> None:
-        blocks = [
-            (users.items.values, users.times, timeline.limits.likes(users), users.items.lengths)
-            for users in data.all_histories()
-        ]
-        self.count = data.sizes.items
-        self.items, self.times, self.likes, lengths = map(np.concatenate, zip(*blocks, strict=True))
-        self.user_rows = lengths.repeat(lengths)
-        self.ages = timeline.clock.ages(self.times)
-        self.marks = timeline.clock.marks
-
-    def totals(self, weights: np.ndarray) -> np.ndarray:
-        return np.bincount(self.items, weights, self.count)
-
-    def faded(self, weights: np.ndarray | float, half_lives: tuple[float, ...]) -> np.ndarray:
-        return np.stack([self.totals(weights * 0.5 ** (self.ages / half)) for half in half_lives], axis=1)
-
-    def item_ages(self) -> np.ndarray:
-        ages = np.zeros(self.count)
-        np.maximum.at(ages, self.items, self.ages)
-        return ages
+# As shares of the rows: two of likes among short histories, one of rows, and three of likes.
+_HALF_LIVES = 1 / 16, 1 / 4, 1 / 64, 1 / 4, 1 / 16, 1 / 64
+_LATELY_HALF_LIFE = 1 / 16
+_TREND = OLDEST - 1  # the column with the very latest likes
+_NO_AGE = -(2.0**20)  # of an item without rows
 
 
-def item_features(
-    data: TrainingData, dated: Timeline, times: bool, scale: RatingScale | None, columns: list[csr_array]
-) -> np.ndarray:
-    """Return [items, features]. Without a `scale` it reads no ratings. `columns` are the catalogue's."""
-    timeline = _Rows(data, dated)
-    rows = timeline.totals(np.ones_like(timeline.likes))
-    likes = timeline.totals(timeline.likes)
-    # Most users have few rows, and like other things than the few users who have most.
-    features = [np.log1p(rows), np.log(0.05 + timeline.totals(timeline.likes / timeline.user_rows))]
-    if scale:
-        features += _mean_ratings(data, scale, rows)
-    lately = timeline.faded(timeline.likes, _HALF_LIVES) if times else None
-    for column in columns:
-        features.append(_rate_among_similar(column, likes, rows, _PRIOR_ROWS))
-        features.append(
-            _rate_among_similar(column, likes if lately is None else lately[:, 1], np.ones_like(rows), 1)
-        )
-    if lately is not None:
-        features += [
-            np.sqrt(timeline.item_ages()),
-            *_a_year_ago(timeline),
-            *np.log(0.05 + timeline.faded(timeline.likes / np.sqrt(timeline.user_rows), _HALF_LIVES[1:])).T,
-            *np.log(0.1 + timeline.faded(1.0, _HALF_LIVES[:1])).T,
-            *np.log(0.1 + lately).T[::-1],
-        ]
-    return np.stack(features, axis=1).astype(np.float32)
+class ItemFeatures:
+    """Threads may share it."""
+
+    def __init__(self, parts: Parts, spec: FeatureSpec) -> None:
+        items = parts["items"]
+        count = len(items["is_cold"])
+        self.graph = CountTable(parts["cooccurrence"]) if "cooccurrence" in spec.tables else None
+        self.width = spec.item_width
+        # Pages that are never written take no memory.
+        self._known = np.zeros((count, self.width + 2 * (self.graph is not None)), np.float32)
+        self._is_known = np.zeros(count, bool)
+        self._ready = items.get("features")  # in place of the sums, if those were not kept
+        if self._ready is None:
+            self._counts = _item_counts(parts, spec)
+
+    def write(self, listed: Ragged, of_users: np.ndarray, features: np.ndarray, first: int) -> None:
+        """From the column `first` on, write each listed item's features, its user's, and its degrees."""
+        is_known = self._is_known.take(listed.values)
+        if not is_known.all():
+            unknown = np.unique(listed.values[~is_known]).astype(np.int64)
+            self._known[unknown] = self.derived(unknown)
+            self._is_known[unknown] = True
+        copy_features(self._known, self.width, of_users, listed.offsets, listed.values, features, first)
+
+    def derived(self, items: np.ndarray) -> np.ndarray:
+        """Return the items' `width` features, followed by their degrees if there are co-occurrences."""
+        features = np.empty((len(items), self._known.shape[1]), np.float32)
+        if self._ready is None:
+            derive_features(self._counts, items, features)
+        else:
+            features[:, : self.width] = self._ready[items]
+        if self.graph is not None:
+            features[:, self.width :] = self.graph.degrees(items)
+        return features
 
 
-def _mean_ratings(data: TrainingData, scale: RatingScale, rows: np.ndarray) -> list[np.ndarray]:
-    """Return the share of an item's rows that are likes, and its mean grade."""
-    sums = np.zeros((2, data.sizes.items))
-    for users in data.large_histories():
-        for total, values in zip(sums, (users.liked, scale.grades(users)), strict=True):
-            total += np.bincount(users.items.values, values, len(total))
-    return [(total + _PRIOR_ROWS * total.sum() / rows.sum()) / (rows + _PRIOR_ROWS) for total in sums]
-
-
-def _rate_among_similar(
-    features: csr_array, amounts: np.ndarray, bases: np.ndarray, prior: float
-) -> np.ndarray:
-    """Return the log of `amounts` over `bases` among the other items, each counted by its cosine to the item.
-
-    It says how the rest of a brand does, which is much of what is known of a new item.
-    """
-    own = features.multiply(features).sum(1)
-    amount, base = (
-        (features @ (features.T @ values) - own * values).clip(min=0) for values in (amounts, bases)
+def _item_counts(parts: Parts, spec: FeatureSpec) -> ItemCounts:
+    items = parts["items"]
+    timeline = Timeline.stored_in(items)
+    factors = np.ones(SUMS)
+    factors[FADED:OLDEST] = [timeline.clock.fading(half_life) for half_life in _HALF_LIVES]
+    factors[LATELY] = timeline.clock.fading(_LATELY_HALF_LIFE) if spec.times else 1
+    attributes = parts.get("attributes", NO_ATTRIBUTES)
+    seasons = parts.get("seasons", NO_TABLE)
+    return ItemCounts(
+        sums=items["sums"],
+        factors=factors,
+        totals=items["totals"],
+        elapsed=timeline.clock.elapsed,
+        has_ratings=spec.ratings,
+        has_times=spec.times,
+        bounds=attributes["bounds"],
+        attributes=attributes["cells"],
+        attribute_sums=items["attribute_sums"],
+        season_spans=seasons["spans"],
+        season_cells=seasons["cells"],
+        season_weights=season_weights(seasons, timeline) if spec.times else np.zeros((0, 3)),
     )
-    return np.log((amount + prior * amounts.sum() / bases.sum()) / (base + prior) + 1e-6)
 
 
-def _a_year_ago(timeline: _Rows) -> list[np.ndarray]:
-    """Return how an item did in last year's coming season: against the months before, and in likes."""
-    then = timeline.marks(1000)[-2] - _YEAR  # the very last times may be wrong ones
-    is_coming = (timeline.times > then) & (timeline.times <= then + _SEASON)
-    coming = timeline.totals(is_coming)
-    before = timeline.totals((timeline.times > then - 2 * _SEASON) & (timeline.times <= then))
-    expected = before * (coming.sum() / before.sum()) if before.any() else coming
-    return [np.log((coming + 2) / (expected + 2)), np.log1p(timeline.totals(timeline.likes * is_coming))]
+def _row_sums(
+    users: Histories, timeline: Timeline, scale: RatingScale | None, times: bool
+) -> list[np.ndarray]:
+    """Return what each row adds to each of its item's sums."""
+    likes = timeline.limits.likes(users)
+    ones = np.ones(len(likes))
+    user_rows = coarse(users.items.lengths)[users.items.owners]
+    ages = timeline.clock.ages(users.times)
+    faded = {half_life: np.exp2(ages / -half_life) for half_life in set(_HALF_LIVES)}
+    by_root = likes / np.sqrt(user_rows)
+    weights = by_root, by_root, ones, likes, likes, likes
+    return [
+        likes,
+        ones,
+        likes * faded[_LATELY_HALF_LIFE] if times else likes,
+        0 * ones,
+        likes / user_rows,
+        ones * users.liked,
+        ones * (scale.grades(users) if scale else 0),
+        *(own * faded[half_life] for own, half_life in zip(weights, _HALF_LIVES, strict=True)),
+    ]
+
+
+def count_items(
+    source: CountedData | Change,
+    timeline: Timeline,
+    scale: RatingScale | None,
+    constants: FeatureConstants,
+    earlier: Mapping[str, np.ndarray],
+    attributes: tuple[Attributes, Attributes],
+    rewritten: np.ndarray,
+) -> tuple[dict[str, np.ndarray], dict[str, Changes]]:
+    """Add rows to the `earlier` arrays. Return the small ones whole, and the changes of the others.
+
+    `attributes` are the old and the new, which differ in the `rewritten` items.
+    """
+    data = source.after
+    sums = _changed_sums(source, timeline, scale, earlier["sums"])
+    others = np.setdiff1d(earlier["trending"], sums.rows)
+    contenders = np.append(others, sums.rows)
+    trends = np.append(earlier["sums"][others, _TREND], sums.values[:, _TREND])
+    trending = contenders[np.lexsort([contenders, -trends])[: constants.trending_items * data.spec.times]]
+    added = sums.values.sum(0, np.float64) - rows_or(earlier["sums"], sums.rows).sum(0, np.float64)
+    is_cold = sums.values[:, ROWS] < constants.cold_rows
+    differs = (is_cold != rows_or(earlier["is_cold"], sums.rows)) | (sums.rows >= len(earlier["is_cold"]))
+    changes = {
+        "sums": sums,
+        "is_cold": Changes(sums.rows[differs], is_cold[differs]),
+        "attribute_sums": _changed_attribute_sums(sums, earlier, attributes, rewritten, data),
+    }
+    return {"trending": trending.astype(np.int32), "totals": earlier["totals"] + added}, changes
+
+
+def _changed_sums(
+    source: CountedData | Change, timeline: Timeline, scale: RatingScale | None, earlier: np.ndarray
+) -> Changes:
+    """Return the rows that are new or differ."""
+    data = source.after
+    count = data.sizes.items
+    added = np.zeros((OLDEST, count))
+    oldest = np.full(count, _NO_AGE)
+    is_touched = np.arange(count) >= len(earlier)
+    for sign, users in source.signed_histories():
+        items = users.items.values
+        is_touched[items] = True
+        for column, values in zip(added, _row_sums(users, timeline, scale, data.spec.times), strict=True):
+            np.add.at(column, items, sign * values)
+        if sign > 0:
+            np.maximum.at(oldest, items, timeline.clock.ages(users.times))
+    items = np.flatnonzero(data.total(is_touched))
+    before = rows_or(earlier, items)
+    before[items >= len(earlier), OLDEST] = _NO_AGE
+    sums = np.empty_like(before)
+    for column in range(OLDEST):
+        sums[:, column] = before[:, column] + data.total(added[column, items])
+    sums[:, ONE] = 1
+    sums[:, OLDEST] = np.max(
+        [before[:, OLDEST], *data.world.gather(oldest[items].astype(np.float32))], axis=0
+    )
+    differs = (sums != before).any(1)
+    return Changes(items[differs], sums[differs])
+
+
+def no_counts() -> dict[str, np.ndarray]:
+    """Return the arrays that a full count adds to."""
+    return {
+        "sums": np.zeros((0, SUMS), np.float32),
+        "totals": np.zeros(SUMS),
+        "is_cold": np.zeros(0, bool),
+        "trending": np.zeros(0, np.int32),
+        "attribute_sums": np.zeros((0, SHARED)),
+    }
+
+
+def _changed_attribute_sums(
+    sums: Changes,
+    earlier: Mapping[str, np.ndarray],
+    attributes: tuple[Attributes, Attributes],
+    rewritten: np.ndarray,
+    data: CountedData,
+) -> Changes:
+    old, new = attributes
+    if not data.spec.columns:
+        return Changes(np.zeros(0, np.int64), np.zeros((0, SHARED)))
+    differs = (sums.values[:, :SHARED] != rows_or(earlier["sums"], sums.rows)[:, :SHARED]).any(1)
+    own = np.array_split(np.union1d(sums.rows[differs], rewritten), data.world.size)[data.world.rank]
+    added = np.zeros((new.count, SHARED))
+    for items in in_blocks(own):
+        values = rows_or(earlier["sums"], items)[:, :SHARED].astype(np.float64)
+        is_known = items < len(earlier["sums"])
+        added[: old.count] -= old.rows(items[is_known]).T @ values[is_known]
+        is_summed = np.isin(items, sums.rows)
+        values[is_summed] = sums.values[sums.rows.searchsorted(items[is_summed]), :SHARED]
+        added += new.rows(items).T @ values
+    added = data.total(added)
+    rows = np.flatnonzero(added.any(1) | (np.arange(new.count) >= len(earlier["attribute_sums"])))
+    return Changes(rows, rows_or(earlier["attribute_sums"], rows) + added[rows])

@@ -16,9 +16,9 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import CandidateGenerator, Reranked
 from dist_rec.models.tafa_next.config import TafaNextConfig
+from dist_rec.models.tafa_next.counted_data import Parts
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import INITIAL_STD, TwoTowerNetwork
-from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.sequence import HEADS
 from dist_rec.models.tafa_next.softmax import unit
 from dist_rec.nn.decoder import nce_targets
@@ -28,7 +28,6 @@ from dist_rec.parallel.partition import Partition
 
 _SEQUENCE_RATE = 0.3  # the transformer's share of `lr`
 _NETWORKS = "reranker.", "count_network."
-_STORE_PREFIX = "signals."
 ITEM_TABLES = frozenset(
     {"free.weight", "inputs.weight", "nce_head.weight", "in_sequence.weight", "text.items"}
     | {"catalogue_vectors", "statistics.neighbour_inputs", "statistics.neighbour_scales"}
@@ -127,8 +126,6 @@ class TafaNext(TwoTowerNetwork, Reranked):
             recent = data.item_weights(recent=True)
             expected = counts * (recent.sum() / counts.sum())
             self.statistics.keep(trend=torch.from_numpy(np.log1p(recent) - np.log1p(expected)).float())
-        if self.config.ratings and "rating_scale" not in self.statistics:  # an update may keep it
-            self.statistics.keep(rating_scale=torch.tensor(RatingScale.of(data), dtype=torch.float64))
         if self.nce_head is not None:
             self.statistics.keep(nce=nce_targets(data.item_counts(), data.user_count, "released", 1))
         if self.lstm is not None:
@@ -214,8 +211,12 @@ class TafaNext(TwoTowerNetwork, Reranked):
                 self._generator = SparseCandidates(self, self.feature_store)
         return self._generator
 
-    def set_feature_store(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.feature_store = FeatureStore(arrays) if arrays else None
+    @property
+    def signals(self) -> Parts:
+        return {} if self.feature_store is None else self.feature_store.parts
+
+    def set_signals(self, parts: Parts) -> None:
+        self.feature_store = FeatureStore(parts, self.feature_spec) if parts else None
         self.forget_generator()
 
     def forget_generator(self) -> None:
@@ -233,17 +234,8 @@ class TafaNext(TwoTowerNetwork, Reranked):
         """Return those of `tensors` that have a row for each of this rank's items."""
         return {name: value for name, value in self.tensors().items() if name in ITEM_TABLES}
 
-    def tensors(self) -> dict[str, Tensor]:
-        arrays = {} if self.feature_store is None else self.feature_store.arrays
-        stored = {_STORE_PREFIX + name: torch.from_numpy(array) for name, array in arrays.items()}
-        return super().tensors() | stored
-
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
-        stored = {name for name in tensors if name.startswith(_STORE_PREFIX)}
-        self.set_feature_store(
-            {name.removeprefix(_STORE_PREFIX): tensors[name].numpy() for name in sorted(stored)}
-        )
         for name, weight in self.named_parameters():
             if name in ITEM_TABLES:
                 weight.data = tensors[name]
-        super().restore({name: value for name, value in tensors.items() if name not in stored})
+        super().restore(tensors)

@@ -8,6 +8,7 @@ import numpy as np
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
+from dist_rec.parallel.world import World
 
 
 class RatingScale(NamedTuple):
@@ -16,12 +17,14 @@ class RatingScale(NamedTuple):
     highest: float
 
     @classmethod
-    def of(cls, data: TrainingData) -> "RatingScale":
+    def of(cls, data: TrainingData, world: World) -> "RatingScale":
+        """`data` shows each rank its own users."""
         lowest = highest = threshold = float(data.manifest["options"]["positive_above"])
         for users in data.all_histories():
             lowest = np.nanmin(users.ratings, initial=lowest)
             highest = np.nanmax(users.ratings, initial=highest)
-        return cls(float(lowest), threshold, float(highest))
+        ends = np.array(world.gather((lowest, highest)))
+        return cls(float(ends.min()), threshold, float(ends.max()))
 
     def grades(self, users: Histories) -> np.ndarray:
         """Return 1 for the highest rating, 0 for the threshold and -1 for the lowest.

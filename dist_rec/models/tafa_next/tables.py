@@ -1,98 +1,145 @@
-"""The sparse tables from item to item that `tafa_next` counts."""
+"""The sparse tables from item to item that `tafa_next` counts from rows."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array, vstack
 
-from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import counts_matrix, scaled_rows, strongest
+from dist_rec.core.ragged import Ragged, spans
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import ages_by_marks
-from dist_rec.data.views import TrainingData
-from dist_rec.models.item_products import strongest_products
+from dist_rec.data.interactions.recency import Timeline
+from dist_rec.kernels.pair_sums import APART
+from dist_rec.models.tafa_next.count_table import Scaling, add_to_table, write_table
+from dist_rec.models.tafa_next.counted_data import Change, CountedData, coarse
+from dist_rec.models.tafa_next.row_log import Logged, RowLog
 from dist_rec.models.tafa_next.rows import RowWeights
 from dist_rec.models.tafa_next.sequence import seconds_before_last
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.storage import Location
 
-_KEPT = 200  # entries in an item's row of a table
+KEPT = 200  # entries in an item's row of a table
 _REACH = 10  # rows that a transition may span, or as many baskets as hold them on average
 _DECAY = 0.8  # of its strength, for each basket
 _TOGETHER = 0.5  # its strength within a basket
 _BACKWARDS = 0.3  # its strength against the order
-_NEXT_STEPS = 0, 1, 0.2  # a successor's strength within a basket, in the next one, and in the one after
+_NEXT_STEPS = np.array([0, 0, 0, 1, 0.2])  # a successor's strength, from two baskets before to two after
 _PRIOR_ROWS = 3
 _LARGEST_BASKET = 128  # rows. A larger one says little of any pair, and would cost its square
-_WEEK = 7 * 86_400
+_STRETCH = 512  # items. For the same reasons, a history of twice as many co-occurs in stretches of so many
 _DISLIKED = 0.5  # what a disliked row counts for: its user did try the item
-_MOST_SHARERS = 1000  # a commoner feature makes no neighbours, since the work grows with its square
 _HALF_LIFE = 1 / 4  # of a row in the co-occurrences, as a share of all rows
 _LEAST_FADED = 0.1
 
-
-def transitions(data: TrainingData) -> csr_array:
-    """Return how often one item is soon followed by another in a user's rows, or shares its basket."""
-    reach = max(1, round(_REACH / data.sizes.mean_basket))
-    counts, rows = _following(data, [_TOGETHER, *_DECAY ** np.arange(reach)])
-    counts = strongest((counts + _BACKWARDS * counts.T).tocsr(), _KEPT)
-    return scaled_rows(counts, rows.clip(min=1) ** -0.7)
+Masses = tuple[np.ndarray, np.ndarray | float]  # items, and what each adds to its total
 
 
-def adjacent(data: TrainingData, backwards: bool) -> csr_array:
-    """Return about the chance that one item is the very next after another, or the one just before it."""
-    counts, rows = _following(data, _NEXT_STEPS)
-    return scaled_rows(strongest(counts.T.tocsr() if backwards else counts, _KEPT), 1 / (rows + _PRIOR_ROWS))
+def _following(users: Histories, timeline: Timeline, reach: int) -> tuple[Logged, Masses]:
+    """Rows make pairs with those that are at most `reach` baskets away."""
+    baskets = users.items.opens(users.baskets).cumsum()
+    sizes = np.bincount(baskets)[baskets]
+    weights = np.sqrt(RowWeights(timeline.limits.unit, _DISLIKED)(users) / sizes)
+    rows = np.flatnonzero(sizes <= _LARGEST_BASKET)
+    places = (baskets + APART * users.items.owners)[rows]
+    columns = {
+        "items": users.items.values[rows],
+        "weights": weights[rows],
+        "steps": np.diff(places, prepend=-APART).clip(max=APART),
+        "gaps": np.diff(seconds_before_last(users)[rows], prepend=0),
+    }
+    pairs = places.searchsorted(places + reach, "right") - places.searchsorted(places - reach)
+    return Logged(columns, pairs), (users.items.values, 1.0)
 
 
-def _following(data: TrainingData, strengths: Sequence[float]) -> tuple[csr_array, np.ndarray]:
-    """Add up pairs of different items, by how many baskets apart they are. Also count each item's rows."""
-    items = data.sizes.items
-    counts = csr_array((items, items), dtype=np.float32)
-    rows = np.zeros(items)
-    for users in data.large_histories():
-        rows += np.bincount(users.items.values, minlength=items)
-        starts = np.flatnonzero(users.items.opens(users.baskets))
-        baskets = Ragged(users.items.values, np.append(starts, len(users.liked)))
-        sizes = baskets.lengths[baskets.owners]
-        weights = np.sqrt(RowWeights(data.sizes.mean_weight, _DISLIKED)(users) / sizes)
-        is_counted = sizes <= _LARGEST_BASKET
-        contents = counts_matrix(baskets.where(is_counted), items, weights[is_counted])
-        owners = users.items.owners[starts]
-        seconds = seconds_before_last(users)[starts]
-        pairs = []
-        for distance, strength in enumerate(strengths):
-            first = np.flatnonzero(owners[distance:] == owners[: max(0, len(owners) - distance)])
-            second = first + distance
-            nearness = 0.3 + 0.7 * np.exp(-np.abs(seconds[first] - seconds[second]) / _WEEK)
-            pairs.append(((strength * nearness).astype(np.float32), first, second))
-        values, sources, targets = map(np.concatenate, zip(*pairs, strict=True))
-        follows = csr_array((values, (sources, targets)), shape=(len(baskets), len(baskets)))
-        counts += contents.T.tocsr() @ (follows @ contents)
-    counts.data[counts.indices == np.arange(items).repeat(np.diff(counts.indptr))] = 0
-    counts.eliminate_zeros()
-    return counts, rows
+def _cooccurring(users: Histories, timeline: Timeline, fades: bool) -> tuple[Logged, Masses]:
+    """A user's items make pairs. A long history counts less, and so does an old row."""
+    weights = RowWeights(timeline.limits.unit, _DISLIKED)(users).astype(np.float64)
+    if fades:
+        faded = timeline.clock.faded(users.times, _HALF_LIFE).clip(min=_LEAST_FADED)
+        weights *= np.where(np.isnan(users.times), 1, faded)
+    _, firsts, pairs, repeats = np.unique(
+        (users.items.owners << 32) + users.items.values,
+        return_index=True,
+        return_inverse=True,
+        return_counts=True,
+    )
+    merged = np.zeros(len(weights))
+    merged[firsts] = np.bincount(pairs, weights) / np.sqrt(repeats)  # repeats add less and less
+    items = users.items.where(merged > 0)
+    weights = merged[merged > 0]
+    counts = (items.lengths // _STRETCH).clip(min=1)
+    starts = items.offsets[:-1].repeat(counts) + _STRETCH * spans(np.zeros_like(counts), counts)
+    stretches = Ragged(items.values, np.append(starts, len(weights)))
+    totals = coarse(np.bincount(stretches.owners, weights, len(stretches)).clip(min=1))
+    return Logged.of_groups(stretches, weights / np.sqrt(totals)[stretches.owners]), (items.values, weights)
 
 
-def cooccurrence(data: TrainingData, time_marks: np.ndarray | None) -> csr_array:
-    """Return how far two items have the same users. A long history counts less, and so does an old row."""
-
-    def matrix(users: Histories) -> csr_array:
-        weights = RowWeights(data.sizes.mean_weight, _DISLIKED)(users)
-        if time_marks is not None:
-            weights *= (0.5 ** (ages_by_marks(time_marks, users.times) / _HALF_LIFE)).clip(min=_LEAST_FADED)
-        faded = counts_matrix(users.items, data.sizes.items, weights)
-        faded.data /= np.sqrt(counts_matrix(users.items, data.sizes.items).data)  # repeats add less and less
-        return faded
-
-    rows = vstack([matrix(users) for users in data.large_histories()], format="csr")
-    of_users = rows.sum(1).clip(min=1)
-    of_items = rows.sum(0).clip(min=1)
-    rows = scaled_rows(rows, of_users**-0.5)
-    rows.data *= of_items[rows.indices] ** -0.5
-    return strongest_products(rows.T.tocsr(), rows, _KEPT)
+def _transition_strengths(data: CountedData) -> np.ndarray:
+    later = _DECAY ** np.arange(max(1, round(_REACH / data.sizes.mean_basket)))
+    return np.concatenate([_BACKWARDS * later[::-1], [(1 + _BACKWARDS) * _TOGETHER], later])
 
 
-def content_similarity(features: csr_array) -> csr_array:
-    """Return each item's nearest by the catalogue."""
-    sharers = np.bincount(features.indices, minlength=features.shape[1])
-    rare = features[:, np.flatnonzero((sharers > 1) & (sharers <= _MOST_SHARERS))]
-    return strongest_products(rare, rare.T.tocsr(), _KEPT // 2)
+class _Kind(NamedTuple):
+    strengths: Callable[[CountedData], np.ndarray]  # by the baskets between two rows, with 0 in the middle
+    scales: Callable[[np.ndarray], np.ndarray]  # of the items' totals
+    is_symmetric: bool = False
+
+
+_KINDS = {
+    # How often one item is soon followed by another in a user's rows, or shares its basket.
+    "transitions": _Kind(_transition_strengths, lambda rows: rows.clip(min=1) ** -0.7),
+    # About the chance that one item is the very next after another, or the one just before it.
+    "successors": _Kind(lambda _: _NEXT_STEPS, lambda rows: 1 / (rows + _PRIOR_ROWS)),
+    "predecessors": _Kind(lambda _: _NEXT_STEPS[::-1].copy(), lambda rows: 1 / (rows + _PRIOR_ROWS)),
+    # The cosine of two items' users. Fading all rows by one factor would not change it.
+    "cooccurrence": _Kind(lambda _: np.ones(1), lambda weights: weights.clip(min=1) ** -0.5, True),
+}
+
+
+def count_table(name: str, data: CountedData, timeline: Timeline, folder: Location) -> StoredArrays:
+    strengths = _KINDS[name].strengths(data)
+    blocks = ((None, users) for users in data.large_histories())
+    log, scaling = _logged(name, blocks, data, timeline, len(strengths) // 2, np.zeros(0), folder)
+    rows = log.pair_rows(strengths, scaling.of_columns, KEPT)
+    return write_table(rows, scaling, data.world, folder / name, strengths=strengths)
+
+
+def add_to_counts(
+    name: str, earlier: Mapping[str, np.ndarray], change: Change, timeline: Timeline, folder: Location
+) -> StoredArrays:
+    """A pair that had been pruned starts again from 0, so the result is only near that of a full count."""
+    data = change.after
+    strengths = earlier["strengths"]
+    blocks = change.signed_histories()
+    log, scaling = _logged(name, blocks, data, timeline, len(strengths) // 2, earlier["totals"], folder)
+    of_columns = scaling.of_columns
+    rows = log.pair_rows(strengths, of_columns, data.sizes.items)
+    return add_to_table(earlier, rows, scaling, of_columns, KEPT, data.world, folder / name)
+
+
+def _logged(
+    name: str,
+    blocks: Iterable[tuple[int | None, Histories]],
+    data: CountedData,
+    timeline: Timeline,
+    reach: int,
+    earlier_totals: np.ndarray,
+    folder: Location,
+) -> tuple[RowLog, Scaling]:
+    """Return the log of blocks that may have a sign, and the items' totals with theirs added."""
+    kind = _KINDS[name]
+    added = np.zeros(data.sizes.items)
+
+    def logged() -> Iterator[Logged]:
+        for sign, users in blocks:
+            if kind.is_symmetric:
+                block, (items, masses) = _cooccurring(users, timeline, data.spec.times)
+            else:
+                block, (items, masses) = _following(users, timeline, reach)
+            np.add.at(added, items, (sign or 1) * masses)
+            yield block.with_sign(sign)
+
+    log = RowLog(logged(), len(added), data.world, folder / f"{name}_log")
+    totals = data.total(added)
+    totals[: len(earlier_totals)] += earlier_totals
+    totals = totals.astype(np.float32)
+    return log, Scaling(totals, kind.scales(totals), kind.is_symmetric)

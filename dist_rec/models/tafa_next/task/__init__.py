@@ -1,7 +1,7 @@
 """`tafa_next`'s steps, its blend and its re-ranker, on one rank or with its item tables sharded."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from itertools import chain
 from typing import Any, Self, cast
@@ -14,15 +14,17 @@ from torch import Tensor
 from dist_rec.config import TrainConfig
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.base import Model, finite
 from dist_rec.models.tafa_next.batch import Step
-from dist_rec.models.tafa_next.counted_data import CountedData
+from dist_rec.models.tafa_next.counted_data import Change, CountedData
+from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.feed import Block, Feed
 from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.statistics import ItemTables, catalogue_vectors, measure
 from dist_rec.models.tafa_next.task import warm_start
 from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
@@ -35,7 +37,9 @@ from dist_rec.recommend.engine import Retriever
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import Share
+from dist_rec.storage.storage import Location
 from dist_rec.training.blending import Judged, shared_blend
 from dist_rec.training.checkpoints import Sharding
 from dist_rec.training.increment import Increment
@@ -71,6 +75,9 @@ class TafaNextTask(VectorTask):
         super().__init__(model, data, config, world)
         self.increment = increment
         self.drawn = model.config.drawn(data.sizes) if data.sizes.items >= world.size else 0
+        if model.config.ratings and "rating_scale" not in model.statistics:  # an update may keep it
+            scale = RatingScale.of(CountedData.viewing(data, model.feature_spec, world=world), world)
+            model.statistics.keep(rating_scale=torch.tensor(scale, dtype=torch.float64))
         self._make_item_tables(earlier)
         sharded = model.item_tables() if model.partition.ranks > 1 else {}
         self.sharding = Sharding(model.partition, frozenset(sharded))
@@ -268,19 +275,44 @@ class TafaNextTask(VectorTask):
         world = self.world
         if model.reranks:
             return
+        from dist_rec.models.tafa_next.counting import count_catalogue, count_rows  # it loads Numba
+
         network = None if self.data.is_refit or self.is_update else model.count_network
-        arrays: Mapping[str, np.ndarray] = {}
-        with world.waiting_for_first():
-            if world.leads:
-                data = CountedData.viewing(self.data, model.feature_spec)
-                catalogue = FeatureStore.of_catalogue(data)
-                if network is not None:
-                    report = fit_count_network(network, model, catalogue, data, self.config.seed)
-                    model.fit_report["count_network"] = report
-                arrays = catalogue.with_counts(data, model.rating_scale).arrays
-        model.set_feature_store(world.from_first(arrays))
+        folder = self.scratch / "signals"
+        store = None if self.increment is None else self._added(self.increment, folder)
+        if store is None:
+            data = CountedData.viewing(self.data, model.feature_spec, world=world)
+            catalogue = count_catalogue(data, folder)
+            if network is not None:
+                periods = self.scratch / "periods"
+                report = fit_count_network(network, model, catalogue, data, self.config.seed, periods)
+                model.fit_report["count_network"] = report
+            store = count_rows(catalogue, data, model.rating_scale, folder)
+        model.set_signals({name: cast(StoredArrays, part).hold() for name, part in store.parts.items()})
         for weight in () if network is None else network.parameters():
             world.take_first(weight)
+
+    def _added(self, increment: Increment, folder: Location) -> FeatureStore | None:
+        from dist_rec.models.tafa_next.counting import add_rows
+
+        if not (parts := increment.earlier.signals()):
+            return None
+        spec = self.model.feature_spec
+        users = increment.own_users(self.world)
+        before = increment.rows_before(users, HISTORY_COLUMNS)
+        after = increment.rows_after(users, HISTORY_COLUMNS)
+        change = Change(
+            CountedData.viewing(increment.before, spec, world=self.world, chosen=before),
+            CountedData.viewing(increment.after, spec, world=self.world, chosen=after),
+        )
+        earlier = FeatureStore(parts, FeatureSpec.of(self.model.config, increment.before.sizes))
+        return add_rows(earlier, change, self.model.rating_scale, folder)
+
+    def save_arrays(self, draft: Location) -> None:
+        super().save_arrays(draft)
+        if self.world.leads:
+            for name, part in self.model.signals.items():
+                cast(StoredArrays, part).share_to(draft / "signals" / name)
 
     def _fit_reranker(self, quick: bool) -> None:
         model = self.model

@@ -7,16 +7,16 @@ taken again as they stood at any time, so each earlier period gives more lists t
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import chain
 from typing import Any
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.models.tafa_next.counted_data import CountedData
+from dist_rec.models.tafa_next.counted_data import CountedData, Parts
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.nn.reranker import Reranker
+from dist_rec.storage.storage import Location
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
 
 _PERIODS = 5
@@ -28,17 +28,25 @@ _BLOCK_USERS = 256
 
 
 def fit_count_network(
-    network: Reranker, model: TafaNext, catalogue: FeatureStore, data: CountedData, seed: int
+    network: Reranker, model: TafaNext, catalogue: Parts, data: CountedData, seed: int, folder: Location
 ) -> dict[str, Any]:
     """Return what metrics.json says of the fit. The newest periods are taken, until the lists suffice."""
+    from dist_rec.models.tafa_next.counting import count_rows  # it loads Numba
+
+    world = data.world
+    everyone = CountedData.viewing(data, data.spec)
     rng = np.random.default_rng(seed)
-    blocks = (_judged_lists(model, catalogue, data, start, end, rng) for start, end in _periods(data))
     parts: list[JudgedLists] = []
-    for lists in chain.from_iterable(blocks):
-        parts.append(lists)
-        if sum(len(part.lengths) for part in parts) >= _ENOUGH_LISTS:
+    count = 0
+    for number, (start, end) in enumerate(_periods(data)):
+        store = count_rows(catalogue, replace(data, before=start), model.rating_scale, folder / str(number))
+        for lists in _judged_lists(model, store, everyone, start, end, rng) if world.leads else ():
+            parts.append(lists)
+            if (count := count + len(lists.lengths)) >= _ENOUGH_LISTS:
+                break
+        if world.any(count >= _ENOUGH_LISTS):
             break
-    return fit_reranker(network, parts, seed, users_of(parts))
+    return world.from_first(fit_reranker(network, parts, seed, users_of(parts)) if world.leads else {})
 
 
 def _periods(data: CountedData) -> list[tuple[float, float]]:
@@ -56,7 +64,7 @@ def _periods(data: CountedData) -> list[tuple[float, float]]:
 
 def _judged_lists(
     model: TafaNext,
-    catalogue: FeatureStore,
+    store: FeatureStore,
     data: CountedData,
     start: float,
     end: float,
@@ -65,7 +73,6 @@ def _judged_lists(
     """Yield the lists of the users who had rows before the period, and a hit within it."""
     from dist_rec.models.tafa_next.log_candidates import LogCandidates  # it loads Numba
 
-    store = catalogue.with_counts(replace(data, before=start), model.rating_scale)
     generator = LogCandidates(model, store, None)
     for users in data.all_histories():
         is_later = users.times >= start

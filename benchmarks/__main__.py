@@ -27,7 +27,7 @@ rectools_race (docs/speed.md). The benchmarks of accuracy are in docs/results.md
 class Inputs:
     """The keys that name each data set. Without any, a command takes its demo data."""
 
-    log: list[str]  # dated rows with a catalogue, less their last week
+    log: list[str]  # dated rows with a catalogue
     instruments: list[str] = field(default_factory=list)
     ratebeer: list[str] = field(default_factory=list)
     music: list[str] = field(default_factory=list)

@@ -1,6 +1,6 @@
 """Regular updates against a full retraining and against no update, on the rows that come after them.
 
-usage: python -m benchmarks.update_replay FOLDER MODEL ROWS.parquet [days=7] [key=value ...] [update.key=value ...]
+usage: python -m benchmarks.update_replay FOLDER MODEL ROWS.parquet [days=7] [key=value] [update.key=value]
 
 The rows have times in seconds and a split column. The validation rows are replayed, so many `days` at a
 time. FOLDER keeps the two trained runs, so that a second call only replays.

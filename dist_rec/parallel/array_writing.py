@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import ExitStack
 from tempfile import SpooledTemporaryFile
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 from torch import Tensor
@@ -17,7 +17,6 @@ from dist_rec.storage.array_changes import (
     Source,
     changed_source,
     find_changes,
-    fits_in_patches,
     joined_changes,
     most_changed_rows,
     write_changes,
@@ -182,7 +181,9 @@ class _Writer:
             found = find_changes(self._earlier, name, source, start, tolerance)
             count = world.sum([np.inf if found is None else len(found.rows)])[0]
             if count <= most_changed_rows(self._earlier.entries[name]):
-                self.change(name, found, world)
+                if several := world.gather_on_first(cast(Changes, found)):
+                    changes = joined_changes(several, self._earlier.entries[name])
+                    self._entries[name] = write_changes(self._folder, self._earlier, name, changes)
                 return
         parts = world.gather(write_parts(self._folder, name, source, start))
         self._entries[name] = entry._replace(parts=tuple(part for theirs in parts for part in theirs))
@@ -191,7 +192,7 @@ class _Writer:
         assert self._earlier is not None
         entry = self._earlier.entries[name]
         changes = joined_changes([theirs for theirs in world.gather(own) if theirs is not None], entry)
-        if entry.parts and fits_in_patches(entry, changes):
+        if entry.parts and (changes.rows < entry.shape[0]).sum() <= most_changed_rows(entry):
             if world.leads:
                 self._entries[name] = write_changes(self._folder, self._earlier, name, changes)
         else:

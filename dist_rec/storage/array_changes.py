@@ -21,8 +21,9 @@ from dist_rec.storage.tensors import write_tensors
 SMALL_BYTES = 2**17  # an array up to this size is written whole every time
 _MOST_PART_BYTES = 2**30
 # Each process reads the patches, and has its own copy of the pages that they touch.
-_MOST_PATCH_BYTES = 2**26
-_MOST_PATCH_SHARE = 1 / 2
+# So an array's patches may take a share of its size, within these bounds, and never more than half.
+_PATCH_SHARE = 1 / 16
+_PATCH_BYTES = 2**26, 2**28
 _MOST_MERGED_BYTES = 2**24  # of a last part that is written again with the rows that follow it
 
 
@@ -69,18 +70,10 @@ def write_parts(folder: Location, name: str, source: Source, start: int) -> list
     return parts
 
 
-def _most_patch_bytes(entry: Entry) -> int:
-    return min(_MOST_PATCH_BYTES, int(_MOST_PATCH_SHARE * entry.size))
-
-
 def most_changed_rows(entry: Entry) -> int:
-    return _most_patch_bytes(entry) // (entry.row_bytes + 8)
-
-
-def fits_in_patches(entry: Entry, changes: Changes) -> bool:
-    """If not, the array is written whole."""
-    added = int((changes.rows < entry.shape[0]).sum()) * (entry.row_bytes + 8)
-    return added + sum(patch.size for patch in entry.patches) <= _most_patch_bytes(entry)
+    """Return how many more rows may be patched. Beyond that, the array is written whole."""
+    most_bytes = min(int(np.clip(_PATCH_SHARE * entry.size, *_PATCH_BYTES)), entry.size // 2)
+    return max(0, most_bytes - sum(patch.size for patch in entry.patches)) // (entry.row_bytes + 8)
 
 
 def find_changes(

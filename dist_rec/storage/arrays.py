@@ -24,6 +24,7 @@ INDEX = "_arrays.json"
 SMALL_FILE = "small.safetensors"
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # NumPy has no such type, so this one only carries the bits
 _LEAST_MAPPED_ARRAY = 2**22
+_ARRAYS_AT_ONCE = 4  # that are fetched from a store
 
 
 def as_array(values: torch.Tensor | np.ndarray) -> np.ndarray:
@@ -162,8 +163,9 @@ class StoredArrays(Mapping[str, np.ndarray]):
 
     def hold(self) -> Self:
         """Open every array now, so that nothing needs the folder any more."""
-        for name in self:
-            self[name]
+        self._small_arrays()
+        with ThreadPoolExecutor(1 if self.folder.is_local else _ARRAYS_AT_ONCE) as threads:
+            list(threads.map(self.__getitem__, [name for name in self if self.entries[name].parts]))
         return self
 
     def _opened(self, name: str) -> np.ndarray:

@@ -17,6 +17,7 @@ import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from functools import cache
 from pathlib import Path
 
 import numpy as np
@@ -55,7 +56,8 @@ def mapped_bytes(folder: Location, parts: Sequence[Part], size: int) -> np.ndarr
         with ThreadPoolExecutor(_FILES_AT_ONCE) as threads:
             list(threads.map(place, parts))
     except OSError as error:
-        raise Interrupted(f"cannot map the files of {folder}: {error}") from error
+        place_of_copies = f", which are copied to TMPDIR ({tempfile.gettempdir()})" if is_copied else ""
+        raise Interrupted(f"cannot map the files of {folder}{place_of_copies}: {error}") from error
     return content
 
 
@@ -117,9 +119,14 @@ def _stamp(part: Part, status: os.stat_result) -> Path:
 def _leave_stamp(part: Part, status: os.stat_result) -> None:
     with suppress(OSError):  # without a stamp, the next load reads the file through again
         _stamp(part, status).touch()
-        for other in _host_folder().glob("*.verified"):
-            if time.time() - other.stat().st_mtime > _STAMP_SECONDS:
-                other.unlink()
+        _remove_old_stamps()
+
+
+@cache  # once in a process is enough
+def _remove_old_stamps() -> None:
+    for stamp in _host_folder().glob("*.verified"):
+        if time.time() - stamp.stat().st_mtime > _STAMP_SECONDS:
+            stamp.unlink()
 
 
 def _host_folder() -> Path:

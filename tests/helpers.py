@@ -19,6 +19,7 @@ from dist_rec.commands.command import model_command_config
 from dist_rec.commands.main import main
 from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import Prepared, vector_column
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
@@ -143,6 +144,15 @@ def saved_items(folder):
     vectors = bundle.stored("items").get("vectors")
     items = bundle.table("items")
     return items if vectors is None else items.append_column("vector", vector_column(vectors))
+
+
+def saved_users(folder):
+    """The current version's users, with their `vector` if it has any."""
+    bundle = Bundle.open(Location.of(str(folder)))
+    users = pa.concat_tables(bundle.users().read(HISTORY_COLUMNS))
+    if not bundle.model_class.has_vectors:
+        return users
+    return users.append_column("vector", vector_column(bundle.vectors("users")))
 
 
 def same_weights(one, other):

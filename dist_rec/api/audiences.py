@@ -1,4 +1,4 @@
-"""The lists of `audience`, over the users whom a loaded model holds."""
+"""The lists of `audience`, a block of a loaded model's users at a time."""
 
 from collections.abc import Iterator, Mapping
 
@@ -15,7 +15,7 @@ from dist_rec.search.ranking import Ranking
 def audiences_among(
     audiences: Audiences,
     engine: Engine,
-    users: np.ndarray,
+    users: np.ndarray | range,
     items: np.ndarray,
     k: int,
     rules: ListRules,
@@ -25,10 +25,10 @@ def audiences_among(
 
     def pairs() -> Iterator[Pairs]:
         for start in range(0, len(users), BLOCK_USERS):
-            rows = users[start : start + BLOCK_USERS]
-            barred = Ragged.empty(len(rows))
+            block = np.asarray(users[start : start + BLOCK_USERS])
+            barred = Ragged.empty(len(block))
             if excluded:
-                barred = Ragged.from_arrays([excluded.get(user, NO_ITEMS) for user in rows.tolist()])
-            yield from audiences.pairs(engine, rows, items, k, rules, barred)
+                barred = Ragged.from_arrays([excluded.get(user, NO_ITEMS) for user in block.tolist()])
+            yield from audiences.pairs(engine.over(block), np.arange(len(block)), items, k, rules, barred)
 
     return best_users(pairs(), len(items), k)

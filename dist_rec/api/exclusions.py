@@ -8,14 +8,14 @@ import numpy as np
 
 from dist_rec.api.values import Id, Ids, Numbering, as_mapping
 
+NO_MAPPING = "exclude must map users to their items; for items that nobody may get, use deny"
+
 
 def read_exclusions(
     exclude: Mapping[Id, Ids], served: list[str], users: Numbering, items: Numbering, unknown: str
 ) -> tuple[dict[str, list[np.ndarray]], list[str]]:
     """Return the items that each of the `served` users must not get, and the unknown ids in `exclude`."""
-    given = as_mapping(
-        exclude, "exclude must map users to their items; for items that nobody may get, use deny"
-    )
+    given = as_mapping(exclude, NO_MAPPING)
     keys = {name: [name] for name in served if name in given}
     strangers = []
     if others := [name for name in given if name not in keys]:

@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any, cast
 
 import numpy as np
-import pyarrow as pa
 
 from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.forking import fork_safe
@@ -18,7 +17,6 @@ from dist_rec.api.values import (
 )
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.engine import Engine
-from dist_rec.recommend.held_bundle import HeldUsers
 from dist_rec.recommend.history_rows import HistoryRows, weighed_rows
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
@@ -48,17 +46,16 @@ class LoadedItems(Recommender):
             run, device=device, index=index, recall=recall, popularity=popularity, numeric_ids=numeric_ids
         )
         self._saved = SavedItems(self._bundle, self._searching, popularity)
-        self._users = Numbering(self._bundle.ids("users"), "user")
+        self._users = Numbering(self._saved.users.ids, "user")
         self._listed_users = self._users  # followed by those who have a profile and no row
         if len(without_rows := self._saved.profiles.ids):
-            with_rows = self._bundle.ids("users").cast(without_rows.type)
-            self._listed_users = Numbering(pa.concat_arrays([with_rows, without_rows]), "user")
+            self._listed_users = Numbering(self._saved.users.ids, "user", without_rows)
         self._on_cpu = cast(ItemModel, self._bundle.model())
 
     @cached_property
     def _engine(self) -> Engine:
         """The first list opens it, since `similar_items` and `explain` need no index of the items."""
-        return Engine.of(self._saved, cast(HeldUsers, self._saved.users).table)
+        return Engine.of(self._saved)
 
     def _ranked(self, queries: list[Query]) -> Ranking:
         if len(queries) <= _BLOCK_USERS:

@@ -10,7 +10,7 @@ import numpy as np
 
 from dist_rec.api.audiences import audiences_among
 from dist_rec.api.base import Filter
-from dist_rec.api.exclusions import read_exclusions
+from dist_rec.api.exclusions import NO_MAPPING, read_exclusions
 from dist_rec.api.forking import fork_safe
 from dist_rec.api.item_base import LoadedItems, Profile
 from dist_rec.api.ranked_items import Given, given_lists, with_unknown_last
@@ -23,6 +23,7 @@ from dist_rec.api.values import (
     Where,
     as_id,
     as_ids,
+    as_mapping,
     checked_k,
 )
 from dist_rec.core.errors import DistRecError
@@ -32,6 +33,7 @@ from dist_rec.recommend.query import NO_ITEMS, Query
 from dist_rec.recommend.rules import NO_RULES
 from dist_rec.report.item_explanations import ItemExplanation, explain_history, explain_item
 from dist_rec.report.training_data import training_data
+from dist_rec.storage.shards import Shards
 
 Seen = Literal["auto", "hide", "keep", "only"]
 
@@ -258,14 +260,15 @@ class ItemRecommender(LoadedItems):
         asked, strangers = Given.of(items, self._items, self._saved.listable, unknown)
         if rules.allowed is not None:
             asked = asked[rules.allowed[asked]]
-        rows = np.arange(len(self._users))
+        rows: np.ndarray | range = range(len(self._users))
         if users is not None:
-            rows, unmatched = self._users.split(users, unknown, "users")
-            rows = np.unique(rows)
+            numbers, unmatched = self._users.split(users, unknown, "users")
+            rows = np.unique(numbers)
             strangers += unmatched
         excluded = {}
         if exclude is not None:
-            served = self._users.names[rows].tolist()
+            named = self._users.distinct(list(as_mapping(exclude, NO_MAPPING)))
+            served = self._users.names[named if users is None else np.intersect1d(named, rows)].tolist()
             own, unmatched = read_exclusions(exclude, served, self._users, self._items, unknown)
             excluded = {self._users.one(name): np.concatenate(lists) for name, lists in own.items()}
             strangers += unmatched
@@ -316,7 +319,7 @@ class ItemRecommender(LoadedItems):
             rows = self._history_rows(user)[0]
             history, texts = as_histories(saved, [rows.take(rows.items < saved.scored_items)], as_log=True)
             return explain_history(saved, self._on_cpu, None, history, texts.tolist(), number)
-        shards = saved.users
+        shards: Shards = saved.users
         if self._on_cpu.reads_text:
             shards = training_data(self._bundle, None if data is None else os.fspath(data)).shards("users")
         return explain_item(saved, self._on_cpu, shards.take(np.array([self._users.one(str(user))])), number)

@@ -3,7 +3,7 @@
 | array | |
 |---|---|
 | `id_bytes`, `id_offsets` | the ids in UTF-8, by their numbers |
-| `id_keys` | sorted: the CRC-32 of each `spelling_key` in the high half, and the number in the low |
+| `id_keys` | sorted: 31 bits of each `spelling_key`'s CRC-32, followed by 32 of the id's number |
 | `id_added_keys` | likewise, for the ids that were appended since `id_keys` was written |
 | `id_cases` | the `case_signs` of all the ids |
 """
@@ -19,6 +19,8 @@ import pyarrow as pa
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.known_ids import Spellings, case_signs, spelling_key, spelling_keys
 
+KEY_BITS = 63
+_HASH = 2 ** (KEY_BITS - 32) - 1
 _NUMBER = 2**32 - 1
 _HASHED_AT_ONCE = 2**16
 
@@ -30,7 +32,7 @@ def id_arrays(ids: pa.Array, of_users: bool = False) -> dict[str, np.ndarray]:
         "id_bytes": content,
         "id_offsets": offsets,
         "id_keys": np.sort(id_keys(ids)),
-        "id_added_keys": np.zeros(0, np.uint64),
+        "id_added_keys": np.zeros(0, np.int64),
         "id_cases": case_signs(ids, of_users),
     }
 
@@ -47,11 +49,11 @@ def flat_ids(ids: pa.Array | pa.ChunkedArray) -> tuple[np.ndarray, np.ndarray]:
 
 def id_keys(ids: pa.Array | pa.ChunkedArray, first: int = 0) -> np.ndarray:
     """Return the unsorted keys of ids that are numbered from `first`."""
-    keys = np.arange(first, first + len(ids), dtype=np.uint64)
+    keys = np.arange(first, first + len(ids), dtype=np.int64)
     for start in range(0, len(ids), _HASHED_AT_ONCE):
         texts = spelling_keys(one_chunk(ids[start : start + _HASHED_AT_ONCE])).cast(pa.large_binary())
-        hashes = np.fromiter(map(crc32, texts.to_numpy(zero_copy_only=False)), np.uint64, len(texts))
-        keys[start : start + len(texts)] |= hashes << np.uint64(32)
+        hashes = np.fromiter(map(crc32, texts.to_numpy(zero_copy_only=False)), np.int64, len(texts))
+        keys[start : start + len(texts)] |= (hashes & _HASH) << 32
     return keys
 
 
@@ -111,7 +113,7 @@ class IdIndex(Spellings):
         return str(self._bytes[self._offsets[number] : self._offsets[number + 1]], "utf-8")
 
     def _hashed_like(self, key: str) -> Iterator[tuple[str, int]]:
-        hashed = crc32(key.encode("utf-8", "surrogatepass"))
+        hashed = crc32(key.encode("utf-8", "surrogatepass")) & _HASH
         for run in self._runs:
             place = bisect_left(run, hashed << 32)
             while place < len(run) and run[place] >> 32 == hashed:

@@ -10,14 +10,13 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix, unit_rows
 from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.data.catalogue.table import Catalogue
-from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.evaluation.comparison import TOP, surprise
 from dist_rec.evaluation.items import ITEM_METRICS, item_values
 from dist_rec.evaluation.loop import ScoredUsers
 from dist_rec.evaluation.tally import Metrics, Tally, Values
+from dist_rec.models.saved_users import SavedUsers
 from dist_rec.search.ranking import Ranking
-from dist_rec.storage.shards import Shards
 
 GROUPS = ("repeat", "explore", "known_users", "new_users", "known_items", "new_items")
 # Diversity costs a list its items' features, which may be thousands, so it is measured on samples.
@@ -35,19 +34,13 @@ class ItemFacts:
     features: Mapping[str, csr_array]  # for each measure of diversity, unit rows whose products are cosines
 
     @classmethod
-    def of(cls, users: Shards, catalogue: Catalogue) -> "ItemFacts":
-        """`users` are all of them, in their random order."""
+    def of(cls, users: SavedUsers, catalogue: Catalogue) -> "ItemFacts":
+        """`users` are those of a model that was fitted on the training rows, in their random order."""
         items = len(catalogue)
-        positives = np.zeros(items, np.int64)
-        is_known = np.zeros(items, bool)
-        sample = Ragged.empty(0)
-        for block in map(Histories.from_table, users.read(HISTORY_COLUMNS)):
-            training = block.through("train")
-            liked = training.positives
-            is_known[training.items.values] = True
-            np.add.at(positives, liked.values, 1)
-            if (room := LIKENESS_USERS - len(sample)) > 0:
-                sample = sample.followed_by(liked.take(np.arange(min(room, len(liked)))))
+        beyond = 0, items - len(users.summary.fitted_rows)
+        positives = np.pad(users.summary.fitted_positives, beyond).astype(np.int64)
+        is_known = np.pad(users.summary.fitted_rows, beyond) > 0
+        sample = users.histories(np.arange(min(LIKENESS_USERS, users.rows))).through("train").positives
         features = {"diversity": unit_rows(counts_matrix(sample, items).T.tocsr())}
         if catalogue.kinds:
             features["catalogue_diversity"] = catalogue_features(catalogue)

@@ -6,31 +6,23 @@ users get.
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.targets import Targets
-from dist_rec.data.prepared import vector_column
 from dist_rec.evaluation.articles import CORPUS, CUTOFFS, ndcgs, ranking_values, recalls
 from dist_rec.evaluation.items import DEPTH, item_values
 from dist_rec.evaluation.scope import Scope
 from dist_rec.evaluation.tally import Values
-from dist_rec.models.base import finite
-from dist_rec.models.item_scoring import VectorModel
 from dist_rec.recommend.articles import ArticleEngine, queries_of
 from dist_rec.recommend.engine import Engine
-from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.search.ranking import Ranking
-
-_ENCODED_AT_ONCE = 1024
 
 
 class ScoredUsers(NamedTuple):
@@ -41,28 +33,6 @@ class ScoredUsers(NamedTuple):
     hidden: Ragged  # the items that their lists must not hold
     ranking: Ranking
     values: Values
-
-
-def engine_of_cases(items: SavedItems, cases: pa.Table) -> Engine:
-    """Make a saved model's engine over some cases. Those without a vector are encoded from their rows."""
-    if items.has_vectors and "vector" not in cases.column_names:
-        cases = cases.append_column("vector", vector_column(_vectors(items, cases)))
-    return Engine.of(items, cases)
-
-
-@torch.inference_mode()
-def _vectors(items: SavedItems, cases: pa.Table) -> np.ndarray:
-    """A saved model holds no review, so a case that comes without its texts is read as having none."""
-    model = cast(VectorModel, items.model)
-    blocks = []
-    for start in range(0, len(cases), _ENCODED_AT_ONCE):
-        users = Histories.from_table(cases.slice(start, _ENCODED_AT_ONCE))
-        rows = len(users.liked)
-        if model.reads_text and users.tokens is None:
-            sentences = np.zeros((rows, model.sizes.sentence_dim), np.float16)
-            users = replace(users, tokens=Ragged.empty(rows), sentences=sentences)
-        blocks.append(finite(model.new_queries(model.rows_read(users, items.last_split))))
-    return torch.cat(blocks).cpu().numpy()
 
 
 def score_users(engines: Iterable[Engine], split: str, targets: Targets) -> Iterator[ScoredUsers]:

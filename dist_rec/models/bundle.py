@@ -15,7 +15,6 @@ import torch
 
 from dist_rec.core.devices import has_room
 from dist_rec.core.errors import DistRecError
-from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Sizes, vector_matrix
@@ -24,13 +23,14 @@ from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.data.views import QueryRows, TrainingData
 from dist_rec.models import model_class
 from dist_rec.models.base import Model
-from dist_rec.models.item_scoring import ItemModel
+from dist_rec.models.item_scoring import ItemModel, UserEncoder
 from dist_rec.models.loading import without_initialising
+from dist_rec.models.saved_users import SavedUsers, stacked
 from dist_rec.models.stored_items import ITEM_TABLES, StoredItems, item_arrays
 from dist_rec.models.vectors import VectorLayout
 from dist_rec.storage.arrays import StoredArrays, as_tensor
 from dist_rec.storage.manifest import holds, read_manifest, write_manifest
-from dist_rec.storage.migrate.arrays import upgraded_arrays
+from dist_rec.storage.migrate.arrays import upgraded_arrays, users_table
 from dist_rec.storage.migrate.folders import training_of
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.migrate.tafa import upgraded_signals
@@ -123,10 +123,36 @@ class Bundle:
         kind = cast(type[ItemModel], self.model_class)
         return kind.vector_layout(kind.Config(**self.manifest["config"]), self.sizes)
 
-    def users(self, scored: str | None = None) -> Shards:
-        """The users, with the vectors that are served or with those that a split is `scored` by."""
-        name = f"users_through_{self.query_rows.last_split(scored)}"
-        return self.shards(name if name in self.manifest["shards"] else "users")
+    def users(self, scored: str | None = None) -> SavedUsers:
+        """Return the users, as they are served or as a split is `scored`."""
+        last_split = self.query_rows.last_split(scored)
+        if last_split not in self._users:
+            self._users[last_split] = self._open_users(last_split)
+        return self._users[last_split]
+
+    def _open_users(self, last_split: str) -> SavedUsers:
+        if self.has_stored("users"):
+            return SavedUsers(self.version.folder / "users", self.stored("users"), last_split)
+        table = users_table(self.version, last_split, self._reading)
+        return SavedUsers.of_table(table, last_split, self.sizes.items, "test" if self.refitted else "train")
+
+    @cached_property
+    def _users(self) -> dict[str, SavedUsers]:
+        return {}
+
+    def user_vectors(self, numbers: np.ndarray) -> np.ndarray:
+        """Return the served vectors of the numbered users, which are stored or else computed."""
+        users = self.users()
+        if users.vectors is not None:
+            return users.vectors[numbers]
+        model, encode = self._user_encoding
+        rows = model.rows_read(users.histories(numbers), self.query_rows.served)
+        return encode(rows, None if users.text_sums is None else users.text_sums[numbers])
+
+    @cached_property
+    def _user_encoding(self) -> tuple[ItemModel, UserEncoder]:
+        model = cast(ItemModel, self.model())
+        return model, model.history_encoder()
 
     @property
     def options(self) -> dict[str, Any]:
@@ -185,7 +211,7 @@ class Bundle:
     def ids(self, of: str) -> pa.Array:
         """Of the `users` or the `items`, by their numbers."""
         if of == "users":
-            return one_chunk(pa.concat_tables(self.shards("users").read(["user_id"]))["user_id"])
+            return self.users().ids.texts
         return self.table("items")[0].chunk(0)
 
     def vectors(self, of: str) -> np.ndarray:
@@ -193,16 +219,12 @@ class Bundle:
         self.require_vectors()
         if of == "items":
             return self.stored("items")["vectors"]
-        rows = self.shards(of).rows
-        blocks = self.shards(of).read(["vector"])
-        vectors, start = None, 0
-        for table in blocks:
-            if vectors is None:
-                vectors = np.empty((rows, table["vector"].type.list_size), np.float32)
-            vectors[start : start + len(table)] = vector_matrix(table["vector"])
-            start += len(table)
-        assert vectors is not None
-        return vectors
+        table = self.shards(of)
+        if of == "users":
+            blocks = (self.user_vectors(block["user"].to_numpy()) for block in table.read(["user"]))
+        else:
+            blocks = (vector_matrix(block["vector"]) for block in table.read(["vector"]))
+        return stacked(blocks, table.rows)
 
     def require_vectors(self) -> None:
         if not self.model_class.has_vectors:
@@ -231,6 +253,8 @@ class Bundle:
         return model.eval().requires_grad_(False).to(device if fits else CPU)
 
     def shards(self, name: str) -> Shards:
+        if name == "users":
+            return self.users()
         return Shards(self.version.folder / name, self.manifest["shards"][name], self._reading)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
@@ -334,3 +358,6 @@ class _SavedRows(TrainingData):
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         return self.bundle.table(name, columns)
+
+    def shards(self, name: str) -> Shards:
+        return self.bundle.shards(name)

@@ -27,6 +27,20 @@ FEWEST_ON_DEVICE = 128  # users; the host has ranked fewer before a GPU has been
 _BLOCK_SCORES = 2**22
 _EXPLAINED_ROWS = 2**14  # of histories that are encoded at once, for an explanation
 
+_ENCODED_AT_ONCE = 1024  # users
+
+# It gives users' vectors from their rows as the model reads them, and from the `text_sums` of those rows that
+# come without their texts. A saved model holds no review, so with neither, a user is read as having none.
+UserEncoder = Callable[[Histories, np.ndarray | None], np.ndarray]
+
+
+def without_texts(users: Histories, sizes: Sizes) -> Histories:
+    """Return the users as if they had written nothing."""
+    rows = len(users.liked)
+    return replace(
+        users, tokens=Ragged.empty(rows), sentences=np.zeros((rows, sizes.sentence_dim), np.float16)
+    )
+
 
 class ItemModel(Model):
     kind = "reviews"
@@ -67,6 +81,28 @@ class ItemModel(Model):
         """The vectors of users who are known only by these rows; None if it scores without vectors."""
         return None
 
+    @property
+    def stores_user_vectors(self) -> bool:
+        """If not, any that it has are computed from a user's rows and `text_sums` when they are asked for."""
+        return self.has_vectors
+
+    def history_encoder(self) -> UserEncoder:
+        """Return what encodes users under the present weights, if it has vectors."""
+        raise NotImplementedError
+
+    def require_encoder(self) -> None:
+        if self.learns_users:
+            raise DistRecError("this model learns a vector for each user, so it cannot encode other rows")
+
+    def text_sums(self, users: Histories) -> np.ndarray:
+        """Return all that it needs of each user's texts, if it `reads_text` and stores no vectors."""
+        raise NotImplementedError
+
+    @property
+    def text_space(self) -> int:
+        """A checksum of what `text_sums` depend on."""
+        return 0
+
     def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
         """Return the `stored` vectors of users whose rows were `before`, once they are `after`.
 
@@ -75,9 +111,7 @@ class ItemModel(Model):
         """
         if not self.reads_text:
             return cast(np.ndarray, self.user_vectors(after))
-        sentences = None if after.sentences is None else 0 * after.sentences
-        silent = replace(after, tokens=Ragged.empty(len(after.liked)), sentences=sentences)
-        return stored + self.user_vectors(silent) - self.user_vectors(before)
+        return stored + self.user_vectors(without_texts(after, self.sizes)) - self.user_vectors(before)
 
     def preference_vectors(self, users: Histories) -> np.ndarray | None:
         """What its preference encoder makes of the users, if it has one apart from its query vectors."""
@@ -136,9 +170,21 @@ class VectorModel(ItemModel):
 
     @torch.inference_mode()
     def user_vectors(self, users: Histories) -> np.ndarray:
-        if self.learns_users:
-            raise DistRecError("this model learns a vector for each user, so it cannot encode other rows")
+        self.require_encoder()
         return finite(self.new_queries(users)).cpu().numpy()
+
+    def history_encoder(self) -> UserEncoder:
+        @torch.inference_mode()
+        def encode(users: Histories, text_sums: np.ndarray | None) -> np.ndarray:
+            if self.reads_text and users.tokens is None:
+                users = without_texts(users, self.sizes)
+            blocks = [users]
+            if len(users) > _ENCODED_AT_ONCE:
+                starts = range(_ENCODED_AT_ONCE, len(users), _ENCODED_AT_ONCE)
+                blocks = [users.take(rows) for rows in np.split(np.arange(len(users)), starts)]
+            return finite(torch.cat([self.new_queries(block) for block in blocks])).cpu().numpy()
+
+        return encode
 
     def row_effects(
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]

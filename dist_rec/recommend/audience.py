@@ -73,10 +73,11 @@ class Audiences:
         self.items = items
         self._scores_logits = cast(type[ItemModel], items.bundle.model_class).scores_logits
         # The log of the total of each user's default list: of the served model, and of its first stage alone.
-        self._totals = np.full((2, items.users.rows), np.nan, np.float32)
+        self._totals = np.zeros((2, items.users.rows), np.float32)
+        self._has_total = np.zeros(self._totals.shape, bool)  # zeros take no memory until they are written
         # Users are in hash order, so the first are a random sample.
         sample = np.arange(min(BLOCK_USERS, items.users.rows))
-        times = UserStore.of(items.users.take(sample), items.last_split).logs(sample).times
+        times = items.users.histories(sample).through(items.last_split, repeats=True).times
         times = np.sort(np.nan_to_num(times, nan=-np.inf))
         self._time_marks = times[np.arange(1, _TIME_MARKS + 1) * (len(times) - 1) // _TIME_MARKS]
 
@@ -176,8 +177,9 @@ class Audiences:
         """Return the log of the sum that each user's shares are of. It costs a search, so it is kept."""
         users = engine.users
         kept = self._totals[int(first_stage)]
+        is_kept = self._has_total[int(first_stage)]
         numbers = users.stored.numbers
-        if len(new := rows[np.isnan(kept[numbers[rows]])]):
+        if len(new := rows[~is_kept[numbers[rows]]]):
             hidden = engine.hidden().take(new)
             if first_stage:
                 lists = by_vector(self.items.index())(users, new, _LIST_DEPTH, hidden, self.items.listable)
@@ -188,6 +190,7 @@ class Audiences:
             np.logaddexp.at(totals, lists.items.owners, self._logs(lists.scores))
             # Of an empty total every share is 0.
             kept[numbers[new]] = np.where(np.isneginf(totals), np.inf, totals)
+            is_kept[numbers[new]] = True
         return kept[numbers[rows]]
 
     def _log_activity(self, users: UserStore, rows: np.ndarray) -> np.ndarray:

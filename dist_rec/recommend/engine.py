@@ -4,6 +4,7 @@ from collections.abc import Hashable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import cast
 
 import numpy as np
@@ -19,6 +20,7 @@ from dist_rec.recommend.filling import NewItems, Search, fill_lists
 from dist_rec.recommend.given_items import given_to, rank_given
 from dist_rec.recommend.history_rows import as_histories, encode_histories
 from dist_rec.recommend.items import SavedItems
+from dist_rec.recommend.known_users import numbered_users, tabled_users
 from dist_rec.recommend.query import NO_COHORTS, Query
 from dist_rec.recommend.rules import NO_RULES, ListRules
 from dist_rec.recommend.user_store import Asker, Retriever, UserStore
@@ -28,10 +30,15 @@ from dist_rec.search.score_index import ScoreIndex
 
 
 class Engine:
-    def __init__(self, retriever: Retriever, users: UserStore, items: SavedItems | None = None) -> None:
-        """A model in training has no `items`. It searches for known users, with no rule but a mask."""
+    def __init__(
+        self, retriever: Retriever, users: UserStore | None, items: SavedItems | None = None
+    ) -> None:
+        """A model in training has no `items`. It searches for known users, with no rule but a mask.
+
+        A query names one of the `users`, or without them any user of the saved model, by their number.
+        """
         self.retriever = retriever
-        self.users = users
+        self._users = users
         self.items = items
         self._targets = items.bundle.targets if items else Targets()
         self._cold = ColdStart(items) if items else None
@@ -40,22 +47,26 @@ class Engine:
         self._shared_depth = _shared_depth(items) if items else 0
 
     @classmethod
-    def of(cls, items: SavedItems, users: pa.Table) -> "Engine":
-        """Make a saved model's engine over a block of its users. The index belongs to `items`."""
-        return cls(_retriever(items), UserStore.of(users, items.last_split, items.scored), items)
+    def of(cls, items: SavedItems, users: pa.Table | None = None) -> "Engine":
+        """Make a saved model's engine, over a table of users or all its own. `items` has the index."""
+        return cls(_retriever(items), None if users is None else tabled_users(items, users), items)
 
-    def over(self, users: pa.Table) -> "Engine":
-        """Return the same engine over another block of the saved model's users."""
+    def over(self, numbers: np.ndarray) -> "Engine":
+        """Return the same engine over a block of the saved model's users."""
         assert self.items
         engine = copy(self)
-        engine.users = UserStore.of(users, self.items.last_split, self.items.scored)
+        engine._users = numbered_users(self.items, numbers)
         return engine
+
+    @property
+    def users(self) -> UserStore:
+        """The block that it is over."""
+        assert self._users is not None
+        return self._users
 
     def rank(self, queries: Sequence[Query]) -> Ranking:
         """Return a list for each query. Queries that can share a search do, and get what they would alone."""
-        askers = [
-            Asker(query, None if query.user is None else self.users, query.user or 0) for query in queries
-        ]
+        askers = self._askers(queries)
         if places := [place for place, query in enumerate(queries) if query.history is not None]:
             for place, visitor in zip(places, self._visitors([askers[n] for n in places]), strict=True):
                 askers[place] = visitor
@@ -84,21 +95,28 @@ class Engine:
         """Return those of each user's own items that their list must not hold."""
         return self.users.hidden(self.seen(rules), self._targets)
 
+    def _askers(self, queries: Sequence[Query]) -> list[Asker]:
+        if self._users is not None:
+            return [Asker(one, None if one.user is None else self._users, one.user or 0) for one in queries]
+        assert self.items
+        numbers = [query.user for query in queries if query.user is not None]
+        users = numbered_users(self.items, np.array(numbers, np.int32)) if numbers else None
+        rows = count()
+        return [Asker(one, None, 0) if one.user is None else Asker(one, users, next(rows)) for one in queries]
+
     def _visitors(self, askers: list[Asker]) -> list[Asker]:
         """Encode the histories together. The model reads no row of an item that it does not score."""
         items = self.items
         assert items
-        queries = []
         for number, asker in enumerate(askers):
             rows = asker.query.history
             if self._has_unscored_items and (is_unscored := rows.items >= items.scored_items).any():
                 unscored = UserStore(as_histories(items, [rows.take(is_unscored)])[0], None)
-                askers[number] = asker._replace(unscored=unscored)
-                rows = rows.take(~is_unscored)
-            queries.append(asker.query._replace(history=rows))
-        visitors, encoded = encode_histories(items, self.users, queries)
-        if encoded and items.profiles.kinds:
-            cohorts = [self._cohorts(queries[number]) for number in encoded]
+                query = asker.query._replace(history=rows.take(~is_unscored))
+                askers[number] = asker._replace(query=query, unscored=unscored)
+        visitors, encoded = encode_histories(items, askers)
+        if visitors is not None and items.profiles.kinds:
+            cohorts = [self._cohorts(askers[number]) for number in encoded]
             visitors = UserStore(
                 replace(visitors.stored, cohorts=Ragged.from_arrays(cohorts)), visitors.vectors
             )
@@ -106,11 +124,11 @@ class Engine:
             askers[number] = askers[number]._replace(users=visitors, row=row)
         return askers
 
-    def _cohorts(self, query: Query) -> np.ndarray:
+    def _cohorts(self, asker: Asker) -> np.ndarray:
         assert self.items
-        if query.cohorts is None and query.user is not None:
-            return self.items.profiles.lifts.members[self.users.stored.numbers[query.user]]
-        return NO_COHORTS if query.cohorts is None else query.cohorts
+        if asker.query.cohorts is None and asker.users is not None:
+            return self.items.profiles.lifts.members[asker.users.stored.numbers[asker.row]]
+        return NO_COHORTS if asker.query.cohorts is None else asker.query.cohorts
 
     def _search_key(self, query: Query) -> Hashable:
         """Queries with the same key share a search, whose lists are then cut to each one's k."""
@@ -142,7 +160,7 @@ class Engine:
         lengths = [asker.query.k for asker in askers]
         cohorts = None
         if users is None and askers[0].query.cohorts is not None:
-            cohorts = Ragged.from_arrays([self._cohorts(asker.query) for asker in askers])
+            cohorts = Ragged.from_arrays([self._cohorts(asker) for asker in askers])
         if self._searches(askers[0].query):
             left_out = [asker.left_out(self.seen(asker.query.rules), self._targets) for asker in askers]
             excluded = Ragged.from_arrays(left_out)

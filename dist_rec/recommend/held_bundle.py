@@ -1,7 +1,7 @@
 """A saved model whose files are all read or mapped, so that deleting or replacing them does not affect it."""
 
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import pyarrow as pa
@@ -9,34 +9,13 @@ import torch
 
 from dist_rec.config import RunOptions
 from dist_rec.core.errors import DistRecError
-from dist_rec.data.interactions.histories import HISTORY_COLUMNS
-from dist_rec.data.prepared import vector_column
 from dist_rec.models.base import Model
 from dist_rec.models.bundle import CPU, Bundle
+from dist_rec.models.saved_users import SavedUsers
 from dist_rec.models.stored_items import ITEM_TABLES
 from dist_rec.recommend.opening import open_saved
 from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import HeldShards, Shards
-
-_BLOCK_USERS = 2**15
-
-
-class HeldUsers(Shards):
-    """The users are one table of one chunk, so that a `UserStore` shares its memory."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        stored = bundle.shards("users")
-        super().__init__(stored.folder, stored.parts)
-        self.table = pa.concat_tables(stored.read(HISTORY_COLUMNS)).combine_chunks()
-        if bundle.model_class.has_vectors:
-            self.table = self.table.append_column("vector", vector_column(bundle.vectors("users")))
-
-    def take(self, rows: np.ndarray) -> pa.Table:
-        return self.table.take(rows)
-
-    def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        table = self.table if columns is None else self.table.select(columns)
-        return (table.slice(start, _BLOCK_USERS) for start in range(0, len(table), _BLOCK_USERS))
 
 
 @dataclass(frozen=True)
@@ -61,11 +40,13 @@ class HeldBundle(Bundle):
             arrays["baskets"] = bundle.arrays("baskets")
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
-            shards["users"] = HeldUsers(bundle)
+            shards["users"] = bundle.users().hold()
         elif "articles" in bundle.manifest["shards"]:
             shards["articles"] = HeldShards(bundle.shards("articles"))
         names = {"items", *bundle.manifest["arrays"]} - {"weights"}
-        stored = {name: bundle.stored(name).hold() for name in sorted(names)}
+        stored = {name: bundle.stored(name) for name in sorted(names)}
+        for name in names - {"users"}:  # of those, some arrays only score a split
+            stored[name].hold()
         return cls(bundle.folder, bundle.version, model, tables, shards, arrays, stored)
 
     def stored(self, name: str) -> StoredArrays:
@@ -76,6 +57,10 @@ class HeldBundle(Bundle):
         if device.type == "cpu":
             return self.held_model
         return self._model_from(self.held_model.tensors(), self.held_model.signals, device)
+
+    def users(self, scored: str | None = None) -> SavedUsers:
+        assert scored is None
+        return cast(SavedUsers, self.held_shards["users"])
 
     def shards(self, name: str) -> Shards:
         return self.held_shards[name]

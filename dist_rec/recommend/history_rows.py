@@ -1,7 +1,7 @@
 """The rows that a request gives, weighed and encoded as `prepare` and training would a file's."""
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
@@ -31,8 +31,7 @@ from dist_rec.data.interactions.row_columns import NEVER, NO_EVENT
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.newcomers import sentences_for
-from dist_rec.recommend.query import Query
-from dist_rec.recommend.user_store import UserStore
+from dist_rec.recommend.user_store import Asker, UserStore
 
 _ADVICE = "The key goes to `train` or `update`; a history may give a row's `weight` in place of its event"
 
@@ -105,40 +104,62 @@ def weighed_rows(
     return rows.take((rows.weights != 0) & ~meaning.is_empty)
 
 
-def encode_histories(
-    items: SavedItems, users: UserStore, queries: Sequence[Query]
-) -> tuple[UserStore, list[int]]:
-    """Return the users that these queries' histories make, and for each the number of its query.
+def encode_histories(items: SavedItems, askers: Sequence[Asker]) -> tuple[UserStore | None, list[int]]:
+    """Return the users that these queries' histories make, and for each the number of its asker.
 
     A known user's history is their current visit, and follows their stored rows. A query with no user and
     no row makes none.
     """
-    known = [number for number, query in enumerate(queries) if query.user is not None]
-    new = [number for number, query in enumerate(queries) if query.user is None and len(query.history.items)]
-    numbers = np.array([queries[number].user for number in known], np.int64)
-    before = _stored_rows(items, users, numbers) if known else []
-    visits = [_dated(queries[n].history, rows, items.now) for n, rows in zip(known, before, strict=True)]
+    given = [asker.query.history for asker in askers]
+    known = [number for number, asker in enumerate(askers) if asker.users is not None]
+    new = [number for number, asker in enumerate(askers) if asker.users is None and len(given[number].items)]
+    users = askers[known[0]].users if known else None
+    rows = np.array([askers[number].row for number in known], np.int64)
+    before = [] if users is None else _stored_rows(items, users, rows)
+    visits = [_dated(given[n], stored, items.now) for n, stored in zip(known, before, strict=True)]
     if known and _reads_log(items):
-        visits = [_continuing(rows, visit) for rows, visit in zip(before, visits, strict=True)]
-    after = [_joined([rows, visit]) for rows, visit in zip(before, visits, strict=True)]
-    if not (lists := after + [queries[number].history for number in new]):
-        return users, []
+        visits = [_continuing(stored, visit) for stored, visit in zip(before, visits, strict=True)]
+    after = [_joined([stored, visit]) for stored, visit in zip(before, visits, strict=True)]
+    if not (lists := after + [given[number] for number in new]):
+        return None, []
     histories = as_histories(items, lists)[0]
-    if users.vectors is None:
+    if not items.has_vectors:
         return UserStore(histories, None), known + new
 
-    model = items.model
-    vectors = np.empty((len(lists), users.vectors.shape[1]), np.float32)
-    vectors[: len(known)] = users.vectors[numbers]
-    moved = np.flatnonzero([len(visit.items) for visit in visits])
-    if len(moved) and not model.learns_users:
-        earlier = as_histories(items, [before[user] for user in moved])[0]
-        later = histories if len(moved) == len(histories) else histories.take(moved)
-        vectors[moved] = model.continued_vectors(vectors[moved], earlier, later)
+    vectors = []
+    if users is not None:
+        later = histories.take(np.arange(len(known))) if new else histories
+        is_moved = np.array([len(visit.items) > 0 for visit in visits])
+        vectors.append(_after_visits(items, users, rows, is_moved, before, later))
     if new:
+        items.model.require_encoder()
         newcomers = histories.take(np.arange(len(known), len(lists))) if known else histories
-        vectors[len(known) :] = model.user_vectors(newcomers)
-    return UserStore(histories, vectors), known + new
+        vectors.append(items.encoder(newcomers, None))
+    return UserStore(histories, np.concatenate(vectors)), known + new
+
+
+def _after_visits(
+    items: SavedItems,
+    users: UserStore,
+    rows: np.ndarray,
+    is_moved: np.ndarray,
+    before: Sequence[HistoryRows],
+    after: Histories,
+) -> np.ndarray:
+    """Return the vectors of known users, of whom those that are marked have added a row."""
+    saved = items.users
+    if saved.vectors is None:
+        numbers = users.stored.numbers[rows]
+        vectors = items.encoder(after, None if saved.text_sums is None else saved.text_sums[numbers])
+        if not is_moved.all():
+            vectors[~is_moved] = cast(np.ndarray, users.vectors)[rows[~is_moved]]
+        return vectors
+    vectors = cast(np.ndarray, users.vectors)[rows]
+    if len(moved := np.flatnonzero(is_moved)) and not items.model.learns_users:
+        earlier = as_histories(items, [before[user] for user in moved])[0]
+        later = after if is_moved.all() else after.take(moved)
+        vectors[moved] = items.model.continued_vectors(vectors[moved], earlier, later)
+    return vectors
 
 
 def as_histories(

@@ -8,13 +8,10 @@ import numpy as np
 import torch
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import end_of_log
-from dist_rec.data.interactions.row_columns import row_values
-from dist_rec.data.prepared import vector_matrix
 from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
-from dist_rec.models.item_scoring import ItemModel, Reranked
+from dist_rec.models.item_scoring import ItemModel, Reranked, UserEncoder
+from dist_rec.models.saved_users import SavedUsers
 from dist_rec.recommend.by_profile import ByProfile
 from dist_rec.recommend.newcomers import FEW_ROWS, fitted_rows
 from dist_rec.recommend.profiles import SavedProfiles
@@ -38,7 +35,6 @@ class SavedItems:
         self.popularity = popularity
         self.scored = scored
         self.last_split = bundle.query_rows.last_split(scored)
-        self.users = bundle.users(scored)
         self.catalogue = bundle.catalogue
         self.ids = self.catalogue.ids
         self.scored_items = bundle.sizes.items  # the model scores only the catalogue's first so many
@@ -51,6 +47,18 @@ class SavedItems:
     @cached_property
     def model(self) -> ItemModel:
         return cast(ItemModel, self.bundle.model(self.searching.device))
+
+    @cached_property
+    def users(self) -> SavedUsers:
+        return self.bundle.users(self.scored)
+
+    @cached_property
+    def encoder(self) -> UserEncoder:
+        """Vectors that are not stored are always computed on the CPU, so that every path gives the same."""
+        model = self.model
+        if model.device.type != "cpu" and not model.stores_user_vectors:
+            model = cast(ItemModel, self.bundle.model())
+        return model.history_encoder()
 
     @cached_property
     def second_stage(self) -> SecondStage | None:
@@ -92,16 +100,11 @@ class SavedItems:
     @cached_property
     def now(self) -> float | None:
         """The time of the latest row that is not misdated, if any has a time."""
-        latest = [
-            Ragged.from_arrow(table["items"]).with_values(row_values(table, "times")).last(1).values
-            for table in self.users.read(["items", "times"])
-        ]
-        end = end_of_log(np.sort(np.concatenate(latest)))
-        return end if np.isfinite(end) else None
+        return self.users.summary.end_of_log
 
     @cached_property
     def fitted_rows(self) -> np.ndarray:
-        return fitted_rows(self.bundle, len(self.ids))
+        return fitted_rows(self.users, len(self.ids))
 
     @cached_property
     def is_new(self) -> np.ndarray:
@@ -155,5 +158,5 @@ class SavedItems:
 
     def sample(self) -> tuple[np.ndarray, Ragged]:
         """Return typical queries with their seen items, for calibrating an approximate index."""
-        users = self.users.take(np.arange(min(SAMPLE_QUERIES, self.users.rows)))
-        return vector_matrix(users["vector"]), Histories.from_table(users).items
+        numbers = np.arange(min(SAMPLE_QUERIES, self.users.rows))
+        return self.bundle.user_vectors(numbers), self.users.histories(numbers).items

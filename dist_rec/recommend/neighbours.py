@@ -114,7 +114,7 @@ class Neighbours:
 
     @cached_property
     def is_new(self) -> np.ndarray:
-        return fitted_rows(self.bundle, len(self.catalogue)) < FEW_ROWS
+        return fitted_rows(self.bundle.users(), len(self.catalogue)) < FEW_ROWS
 
     def _positives(self) -> csr_array:
         last_split = self.bundle.query_rows.served

@@ -6,21 +6,18 @@ import torch
 
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.sparse import counts_matrix
-from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.text.sentences import sentence_vectors
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel
+from dist_rec.models.saved_users import SavedUsers
 
 FEW_ROWS = 5  # an item with fewer is new
 
 
-def fitted_rows(bundle: Bundle, items: int) -> np.ndarray:
+def fitted_rows(users: SavedUsers, items: int) -> np.ndarray:
     """For each of the first `items`, how many users have it among the rows that the model was fitted on."""
-    rows = np.zeros(items, np.int64)
-    for table in bundle.shards("users").read(HISTORY_COLUMNS):
-        users = Histories.from_table(table).through("test" if bundle.refitted else "train")
-        np.add.at(rows, users.items.values, 1)
-    return rows
+    rows = users.summary.fitted_rows
+    return rows if len(rows) == items else np.pad(rows, (0, items - len(rows)))
 
 
 def sentences_for(bundle: Bundle, texts: pa.Array | pa.ChunkedArray, device: torch.device) -> np.ndarray:

@@ -1,8 +1,7 @@
-"""Users as flat arrays, in which looking one up is a slice."""
+"""A block of users as flat arrays, in which looking one up is a slice."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -17,20 +16,27 @@ from dist_rec.search.ranking import Mask, Ranking
 
 
 class UserStore:
-    """A loaded model holds all its users in one. Export and evaluation make one for each block of users."""
+    """It holds the users of one request, or one block of an export or an evaluation."""
 
     def __init__(
         self,
         stored: Histories,
-        vectors: np.ndarray | None,
+        vectors: np.ndarray | Callable[["UserStore"], np.ndarray] | None,
         last_split: str = "test",
         scored: str | None = None,
     ) -> None:
-        """Queries read the `stored` rows up to `last_split`. The items of a `scored` split stay eligible."""
-        self.stored = replace(stored, tokens=None, sentences=None)  # no search reads the texts
-        self.vectors = vectors
+        """Queries read the `stored` rows up to `last_split`. The items of a `scored` split stay eligible.
+
+        `vectors` may be a function, which is called when they are first needed.
+        """
+        has_texts = stored.tokens is not None or stored.sentences is not None  # which no search reads
+        self.stored = replace(stored, tokens=None, sentences=None) if has_texts else stored
+        self._vectors = vectors
         self.last_split = last_split
         self.scored = scored
+        # `cached_property` has one lock for all instances, at which threads would wait for each other.
+        self._read: dict[bool, Histories] = {}
+        self._seen: Ragged | None = None
         self._refused: Ragged | None = None
         self._hits: Ragged | None = None
 
@@ -47,10 +53,19 @@ class UserStore:
     def __len__(self) -> int:
         return len(self.stored)
 
-    @cached_property
+    @property
+    def vectors(self) -> np.ndarray | None:
+        if callable(self._vectors):
+            self._vectors = self._vectors(self)
+        return self._vectors
+
+    @property
     def seen(self) -> Ragged:
         """Each user's items, liked or not."""
-        return self.stored.before(self.scored)
+        if self._seen is None:
+            reads_all = self.scored is None and self.last_split == "test"
+            self._seen = self.read(repeats=False).items if reads_all else self.stored.before(self.scored)
+        return self._seen
 
     def hidden(self, seen: str, targets: Targets) -> Ragged:
         """Return what each user's list leaves out under `seen`, which is not `auto`."""
@@ -73,29 +88,28 @@ class UserStore:
             self._hits = users.items.where(is_hit).union()
         return self._hits
 
-    def histories(self, users: np.ndarray) -> Histories:
-        """Return the rows that these users' queries read, one for each item."""
-        return self._read.take(users)
-
-    def logs(self, users: np.ndarray) -> Histories:
-        """Return the rows that these users' queries read, with their repeats."""
-        return self._log.take(users)
+    def read(self, repeats: bool) -> Histories:
+        """Return the rows that all the users' queries read: with their `repeats`, or one for each item."""
+        if repeats not in self._read:
+            self._read[repeats] = self.stored.through(self.last_split, repeats)
+        return self._read[repeats]
 
     def read_by(self, reads_repeats: bool, users: np.ndarray) -> Histories:
         """Return these users as a model takes them, which `reads_repeats` or does not."""
-        return self.logs(users) if reads_repeats else self.histories(users)
+        rows = self.read(reads_repeats)
+        return rows if len(users) == 1 == len(rows) else rows.take(users)
+
+    def histories(self, users: np.ndarray) -> Histories:
+        """Return the rows that these users' queries read, one for each item."""
+        return self.read_by(False, users)
+
+    def logs(self, users: np.ndarray) -> Histories:
+        """Return the rows that these users' queries read, with their repeats."""
+        return self.read_by(True, users)
 
     def whole_histories(self, users: np.ndarray) -> Histories:
         """Return these users' rows of all splits, one for each item."""
         return self.stored.take(users).through("test")
-
-    @cached_property
-    def _read(self) -> Histories:
-        return self.stored.through(self.last_split)
-
-    @cached_property
-    def _log(self) -> Histories:
-        return self.stored.through(self.last_split, repeats=True)
 
 
 # It gives the numbered users' best k items, without each one's excluded items and within the mask.

@@ -7,8 +7,9 @@ import torch
 
 from dist_rec.evaluation.comparison import TOP
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.evaluation.loop import ScoredUsers, engine_of_cases, score_users
+from dist_rec.evaluation.loop import ScoredUsers, score_users
 from dist_rec.evaluation.sampling import sampled_cases, spread
+from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
 from dist_rec.search.faiss_index import faiss_library, has_faiss
@@ -52,7 +53,7 @@ class Audience:
             table = sampled_cases(items.bundle, self.split, targets, self.sample)
         if not len(table):
             return
-        engine = engine_of_cases(items, table)
+        engine = Engine.of(items, table)
         users = engine.users.stored
         seen = users.through(items.last_split)
         groups = even_groups(seen.items.lengths, min(GROUPS, len(users)))

@@ -16,7 +16,6 @@ from dist_rec.core.device_ragged import DeviceRagged, DeviceSets
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.prepared import vector_column
 from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import ITEM_METRICS
@@ -36,7 +35,9 @@ from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.shards import Share, regrouped
+from dist_rec.storage.storage import Location
 from dist_rec.training.task import Task
+from dist_rec.training.user_files import UserWriter
 
 _MOST_KEPT_USERS = 2**15  # of a validation sample that stays on the device between epochs
 # Every new row moves every item's trend a little. So small a change of a logit moves the odds by 0.5%.
@@ -94,6 +95,25 @@ class ItemTask(Task):
     def described(self) -> dict[str, Any]:
         return {"scored_against": held_out_rows(self.data.manifest, self.targets)}
 
+    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
+        return {}
+
+    def save_arrays(self, draft: Location) -> None:
+        super().save_arrays(draft)
+        is_held_out = not (self.data.is_refit or self.is_update)
+        scored = [split for split in ("valid", "test") if is_held_out and self.data.scorable(split)]
+        last_splits = sorted({self.data.query_rows.last_split(use) for use in (None, *scored)})
+        fitted_through = "train" if is_held_out else "test"
+        writer = UserWriter(draft / "users", self.model, self.world, last_splits, fitted_through)
+        if self.model.stores_user_vectors:
+            writer.write(self.with_vectors(last_splits))
+        elif not (self.increment and writer.append(self.increment)):
+            writer.write((table, {}) for table in self.everyone.in_order())
+
+    def with_vectors(self, last_splits: list[str]) -> Iterator[tuple[pa.Table, dict[str, np.ndarray]]]:
+        """Yield this rank's users, with their vectors as they are read up to each of the `last_splits`."""
+        raise NotImplementedError
+
 
 class HistoryTask(ItemTask):
     model: HistoryModel
@@ -104,9 +124,6 @@ class HistoryTask(ItemTask):
         for table in (self.sample if quick else self.everyone).in_order():
             if len(users := self.targets.cases(table, split)):
                 yield self.engine(retriever, UserStore.of(users, last_split, split))
-
-    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
-        return {"users": (table.select(HISTORY_COLUMNS) for table in self.everyone.in_order())}
 
 
 class ResidentUsers(NamedTuple):
@@ -205,21 +222,10 @@ class VectorTask(ItemTask):
         retriever = self.retriever()
         return (self.engine(retriever, users) for users in self.user_stores(share, split))
 
-    def encoded(self, last_split: str) -> Iterator[pa.Table]:
-        """This rank's users as a saved model holds them, read up to `last_split`."""
+    def with_vectors(self, last_splits: list[str]) -> Iterator[tuple[pa.Table, dict[str, np.ndarray]]]:
         for table in self.blocks(self.everyone.in_order(), 1):
-            vectors = finite(self.encoder(table, last_split)()).cpu().numpy()
-            if len(table):
-                yield table.select(HISTORY_COLUMNS).append_column("vector", vector_column(vectors))
-
-    def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
-        """A model holds no text to encode users from, so it keeps the vectors that score each split too."""
-        tables = {"users": self.encoded(self.data.query_rows.served)}
-        for split in "valid", "test":
-            if self.data.scorable(split) and not (self.data.is_refit or self.is_update):
-                last_split = self.data.query_rows.last_split(split)
-                tables[f"users_through_{last_split}"] = self.encoded(last_split)
-        return tables
+            vectors = {split: finite(self.encoder(table, split)()) for split in last_splits}
+            yield table, {split: rows.float().cpu().numpy() for split, rows in vectors.items()}
 
     def saved_vectors(self) -> Computed:
         matrix = self.model.item_matrix()

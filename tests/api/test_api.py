@@ -14,7 +14,7 @@ import pytest
 import dist_rec
 from dist_rec import DistRecError, load
 from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
-from tests.helpers import ROOT, exported_lists, model_files, run, saved_items, write_csv
+from tests.helpers import ROOT, exported_lists, model_files, run, saved_items, saved_users, write_csv
 
 
 def listed(results, column="item_id"):
@@ -130,7 +130,10 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
 @pytest.mark.parametrize("of", ["users", "items", "articles"])
 def test_neighbours_are_the_highest_cosines(ranker, trained_polar, tmp_path, of):
     folder = trained_polar if of == "articles" else ranker
-    stored = saved_items(folder) if of == "items" else pq.read_table(model_files(folder) / of)
+    if of == "articles":
+        stored = pq.read_table(model_files(folder) / of)
+    else:
+        stored = saved_items(folder) if of == "items" else saved_users(folder)
     ids = (stored if of == "users" else saved_items(folder))[f"{of[:-1]}_id"].to_pylist()
     vectors = np.array(stored["vector"].to_pylist())
     if of != "articles":

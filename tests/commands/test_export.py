@@ -141,9 +141,7 @@ def test_a_moved_model_exports_shards_with_the_same_rows(trained, tmp_path, monk
     assert exported_lists(tmp_path / "shards") == exported_lists(tmp_path / "top.parquet")
 
 
-@pytest.mark.parametrize(
-    "damaged", ["_manifest.json", "items/small.safetensors", "users/part-00000-00000.parquet"]
-)
+@pytest.mark.parametrize("damaged", ["_manifest.json", "items/small.safetensors", "users/small.safetensors"])
 def test_a_damaged_model_is_named_and_the_earlier_export_survives(trained, refused, tmp_path, damaged):
     model = shutil.copytree(trained / "model", tmp_path / "model")
     words = "export", f"run={model}", f"out={tmp_path / 'top.parquet'}"

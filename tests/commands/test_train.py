@@ -10,6 +10,7 @@ import torch
 from dist_rec.commands.observers import ConsoleObserver
 from dist_rec.core.threads import ahead
 from dist_rec.data.demo.reviews_and_articles import demo_reviews
+from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location
 from dist_rec.training.adam import DenseAdam
 from dist_rec.training.checkpoints import Checkpoints
@@ -151,8 +152,7 @@ def test_held_out_rows_do_not_touch_the_weights_or_the_scored_vectors(train, rev
         for name, content in (("one", rows), ("other", changed))
     ]
     assert same_weights(*runs)
-    scored = [pq.read_table(model_files(out) / "users_through_train") for out in runs]
-    vectors = [torch.tensor(users["vector"].to_pylist()) for users in scored]
+    vectors = [torch.tensor(Bundle.open(Location.of(out)).users("valid").vectors) for out in runs]
     torch.testing.assert_close(vectors[0], vectors[1][:-1])
 
 

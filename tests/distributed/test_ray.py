@@ -14,6 +14,7 @@ from tests.helpers import (
     model_files,
     run,
     same_weights,
+    saved_users,
     snapshot,
 )
 
@@ -46,9 +47,7 @@ def test_two_workers_train_refit_and_save_every_user_once(prepared, trained, exp
     assert results["valid"]["ndcg"]["mean"] == pytest.approx(
         metrics(trained)["valid"]["ndcg"]["mean"], rel=0.15
     )
-    assert (
-        pq.read_table(model_files(out) / "users")["user_id"] == pq.read_table(prepared / "users")["user_id"]
-    )
+    assert saved_users(out)["user_id"] == pq.read_table(prepared / "users")["user_id"]
     run("export", f"run={out}", f"out={tmp_path / 'top.parquet'}")
     assert len(exported_lists(tmp_path / "top.parquet")) == 150
 

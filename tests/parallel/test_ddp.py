@@ -29,8 +29,8 @@ from tests.helpers import (
     Quiet,
     leave_process_group,
     manifest,
-    model_files,
     run,
+    saved_users,
     task_for,
     write_csv,
 )
@@ -179,4 +179,4 @@ def test_uneven_shards_and_idle_ranks_evaluate_each_user_once(both_ranks, case):
             users,
             users,
         )
-    assert pq.read_table(model_files(both_ranks / case) / "users")["user"].to_pylist() == list(range(users))
+    assert saved_users(both_ranks / case)["user"].to_pylist() == list(range(users))

@@ -6,7 +6,6 @@ import shutil
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed as dist
@@ -21,7 +20,14 @@ from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.storage.tensors import read_tensors, write_tensors
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.loop import Loop
-from tests.helpers import SMALL_RANK, Quiet, leave_process_group, model_files, same_weights, task_for
+from tests.helpers import (
+    SMALL_RANK,
+    Quiet,
+    leave_process_group,
+    same_weights,
+    saved_users,
+    task_for,
+)
 
 ALONE = World(torch.device("cpu"))
 SAMPLED = [*SMALL_RANK, "model.negatives=20", "model.tied=false", "model.nce=0.01", "precision=fp32"]
@@ -126,7 +132,7 @@ def test_a_sharded_run_scores_and_serves_as_one_rank_does(prepared, four_ranks, 
     alone, sharded = map(results, folders)
     assert sharded["world_size"] == 4 and sharded["blend"] == pytest.approx(alone["blend"], abs=0.02)
     assert sharded["test"]["ndcg"] == pytest.approx(alone["test"]["ndcg"], abs=3e-3)
-    users = pq.read_table(model_files(tmp_path) / "users")["user_id"].to_pylist()
+    users = saved_users(tmp_path)["user_id"].to_pylist()
     for ask in (lambda model: model.recommend(users, 5), lambda model: model.recommend_new(["jazz-03"], 5)):
         expected, found = (ask(load(folder / "model")).table for folder in folders)
         assert found["score"].to_numpy() == pytest.approx(expected["score"].to_numpy(), abs=0.03)

@@ -310,7 +310,7 @@ def publish_copy(model, damaged=None):
     return draft.name
 
 
-@pytest.mark.parametrize("damaged", ["weights/small.safetensors", "users/part-*.parquet"])
+@pytest.mark.parametrize("damaged", ["weights/small.safetensors", "users/small.safetensors"])
 def test_new_versions_are_taken_and_a_broken_one_is_not_and_no_request_fails(ranker, tmp_path, damaged):
     model, done = shutil.copytree(ranker / "model", tmp_path / "model"), threading.Event()
     with server(model) as client, ThreadPoolExecutor(2) as threads:

@@ -138,10 +138,10 @@ def test_a_model_can_be_copied_over_another_of_either_format(saved, expected, tm
     assert list(map(answers, loaded)) == [*expected, answers(load(FORMAT_1)), expected[0]]
 
 
-def test_a_loaded_model_holds_nothing_that_only_scoring_reads(ranker, tmp_path):
-    folder = shutil.copytree(ranker / "model", tmp_path / "model")
-    shutil.rmtree(model_files(folder) / "users_through_train")
-    assert answers(load(folder)) == answers(load(ranker))
+def test_a_loaded_model_holds_nothing_that_only_scoring_reads(ranker):
+    answers(model := load(ranker))
+    users = model._bundle.stored("users")
+    assert "text_sum.train" in users and "text_sum.train" not in users._arrays
 
 
 def test_a_reader_in_a_loop_never_fails_and_never_gets_a_mixture(store, tasks, expected):
@@ -319,7 +319,7 @@ def test_a_loaded_model_works_after_a_fork(trained, trained_hybrid):
 
 
 @pytest.mark.parametrize(
-    "damaged", ["weights/small.safetensors", "users/part-00000-00000.parquet", "items/small.safetensors"]
+    "damaged", ["weights/small.safetensors", "users/small.safetensors", "items/small.safetensors"]
 )
 def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged):
     for name, content in snapshot(model_files(ranker)).items():
@@ -329,6 +329,5 @@ def test_a_flipped_byte_in_a_model_is_refused(ranker, refused, tmp_path, damaged
     problem = f"cannot read {tmp_path / 'model' / damaged}"
     with pytest.raises(DistRecError, match=re.escape(problem)):
         load(tmp_path / "model")
-    if damaged != "weights/small.safetensors":  # an export of this model reads only its vectors
-        assert problem in refused("export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}")
+    assert problem in refused("export", f"run={tmp_path / 'model'}", f"out={tmp_path / 'top.csv'}")
     assert [path.name for path in tmp_path.iterdir()] == ["model"]

@@ -20,11 +20,12 @@ from dist_rec.evaluation.baselines import ItemBaselines
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores, repeat_values
 from dist_rec.evaluation.comparison import Record, differences_of, paired_tests
 from dist_rec.evaluation.items import DEPTH, item_values
-from dist_rec.evaluation.loop import ScoredUsers, engine_of_cases, score_users
+from dist_rec.evaluation.loop import ScoredUsers, score_users
 from dist_rec.evaluation.scope import what_is_a_hit
 from dist_rec.evaluation.tally import Tally, Values
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
+from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching, described
 from dist_rec.search.ranking import Ranking
@@ -83,7 +84,7 @@ def evaluate_items(
             "lists= has one list for each user, and this model's sessions need one after each event"
         )
     items = _saved_items(bundle, config, world)
-    facts = ItemFacts.of(bundle.shards("users"), bundle.catalogue)
+    facts = ItemFacts.of(items.users, bundle.catalogue)
     run = ListScores(facts, config.split, targets)
     has_baseline = targets.seen == "keep" and bundle.name != BASELINE
     baseline = _Baseline(items, facts, targets) if has_baseline else None
@@ -172,7 +173,7 @@ def _blocks(items: SavedItems, targets: Targets, observer: Observer) -> Iterator
     blocks = filter(len, (targets.cases(table, split) for table in tables))
     if (first := next(blocks, None)) is None:
         raise DistRecError(f"no {split} row is a hit. {what_is_a_hit(targets)} Give another target= or seen=")
-    engines = (engine_of_cases(items, cases) for cases in chain([first], blocks))
+    engines = (Engine.of(items, cases) for cases in chain([first], blocks))
     yield from score_users(engines, split, targets)
     if items.searching.facts:
         observer.on_message(described(items.searching.facts))

@@ -79,7 +79,7 @@ class AudienceLists(ItemLists):
     def _pairs(self, part: int) -> Iterator[Pairs]:
         for block in range(part, self.user_blocks, self.user_parts):
             if len(requests := self.requests(block)):
-                engine = self.engine.over(self.saved.users.take(requests["user"].to_numpy()))
+                engine = self.engine.over(requests["user"].to_numpy())
                 excluded = Ragged.from_arrow(requests["excluded"])
                 rows = np.arange(len(requests))
                 yield from self.audiences.pairs(engine, rows, self.asked, self.config.k, self.rules, excluded)

@@ -52,7 +52,7 @@ class ItemLists(Job):
     def open(self) -> None:
         self.saved = SavedItems(self.bundle, self.searching, self.config.popularity, self.config.split)
         self.rules = self.list_rules(self.saved.catalogue)
-        self.engine = Engine.of(self.saved, self.saved.users.take(np.zeros(1, int)))
+        self.engine = Engine.of(self.saved)
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
         if self.config.users or self.config.exclude:
@@ -61,8 +61,8 @@ class ItemLists(Job):
             numbers = self.numbers(part)
             with_rows = self.bundle.sizes.all_users
             known = numbers[numbers < with_rows]
-            for users in self.in_blocks(self.saved.users.take(known)) if len(known) else ():
-                engine = self.engine.over(users)
+            for users in self.in_blocks(self.saved.users.take(known, ["user", "user_id"])):
+                engine = self.engine.over(users["user"].to_numpy())
                 hidden = engine.hidden(self.rules)
                 found = engine.rank_users(np.arange(len(users)), self.config.k, hidden, self.rules)
                 yield self.table_of([users["user_id"]], self.saved.ids, found, self.rules)
@@ -76,19 +76,11 @@ class ItemLists(Job):
             yield self.table_of([block["user_id"]], self.saved.ids, self._requested(block), self.rules)
 
     def _requested(self, requests: pa.Table) -> Ranking:
-        """The known users come first. The others have no number, and get a visitor's list."""
-        known = requests["user"].drop_null().to_numpy()
-        engine = self.engine.over(self.saved.users.take(known)) if len(known) else self.engine
+        """Those who have no number get a visitor's list."""
         excluded = Ragged.from_arrow(requests["excluded"])
         cohorts = self.saved.profiles.of_ids(requests["user_id"])
         queries = [
-            Query(
-                row if row < len(known) else None,
-                k=self.config.k,
-                rules=self.rules,
-                excluded=excluded[row],
-                cohorts=cohorts[row],
-            )
-            for row in range(len(requests))
+            Query(user, k=self.config.k, rules=self.rules, excluded=excluded[row], cohorts=cohorts[row])
+            for row, user in enumerate(requests["user"].to_pylist())
         ]
-        return engine.rank(queries)
+        return self.engine.rank(queries)

@@ -127,13 +127,15 @@ class Embeddings(Job):
         write_index(self.result / "index.faiss", index)
 
     def open(self) -> None:
-        """The users' vectors are only copied."""
+        """No index is searched for the users' vectors."""
 
     def part_file(self, part: int) -> Location:
         return self.result / "users" / f"part-{part:05d}.parquet"
 
     def blocks(self, part: int) -> Iterator[pa.Table]:
-        yield self.bundle.shards("users").take(self.numbers(part)).select(["user_id", "vector"])
+        numbers = self.numbers(part)
+        vectors = vector_column(self.bundle.user_vectors(numbers))
+        yield self.bundle.users().take(numbers, ["user_id"]).append_column("vector", vectors)
 
     def write(self, part: int, resources: Resources) -> dict[str, Any]:
         [users] = self.blocks(part)

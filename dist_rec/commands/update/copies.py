@@ -136,6 +136,9 @@ def user_ids_in(source: Bundle | Prepared) -> Iterator[pa.ChunkedArray]:
         return  # only its data says whose its lists are
     if "profiles" in (source.data if isinstance(source, Bundle) else source.manifest):
         yield source.table("profiles", ["user_id"])[0]
+    if isinstance(source, Bundle):
+        yield pa.chunked_array([source.ids("users")])
+        return
     for name in source.manifest["shards"].keys() & _TABLES_OF_USERS:
         for table in source.shards(name).read(["user_id"]):
             yield table["user_id"]

@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 import torch
 
 from dist_rec.core.ragged import Ragged, one_chunk
@@ -12,7 +11,7 @@ from dist_rec.data.interactions.cases import rows_where, training_rows
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.evaluation.loop import engine_of_cases, score_queries
+from dist_rec.evaluation.loop import score_queries
 from dist_rec.evaluation.tally import Values
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.engine import Engine
@@ -60,7 +59,7 @@ class VersionLists:
 
     def numbers(self, user_ids: pa.Array) -> pa.Array:
         """An unknown user's number is null."""
-        return pc.index_in(user_ids, self.items.bundle.ids("users").cast(user_ids.type))
+        return self.items.users.ids.numbers(user_ids)
 
     def hidden(self, user_ids: pa.Array) -> Ragged:
         """Return the items that these users' lists leave out. An unknown user has none."""
@@ -79,7 +78,7 @@ class VersionLists:
         return self.score_rows(asked.cases, asked.wanted)
 
     def score_popular(self, asked: Questions) -> Values:
-        engine = Engine.of(self.items, self.items.users.take(np.zeros(1, int)))
+        engine = Engine.of(self.items)
         excluded = self.hidden(asked.user_ids)
         queries = [Query(excluded=excluded[row]) for row in range(len(excluded))]
         return score_queries(engine, queries, asked.wanted)
@@ -93,7 +92,7 @@ class VersionLists:
         if self.items.model.learns_users:
             numbers = self.numbers(one_chunk(users["user_id"])).to_numpy()
             users = users.append_column("vector", self.items.users.take(numbers)["vector"])
-        engine = engine_of_cases(self.items, users)
+        engine = Engine.of(self.items, users)
         has_rows = engine.users.stored.items.lengths > 0
         queries = [Query(row if has_rows[row] else None, rules=rules) for row in range(len(users))]
         return score_queries(engine, queries, wanted)
@@ -110,6 +109,6 @@ class VersionLists:
     def _queries(self, user_ids: pa.Array) -> tuple[Engine, list[Query]]:
         """The engine holds a user for each id. The first stored user takes an unknown one's place, unread."""
         numbers = self.numbers(user_ids)
-        engine = Engine.of(self.items, self.items.users.take(numbers.fill_null(0).to_numpy()))
+        engine = Engine.of(self.items).over(numbers.fill_null(0).to_numpy())
         is_known = numbers.is_valid().to_pylist()
         return engine, [Query(row if known else None) for row, known in enumerate(is_known)]

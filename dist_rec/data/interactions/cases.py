@@ -43,9 +43,9 @@ def next_event_cases(
     rows = rows.where(users.splits[rows.values] <= SPLITS[split])
     is_history = rows.values < answers.values[rows.owners]
     splits = np.where(is_history, TRAIN, SPLITS[split]).astype(np.int8)
-    cases = _with_rows(
-        table.select([name for name in table.column_names if name != "vector"]), rows, answers.owners
-    )
+    # A saved model's vector of a user, or its sum of their texts, has read the later rows too.
+    names = [field.name for field in table.schema if not pa.types.is_fixed_size_list(field.type)]
+    cases = _with_rows(table.select(names), rows, answers.owners)
     return _settled(with_values(cases, {"splits": splits}), actions, repeats)
 
 

@@ -13,14 +13,16 @@ from dist_rec.core.errors import CannotFit
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
+from dist_rec.kernels.compiled import HAS_NUMBA
 from dist_rec.models.base import finite
-from dist_rec.models.item_scoring import CandidateGenerator, Reranked
+from dist_rec.models.item_scoring import CandidateGenerator, Reranked, UserEncoder, without_texts
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.counted_data import Parts
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import INITIAL_STD, TwoTowerNetwork
 from dist_rec.models.tafa_next.sequence import HEADS
 from dist_rec.models.tafa_next.softmax import unit
+from dist_rec.models.tafa_next.text import Reviews
 from dist_rec.nn.decoder import nce_targets
 from dist_rec.nn.reranker import Reranker
 from dist_rec.nn.review_encoder import Attended
@@ -159,9 +161,51 @@ class TafaNext(TwoTowerNetwork, Reranked):
         )
         return config if self.sizes.words else replace(config, item_text=False, user_text=False, lstm=False)
 
+    @property
+    def stores_user_vectors(self) -> bool:
+        return self.lstm is not None
+
+    @property
+    def text_space(self) -> int:
+        return 0 if self.text is None or self.from_user_text is None else self.text.checksum
+
+    @torch.no_grad()
+    def text_sums(self, users: Histories) -> np.ndarray:
+        assert self.text is not None
+        vectors = self.text.of_reviews(moved_to(self.device, Reviews.of(users)))
+        owners = torch.from_numpy(users.items.owners).to(self.device)
+        return vectors.new_zeros(len(users), self.text.dim).index_add_(0, owners, vectors).cpu().numpy()
+
+    def history_encoder(self) -> UserEncoder:
+        if self.stores_user_vectors:
+            return super().history_encoder()
+        encode: UserEncoder = self._from_text_sums
+        if HAS_NUMBA and self.device.type == "cpu":
+            from dist_rec.models.tafa_next.host_encoder import HostEncoder  # it loads Numba
+
+            encode = HostEncoder(self)
+        if self.from_user_text is None:
+            return encode
+
+        def with_own_texts(users: Histories, text_sums: np.ndarray | None) -> np.ndarray:
+            if users.tokens is None or not (len(users.tokens.values) or np.any(users.sentences)):
+                return encode(users, text_sums)
+            own = self.text_sums(users)
+            return encode(users, own if text_sums is None else text_sums + own)
+
+        return with_own_texts
+
+    @torch.inference_mode()
+    def _from_text_sums(self, users: Histories, text_sums: np.ndarray | None) -> np.ndarray:
+        """It does what `HostEncoder` does, where that cannot run."""
+        batch = self.batch(without_texts(users, self.sizes), None)
+        if text_sums is not None:
+            batch = batch._replace(reviews=None, written=torch.tensor(text_sums))
+        return finite(self.queries(moved_to(self.device, batch))).cpu().numpy()
+
     @torch.inference_mode()
     def continued_vectors(self, stored: np.ndarray, before: Histories, after: Histories) -> np.ndarray:
-        """It is exact, since a stored vector tells the sum of its user's reviews in the text space.
+        """A version that stores vectors lacks its users' `text_sums`, but each vector tells that exactly.
 
         The `text` part is that sum's direction. Its length is the one that gives the `learned` part.
         """

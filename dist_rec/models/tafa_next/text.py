@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from zlib import crc32
 
 import numpy as np
 import torch
@@ -71,6 +72,12 @@ class TextSpace(nn.Module):
         self.centre = nn.Parameter(torch.zeros(sentence_dim), False)
         self.items = nn.Parameter(torch.zeros(0, self.dim), False)  # this rank's, once they are measured
         self.has_axes = False  # of an earlier model, which an update keeps
+
+    @property
+    def checksum(self) -> int:
+        """It changes when a review's vector would. The new words of an update have no vector."""
+        words = self.words[self.words.any(1)]
+        return crc32(torch.cat([self.centre, words.flatten()]).cpu().numpy().data)
 
     def fit_words(self, counts: SparseRows) -> None:
         """From the word counts of some items."""

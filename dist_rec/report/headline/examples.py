@@ -9,8 +9,8 @@ from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.items import DEPTH
-from dist_rec.evaluation.loop import engine_of_cases
 from dist_rec.recommend.articles import SavedArticleEngine
+from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
 from dist_rec.report.figures import ANSWER, Entry, ExampleList, ExampleLists
@@ -35,7 +35,7 @@ def item_lists(saved: SavedItems, users: pa.Table, data: Prepared | None) -> lis
     headings = {
         int(np.argmax(lengths == length)): heading for heading, length in zip(_USERS, typical, strict=True)
     }
-    engine = engine_of_cases(saved, users)
+    engine = Engine.of(saved, users)
     lists = []
     for row, heading in headings.items():
         user = users.slice(row, 1)

@@ -7,7 +7,7 @@ import torch
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.evaluation.baselines import ItemBaselines, simple_baselines
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores
-from dist_rec.evaluation.loop import engine_of_cases, score_users
+from dist_rec.evaluation.loop import score_users
 from dist_rec.evaluation.scope import what_is_a_hit
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.engine import Engine
@@ -33,9 +33,9 @@ def item_headline(items: SavedItems, cases: pa.Table) -> Headline:
     targets = bundle.targets
     split = items.scored
     assert split
-    facts = ItemFacts.of(bundle.shards("users"), bundle.catalogue)
+    facts = ItemFacts.of(items.users, bundle.catalogue)
     has_catalogue = "catalogue_diversity" in facts.features
-    own = engine_of_cases(items, cases)
+    own = Engine.of(items, cases)
     users = own.users.stored
 
     def system(name: str, description: str, engine: Engine) -> System:

@@ -1,6 +1,7 @@
 """What formats 1 and 2 kept in single files, where a version now has folders of stored arrays."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, cast
 
 import numpy as np
@@ -9,6 +10,7 @@ import pyarrow as pa
 from dist_rec.core.ragged import one_chunk
 from dist_rec.storage.arrays import StoredArrays, as_array
 from dist_rec.storage.migrate.tables import read_table
+from dist_rec.storage.shards import Shards
 from dist_rec.storage.tensors import read_tensors
 from dist_rec.storage.versions import Version
 
@@ -36,3 +38,13 @@ def upgraded_arrays(version: Version, name: str, item_arrays: ItemArrays) -> Sto
         arrays["vectors"] = one_chunk(items["vector"]).flatten().to_numpy().reshape(len(items), -1).copy()
         items = items.drop_columns("vector")
     return StoredArrays.in_memory(folder, arrays | item_arrays(items, catalogue))
+
+
+def users_table(
+    version: Version, last_split: str, guard: Callable[[], AbstractContextManager[None]]
+) -> Shards:
+    """Return the users of a version that lacks their arrays. Each use had a table, with its own vectors."""
+    tables = version.manifest["shards"]
+    name = f"users_through_{last_split}"
+    name = name if name in tables else "users"
+    return Shards(version.folder / name, tables[name], guard)

@@ -8,6 +8,7 @@ from pathlib import Path
 from zlib import crc32
 
 import numpy as np
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -21,10 +22,10 @@ from tests.helpers import (
     FIXTURES,
     SMALL_RANK,
     manifest,
-    model_files,
     run,
     run_until_killed,
     saved_items,
+    saved_users,
     snapshot,
     weights,
     write_csv,
@@ -84,7 +85,7 @@ def hit_rate(model):
 
 
 def history_of(model, user):
-    users = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)]).to_pylist()
+    users = saved_users(model.path).filter(pc.field("user_id") == user).to_pylist()
     ids = saved_items(model.path)["item_id"].to_pylist()
     return [ids[item] for one in users for item in one["items"]]
 
@@ -278,7 +279,7 @@ def test_keys_that_do_not_fit_are_refused(ease, trained, trained_polar, refused,
 
 def test_new_kinds_of_rows_take_their_settings_and_a_later_rating_stands(tmp_path):
     def liked(model, user):
-        rows = pq.read_table(model_files(model.path) / "users", filters=[("user_id", "=", user)])
+        rows = saved_users(model.path).filter(pc.field("user_id") == user)
         return Histories.from_table(rows).through("test").liked.tolist()
 
     (file := tmp_path / "pairs.csv").write_text("u,a\nu,b\nv,a\nv,b\n")

@@ -158,8 +158,10 @@ def _idle_protocol(config: TrainConfig | CompareConfig, data: Prepared) -> Idle:
     return _because(reason, "scope") | _unmet(config, reason, "older_by")
 
 
-def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool, searches: bool) -> Idle:
-    idle = _idle_in_search(config, has_vectors, reads_files=bool(config.judgments or config.lists))
+def idle_in_evaluation(
+    config: EvaluateConfig, kind: str, has_vectors: bool, is_large: bool, searches: bool
+) -> Idle:
+    idle = _idle_in_search(config, has_vectors, is_large, reads_files=bool(config.judgments or config.lists))
     if config.judgments:
         idle["split"] = "judgments= is scored, not a split"
     if kind == "articles" and not searches:
@@ -169,9 +171,9 @@ def idle_in_evaluation(config: EvaluateConfig, kind: str, has_vectors: bool, sea
 
 
 def idle_in_export(
-    config: ExportConfig, kind: str, has_vectors: bool, reads_files: bool, suffix: str
+    config: ExportConfig, kind: str, has_vectors: bool, is_large: bool, reads_files: bool, suffix: str
 ) -> Idle:
-    idle = _idle_in_search(config, has_vectors, reads_files)
+    idle = _idle_in_search(config, has_vectors, is_large, reads_files)
     if suffix != "csv":
         idle["spreadsheet"] = "it is for CSV"
     if not (config.feedback and (config.queries or config.candidates)):
@@ -192,14 +194,14 @@ def idle_in_export(
     if config.what == "together":
         idle |= _because("what=together is counted from baskets, without a search", "index", "recall")
         idle |= _unmet(config, "what=together is counted from baskets", "popularity")
-    if config.what == "embeddings" and config.is_exact:
+    if config.what == "embeddings" and not config.names_approximate_index:
         idle["k"] = "what=embeddings writes no lists"
     return idle
 
 
-def _idle_in_search(config: RunOptions, has_vectors: bool, reads_files: bool) -> Idle:
+def _idle_in_search(config: RunOptions, has_vectors: bool, is_large: bool, reads_files: bool) -> Idle:
     idle = {} if reads_files else _because("no file is read", *_OF_FILES)
-    if config.is_exact:
+    if not (config.names_approximate_index or (config.index == "auto" and is_large and has_vectors)):
         idle["recall"] = f"index={config.index} searches exactly"
     if not has_vectors:
         idle["index"] = "this model scores without vectors"

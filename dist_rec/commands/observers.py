@@ -29,6 +29,9 @@ class ConsoleObserver:
         line += f"  {record['seconds']:6.1f} s"
         if "score" in record:
             line += f"  valid {record['goal']} {record['score']:.4f}"
+            if "recall" in record:
+                scored = record["valid"][record["goal"]]
+                line += f" +/- {scored['ci95']:.4f} (n={scored['n']:,}, search recall {record['recall']:.3f})"
             if record["epoch"] == record["best_epoch"]:
                 line += "  best"
         say(line)

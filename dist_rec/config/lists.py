@@ -10,9 +10,9 @@ from dist_rec.config.train import OLDER_BY_HELP
 
 MOST_K = 100_000
 MOST_PERSONALISATION = 1000
-INDEXES = ("auto", "faiss", "torch", "ivf", "ivfpq", "hnsw")
+INDEXES = ("auto", "exact", "faiss", "torch", "ivf", "ivfpq", "hnsw")
 SEEN = ("auto", "hide", "keep", "only")
-INDEX_HELP = "the search index; auto, faiss and torch are exact, and auto is FAISS on GPUs, else torch"
+INDEX_HELP = "the search index; auto is approximate where exact is slow, and exact, faiss and torch are exact"
 RECALL_HELP = "share of the exact lists that an approximate index must find"
 
 
@@ -34,8 +34,8 @@ class RunOptions(ReadOptions, DeviceOptions):
     popularity: float | None = option(None, "tafa_rank, tafa_next: log popularity's weight; null keeps it")
 
     @property
-    def is_exact(self) -> bool:
-        return self.index in ("auto", "faiss", "torch")
+    def names_approximate_index(self) -> bool:
+        return self.index in ("ivf", "ivfpq", "hnsw")
 
 
 @dataclass

@@ -3,8 +3,8 @@
 `data` is what a manifest says of the prepared data.
 """
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import SPLIT_BY
@@ -101,6 +101,19 @@ def held_out_rows(data: DataSummary, targets: Targets) -> str:
     else:
         rows = "Scored on the data's own split, which is not known to follow time."
     return f"{rows} {what_is_a_hit(targets)}"
+
+
+def shortcuts(scoring: Mapping[str, Mapping[str, Any]]) -> list[str]:
+    """Say which splits were scored on a sample, and which through an approximate search."""
+    said = []
+    for split, how in scoring.items():
+        ways = []
+        if "sampled_users" in how:
+            ways.append(f"of a random {how['sampled_users']:,} of the {how['users']:,} users")
+        if "recall" in how:
+            ways.append(f"of an approximate search, whose lists hold {how['recall']:.1%} of the exact ones")
+        said.append(f"The {split} scores are {', and '.join(ways)}.")
+    return said
 
 
 def what_is_a_hit(targets: Targets) -> str:

@@ -67,13 +67,13 @@ def offer(
             item = items[column]
             if not _worse(bar, found[row, 0], scores[column], item):
                 continue
-            if item >= 0 and (not len(allowed) or allowed[item]) and not _holds(hidden, item):
+            if item >= 0 and (not len(allowed) or allowed[item]) and not holds(hidden, item):
                 replace_worst(best, found, row, k, scores[column], item)
                 bar = best[row, 0]
 
 
 @njit(inline="always")
-def _holds(ascending: Array, value: int) -> bool:
+def holds(ascending: Array, value: int) -> bool:
     low = 0
     high = len(ascending)
     while low < high:

@@ -27,6 +27,7 @@ from dist_rec.recommend.user_store import Asker, Retriever, UserStore
 from dist_rec.recommend.visitors import by_popularity, with_visitors
 from dist_rec.search.ranking import Index, Mask, Ranking
 from dist_rec.search.score_index import ScoreIndex
+from dist_rec.search.shortlist_index import INDEX_FOLDER
 
 
 class Engine:
@@ -295,7 +296,11 @@ def _shared_depth(items: SavedItems) -> int:
     """Return the k up to which a shorter list is the beginning of a longer one."""
     if items.searching.approximate:
         return 0
-    return items.second_stage.pool if items.second_stage else MOST_K
+    if items.second_stage:
+        return items.second_stage.pool
+    if items.bundle.has_stored(INDEX_FOLDER):  # a deeper search takes a longer shortlist
+        return int(items.bundle.stored(INDEX_FOLDER)["depths"][1])
+    return MOST_K
 
 
 def _search_of(retriever: Retriever, users: UserStore, rows: np.ndarray, allowed: Mask) -> Search:

@@ -19,6 +19,7 @@ from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.rules import listable_items
 from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
 from dist_rec.search.ranking import Index
+from dist_rec.search.shortlist_index import INDEX_FOLDER
 
 _KEPT_POPULARITIES = 4  # each other weight of popularity has a copy of the vectors, and an index
 
@@ -139,7 +140,9 @@ class SavedItems:
         if self._index is None:
             with self._building:
                 if self._index is None:
-                    self._index = self.searching.open(self.vectors, self.sample)
+                    is_stored = self.bundle.has_stored(INDEX_FOLDER) and self.popularity is None
+                    stored = self.bundle.stored(INDEX_FOLDER) if is_stored else None
+                    self._index = self.searching.open(self.vectors, self.sample, stored)
         return self._index
 
     def _with_popularity(self, weight: float) -> tuple[np.ndarray, Index]:

@@ -35,7 +35,7 @@ def open_saved(config: C) -> tuple[Bundle, C]:
     values = asdict(config)
     defaults = asdict(type(config)())
     refuse_foreign_keys(bundle, [key for key in values if values[key] != defaults[key]])
-    if not config.is_exact:
+    if config.names_approximate_index:
         bundle.require_vectors()
     if bundle.options["numeric_ids"]:
         config = replace(config, numeric_ids=True)

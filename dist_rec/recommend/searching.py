@@ -1,17 +1,21 @@
 """Opening the index that a command or a caller asked for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import torch
 
+from dist_rec.core.devices import has_room
 from dist_rec.core.ragged import Ragged
+from dist_rec.kernels.compiled import HAS_NUMBA
+from dist_rec.parallel.world import World
 from dist_rec.search.approximate import FEWEST_ITEMS, KINDS, ApproximateIndex, build_approximate
 from dist_rec.search.backends import build_index
 from dist_rec.search.faiss_index import faiss_device, faiss_library
 from dist_rec.search.ranking import Index
+from dist_rec.search.shortlist_index import ShortlistIndex, index_arrays, is_worth_an_index
 from dist_rec.storage.storage import Location
 
 SAMPLE_QUERIES = 1024
@@ -31,13 +35,26 @@ class Searching:
     def approximate(self) -> bool:
         return self.backend in KINDS
 
-    def open(self, vectors: np.ndarray, sample: Sample) -> Index:
-        """Return the one index of these vectors, which serves every filter."""
+    def open(
+        self, vectors: np.ndarray, sample: Sample, stored: Mapping[str, np.ndarray] | None = None
+    ) -> Index:
+        """Return the one index of these vectors, which serves every filter. A model may have `stored` one."""
         if self.approximate and len(vectors) >= FEWEST_ITEMS:
             return self._approximate(vectors, sample)
+        if self._takes_shortlists(vectors, stored is not None):
+            arrays = stored or index_arrays(vectors, *sample(), self.k, World(torch.device("cpu")))
+            shortlisting = ShortlistIndex(arrays, vectors, self.recall, self.device)
+            self.facts = shortlisting.facts
+            return shortlisting
         index, where = build_index(torch.from_numpy(vectors), self.backend, self.device)
         self.facts = {"vectors": len(vectors), "searched_by": where}
         return index
+
+    def _takes_shortlists(self, vectors: np.ndarray, is_stored: bool) -> bool:
+        """A GPU that holds the vectors searches them quickly. Only an export repays coding them now."""
+        if self.backend != "auto" or (self.device.type == "cuda" and has_room(self.device, vectors.nbytes)):
+            return False
+        return HAS_NUMBA if is_stored else bool(self.kept_in) and is_worth_an_index(*vectors.shape)
 
     def _approximate(self, items: np.ndarray, sample: Sample) -> Index:
         faiss = faiss_library()
@@ -79,5 +96,5 @@ def described(facts: dict[str, Any]) -> str:
         return f"{line}, exactly"
     settings = ", ".join(f"{key}={value}" for key, value in facts["settings"].items())
     measured = f"recall@{facts['k']} {facts['recall']:.3f} on a sample"
-    short = ", which it missed; index=auto is exact" if facts["recall"] < facts["target"] else ""
+    short = ", which it missed; give index=exact" if facts["recall"] < facts["target"] else ""
     return f"{line} ({settings}): {measured}, for a target of {facts['target']:g}{short}"

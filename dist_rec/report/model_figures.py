@@ -41,7 +41,7 @@ def add_model_figures(
     for done, (name, folder) in enumerate(runs.items()):
         observer.on_progress("analysing models", done, len(runs))
         served = Bundle.open(folder)
-        bundle, searching = served.tested() or served, Searching("torch", RunOptions.recall, DEPTH, device)
+        bundle, searching = served.tested() or served, Searching("auto", RunOptions.recall, DEPTH, device)
         if bundle.kind == "reviews":
             saved = SavedItems(bundle, searching, scored=_held_out_split(bundle))
             audience.add(name, saved)

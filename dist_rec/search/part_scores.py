@@ -14,7 +14,18 @@ _BLOCK_CELLS = 2**27  # of the listed items' vectors
 
 
 def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int]) -> Tensor:
-    """Return [queries, listed, parts]. A negative entry of `listed` is padding, and gets 0."""
+    """Return [queries, listed, parts]. A negative entry of `listed` is padding, and gets 0.
+
+    The items may be bfloat16.
+    """
+    if queries.is_cpu and items.dtype == torch.bfloat16:
+        from dist_rec.kernels.sign_scan import listed_products
+
+        arrays = [
+            tensor.contiguous().numpy()
+            for tensor in (queries.detach(), items.view(torch.int16), listed.int())
+        ]
+        return torch.from_numpy(listed_products(*arrays, np.cumsum([0, *widths])))
     if queries.is_cpu and HAS_NUMBA:
         from dist_rec.kernels.top_k import part_products
 
@@ -27,7 +38,7 @@ def part_scores(queries: Tensor, items: Tensor, listed: Tensor, widths: list[int
     of_part = torch.block_diag(*(queries.new_ones(width, 1) for width in widths))
     step = max(1, _BLOCK_CELLS // max(1, listed.shape[1] * items.shape[1]))
     blocks = zip(queries.split(step), listed.clamp(min=0).split(step), strict=True)
-    parts = [torch.embedding(items, some) @ (block[:, :, None] * of_part) for block, some in blocks]
+    parts = [torch.embedding(items, some).float() @ (block[:, :, None] * of_part) for block, some in blocks]
     return torch.cat(parts) * (listed >= 0)[:, :, None]
 
 

@@ -86,6 +86,7 @@ class VersionManifest(Lineage):
     weights: NotRequired[str]  # only storage/migrate reads it
     baskets: NotRequired[str]  # what is bought together is counted by `basket`, `session` or `user`
     scored_against: NotRequired[str]
+    scoring: NotRequired[dict[str, dict[str, Any]]]  # the splits' samples and approximate searches
     scope: NotRequired[str]  # of a model of articles
     older_by: NotRequired[str | None]
     update: NotRequired[dict[str, Any]]

@@ -3,24 +3,25 @@
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
+from weakref import proxy
 
 import numpy as np
 import pyarrow as pa
 import torch
 from torch import Tensor
 
-from dist_rec.config import TrainConfig
+from dist_rec.config import RunOptions, TrainConfig
 from dist_rec.core.device_ragged import DeviceRagged, DeviceSets
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.data.views import TrainingData
-from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.evaluation.items import DEPTH, ITEM_METRICS
 from dist_rec.evaluation.loop import score_users
-from dist_rec.evaluation.scope import held_out_rows
+from dist_rec.evaluation.scope import held_out_rows, shortcuts
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.base import finite
 from dist_rec.models.item_scoring import HistoryModel, ItemModel, VectorModel
@@ -31,14 +32,20 @@ from dist_rec.recommend.by_profile import ByProfile
 from dist_rec.recommend.engine import Engine, Retriever, by_history
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.recommend.visitors import by_popularity, with_visitors
+from dist_rec.search.calibration import EXACT
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.search.shortlist_index import is_worth_an_index
 from dist_rec.storage.shards import Share, regrouped
 from dist_rec.storage.storage import Location
+from dist_rec.training.case_counts import CaseCounts
+from dist_rec.training.item_index import ItemIndex
 from dist_rec.training.task import Task
 from dist_rec.training.user_files import UserWriter
 
+_MOST_SCORED_CASES = 2**17  # of a split that is scored whole
+_SAMPLED_CASES = 2**15  # of a larger one
 _MOST_KEPT_USERS = 2**15  # of a validation sample that stays on the device between epochs
 # Every new row moves every item's trend a little. So small a change of a logit moves the odds by 0.5%.
 BIAS_TOLERANCE = 0.005
@@ -53,23 +60,42 @@ class ItemTask(Task):
         super().__init__(model, data, config, world)
         self.everyone = self.first_users(None)
         self.training = self.first_users(data.user_span)
-        self.sample = self.validation_sample(config.valid_sample) if config.valid_sample else self.everyone
+        self._case_counts = cache(partial(CaseCounts, data, world=world))
+        self._samples: dict[tuple[str, int], Share] = {}
+        self.scoring: dict[
+            str, dict[str, Any]
+        ] = {}  # for each split, how its latest scores were made cheaper
 
     def first_users(self, most: int | None) -> Share:
         """Users are in hash order, so these are a random sample."""
         columns = self.model.user_columns
         return Share(self.data.shards("users"), columns, self.world.rank, self.world.size, most)
 
-    def validation_sample(self, scored: int) -> Share:
-        """The first users, as far as the one who has the `scored`-th validation case."""
-        passed = 0
-        for table in self.data.shards("users").read(HISTORY_COLUMNS):
-            owners = self.targets.cases(table, "valid")["user"]
-            if len(owners) >= scored:
-                return self.first_users(passed + table["user"].index(owners[scored - 1]).as_py() + 1)
-            scored -= len(owners)
-            passed += len(table)
+    def validation_sample(self, cases: int) -> Share:
+        """Return the first users who have that many validation cases. Every rank calls this."""
+        return self._sample("valid", cases)
+
+    def scored_users(self, split: str, quick: bool) -> Share:
+        """Return those whose cases of `split` are scored: everyone, or a sample if there are very many."""
+        if quick and self.config.valid_sample:
+            return self.validation_sample(self.config.valid_sample)
+        is_large = self._most_cases(split) > _MOST_SCORED_CASES
+        if is_large and self._case_counts(split).users_with(_MOST_SCORED_CASES + 1):
+            return self._sample(split, _SAMPLED_CASES)
         return self.everyone
+
+    def _most_cases(self, split: str) -> int:
+        positives = self.data.manifest["positives"][split]
+        return positives if self.targets.event_by_event else min(positives, self.everyone.total)
+
+    def _sample(self, split: str, cases: int) -> Share:
+        """A share keeps the rows that it has read, so each is made once."""
+        if cases > self._most_cases(split):
+            return self.everyone
+        if (split, cases) not in self._samples:
+            users = self._case_counts(split).users_with(cases)
+            self._samples[split, cases] = self.first_users(users) if users else self.everyone
+        return self._samples[split, cases]
 
     @cached_property
     def for_visitors(self) -> Retriever:
@@ -88,12 +114,20 @@ class ItemTask(Task):
 
     def tally(self, split: str, quick: bool) -> Tally:
         tally = Tally(ITEM_METRICS)
+        self.scoring.pop(split, None)
+        if (users := self.scored_users(split, quick).total) < self.everyone.total:
+            self.scoring[split] = {"sampled_users": users, "users": self.everyone.total}
         for block in score_users(self.engines(split, quick), split, self.targets):
             tally.add(block.values, block.users.numbers)
         return tally
 
     def described(self) -> dict[str, Any]:
-        return {"scored_against": held_out_rows(self.data.manifest, self.targets)}
+        said = " ".join([held_out_rows(self.data.manifest, self.targets), *shortcuts(self.scoring)])
+        return {"scored_against": said} | ({"scoring": dict(self.scoring)} if self.scoring else {})
+
+    def validation(self) -> dict[str, Any]:
+        record = super().validation()
+        return record | self.scoring.pop("valid", {})
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
         return {}
@@ -121,7 +155,7 @@ class HistoryTask(ItemTask):
     def engines(self, split: str, quick: bool) -> Iterator[Engine]:
         retriever = by_history(self.model)
         last_split = self.data.query_rows.last_split(split)
-        for table in (self.sample if quick else self.everyone).in_order():
+        for table in self.scored_users(split, quick).in_order():
             if len(users := self.targets.cases(table, split)):
                 yield self.engine(retriever, UserStore.of(users, last_split, split))
 
@@ -167,13 +201,51 @@ class VectorTask(ItemTask):
         batches = [moved_to(self.world.device, model.batch(block, None)) for block in blocks]
         return lambda: torch.cat([model.queries(batch) for batch in batches])
 
-    def index(self) -> ShardedIndex:
-        items = finite(self.model.item_matrix())
-        return ShardedIndex(items.__getitem__, items.shape[1], Partition(len(items)))
+    def own_items(self) -> tuple[Callable[[slice], Tensor], Partition]:
+        """Return what gives the vectors of a range of this rank's items, and which items those are."""
+        items = self.model.item_matrix()
+        return items.__getitem__, Partition(len(items))
 
-    def retriever(self) -> Retriever:
+    @cached_property
+    def vector_width(self) -> int:
+        return sum(self.model.vector_layout(self.model.config, self.model.sizes).widths.values())
+
+    @property
+    def search_depth(self) -> int:
+        """The items that the search finds for a list that is scored."""
+        return DEPTH
+
+    @cached_property
+    def item_index(self) -> ItemIndex | None:
+        """Only a large catalogue has one."""
+        if not is_worth_an_index(self.model.sizes.items, self.vector_width):
+            return None
+        return ItemIndex(proxy(self))  # a circle would keep the model in memory beside its refit
+
+    def index(self, scored: str | None = None) -> ShardedIndex:
+        """Return the index of the present weights, which on a GPU is exact. Every rank calls this.
+
+        For the lists that a split is `scored` on, an approximate one has the recall of a saved model's.
+        """
+        if self.item_index is None or self.world.device.type != "cpu":
+            vectors, partition = self.own_items()
+            return ShardedIndex(lambda rows: finite(vectors(rows)), self.vector_width, partition, keep=True)
+        if scored is None:
+            return self.item_index.current()
+        length, recall = self.item_index.calibration(RunOptions.recall).chosen(RunOptions.recall)
+        if length != EXACT:
+            self.scoring.setdefault(scored, {}).update(shortlist=length, recall=recall)
+        return self.item_index.current().with_length(length)
+
+    def validation(self) -> dict[str, Any]:
+        record = super().validation()
+        if self.item_index:
+            self.item_index.forget()  # the next epoch needs the memory
+        return record
+
+    def retriever(self, index: ShardedIndex) -> Retriever:
         """Return the search of this model's items. Every rank must call it equally often."""
-        return partial(self.nearest_items, self.index())
+        return partial(self.nearest_items, index)
 
     def nearest_items(
         self, index: ShardedIndex, users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask
@@ -210,22 +282,27 @@ class VectorTask(ItemTask):
 
     @cached_property
     def _kept_sample(self) -> list[ResidentUsers]:
-        return self.resident_users(self.sample)
+        return self.resident_users(self.scored_users("valid", quick=True))
 
     def engines(self, split: str, quick: bool) -> Iterator[Engine]:
-        share = self.sample if quick else self.everyone
+        share = self.scored_users(split, quick)
         most_cases = self.data.manifest["positives"]["valid"] if self.targets.event_by_event else share.total
         is_small = min(self.config.valid_sample or most_cases, most_cases) <= _MOST_KEPT_USERS
+        index = self.index(scored=split)
         if quick and split == "valid" and is_small and not self.model.reranks:
-            index = self.index()
             return (self.engine(partial(users.retrieve, index), users.store) for users in self._kept_sample)
-        retriever = self.retriever()
+        retriever = self.retriever(index)
         return (self.engine(retriever, users) for users in self.user_stores(share, split))
 
     def with_vectors(self, last_splits: list[str]) -> Iterator[tuple[pa.Table, dict[str, np.ndarray]]]:
         for table in self.blocks(self.everyone.in_order(), 1):
             vectors = {split: finite(self.encoder(table, split)()) for split in last_splits}
             yield table, {split: rows.float().cpu().numpy() for split, rows in vectors.items()}
+
+    def save_arrays(self, draft: Location) -> None:
+        super().save_arrays(draft)
+        if self.item_index:
+            self.item_index.save(draft)
 
     def saved_vectors(self) -> Computed:
         matrix = self.model.item_matrix()

@@ -22,6 +22,7 @@ from dist_rec.evaluation.comparison import Record
 from dist_rec.evaluation.scope import VALID_IS_OPTIMISTIC, held_out_rows
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.opening import open_saved
+from dist_rec.search.shortlist_index import FEWEST_CODED
 from dist_rec.storage.outputs import is_evaluation
 from dist_rec.storage.storage import Location, resolve_output
 
@@ -43,8 +44,9 @@ def evaluate(config: EvaluateConfig, given: Collection[str] = ()) -> tuple[Resul
     if config.out:
         _check_target(resolve_output(config.out))
     searches = bundle.kind == "articles" and scope_of(bundle, config).searches
+    is_large = bundle.sizes.items >= FEWEST_CODED
     warn_of_idle_keys(
-        given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors, searches)
+        given, idle_in_evaluation(config, bundle.kind, bundle.model_class.has_vectors, is_large, searches)
     )
     results = score(bundle, config)
     if config.out:

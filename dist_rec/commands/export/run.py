@@ -20,6 +20,7 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.data.read.files import find_inputs
 from dist_rec.recommend.opening import FILE_KEYS, open_saved
 from dist_rec.recommend.searching import described
+from dist_rec.search.shortlist_index import FEWEST_CODED
 from dist_rec.storage.manifest import digest, write_manifest
 from dist_rec.storage.outputs import write_receipt
 from dist_rec.storage.steps import remove_abandoned_steps, steps_towards
@@ -73,7 +74,8 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
     if single and config.format not in (None, single):
         raise DistRecError(f"format={config.format} contradicts out={out}")
     suffix, has_vectors = single or config.format or "parquet", bundle.model_class.has_vectors
-    warn_of_idle_keys(given, idle_in_export(config, bundle.kind, has_vectors, bool(files), suffix))
+    is_large = (bundle.sizes.all_users if config.of == "users" else bundle.sizes.items) >= FEWEST_CODED
+    warn_of_idle_keys(given, idle_in_export(config, bundle.kind, has_vectors, is_large, bool(files), suffix))
 
     if not config.out:
         remove_abandoned_steps(out.parent)

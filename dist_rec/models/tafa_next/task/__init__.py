@@ -207,11 +207,12 @@ class TafaNextTask(VectorTask):
     def scored_at_once(self) -> int:
         return super().scored_at_once if self.model.lstm is None else 1
 
-    def index(self) -> ShardedIndex:
-        model = self.model
-        return ShardedIndex(
-            lambda rows: finite(model.item_block(rows)), sum(model.widths.values()), model.partition
-        )
+    def own_items(self) -> tuple[Callable[[slice], Tensor], Partition]:
+        return self.model.item_block, self.model.partition
+
+    @property
+    def search_depth(self) -> int:
+        return max(DEPTH, self.model.pool) if self.model.reranks else DEPTH
 
     def saved_vectors(self) -> Computed:
         if not self.sharding.names and self.world.size > 1:
@@ -318,7 +319,7 @@ class TafaNextTask(VectorTask):
         model = self.model
         world = self.world
         model.forget_generator()
-        share = self._quick_sample if quick else self.validation_sample(_RERANKER_USERS)
+        share = self.validation_sample(_QUICK_RERANKER_USERS if quick else _RERANKER_USERS)
         lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists(share)))))
         if world.leads:
             steps = _LOG_STEPS if model.reads_repeats else MOST_STEPS
@@ -331,12 +332,8 @@ class TafaNextTask(VectorTask):
         for weight in model.reranker.parameters():
             world.take_first(weight)
 
-    @cached_property
-    def _quick_sample(self) -> Share:
-        return self.validation_sample(_QUICK_RERANKER_USERS)
-
     def _judged_lists(self, share: Share) -> Iterator[JudgedLists]:
-        candidates_of = self._candidates()
+        candidates_of = self._candidates(self.index())
         rng = np.random.default_rng([self.config.seed, self.world.rank])
         for users in self.user_stores(share, "valid"):
             # A user without rows gets the list for visitors, which the re-ranker has no part in.
@@ -348,17 +345,16 @@ class TafaNextTask(VectorTask):
                 lists = JudgedLists.wanting(candidates, wanted, users.stored.numbers[rows])
                 yield lists.thinned(rng) if self.model.reads_repeats else lists
 
-    def retriever(self) -> Retriever:
+    def retriever(self, index: ShardedIndex) -> Retriever:
         if not self.model.reranks:
-            return super().retriever()
-        candidates_of = self._candidates()
+            return super().retriever(index)
+        candidates_of = self._candidates(index)
         second = SecondStage(self.model)
         return lambda users, rows, k, excluded, _: second.best(candidates_of(users, rows, k, excluded), k)
 
-    def _candidates(self) -> Callable[[UserStore, np.ndarray, int, Ragged], Candidates]:
+    def _candidates(self, index: ShardedIndex) -> Callable[[UserStore, np.ndarray, int, Ragged], Candidates]:
         """Return what finds the candidates that a saved model would, in tables that may be sharded."""
         model = self.model
-        index = self.index()
         generator = model.candidate_generator()
         widths = list(model.widths.values())
 

@@ -1,0 +1,163 @@
+"""The approximate search of `index=auto`: sign codes give a shortlist, whose items are scored exactly."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from dist_rec.core.devices import has_room
+from dist_rec.core.ragged import Ragged
+from dist_rec.kernels.compiled import HAS_NUMBA
+from dist_rec.parallel.partition import Partition
+from dist_rec.parallel.world import World
+from dist_rec.search.backends import build_index, torch_index
+from dist_rec.search.calibration import BEST_TARGET, EXACT, Calibration, longest_shortlist
+from dist_rec.search.faiss_gpu import GPU_DEPTH
+from dist_rec.search.ranking import Index, Mask, Ranking
+from dist_rec.search.selection import best_listed
+
+if TYPE_CHECKING:
+    from dist_rec.search.sign_codes import SignCodes
+
+INDEX_FOLDER = "index"
+FEWEST_CODED = 2**16  # items
+_FEWEST_CELLS = 2**23  # an exact search of fewer takes a third of a millisecond
+_PLAIN_SHARE = 0.9  # of the items; a mask that allows fewer may leave out all that stand out for a query
+_MASKED_MULTIPLE = 4
+_CPU = torch.device("cpu")
+
+
+def is_worth_an_index(items: int, width: int) -> bool:
+    return HAS_NUMBA and items >= FEWEST_CODED and items * width >= _FEWEST_CELLS
+
+
+def stored_arrays(
+    codes: "SignCodes", k: int, depth: int, usual: Calibration, without_popularity: Calibration
+) -> dict[str, np.ndarray]:
+    """The calibrations are of lists of `k`, which take `depth` items from their shortlists."""
+    tables = {"recalls": usual.table, "recalls_without_popularity": without_popularity.table}
+    return codes.arrays | tables | {"depths": np.array([k, depth])}
+
+
+def index_arrays(
+    vectors: np.ndarray, queries: np.ndarray, excluded: Ragged, k: int, world: World
+) -> dict[str, np.ndarray]:
+    """Code a matrix that every rank has whole, and measure on `queries`, which are also the same on all."""
+    from dist_rec.search.sign_codes import Axes, SignCodes, pieces_of  # it loads Numba
+
+    partition = Partition(len(vectors), world.rank, world.size)
+    own = vectors[partition.own]
+
+    def rows(block: slice) -> torch.Tensor:
+        return torch.tensor(own[block])
+
+    axes = Axes.fitted(pieces_of(rows, partition), len(vectors), queries, -1, world)
+    codes = SignCodes.of(pieces_of(rows, partition), len(vectors), axes, world)
+    unmeasured = Calibration(np.zeros((0, 3)))
+    index = ShortlistIndex(stored_arrays(codes, k, k, unmeasured, unmeasured), vectors)
+    sample = np.array_split(np.arange(len(queries)), world.size)[world.rank]
+
+    def lists(length: int) -> Ragged:
+        return index.from_shortlists(queries[sample], k, excluded.take(sample), None, length).items
+
+    measured = Calibration.measured(lists, k, len(vectors), BEST_TARGET, world)
+    return stored_arrays(codes, k, k, measured, measured)
+
+
+class ShortlistIndex:
+    """Where no shortlist reaches the `recall`, it searches exactly."""
+
+    def __init__(
+        self,
+        arrays: Mapping[str, np.ndarray],
+        vectors: np.ndarray,
+        recall: float = 0.95,
+        device: torch.device = _CPU,
+    ) -> None:
+        from dist_rec.search.sign_codes import SignCodes  # it loads Numba
+
+        self.codes = SignCodes.restored(arrays)
+        if vectors.shape != (self.codes.count, len(self.codes.axes.item_mean)):
+            raise ValueError(f"an index of {self.codes.count} items does not fit {vectors.shape} vectors")
+        self.vectors = np.ascontiguousarray(vectors, np.float32)
+        self.device = device
+        self.target = recall
+        self.k, self.depth = arrays["depths"].tolist()
+        self.length, self.recall = Calibration(arrays["recalls"]).chosen(recall)
+        # Another weight of popularity is taken to be as hard as none, which leaves the codes least to go by.
+        hardest = Calibration(arrays["recalls_without_popularity"]).chosen(recall)[0]
+        self._reweighted_length = EXACT if EXACT in (self.length, hardest) else max(self.length, hardest)
+        self._on_gpu: Index | None = None
+        self._searched_by = "sign codes"
+        rows_bytes = 4 * self.codes.count * self.codes.axes.item_axes.shape[1]
+        if device.type == "cuda" and 0 < self.length <= GPU_DEPTH // 2 and has_room(device, rows_bytes):
+            self._on_gpu, where = build_index(self.codes.decoded(), "auto", device)
+            self._searched_by += f" in {where}"
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        if self.length == EXACT:
+            return {"vectors": len(self.vectors), "searched_by": f"torch on {self.device}"}
+        measured = {"k": self.k, "recall": self.recall, "target": self.target}
+        settings = {"shortlist": self.length}
+        return {
+            "vectors": len(self.vectors),
+            "searched_by": self._searched_by,
+            "settings": settings,
+            **measured,
+        }
+
+    @cached_property
+    def _exact(self) -> Index:
+        return torch_index(torch.from_numpy(self.vectors), self.device)
+
+    def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
+        length = self._reweighted_length if self.codes.shifts(queries).any() else self.length
+        length = -(-length * max(k, self.depth) // self.depth)
+        longest = longest_shortlist(len(self.vectors))
+        if length > longest:
+            length = EXACT
+        if allowed is not None and np.count_nonzero(allowed) < _PLAIN_SHARE * len(allowed):
+            length *= _MASKED_MULTIPLE
+        return self.from_shortlists(queries, k, excluded, allowed, length)
+
+    def from_shortlists(
+        self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask, length: int
+    ) -> Ranking:
+        from dist_rec.kernels.sign_scan import listed_products
+        from dist_rec.search.sign_codes import in_threads
+
+        if not len(queries):
+            return Ranking.in_order(Ragged.empty(0))
+        if length == EXACT:
+            return self._exact.search(queries, k, excluded, allowed)
+        queries = queries.astype(np.float32, "C")
+        whole = np.array([0, queries.shape[1]])
+        on_gpu = self._shortlists_on_gpu(queries, length, excluded, allowed)
+
+        def best(rows: slice) -> Ranking:
+            if on_gpu is None:
+                is_all = rows.stop - rows.start == len(queries)
+                hidden = excluded if is_all else excluded.take(np.arange(rows.start, rows.stop))
+                listed = self.codes.shortlists(queries[rows], length, hidden, allowed)
+            else:
+                listed = on_gpu[rows]
+            scores = listed_products(queries[rows], self.vectors, listed, whole)
+            lists = Ragged(listed.ravel(), np.arange(len(listed) + 1) * listed.shape[1])
+            return best_listed(lists, scores.ravel(), k)
+
+        blocks = in_threads(best, len(queries))
+        return blocks[0] if len(blocks) == 1 else Ranking.joined(blocks)
+
+    def _shortlists_on_gpu(
+        self, queries: np.ndarray, length: int, excluded: Ragged, allowed: Mask
+    ) -> np.ndarray | None:
+        if self._on_gpu is None or length > GPU_DEPTH // 2:
+            return None
+        columns = [self.codes.turned(queries), self.codes.shifts(queries), np.ones(len(queries), np.float32)]
+        listed, is_real = self._on_gpu.search(
+            np.column_stack(columns), length, excluded, allowed
+        ).items.padded()
+        return np.where(is_real, listed, -1).astype(np.int32)

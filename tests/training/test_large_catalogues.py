@@ -1,0 +1,159 @@
+"""A catalogue that counts as large: its index from training to updates, and the scores of samples."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+
+from benchmarks.generated import write_events, write_later_events
+from dist_rec import load
+from dist_rec.core.errors import DistRecError
+from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.world import World
+from dist_rec.search import shortlist_index
+from dist_rec.search.sign_codes import SignCodes
+from dist_rec.storage.storage import Location
+from dist_rec.training import item_task
+from tests.helpers import SMALL_NEXT, leave_process_group, run, task_for
+
+CPU = torch.device("cpu")
+ROWS = 60_000
+WORDS = (
+    *SMALL_NEXT,
+    "model.dim=32",
+    "model.negatives=64",
+    "model.pool=50",
+    "batch_size=512",
+    "valid_sample=300",
+)
+USERS = [f"user-{number}" for number in range(1000, 1300)]
+
+
+def count_as_large(patch):
+    patch.setattr(shortlist_index, "FEWEST_CODED", 1000)
+    patch.setattr(shortlist_index, "_FEWEST_CELLS", 0)
+    patch.setattr("dist_rec.search.calibration._ITEMS_PER_PLACE", 2)
+    patch.setattr("dist_rec.training.item_index._UNMEASURED_LENGTH", 200)
+    patch.setattr("dist_rec.training.item_index._MEASURED_USERS", 200)
+    patch.setattr("dist_rec.models.tafa_next.task._RERANKER_USERS", 400)
+    patch.setattr("dist_rec.models.tafa_next.task._QUICK_RERANKER_USERS", 200)
+    patch.setattr(item_task, "_MOST_SCORED_CASES", 1000)
+    patch.setattr(item_task, "_SAMPLED_CASES", 700)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("large")
+    with pytest.MonkeyPatch.context() as patch:
+        count_as_large(patch)
+        run("prepare", f"data={write_events(folder / 'log', ROWS)}", f"out={folder}/prepared")
+        run(
+            "train",
+            "tafa_next",
+            f"data={folder}/prepared",
+            *WORDS,
+            "epochs=1",
+            "refit=true",
+            f"out={folder}/run",
+        )
+        yield folder
+
+
+def recall(model, exact, **rules):
+    found, wanted = (
+        one.recommend(USERS, 50, **rules).table.select(["user_id", "item_id"]) for one in (model, exact)
+    )
+    return len(found.join(wanted, found.column_names, join_type="inner")) / len(wanted)
+
+
+def test_the_scores_say_that_they_are_of_a_sample_and_of_an_approximate_search(folder, capsys):
+    results = json.loads((folder / "run/metrics.json").read_text())
+    how = results["scoring"]["test"]
+    assert results["test"]["ndcg"]["n"] == 700 and how["sampled_users"] < how["users"] == ROWS // 10
+    assert 0.95 <= how["recall"] <= 1 and 0.95 <= results["history"][0]["recall"] <= 1
+    assert (
+        f"The test scores are of a random {how['sampled_users']:,} of the 6,000" in results["scored_against"]
+    )
+    assert "of an approximate search" in results["scored_against"]
+    # The saved model has the very index that was scored, and `evaluate` scores everyone.
+    run("evaluate", f"run={folder}/run", f"out={folder}/all.json")
+    assert f"shortlist={how['shortlist']}" in capsys.readouterr().err
+    everyone = json.loads((folder / "all.json").read_text())["test"]["ndcg"]
+    assert everyone["n"] > 1000
+    assert results["test"]["ndcg"]["mean"] == pytest.approx(
+        everyone["mean"], abs=results["test"]["ndcg"]["ci95"] * 1.5
+    )
+
+
+def test_the_served_lists_have_the_stated_recall(folder):
+    exact = load(folder / "run", index="exact")
+    for target in 0.9, 0.99:
+        model = load(folder / "run", recall=target)
+        found = recall(model, exact)
+        assert model.measured_recall >= target and found == pytest.approx(model.measured_recall, abs=0.02)
+        assert recall(model, exact, popularity=0) >= target - 0.01
+    assert exact.measured_recall is None
+
+
+def test_an_update_codes_the_changed_items_on_the_same_axes(folder, tmp_path):
+    shutil.copytree(folder / "run", tmp_path / "run")
+    before = Bundle.open(Location.of(tmp_path / "run")).stored("index").hold()
+    later = write_later_events(tmp_path / "later.parquet", 2 * ROWS, rows=40)  # half of its items are new
+    run("update", f"run={tmp_path}/run", f"data={later}")
+    bundle = Bundle.open(Location.of(tmp_path / "run"))
+    codes = SignCodes.restored(bundle.stored("index"))
+    vectors = bundle.vectors("items")
+    assert codes.count == len(vectors) > before["count"][0]
+    assert np.array_equal(codes.axes.item_axes, before["item_axes"])
+    anew = SignCodes.of(
+        [(np.arange(codes.count), torch.tensor(vectors))], codes.count, codes.axes, World(CPU)
+    )
+    assert (codes.decoded() - anew.decoded()).norm(dim=1).max() < 0.3 * anew.decoded().norm(dim=1).median()
+    assert recall(load(tmp_path / "run"), load(tmp_path / "run", index="exact")) > 0.94
+
+
+def test_a_damaged_index_is_refused(folder, tmp_path):
+    shutil.copytree(folder / "run/model", tmp_path / "model")
+    [file] = (tmp_path / "model").glob("versions/*/index/small.safetensors")
+    file.write_bytes(file.read_bytes()[:-9] + b"something")
+    with pytest.raises(DistRecError, match=r"small\.safetensors"):
+        load(tmp_path / "model").recommend(USERS[0])
+
+
+@torch.no_grad()
+def searched(folder, world):
+    """An untrained model is the same on any number of ranks, if nothing in it is measured."""
+    words = *WORDS, "model.neighbour_dim=0", "model.rerank=false", "model.sequence_dim=0"
+    task = task_for("tafa_next", folder / "prepared", *words, world=world)
+    metrics = task.evaluate("test")
+    sample = task.validation_sample(2000)
+    return {
+        "metrics": metrics["ndcg"],
+        "scoring": task.scoring["test"],
+        "blocks": task.item_index.current().codes.blocks.tolist(),
+        "sample": sample.total,
+        "own": sum(map(len, sample.in_order())),
+    }
+
+
+def on_a_rank(rank, folder):
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder / 'rendezvous'}", rank=rank, world_size=3)
+    count_as_large(pytest.MonkeyPatch())
+    (folder / f"{rank}.json").write_text(json.dumps(searched(folder, World.current(CPU))))
+    leave_process_group()
+
+
+def test_three_ranks_have_the_sample_the_index_and_the_scores_of_one(folder):
+    torch.multiprocessing.spawn(on_a_rank, (folder,), 3)
+    alone = searched(folder, World(CPU))
+    assert "shortlist" in alone["scoring"]
+    for rank in range(3):
+        found = json.loads((folder / f"{rank}.json").read_text())
+        assert found["sample"] == alone["sample"] and abs(found["own"] - alone["sample"] / 3) <= 1
+        assert found["scoring"] == pytest.approx(alone["scoring"], abs=1e-3)
+        assert found["metrics"] == pytest.approx(alone["metrics"], abs=1e-4)
+        assert np.mean(np.array(found["blocks"]) == np.array(alone["blocks"])) > 0.99

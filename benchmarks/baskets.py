@@ -19,18 +19,22 @@ import torch
 from scipy.sparse import csr_array, diags_array
 
 from benchmarks.timing import quietly
-from dist_rec.config import ProtocolOptions
+from dist_rec.commands.command import model_command_config
+from dist_rec.commands.train.worker import new_task
+from dist_rec.config import TrainConfig
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.basket_table import basket_unit, read_baskets
-from dist_rec.data.interactions.targets import Targets
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.carts import CartCase, K, cart_cases, precision
-from dist_rec.models.basket_model import NO_BASKETS
+from dist_rec.models.basket_model import NO_BASKETS, BasketModel
+from dist_rec.parallel.world import World
 from dist_rec.search.selection import best_listed
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
-from dist_rec.training.basket_fit import fit_basket_model
+from dist_rec.training.basket_fit import save_baskets
 
 _TUNING_BASKETS = 1000
 _NOTHING = np.zeros(0, np.int64)
@@ -55,9 +59,9 @@ GRID = [
 
 def cooccurrence(data: TrainingData, cases: list[CartCase], grid: list[Settings]) -> list[np.ndarray]:
     """Return every case's precision under each of the settings. No pair is pruned."""
-    table = read_baskets(data)
-    assert table
-    baskets = counts_matrix(table.items, data.sizes.items)
+    table = read_baskets(data, data.shards("users").read(HISTORY_COLUMNS))
+    oldest_first = table.items.take(table.times.argsort(kind="stable"))
+    baskets = counts_matrix(oldest_first, data.sizes.items)
     by_item = baskets.T.tocsr()
     carts = Ragged.from_arrays([case.cart for case in cases])
     wanted = Ragged.from_arrays([case.wanted for case in cases])
@@ -67,7 +71,7 @@ def cooccurrence(data: TrainingData, cases: list[CartCase], grid: list[Settings]
     for settings in grid:
         if settings[:3] != summed_for:
             summed_for = settings[:3]
-            weights = 0.5 ** (ages / settings.half_life) / table.items.lengths**settings.size_power
+            weights = 0.5 ** (ages / settings.half_life) / oldest_first.lengths**settings.size_power
             counts = by_item @ weights + 0.3
             given = counts_matrix(carts, data.sizes.items, counts[carts.values] ** -settings.cart_power)
             sums: csr_array = given @ by_item @ diags_array(weights.astype(np.float32)) @ baskets
@@ -80,8 +84,9 @@ def cooccurrence(data: TrainingData, cases: list[CartCase], grid: list[Settings]
 
 
 def main(prepared: Prepared) -> None:
-    training = TrainingData.of(prepared, targets=Targets.of(prepared, ProtocolOptions()))
-    data = replace(training, last_split="valid")
+    task = new_task(model_command_config(TrainConfig, ["popular"]), prepared, World(torch.device("cpu")))
+    training = task.data
+    data = task.data = replace(training, last_split="valid")
     unit = basket_unit(data)
     tuning = list(islice(cart_cases(training, unit, "valid"), _TUNING_BASKETS))
     best = GRID[int(np.argmax([one.mean() for one in cooccurrence(training, tuning, GRID)]))]
@@ -90,8 +95,9 @@ def main(prepared: Prepared) -> None:
     rows = dict(zip(names, cooccurrence(data, cases, [PLAIN, COSINE, best]), strict=True))
 
     start = process_time()
-    model = fit_basket_model(data, seed=0)
-    assert model
+    folder = task.scratch / "baskets"
+    save_baskets(task, folder)
+    model = BasketModel.stored_in(StoredArrays.open(folder), StoredArrays.open(folder / "catalogue"), unit)
     fitted = process_time()
     rows["complete"] = np.array([precision(model, case, case.cart, NO_BASKETS, _NOTHING) for case in cases])
     rows["complete, customer named"] = np.array(

@@ -7,15 +7,17 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.basket_table import BasketTable
+from dist_rec.data.interactions.basket_table import baskets_of
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.views import TrainingData
 from dist_rec.models.basket_model import NO_BASKETS, BasketModel
 from dist_rec.models.bundle import Bundle
+from dist_rec.storage.shards import read_pieces
 
 GIVEN_LINES = 3
 K = 10
 _SCORED_BASKETS = 1000
+_MOST_PIECES = 256  # of the users, in which they are sought
 _NOTHING = np.zeros(0, np.int64)
 
 
@@ -27,17 +29,19 @@ class CartCase(NamedTuple):
 
 
 def cart_cases(data: TrainingData, unit: str, split: str) -> Iterator[CartCase]:
-    """Yield a case for each basket of `split` that has more than the given lines. Users are in hash order."""
+    """Yield a case for each basket of `split` that has more than the given lines, of a sample of users."""
     rng = np.random.default_rng(0)
-    for block in data.shards("users").read(HISTORY_COLUMNS):
+    # Those who have only held-out rows come last, so the first pieces would be no sample.
+    pieces = data.shards("users").pieces(0, data.sizes.all_users)
+    for block in read_pieces(pieces[:: 1 + len(pieces) // _MOST_PIECES], HISTORY_COLUMNS):
         users = Histories.from_table(block)
         rows = np.flatnonzero(data.targets.is_hit(users) & (users.splits == SPLITS[split]))
-        later = BasketTable.of(users, rows, unit)
+        later = baskets_of(users, rows, unit)
         logs = users.through(data.query_rows.last_split(split), repeats=True)
         hidden = data.targets.hidden(users, split)
         for basket in np.flatnonzero(later.items.lengths > GIVEN_LINES).tolist():
             cart, wanted = np.split(rng.permutation(later.items[basket]), [GIVEN_LINES])
-            customer = later.customers[basket]
+            customer = later.users[basket]
             yield CartCase(cart, wanted, logs.take(np.array([customer])), hidden[customer])
 
 

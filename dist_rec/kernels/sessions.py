@@ -6,46 +6,61 @@ import numpy as np
 from numpy import ndarray as Array
 
 from dist_rec.core.sparse import Rows
-from dist_rec.kernels import top_k
+from dist_rec.kernels import postings, top_k
 from dist_rec.kernels.compiled import njit
+from dist_rec.kernels.postings import Postings, read_newest
 
 
-class SessionIndex(NamedTuple):
-    """Sessions are numbered newest first, and their rows are oldest first."""
+class Sessions(NamedTuple):
+    """A session's rows are oldest first."""
 
     offsets: Array  # int64: session `s` has the rows `offsets[s]:offsets[s + 1]`
     items: Array  # int32, for each row
-    baskets: Array  # int32, for each row. Neighbouring rows with the same number have no order
+    baskets: Array  # uint8, for each row. Neighbouring rows with the same number have no order
     row_weights: Array  # float32
-    session_weights: Array  # float32
-    item_offsets: Array  # int64: item `i` is in `item_sessions[item_offsets[i]:item_offsets[i + 1]]`
-    item_sessions: Array  # int32; each item's newest sessions
+    weights: Array  # float32, for each session
 
 
-@njit(nogil=True, cache=True, includes=[top_k.__file__])
+class Scratch(NamedTuple):
+    """It is all zeros before and after a search."""
+
+    item_weights: Array
+    sums: Array  # of each item's votes
+    overlaps: Array  # of each session
+
+    @classmethod
+    def of(cls, items: int, sessions: int) -> "Scratch":
+        return cls(np.zeros(items, np.float32), np.zeros(items), np.zeros(sessions, np.float32))
+
+
+@njit(nogil=True, cache=True, includes=[postings.__file__, top_k.__file__])
 def neighbour_votes(
-    queries: Rows, index: SessionIndex, neighbours: int, decay: float, backwards: float
+    queries: Rows,
+    index: Sessions,
+    by_item: Postings,
+    sample: int,
+    neighbours: int,
+    decay: float,
+    backwards: float,
+    scratch: Scratch,
 ) -> Rows:
     """Return each query's items with their shares of the votes, in no order. A query holds an item once.
 
-    A session's similarity is its own weight times the sum of the query's weights of the items that they
-    share. In the nearest `neighbours`, every row of a query's item votes for each other row, with the
-    similarity times the item's weight. A vote shrinks by `decay` for each basket between the two, and by
-    `backwards` if it is for an earlier one.
+    Only the newest `sample` sessions of each item are found through it. A session's similarity is its own
+    weight times the sum of the query's weights of the items that they share. In the nearest `neighbours`,
+    every row of a query's item votes for each other row, with the similarity times the item's weight. A vote
+    shrinks by `decay` for each basket between the two, and by `backwards` if it is for an earlier one.
     """
     starts, query_items, query_weights = queries
-    item_count = len(index.item_offsets) - 1
-    item_weights = np.zeros(item_count, np.float32)
-    overlaps = np.zeros(len(index.session_weights), np.float32)
-    sums = np.zeros(item_count)
-    voted = np.empty(item_count, np.int32)
+    item_weights, sums, overlaps = scratch
+    voted = np.empty(len(sums), np.int32)
     offsets = np.zeros(len(starts), np.int64)
     items = np.empty(0, np.int32)
     shares = np.empty(0, np.float32)
     for query in range(len(starts) - 1):
         own = query_items[starts[query] : starts[query + 1]]
         item_weights[own] = query_weights[starts[query] : starts[query + 1]]
-        sessions, similarities = _nearest(index, own, item_weights, neighbours, overlaps)
+        sessions, similarities = _nearest(index, by_item, own, item_weights, sample, neighbours, overlaps)
         count = _add_votes(index, sessions, similarities, item_weights, decay, backwards, sums, voted)
         item_weights[own] = 0
         start = offsets[query]
@@ -63,20 +78,27 @@ def neighbour_votes(
 
 @njit(inline="always")
 def _nearest(
-    index: SessionIndex, own: Array, item_weights: Array, neighbours: int, overlaps: Array
+    index: Sessions,
+    by_item: Postings,
+    own: Array,
+    item_weights: Array,
+    sample: int,
+    neighbours: int,
+    overlaps: Array,
 ) -> tuple[Array, Array]:
     """Return the nearest sessions and their similarities. `overlaps` is all zeros before and after."""
-    met = np.empty((index.item_offsets[own + 1] - index.item_offsets[own]).sum(), np.int64)
+    newest = np.empty(min(sample, len(overlaps)), np.int64)
+    met = np.empty(min(len(own) * len(newest), len(overlaps)) + 1, np.int64)
     count = 0
     for item in own:
         if item_weights[item] <= 0:
             continue
-        for session in index.item_sessions[index.item_offsets[item] : index.item_offsets[item + 1]]:
+        for session in newest[: read_newest(by_item, item, index.weights, newest)]:
             met[count] = session
             count += overlaps[session] == 0
             overlaps[session] += item_weights[item]
     met = met[:count]
-    similarities = overlaps[met] * index.session_weights[met]
+    similarities = overlaps[met] * index.weights[met]
     overlaps[met] = 0
     if count <= neighbours:
         return met, similarities
@@ -87,7 +109,7 @@ def _nearest(
 
 @njit(inline="always")
 def _add_votes(
-    index: SessionIndex,
+    index: Sessions,
     sessions: Array,
     similarities: Array,
     item_weights: Array,

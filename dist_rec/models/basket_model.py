@@ -7,7 +7,7 @@ import torch
 
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.basket_table import BasketTable
+from dist_rec.data.interactions.basket_table import baskets_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.models.basket_index import BasketIndex
@@ -16,7 +16,6 @@ from dist_rec.models.cart_features import FEATURES, CartConstants, CartFeatures
 from dist_rec.nn.reranker import Reranker
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import best_listed
-from dist_rec.storage.tensors import Weights
 
 NO_BASKETS = Ragged.empty(0)
 _MOST_OWN_ROWS = 5000  # the newest of a customer's
@@ -35,22 +34,23 @@ class BasketModel:
     @classmethod
     def of(cls, bundle: Bundle) -> "BasketModel":
         require_baskets(bundle)
-        arrays = bundle.arrays("baskets")
+        return cls.stored_in(
+            bundle.stored("baskets"), bundle.stored("baskets/catalogue"), bundle.manifest["baskets"]
+        )
+
+    @classmethod
+    def stored_in(
+        cls, arrays: Mapping[str, np.ndarray], catalogue: Mapping[str, np.ndarray], unit: str
+    ) -> "BasketModel":
         reranker = blank_reranker()
         reranker.load_state_dict({name: torch.tensor(one) for name, one in _part(arrays, "reranker").items()})
         constants = CartConstants(**{name: one.tolist() for name, one in _part(arrays, "constants").items()})
-        return cls(BasketIndex(_part(arrays, "index")), bundle.manifest["baskets"], constants, reranker)
-
-    def tensors(self) -> Weights:
-        arrays = {f"index.{name}": array for name, array in self.index.arrays.items()}
-        arrays |= {f"constants.{name}": np.array(value) for name, value in self.constants._asdict().items()}
-        tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
-        return tensors | self.reranker.state_dict(prefix="reranker.")
+        return cls(BasketIndex(arrays, catalogue), unit, constants, reranker)
 
     def own_baskets(self, log: Histories, targets: Targets) -> Ragged:
         """Return the baskets of the one user of `log`, oldest first."""
         rows = np.flatnonzero(targets.is_hit(log))[-_MOST_OWN_ROWS:]
-        return BasketTable.of(log, rows, self.unit).items
+        return baskets_of(log, rows, self.unit).items
 
     def read(self, cart: np.ndarray, own: Ragged = NO_BASKETS) -> CartFeatures:
         """Neither the order of the cart nor a repeated line changes anything."""
@@ -78,5 +78,11 @@ def blank_reranker() -> Reranker:
         return Reranker(FEATURES)
 
 
+def scoring_arrays(reranker: Reranker) -> dict[str, np.ndarray]:
+    """Return what is stored beside the index: the network's weights, and today's constants."""
+    arrays = {name: weight.numpy() for name, weight in reranker.state_dict(prefix="reranker.").items()}
+    return arrays | {f"constants.{name}": np.array(one) for name, one in CartConstants()._asdict().items()}
+
+
 def _part(arrays: Mapping[str, np.ndarray], name: str) -> dict[str, np.ndarray]:
-    return {key.partition(".")[2]: array for key, array in arrays.items() if key.startswith(f"{name}.")}
+    return {key.partition(".")[2]: arrays[key] for key in arrays if key.startswith(f"{name}.")}

@@ -39,7 +39,7 @@ from dist_rec.storage.run_folder import TESTED, data_store, run_of, training_dat
 from dist_rec.storage.schemas import DataSummary, PreparedManifest, VersionManifest
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.storage import MANIFEST, Location, note_inputs
-from dist_rec.storage.tensors import Weights, read_tensors
+from dist_rec.storage.tensors import Weights
 from dist_rec.storage.versions import Version, copy_version, current_version, current_version_name
 
 CPU = torch.device("cpu")
@@ -288,11 +288,6 @@ class Bundle:
     def __getstate__(self) -> dict[str, Any]:
         """A worker opens for itself what this process has read or mapped."""
         return {field.name: getattr(self, field.name) for field in fields(self)}
-
-    def arrays(self, name: str) -> dict[str, np.ndarray]:
-        with self._reading():
-            tensors = read_tensors(self.version.folder / f"{name}.safetensors")
-        return {key: tensor.numpy() for key, tensor in tensors.items()}
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

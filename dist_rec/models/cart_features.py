@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_rec.core.ragged import Ragged, spans
-from dist_rec.models.basket_index import BasketIndex, Sums, newest
+from dist_rec.models.basket_index import BasketIndex, Sums
 from dist_rec.search.ranking import Mask
 
 # A feature is log(1 + value / unit). These are the units, in the order of the features.
@@ -67,7 +67,7 @@ class CartFeatures:
         self.constants = constants
         self.cart = cart
         depth = max(constants.fewest_read_baskets, constants.read_baskets // max(1, len(cart)))
-        read = newest(index.of_item, cart, depth)
+        read = index.of_items(cart, depth)
         self.together = self._together(read)
         self.of_customers = self._of_likely_customers(read)
         self.own_count = min(len(own), constants.own_baskets)
@@ -82,7 +82,7 @@ class CartFeatures:
         is_open[excluded] = False
         is_open[self.cart] = False
         alike = self._alike()
-        item_weights = index.item_weights[self.together.items] + constants.prior_baskets
+        item_weights = index.item_weights(self.together.items) + constants.prior_baskets
         together = self.together.column(1) * item_weights**-constants.popularity_power
         own = 0.2 * self.own.column(0) + self.own.column(1) + 3 * self.own.column(2)
         sources = [
@@ -92,11 +92,7 @@ class CartFeatures:
             (alike, alike.column(0), constants.by_catalogue),
         ]
         proposed = [_best(sums.items, scores, count, is_open) for sums, scores, count in sources]
-        count = max(k, constants.by_popularity)
-        trending = index.trending
-        if allowed is None:
-            trending = trending[: count + len(excluded) + len(self.cart)]
-        proposed.append(trending[is_open[trending]][:count])
+        proposed.append(index.trending(max(k, constants.by_popularity), is_open))
         return np.unique(np.concatenate(proposed))
 
     def describe(self, items: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -107,14 +103,14 @@ class CartFeatures:
         together = self.together.at(items)
         own = self.own.at(items)
         likeness = self._likeness(items)
-        popularity = index.popularity[items]
-        cart_popularity = np.log1p(index.popularity[self.cart, 0]).sum() / size
+        popularity = index.popularity(items)
+        cart_popularity = np.log1p(index.popularity(self.cart)[:, 0]).sum() / size
         context = np.broadcast_to([len(self.cart), cart_popularity, self.own_count], (len(items), 3))
         parts = together, self.of_customers.at(items), own, likeness, popularity, context
         features = np.log1p(np.hstack(parts, dtype=np.float32) / np.array(constants.units, np.float32))
 
         own_share = own[:, 1] / max(1, (constants.own_decay ** np.arange(self.own_count)).sum())
-        popular_share = (popularity[:, 1] + 0.1) / (index.popularity[index.trending[0], 1] + 0.1)
+        popular_share = (popularity[:, 1] + 0.1) / (index.top_popularity + 0.1)
         chance = together[:, 0] / size + constants.own_weight * own_share
         chance += constants.likeness_weight * (likeness[:, 0] + likeness[:, 2])
         chance += constants.popular_weight * popular_share
@@ -122,7 +118,7 @@ class CartFeatures:
 
     def _together(self, read: Ragged) -> Sums:
         owners = read.owners
-        weights = self.index.pair_weights[read.values]
+        weights = self.index.pair_weights(read.values)
         totals = np.bincount(owners, weights)[owners] + self.constants.prior_baskets
         return self.index.sums(read.values, weights / totals, weights / np.sqrt(totals))
 
@@ -132,20 +128,20 @@ class CartFeatures:
         constants = self.constants
         size = max(1, len(self.cart))
         owners = read.owners
-        weights = index.weights[read.values]
+        weights = index.weights(read.values)
         expected = constants.prior_lines * (np.bincount(owners, weights) + 0.5) / index.total_lines
         keys = index.customers[read.values].astype(np.int64) * size + owners
         pairs, places = np.unique(keys, return_inverse=True)
         evidence = np.log1p(np.bincount(places, weights) / expected[pairs % size])
         customers, places = np.unique(pairs // size, return_inverse=True)
-        lines = index.customer_lines[customers]
-        logits = np.log(index.customer_baskets[customers]) + np.bincount(places, evidence)
+        visits, lines = index.baskets_and_lines(customers)
+        logits = np.log(visits.clip(min=1e-30)) + np.bincount(places, evidence)
         logits -= size * np.log(lines + constants.prior_lines)
         best = np.argsort(-logits, kind="stable")[: constants.likely_customers]
         chances = np.exp(logits[best] - logits.max(initial=-np.inf))
         shares = chances / chances.sum() / (lines[best] + constants.fewest_lines)
-        baskets = newest(index.of_customer, customers[best], constants.customer_baskets)
-        return index.sums(baskets.values, shares[baskets.owners] * index.weights[baskets.values])
+        baskets = index.of_customers(customers[best], constants.customer_baskets)
+        return index.sums(baskets.values, shares[baskets.owners] * index.weights(baskets.values))
 
     def _own(self, own: Ragged) -> Sums:
         constants = self.constants

@@ -1,6 +1,6 @@
 """Counting over users of whom each rank has a range. No result depends on the number of ranks."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -9,9 +9,12 @@ import pyarrow as pa
 from dist_rec.core.ragged import offsets_of
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.prepared import Prepared
+from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.parallel.world import World
 from dist_rec.storage.array_changes import Changes
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import Share, read_pieces
+from dist_rec.storage.storage import Location
 
 _MOST_SAMPLED = 2**19
 
@@ -89,6 +92,19 @@ def added(stored: np.ndarray, blocks: Iterable[Amounts], length: int, world: Wor
 
 def appended(stored: np.ndarray, values: np.ndarray) -> Changes:
     return Changes(np.arange(len(stored), len(stored) + len(values)), values)
+
+
+def write_changed(
+    folder: Location,
+    world: World,
+    earlier: StoredArrays,
+    whole: Mapping[str, np.ndarray],
+    changes: Mapping[str, Changes],
+) -> StoredArrays:
+    """Write `earlier` anew with the first rank's `whole` arrays and `changes`. The other arrays stay."""
+    changes = {name: one for name, one in changes.items() if len(one.rows) and world.leads}
+    kept = [name for name in earlier if name not in whole and name not in changes]
+    return write_arrays(folder, world, whole, earlier=earlier, changes=changes, kept=kept)
 
 
 def _merged(blocks: list[Amounts]) -> Amounts:

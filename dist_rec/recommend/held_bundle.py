@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 from typing import cast
 
-import numpy as np
 import pyarrow as pa
 import torch
 
@@ -25,19 +24,14 @@ class HeldBundle(Bundle):
     held_model: Model
     held_tables: dict[str, pa.Table]
     held_shards: dict[str, Shards]
-    held_arrays: dict[str, dict[str, np.ndarray]]
     held_stored: dict[str, StoredArrays]
 
     @classmethod
     def of(cls, bundle: Bundle) -> "HeldBundle":
         model = bundle.model()
         tables = {"vocabulary": bundle.table("vocabulary")}
-        arrays = {}
         if "profiles" in bundle.manifest["data"]:
             tables |= {name: bundle.table(name) for name in ("profiles", "cohorts")}
-            arrays["lifts"] = bundle.arrays("lifts")
-        if "baskets" in bundle.manifest:
-            arrays["baskets"] = bundle.arrays("baskets")
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
             shards["users"] = bundle.users().hold()
@@ -47,7 +41,7 @@ class HeldBundle(Bundle):
         stored = {name: bundle.stored(name) for name in sorted(names)}
         for name in names - {"users"}:  # of those, some arrays only score a split
             stored[name].hold()
-        return cls(bundle.folder, bundle.version, model, tables, shards, arrays, stored)
+        return cls(bundle.folder, bundle.version, model, tables, shards, stored)
 
     def stored(self, name: str) -> StoredArrays:
         return self.held_stored[name]
@@ -68,9 +62,6 @@ class HeldBundle(Bundle):
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         table = self.items.table(name) if name in ITEM_TABLES else self.held_tables[name]
         return table if columns is None else table.select(columns)
-
-    def arrays(self, name: str) -> dict[str, np.ndarray]:
-        return self.held_arrays[name]
 
 
 def load_held(options: RunOptions) -> tuple[HeldBundle, RunOptions]:

@@ -39,7 +39,7 @@ class SavedProfiles:
 
     @cached_property
     def lifts(self) -> ProfileLifts:
-        return ProfileLifts(self._bundle.arrays("scored_lifts" if self._scored else "lifts"))
+        return ProfileLifts(self._bundle.stored("scored_lifts" if self._scored else "lifts"))
 
     @cached_property
     def _cohorts(self) -> Cohorts:

@@ -2,18 +2,33 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import chain
 
 import numpy as np
 import torch
 
-from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.basket_table import BasketTable, basket_unit, read_baskets
+from dist_rec.data.interactions.basket_table import basket_unit, read_baskets
+from dist_rec.data.interactions.user_lists import UserLists
 from dist_rec.data.views import TrainingData
-from dist_rec.models.basket_index import BasketIndex, catalogue_arrays, without_floods
-from dist_rec.models.basket_model import NO_BASKETS, BasketModel, blank_reranker
+from dist_rec.models.basket_index import BasketIndex
+from dist_rec.models.basket_model import NO_BASKETS, BasketModel, blank_reranker, scoring_arrays
 from dist_rec.models.cart_features import CartConstants
-from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+from dist_rec.nn.reranker import Reranker
+from dist_rec.parallel.counting import own_blocks, starts_of
+from dist_rec.parallel.world import World
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.storage import Location
+from dist_rec.training.basket_counts import (
+    add_baskets,
+    changed_baskets,
+    count_baskets,
+    is_among_newest,
+    write_attributes,
+)
+from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
+from dist_rec.training.task import Task
 
+_LEAST_SHARED = 0.1  # of the rows must share their time, or equal times are taken for chance
 _HELD_OUT = 0.1  # the newest share of the baskets
 _FEWEST_BASKETS = 200  # with fewer held out, the simple score stays as it is
 _MOST_BASKETS = 1500
@@ -23,24 +38,73 @@ _LIST_LENGTH = 64  # a sample of each cart's candidates, of which at most a quar
 _NOTHING = np.zeros(0, np.int64)
 
 
-def fit_basket_model(data: TrainingData, seed: int) -> BasketModel | None:
-    """The network learns to complete the newest baskets from the older ones, and is then given them all."""
-    if data.kind != "reviews" or (table := read_baskets(data)) is None:
+def save_baskets(task: Task, folder: Location) -> str | None:
+    """Write the basket model if the data has baskets, and return their unit. Every rank calls this.
+
+    An update that may add to the earlier index keeps its network. A refit keeps the one that was tested.
+    """
+    data = task.data
+    world = task.world
+    if data.kind != "reviews":
         return None
     unit = basket_unit(data)
-    item_arrays = catalogue_arrays(data.catalogue())
-    reranker = blank_reranker()
-    counted = without_floods(np.ones(len(table.times)), table.customers).cumsum()
-    cut = int(np.searchsorted(counted, (1 - _HELD_OUT) * counted[-1]))
-    held_out = _examples(table, cut)
-    if len(held_out) >= _FEWEST_BASKETS:
-        rng = np.random.default_rng(seed)
-        earlier = BasketIndex.measure(table.take(np.arange(cut)), item_arrays)
-        model = BasketModel(earlier, unit, CartConstants(), reranker)
-        lists, twins = _judged_lists(model, table.take(rng.permutation(held_out)[:_MOST_BASKETS]), rng)
+    increment = task.increment
+    if increment and basket_unit(increment.before) == unit:
+        if "baskets" in increment.earlier.manifest:
+            write_attributes(data, world, folder / "catalogue", increment)
+            add_baskets(increment.earlier.stored("baskets"), increment, world, folder)
+            return unit
+        # Whether equal times have become baskets is for the next full count to say.
+        if _is_by_time(data) or not _has_baskets(data, changed_baskets(increment, world)[1], world):
+            return None
+    baskets = read_baskets(data, own_blocks(data, world))
+    if not _has_baskets(data, baskets, world):
+        return None
+    catalogue = write_attributes(data, world, folder / "catalogue")
+    task.basket_network = task.basket_network or _fitted_network(task, baskets, catalogue)
+    count_baskets(data, baskets, world, folder, scoring_arrays(task.basket_network or blank_reranker()))
+    return unit
+
+
+def _is_by_time(data: TrainingData) -> bool:
+    return basket_unit(data) == "basket" and "basket_id" not in data.manifest["headers"]
+
+
+def _has_baskets(data: TrainingData, baskets: UserLists, world: World) -> bool:
+    sizes = baskets.items.lengths
+    shared, lines = world.sum([sizes[sizes > 1].sum(), sizes.sum()])
+    return bool(shared > (_LEAST_SHARED * lines if _is_by_time(data) else 0))
+
+
+def _fitted_network(task: Task, baskets: UserLists, catalogue: StoredArrays) -> Reranker | None:
+    """It learns to complete the newest baskets from the older ones. Only the first rank's has weights."""
+    world = task.world
+    seed = task.config.seed
+    is_later = is_among_newest(baskets, _HELD_OUT, world)
+    later = baskets.where(is_later & (baskets.items.lengths > 1))
+    later = later.where(later.followers < _MOST_OF_A_CUSTOMER)
+    starts = starts_of(len(later.times), world)
+    if starts[-1] < _FEWEST_BASKETS:
+        return None
+    folder = task.scratch / "earlier_baskets"
+    index = BasketIndex(count_baskets(task.data, baskets.where(~is_later), world, folder, {}), catalogue)
+    network = blank_reranker()
+    model = BasketModel(index, basket_unit(task.data), CartConstants(), network)
+    drawn = np.sort(np.random.default_rng(seed).choice(starts[-1], min(_MOST_BASKETS, starts[-1]), False))
+    first, stop = starts[world.rank : world.rank + 2]
+    own = [
+        lists
+        for number in drawn[(drawn >= first) & (drawn < stop)].tolist()
+        for lists in _judged_lists(
+            model, later.items[number - first], later.users[number - first], number, seed
+        )
+    ]
+    lists = list(chain.from_iterable(world.gather_on_first(own)))
+    if world.leads:
+        folder.delete()
         with _one_thread():
-            fit_reranker(reranker, lists, seed, twins)
-    return BasketModel(BasketIndex.measure(table, item_arrays), unit, CartConstants(), reranker)
+            fit_reranker(network, lists, seed, users_of(lists))
+    return network
 
 
 @contextmanager
@@ -54,36 +118,20 @@ def _one_thread() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def _examples(table: BasketTable, cut: int) -> np.ndarray:
-    """Return the baskets from `cut` on that have several lines, and only a few of any one customer."""
-    baskets = cut + np.flatnonzero(table.items.lengths[cut:] > 1)
-    customers = table.customers[baskets]
-    of_customer = Ragged.from_lengths(baskets[np.argsort(customers, kind="stable")], np.bincount(customers))
-    return of_customer.last(_MOST_OF_A_CUSTOMER).values
-
-
 def _judged_lists(
-    model: BasketModel, later: BasketTable, rng: np.random.Generator
-) -> tuple[list[JudgedLists], np.ndarray]:
-    """Return a list for each basket with and without its customer, and the basket of each list."""
+    model: BasketModel, basket: np.ndarray, customer: int, number: int, seed: int
+) -> Iterator[JudgedLists]:
+    """Yield the numbered basket's list without its customer, and with them. The two are held out together."""
+    rng = np.random.default_rng([seed, number])
     index = model.index
-    lists = []
-    twins = []
-    for basket, customer in enumerate(later.customers):
-        customers = [NO_BASKETS]
-        if customer < len(index.of_customer):
-            customers.append(index.baskets.take(index.of_customer[customer][-model.constants.own_baskets :]))
-        for own in customers:
-            lines = rng.permutation(later.items[basket])
-            size = rng.choice([size for size in _CART_SIZES if size < len(lines)])
-            cart = model.read(lines[:size], own)
-            candidates = rng.permutation(cart.candidates(1, _NOTHING, None))
-            is_hit = np.isin(candidates, lines[size:])
-            if hits := min(int(is_hit.sum()), _LIST_LENGTH // 4):
-                items = np.concatenate(
-                    [candidates[is_hit][:hits], candidates[~is_hit][: _LIST_LENGTH - hits]]
-                )
-                gains = (np.arange(len(items)) < hits) / np.sqrt(hits)
-                lists.append(JudgedLists(np.array([len(items)]), *cart.describe(items), gains))
-                twins.append(basket)
-    return lists, np.array(twins, np.int64)
+    newest = index.of_customers(np.array([customer]), model.constants.own_baskets)
+    for own in NO_BASKETS, index.baskets.take(newest.values[::-1]):
+        lines = rng.permutation(basket)
+        size = rng.choice([size for size in _CART_SIZES if size < len(lines)])
+        cart = model.read(lines[:size], own)
+        candidates = rng.permutation(cart.candidates(1, _NOTHING, None))
+        is_hit = np.isin(candidates, lines[size:])
+        if hits := min(int(is_hit.sum()), _LIST_LENGTH // 4):
+            items = np.concatenate([candidates[is_hit][:hits], candidates[~is_hit][: _LIST_LENGTH - hits]])
+            gains = (np.arange(len(items)) < hits) / np.sqrt(hits)
+            yield JudgedLists(np.array([len(items)]), *cart.describe(items), gains, np.array([number]))

@@ -17,7 +17,7 @@ from dist_rec.core.device_ragged import DeviceRagged, DeviceSets
 from dist_rec.core.devices import copy_to_device, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
-from dist_rec.data.profiles.measuring import measure_lifts
+from dist_rec.data.profiles.lifts import ProfileLifts
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH, ITEM_METRICS
 from dist_rec.evaluation.loop import score_users
@@ -101,8 +101,8 @@ class ItemTask(Task):
     def for_visitors(self) -> Retriever:
         """It gives the list that the saved model gives an unknown user."""
         popular = [self.data.item_weights(recent=True), self.data.item_weights()]
-        if "profiles" in self.data.manifest:
-            return ByProfile(measure_lifts(self.data), *popular).of_users
+        if self.lifts is not None:
+            return ByProfile(ProfileLifts(self.lifts), *popular).of_users
         return by_popularity(popular)
 
     def engine(self, retriever: Retriever, users: UserStore) -> Engine:

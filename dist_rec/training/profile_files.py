@@ -2,26 +2,74 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import torch
 
+from dist_rec.core.ragged import one_chunk
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.profiles.cohorts import Cohorts
-from dist_rec.data.profiles.measuring import measure_lifts
 from dist_rec.data.views import TrainingData
+from dist_rec.models.lift_counts import ShownUsers, add_lifts, count_lifts, has_same_profiles, places_in
+from dist_rec.parallel.counting import own_users
+from dist_rec.parallel.world import World
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.shards import read_pieces
 from dist_rec.storage.storage import Location
-from dist_rec.storage.tensors import write_tensors
+from dist_rec.training.increment import Increment
 
 
-def write_profiles(data: TrainingData, folder: Location) -> None:
-    """As with the popular list, served lifts count all rows, and scored ones no held-out row."""
+def write_lifts(
+    data: TrainingData, increment: Increment | None, world: World, folder: Location
+) -> StoredArrays:
+    """Write the lifts of the rows that `data` shows. Every rank calls this."""
+    if increment is None or "profiles" not in increment.before.manifest:
+        return count_lifts(data, world, folder)
+    is_scored = not data.is_refit and increment.earlier.has_stored("scored_lifts")
+    earlier = increment.earlier.stored("scored_lifts" if is_scored else "lifts")
+    users = increment.own_users(world)
+    shown = increment.before if is_scored else replace(increment.before, last_split="test")
+    before = ShownUsers(shown, increment.rows_before(users, HISTORY_COLUMNS))
+    after = ShownUsers(data, increment.rows_after(users, HISTORY_COLUMNS))
+    return add_lifts(earlier, before, after, world, folder)
+
+
+def write_profiles(
+    data: TrainingData, increment: Increment | None, lifts: StoredArrays, world: World, folder: Location
+) -> None:
+    """`lifts` are of the rows that `data` shows. As with the popular list, served ones count all rows."""
+    if world.leads:
+        lifts.share_to(folder / ("lifts" if data.is_refit else "scored_lifts"))
+    if not data.is_refit:
+        write_lifts(replace(data, last_split="test"), increment, world, folder / "lifts")
+    if increment is None or not has_same_profiles(increment.before, data, world):
+        _write_cohorts(data, world, folder)
+    elif world.leads:
+        _keep_cohorts(increment, folder)
+
+
+def _write_cohorts(data: TrainingData, world: World, folder: Location) -> None:
+    """Write the cohorts, and those of each user who has no row."""
     profiles = data.profiles()
-    cohorts, members = Cohorts.of(profiles)
-    (folder / "cohorts.parquet").write_table(cohorts.table)
-    users = pa.table({"user_id": profiles.ids, "cohorts": members.to_arrow(pa.int32())})
-    has_rows = pc.is_in(profiles.ids, data.user_ids().cast(profiles.ids.type))
-    (folder / "profiles.parquet").write_table(users.filter(pc.invert(has_rows)))
-    uses = {"lifts": replace(data, last_split="test")} | ({} if data.is_refit else {"scored_lifts": data})
-    for name, rows in uses.items():
-        arrays = measure_lifts(rows).arrays
-        write_tensors(folder / f"{name}.safetensors", {key: torch.tensor(one) for key, one in arrays.items()})
+    users = own_users(data, world)
+    blocks = read_pieces(data.shards("users").pieces(users.start, users.stop), ["user_id"])
+    has_rows = world.sum(places_in(profiles, [one_chunk(block[0]) for block in blocks]) >= 0) > 0
+    if world.leads:
+        cohorts, members = Cohorts.of(profiles)
+        (folder / "cohorts.parquet").write_table(cohorts.table)
+        rows = np.flatnonzero(~has_rows)
+        columns = {"user_id": profiles.ids.take(rows), "cohorts": members.take(rows).to_arrow(pa.int32())}
+        (folder / "profiles.parquet").write_table(pa.table(columns))
+
+
+def _keep_cohorts(increment: Increment, folder: Location) -> None:
+    earlier = increment.earlier
+    (earlier.version.folder / "cohorts.parquet").share_to(folder / "cohorts.parquet")
+    without_rows = earlier.table("profiles")
+    new_users = increment.users[increment.users >= increment.before.sizes.all_users]
+    ids = one_chunk(increment.rows_after(new_users, ["user_id"])["user_id"])
+    has_rows = pc.is_in(without_rows["user_id"], ids.cast(without_rows["user_id"].type))
+    if pc.any(has_rows).as_py():
+        (folder / "profiles.parquet").write_table(without_rows.filter(pc.invert(has_rows)))
+    else:
+        (earlier.version.folder / "profiles.parquet").share_to(folder / "profiles.parquet")

@@ -15,9 +15,8 @@ from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.schemas import DataSummary, ShardFiles, VersionManifest
 from dist_rec.storage.shards import Part, write_part
 from dist_rec.storage.storage import Location
-from dist_rec.storage.tensors import write_tensors
 from dist_rec.storage.versions import KEPT_VERSIONS, Base, Version, publish
-from dist_rec.training.basket_fit import fit_basket_model
+from dist_rec.training.basket_fit import save_baskets
 from dist_rec.training.profile_files import write_profiles
 from dist_rec.training.task import Task
 
@@ -55,9 +54,10 @@ def save_bundle(
         _write_weights(task, draft)
         task.save_arrays(draft)
         manifest = _manifest(task, draft.name, shards, metrics or {})
-        if world.leads and (baskets := fit_basket_model(task.data, task.config.seed)):
-            write_tensors(draft / "baskets.safetensors", baskets.tensors())
-            manifest["baskets"] = baskets.unit
+        if task.lifts is not None:
+            write_profiles(task.data, task.increment, task.lifts, world, draft)
+        if unit := save_baskets(task, draft / "baskets"):
+            manifest["baskets"] = unit
         if world.leads:
             manifest["arrays"] = _stored_folders(draft)
             manifest |= cast(VersionManifest, approve(Version(draft.name, draft, manifest)))
@@ -98,8 +98,6 @@ def _write_weights(task: Task, draft: Location) -> None:
 
 def _write_unsharded(task: Task, draft: Location) -> None:
     (draft / "vocabulary.parquet").write_table(task.data.table("vocabulary", ["word", "documents"]))
-    if "profiles" in task.data.manifest:
-        write_profiles(task.data, draft)
 
 
 def _stored_folders(draft: Location) -> dict[str, str]:

@@ -18,14 +18,17 @@ from dist_rec.core.errors import memory_advice
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.tally import Metrics, Tally
 from dist_rec.models.base import Model
+from dist_rec.nn.reranker import Reranker
 from dist_rec.parallel.array_writing import Computed
 from dist_rec.parallel.tables import RowGradient, RowTable
 from dist_rec.parallel.world import World
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import Share
 from dist_rec.storage.storage import Location
 from dist_rec.storage.temporary import temporary_folder
 from dist_rec.training.checkpoints import UNSHARDED
 from dist_rec.training.increment import Increment
+from dist_rec.training.profile_files import write_lifts
 
 _FULL_BATCH = 100  # of a model that reads the text of each example
 
@@ -38,6 +41,7 @@ class Task(ABC):
     sharding = UNSHARDED
     is_update = False  # if so, its few held-out rows only judge the result, and fit nothing
     increment: Increment | None = None  # of an update that need not count and write everything again
+    basket_network: Reranker | None = None  # the first save fits it
 
     def __init__(self, model: Model, data: TrainingData, config: TrainConfig, world: World) -> None:
         self.model = model
@@ -70,6 +74,13 @@ class Task(ABC):
         held = ExitStack()
         weakref.finalize(self, held.close)
         return self.world.from_first(Location.of(held.enter_context(temporary_folder())))
+
+    @cached_property
+    def lifts(self) -> StoredArrays | None:
+        """The arrays of `ProfileLifts`, if the data has profiles. All ranks must ask at the same time."""
+        if "profiles" not in self.data.manifest:
+            return None
+        return write_lifts(self.data, self.increment, self.world, self.scratch / "lifts")
 
     @property
     def validates(self) -> bool:
@@ -125,6 +136,7 @@ class Task(ABC):
     def evaluate(self, split: str, quick: bool = False) -> Metrics:
         """Every rank calls this and gets the metrics over all of them."""
         self.model.eval()
+        _ = self.lifts  # only the ranks that meet a visitor would ask for them
         tally = self.tally(split, quick)
         totals = self.world.sum(np.array(list(tally.sums.values())))
         tally.sums = dict(zip(tally.sums, totals, strict=True))

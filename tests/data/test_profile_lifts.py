@@ -7,11 +7,15 @@ from types import SimpleNamespace
 import numpy as np
 import pyarrow as pa
 import pytest
+import torch
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.table import KIND, Catalogue
 from dist_rec.data.profiles.cohorts import Cohorts
-from dist_rec.data.profiles.measuring import lifts_of
+from dist_rec.data.profiles.lifts import ProfileLifts
+from dist_rec.models.lift_counts import lifts_of
+from dist_rec.parallel.world import World
+from dist_rec.recommend import by_profile
 
 ITEMS = 60
 USERS = 600
@@ -36,7 +40,11 @@ def generated(seed=0):
 
 def measured(likes, members, columns=COLUMNS):
     likes = Ragged.from_lists(likes)
-    return lifts_of(likes, np.full(len(likes.values), np.nan), Ragged.from_lists(members), columns, ITEMS)
+    times = np.full(len(likes.values), np.nan)
+    whole, own = lifts_of(
+        likes, times, Ragged.from_lists(members), columns, ITEMS, World(torch.device("cpu"))
+    )
+    return ProfileLifts(whole | own)
 
 
 def plain_log_lift(arrays, likes, members, cohorts, item, own):
@@ -97,7 +105,29 @@ def test_a_cohort_shows_nothing_that_only_one_of_its_users_has():
     lifts = measured(likes, members)
     scores = lifts.of_all_items(lifts.weighted(Ragged.from_lists([[1, 4], [2, 5]])))
     assert (scores[:, 0] == scores[:, 1]).all()
-    assert not np.isin(lifts.arrays["cells"][:-1] & 0xFFFFFFFF, [0, 1]).any()
+    profiles = Ragged.from_lists([[1, 4], [2, 5]])
+    assert lifts.of_listed(profiles, Ragged.repeated(np.arange(2), 2)) == pytest.approx(scores[:, :2].ravel())
+    for cohort in range(len(COLUMNS)):
+        assert len(set(lifts.of_cohort(cohort, np.arange(2))[0])) == 1
+
+
+def test_scoring_the_bestsellers_first_changes_no_list(monkeypatch):
+    likes, members = generated()
+    rng = np.random.default_rng(0)
+    popularity = 1000 / rng.permutation(np.arange(1, ITEMS + 1))
+    lists = by_profile.ByProfile(measured(likes, members), popularity, popularity)
+    profiles = Ragged.from_lists(members[:30])
+    searches = [
+        (profiles, k, Ragged.from_lists(likes[:30]), allowed)
+        for k in (1, 3, 25)
+        for allowed in (None, rng.random(ITEMS) < 0.5)
+    ]
+    expected = [lists.search(*search) for search in searches]
+    monkeypatch.setattr(by_profile, "_BESTSELLERS", 20)
+    for search, plain in zip(searches, expected, strict=True):
+        found = lists.search(*search)
+        assert found.items.values.tolist() == plain.items.values.tolist()
+        assert found.scores == pytest.approx(plain.scores, rel=1e-5)
 
 
 @pytest.mark.parametrize(("size", "has_say"), [(4, False), (8, True), (USERS - 4, False)])

@@ -4,7 +4,6 @@ import shutil
 
 import numpy as np
 import pytest
-import safetensors.numpy
 
 from dist_rec import load
 from dist_rec.data.interactions.recency import end_of_log
@@ -12,7 +11,7 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location
 from tests import event_logs
 from tests.event_logs import DAY, DURABLES, STAPLES, START
-from tests.helpers import SMALL_NEXT, metrics, model_files, run, write_csv
+from tests.helpers import SMALL_NEXT, metrics, run, write_csv
 
 ORDERS = event_logs.orders(users=40, days=84)
 END = ORDERS[-1]["timestamp"]
@@ -92,12 +91,10 @@ def test_orders_without_times_teach_repeats_by_their_counts_alone(tmp_path):
 
 def test_an_erased_user_leaves_the_votes_the_baskets_and_the_cohorts(shop, tmp_path):
     def sizes():
-        files = model_files(tmp_path / "run")
-        signals = Bundle.open(Location.of(tmp_path / "run")).signals()
-        baskets, lifts = (
-            safetensors.numpy.load_file(files / f"{name}.safetensors") for name in ("baskets", "lifts")
-        )
-        lines = signals["votes"]["items"], baskets["index.basket_items"]
+        bundle = Bundle.open(Location.of(tmp_path / "run"))
+        signals = bundle.signals()
+        baskets, lifts = map(bundle.stored, ("baskets", "lifts"))
+        lines = signals["votes"]["items"], baskets["items"]
         return np.array([*map(len, (*lines, signals["lifts"]["members.values"], lifts["members.values"]))])
 
     shutil.copytree(shop, tmp_path / "run")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from dist_rec import load
-from dist_rec.data.interactions.recency import Timeline, ages_by_marks
+from dist_rec.data.interactions.recency import Timeline
 from dist_rec.models import nearest_sessions
 from tests import event_logs
 from tests.helpers import run, task_for, weights, write_csv
@@ -39,7 +39,7 @@ def fitted(name, folder, *words):
 
 def plain_logs(task):
     """Each user's liked training rows, with their weights as the models' docs define them."""
-    marks = Timeline.of(task.data).clock.marks(4096)
+    clock = Timeline.of(task.data).clock
     users = []
     for block in task.data.all_logs():
         fields = {
@@ -49,7 +49,7 @@ def plain_logs(task):
             "basket": block.baskets,
             "session": block.sessions,
             "time": block.times,
-            "age": ages_by_marks(marks, block.times),
+            "age": clock.ages(block.times),
         }
         for user in range(len(block)):
             rows = [row for row in block.items.places[user] if block.liked[row]]

@@ -191,7 +191,7 @@ def test_the_counts_of_pairs_are_those_of_a_plain_pass(task, logs):
     logs = replace(logs, items=logs.items.with_values(logs.items.values % 20), events=events)
     logs = replace(logs, sessions=logs.baskets // 2).take(np.arange(30))
     places = np.full(20, -1, np.int32)
-    counts = kernel.count_pairs(habits._logs(logs, NOW, np.array([False, True, True])), 0.0, places)
+    counts = kernel.count_pairs(habits.logs_of(logs, NOW, np.array([False, True, True])), 0.0, places)
     assert (places == -1).all()
     for number in range(len(logs)):
         user = logs.take(np.array([number]))

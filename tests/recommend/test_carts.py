@@ -60,8 +60,9 @@ def opened(folder):
 def stored_baskets(folder):
     bundle = opened(folder)
     names = bundle.catalogue.ids.to_pylist()
-    baskets = BasketModel.of(bundle).index.baskets
-    return [{names[item] for item in baskets[number]} for number in range(len(baskets))]
+    index = BasketModel.of(bundle).index
+    numbers = np.flatnonzero(index.weights(np.arange(len(index.baskets))))
+    return [{names[item] for item in index.baskets[number]} for number in numbers]
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +142,8 @@ def test_the_features_equal_plain_sums_over_the_baskets(shop):
     model = BasketModel.of(opened(shop))
     index = model.index
     baskets = [set(index.baskets[number].tolist()) for number in range(len(index.baskets))]
-    weights = index.weights.tolist()
-    cart = set(np.argsort(-index.popularity[:, 0])[[1, 9, 60]].tolist())
+    weights = index.weights(np.arange(len(baskets))).tolist()
+    cart = set(np.argsort(-index.popularity(np.arange(index.item_count))[:, 0])[[1, 9, 60]].tolist())
     own = [baskets[number] for number in np.flatnonzero(index.customers == 5)]
 
     expected = np.zeros((index.item_count, 6))
@@ -232,7 +233,7 @@ def test_the_baskets_follow_the_split_an_update_and_an_erasure(tmp_path):
     run("update", f"run={folder}", f"remove_users={tmp_path}/users.csv", f"remove_items={tmp_path}/items.csv")
     assert not any("tent" in basket for basket in stored_baskets(folder))
     assert COMPLEMENTS[DURABLES[0]] not in ids(dist_rec.load(folder).complete([DURABLES[0]], k=1000))
-    assert len(list(folder.rglob("baskets.safetensors"))) == 1
+    assert len(list(folder.rglob("baskets"))) == 1
 
 
 def test_neither_a_giant_basket_nor_a_flood_of_baskets_takes_over(tmp_path):
@@ -240,7 +241,8 @@ def test_neither_a_giant_basket_nor_a_flood_of_baskets_takes_over(tmp_path):
     flood = [row for second in range(1500) for row in order("bot", 111 + second / DAY, "spam", "eggs")]
     folder = trained(tmp_path, FEW_ORDERS + giant + flood)
     assert max(map(len, stored_baskets(folder))) == LONGEST_BASKET
-    popularity = BasketModel.of(opened(folder)).index.popularity
+    index = BasketModel.of(opened(folder)).index
+    popularity = index.popularity(np.arange(index.item_count))
     assert popularity[:, 0].max() < 3 * np.sort(popularity[:, 0])[-3]
     assert ids(dist_rec.load(folder).complete([DURABLES[0]], k=1)) == [COMPLEMENTS[DURABLES[0]]]
 

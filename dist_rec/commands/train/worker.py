@@ -129,9 +129,11 @@ def _fit_and_save(
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         validated = task.model.fitted_on_validation()
+        basket_network = task.basket_network
         del task  # or two models would be in memory at once
         task = new_task(config, data, world, refit=True)
         task.scratch = scratch / "refit"
+        task.basket_network = basket_network
         fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():

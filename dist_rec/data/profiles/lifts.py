@@ -5,7 +5,7 @@ posterior. `observed` counts its users who like the item, and `expected` is its 
 profile's lift is the product over its columns, each raised to that column's weight.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -13,24 +13,33 @@ from scipy.sparse import csr_array
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 
-FEWEST_LIKES = 2  # fewer are not stored, or a cohort's list would show what one of its users has
+FEWEST_LIKES = 2  # fewer are not read, or a cohort's list would show what one of its users has
+ABOVE_ALL = np.iinfo(np.int64).max  # a cell that follows all others
 
 
 def log_lift(observed: np.ndarray, expected: np.ndarray, prior: np.ndarray | float) -> np.ndarray:
-    """A count that is too small to store is taken at its mean, given that it is 0 or 1."""
+    """A count that is too small to show is taken at its mean, given that it is 0 or 1."""
     observed = np.where(observed >= FEWEST_LIKES, observed, expected / (1 + expected))
     return np.log((observed + prior) / (expected + prior))
 
 
+def counts_at(cells: np.ndarray, counts: np.ndarray, asked: np.ndarray) -> np.ndarray:
+    """The `cells` are ascending, and the last is `ABOVE_ALL`. Any other cell has the count 0."""
+    places = cells.searchsorted(asked)
+    return np.where(cells[places] == asked, counts[places], 0)
+
+
 class ProfileLifts:
-    """`arrays` is all that a saved model holds of it. `measure_lifts` makes them."""
+    """`arrays` is all that a saved model holds of it. `count_lifts` writes them."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
         self.arrays = arrays
-        self._cells = arrays["cells"]  # `cohort << 32 | item`, ascending, and then one that is above all
-        self._observed = arrays["observed"]  # for each cell
-        self._item_likes = arrays["item_likes"]
-        self._shares = arrays["shares"]  # each cohort's share of all likes
+        # Cells are `cohort << 32 | item`, ascending. Updates add to a second table.
+        self._tables = [(arrays["cells"], arrays["observed"])]
+        if len(arrays["added_cells"]) > 1:
+            self._tables.append((arrays["added_cells"], arrays["added"]))
+        self._item_likes = arrays["item_likes"][:, 0]
+        self._shares = (arrays["cohort_likes"] / max(1, arrays["likes"].item())).astype(np.float32)
         self._columns = arrays["columns"]
         self._priors = arrays["priors"]
         self._weights = arrays["weights"]  # 0 for a cohort that says nothing
@@ -53,10 +62,28 @@ class ProfileLifts:
         cohorts = np.unique(weighted.indices).astype(np.int64)
         observed = np.zeros((len(cohorts), len(self._item_likes)), np.float32)
         for row, cohort in zip(observed, cohorts, strict=True):
-            cells = slice(*self._cells.searchsorted([cohort << 32, (cohort + 1) << 32]))
-            row[self._cells[cells] & 0xFFFFFFFF] = self._observed[cells]
+            for items, counts in self._rows_of(cohort):
+                row[items] += counts
         expected = self._shares[cohorts, None] * self._item_likes
         return weighted[:, cohorts] @ log_lift(observed, expected, self._priors[cohorts, None])
+
+    def _rows_of(self, cohort: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        for cells, observed in self._tables:
+            own = slice(*cells.searchsorted([cohort << 32, (cohort + 1) << 32]))
+            yield cells[own] & 0xFFFFFFFF, observed[own]
+
+    def of_cohort(self, cohort: int, items: np.ndarray) -> tuple[np.ndarray, float]:
+        """Return the cohort's log lifts of the items, and one that no other item's exceeds."""
+        observed = np.zeros(len(self._item_likes), np.float32)
+        for liked, counts in self._rows_of(cohort):
+            observed[liked] += counts
+        is_other = observed >= FEWEST_LIKES  # the rest have a lift below 1
+        is_other[items] = False
+        own, others = (
+            log_lift(observed[some], self._shares[cohort] * self._item_likes[some], self._priors[cohort])
+            for some in (items, np.flatnonzero(is_other))
+        )
+        return own, float(others.max(initial=0))
 
     def of_candidates(self, users: Histories, candidates: Ragged) -> np.ndarray:
         """Return the log lift of each candidate, or 0 if its user has no profile.
@@ -82,6 +109,5 @@ class ProfileLifts:
     ) -> tuple[np.ndarray, np.ndarray]:
         """Return the observed and the expected likes of each pair, less one where `is_own`."""
         cells = (cohorts << 32) + items
-        places = self._cells.searchsorted(cells)
-        observed = np.where(self._cells[places] == cells, self._observed[places], 0) - is_own
+        observed = sum(counts_at(*table, cells) for table in self._tables) - np.asarray(is_own, np.float32)
         return observed, self._shares[cohorts] * (self._item_likes[items] - is_own).clip(min=0)

@@ -7,20 +7,19 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import ages_by_marks, end_of_log
-from dist_rec.data.views import TrainingData
 from dist_rec.kernels import habits
 from dist_rec.kernels.habits import Counts, Logs
 
-_DAY = 86_400
+DAY = 86_400
+HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # of an item's sales, as shares of the rows
+# The columns of an item's totals. `RECENT` is the first of one for each half-life, of rows and then of hits.
+OWNERS, RETURNERS, REPEATS, AT_ONCE, CHANCES, GAPS, QUANTITIES, HITTERS, RECENT = range(9)
+TOTALS = RECENT + 2 * len(HALF_LIVES)
 _OLDEST = 1e5  # days; the age of a row without a time
-_LONGEST_STEP = 600  # seconds
-_HALF_LIVES = 1 / 64, 1 / 16, 1 / 4  # of an item's sales, as shares of the rows
-_MOST_OF_A_USER = 3  # that one user adds to an item's recent sales
 _PRIOR = 3  # repeats at the usual rate, which are added to each item's own
 _POPULAR_BASKETS = 10  # the starting score counts so many baskets of everyone beside the user's own
+_BLOCK_ITEMS = 2**13  # whose totals stay in a CPU's cache
 
 
 class OwnItems(NamedTuple):
@@ -37,21 +36,17 @@ class OwnItems(NamedTuple):
 
 
 class Habits:
-    """It reads the arrays that `measure_habits` made. Threads may share it."""
+    """It reads the arrays that `count_habits` wrote. Threads may share it."""
 
     def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
-        self.now = arrays["habits.now"].item()
-        self.step = arrays["habits.step"].item()
-        self.is_target = arrays["habits.is_target"]
-        self.gaps, self.quantities, self.features = (
-            np.require(arrays[f"habits.{name}"], np.float32, ("C", "W"))
-            for name in ("gaps", "quantities", "features")
-        )
-        self.shares = arrays["habits.shares"]
+        self.now = arrays["now"].item()
+        self.step = arrays["step"].item()
+        self.is_target = arrays["is_target"]
+        self.gaps, self.quantities, self.shares, self.features = _item_tables(arrays)
         self.threads = threading.local()
 
     def own_items(self, users: Histories) -> OwnItems:
-        counts = habits.count_pairs(_logs(users, self.now, self.is_target), self.step, self._places())
+        counts = habits.count_pairs(logs_of(users, self.now, self.is_target), self.step, self._places())
         return OwnItems(counts, *habits.habit_features(counts, self.gaps, self.quantities, self.features))
 
     def write(self, own: OwnItems, listed: Ragged, features: np.ndarray, first: int) -> np.ndarray:
@@ -69,93 +64,50 @@ class Habits:
         return self.threads.places
 
 
-def measure_habits(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarray]:
-    """Return what `Habits` knows of the items. `data` gives logs, and `marks` are their `Timeline`'s."""
-    items = data.sizes.items
-    # The very last times may be wrong ones. A session is ranked at its own latest event.
-    now = -np.inf if data.sizes.anonymous else min(marks[-2], end_of_log(marks))
-    is_target = np.isin(np.arange(data.sizes.events + 1), data.targets.codes) | (not data.targets.codes)
-    step = _quick_step(data)
-    places = np.full(items, -1, np.int32)
-    totals = np.zeros((8, items))
-    recent = np.zeros((2, len(_HALF_LIVES), items))
-    recent_baskets = np.zeros(len(_HALF_LIVES))
-    for users in data.large_histories():
-        users = users.where(users.liked)
-        counts = habits.count_pairs(_logs(users, now, is_target), step, places)
-        totals += [np.bincount(counts.items, values, items) for values in _pair_totals(counts.pairs.T)]
-        ages = ages_by_marks(marks, np.nan_to_num(users.times, nan=-np.inf))
-        opens_basket = users.items.opens(users.baskets)
-        for place, half_life in enumerate(_HALF_LIVES):
-            faded = 0.5 ** (ages / half_life)
-            recent_baskets[place] += faded[opens_basket].sum()
-            for kind, weights in enumerate([faded, faded * is_target[users.events]]):
-                by_user = counts_matrix(users.items, items, weights)
-                recent[kind, place] += np.bincount(
-                    by_user.indices, by_user.data.clip(max=_MOST_OF_A_USER), items
-                )
+def _item_tables(arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Return each item's usual gap, mean log quantity, share of the recent baskets, and features.
 
-    owners, returners, repeats, at_once, chances, gaps, quantities, hitters = totals
-    usual_gap = gaps.sum() / max(1, returners.sum())
-    gaps = (gaps + _PRIOR * usual_gap) / (returners + _PRIOR)
-    shares = (recent + 0.3) / (recent_baskets[:, None] + 1)
-    features = [
-        gaps - usual_gap,
-        _against_usual(repeats, chances),
-        _against_usual(hitters, owners),
-        *np.log(shares).reshape(-1, items),
-        _against_usual(returners, owners),
-        _against_usual(at_once, owners),
-    ]
-    return {
-        "habits.now": np.array([now]),
-        "habits.step": np.array([step]),
-        "habits.is_target": is_target,
-        "habits.gaps": np.expm1(gaps).astype(np.float32),
-        "habits.quantities": (quantities / owners.clip(min=1)).astype(np.float32),
-        "habits.shares": (_POPULAR_BASKETS * shares[0, :2].mean(0)).astype(np.float32),
-        "habits.features": np.stack(features, axis=1).astype(np.float32),
-    }
+    An update would change all of them, so only the totals that they come from are stored.
+    """
+    totals = arrays["totals"]
+    sums = arrays["sums"].tolist()  # of each column
+    fadings = np.tile(arrays["fadings"], 2)[:, None].astype(np.float32)
+    baskets = fadings * np.tile(arrays["recent_baskets"], 2)[:, None].astype(np.float32)
+    usual_gap = sums[GAPS] / max(1, sums[RETURNERS])
+    gaps, quantities, shares = np.empty((3, len(totals)), np.float32)
+    features = np.empty((len(totals), 5 + len(fadings)), np.float32)
+
+    def against_usual(own: np.ndarray, amount: int, base: int) -> np.ndarray:
+        """Return the log of each item's amount over the one that the usual rate would give it."""
+        expected = own[base] * (sums[amount] / max(1, sums[base]))
+        return np.log((own[amount] + _PRIOR) / (expected + _PRIOR))
+
+    for start in range(0, len(totals), _BLOCK_ITEMS):
+        items = slice(start, start + _BLOCK_ITEMS)
+        own = totals[items].T.copy()
+        log_gaps = (own[GAPS] + _PRIOR * usual_gap) / (own[RETURNERS] + _PRIOR)
+        recent = (fadings * own[RECENT:] + 0.3) / (baskets + 1)
+        gaps[items] = np.expm1(log_gaps)
+        quantities[items] = own[QUANTITIES] / own[OWNERS].clip(min=1)
+        shares[items] = _POPULAR_BASKETS * recent[:2].mean(0)
+        features[items].T[:] = [
+            log_gaps - usual_gap,
+            against_usual(own, REPEATS, CHANCES),
+            against_usual(own, HITTERS, OWNERS),
+            *np.log(recent),
+            against_usual(own, RETURNERS, OWNERS),
+            against_usual(own, AT_ONCE, OWNERS),
+        ]
+    return gaps, quantities, shares, features
 
 
-def _quick_step(data: TrainingData) -> float:
-    """Return the days between two clicks of a quick user, from the first users who have any such pair."""
-    for users in data.all_histories():
-        gaps = np.diff(users.times)[np.diff(users.items.owners) == 0]
-        if len(gaps := gaps[gaps > 0]):
-            return min(_LONGEST_STEP, float(np.quantile(gaps, 0.25))) / _DAY
-    return 0.0
-
-
-def _pair_totals(pairs: np.ndarray) -> list[np.ndarray]:
-    """Return what each pair adds to its item's totals. A chance to come back is a later basket, roughly."""
-    repeats = pairs[habits.BASKETS] - 1
-    mean_gaps = (pairs[habits.FIRST_AGE] - pairs[habits.LAST_AGE]) / repeats.clip(min=1)
-    return [
-        np.ones_like(repeats),
-        repeats > 0,
-        np.log1p(repeats),
-        (repeats > 0) & (pairs[habits.FIRST_BACK] - pairs[habits.LAST_BACK] == repeats),
-        np.log1p(pairs[habits.FIRST_BACK]),
-        np.log1p(mean_gaps),
-        np.log1p(pairs[habits.LAST_QUANTITY]),
-        pairs[habits.HITS] > 0,
-    ]
-
-
-def _against_usual(amounts: np.ndarray, bases: np.ndarray) -> np.ndarray:
-    """Return the log of each item's amount over the one that the usual rate would give it."""
-    expected = bases * (amounts.sum() / max(1, bases.sum()))
-    return np.log((amounts + _PRIOR) / (expected + _PRIOR))
-
-
-def _logs(users: Histories, now: float, is_target: np.ndarray) -> Logs:
+def logs_of(users: Histories, now: float, is_target: np.ndarray) -> Logs:
     """A user's ages are measured from `now`, or from their own last row if that is later or has no time."""
     if not users.liked.all():
         users = users.where(users.liked)
     offsets = users.items.offsets.astype(np.int64)
     last = users.times[offsets[1:].repeat(offsets[1:] - offsets[:-1]) - 1]
-    days = (np.maximum(last, now) - users.times) / _DAY
+    days = (np.maximum(last, now) - users.times) / DAY
     days[np.isnan(last)] = 0
     return Logs(
         offsets=offsets,

@@ -25,13 +25,8 @@ class LogCandidates(SparseCandidates):
     def __init__(self, model: TwoTowerNetwork, store: FeatureStore, count_network: Reranker | None) -> None:
         super().__init__(model, store)
         self.log_constants = store.log_constants
-        arrays = {
-            f"{part}.{name}": array
-            for part in ("habits", "votes")
-            for name, array in store.parts[part].items()
-        }
-        self.habits = Habits(arrays)
-        self.votes = Votes(arrays, self.log_constants, self.spec.anonymous)
+        self.habits = Habits(store.parts["habits"])
+        self.votes = Votes(store.parts["votes"], self.log_constants, self.spec.anonymous)
         self.network = None if count_network is None else count_network.folded()
         self.popularity_weight = np.float32(model.blend[-1].item())
 

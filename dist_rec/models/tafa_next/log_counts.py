@@ -1,40 +1,38 @@
 """The parts of the feature store that logs and profiles add: habits, votes and lifts."""
 
-from dist_rec.data.interactions.recency import Timeline
-from dist_rec.data.profiles.measuring import measure_lifts
-from dist_rec.models.tafa_next.counted_data import Change, CountedData, Parts
-from dist_rec.models.tafa_next.votes import measure_neighbours
-from dist_rec.parallel.array_writing import write_arrays
-from dist_rec.storage.storage import Location
+from typing import cast
 
-_FINE_MARKS = 2048
+from dist_rec.data.interactions.recency import Timeline
+from dist_rec.models.lift_counts import ShownUsers, add_lifts, count_lifts
+from dist_rec.models.tafa_next.counted_data import Change, CountedData, Parts
+from dist_rec.models.tafa_next.votes import add_votes, count_votes
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.storage import Location
 
 
 def count_logs(data: CountedData, timeline: Timeline, folder: Location) -> Parts:
-    world = data.world
-    parts = _counted(CountedData.viewing(data, data.spec, data.before), timeline) if world.leads else {}
-    return {
-        name: write_arrays(folder / name, world, parts.get(name, {}))
-        for name in world.from_first(list(parts))
-    }
+    parts: Parts = {}
+    if data.spec.repeats:
+        from dist_rec.models.tafa_next.habit_counts import count_habits  # it loads Numba
+
+        parts["habits"] = count_habits(data, timeline.clock, folder / "habits")
+        parts["votes"] = count_votes(data, timeline.clock, folder / "votes")
+    if data.spec.profiles:
+        parts["lifts"] = count_lifts(data, data.world, folder / "lifts")
+    return parts
 
 
 def add_logs(earlier: Parts, change: Change, timeline: Timeline, folder: Location) -> Parts:
-    return count_logs(change.after, timeline, folder)
-
-
-def _counted(data: CountedData, timeline: Timeline) -> Parts:
-    spec = data.spec
+    """The `timeline` has been advanced by the change."""
+    data = change.after
+    stored = cast(dict[str, StoredArrays], earlier)
     parts: Parts = {}
-    if spec.repeats:
-        from dist_rec.models.tafa_next.habits import measure_habits  # it loads Numba
+    if data.spec.repeats:
+        from dist_rec.models.tafa_next.habit_counts import add_habits
 
-        marks = timeline.clock.marks(_FINE_MARKS)
-        for part, arrays in (
-            ("habits", measure_habits(data, marks)),
-            ("votes", measure_neighbours(data, marks)),
-        ):
-            parts[part] = {name.removeprefix(f"{part}."): array for name, array in arrays.items()}
-    if spec.profiles:
-        parts["lifts"] = measure_lifts(data).arrays
+        parts["habits"] = add_habits(stored["habits"], change, timeline.clock, folder / "habits")
+        parts["votes"] = add_votes(stored["votes"], change, timeline.clock, folder / "votes")
+    if data.spec.profiles:
+        before, after = (ShownUsers(shown, shown.chosen) for shown in change)
+        parts["lifts"] = add_lifts(stored["lifts"], before, after, data.world, folder / "lifts")
     return parts

@@ -1,16 +1,20 @@
 """The votes of the sessions, or the users, that are nearest to a history."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import Rows, rows_of
+from dist_rec.core.sparse import Rows
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import ages_by_marks
-from dist_rec.data.views import TrainingData
-from dist_rec.models.nearest_sessions import item_rarity, recent_items, session_index
+from dist_rec.data.interactions.recency import Clock
+from dist_rec.models.nearest_sessions import SessionSearch, WeightedLogs, index_sessions, replace_sessions
+from dist_rec.models.tafa_next.counted_data import Change, CountedData
 from dist_rec.models.tafa_next.feature_spec import LogConstants
+from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.counting import own_users, write_changed
+from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.storage import Location
 
 _SAMPLE = 200  # the newest sessions of each item, which alone can be neighbours
 _SESSION_HALF_LIFE = 0.5  # these are shares of all rows
@@ -18,28 +22,36 @@ _ROW_HALF_LIFE = 0.1
 _RARITY_POWER = 1.5
 
 
-def measure_neighbours(data: TrainingData, marks: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the arrays of `Votes`. `data` gives logs, and `marks` are their `Timeline`'s."""
+def count_votes(data: CountedData, clock: Clock, folder: Location) -> StoredArrays:
+    """Write the arrays of `Votes`."""
+    world = data.world
+    users = own_users(data, world)
+    logs = _logs(data, clock)
+    whole, own = index_sessions(logs, users, data.sizes.items, clock, _SESSION_HALF_LIFE, _SAMPLE, world)
+    return write_arrays(folder, world, whole, own)
 
-    def with_weights(users: Histories) -> tuple[Histories, np.ndarray]:
-        """A session is as old as its rows, but a user who is still active has old rows too."""
-        if data.sizes.anonymous:
-            return users, np.ones(len(users.liked))
-        return users, 0.5 ** (ages_by_marks(marks, np.nan_to_num(users.times, nan=-np.inf)) / _ROW_HALF_LIFE)
 
-    blocks = (with_weights(users.where(users.liked)) for users in data.large_histories())
-    index = session_index(blocks, data.sizes.items, marks, _SESSION_HALF_LIFE, _SAMPLE)
-    rarity = item_rarity(index, _RARITY_POWER)
-    return {f"votes.{name}": array for name, array in (index._asdict() | {"rarity": rarity}).items()}
+def add_votes(earlier: StoredArrays, change: Change, clock: Clock, folder: Location) -> StoredArrays:
+    world = change.after.world
+    sizes = change.after.sizes
+    before, after = (list(_logs(data, clock)) for data in change)
+    found = replace_sessions(
+        earlier, before, after, sizes.all_users, sizes.items, clock, _SESSION_HALF_LIFE, world
+    )
+    return write_changed(folder, world, earlier, *found)
+
+
+def _logs(data: CountedData, clock: Clock) -> Iterator[WeightedLogs]:
+    """A session is as old as its rows, but a user who is still active has old rows too."""
+    half_life = np.inf if data.sizes.anonymous else _ROW_HALF_LIFE
+    for users in data.all_histories():
+        users = users.where(users.liked)
+        yield WeightedLogs.of(users, clock.faded(users.times, half_life))
 
 
 class Votes:
     def __init__(self, arrays: Mapping[str, np.ndarray], constants: LogConstants, anonymous: bool) -> None:
-        from dist_rec.kernels.sessions import SessionIndex, neighbour_votes  # it loads Numba
-
-        self.search = neighbour_votes
-        self.index = SessionIndex(*(arrays[f"votes.{name}"] for name in SessionIndex._fields))
-        self.rarity = arrays["votes.rarity"]
+        self.search = SessionSearch(arrays)
         self.constants = constants
         self.anonymous = anonymous
 
@@ -47,10 +59,9 @@ class Votes:
         """Return users x items. `own` has the users' items, each once."""
         constants = self.constants
         liked = users.items.where(users.liked)
-        queries = recent_items(liked, users.baskets[users.liked], constants.query_decay, len(self.rarity))
-        queries.data *= self.rarity[queries.indices]
+        queries = self.search.queries(liked, users.baskets[users.liked], constants.query_decay, _RARITY_POWER)
         settings = constants.neighbours, constants.vote_decay, constants.backward_votes
-        offsets, items, shares = self.search(rows_of(queries), self.index, *settings)
+        offsets, items, shares = self.search.votes(queries, *settings)
         if not self.anonymous:
             # A known user is their own nearest neighbour, and a visitor with the same rows is not.
             voted = Ragged(items, offsets)

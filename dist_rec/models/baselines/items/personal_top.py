@@ -12,7 +12,7 @@ from torch import Tensor
 from dist_rec.config import ModelConfig, option
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.histories import Histories
-from dist_rec.data.interactions.recency import USUAL_USERS, Timeline, ages_by_marks
+from dist_rec.data.interactions.recency import USUAL_USERS, Clock, Timeline
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.models.base import ScoredOnHost
@@ -21,7 +21,6 @@ from dist_rec.models.nearest_sessions import later_groups
 
 HALF_LIFE_HELP = "other users' rows count half once this share of the rows is newer"
 POPULARITY_HELP = "weight of an item's share of all recent visits; one own row weighs 1"
-_MARKS = 4096  # times, which give each row its age
 
 
 @dataclass
@@ -59,12 +58,12 @@ class PersonalTop(ScoredOnHost, HistoryModel):
 
     def fit(self, data: TrainingData, seed: int) -> None:
         self.keep(event_factors=self._event_factors(data))
-        marks = Timeline.of(data).clock.marks(_MARKS)
-        recent = self._recent_rows(data, marks)
+        clock = Timeline.of(data).clock
+        recent = self._recent_rows(data, clock)
         self.keep(shares=(recent.counts.sum(0, dtype=np.float64) / recent.visits.sum()).astype(np.float32))
-        self.fit_neighbours(data, marks, recent)
+        self.fit_neighbours(data, clock, recent)
 
-    def fit_neighbours(self, data: TrainingData, marks: np.ndarray, recent: RecentRows) -> None:
+    def fit_neighbours(self, data: TrainingData, clock: Clock, recent: RecentRows) -> None:
         """Keep whatever else `personal_scores` needs."""
 
     def keep(self, **arrays: np.ndarray) -> None:
@@ -108,13 +107,12 @@ class PersonalTop(ScoredOnHost, HistoryModel):
         is_target = np.isin(np.arange(kinds), data.targets.codes) | (not data.targets.codes)
         return (np.where(is_target, 1, self.config.other_events) / means).astype(np.float32)
 
-    def _recent_rows(self, data: TrainingData, marks: np.ndarray) -> RecentRows:
+    def _recent_rows(self, data: TrainingData, clock: Clock) -> RecentRows:
         """No user counts for more than usual ones have in all, or a bot could decide what is popular."""
         blocks = []
         per_user = []
         for users in self.training_logs(data):
-            ages = ages_by_marks(marks, np.nan_to_num(users.times, nan=-np.inf))
-            faded = 0.5 ** (ages / self.config.half_life)
+            faded = clock.faded(users.times, self.config.half_life)
             weights = self.weights_of(users)
             blocks.append(counts_matrix(users.items, self.sizes.items, faded * weights))
             highest = counts_matrix(users.items, self.sizes.items, weights).max(1).toarray().ravel()

@@ -2,15 +2,16 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 from scipy.sparse import csr_array
 
 from dist_rec.config import option
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import counts_matrix, rows_of
+from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import Clock
 from dist_rec.data.views import TrainingData
 from dist_rec.models.baselines.items.personal_top import (
     HALF_LIFE_HELP,
@@ -18,11 +19,9 @@ from dist_rec.models.baselines.items.personal_top import (
     PersonalTopConfig,
     RecentRows,
 )
-from dist_rec.models.nearest_sessions import item_rarity, later_groups, recent_items, session_index
+from dist_rec.models.nearest_sessions import SessionSearch, WeightedLogs, index_sessions, later_groups
+from dist_rec.parallel.world import World
 from dist_rec.search.selection import best_listed
-
-if TYPE_CHECKING:
-    from dist_rec.kernels.sessions import SessionIndex
 
 _SECOND_QUERY = 8  # the best items of the first search
 
@@ -46,16 +45,19 @@ class SessionKnn(PersonalTop):
     Config = SessionKnnConfig
     keys_of_order = (*PersonalTop.keys_of_order, "vote_decay", "backwards")
 
-    def fit_neighbours(self, data: TrainingData, marks: np.ndarray, recent: RecentRows) -> None:
+    def fit_neighbours(self, data: TrainingData, clock: Clock, recent: RecentRows) -> None:
         config = self.config
-        blocks = ((users, self.weights_of(users)) for users in self.training_logs(data))
-        index = session_index(blocks, self.sizes.items, marks, config.half_life, config.sample)
-        self.keep(rarity=item_rarity(index, config.idf_power), **index._asdict())
+        logs = (WeightedLogs.of(users, self.weights_of(users)) for users in self.training_logs(data))
+        users = range(data.sizes.all_users)
+        alone = World(torch.device("cpu"))
+        whole, own = index_sessions(
+            logs, users, self.sizes.items, clock, config.half_life, config.sample, alone
+        )
+        self.keep(**whole, **own)
 
     def personal_scores(self, users: Histories) -> csr_array:
         config = self.config
-        queries = recent_items(users.items, users.baskets, config.decay, self.sizes.items)
-        queries.data *= self.get_buffer("rarity").numpy()[queries.indices]
+        queries = self._search.queries(users.items, users.baskets, config.decay, config.idf_power)
         votes = self._votes(queries)
         if config.second_hop:
             best = best_listed(Ragged(votes.indices, votes.indptr), votes.data, _SECOND_QUERY)
@@ -68,16 +70,12 @@ class SessionKnn(PersonalTop):
         return counts_matrix(users.items, self.sizes.items, self.weights_of(users) * decayed)
 
     def _votes(self, queries: csr_array) -> csr_array:
-        from dist_rec.kernels.sessions import neighbour_votes
-
         config = self.config
-        offsets, items, shares = neighbour_votes(
-            rows_of(queries), self._index, config.neighbours, config.vote_decay, config.backwards
+        offsets, items, shares = self._search.votes(
+            queries, config.neighbours, config.vote_decay, config.backwards
         )
         return csr_array((shares, items, offsets), shape=queries.shape)
 
     @cached_property
-    def _index(self) -> "SessionIndex":
-        from dist_rec.kernels.sessions import SessionIndex
-
-        return SessionIndex(*(self.get_buffer(name).numpy() for name in SessionIndex._fields))
+    def _search(self) -> SessionSearch:
+        return SessionSearch({name: buffer.numpy() for name, buffer in self.named_buffers()})

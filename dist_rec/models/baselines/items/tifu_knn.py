@@ -10,6 +10,7 @@ from dist_rec.config import option
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows, rows_of, scaled_rows, unit_rows
 from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.recency import Clock
 from dist_rec.data.views import TrainingData
 from dist_rec.models.baselines.items.personal_top import (
     HALF_LIFE_HELP,
@@ -33,7 +34,7 @@ class TifuKnnConfig(PersonalTopConfig):
 class TifuKnn(PersonalTop):
     Config = TifuKnnConfig
 
-    def fit_neighbours(self, data: TrainingData, marks: np.ndarray, recent: RecentRows) -> None:
+    def fit_neighbours(self, data: TrainingData, clock: Clock, recent: RecentRows) -> None:
         counts = vstack([self.own_counts(users) for users in self.training_logs(data)], format="csr")
         buyers = np.bincount(counts.indices, minlength=self.sizes.items)
         rarity = np.log((1 + data.user_count) / buyers.clip(min=1))

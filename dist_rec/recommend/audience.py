@@ -150,7 +150,7 @@ class Audiences:
         activity = self._log_activity(users, rows)
         is_scored = items < saved.scored_items
         scored = items[is_scored]
-        item_vectors = saved.vectors[scored] if saved.has_vectors else np.zeros(0)
+        item_vectors = saved.reweighted(saved.vectors[scored]) if saved.has_vectors else np.zeros(0)
         step = max(1, _BLOCK_PAIRS // max(len(items), 1 if saved.has_vectors else saved.scored_items))
         for start in range(0, len(rows), step):
             block = np.arange(start, min(start + step, len(rows)))
@@ -182,7 +182,8 @@ class Audiences:
         if len(new := rows[~is_kept[numbers[rows]]]):
             hidden = engine.hidden().take(new)
             if first_stage:
-                lists = by_vector(self.items.index())(users, new, _LIST_DEPTH, hidden, self.items.listable)
+                search = by_vector(self.items.index(), self.items)
+                lists = search(users, new, _LIST_DEPTH, hidden, self.items.listable)
             else:
                 lists = engine.rank_users(new, _LIST_DEPTH, hidden)
             lists = lists.where(lists.items.values < self.items.scored_items)

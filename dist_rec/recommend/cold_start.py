@@ -25,7 +25,6 @@ class ColdStart:
 
     def __init__(self, items: SavedItems) -> None:
         self.items = items
-        self._exact: tuple[float | None, Index] | None = None  # the latest, with its weight of popularity
 
     def popular(
         self, lists: np.ndarray, k: int, excluded: Ragged, allowed: Mask, cohorts: Ragged | None = None
@@ -50,36 +49,20 @@ class ColdStart:
         weights = csr_array(np.full((len(rows), 1), _COLD_SCORE_WEIGHT, np.float32))
         return self._content_index.search(hstack([tastes, weights], format="csr"), k, excluded, allowed)
 
-    def exact_index(self, popularity: float | None) -> Index:
-        """Return an exact index of the whole catalogue, with vectors from text for the items without rows."""
+    @cached_property
+    def exact_index(self) -> Index:
+        """An exact index of the whole catalogue, with vectors from text for the items without rows."""
         items = self.items
-        if not (items.searching.approximate or items.embeds_catalogue or len(items.ids) > items.scored_items):
-            return items.index(popularity)
-        exact = self._exact
-        if exact is None or exact[0] != popularity:
-            vectors = torch.from_numpy(self._catalogue_vectors(popularity))
-            exact = self._exact = popularity, torch_index(vectors, items.searching.device)
-        return exact[1]
-
-    def _catalogue_vectors(self, popularity: float | None) -> np.ndarray:
-        items = self.items
-        vectors = items.vectors_with(popularity)
+        vectors = items.vectors
         if items.embeds_catalogue or len(items.ids) > len(vectors):
             vectors = vectors.take(np.arange(len(items.ids)), axis=0, mode="clip")
+        elif not items.searching.approximate:
+            return items.index()
         if items.embeds_catalogue:
-            without_rows = np.flatnonzero(items.fitted_rows == 0)
-            vectors[without_rows] = self._embedded
-            weight = items.popularity if popularity is None else popularity
-            if weight is not None:
-                columns = items.bundle.vector_layout.columns("popularity")
-                vectors[without_rows, columns] = weight * items.median_log_count
-        return vectors
-
-    @cached_property
-    def _embedded(self) -> np.ndarray:
-        items = self.items
-        texts = items.catalogue.texts().filter(items.fitted_rows == 0)
-        return embedded_items(items.bundle, items.model, texts)
+            has_no_rows = items.fitted_rows == 0
+            texts = items.catalogue.texts().filter(has_no_rows)
+            vectors[has_no_rows] = embedded_items(items.bundle, items.model, texts)
+        return torch_index(torch.from_numpy(vectors), items.searching.device)
 
     @cached_property
     def _features(self) -> csr_array:

@@ -223,21 +223,21 @@ class Engine:
         items = self.items
         retriever: Retriever
         if items.second_stage:
-            index = self._cold.exact_index(popularity)
-            retriever = in_two_stages(items, index, popularity)
+            retriever = in_two_stages(items, self._cold.exact_index, popularity)
         elif items.catalogue.kinds and not items.embeds_catalogue:
             retriever = self._cold.by_content
         elif items.has_vectors:
-            retriever = by_vector(self._cold.exact_index(popularity))
+            retriever = by_vector(self._cold.exact_index, items, popularity)
         else:
             retriever = self.retriever
         return retriever(users, rows, k, excluded, self._cold.new_among(allowed))
 
 
-def by_vector(index: Index) -> Retriever:
+def by_vector(index: Index, items: SavedItems | None = None, popularity: float | None = None) -> Retriever:
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
-        return index.search(users.vectors[rows], k, excluded, allowed)
+        vectors = users.vectors[rows]
+        return index.search(items.reweighted(vectors, popularity) if items else vectors, k, excluded, allowed)
 
     return retrieve
 
@@ -257,12 +257,12 @@ def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> 
     """The index proposes candidates, and the second stage adds its own and orders them all."""
     assert items.second_stage
     second_stage = items.second_stage
-    item_vectors = items.vectors_with(popularity)
+    item_vectors = items.vectors
     reads_repeats = items.model.reads_repeats
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
-        vectors = users.vectors[rows]
+        vectors = items.reweighted(users.vectors[rows], popularity)
         histories = users.read_by(reads_repeats, rows)
         # A second stage that reads repeats proposes the user's own items itself.
         unsearched = excluded.union(histories.items) if reads_repeats else excluded
@@ -286,10 +286,10 @@ def _retriever(items: SavedItems, popularity: float | None = None) -> Retriever:
 def _model_retriever(items: SavedItems, popularity: float | None) -> Retriever:
     if not items.has_vectors:
         return by_history(cast(HistoryModel, items.model))
-    index = items.index(popularity)
+    index = items.index()
     if items.second_stage:
         return in_two_stages(items, index, popularity)
-    return by_vector(index)
+    return by_vector(index, items, popularity)
 
 
 def _shared_depth(items: SavedItems) -> int:

@@ -64,8 +64,8 @@ def _block_scores(
         model = cast(HistoryModel, items.model)
         return model.listed_scores(users.read_by(model.reads_repeats, rows), listed)
     assert users.vectors is not None
-    vectors = users.vectors[rows]
-    item_vectors = items.vectors_with(popularity)
+    vectors = items.reweighted(users.vectors[rows], popularity)
+    item_vectors = items.vectors
     if items.second_stage:
         histories = users.read_by(items.model.reads_repeats, rows)
         found = items.second_stage.rank(histories, vectors, item_vectors, listed, len(listed.values), None)

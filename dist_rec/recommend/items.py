@@ -5,9 +5,10 @@ from functools import cached_property
 from typing import cast
 
 import numpy as np
-import torch
 
+from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
+from dist_rec.models.base import Blended
 from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.item_scoring import ItemModel, Reranked, UserEncoder
@@ -20,8 +21,6 @@ from dist_rec.recommend.rules import listable_items
 from dist_rec.recommend.searching import SAMPLE_QUERIES, Searching
 from dist_rec.search.ranking import Index
 from dist_rec.search.shortlist_index import INDEX_FOLDER
-
-_KEPT_POPULARITIES = 4  # each other weight of popularity has a copy of the vectors, and an index
 
 
 class SavedItems:
@@ -42,7 +41,6 @@ class SavedItems:
         self.has_vectors = bundle.model_class.has_vectors
         self.listable = listable_items(bundle, self.ids)
         self._index: Index | None = None
-        self._reweighted: dict[float, tuple[np.ndarray, Index]] = {}
         self._building = threading.Lock()  # so that threads which need the same index build it once
 
     @cached_property
@@ -119,47 +117,39 @@ class SavedItems:
         return self.model.embeds_new_items
 
     @cached_property
-    def median_log_count(self) -> float:
-        """An item without rows is given this popularity."""
-        return torch.from_numpy(np.log1p(self.counts)).median().item()
+    def vectors(self) -> np.ndarray:
+        """As they are stored, with the model's own weight of popularity. They must not be changed."""
+        return self.bundle.vectors("items")
+
+    def reweighted(self, vectors: np.ndarray, popularity: float | None = None) -> np.ndarray:
+        """Return users' or items' vectors whose products with the others' have this weight of popularity.
+
+        Searches apply it to their queries, so that every weight shares the one index.
+        """
+        weight = self.popularity if popularity is None else popularity
+        if weight is None or weight == self._own_popularity:
+            return vectors
+        if not self._own_popularity:
+            raise DistRecError(f"popularity={weight}: this model was trained with model.popularity=0")
+        vectors = vectors.copy()
+        vectors[..., self.bundle.vector_layout.columns("popularity")] *= weight / self._own_popularity
+        return vectors
 
     @cached_property
-    def vectors(self) -> np.ndarray:
-        vectors = self.bundle.vectors("items")
-        return vectors if self.popularity is None else self._set_popularity(vectors.copy(), self.popularity)
+    def _own_popularity(self) -> float:
+        return cast(Blended, self.model).described_blend()["popularity"]
 
-    def vectors_with(self, popularity: float | None) -> np.ndarray:
-        if popularity is None or popularity == self.popularity:
-            return self.vectors
-        return self._with_popularity(popularity)[0]
-
-    def index(self, popularity: float | None = None) -> Index:
+    def index(self) -> Index:
         """Return the index of all the vectors. Filters are masks over it."""
-        if popularity is not None and popularity != self.popularity:
-            return self._with_popularity(popularity)[1]
         if self._index is None:
             with self._building:
                 if self._index is None:
-                    is_stored = self.bundle.has_stored(INDEX_FOLDER) and self.popularity is None
+                    is_stored = self.bundle.has_stored(INDEX_FOLDER)
                     stored = self.bundle.stored(INDEX_FOLDER) if is_stored else None
                     self._index = self.searching.open(self.vectors, self.sample, stored)
         return self._index
 
-    def _with_popularity(self, weight: float) -> tuple[np.ndarray, Index]:
-        if (kept := self._reweighted.get(weight)) is None:
-            with self._building:
-                if (kept := self._reweighted.get(weight)) is None:
-                    vectors = self._set_popularity(self.vectors.copy(), weight)
-                    kept = self._reweighted[weight] = vectors, self.searching.open(vectors, self.sample)
-                if len(self._reweighted) > _KEPT_POPULARITIES:
-                    del self._reweighted[next(iter(self._reweighted))]
-        return kept
-
-    def _set_popularity(self, vectors: np.ndarray, weight: float) -> np.ndarray:
-        vectors[:, self.bundle.vector_layout.columns("popularity")] = weight * np.log1p(self.counts)[:, None]
-        return vectors
-
     def sample(self) -> tuple[np.ndarray, Ragged]:
         """Return typical queries with their seen items, for calibrating an approximate index."""
         numbers = np.arange(min(SAMPLE_QUERIES, self.users.rows))
-        return self.bundle.user_vectors(numbers), self.users.histories(numbers).items
+        return self.reweighted(self.bundle.user_vectors(numbers)), self.users.histories(numbers).items

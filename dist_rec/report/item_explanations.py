@@ -89,7 +89,7 @@ def explain_history(
     history = model.rows_read(user, items.last_split)
     ids = items.ids.take(history.items.values).to_pylist()
     rows = np.flatnonzero(stands[read])[-_MOST_ITEMS:]
-    score, effects = model.row_effects(history, rows, item, lambda: items.vectors[item])
+    score, effects = model.row_effects(history, rows, item, lambda: items.reweighted(items.vectors[item]))
     drivers = [
         Driver(ids[row], bool(history.liked[row]), e) for row, e in zip(rows, effects.tolist(), strict=True)
     ]

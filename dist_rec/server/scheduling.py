@@ -104,7 +104,6 @@ def _is_costly(model: Recommender, request: ListBody | Rank) -> bool:
     texts = [row.text for row in history if isinstance(row, Event) and row.text]
     if isinstance(request, Related) and request.text:
         texts = [request.text]
-    needs_own_index = getattr(request, "popularity", None) is not None
     return bool(
         lists * entries > _FEW_ENTRIES
         or (request.max_per and lists * places > _FEW_PLACES_UNDER_QUOTAS)
@@ -115,7 +114,6 @@ def _is_costly(model: Recommender, request: ListBody | Rank) -> bool:
         or max(_count_values([rule]) for rule in (request.allow, request.deny, request.where))
         > _FEW_RULE_VALUES
         or (request.where and _filters_by_text(model, request.where))
-        or (needs_own_index and model._searching.approximate)
     )
 
 

@@ -13,6 +13,7 @@ from scipy.sparse import csr_array
 
 from dist_rec import load
 from dist_rec.core.devices import moved_to
+from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.tafa_next import text
@@ -257,6 +258,27 @@ def test_the_popularity_weight_is_a_dial_at_export(ranker, tmp_path):
         np.mean([counts[i] for top in lists(f"popularity={w}").values() for i in top]) for w in (-2, 0, 5)
     ]
     assert means[0] < means[1] < means[2]
+
+
+def test_a_weight_of_popularity_adds_to_every_kind_of_score_alike(ranker):
+    items = saved_items(ranker).to_pydict()
+    logs = dict(zip(items["item_id"], np.log1p(items["train_positives"]), strict=True))
+    without = load(ranker, popularity=0)
+    model = load(ranker, popularity=2)
+    for row in model.recommend("listener-0007").to_list():
+        asked = "listener-0007", row["item_id"]
+        [plain] = without.rank(*asked).to_list()
+        assert row["score"] == pytest.approx(plain["score"] + 2 * logs[row["item_id"]], abs=1e-4)
+        assert row["score"] == pytest.approx(model.explain(*asked).score, abs=1e-4)
+    assert np.shares_memory(model._saved.vectors, model._bundle.vectors("items"))
+
+
+def test_a_model_without_popularity_has_none_to_weigh(prepared, tmp_path):
+    settings = "epochs=1", "refit=false", "model.popularity=0", "model.blend=false", *SMALL_RANK
+    run("train", "tafa_rank", f"data={prepared}", f"out={tmp_path}", *settings)
+    assert load(tmp_path).recommend("listener-0007", popularity=0).to_list()
+    with pytest.raises(DistRecError, match="was trained with"):
+        load(tmp_path).recommend("listener-0007", popularity=1)
 
 
 @pytest.mark.parametrize("sentences", [False, True])

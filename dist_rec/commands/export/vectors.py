@@ -91,7 +91,7 @@ class Embeddings(Job):
         items = (
             SavedItems(self.bundle, self.searching, self.config.popularity) if self.of == "items" else None
         )
-        vectors = items.vectors if items else self.bundle.vectors("articles")
+        vectors = items.reweighted(items.vectors) if items else self.bundle.vectors("articles")
         if allowed is not None:  # the file of the index holds only the items that are exported
             ids = ids.take(allowed)
             vectors = vectors[allowed]
@@ -145,7 +145,7 @@ class Embeddings(Job):
 
 def _sample(items: SavedItems, allowed: np.ndarray | None) -> tuple[np.ndarray, Ragged]:
     """Return typical queries, with their seen items as places among the `allowed` ones."""
-    queries, seen = items.sample()
+    queries, seen = SavedItems(items.bundle, items.searching).sample()  # the items have the weight
     if allowed is None:
         return queries, seen
     seen = seen.where(np.isin(seen.values, allowed))

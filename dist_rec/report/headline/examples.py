@@ -80,7 +80,7 @@ def _reasons(saved: SavedItems, history: Histories, ranked: np.ndarray) -> list[
     rows = np.arange(len(titles))[-_EXPLAINED_ROWS:]
 
     def effects(item: int) -> np.ndarray:
-        return saved.model.row_effects(history, rows, item, lambda: saved.vectors[item])[1]
+        return saved.model.row_effects(history, rows, item, lambda: saved.reweighted(saved.vectors[item]))[1]
 
     others = [effects(item) for item in ranked[_RUNNERS_UP].tolist()]
     level = np.median(others, axis=0) if others else 0

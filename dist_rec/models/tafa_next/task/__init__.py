@@ -220,7 +220,10 @@ class TafaNextTask(VectorTask):
         return Computed(self.model.partition.own_count, self.model.item_block)
 
     def saved_tolerances(self) -> dict[str, float | np.ndarray]:
-        return super().saved_tolerances() | {"statistics.trend": BIAS_TOLERANCE}
+        """`popularity=` may scale that column up to a weight of 1 or so, and its error with it."""
+        vectors = np.array(super().saved_tolerances()["vectors"])
+        vectors[-1] *= min(1, self.model.described_blend()["popularity"])
+        return {"vectors": vectors, "statistics.trend": BIAS_TOLERANCE}
 
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:

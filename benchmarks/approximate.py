@@ -64,7 +64,8 @@ def measure(kind: str, items: np.ndarray, queries: np.ndarray, seen: Ragged, tru
     print(
         f"{kind:6} recall {recalls(truths[-1], truths[0]).mean():.3f} "
         f"(stated {searching.facts.get('recall', 1):.3f}), one query {single / len(singles):.2f} ms, "
-        f"in a batch {batch / len(timed):.3f} ms, built in {built:.0f} s, {searching.facts.get('settings', '')}"
+        f"in a batch {batch / len(timed):.3f} ms, built in {built:.0f} s",
+        searching.facts.get("settings", ""),
     )
 
 

@@ -192,10 +192,3 @@ def write_word_vectors(file: Path) -> Path:
     lines = (f"{word} {' '.join(map(str, rng.normal(size=50).round(5)))}\n" for word in lexicon())
     file.write_text("".join(lines))
     return file
-
-
-def clustered_vectors(count: int, width: int, rng: np.random.Generator, centres: np.ndarray) -> np.ndarray:
-    """Points around `centres`, as far from their own as the centres are from the origin."""
-    vectors = rng.standard_normal((count, width), np.float32)
-    vectors += centres[rng.integers(len(centres), size=count)]
-    return vectors

@@ -14,6 +14,7 @@ from dist_rec.data.catalogue.similarity import catalogue_features
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.partition import Partition
 from dist_rec.recommend.filling import NewItems, fill_lists
 from dist_rec.recommend.newcomers import FEW_ROWS, fitted_rows
 from dist_rec.recommend.rules import ListRules
@@ -21,7 +22,10 @@ from dist_rec.recommend.searching import Searching, own_rows
 from dist_rec.search.backends import torch_index
 from dist_rec.search.faiss_index import has_faiss
 from dist_rec.search.ranking import Index, Mask, Ranking
-from dist_rec.search.score_index import sparse_index
+from dist_rec.search.score_index import ScoreIndex, sparse_index
+from dist_rec.search.shortlist_index import is_worth_an_index
+
+_SHORTEST = 1e-12
 
 
 def neighbour_lists(of: str) -> pa.Schema:
@@ -36,10 +40,29 @@ def catalogue_of(bundle: Bundle, of: str) -> Catalogue:
     return Catalogue(pa.table({"user_id": bundle.ids(of)})) if of == "users" else bundle.catalogue
 
 
-def taste_vectors(bundle: Bundle, of: str) -> np.ndarray:
-    """The stored vectors without their biases, which say nothing of similarity."""
-    vectors = bundle.vectors(of)
-    return vectors if of == "articles" else vectors.take(bundle.vector_layout.taste_columns, axis=1)
+class UnitRows:
+    """Some columns of a matrix that may be mapped, with each row scaled to length 1. It holds no copy."""
+
+    def __init__(self, matrix: np.ndarray, columns: np.ndarray) -> None:
+        self._matrix = matrix
+        self._columns = columns
+        self.lengths = np.empty(len(matrix), np.float32)
+        for block in Partition(len(matrix)).own_blocks():
+            rows = matrix[block].take(columns, axis=1)
+            self.lengths[block] = np.sqrt(np.einsum("ij,ij->i", rows, rows))
+
+    def __len__(self) -> int:
+        return len(self._matrix)
+
+    def __getitem__(self, numbers: np.ndarray | slice) -> np.ndarray:
+        rows = self._matrix[numbers].take(self._columns, axis=1)
+        rows /= self.lengths[numbers, None].clip(min=_SHORTEST)
+        return rows
+
+    def products(self, queries: np.ndarray) -> np.ndarray:
+        padded = np.zeros((len(queries), self._matrix.shape[1]), np.float32)
+        padded[:, self._columns] = queries
+        return padded @ self._matrix.T / self.lengths.clip(min=_SHORTEST)
 
 
 class Neighbours:
@@ -49,16 +72,25 @@ class Neighbours:
         self.bundle = bundle
         self.of = of
         self.catalogue = catalogue_of(bundle, of)
-        self.vectors = taste_vectors(bundle, of)
-        self.vectors /= np.sqrt(np.einsum("ij,ij->i", self.vectors, self.vectors)).clip(min=1e-12)[:, None]
-        self.has_tastes = self.vectors.shape[1] > 0
+        self.searching = searching
+        vectors = bundle.vectors(of)
+        # Biases say nothing of similarity.
+        columns = np.arange(vectors.shape[1]) if of == "articles" else bundle.vector_layout.taste_columns
+        self.vectors = UnitRows(vectors, columns)
+        self.has_tastes = len(columns) > 0
         self.has_features = not self.has_tastes or (of == "items" and bool(self.catalogue.kinds))
         self.by_vector = np.zeros(len(self.catalogue), bool)
-        self.by_vector[: len(self.vectors)] = self.vectors.any(1) if self.has_features else True
-        by_faiss = searching.backend == "auto" and searching.device.type == "cpu" and has_faiss()
-        self.searching = replace(searching, backend="faiss") if by_faiss else searching
-        if self.has_tastes:
-            self._index = self.searching.open(self.vectors, lambda: own_rows(self.vectors))
+        self.by_vector[: len(self.vectors)] = self.vectors.lengths > 0 if self.has_features else True
+        is_auto = searching.backend == "auto" and searching.device.type == "cpu"
+        is_large = is_worth_an_index(len(vectors), len(columns))
+        self._in_place = is_auto and is_large and not searching.kept_in
+        if is_auto and not is_large and has_faiss():
+            self.searching = replace(searching, backend="faiss")
+        if self._in_place:
+            self._index = self._exact_index
+        elif self.has_tastes:
+            rows = self.vectors[:]
+            self._index = self.searching.open(rows, lambda: own_rows(rows))
 
     def rank(
         self, numbers: np.ndarray, rules: ListRules, k: int, denied: np.ndarray | None = None
@@ -101,7 +133,9 @@ class Neighbours:
 
     @cached_property
     def _exact_index(self) -> Index:
-        return torch_index(torch.from_numpy(self.vectors), self.searching.device)
+        if self._in_place:  # a few calls do not repay a copy of a large catalogue's vectors
+            return ScoreIndex(self.vectors.products, len(self.vectors))
+        return torch_index(torch.from_numpy(self.vectors[:]), self.searching.device)
 
     @cached_property
     def features(self) -> csr_array:

@@ -53,11 +53,12 @@ def index_arrays(
     def rows(block: slice) -> torch.Tensor:
         return torch.tensor(own[block])
 
-    axes = Axes.fitted(pieces_of(rows, partition), len(vectors), queries, -1, world)
+    # Axes suit the queries that they were fitted on better than any others, so those cannot measure them.
+    axes = Axes.fitted(pieces_of(rows, partition), len(vectors), queries[1::2], -1, world)
     codes = SignCodes.of(pieces_of(rows, partition), len(vectors), axes, world)
     unmeasured = Calibration(np.zeros((0, 3)))
     index = ShortlistIndex(stored_arrays(codes, k, k, unmeasured, unmeasured), vectors)
-    sample = np.array_split(np.arange(len(queries)), world.size)[world.rank]
+    sample = np.array_split(np.arange(0, len(queries), 2), world.size)[world.rank]
 
     def lists(length: int) -> Ragged:
         return index.from_shortlists(queries[sample], k, excluded.take(sample), None, length).items

@@ -1,7 +1,6 @@
 """The approximate index of a large catalogue: building it on the ranks, measuring its recall, saving it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from copy import copy
 from functools import reduce
 from itertools import takewhile
 from typing import Protocol
@@ -88,8 +87,10 @@ class ItemIndex:
         from dist_rec.search.sign_codes import Axes, SignCodes, pieces_of  # it loads Numba
 
         world = self._task.world
-        own_queries = [users.vectors for users in self._users(_AXES_USERS)]
+        own_queries = [users.vectors for users in self._users(_MEASURED_USERS + _AXES_USERS)]
         queries = np.concatenate([block for theirs in world.gather(own_queries) for block in theirs])
+        # Axes suit the queries that they were fitted on better than any others, so those cannot measure them.
+        queries = queries[min(_MEASURED_USERS, len(queries) // 2) :]
         held = torch.empty(partition.own_count, queries.shape[1], dtype=torch.bfloat16, device=world.device)
         for block in partition.own_blocks():
             held[block] = finite(vectors(block))
@@ -100,11 +101,13 @@ class ItemIndex:
         codes = SignCodes.of(pieces_of(coded, share), share.rows, axes, world)
         return ShardedShortlists(codes, held, partition, _UNMEASURED_LENGTH * -(-share.rows // 2**20))
 
-    def _users(self, count: int) -> Iterator[UserStore]:
+    def _users(self, count: int, with_popularity: bool = True) -> Iterator[UserStore]:
         task = self._task
         last_split = task.data.last_split
         for table in task.blocks(task.first_users(count).in_order(), task.scored_at_once):
             vectors = finite(task.encoder(table, last_split)()).cpu().numpy()
+            if not with_popularity:
+                vectors[:, self._popularity_column] = 0
             yield UserStore.of(table, last_split, _NEXT_SPLIT.get(last_split), vectors)
 
     def calibration(self, target: float, with_popularity: bool = True) -> Calibration:
@@ -112,11 +115,8 @@ class ItemIndex:
         task = self._task
         index = self.current()
         blocks = []
-        for users in self._users(_MEASURED_USERS):
-            if not with_popularity:
-                assert users.vectors is not None
-                users = copy(users)
-                users.vectors = users.vectors * (np.arange(users.vectors.shape[1]) != self._popularity_column)
+        count = min(_MEASURED_USERS, task.data.shards("users").rows // 2)
+        for users in self._users(count, with_popularity):
             rows = np.flatnonzero(users.seen.lengths)
             blocks.append((users, rows, users.hidden(task.data.targets.seen, task.data.targets).take(rows)))
 

@@ -119,6 +119,14 @@ def test_the_search_has_the_recall_that_it_states_with_exact_scores_and_under_ma
     assert "sign codes (shortlist=" in described(searching.facts)
 
 
+def test_the_recall_is_not_measured_on_the_queries_that_shaped_the_axes():
+    """With more columns than signs, those would flatter it."""
+    items, queries, _ = small_tastes(width=600)
+    index = ShortlistIndex(index_arrays(items, queries[SAMPLE], Ragged.empty(500), 20, ALONE), items, 0.8)
+    found, exact = (one.search(queries[OTHERS], 20, Ragged.empty(300)) for one in (index, HostIndex(items)))
+    assert index.length != EXACT and index.recall == pytest.approx(recalls(found, exact).mean(), abs=0.03)
+
+
 def test_one_query_gets_the_list_that_it_gets_among_many_and_a_short_list_begins_a_long_one(arrays):
     index = ShortlistIndex(arrays, ITEMS, 0.8)
     together = index.search(QUERIES[:70], 20, Ragged.empty(70))

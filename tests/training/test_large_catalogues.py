@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 import torch
 import torch.distributed as dist
@@ -96,6 +97,23 @@ def test_the_served_lists_have_the_stated_recall(folder):
         assert model.measured_recall >= target and found == pytest.approx(model.measured_recall, abs=0.02)
         assert recall(model, exact, popularity=0) >= target - 0.01
     assert exact.measured_recall is None
+
+
+def test_similar_items_are_exact_without_a_copy_and_an_export_of_them_is_approximate(
+    folder, tmp_path, capsys
+):
+    items = [f"item-{number}" for number in range(0, 2000, 50)]
+    found, exact = (
+        load(folder / "run", index=kind).similar_items(items, 5).table for kind in ("auto", "exact")
+    )
+    assert found["neighbour_id"] == exact["neighbour_id"]
+    assert found["score"].to_numpy() == pytest.approx(exact["score"].to_numpy(), abs=1e-5)
+    run("export", f"run={folder}/run", "what=neighbours", "k=5", f"out={tmp_path}/near.parquet")
+    assert "sign codes" in capsys.readouterr().err
+    pairs = exact.select(["item_id", "neighbour_id"])
+    assert (
+        len(pairs.join(pq.read_table(tmp_path / "near.parquet"), pairs.column_names, join_type="inner")) > 180
+    )
 
 
 def test_an_update_codes_the_changed_items_on_the_same_axes(folder, tmp_path):

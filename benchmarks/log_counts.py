@@ -47,7 +47,11 @@ _SEASON = 90 * 86_400
 
 
 def with_baskets(rows: pa.Table) -> pa.Table:
-    return rows.append_column("basket_id", pa.array(rows["timestamp"].to_numpy() // _SEASON))
+    """Give a user's rows of one season the time of the last."""
+    seasons = rows.append_column("season", pa.array(rows["timestamp"].to_numpy() // _SEASON))
+    ends = seasons.group_by(["user_id", "season"]).aggregate([("timestamp", "max")])
+    joined = seasons.join(ends, ["user_id", "season"], use_threads=False)
+    return joined.select(["user_id", "item_id", "timestamp_max"]).rename_columns(rows.column_names)
 
 
 def prepare(folder: Path, rows: int) -> None:

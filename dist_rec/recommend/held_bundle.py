@@ -31,7 +31,7 @@ class HeldBundle(Bundle):
         model = bundle.model()
         tables = {"vocabulary": bundle.table("vocabulary")}
         if "profiles" in bundle.manifest["data"]:
-            tables |= {name: bundle.table(name) for name in ("profiles", "cohorts")}
+            tables["cohorts"] = bundle.table("cohorts")
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
             shards["users"] = bundle.users().hold()

@@ -9,16 +9,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.core.errors import DistRecError, nearest
-from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.catalogue.table import plain_name
+from dist_rec.data.id_index import IdIndex
 from dist_rec.data.profiles.cohorts import WITHOUT_ROWS, Cohorts
 from dist_rec.data.profiles.lifts import ProfileLifts
 from dist_rec.data.read.columns import BLANKS
 from dist_rec.data.read.headers import listed
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.conditions import as_text, as_values, span_of
-
-_NOBODY = pa.schema({"user_id": pa.string(), "cohorts": pa.list_(pa.int32())}).empty_table()
 
 
 class SavedProfiles:
@@ -29,9 +28,17 @@ class SavedProfiles:
         self._scored = scored
         self.kinds = bundle.data.get("profiles", {})
         self._by_plain_name = {plain_name(name): name for name in self.kinds}
-        without_rows = bundle.table("profiles") if self.kinds else _NOBODY
-        self.ids = one_chunk(without_rows["user_id"])  # of the users who have a profile and no row
-        self._members = Ragged.from_arrow(without_rows["cohorts"])
+        self.index: IdIndex | None = None  # of the users who have a profile and no row
+        self._members = Ragged.empty(0)
+        if self.kinds:
+            arrays = bundle.stored("profiles")
+            self.index = IdIndex(arrays)
+            self._members = Ragged(arrays["cohorts"], arrays["offsets"])
+
+    @cached_property
+    def ids(self) -> pa.Array:
+        """Those of the `index`."""
+        return self.index.texts.cast(pa.string()) if self.index else pa.array([], pa.string())
 
     @staticmethod
     def count_without_rows(bundle: Bundle) -> int:

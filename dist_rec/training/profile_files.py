@@ -4,13 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from dist_rec.core.ragged import one_chunk
+from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.data.id_index import IdIndex, id_arrays
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.profiles.cohorts import Cohorts
 from dist_rec.data.views import TrainingData
 from dist_rec.models.lift_counts import ShownUsers, add_lifts, count_lifts, has_same_profiles, places_in
+from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.parallel.counting import own_users
 from dist_rec.parallel.world import World
 from dist_rec.storage.arrays import StoredArrays
@@ -45,7 +46,7 @@ def write_profiles(
     if increment is None or not has_same_profiles(increment.before, data, world):
         _write_cohorts(data, world, folder)
     elif world.leads:
-        _keep_cohorts(increment, folder)
+        _keep_cohorts(increment, world, folder)
 
 
 def _write_cohorts(data: TrainingData, world: World, folder: Location) -> None:
@@ -57,19 +58,29 @@ def _write_cohorts(data: TrainingData, world: World, folder: Location) -> None:
     if world.leads:
         cohorts, members = Cohorts.of(profiles)
         (folder / "cohorts.parquet").write_table(cohorts.table)
-        rows = np.flatnonzero(~has_rows)
-        columns = {"user_id": profiles.ids.take(rows), "cohorts": members.take(rows).to_arrow(pa.int32())}
-        (folder / "profiles.parquet").write_table(pa.table(columns))
+        _write_without_rows(profiles.ids, members, np.flatnonzero(~has_rows), world, folder)
 
 
-def _keep_cohorts(increment: Increment, folder: Location) -> None:
-    earlier = increment.earlier
-    (earlier.version.folder / "cohorts.parquet").share_to(folder / "cohorts.parquet")
-    without_rows = earlier.table("profiles")
+def _keep_cohorts(increment: Increment, world: World, folder: Location) -> None:
+    (increment.earlier.version.folder / "cohorts.parquet").share_to(folder / "cohorts.parquet")
+    arrays = increment.earlier.stored("profiles")
+    index = IdIndex(arrays)
     new_users = increment.users[increment.users >= increment.before.sizes.all_users]
-    ids = one_chunk(increment.rows_after(new_users, ["user_id"])["user_id"])
-    has_rows = pc.is_in(without_rows["user_id"], ids.cast(without_rows["user_id"].type))
-    if pc.any(has_rows).as_py():
-        (folder / "profiles.parquet").write_table(without_rows.filter(pc.invert(has_rows)))
-    else:
-        (earlier.version.folder / "profiles.parquet").share_to(folder / "profiles.parquet")
+    with_rows = index.numbers(increment.rows_after(new_users, ["user_id"])["user_id"]).drop_null().to_numpy()
+    if not len(with_rows):
+        arrays.share_to(folder / "profiles")
+        return
+    members = Ragged(arrays["cohorts"], arrays["offsets"])
+    _write_without_rows(index.texts, members, np.delete(np.arange(len(index)), with_rows), world, folder)
+
+
+def _write_without_rows(
+    ids: pa.Array, members: Ragged, rows: np.ndarray, world: World, folder: Location
+) -> None:
+    """The first rank alone writes the ids and the cohorts of the users in these `rows`."""
+    own = members.take(rows)
+    arrays = id_arrays(ids.take(rows), of_users=True) | {
+        "cohorts": own.values.astype(np.int32),
+        "offsets": own.offsets,
+    }
+    write_arrays(folder / "profiles", World(world.device), arrays)

@@ -33,6 +33,7 @@ from dist_rec.models.tafa_next.log_counts import add_logs, count_logs
 from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.parallel.counting import write_changed
 from dist_rec.parallel.world import World
+from dist_rec.recommend.profiles import SavedProfiles
 from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.storage import Location
 from dist_rec.training import basket_fit
@@ -146,8 +147,6 @@ def test_three_ranks_write_what_one_does(folder):
                 np.testing.assert_allclose(
                     found[key], expected[key], tolerance, tolerance, err_msg=f"{files} {key}"
                 )
-    one, three = (Bundle.open(Location.of(folder / f"orders on {size}/added")) for size in (1, 3))
-    assert one.table("profiles") == three.table("profiles")
 
 
 @pytest.mark.parametrize("name", LOGS)
@@ -202,8 +201,8 @@ def test_added_baskets_are_those_of_a_full_count(folder, name):
 
 def test_added_lifts_have_the_counts_of_a_full_count(folder):
     versions = [saved(folder, "orders", kind) for kind in ("added", "full")]
-    assert versions[0].table("profiles") == versions[1].table("profiles")
-    assert saved(folder, "orders", "earlier").table("profiles")["user_id"].to_pylist() == [NEWCOMER]
+    np.testing.assert_equal(*(dict(bundle.stored("profiles")) for bundle in versions))
+    assert SavedProfiles(saved(folder, "orders", "earlier")).ids.to_pylist() == [NEWCOMER]
     of_logs = [stored(folder, "orders on 1", f"{kind} logs", "lifts") for kind in ("added", "full")]
     for arrays in [bundle.stored("lifts") for bundle in versions], of_logs:
         assert len(arrays[0]["added_cells"]) > 20

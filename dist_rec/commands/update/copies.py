@@ -12,6 +12,7 @@ from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.models.bundle import Bundle
+from dist_rec.recommend.profiles import SavedProfiles
 from dist_rec.storage.manifest import UNFINISHED, holds
 from dist_rec.storage.run_folder import RETRAINED, TESTED, data_store, run_of, stored_tables
 from dist_rec.storage.scratch import read_scratch
@@ -134,11 +135,12 @@ def _as_texts(column: pa.ChunkedArray) -> pa.ChunkedArray | None:
 def user_ids_in(source: Bundle | Prepared) -> Iterator[pa.ChunkedArray]:
     if isinstance(source, Bundle) and source.kind == "articles":
         return  # only its data says whose its lists are
-    if "profiles" in (source.data if isinstance(source, Bundle) else source.manifest):
-        yield source.table("profiles", ["user_id"])[0]
     if isinstance(source, Bundle):
+        yield pa.chunked_array([SavedProfiles(source).ids])
         yield pa.chunked_array([source.ids("users")])
         return
+    if "profiles" in source.manifest:
+        yield source.table("profiles", ["user_id"])[0]
     for name in source.manifest["shards"].keys() & _TABLES_OF_USERS:
         for table in source.shards(name).read(["user_id"]):
             yield table["user_id"]

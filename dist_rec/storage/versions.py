@@ -23,8 +23,7 @@ _VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
 # All that a version may hold beside its manifest.
 _VERSION_ENTRY = re.compile(
     r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
-    r"|(profiles|cohorts)\.parquet|(lifts|scored_lifts|baskets)\.safetensors"
-    r"|weights|items|signals|baskets|index|(scored_)?lifts"
+    r"|cohorts\.parquet|weights|items|signals|baskets|index|profiles|(scored_)?lifts"
 )
 
 

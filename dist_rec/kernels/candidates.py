@@ -23,6 +23,8 @@ GIVEN = -2  # in place of a table: a score that the caller has worked out
 WEIGHTINGS = 3  # of a history. The first counts all rows alike
 _EXCLUDED = 1
 _LISTED = 2
+_TERMS = 256
+_FEWEST_SLOTS = 2**14  # they fit a core's cache, and a small catalogue needs no probing
 
 
 class Table(NamedTuple):
@@ -186,29 +188,38 @@ def generate_candidates(
 def _mask(slots: int, keys: Array) -> int:
     """Return the size less 1 of a hash table with so many slots, or with one for every number."""
     size = 2
-    while size < slots:
+    while size < max(slots, _FEWEST_SLOTS):
         size *= 2
     return np.uint64(min(size, len(keys)) - 1)
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _slot(keys: Array, number: int, mask: int) -> int:
     """Return the number's slot, or the free one that it would get."""
     slot = np.uint64(number) & mask
+    if mask == np.uint64(len(keys) - 1):
+        return slot
     while (keys[slot] != 0) & (keys[slot] != number + 1):
         # Popular items may have consecutive numbers, so the next slot would be a poor second try.
         slot = (slot + np.uint64(np.int64(number) * 2654435761 >> 15 | 1)) & mask
     return slot
 
 
-@njit(inline="always")
-def _claim(keys: Array, touched: Array, count: int, item: int, mask: int) -> tuple[int, int]:
-    """Return the item's slot, and how many are then in use."""
-    slot = _slot(keys, item, mask)
+@njit(forceinline=True)
+def _claim(keys: Array, touched: Array, count: int, number: int, mask: int) -> tuple[int, int]:
+    """Return the number's slot, and how many are then in use."""
+    slot = _slot(keys, number, mask)
     touched[np.uint64(count)] = slot
     count += keys[slot] == 0
-    keys[slot] = item + 1
+    keys[slot] = number + 1
     return slot, count
+
+
+@njit()
+def _flat(cells: Array) -> tuple[Array, Array]:
+    """Return the columns and the values, with those of cell n at 2n. A constant stride is quicker to read."""
+    flat = cells.reshape(-1)
+    return flat, flat.view(np.float32)[1:]
 
 
 @njit()
@@ -226,15 +237,15 @@ def _accumulate(
 ) -> int:
     """Add weighted rows of the table to a score. Return how many slots are in use."""
     spans, cells, scales, unit, is_symmetric = table
-    values = cells.view(np.float32)
+    columns, values = _flat(cells)
     keys, sums, _, touched = scratch[:4]
     for place, row in enumerate(rows):
         if weights[place] != 0:
             weight = weights[place] * (unit * scales[row])
             for span in (0, 2):
                 for cell in range(np.uint64(spans[row, span]), np.uint64(spans[row, span + 1])):
-                    slot, count = _claim(keys, touched, count, cells[cell, 0], mask)
-                    sums[slot, np.uint64(score)] += weight * values[cell, 1]
+                    slot, count = _claim(keys, touched, count, columns[cell + cell], mask)
+                    sums[slot, np.uint64(score)] += weight * values[cell + cell]
     if is_symmetric:
         for slot in touched[:count]:
             sums[slot, np.uint64(score)] *= scales[np.uint32(keys[slot] - 1)]
@@ -257,7 +268,7 @@ def _write_sums(
     If it `flattens`, it sums the entries' fourth roots, so that many weak ties outweigh a strong one.
     """
     spans, cells, scales, unit, _ = table
-    values = cells.view(np.float32)
+    columns, values = _flat(cells)
     keys = scratch.spare_keys
     sums = scratch.spare
     # Other items add to free slots, which are never read. With so many, few have to try a second one.
@@ -267,18 +278,24 @@ def _write_sums(
         slots[place] = slot = _slot(keys, item, mask)
         keys[slot] = item + 1
         sums[slot] = 0
+    terms = np.empty(_TERMS, np.float32)
     for place, row in enumerate(rows):
-        if row != ABSENT:
-            weight = weights[place] * _flattened(unit * scales[row], flattens)
-            for span in (0, 2):
-                for cell in range(np.uint64(spans[row, span]), np.uint64(spans[row, span + 1])):
-                    sums[_slot(keys, cells[cell, 0], mask)] += weight * _flattened(values[cell, 1], flattens)
+        if row == ABSENT:
+            continue
+        weight = weights[place] * _flattened(unit * scales[row], flattens)
+        for span in (0, 2):
+            for start in range(spans[row, span], spans[row, span + 1], _TERMS):
+                count = min(_TERMS, spans[row, span + 1] - start)
+                for cell in range(count):  # in a loop of their own, the roots are taken several at a time
+                    terms[cell] = weight * _flattened(values[np.uint64(2 * (start + cell))], flattens)
+                for cell in range(count):
+                    sums[_slot(keys, columns[np.uint64(2 * (start + cell))], mask)] += terms[cell]
     for place, item in enumerate(listed):
         features[place] = _asinh(scale * (sums[slots[place]] * _flattened(scales[item], flattens)))
         keys[slots[place]] = 0
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _flattened(value: float, flattens: bool) -> float:
     return np.copysign(np.sqrt(np.sqrt(abs(value))), value) if flattens else value
 
@@ -348,36 +365,38 @@ def _write_affinities(
 ) -> None:
     """Write the signed root of each item's mean cosine to the user's, for each column and weighting."""
     bounds = tables.attribute_bounds
-    cells = tables.attributes
-    values = cells.view(np.float32)
+    attributes, values = _flat(tables.attributes)
     keys = scratch.profile_keys
     profile = scratch.profile
     most = 0
     for item in own:
         most += bounds[item, -1] - bounds[item, 0]
     mask = _mask(4 * most, keys)
+    touched = np.empty(most, np.uint32)
+    count = np.int64(0)
     totals = np.zeros(WEIGHTINGS, np.float32)
     for row, item in enumerate(own):
         for weighting in range(WEIGHTINGS):
             totals[weighting] += abs(weights[row, weighting])
         for cell in range(np.uint64(bounds[item, 0]), np.uint64(bounds[item, -1])):
-            slot = _slot(keys, cells[cell, 0], mask)
-            keys[slot] = cells[cell, 0] + 1
+            slot, count = _claim(keys, touched, count, attributes[cell + cell], mask)
             for weighting in range(WEIGHTINGS):
-                profile[slot, weighting] += weights[row, weighting] * values[cell, 1]
+                profile[slot, weighting] += weights[row, weighting] * values[cell + cell]
     for row, item in enumerate(items):
         for column in range(bounds.shape[1] - 1):
             # Three scalars stay in registers, where an array would be stored at every step.
             by_all = by_recent = by_last = np.float32(0)
             for cell in range(np.uint64(bounds[item, column]), np.uint64(bounds[item, column + 1])):
-                slot = _slot(keys, cells[cell, 0], mask)
-                by_all += values[cell, 1] * profile[slot, 0]
-                by_recent += values[cell, 1] * profile[slot, 1]
-                by_last += values[cell, 1] * profile[slot, 2]
+                slot = _slot(keys, attributes[cell + cell], mask)
+                by_all += values[cell + cell] * profile[slot, 0]
+                by_recent += values[cell + cell] * profile[slot, 1]
+                by_last += values[cell + cell] * profile[slot, 2]
             products = by_all, by_recent, by_last
             for weighting in range(tables.weightings):
                 mean = products[weighting] / max(totals[weighting], np.float32(1e-12))
                 place = np.uint64(first + column * tables.weightings + weighting)
                 features[row, place] = math.copysign(math.sqrt(abs(mean)), mean)
-    keys[: np.int64(mask) + 1] = 0
-    profile[: np.int64(mask) + 1] = 0
+    for slot in touched[:count]:
+        keys[slot] = 0
+        for weighting in range(WEIGHTINGS):
+            profile[slot, weighting] = 0

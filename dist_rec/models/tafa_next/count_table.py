@@ -28,7 +28,6 @@ from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
 
 _MEDIAN_ROWS = 2**13  # about so many give the median
-_SPARE_CELLS = 2**20
 NO_TABLE = {
     "spans": np.zeros((0, 4), np.int64),
     "cells": np.zeros((0, 2), np.int32),
@@ -78,11 +77,6 @@ class CountTable:
 
     def __len__(self) -> int:
         return len(self.arrays["spans"])
-
-    @property
-    def is_overgrown(self) -> bool:
-        """Whether updates have appended more cells than a full count would write."""
-        return len(self.arrays["cells"]) > 2 * self.arrays["counted"].item() + _SPARE_CELLS
 
     def counts(self, items: np.ndarray, width: int) -> csr_array:
         """Return some rows' raw counts, corrected. An item that the table lacks has none."""

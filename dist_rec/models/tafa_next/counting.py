@@ -14,7 +14,6 @@ from dist_rec.models.tafa_next.attributes import (
     count_attributes,
     rewrite_entries,
 )
-from dist_rec.models.tafa_next.count_table import CountTable
 from dist_rec.models.tafa_next.counted_data import Change, CountedData, Parts
 from dist_rec.models.tafa_next.feature_spec import FeatureConstants, LogConstants
 from dist_rec.models.tafa_next.feature_store import FeatureStore
@@ -30,6 +29,8 @@ _TIME_MARKS = 256
 # One process holds all that an update changes of a table, so a larger update counts in full.
 _MOST_ADDED_ROWS = 2**18
 _MOST_REWRITTEN_ENTRIES = 2**14
+MOST_GROWTH = 2.0  # of a table's cells, by what updates append. Counting in full clears that away
+_SPARE_CELLS = 2**20
 _NO_ITEMS = np.zeros(0, np.int64)
 
 
@@ -105,7 +106,8 @@ def add_rows(
 def _may_add(earlier: FeatureStore, change: Change) -> bool:
     if "sums" not in earlier.parts["items"] or earlier.spec != change.after.spec:
         return False
-    if any(CountTable(part).is_overgrown for part in earlier.parts.values() if "counted" in part):
+    stored = (part for part in earlier.parts.values() if "counted" in part)
+    if any(len(part["cells"]) > MOST_GROWTH * part["counted"].item() + _SPARE_CELLS for part in stored):
         return False
     added = sum(sign * len(users.liked) for sign, users in change.signed_histories())
     return change.after.world.sum([added])[0] <= _MOST_ADDED_ROWS

@@ -13,7 +13,7 @@ import time
 import tracemalloc
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyarrow.compute as pc
@@ -34,6 +34,7 @@ from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.rows import RatingScale
+from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
 
 WEEK = 7 * 86_400
@@ -71,22 +72,28 @@ def megabytes_written(folder: Path) -> float:
 
 
 def request_times(store: FeatureStore, data: CountedData) -> list[float]:
-    """Return the median milliseconds for one user's candidates, over new users and over the same again."""
+    """Return milliseconds: to load and answer once, then for each of 500 users, and for each again."""
+    users = next(data.all_histories())
     with torch.device("meta"):
         model = TafaNext(TafaNextConfig(), data.sizes)
     model.statistics = type(model.statistics)()
     model.blend = torch.nn.Parameter(torch.ones(len(model.parts)))
     model.statistics.keep(popularity=torch.zeros(data.sizes.items), rating_scale=torch.tensor(SCALE))
-    model.set_signals(store.parts)
-    generator = model.candidate_generator()
-    users = next(data.all_histories())
     found = np.random.default_rng(0).zipf(1.2, (len(users), model.pool)) % data.sizes.items
+
+    start = time.process_time()
+    folders = {name: cast(StoredArrays, part).folder for name, part in store.parts.items()}
+    model.set_signals({name: StoredArrays.open(folder).hold() for name, folder in folders.items()})
+    generator = model.candidate_generator()
 
     def ask(user: int) -> float:
         own = users.take(np.array([user]))
         return timed(generator.by_counts, own, Ragged.from_arrays([found[user]]), own.items, None, 10)[1]
 
-    return [1e3 * float(np.median([*map(ask, range(min(500, len(users))))])) for _ in range(2)]
+    ask(0)
+    loading = time.process_time() - start
+    medians = (np.median([*map(ask, range(min(500, len(users))))]) for _ in range(2))
+    return [1e3 * float(seconds) for seconds in (loading, *medians)]
 
 
 def costs(folder: Path, sizes: list[int]) -> None:
@@ -107,12 +114,12 @@ def costs(folder: Path, sizes: list[int]) -> None:
         size = megabytes_written(work / "full")
         change = change_of(before, after)
         store, seconds = timed(counting.add_rows, store, change, SCALE, Location.of(work / "added"))
-        first, again = request_times(store, viewed(after))
+        loading, first, again = request_times(store, viewed(after))
         print(
             f"{rows:>11,} rows, {viewed(before).sizes.items:,} items: "
             f"count {full_seconds:.1f} s, {peak:.0f} MB allocated, {size:.0f} MB written; "
             f"update {seconds:.2f} s, {megabytes_written(work / 'added'):.2f} MB; "
-            f"request {first:.2f} ms, then {again:.2f} ms"
+            f"load {loading:.0f} ms, request {first:.2f} ms, then {again:.2f} ms"
         )
 
 

@@ -112,15 +112,19 @@ def _prune(columns: Array, values: Array, scales: Array, kept: int) -> None:
     """Set all but the `kept` largest scaled values to 0. Of equal ones, the lowest columns stay."""
     if len(columns) <= kept:
         return
-    best = np.full((1, kept), -np.inf, np.float32)
-    found = np.zeros((1, kept), np.int32)
+    # An update adds few cells to a full row, and then a heap of the weakest is the smaller one.
+    sign = 1 if 2 * kept < len(columns) else -1
+    size = kept if sign > 0 else len(columns) - kept
+    best = np.full((1, size), -np.inf, np.float32)
+    found = np.zeros((1, size), np.int32)
     for place, column in enumerate(columns):
-        score = values[place] * scales[column]
-        if score > best[0, 0] or (score == best[0, 0] and column < found[0, 0]):
-            replace_worst(best, found, 0, kept, score, column)
+        score = np.float32(sign) * (values[place] * scales[column])
+        if score > best[0, 0] or (score == best[0, 0] and sign * column < found[0, 0]):
+            replace_worst(best, found, 0, size, score, np.int32(sign * column))
     for place, column in enumerate(columns):
-        score = values[place] * scales[column]
-        if score < best[0, 0] or (score == best[0, 0] and column > found[0, 0]):
+        score = np.float32(sign) * (values[place] * scales[column])
+        is_in_heap = score > best[0, 0] or (score == best[0, 0] and sign * column <= found[0, 0])
+        if is_in_heap != (sign > 0):
             values[place] = 0
 
 

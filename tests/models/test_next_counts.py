@@ -185,15 +185,16 @@ def test_further_columns_of_the_catalogue_join_the_first_ones(folder, tmp_path):
     assert (rows @ rows.T).toarray() == pytest.approx((plain @ plain.T).toarray(), abs=1e-5)
 
 
-def plain_item_features(data, ages, columns):
+def plain_item_features(data, ages, columns, growth=1):
     """`ages` are the rows' today, in the unit of the half-lives."""
     users = everyone(data)
     timeline = data.timeline()
     likes = timeline.limits.likes(users)
     lengths = coarse(users.items.lengths)[users.items.owners]
 
-    def total(weights, half_life=np.inf):
-        return np.bincount(users.items.values, weights * 0.5 ** (ages / half_life), data.sizes.items)
+    def total(weights, half_life=None):
+        factors = growth * 0.5 ** (ages / half_life) if half_life else np.ones(len(ages))
+        return np.bincount(users.items.values, weights * factors, data.sizes.items)
 
     def among_similar(features, amounts, bases, prior):
         cosines = (features @ features.T).toarray() * (1 - np.eye(len(bases)))
@@ -243,7 +244,8 @@ def test_updates_give_the_features_of_all_rows_as_they_have_aged(folder, store, 
     clock = Timeline.stored_in(later.parts["items"]).clock
     assert clock.elapsed > 0.05
     ages = clock.ages(everyone(data).times) + clock.elapsed
-    plain = plain_item_features(data, ages, [later.attributes.rows(items, column) for column in range(4)])
+    columns = [later.attributes.rows(items, column) for column in range(4)]
+    plain = plain_item_features(data, ages, columns, 1 + clock.elapsed)
     found = item_features(later)
     errors = np.abs(found - plain)
     seasons = [-8, -7]
@@ -397,9 +399,12 @@ def test_four_ranks_count_and_update_as_one_does(folder, tmp_path, monkeypatch):
         for name, part in one.items():
             assert list(part) == list(four[name])
             for key, array in part.items():
-                if key == "cells" and turn == "2":
-                    assert (four[name][key][:, 0] == array[:, 0]).all(), name
-                    assert four[name][key].view("f4")[:, 1] == pytest.approx(array.view("f4")[:, 1], rel=1e-5)
+                if key == "cells" and turn == "2" and "spans" in part:  # corrections may be in any order
+                    items = np.arange(ITEMS + 2)
+                    expected, found = (
+                        CountTable(own).counts(items, 512).toarray() for own in (part, four[name])
+                    )
+                    np.testing.assert_allclose(found, expected, rtol=1e-5, err_msg=name)
                 elif array.dtype.kind == "f":
                     np.testing.assert_allclose(four[name][key], array, rtol=1e-5, atol=1e-6, err_msg=key)
                 else:

@@ -44,6 +44,7 @@ class CountedData(TrainingData):
         chosen: pa.Table | None = None,
     ) -> "CountedData":
         shown = {own.name: getattr(data, own.name) for own in fields(TrainingData)}
+        chosen = None if chosen is None else chosen.combine_chunks()  # it is read several times
         return cls(**shown, spec=spec, before=before, world=world, chosen=chosen)
 
     def histories(self, users: pa.Table) -> Histories:

@@ -77,16 +77,19 @@ class ItemFeatures:
 def _item_counts(parts: Parts, spec: FeatureSpec) -> ItemCounts:
     items = parts["items"]
     timeline = Timeline.stored_in(items)
+    clock = timeline.clock
+    # A full count's half-lives would have grown with the rows, and its sums with them.
+    growth = 1 + clock.elapsed
     factors = np.ones(SUMS)
-    factors[FADED:OLDEST] = [timeline.clock.fading(half_life) for half_life in _HALF_LIVES]
-    factors[LATELY] = timeline.clock.fading(_LATELY_HALF_LIFE) if spec.times else 1
+    factors[FADED:OLDEST] = [growth * clock.fading(half_life) for half_life in _HALF_LIVES]
+    factors[LATELY] = growth * clock.fading(_LATELY_HALF_LIFE) if spec.times else 1
     attributes = parts.get("attributes", NO_ATTRIBUTES)
     seasons = parts.get("seasons", NO_TABLE)
     return ItemCounts(
         sums=items["sums"],
         factors=factors,
         totals=items["totals"],
-        elapsed=timeline.clock.elapsed,
+        elapsed=clock.elapsed,
         has_ratings=spec.ratings,
         has_times=spec.times,
         bounds=attributes["bounds"],

@@ -9,9 +9,6 @@ import pyarrow as pa
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histories
 from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.prepared import Prepared
-from dist_rec.storage.shards import regrouped
-
-_LARGE_BLOCK = 2**15
 
 
 @dataclass(frozen=True)
@@ -105,7 +102,3 @@ class TrainingData(Prepared):
         """Yield `all_histories` with their repeats."""
         for users in self.shards("users").read(HISTORY_COLUMNS):
             yield Histories.from_table(users).through(self.last_split, repeats=True)
-
-    def large_histories(self) -> Iterator[Histories]:
-        """`all_histories`, for work that has a cost for each block as large as the catalogue."""
-        return map(self.histories, regrouped(self.shards("users").read(HISTORY_COLUMNS), _LARGE_BLOCK))

@@ -117,7 +117,8 @@ def _prune(columns: Array, values: Array, scales: Array, kept: int) -> None:
     size = kept if sign > 0 else len(columns) - kept
     best = np.full((1, size), -np.inf, np.float32)
     found = np.zeros((1, size), np.int32)
-    for place, column in enumerate(columns):
+    for place in range(len(columns) - 1, -1, -1):  # a sorted group's lowest columns come last, and win ties
+        column = columns[place]
         score = np.float32(sign) * (values[place] * scales[column])
         if score > best[0, 0] or (score == best[0, 0] and sign * column < found[0, 0]):
             replace_worst(best, found, 0, size, score, np.int32(sign * column))

@@ -34,6 +34,7 @@ from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.models.tafa_next.count_table import cells_of, matrix_of
 from dist_rec.models.tafa_next.counted_data import Change, CountedData
 from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.counting import write_changed
 from dist_rec.storage.array_changes import Changes
 from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
@@ -152,7 +153,7 @@ def rewrite_entries(
             "rarity": Changes(added, rarity[is_new]),
             "sharers": Changes(added, sharers[is_new]),
         }
-    return write_arrays(folder, data.world, earlier=old, changes=changes, kept=["edges", "centre"])
+    return write_changed(folder, data.world, old, {}, changes)
 
 
 def in_blocks(items: np.ndarray, size: int = _BLOCK_ITEMS) -> Iterator[np.ndarray]:

@@ -22,6 +22,7 @@ from scipy.sparse import csr_array
 from dist_rec.core.ragged import Ragged, offsets_of, spans
 from dist_rec.core.sparse import scaled_rows
 from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.counting import write_changed
 from dist_rec.parallel.world import World
 from dist_rec.storage.array_changes import Changes
 from dist_rec.storage.arrays import StoredArrays
@@ -216,7 +217,7 @@ def add_to_table(
             degrees[rows.searchsorted(items), 0] = out_sums
             degrees[:, 1] = (degrees[:, 1] + in_sums[rows]).clip(min=0)
             changes["degrees"] = Changes(rows, degrees)
-    return write_arrays(folder, world, earlier=earlier, changes=changes, kept=earlier.keys() - changes.keys())
+    return write_changed(folder, world, earlier, {}, changes)
 
 
 def _differences(earlier: np.ndarray, later: np.ndarray) -> Changes:

@@ -57,6 +57,7 @@ class CountedData(TrainingData):
         return map(self.histories, self._own_users(*extra_columns))
 
     def large_histories(self) -> Iterator[Histories]:
+        """Yield `all_histories` in fewer blocks."""
         users = min(_LARGE_BLOCK, _LARGE_BLOCK_ROWS * self.sizes.all_users // self.sizes.rows)
         return map(self.histories, regrouped(self._own_users(), users))
 

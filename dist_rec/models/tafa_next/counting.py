@@ -22,6 +22,7 @@ from dist_rec.models.tafa_next.log_counts import add_logs, count_logs
 from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.seasons import count_seasons
 from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.counting import write_changed
 from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
 
@@ -92,14 +93,8 @@ def add_rows(
     whole, changes = item_features.count_items(
         change, timeline, scale, earlier.constants, items, attributes, rewritten
     )
-    parts["items"] = write_arrays(
-        folder / "items",
-        data.world,
-        whole | _of_today(timeline, data),
-        earlier=items,
-        changes=changes if data.world.leads else {},
-        kept=[name for name in items if name.startswith("constants.")],
-    )
+    whole |= _of_today(timeline, data)
+    parts["items"] = write_changed(folder / "items", data.world, items, whole, changes)
     return FeatureStore(parts, data.spec)
 
 

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 import dist_rec
-from dist_rec.data.matrices import read_corpus
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import stored_corpus
 from dist_rec.storage.storage import Location
 
 CALLS = 100
@@ -45,7 +45,7 @@ def calls_of(run: str) -> dict[str, list[Call]]:
     model = dist_rec.ArticleRecommender(run)
     bundle = Bundle.open(Location.of(run))
     ids = bundle.ids("items").to_pylist()
-    corpus = read_corpus(bundle.shards("articles"))
+    corpus = stored_corpus(bundle.stored("articles"))
     rng = np.random.default_rng(0)
     calls: dict[str, list[Call]] = {}
     for number in rng.choice(np.flatnonzero(corpus.lengths), CALLS).tolist():

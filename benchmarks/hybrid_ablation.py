@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.matrices import read_corpus
 from dist_rec.evaluation.articles import CUTOFFS, ndcgs
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import stored_corpus
 from dist_rec.models.polar_hybrid.model import PRIORS, PolarHybrid
 from dist_rec.recommend.related import query_scores
 from dist_rec.search.selection import best_listed
@@ -28,7 +28,7 @@ def main(run: str) -> None:
     bundle = Bundle.open(Location.of(run))
     model = bundle.model()
     assert isinstance(model, PolarHybrid)
-    by_name = model.scoring_of(model.encoded(read_corpus(bundle.shards("articles")))).parts
+    by_name = model.scoring_of(model.encoded(stored_corpus(bundle.stored("articles")))).parts
     scorers = [by_name[part] for part in model.parts]
     valid, test = (
         Lists.from_table(pa.concat_tables(bundle.shards(name).read())) for name in ("valid", "test")

@@ -2,11 +2,12 @@
 
 python -m benchmarks.papers_scale FOLDER MODEL [STAGE ...] [size=1] [words=N] [key=value ...]
 
-MODEL is `tafa`, with the users, items and rows of the paper's largest set, or `polar` or `polar_hybrid`, with a
-million articles. `size` multiplies those numbers, and `words` is the length of a text. It runs the named stages,
-or else all: `prepare`, `train` (one epoch), `export` (for a sample), `load` (one call in Python) and `tune` (two
-trials of one epoch, on Ray). A stage uses what earlier commands left in FOLDER. Other keys go to `train` and
-`tune`, in place of those in `_KEYS`. Each stage is a command of its own, and its processes are measured from outside.
+MODEL is `tafa`, with the users, items and rows of the paper's largest set, or `polar` or `polar_hybrid`, with
+a million articles. `size` multiplies those numbers, and `words` is the length of a text. It runs the named
+stages, or else all: `prepare`, `train` (one epoch), `export` (for a sample), `load` (calls in Python) and
+`tune` (two trials of one epoch, on Ray). A stage uses what earlier commands left in FOLDER. Other keys go to
+`train` and `tune`, in place of those in `_KEYS`. Each stage is a command of its own, and its processes are
+measured from outside, on Linux.
 """
 
 import shutil
@@ -155,7 +156,7 @@ class Benchmark:
             ids.cast(pa.int64()).to_numpy() for ids in pq.read_table(out, columns=[owner, entry])
         )
         share = np.mean(owners % topics == entries % topics)
-        return f"{figures}; {len(asked):,} lists, of which {share:.1%} is on the topic, by chance {1 / topics:.2%}"
+        return f"{figures}; {len(asked):,} lists, {share:.1%} on the topic, by chance {1 / topics:.2%}"
 
     def load(self) -> str:
         call = "recommend" if self.is_of_reviews else "related"

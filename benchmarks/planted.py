@@ -1,7 +1,7 @@
 """Generated reviews and articles whose ids tell their topic, so that any list can be checked.
 
 An id is a number, and its topic is that number modulo the count of topics. Half of a text's words are its
-topic's own, and the others follow a power law. The word vectors group each topic's words, as published ones do.
+topic's own, and the others follow a power law. The word vectors group each topic's words.
 """
 
 from pathlib import Path

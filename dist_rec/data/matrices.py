@@ -9,6 +9,7 @@ from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.data.views import TrainingData
 from dist_rec.storage.shards import Shards
+from dist_rec.storage.spilling import joined
 
 
 def relative_weights(users: Histories, sizes: Sizes) -> np.ndarray:
@@ -45,13 +46,12 @@ def item_documents(data: TrainingData, words: int) -> Ragged:
         assert users.tokens is not None
         owners = np.concatenate([documents.owners, users.items.values[users.tokens.owners]])
         values = np.concatenate([documents.values, users.tokens.values])[np.argsort(owners, kind="stable")]
-        joined = Ragged.from_lengths(values, np.bincount(owners, minlength=len(documents)))
-        documents = joined.take(np.arange(len(joined)), first=words)
+        longer = Ragged.from_lengths(values, np.bincount(owners, minlength=len(documents)))
+        documents = longer.take(np.arange(len(longer)), first=words)
     return documents
 
 
 def read_corpus(shards: Shards) -> Ragged:
-    """Every article's word ids."""
-    blocks = [Ragged.from_arrow(table["tokens"]) for table in shards.read(["tokens"])]
-    values, lengths = (np.concatenate([getattr(b, part) for b in blocks]) for part in ("values", "lengths"))
-    return Ragged.from_lengths(values, lengths)
+    """Every article's word ids. Those of a large corpus are mapped."""
+    blocks = (Ragged.from_arrow(table["tokens"]) for table in shards.read(["tokens"]))
+    return Ragged.from_lengths(*joined((block.values, block.lengths) for block in blocks))

@@ -85,3 +85,17 @@ def _sparse(queries: Rows, results: Rows, width: int, left: Array, right: Array)
             total += values[cell] * dense_query[np.uint32(columns[cell])]  # unsigned, so Numba checks no sign
         found[pair] = total
     return found
+
+
+@njit(nogil=True, cache=True)
+def fill_by_column(matrix: Rows, by_column: Rows) -> None:
+    """Write the rows and the values of the transpose of `matrix`, whose offsets are given."""
+    starts, columns, values = matrix
+    offsets, rows, moved = by_column
+    ends = offsets[:-1].copy()
+    for row in range(len(starts) - 1):
+        for cell in range(starts[row], starts[row + 1]):
+            place = ends[columns[cell]]
+            rows[place] = row
+            moved[place] = values[cell]
+            ends[columns[cell]] = place + 1

@@ -14,7 +14,11 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.models.base import Model, finite
+from dist_rec.models.first_stage import Arrays, FirstStage, coded, stored_corpus
 from dist_rec.models.pair_scorer import Mode, Scorer, no_scores
+from dist_rec.parallel.row_blocks import ALONE, rows_in, sparse_rows
+from dist_rec.parallel.world import World
+from dist_rec.search.word_index import WordIndex
 
 
 class TextQuery(NamedTuple):
@@ -72,7 +76,10 @@ def differing(stored: Tensor, vectors: Tensor) -> np.ndarray:
 
 
 class ArticleModel(Model):
-    """Scores pairs of articles. A `corpus` holds every article's word ids."""
+    """Scores pairs of articles. A `corpus` holds every article's word ids.
+
+    Where a method is given a `world`, all its ranks call it, and share the work.
+    """
 
     kind = "articles"
     reads_raw_text: ClassVar[bool] = False  # and so needs no word of the vocabulary
@@ -82,7 +89,7 @@ class ArticleModel(Model):
         """c(left[i], right[i]) in evaluation mode. It must not depend on the other pairs."""
 
     @abstractmethod
-    def embedding(self, corpus: Ragged) -> np.ndarray | None:
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> np.ndarray | None:
         """A vector for each article, whose inner products propose candidates; None for a `LexicalModel`."""
 
     def scorer(self, corpus: Ragged, mode: Mode = "listed") -> Scorer:
@@ -100,19 +107,36 @@ class ArticleModel(Model):
         """The named terms of a pair's score, if that is a sum."""
         return {}
 
-    def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array] | None:
+    def lexicon(self, corpus: Ragged, world: World = ALONE) -> WordIndex | None:
         """Each article as a query and as a result, if products of sparse vectors propose candidates."""
         return None
+
+    def first_stage(self, corpus: Ragged, world: World = ALONE, is_coded: bool = False) -> FirstStage:
+        """Coding the vectors of a large corpus takes as long as some thousands of exact searches."""
+        vectors = self.embedding(corpus, world)
+        return FirstStage(vectors, coded(vectors, world) if is_coded else None, self.lexicon(corpus, world))
+
+    def corpus_arrays(self, corpus: Ragged) -> dict[str, np.ndarray]:
+        """Return what is worth saving beside the word ids and the `first_stage`, which was just made."""
+        return {}
+
+    def open_corpus(self, arrays: Arrays, codes: Arrays | None) -> Ragged:
+        """Return the corpus of a saved model, and take up what `corpus_arrays` saved."""
+        return stored_corpus(arrays)
 
     def text_query(
         self, corpus: Ragged, text: str, tokens: Ragged, sentences: np.ndarray | None
     ) -> TextQuery:
         """This serves a model that knows an article by its words alone."""
-        scorer = self.scorer(corpus.followed_by(tokens))
+
+        def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+            articles, places = np.unique(right, return_inverse=True)
+            return self.scorer(tokens.followed_by(corpus.take(articles))).query(left, len(tokens) + places)
+
         lexicon = self.lexicon(tokens)
-        of_text = scorer._replace(query=lambda left, right: scorer.query(left + len(corpus), right))
+        scorer = self.scorer(corpus)._replace(query=score)
         return TextQuery(
-            tokens, self.embedding(tokens), lexicon[0] if lexicon else None, lambda mode: of_text
+            tokens, self.embedding(tokens), lexicon.queries if lexicon else None, lambda mode: scorer
         )
 
     def has_other_sentences(
@@ -129,6 +153,7 @@ class LexicalModel(ArticleModel):
     """Its score is a product of sparse vectors, so a corpus search needs no other first stage."""
 
     has_vectors = False
+    is_symmetric: ClassVar[bool] = True  # whether an article has the same vector as a query and as a result
 
     @classmethod
     def reads_word_vectors(cls, config: Any) -> bool:
@@ -137,8 +162,11 @@ class LexicalModel(ArticleModel):
     @abstractmethod
     def sparse(self, articles: Ragged, as_query: bool) -> csr_array: ...
 
-    def embedding(self, corpus: Ragged) -> None:
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> None:
         return None
 
-    def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array]:
-        return self.sparse(corpus, as_query=True), self.sparse(corpus, as_query=False)
+    def lexicon(self, corpus: Ragged, world: World = ALONE) -> WordIndex:
+        def vectors(as_query: bool) -> csr_array:
+            return sparse_rows(len(corpus), lambda rows: self.sparse(rows_in(corpus, rows), as_query), world)
+
+        return WordIndex(vectors(as_query=False), None if self.is_symmetric else vectors(as_query=True))

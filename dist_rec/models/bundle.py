@@ -17,7 +17,7 @@ from dist_rec.core.devices import has_room
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.interactions.targets import Targets
-from dist_rec.data.prepared import Sizes, vector_matrix
+from dist_rec.data.prepared import Sizes
 from dist_rec.data.read.columns import given_headers
 from dist_rec.data.text.vocabulary import Vocabulary
 from dist_rec.data.views import QueryRows, TrainingData
@@ -215,15 +215,12 @@ class Bundle:
         return self.table("items")[0].chunk(0)
 
     def vectors(self, of: str) -> np.ndarray:
-        """Of the `users`, `items` or `articles`. The items' are shared, so a caller must not change them."""
+        """Of the `users`, `items` or `articles`. The last two are shared, so nobody may change them."""
         self.require_vectors()
-        if of == "items":
-            return self.stored("items")["vectors"]
+        if of != "users":
+            return self.stored(of)["vectors"]
         table = self.shards(of)
-        if of == "users":
-            blocks = (self.user_vectors(block["user"].to_numpy()) for block in table.read(["user"]))
-        else:
-            blocks = (vector_matrix(block["vector"]) for block in table.read(["vector"]))
+        blocks = (self.user_vectors(block["user"].to_numpy()) for block in table.read(["user"]))
         return stacked(blocks, table.rows)
 
     def require_vectors(self) -> None:

@@ -1,4 +1,4 @@
-"""What the articles nearest to a query link to. The search is exact and on the host."""
+"""What the articles nearest to a query link to."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -15,7 +15,7 @@ _BLOCK_SCORES = 2**22
 
 def query_blocks(queries: np.ndarray, articles: int) -> list[np.ndarray]:
     """Split the queries into blocks whose similarities to all articles fit in memory."""
-    size = max(1, _BLOCK_SCORES // articles)
+    size = max(1, _BLOCK_SCORES // max(1, articles))
     return [queries[start : start + size] for start in range(0, max(1, len(queries)), size)]
 
 

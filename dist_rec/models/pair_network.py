@@ -17,6 +17,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import Trained
 from dist_rec.nn.word_vectors import bag_of_vectors, centred, idf, whitened
+from dist_rec.parallel.row_blocks import ALONE
+from dist_rec.parallel.world import World
 
 _MOST_TERMS = 64
 
@@ -92,9 +94,9 @@ class PairNetwork(Trained, ArticleModel):
         """The loss of an empty batch. DDP needs every weight's gradient from every rank."""
         return 0 * torch.stack([weight.sum() for weight in self.parameters()]).sum()
 
-    def embedding(self, corpus: Ragged) -> np.ndarray:
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> np.ndarray:
         tables = self._search_tables or (whitened(self.words, self.documents), self.idf.cpu())
         # A loaded model's weights cannot change, so each new text need not fetch and whiten them again.
         if not any(weight.requires_grad for weight in self.parameters()):
             self._search_tables = tables
-        return bag_of_vectors(corpus, *tables)
+        return bag_of_vectors(corpus, *tables, world)

@@ -8,6 +8,8 @@ from torch import Tensor
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix
+from dist_rec.parallel.row_blocks import dense_rows, rows_in
+from dist_rec.parallel.world import World
 
 _RIDGE = 0.05  # of the mean variance; it keeps directions that hold only noise from being blown up
 
@@ -39,7 +41,11 @@ def word_weights(tokens: Ragged, rarity: np.ndarray) -> csr_array:
     return counts
 
 
-def bag_of_vectors(tokens: Ragged, words: Tensor, rarity: Tensor) -> np.ndarray:
+def bag_of_vectors(tokens: Ragged, words: Tensor, rarity: Tensor, world: World) -> np.ndarray:
     """Unit sums of weighted word vectors; zero for an empty article."""
-    counts = word_weights(tokens, rarity.cpu().numpy())
-    return F.normalize(torch.from_numpy(counts @ words.numpy())).numpy()
+
+    def block(rows: slice) -> np.ndarray:
+        counts = word_weights(rows_in(tokens, rows), rarity.cpu().numpy())
+        return F.normalize(torch.from_numpy(counts @ words.numpy())).numpy()
+
+    return dense_rows(len(tokens), block, world)

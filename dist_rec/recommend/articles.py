@@ -13,9 +13,9 @@ from dist_rec.config import RunOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
-from dist_rec.data.matrices import read_corpus
 from dist_rec.models.article_scoring import ArticleModel, TextQuery
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import FirstStage
 from dist_rec.models.pair_scorer import Mode, Scorer
 from dist_rec.recommend.filling import fill_lists
 from dist_rec.recommend.newcomers import sentences_for
@@ -25,6 +25,7 @@ from dist_rec.recommend.related import (
     CandidateSource,
     Eligible,
     candidate_scores,
+    candidate_sources,
     feed_candidates,
     search_candidates,
 )
@@ -32,6 +33,7 @@ from dist_rec.recommend.rules import NO_RULES, ListRules, listable_items
 from dist_rec.recommend.searching import Searching, own_rows
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import best_listed
+from dist_rec.search.shortlist_index import INDEX_FOLDER
 
 
 class Feedback(NamedTuple):
@@ -101,14 +103,16 @@ class ArticleEngine:
 
     @staticmethod
     def of_model(
-        model: ArticleModel, corpus: Ragged, device: torch.device, pool: int = RunOptions.pool
+        model: ArticleModel,
+        corpus: Ragged,
+        device: torch.device,
+        pool: int = RunOptions.pool,
+        stage: FirstStage | None = None,
     ) -> "ArticleEngine":
-        """Make the engine of a model that is not saved yet. Its searches are exact."""
+        """Make the engine of a model that is not saved yet. The caller may have its first `stage`."""
 
         def sources() -> list[CandidateSource]:
-            vectors = model.embedding(corpus)
-            dense = [] if vectors is None else [CandidateSource.dense(vectors, device)]
-            return dense + _lexical_sources(model, corpus)
+            return candidate_sources(stage or model.first_stage(corpus), device)
 
         return ArticleEngine(partial(model.scorer, corpus), sources, pool)
 
@@ -204,7 +208,8 @@ class SavedArticleEngine(ArticleEngine):
         self.searching = searching
         self.model = cast(ArticleModel, bundle.model(searching.device))
         self.ids = bundle.ids("items")
-        self.corpus = read_corpus(bundle.shards("articles"))
+        self._codes = bundle.stored(INDEX_FOLDER) if bundle.has_stored(INDEX_FOLDER) else None
+        self.corpus = self.model.open_corpus(bundle.stored("articles"), self._codes)
         self.listable = listable_items(bundle, self.ids)
         super().__init__(partial(self.model.scorer, self.corpus), self._open_sources, pool)
 
@@ -219,11 +224,15 @@ class SavedArticleEngine(ArticleEngine):
         return model.text_query(self.corpus, text, tokens, sentences)
 
     def _open_sources(self) -> list[CandidateSource]:
-        dense = []
+        sources = []
         if self.model.has_vectors:
             vectors = self.bundle.vectors("articles")
-            dense = [CandidateSource(self.searching.open(vectors, lambda: own_rows(vectors)), vectors)]
-        return dense + _lexical_sources(self.model, self.corpus)
+            index = self.searching.open(vectors, lambda: own_rows(vectors), self._codes)
+            sources.append(CandidateSource(index, vectors))
+        is_exact = self.searching.backend != "auto" and not self.searching.approximate
+        if lexicon := self.model.lexicon(self.corpus):
+            sources.append(CandidateSource(lexicon.exact if is_exact else lexicon, lexicon.queries))
+        return sources
 
     @cached_property
     def _popularity(self) -> CandidateSource:
@@ -239,8 +248,3 @@ class SavedArticleEngine(ArticleEngine):
 def _is_cold(query: Query) -> bool:
     """Tell whether it is the feed of a user who has liked nothing, who gets the most linked articles."""
     return query.item is None and not (query.history and (query.history.labels > 0).any())
-
-
-def _lexical_sources(model: ArticleModel, corpus: Ragged) -> list[CandidateSource]:
-    lexicon = model.lexicon(corpus)
-    return [CandidateSource.lexical(*lexicon)] if lexicon else []

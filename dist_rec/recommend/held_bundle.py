@@ -14,7 +14,7 @@ from dist_rec.models.saved_users import SavedUsers
 from dist_rec.models.stored_items import ITEM_TABLES
 from dist_rec.recommend.opening import open_saved
 from dist_rec.storage.arrays import StoredArrays
-from dist_rec.storage.shards import HeldShards, Shards
+from dist_rec.storage.shards import Shards
 
 
 @dataclass(frozen=True)
@@ -35,9 +35,9 @@ class HeldBundle(Bundle):
         shards: dict[str, Shards] = {}
         if bundle.kind == "reviews":
             shards["users"] = bundle.users().hold()
-        elif "articles" in bundle.manifest["shards"]:
-            shards["articles"] = HeldShards(bundle.shards("articles"))
         names = {"items", *bundle.manifest["arrays"]} - {"weights"}
+        if bundle.kind == "articles":
+            names.add("articles")
         stored = {name: bundle.stored(name) for name in sorted(names)}
         for name in names - {"users"}:  # of those, some arrays only score a split
             stored[name].hold()

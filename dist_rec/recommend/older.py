@@ -7,7 +7,8 @@ import numpy as np
 from dist_rec.core.ragged import Ragged
 from dist_rec.search.ranking import Index, Mask, Ranking
 
-_MOST_BETWEEN = 256  # articles that are dated between the limits of queries which share a mask
+_SPREAD = 1.25  # how many times as many articles one query of a group may choose from as another
+_FEW_OLDER = 256  # the queries that have no more are one group
 
 
 class Older(NamedTuple):
@@ -29,24 +30,29 @@ class Older(NamedTuple):
     def search(self, index: Index, queries: Any, k: int, excluded: Ragged, allowed: Mask = None) -> Ragged:
         """Return each list's best `k`.
 
-        Queries of nearly the same date share the mask of the newest among them, and so one search. Each
-        excludes the few articles of that mask which are too new for itself.
+        Queries of similar dates share the mask of the newest among them, and so one search. That goes deeper
+        than `k`, and deeper again for a query that found too many articles which are too new for itself.
         """
         if self.dates is None or not len(excluded):
             return index.search(queries, k, excluded, allowed).items
         groups = np.zeros(len(self.limits), np.int64)
         if self.limits.min() < self.limits.max():
-            groups = np.searchsorted(np.sort(self.dates), self.limits) // _MOST_BETWEEN
+            older = np.searchsorted(np.sort(self.dates), self.limits)
+            groups = np.emath.logn(_SPREAD, older.clip(min=_FEW_OLDER)).astype(np.int64)
         parts = []
         for group in np.unique(groups):
             rows = np.flatnonzero(groups == group)
-            limits = self.limits[rows]
-            is_older = self.dates < limits.max()
-            if allowed is not None:
-                is_older &= allowed[: len(is_older)]
-            hidden = excluded.take(rows)
-            if limits.min() < limits.max():
-                between = Ragged.repeated(np.flatnonzero(is_older & (self.dates >= limits.min())), len(rows))
-                hidden = hidden.union(between.where(self.dates[between.values] >= limits[between.owners]))
-            parts.append((rows, index.search(queries[rows], k, hidden, is_older)))
+            depth = k
+            while len(rows):
+                own = Older(self.dates, self.limits[rows])
+                is_older = self.dates < own.limits.max()
+                if allowed is not None:
+                    is_older &= allowed[: len(is_older)]
+                depth = k if own.limits.min() == own.limits.max() else 2 * depth
+                found = index.search(queries[rows], depth, excluded.take(rows), is_older).items
+                kept = own.among(found).first(k)
+                is_done = (kept.lengths == k) | (found.lengths < depth)
+                if is_done.any():
+                    parts.append((rows[is_done], Ranking.in_order(kept.take(np.flatnonzero(is_done)))))
+                rows = rows[~is_done]
         return Ranking.merged(parts).items

@@ -9,13 +9,14 @@ from scipy.sparse import csr_array, issparse, vstack
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
+from dist_rec.models.first_stage import FirstStage
 from dist_rec.models.pair_scorer import PairScorer, Scorer
-from dist_rec.nn.word_index import WordIndex
+from dist_rec.parallel.row_blocks import narrowed
 from dist_rec.recommend.older import Older
 from dist_rec.search.backends import torch_index
 from dist_rec.search.ranking import Index, Mask
-from dist_rec.search.score_index import ScoreIndex
 from dist_rec.search.selection import best_listed
+from dist_rec.search.shortlist_index import ShortlistIndex
 
 _FEED_CLICKS = 16  # that propose their own neighbours, which the mean of varied clicks would miss
 
@@ -29,10 +30,6 @@ class CandidateSource(NamedTuple):
         """The search is exact."""
         return cls(torch_index(torch.from_numpy(vectors), device), vectors)
 
-    @classmethod
-    def lexical(cls, queries: csr_array, results: csr_array) -> "CandidateSource":
-        return cls(ScoreIndex(WordIndex(results).products, results.shape[0]), queries)
-
     def queries(self, articles: np.ndarray) -> np.ndarray | csr_array:
         if len(articles) != 1 or not isinstance(self.vectors, csr_array):
             return self.vectors[articles]
@@ -43,6 +40,19 @@ class CandidateSource(NamedTuple):
         return csr_array(
             (matrix.data[cells], matrix.indices[cells], bounds - bounds[0]), (1, matrix.shape[1])
         )
+
+
+def candidate_sources(stage: FirstStage, device: torch.device) -> list[CandidateSource]:
+    """A GPU searches the vectors exactly, even if they have codes."""
+    sources = []
+    if stage.vectors is not None:
+        if stage.codes and device.type == "cpu":
+            sources.append(CandidateSource(ShortlistIndex(stage.codes, stage.vectors), stage.vectors))
+        else:
+            sources.append(CandidateSource.dense(stage.vectors, device))
+    if stage.lexicon:
+        sources.append(CandidateSource(stage.lexicon, stage.lexicon.queries))
+    return sources
 
 
 class Eligible(NamedTuple):
@@ -138,7 +148,7 @@ def feed_candidates(
 
 def _support_sums(source: CandidateSource, lists: Lists, weights: np.ndarray) -> Any:
     cells = weights, lists.support.values, lists.support.offsets
-    return csr_array(cells, shape=(len(lists), source.vectors.shape[0])) @ source.vectors
+    return narrowed(csr_array(cells, shape=(len(lists), source.vectors.shape[0]))) @ source.vectors
 
 
 def candidate_scores(scorer: Scorer, lists: Lists, candidates: Ragged) -> np.ndarray:

@@ -11,24 +11,29 @@ import torch
 from torch import Tensor
 
 from dist_rec.config import TrainConfig
-from dist_rec.core.device_ragged import DeviceRagged
+from dist_rec.core.device_ragged import DeviceRagged, with_spare
 from dist_rec.core.devices import seeded
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.dates import dates_by
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.matrices import read_corpus
-from dist_rec.data.prepared import vector_column
 from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.articles import BOTH_METRICS, CORPUS, support_source
 from dist_rec.evaluation.loop import score_articles
 from dist_rec.evaluation.scope import Scope, drawn_lists
 from dist_rec.evaluation.tally import Tally
 from dist_rec.models.article_scoring import ArticleModel
+from dist_rec.models.first_stage import FirstStage
 from dist_rec.models.pair_network import PairNetwork
+from dist_rec.parallel.row_blocks import rows_in, shared_blocks
 from dist_rec.parallel.world import World
 from dist_rec.recommend.articles import ArticleEngine
 from dist_rec.recommend.rules import ListRules
+from dist_rec.search.shortlist_index import ShortlistIndex
 from dist_rec.storage.shards import Shards, Share, regrouped
+from dist_rec.storage.spilling import joined
+from dist_rec.storage.storage import Location
+from dist_rec.training.corpus_files import write_corpus
 from dist_rec.training.resident import ResidentShare
 from dist_rec.training.task import Task
 from dist_rec.training.triples import PopularitySampler, TrainingLists, Triples
@@ -37,6 +42,7 @@ _COLUMNS = ["query", "articles", "labels", "support", "support_labels", "near"]
 _LONG_ENOUGH = 20_000  # triples in an epoch
 _GROWTH_ON_DEVICE = 6  # a list's bytes there, with its sorted keys, over its bytes in Arrow
 _DRAWN_BYTES = 400  # for each list, while an epoch's examples are drawn
+_MOST_EXACT_LISTS = 2**13  # in an epoch's validation; more repay coding the vectors
 _SCORED_LISTS = {"cpu": 1, "cuda": 2**13}  # at a time, at least; each block costs a GPU a copy and a sync
 
 
@@ -51,6 +57,9 @@ class ArticleTask(Task):
         super().__init__(model, data, config, world)
         # Any list may name any article, so each rank holds the catalogue's word ids.
         self.corpus = read_corpus(data.shards("articles"))
+        self.recalls: dict[str, float] = {}  # of each search that is approximate, on a sample
+        self._read_words: DeviceRagged | None = None
+        self._finished: FirstStage | None = None
         self.scope = Scope.of(config.scope, data.manifest)
         self.dates = dates_by(data.catalogue(), config.older_by) if config.older_by else None
         if self.scope.searches:
@@ -87,12 +96,21 @@ class ArticleTask(Task):
     def pair_batch(
         self, network: PairNetwork, articles: Tensor, worse_labels: Tensor, generator: torch.Generator
     ) -> Any:
-        words = self.device_corpus.padded(articles.flatten(), network.terms)
+        if self._read_words is None:
+            self._read_words = self._first_words(network.terms)
+        words = self._read_words.padded(articles.flatten(), network.terms)
         return network.batch(words.unflatten(0, articles.shape), worse_labels, generator)
 
-    @cached_property
-    def device_corpus(self) -> DeviceRagged:
-        return DeviceRagged.of(self.corpus, self.world.device)
+    def _first_words(self, terms: int) -> DeviceRagged:
+        def block(rows: slice) -> list[np.ndarray]:
+            words = rows_in(self.corpus, rows).first(terms)
+            return [
+                with_spare(words.values) if rows.stop == len(self.corpus) else words.values,
+                words.lengths,
+            ]
+
+        arrays = joined(shared_blocks(len(self.corpus), block))
+        return DeviceRagged.from_lengths(*(torch.from_numpy(array).to(self.world.device) for array in arrays))
 
     @cached_property
     def sampler(self) -> PopularitySampler:
@@ -125,29 +143,39 @@ class ArticleTask(Task):
         support = None if quick else support_source(self.data.manifest, split)
         scope = Scope(searches=True, ranks_candidates=False) if quick and self.scope.searches else self.scope
         tally = Tally(BOTH_METRICS)
-        engine = ArticleEngine.of_model(self.model, self.corpus, self.world.device)
+        most = self.config.valid_sample if quick else None
+        is_coded = self.held_out(split, most).total > _MOST_EXACT_LISTS
+        stage = self._first_stage(is_coded) if scope.searches else None
+        engine = ArticleEngine.of_model(self.model, self.corpus, self.world.device, stage=stage)
         rules = ListRules(dates=self.dates)
-        for lists in self.held_out_lists(split, self.config.valid_sample if quick else None):
+        for lists in self.held_out_lists(split, most):
             tally.add(score_articles(engine, lists, scope, support, rules).values)
         return tally
+
+    def _first_stage(self, is_coded: bool) -> FirstStage:
+        return self._finished or self.model.first_stage(self.corpus, self.world, is_coded)
+
+    @torch.no_grad()
+    def finish(self) -> None:
+        """The first stage that is saved is also the one that is tested."""
+        self._finished = stage = self.model.eval().first_stage(self.corpus, self.world, is_coded=True)
+        if stage.codes and stage.vectors is not None and self.world.device.type == "cpu":
+            self.recalls["vectors"] = ShortlistIndex(stage.codes, stage.vectors).facts.get("recall", 1)
+        if stage.lexicon:
+            self.recalls["words"] = stage.lexicon.effort.recall
 
     def described(self) -> dict[str, Any]:
         older_by = self.config.older_by
         said = self.scope.note(
             self.data.sizes.items, drawn_lists(self.data.manifest, ["valid", "test"]), older_by
         )
+        if recalls := [f"{recall:.3f} for {name}" for name, recall in self.recalls.items() if recall < 1]:
+            said += f" Its searches are approximate. On a sample, their recall is {', '.join(recalls)}."
         return {"scope": self.scope.name, "older_by": older_by, "scored_against": said}
 
     def saved_tables(self) -> dict[str, Iterator[pa.Table]]:
-        held_out = {split: self.held_out(split).in_order() for split in ("valid", "test")}
-        return {"articles": self._articles_with_vectors(), **held_out}
+        return {split: self.held_out(split).in_order() for split in ("valid", "test")}
 
-    def _articles_with_vectors(self) -> Iterator[pa.Table]:
-        share = Share(self.data.shards("articles"), ["tokens"], self.world.rank, self.world.size)
-        vectors = self.model.embedding(self.corpus)
-        start = share.start
-        for table in share.in_order():
-            if vectors is not None:
-                table = table.append_column("vector", vector_column(vectors[start : start + len(table)]))
-            start += len(table)
-            yield table
+    def save_arrays(self, draft: Location) -> None:
+        super().save_arrays(draft)
+        write_corpus(draft, self.model, self.corpus, self._first_stage(is_coded=True), self.world)

@@ -14,7 +14,10 @@ import pytest
 import dist_rec
 from dist_rec import DistRecError, load
 from dist_rec.data.demo.reviews_and_articles import demo_articles, demo_reviews
-from tests.helpers import ROOT, exported_lists, model_files, run, saved_items, saved_users, write_csv
+from dist_rec.data.prepared import vector_column
+from dist_rec.models.bundle import Bundle
+from dist_rec.storage.storage import Location
+from tests.helpers import ROOT, exported_lists, run, saved_items, saved_users, write_csv
 
 
 def listed(results, column="item_id"):
@@ -131,7 +134,7 @@ def test_a_history_may_be_ids_and_its_unknown_items_are_reported(ranker):
 def test_neighbours_are_the_highest_cosines(ranker, trained_polar, tmp_path, of):
     folder = trained_polar if of == "articles" else ranker
     if of == "articles":
-        stored = pq.read_table(model_files(folder) / of)
+        stored = {"vector": vector_column(Bundle.open(Location.of(folder)).vectors(of))}
     else:
         stored = saved_items(folder) if of == "items" else saved_users(folder)
     ids = (stored if of == "users" else saved_items(folder))[f"{of[:-1]}_id"].to_pylist()

@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from benchmarks.plain_polar import PlainPolar
-from dist_rec.data.matrices import read_corpus
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import stored_corpus
 from dist_rec.storage.storage import Location
 from tests.helpers import (
     SMALL_POLAR,
@@ -29,7 +29,7 @@ from tests.helpers import (
 def c(trained_polar):
     """The plain model's score of a pair of ids."""
     bundle = Bundle.open(Location.of(trained_polar))
-    plain, corpus = PlainPolar(bundle.model()).eval(), read_corpus(bundle.shards("articles"))
+    plain, corpus = PlainPolar(bundle.model()).eval(), stored_corpus(bundle.stored("articles"))
     number = {name: n for n, name in enumerate(bundle.table("items")["article_id"].to_pylist())}
     return lambda left, right: plain.score_pairs(
         corpus, np.array([number[left]]), np.array([number[right]])

@@ -3,15 +3,18 @@
 import csv
 import json
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import stored_corpus
+from dist_rec.storage.storage import Location
 from tests.helpers import (
     SMALL_POLAR,
     SMALL_TAFA,
     exported_lists,
     metrics,
-    model_files,
     run,
     same_weights,
     saved_users,
@@ -153,10 +156,8 @@ def test_polar_on_two_workers_saves_the_model_that_both_ranks_scored(prepared_ar
     run("evaluate", f"run={out}", f"out={tmp_path / 'one.json'}")
     alone = json.loads((tmp_path / "one.json").read_text())["test"]
     assert alone == {name: pytest.approx(estimate) for name, estimate in results["test"].items()}
-    assert (
-        pq.read_table(model_files(out) / "articles")["tokens"]
-        == pq.read_table(prepared_articles / "articles")["tokens"]
-    )
+    saved = stored_corpus(Bundle.open(Location.of(out)).stored("articles")).to_arrow(pa.int32())
+    assert saved.to_pylist() == pq.read_table(prepared_articles / "articles")["tokens"].to_pylist()
 
 
 def test_compare_tables_what_finished_and_resumes(prepared, refused, tmp_path, capsys, monkeypatch):

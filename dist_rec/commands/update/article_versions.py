@@ -27,6 +27,7 @@ from dist_rec.data.read.files import find_files
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.first_stage import stored_corpus
 from dist_rec.parallel.world import World
 from dist_rec.storage.manifest import digest, holds, write_manifest
 from dist_rec.storage.run_folder import data_store
@@ -127,7 +128,8 @@ def added_articles(bundle: Bundle, spare: Location) -> list[Location]:
     if trained == len(bundle.catalogue):
         return []
     entries = bundle.catalogue.table[trained:]
-    tokens = pa.concat_tables(bundle.shards("articles").read(["tokens"]))["tokens"][trained:].to_pylist()
+    corpus = stored_corpus(bundle.stored("articles"))
+    tokens = [corpus[number].tolist() for number in range(trained, len(bundle.catalogue))]
     if "title" in entries.column_names:  # an article's words begin with those of its title
         lengths = bundle.vocabulary.encode(one_chunk(entries["title"]).fill_null("")).lengths
         tokens = [own[length:] for own, length in zip(tokens, lengths, strict=True)]

@@ -15,22 +15,21 @@ from dist_rec.data.articles.prepare.shards import load_articles
 from dist_rec.data.catalogue.prepare.changes import with_entries
 from dist_rec.data.catalogue.prepare.entries import article_entries
 from dist_rec.data.catalogue.table import Catalogue
-from dist_rec.data.matrices import read_corpus
-from dist_rec.data.prepared import vector_column
 from dist_rec.data.read.columns import ARTICLES
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.bundle import CPU, Bundle
+from dist_rec.models.first_stage import stored_corpus
 from dist_rec.models.stored_items import item_arrays
 from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.row_blocks import shared_blocks
 from dist_rec.parallel.world import World
 from dist_rec.recommend.newcomers import sentences_for
 from dist_rec.storage.schemas import VersionManifest
-from dist_rec.storage.shards import write_part
+from dist_rec.storage.spilling import joined
 from dist_rec.storage.storage import Location
-
-_SHARD_ARTICLES = 2**15
+from dist_rec.training.corpus_files import write_corpus
 
 
 def write_with_articles(
@@ -48,7 +47,7 @@ def write_with_articles(
     def sentences(texts: pa.Array) -> np.ndarray | None:
         return sentences_for(bundle, texts, world.device) if model.reads_sentences else None
 
-    corpus = read_corpus(bundle.shards("articles"))
+    corpus = stored_corpus(bundle.stored("articles"))
     numbers, known = _whole_texts(bundle, corpus, given, catalogue, options, observer)
     is_changed = ~_are_equal(bundle.vocabulary.encode(known), corpus.take(numbers))
     if len(numbers):
@@ -65,14 +64,27 @@ def write_with_articles(
     tokens = bundle.vocabulary.encode(texts)
     if wordless := int((tokens.lengths == 0).sum()):
         observer.on_message(f"warning: {wordless:,} of the new articles have no word that the model knows")
-    order = np.arange(len(catalogue))
-    order[np.concatenate([rewritten, order[len(corpus) :]])] = len(corpus) + np.arange(len(tokens))
-    grown = corpus.followed_by(tokens).take(order)
+    grown = _with_texts(corpus, np.concatenate([rewritten, np.arange(len(corpus), len(catalogue))]), tokens)
     new = NewArticles(grown, catalogue, texts, sentences(texts), rewritten, corpus.take(rewritten))
     model.sizes = replace(model.sizes, items=len(catalogue))
     model.add_articles(new)
     update = {"new_articles": len(added), "rewritten_articles": len(rewritten)}
     return _write(bundle, model, new, draft) | {"model_version": draft.name, "update": update}
+
+
+def _with_texts(corpus: Ragged, numbers: np.ndarray, tokens: Ragged) -> Ragged:
+    """Return the corpus with these word ids for the numbered articles, which may go on past its end."""
+
+    def block(rows: slice) -> list[np.ndarray]:
+        kept = corpus.take(np.arange(rows.start, min(rows.stop, len(corpus))))
+        within = np.flatnonzero((rows.start <= numbers) & (numbers < rows.stop))
+        order = np.arange(rows.stop - rows.start)
+        order[numbers[within] - rows.start] = len(kept) + np.arange(len(within))
+        texts = kept.followed_by(tokens.take(within)).take(order)
+        return [texts.values.astype(np.int32), texts.lengths]
+
+    count = max(len(corpus), numbers.max(initial=0) + 1)
+    return Ragged.from_lengths(*joined(shared_blocks(count, block)))
 
 
 def _read(
@@ -156,14 +168,9 @@ def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Locatio
     for split in "valid", "test":
         for part in bundle.shards(split).parts:
             (bundle.version.folder / split / part.name).share_to(draft / split / part.name)
-    articles, parts = pa.table({"tokens": new.corpus.to_arrow(pa.int32())}), []
-    if (vectors := model.embedding(new.corpus)) is not None:
-        articles = articles.append_column("vector", vector_column(vectors))
-    for number, start in enumerate(range(0, count, _SHARD_ARTICLES)):
-        shard = articles.slice(start, _SHARD_ARTICLES)
-        parts.append(write_part(draft / "articles", f"part-00000-{number:05d}.parquet", shard))
+    stage = model.first_stage(new.corpus, is_coded=True)
     return bundle.manifest | {
-        "arrays": checksums,
+        "arrays": checksums | write_corpus(draft, model, new.corpus, stage, World(CPU)),
         "sizes": asdict(model.sizes),
-        "shards": bundle.manifest["shards"] | {"articles": parts},
+        "shards": {split: bundle.manifest["shards"][split] for split in ("valid", "test")},
     }

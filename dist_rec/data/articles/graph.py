@@ -4,10 +4,14 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 from scipy.sparse import csr_array
 
+from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.views import TrainingData
+
+_COLUMNS = ["query", "user_id", "articles", "labels", "support", "support_labels"]
 
 
 class Graph(NamedTuple):
@@ -17,25 +21,28 @@ class Graph(NamedTuple):
 
     @classmethod
     def of(cls, data: TrainingData) -> "Graph":
-        nothing = [np.zeros(0, int), np.zeros(0, int)]
-        links, members, numbers = [nothing], [nothing], dict[str | int, int]()
+        users = [pa.array([], pa.string())]
+        queries = [np.zeros(0, np.int32)]
+        positives = [Ragged.empty(0)]
+        members = [Ragged.empty(0)]
         splits = [split for split in data.splits if data.scorable(split)]
-        for table in chain.from_iterable(data.shards(split).read() for split in splits):
+        for table in chain.from_iterable(data.shards(split).read(_COLUMNS) for split in splits):
             lists = Lists.from_table(table)
-            owners = zip(table["user_id"].to_pylist(), lists.queries.tolist(), strict=True)
-            keys = (query if user is None else user for user, query in owners)
-            groups = np.array([numbers.setdefault(key, len(numbers)) for key in keys])
-            positives, liked = (
-                lists.articles.where(lists.labels > 0),
-                lists.support.where(lists.support_labels > 0),
-            )
-            links.append([lists.queries[positives.owners], positives.values])
-            members += [[groups, lists.queries], *([groups[r.owners], r.values] for r in (positives, liked))]
+            users += table["user_id"].cast(pa.string()).chunks
+            queries.append(lists.queries)
+            positives.append(lists.articles.where(lists.labels > 0))
+            liked = lists.support.where(lists.support_labels > 0)
+            together = positives[-1].union(liked, Ragged.singles(lists.queries))
+            members.append(together.with_values(together.values.astype(np.int32)))
         articles = data.sizes.items
+        asked = np.concatenate(queries)
+        user_numbers = pa.concat_arrays(users).dictionary_encode().indices.fill_null(-1).to_numpy()
+        groups = pa.array(np.where(user_numbers < 0, asked, -1 - user_numbers)).dictionary_encode()
+        keys = groups.dictionary.to_numpy()
         return cls(
-            _counted(links, (articles, articles)),
-            _counted(members, (len(numbers), articles)).sign(),
-            np.array([key if isinstance(key, int) else -1 for key in numbers], int),
+            _counted(asked, positives, (articles, articles)),
+            _counted(groups.indices.to_numpy(), members, (len(keys), articles)).sign(),
+            keys.clip(min=-1).astype(int),
         )
 
     def without(self, is_new: np.ndarray) -> "Graph":
@@ -51,6 +58,8 @@ class Graph(NamedTuple):
         return Graph(links, groups, self.group_queries)
 
 
-def _counted(blocks: list[list[np.ndarray]], shape: tuple[int, int]) -> csr_array:
-    rows, columns = (np.concatenate(part).astype(np.int32) for part in zip(*blocks, strict=True))
+def _counted(owners: np.ndarray, blocks: list[Ragged], shape: tuple[int, int]) -> csr_array:
+    """Count the values of all lists, each in the row of its owner."""
+    rows = owners.astype(np.int32).repeat(np.concatenate([block.lengths for block in blocks]))
+    columns = np.concatenate([block.values for block in blocks], dtype=np.int32)
     return csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=shape)

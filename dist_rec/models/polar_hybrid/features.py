@@ -4,38 +4,20 @@ import numpy as np
 from scipy.sparse import csr_array, eye_array
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.core.sparse import Rows, rows_of, scaled_rows
+from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.kernels.pair_products import sparse_products
 from dist_rec.kernels.sparse_scores import listed_products
-from dist_rec.models.link_votes import Voters, query_blocks
+from dist_rec.models.link_votes import Voters
 from dist_rec.models.polar_hybrid.columns import CatalogueFeatures
+from dist_rec.models.polar_hybrid.neighbours import neighbours_among
 from dist_rec.models.polar_hybrid.representations import Representations
-from dist_rec.search.host_index import HostIndex
-from dist_rec.search.ranking import Mask, Ranking
+from dist_rec.search.ranking import Mask
 
-_NEIGHBOURS = 100
 _SHARPNESS = (1, 3)  # powers of a neighbour's lead, for a wide and a narrow vote
 _RECENCY = 2  # halvings of a link's weight for each standard deviation of its article's age
 _PROPOSED = 100
 _PROPOSED_NEW = 30
 _SECOND_HOP = 50  # the articles with most votes, whose own links are scored
-
-
-class _Subset:
-    """An index of some articles. It copies their vectors, since a scan that skips rows is much slower."""
-
-    def __init__(self, vectors: np.ndarray, is_member: np.ndarray) -> None:
-        self.members = np.flatnonzero(is_member)
-        self.places = np.where(is_member, is_member.cumsum() - 1, -1)
-        self.index = HostIndex(vectors[self.members])
-
-    def nearest(self, queries: np.ndarray, itself: Ragged, added: np.ndarray | None = None) -> Voters:
-        """`added` has [queries, all articles] scores to add to the products."""
-        places = self.places[itself.values]
-        excluded = itself.with_values(places).where(places >= 0)
-        added = None if added is None else added.take(self.members, 1)
-        found, scores = self.index.search(queries, _NEIGHBOURS + 1, excluded, added=added)
-        return Voters.by_margin(Ranking(found.with_values(self.members[found.values]), scores), _NEIGHBOURS)
 
 
 class ArticleFeatures:
@@ -52,20 +34,19 @@ class ArticleFeatures:
         links_out = links.sum(1)
         self.is_new = links_in + links_out == 0
         self.freshness = 0.5 ** (_RECENCY * columns.ages)
-        mean_of_linked = scaled_rows(linked, 1 / linked.sum(1).clip(min=1))
+        linked_share = 1 / linked.sum(1).clip(min=1)
         self.links = rows_of(links)
         self.linked = rows_of(linked)
-        self.second_hops = rows_of(scaled_rows(links, links_out.clip(min=1) ** -0.5)), rows_of(mean_of_linked)
+        self.second_hops = (self.links, links_out.clip(min=1) ** -0.5), (self.linked, linked_share)
         self.self_links = rows_of(eye_array(count, format="csr"))
-        text_vectors = articles.text_vectors(slice(None))
-        self.citing_by_text = _Subset(text_vectors, links_out > 0)
-        self.citing_by_embedding = _Subset(articles.embedding, links_out > 0)
-        self.new_by_text = _Subset(text_vectors, self.is_new)
+        self.citing_by_text = neighbours_among(articles, links_out > 0, by_text=True)
+        self.citing_by_embedding = neighbours_among(articles, links_out > 0, by_text=False)
+        self.new_by_text = neighbours_among(articles, self.is_new, by_text=True)
 
         cited = _relative(links_in)
         cited_lately = _relative(self.freshness @ links)
         features = [cited, cited_lately, _relative(links_out), self.is_new, links_in == 0]
-        features += [mean_of_linked @ cited_lately, np.log1p(articles.tokens.lengths)]
+        features += [linked_share * (linked @ cited_lately), np.log1p(articles.tokens.lengths)]
         features += [_mean_of_peers(values, cited, 1.0 - self.is_new) for values in columns.values]
         self.table = np.column_stack([*features, columns.numbers]).astype(np.float32)
 
@@ -89,28 +70,16 @@ class QueryFeatures:
     def __init__(self, corpus: ArticleFeatures, queries: Representations, numbers: np.ndarray) -> None:
         self.corpus = corpus
         self.numbers = numbers
-        articles = corpus.articles
-        self.is_text = queries is not articles
-        blocks = [self._nearest(queries, block) for block in query_blocks(numbers, len(articles.tokens))]
-        by_text, by_embedding, self.nearest_new = map(Voters.joined, zip(*blocks, strict=True))
+        self.is_text = queries is not corpus.articles
+        by_text = corpus.citing_by_text.nearest(queries, numbers)
+        by_embedding = corpus.citing_by_embedding.nearest(queries, numbers)
+        self.nearest_new = corpus.new_by_text.nearest(queries, numbers)
         self.voters = [
             voters.normalised(power, corpus.freshness if power == 1 else None)
             for voters in (by_text, by_embedding)
             for power in _SHARPNESS
         ]
         self.all_voters = Voters.mean(self.voters)
-
-    def _nearest(self, queries: Representations, numbers: np.ndarray) -> tuple[Voters, Voters, Voters]:
-        """Return the nearest citing articles by text and by embedding, and the nearest new ones by text."""
-        corpus = self.corpus
-        itself = Ragged.empty(len(numbers)) if self.is_text else Ragged.singles(numbers)
-        vectors = queries.text_vectors(numbers)
-        lexical = corpus.articles.lexical_scores(queries, numbers)
-        return (
-            corpus.citing_by_text.nearest(vectors, itself, lexical),
-            corpus.citing_by_embedding.nearest(queries.embedding[numbers], itself),
-            corpus.new_by_text.nearest(vectors, itself, lexical),
-        )
 
     def proposals(self, rows: np.ndarray, allowed: Mask, excluded: Ragged) -> list[Ragged]:
         """Return the articles with most votes, and the nearest of those that have no link."""
@@ -127,9 +96,9 @@ class QueryFeatures:
         nothing = np.zeros(len(articles), np.float32)
         columns = [np.arcsinh(50 * voters.votes(corpus.links, candidates)) for voters in self.voters]
         most_voted = self._most_voted()
-        for links in corpus.second_hops:
+        for links, factors in corpus.second_hops:
             shared = sparse_products(most_voted, links, len(corpus.table))(owners, articles)
-            columns.append(np.arcsinh(10 * shared))
+            columns.append(np.arcsinh(10 * factors[articles] * shared))
         if corpus.articles.groups is not None:
             groups = corpus.articles.rows["groups"]
             width = corpus.articles.groups.shape[1]

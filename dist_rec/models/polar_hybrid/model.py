@@ -11,10 +11,12 @@ from scipy.sparse import csr_array
 from torch import Tensor, nn
 
 from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.article_scoring import NewArticles, TextQuery
 from dist_rec.models.base import Blended
+from dist_rec.models.first_stage import Arrays, FirstStage, prefixed, under
 from dist_rec.models.pair_scorer import Mode, Scorer
 from dist_rec.models.polar_hybrid.clicks import MODES, ClickWeights
 from dist_rec.models.polar_hybrid.columns import CatalogueFeatures
@@ -22,7 +24,11 @@ from dist_rec.models.polar_hybrid.config import PolarHybridConfig
 from dist_rec.models.polar_hybrid.network import HybridNetwork
 from dist_rec.models.polar_hybrid.representations import Representations
 from dist_rec.models.polar_hybrid.scoring import EncodedCorpus, Scoring, SecondStage
-from dist_rec.models.polar_hybrid.tables import LinkTables, borrowed_groups, stand_in_links
+from dist_rec.models.polar_hybrid.tables import LinkTables, borrowed_groups
+from dist_rec.models.polar_hybrid.wording import Wording
+from dist_rec.parallel.row_blocks import ALONE
+from dist_rec.parallel.world import World
+from dist_rec.search.word_index import WordIndex, is_large
 
 # The rows of `blend`: what the candidates are, and what they are scored against.
 BLENDS = [(mode, against) for mode in ("listed", "searched") for against in ("query", "support")]
@@ -65,6 +71,7 @@ class PolarHybrid(Blended, HybridNetwork):
         self.second_stage: SecondStage | None = None
         self.fit_report: dict[str, Any] = {}
         self._encoded: EncodedCorpus | None = None
+        self._link_tables: LinkTables | None = None
 
     def usual_blend(self) -> Tensor:
         weights = _DEFAULT_WEIGHTS if self.sizes.grades else _DEFAULT_WEIGHTS | _TEXT_ALONE_WEIGHTS
@@ -111,6 +118,7 @@ class PolarHybrid(Blended, HybridNetwork):
         return tensors if self.click_weights is None else tensors | {"click_weights": self.click_weights}
 
     def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        self._link_tables = None
         self.click_weights = tensors.get("click_weights")
         self.second_stage = SecondStage.stored(tensors)
         later = {"click_weights", *(self.second_stage.tensors() if self.second_stage else ())}
@@ -127,31 +135,83 @@ class PolarHybrid(Blended, HybridNetwork):
         self._encoded = None
         return super().load_state_dict(state_dict, strict, assign)
 
-    def keep(self, tables: LinkTables | None, second_stage: SecondStage | None = None) -> None:
+    def keep(
+        self,
+        tables: LinkTables | None,
+        second_stage: SecondStage | None = None,
+        encoded: EncodedCorpus | None = None,
+    ) -> None:
+        """`encoded` is the corpus under these tables, if the caller has it."""
         if tables is not None:
             self.statistics.keep(**tables.tensors())
+            self._link_tables = tables
         self.second_stage = second_stage
-        self._encoded = None
+        self._encoded = encoded
 
-    def encoded(self, corpus: Ragged) -> EncodedCorpus:
+    def encoded(self, corpus: Ragged, world: World = ALONE) -> EncodedCorpus:
         """It is kept until the model trains on."""
         if self._encoded is not None and self._encoded.articles.tokens is corpus:
             return self._encoded
-        articles = self.unlinked_representations(corpus)
-        if self.config.links:
-            articles = articles.with_tables(self._tables())
+        articles = self.unlinked_representations(corpus, world)
+        return self._kept(articles.with_tables(self._tables(), world) if self.config.links else articles)
+
+    def _kept(self, articles: Representations) -> EncodedCorpus:
         encoded = EncodedCorpus(articles, self.second_stage.columns if self.second_stage else None)
         self._encoded = None if self.training else encoded
         return encoded
 
     def _tables(self) -> LinkTables:
-        return LinkTables.stored(lambda name: hasattr(self.statistics, name), self.statistics.on_host)
+        if self._link_tables is None:
+            self._link_tables = LinkTables.stored(self.statistics.__contains__, self.statistics.on_host)
+        return self._link_tables
 
-    def embedding(self, corpus: Ragged) -> np.ndarray:
-        return self.encoded(corpus).articles.embedding
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> np.ndarray:
+        return self.encoded(corpus, world).articles.embedding
 
-    def lexicon(self, corpus: Ragged) -> tuple[csr_array, csr_array] | None:
-        return self.encoded(corpus).articles.lexicon
+    def lexicon(self, corpus: Ragged, world: World = ALONE) -> WordIndex | None:
+        return self.encoded(corpus, world).articles.lexicon
+
+    def first_stage(self, corpus: Ragged, world: World = ALONE, is_coded: bool = False) -> FirstStage:
+        articles = self.encoded(corpus, world).articles
+        if is_coded and is_large(len(corpus)) and not articles.embedding_codes:
+            articles = self._kept(articles.with_codes(world)).articles
+        return FirstStage(articles.embedding, articles.embedding_codes, articles.lexicon)
+
+    def corpus_arrays(self, corpus: Ragged) -> dict[str, np.ndarray]:
+        """A small corpus is encoded again in a moment, which keeps its files small."""
+        if not is_large(len(corpus)):
+            return {}
+        articles = self.encoded(corpus).articles
+        arrays = self.wording(corpus).arrays() if self.config.lexical else {}
+        if self.config.links:
+            arrays |= {"own": articles.own} | prefixed("own_index", articles.own_codes or {})
+        if index := articles.word_indexes.get("expanded"):
+            arrays |= prefixed("expanded_index", index.arrays())
+        return arrays
+
+    def open_corpus(self, arrays: Arrays, codes: Arrays | None) -> Ragged:
+        if self._encoded is not None and self._encoded.articles.tokens.values is arrays["tokens"]:
+            return self._encoded.articles.tokens
+        corpus = super().open_corpus(arrays, codes)
+        if "own" not in arrays and "phrase_keys" not in arrays:
+            return corpus
+        if self.config.lexical:
+            self._wording = Wording.stored(corpus, arrays)
+        articles = self.unlinked_representations(corpus, own=arrays.get("own", arrays["vectors"]))
+        articles = replace(articles, embedding=arrays["vectors"], own_codes=codes, embedding_codes=codes)
+        if self.config.links:
+            tables = self._tables()
+            indexes = dict(articles.word_indexes)
+            if tables.expanded is not None:
+                indexes["expanded"] = WordIndex(
+                    tables.expanded, articles.words, under("expanded_index", arrays)
+                )
+            own_codes = under("own_index", arrays)
+            articles = replace(
+                articles, groups=tables.groups, tables=tables, word_indexes=indexes, own_codes=own_codes
+            )
+        self._kept(articles)
+        return corpus
 
     def scoring_of(self, encoded: EncodedCorpus, text: Representations | None = None) -> Scoring:
         """The queries are the corpus's own articles, or else the `text`."""
@@ -198,18 +258,21 @@ class PolarHybrid(Blended, HybridNetwork):
         """The text is taken as an article without links, and so borrows those of its nearest."""
         encoded = self.encoded(corpus)
         articles = encoded.articles
-        centred = None if sentences is None else self._centred(sentences)
-        query = self.unlinked_representations(corpus, tokens, centred)
+        query = self.unlinked_texts(corpus, tokens, sentences)
         if articles.groups is not None:
-            stand_ins = stand_in_links(articles.own_index, query.own, self.config.stand_ins, Ragged.empty(1))
+            stand_ins = self._nearest(articles, query.own, Ragged.empty(1))
             query = query.with_links(stand_ins, borrowed_groups(articles.groups, stand_ins), articles.own)
         scoring = self.scoring_of(encoded, query)
         scorer = partial(self.scorer_of, scoring)
         return TextQuery(tokens, query.embedding, query.words, scorer, partial(self._score_parts, scoring, 0))
 
     def _stand_ins(self, articles: Representations, numbers: np.ndarray) -> csr_array:
-        itself = Ragged.singles(numbers)
-        return stand_in_links(articles.own_index, articles.own[numbers], self.config.stand_ins, itself)
+        return self._nearest(articles, articles.own[numbers], Ragged.singles(numbers))
+
+    def _nearest(self, articles: Representations, vectors: np.ndarray, excluded: Ragged) -> csr_array:
+        """Link each vector to its nearest articles. One without text is near to none."""
+        nearest, cosines = articles.own_index.search(vectors, self.config.stand_ins, excluded)
+        return counts_matrix(nearest.where(cosines > 0), len(articles.own))
 
     @torch.no_grad()
     def add_articles(self, new: NewArticles) -> None:

@@ -21,7 +21,11 @@ from dist_rec.models.polar_hybrid.embedding import ArticleEmbedding, Bags
 from dist_rec.models.polar_hybrid.phrases import Phrases
 from dist_rec.models.polar_hybrid.representations import Representations
 from dist_rec.models.polar_hybrid.tables import tf_idf
+from dist_rec.models.polar_hybrid.wording import Wording
 from dist_rec.nn.word_vectors import idf
+from dist_rec.parallel.row_blocks import ALONE, dense_rows, rows_in, sparse_rows
+from dist_rec.parallel.world import World
+from dist_rec.search.word_index import WordIndex
 
 _BLOCK = {"cpu": 2**13, "cuda": 2**18}  # articles at a time
 
@@ -42,7 +46,7 @@ class HybridNetwork(Trained, ArticleModel):
         sentence_dim = sizes.sentence_dim if config.sentences else 0
         self.encoder = ArticleEmbedding(sizes, config.dim, config.word_dropout, sentence_dim)
         self.polar = MatchingNetwork(config, sizes) if config.cnn_share and sizes.grades else None
-        self._kept_phrases: tuple[Ragged, Phrases, csr_array] | None = None
+        self._wording: Wording | None = None
 
     @property
     def reads_sentences(self) -> bool:
@@ -74,7 +78,8 @@ class HybridNetwork(Trained, ArticleModel):
             vectors = torch.from_numpy(stored_sentences(data))
             written = vectors.any(1, keepdim=True)
             centre = vectors.sum(0) / written.sum()
-            self.statistics.keep(sentences=F.normalize(vectors - centre) * written, sentence_centre=centre)
+            F.normalize(vectors.sub_(centre), out=vectors)
+            self.statistics.keep(sentences=vectors.mul_(written), sentence_centre=centre)
 
     def parameter_groups(self) -> list[dict[str, Any]]:
         own: list[dict[str, Any]] = [{"params": list(self.encoder.parameters())}]
@@ -97,42 +102,59 @@ class HybridNetwork(Trained, ArticleModel):
     def _sentences(self) -> Tensor | None:
         return self.statistics["sentences"] if self.reads_sentences else None
 
-    def tf_idf(self, corpus: Ragged) -> csr_array | None:
-        if not self.config.lexical:
-            return None
-        return tf_idf(corpus, self.statistics.on_host("documents"), self.sizes.items)
+    def tf_idf(self, corpus: Ragged, world: World = ALONE) -> csr_array:
+        documents = self.statistics.on_host("documents")
+        articles = self.sizes.items
+        return sparse_rows(
+            len(corpus), lambda rows: tf_idf(rows_in(corpus, rows), documents, articles), world
+        )
+
+    def wording(self, corpus: Ragged, world: World = ALONE) -> Wording:
+        if not (kept := self._wording) or kept.corpus is not corpus:
+            phrases = Phrases.counted(corpus, world)
+            matrices = {"words": self.tf_idf(corpus, world), "phrases": phrases.of(corpus, world)}
+            indexes = {name: WordIndex(matrix) for name, matrix in matrices.items()}
+            kept = self._wording = Wording(corpus, phrases, indexes)
+        return kept
 
     @torch.no_grad()
-    def own_vectors(self, corpus: Ragged, sentences: Tensor | None = None) -> Tensor:
+    def own_vectors(self, corpus: Ragged, sentences: Tensor | None = None, world: World = ALONE) -> Tensor:
         rarity = idf(torch.from_numpy(self.statistics.on_host("documents")), self.sizes.items).numpy()
         sentences = self._sentences() if sentences is None else sentences
-        size = _BLOCK[self.device.type]
-        blocks = np.split(np.arange(len(corpus)), range(size, len(corpus), size))
-        bags = (Bags.of(corpus, block, rarity).sent_to(self.device) for block in blocks)
-        return finite(torch.cat([self.encoder(block, sentences) for block in bags]).cpu())
+
+        def block(rows: slice) -> np.ndarray:
+            bags = Bags.of(corpus, np.arange(rows.start, rows.stop), rarity).sent_to(self.device)
+            return finite(self.encoder(bags, sentences).cpu()).numpy()
+
+        return torch.from_numpy(dense_rows(len(corpus), block, world, _BLOCK[self.device.type]))
 
     def _centred(self, sentences: np.ndarray) -> Tensor:
         vectors = torch.from_numpy(sentences).to(self.device)
         return F.normalize(vectors - self.statistics["sentence_centre"]) * vectors.any(1, keepdim=True)
 
     def unlinked_representations(
-        self, corpus: Ragged, texts: Ragged | None = None, sentences: Tensor | None = None
+        self, corpus: Ragged, world: World = ALONE, own: np.ndarray | None = None
     ) -> Representations:
-        """Encode the corpus, or other `texts` with their centred `sentences`, without regard to links."""
-        tokens = corpus if texts is None else texts
-        own = self.own_vectors(tokens, sentences).numpy()
-        on_host = None
-        if self.reads_sentences:
-            on_host = self.statistics.on_host("sentences") if sentences is None else sentences.cpu().numpy()
-        phrases = self._phrases(corpus, tokens) if self.config.lexical else None
-        return Representations(tokens, own, own, self.tf_idf(tokens), phrases, on_host)
+        """Encode the corpus without regard to links. A saved model may have its `own` vectors."""
+        own = self.own_vectors(corpus, world=world).numpy() if own is None else own
+        sentences = self.statistics.on_host("sentences") if self.reads_sentences else None
+        if not self.config.lexical:
+            return Representations(corpus, own, own, None, None, sentences)
+        indexes = self.wording(corpus, world).indexes
+        words = indexes["words"].results
+        return Representations(
+            corpus, own, own, words, indexes["phrases"].results, sentences, word_indexes=indexes
+        )
 
-    def _phrases(self, corpus: Ragged, tokens: Ragged) -> csr_array:
-        """They follow from the corpus alone, so training works them out only once."""
-        if not (kept := self._kept_phrases) or kept[0] is not corpus:
-            phrases = Phrases(corpus)
-            kept = self._kept_phrases = corpus, phrases, phrases.of(corpus)
-        return kept[2] if tokens is corpus else kept[1].of(tokens)
+    def unlinked_texts(self, corpus: Ragged, texts: Ragged, sentences: np.ndarray | None) -> Representations:
+        """Encode texts that are not in the corpus."""
+        centred = None if sentences is None else self._centred(sentences)
+        own = self.own_vectors(texts, centred).numpy()
+        on_host = None if centred is None else centred.cpu().numpy()
+        if not self.config.lexical:
+            return Representations(texts, own, own, None, None, on_host)
+        phrases = self.wording(corpus).known_phrases.of(texts)
+        return Representations(texts, own, own, self.tf_idf(texts), phrases, on_host)
 
     def has_other_sentences(
         self, numbers: np.ndarray, texts: pa.Array, sentences: np.ndarray | None

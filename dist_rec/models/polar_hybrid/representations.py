@@ -1,6 +1,6 @@
 """Articles in each of the forms that `polar_hybrid` compares, and their similarities."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -8,10 +8,15 @@ from scipy.sparse import csr_array
 
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows, rows_of
+from dist_rec.models.first_stage import Arrays, coded
 from dist_rec.models.pair_scorer import PairScorer
 from dist_rec.models.polar_hybrid.tables import LinkTables
-from dist_rec.nn.word_index import WordIndex
+from dist_rec.parallel.row_blocks import ALONE, dense_rows, rows_in
+from dist_rec.parallel.world import World
 from dist_rec.search.host_index import HostIndex
+from dist_rec.search.ranking import Index
+from dist_rec.search.shortlist_index import ShortlistIndex
+from dist_rec.search.word_index import WordIndex
 
 
 @dataclass(frozen=True)
@@ -25,41 +30,59 @@ class Representations:
     phrases: csr_array | None
     sentences: np.ndarray | None
     groups: csr_array | None = None
-    tables: LinkTables | None = None  # only the corpus has them
+    # Only the corpus has the rest.
+    tables: LinkTables | None = None
+    word_indexes: dict[str, WordIndex] = field(default_factory=dict)  # by the names of `rows`
+    own_codes: Arrays | None = None  # without codes, vectors are searched exactly
+    embedding_codes: Arrays | None = None
 
-    def with_links(self, linked: csr_array, groups: csr_array, corpus: np.ndarray) -> "Representations":
+    def with_links(
+        self, linked: csr_array, groups: csr_array, corpus: np.ndarray, world: World = ALONE
+    ) -> "Representations":
         """Move each text's embedding towards its `linked` rows of the `corpus`'s own vectors."""
-        return replace(self, embedding=_unit(self.own + _unit(linked @ corpus)), groups=groups)
 
-    def with_tables(self, tables: LinkTables) -> "Representations":
-        return replace(self.with_links(tables.linked, tables.groups, self.own), tables=tables)
+        def moved(rows: slice) -> np.ndarray:
+            return _unit(self.own[rows] + _unit(rows_in(linked, rows) @ corpus))
+
+        embedding = dense_rows(len(self.own), moved, world)
+        return replace(self, embedding=embedding, groups=groups, embedding_codes=None)
+
+    def with_tables(self, tables: LinkTables, world: World = ALONE) -> "Representations":
+        indexes = self.word_indexes
+        if tables.expanded is not None:
+            indexes = indexes | {"expanded": tables.word_index(indexes["words"].results)}
+        linked = self.with_links(tables.linked, tables.groups, self.own, world)
+        return replace(linked, tables=tables, word_indexes=indexes)
+
+    def with_codes(self, world: World) -> "Representations":
+        """Code the vectors of a large corpus, unless that is done. Every rank calls this."""
+        own = self.own_codes or coded(self.own, world)
+        embedding = (
+            own if self.embedding is self.own else self.embedding_codes or coded(self.embedding, world)
+        )
+        return replace(self, own_codes=own, embedding_codes=embedding)
 
     @property
-    def lexicon(self) -> tuple[csr_array, csr_array] | None:
-        if self.words is None:
-            return None
-        expanded = self.tables and self.tables.expanded
-        return self.words, self.words if expanded is None else expanded
+    def lexicon(self) -> WordIndex | None:
+        return self.word_indexes.get("expanded") or self.word_indexes.get("words")
 
     @cached_property
-    def own_index(self) -> HostIndex:
-        return HostIndex(self.own)
+    def own_index(self) -> Index:
+        return _index(self.own, self.own_codes)
 
-    def text_vectors(self, rows: np.ndarray | slice) -> np.ndarray:
+    @cached_property
+    def embedding_index(self) -> Index:
+        return _index(self.embedding, self.embedding_codes)
+
+    def text_vectors(self, rows: np.ndarray) -> np.ndarray:
         """Return vectors whose inner product is the sum of the dense cosines that no link has a part in."""
         return self.own[rows] if self.sentences is None else np.hstack([self.own[rows], self.sentences[rows]])
 
-    @cached_property
-    def _word_indexes(self) -> dict[str, WordIndex]:
+    @property
+    def sparse_texts(self) -> dict[str, csr_array]:
+        """The sparse forms that no link has a part in."""
         matrices = {"words": self.words, "phrases": self.phrases}
-        return {name: WordIndex(matrix) for name, matrix in matrices.items() if matrix is not None}
-
-    def lexical_scores(self, queries: "Representations", numbers: np.ndarray) -> np.ndarray:
-        """Return [numbered queries, articles]: the cosine of their words plus that of their phrases."""
-        scores = np.zeros((len(numbers), len(self.own)), np.float32)
-        for name, index in self._word_indexes.items():
-            index.add_products(queries.rows[name], numbers, scores)
-        return scores
+        return {name: matrix for name, matrix in matrices.items() if matrix is not None}
 
     @cached_property
     def rows(self) -> dict[str, Rows]:
@@ -105,6 +128,10 @@ class Representations:
             "popularity": lambda left, right: np.log1p(counts[right]),
             "unlinked": lambda left, right: counts[right] == 0,
         }
+
+
+def _index(vectors: np.ndarray, codes: Arrays | None) -> Index:
+    return ShortlistIndex(codes, vectors) if codes else HostIndex(vectors)
 
 
 def _unit(vectors: np.ndarray) -> np.ndarray:

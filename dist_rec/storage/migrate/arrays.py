@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from dist_rec.core.ragged import one_chunk
 from dist_rec.storage.arrays import StoredArrays, as_array
+from dist_rec.storage.migrate.polar import stored_articles
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.shards import Shards
 from dist_rec.storage.tensors import read_tensors
@@ -29,6 +30,10 @@ def upgraded_arrays(version: Version, name: str, item_arrays: ItemArrays) -> Sto
     if name == "weights":
         weights = read_tensors(folder / "weights.safetensors", manifest["weights"])
         return StoredArrays.in_memory(folder, {key: as_array(tensor) for key, tensor in weights.items()})
+    if name == "articles":
+        return StoredArrays.in_memory(
+            folder, stored_articles(Shards(folder / name, manifest["shards"][name]))
+        )
     if name != "items":
         return None
     items = read_table(folder / "items.parquet")

@@ -3,8 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
+import pyarrow as pa
 import torch.nn.functional as F
 
+from dist_rec.core.ragged import Ragged, one_chunk
+from dist_rec.storage.shards import Shards
 from dist_rec.storage.tensors import Weights
 
 
@@ -17,3 +21,14 @@ def upgrade_hybrid_weights(stored: Weights, expected: Mapping[str, Any]) -> Weig
         for part in "data", "indices", "indptr", "shape":
             upgraded[f"statistics.links_{part}"] = stored[f"statistics.linked_{part}"].clone()
     return upgraded
+
+
+def stored_articles(shards: Shards) -> dict[str, np.ndarray]:
+    """Formats 1 and 2 kept the articles' word ids and vectors in Parquet."""
+    table = pa.concat_tables(shards.read())
+    corpus = Ragged.from_arrow(table["tokens"])
+    arrays = {"tokens": corpus.values.copy(), "offsets": corpus.offsets}
+    if "vector" in table.column_names:
+        vectors = one_chunk(table["vector"]).flatten().to_numpy()
+        arrays["vectors"] = vectors.reshape(len(table), -1).astype(np.float32)
+    return arrays

@@ -19,6 +19,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import ArticleModel, NewArticles, TextQuery, differing
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.models.pair_scorer import row_products
+from dist_rec.parallel.row_blocks import ALONE
+from dist_rec.parallel.world import World
 
 
 class CosineModel(ScoredOnHost, ArticleModel):
@@ -35,7 +37,7 @@ class CosineModel(ScoredOnHost, ArticleModel):
         vectors = self.embedding(corpus)
         return torch.from_numpy(row_products(vectors, vectors)(left, right))
 
-    def embedding(self, corpus: Ragged) -> np.ndarray:
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> np.ndarray:
         return self.vectors.numpy()
 
 

@@ -20,13 +20,9 @@ from dist_rec.models.pair_scorer import row_products
 class WordCounts(ScoredOnHost, LexicalModel):
     seeded = False
     documents: Tensor
-    mean_length: Tensor
 
     def fit(self, data: TrainingData, seed: int) -> None:
-        length = read_corpus(data.shards("articles")).lengths.mean()
-        self.load_state_dict(
-            {"documents": torch.from_numpy(data.word_documents()), "mean_length": torch.tensor(length)}
-        )
+        self.load_state_dict({"documents": torch.from_numpy(data.word_documents())})
 
     def add_articles(self, new: NewArticles) -> None:
         self.documents += new.documents(self.sizes.words).to(self.documents.device)
@@ -70,6 +66,13 @@ class Bm25Config(ModelConfig):
 
 class Bm25(WordCounts):
     Config = Bm25Config
+    is_symmetric = False
+    mean_length: Tensor
+
+    def fit(self, data: TrainingData, seed: int) -> None:
+        super().fit(data, seed)
+        length = read_corpus(data.shards("articles")).lengths.mean()
+        self.load_state_dict({"mean_length": torch.tensor(length)})
 
     def sparse(self, articles: Ragged, as_query: bool) -> csr_array:
         counts, documents = self.counts(articles)

@@ -16,12 +16,13 @@ from dist_rec.data.articles.graph import Graph
 from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import NewArticles, TextQuery
 from dist_rec.models.baselines.articles.lexical import TfIdf, TfIdfConfig
-from dist_rec.models.link_votes import MOST_LINKS, Voters, by_query, query_blocks
+from dist_rec.models.link_votes import MOST_LINKS, Voters, by_query
 from dist_rec.models.pair_scorer import Mode, Scorer, no_scores, row_products
 from dist_rec.nn.stored_matrices import as_matrix, as_tensors
-from dist_rec.nn.word_index import WordIndex
-from dist_rec.search.ranking import Mask, Ranking
-from dist_rec.search.selection import best_scored
+from dist_rec.parallel.row_blocks import ALONE
+from dist_rec.parallel.world import World
+from dist_rec.search.ranking import Mask
+from dist_rec.search.word_index import WordIndex
 
 _PROPOSED = 100
 
@@ -39,7 +40,7 @@ class NeighbourLinks(TfIdf):
 
     Config = NeighbourLinksConfig
     ages: Tensor
-    _kept: tuple[Ragged, csr_array, WordIndex] | None = None
+    _kept: tuple[Ragged, WordIndex] | None = None
 
     def fit(self, data: TrainingData, seed: int) -> None:
         super().fit(data, seed)
@@ -58,15 +59,13 @@ class NeighbourLinks(TfIdf):
     def _links(self) -> csr_array:
         return as_matrix(lambda name: self.get_buffer(name).numpy(), "links")
 
-    def _words(self, corpus: Ragged) -> tuple[csr_array, WordIndex]:
-        """The articles' TF-IDF, and its index."""
+    def lexicon(self, corpus: Ragged, world: World = ALONE) -> WordIndex:
         if not (kept := self._kept) or kept[0] is not corpus:
-            words = self.sparse(corpus, as_query=False)
-            kept = self._kept = corpus, words, WordIndex(words)
-        return kept[1:]
+            kept = self._kept = corpus, super().lexicon(corpus, world)
+        return kept[1]
 
     def scorer(self, corpus: Ragged, mode: Mode = "listed") -> Scorer:
-        words = self._words(corpus)[0]
+        words = self.lexicon(corpus).results
         return (
             Scorer(no_scores, row_products(words, words)) if mode == "feed" else self._scorer(corpus, words)
         )
@@ -81,17 +80,16 @@ class NeighbourLinks(TfIdf):
     def _scorer(self, corpus: Ragged, queries: csr_array) -> Scorer:
         config = self.config
         links = rows_of(self._links)
-        words, index = self._words(corpus)
+        index = self.lexicon(corpus)
+        words = index.results
         is_citing = np.diff(links[0]) > 0
         freshness = 0.5 ** (config.recency * self.ages.numpy())
 
         @lru_cache(maxsize=1)  # a search asks first for proposals, and then for scores
         def voters(numbers: tuple[int, ...]) -> Voters:
-            nearest = [
-                best_scored(index.products(queries[block]), config.neighbours + 1, allowed=is_citing)
-                for block in query_blocks(np.array(numbers, int), len(corpus))
-            ]
-            margins = Voters.by_margin(Ranking.joined(nearest), min(config.neighbours, len(corpus)))
+            rows = queries[np.array(numbers, int)]
+            nearest = index.matches(rows, config.neighbours + 1, Ragged.empty(len(numbers)), is_citing)
+            margins = Voters.by_margin(nearest, min(config.neighbours, len(corpus)))
             return margins.normalised(config.sharpness, freshness)
 
         def score(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -14,6 +14,8 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.base import ScoredOnHost
 from dist_rec.nn.word_vectors import bag_of_vectors, centred, idf, whitened
+from dist_rec.parallel.row_blocks import ALONE
+from dist_rec.parallel.world import World
 
 _FARTHEST = 2.0  # between unit vectors
 
@@ -62,6 +64,6 @@ class Wmd(ScoredOnHost, ArticleModel):
             scores[place] = _FARTHEST - emd2(its_mass, mass, distances)
         return torch.from_numpy(scores)
 
-    def embedding(self, corpus: Ragged) -> np.ndarray:
+    def embedding(self, corpus: Ragged, world: World = ALONE) -> np.ndarray:
         words = whitened(self.words, self.documents)
-        return bag_of_vectors(corpus, words, idf(self.documents, self.sizes.items))
+        return bag_of_vectors(corpus, words, idf(self.documents, self.sizes.items), world)

@@ -1,9 +1,8 @@
 """Training `polar_hybrid` on episodes. What is fitted on validation lists has modules of its own here."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
-from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -13,10 +12,12 @@ from torch import Tensor
 
 from dist_rec.config import TrainConfig
 from dist_rec.core.ragged import Ragged
+from dist_rec.core.sparse import counts_matrix
 from dist_rec.data.articles.dates import publication_dates
 from dist_rec.data.articles.graph import Graph
 from dist_rec.data.articles.lists import Lists
 from dist_rec.data.views import TrainingData
+from dist_rec.evaluation.tally import Tally
 from dist_rec.models.polar_hybrid.clicks import MODES
 from dist_rec.models.polar_hybrid.model import PolarHybrid
 from dist_rec.models.polar_hybrid.network import HybridBatch
@@ -26,13 +27,17 @@ from dist_rec.models.polar_hybrid.tables import LinkTables, unlinked_articles
 from dist_rec.models.polar_hybrid.task.calibration import Calibration, recent_articles
 from dist_rec.models.polar_hybrid.task.episodes import MOST_SUPPORT, CatalogueBags, EpisodeLists
 from dist_rec.nn.reranker import Reranker
+from dist_rec.parallel.row_blocks import dense_rows
 from dist_rec.parallel.world import World
-from dist_rec.search.torch_index import TorchIndex
+from dist_rec.search.backends import torch_index
+from dist_rec.search.self_join import nearest_rows
+from dist_rec.search.word_index import is_large
 from dist_rec.training.article_task import ArticleTask
 from dist_rec.training.triples import Triples
 
 _FITTED_LISTS = 2048
 _BLOCK = {"cpu": 2**10, "cuda": 2**13}  # articles whose stand-ins are searched for at once
+_MOST_EXACT = 2**12  # such articles in a large corpus; clustering it costs about as much
 
 
 class PolarHybridTask(ArticleTask):
@@ -44,7 +49,10 @@ class PolarHybridTask(ArticleTask):
         # As any list may name any article, each rank holds all the links.
         self.graph = Graph.of(data) if model.config.links else None
         if self.graph is not None:
-            model.keep(LinkTables.of(self.graph, model.tf_idf(self.corpus)))
+            words = (
+                model.wording(self.corpus, world).indexes["words"].results if model.config.lexical else None
+            )
+            model.keep(LinkTables.of(self.graph, words, world=world))
 
     def plan(
         self, lists: EpisodeLists, rows: Tensor, triples: Triples, generator: torch.Generator
@@ -96,55 +104,82 @@ class PolarHybridTask(ArticleTask):
     @torch.no_grad()
     def validation(self) -> dict[str, Any]:
         if self.model.config.blend:
-            encoded = self.model.eval().encoded(self.corpus)
+            encoded = self.model.eval().encoded(self.corpus, self.world)
             if self.scope.searches:
                 self._calibration.fit_searched_blend([encoded])
             else:
                 self._calibration.fit_listed_blend(encoded)
         return super().validation()
 
+    def tally(self, split: str, quick: bool) -> Tally:
+        self.model.encoded(self.corpus, self.world)  # or each rank would encode all of it alone
+        return super().tally(split, quick)
+
     @torch.no_grad()
     def finish(self) -> None:
         """What would cost too much after every epoch: stand-ins, the re-ranker and the clicks' weights."""
         model = self.model.eval()
-        unlinked = model.unlinked_representations(self.corpus)
+        model.keep(None)  # it lets go of the last validation's vectors
+        calibrates = model.config.blend and self.validates
+        graphs = [self.graph]
+        if calibrates and self.graph is not None:
+            graphs.append(
+                self.graph.without(recent_articles(self.graph, self._calibration, self.config.seed))
+            )
         reranks = model.config.rerank and model.config.blend and self.data.scorable("valid")
         columns = model.columns(self.data.catalogue()) if reranks else None
-        encoded = EncodedCorpus(self._linked(unlinked, self.graph), columns)
+        corpora = [EncodedCorpus(articles, columns) for articles in self._linked(graphs)]
+        encoded = corpora[0]
         if columns is not None:
             one = np.zeros(1, int)
             with torch.random.fork_rng([]):
                 torch.default_generator.manual_seed(self.config.seed)
                 reranker = Reranker(model.scoring_of(encoded).features(one, one).shape[1])
-        model.keep(encoded.articles.tables, None if columns is None else SecondStage(columns, reranker))
-        if model.config.blend and self.validates:
-            earlier = encoded
-            if self.graph is not None:
-                is_recent = recent_articles(self.graph, self._calibration, self.config.seed)
-                earlier = EncodedCorpus(self._linked(unlinked, self.graph.without(is_recent)), columns)
-            self._calibration.fit_all(encoded, earlier)
+        model.keep(
+            encoded.articles.tables, None if columns is None else SecondStage(columns, reranker), encoded
+        )
+        if calibrates:
+            self._calibration.fit_all(encoded, corpora[-1])
         else:
             model.click_weights = torch.stack([model.default_clicks(mode) for mode in MODES])
+        super().finish()
 
-    def _linked(self, unlinked: Representations, graph: Graph | None) -> Representations:
-        if graph is None:
-            return unlinked
-        stand_ins = (
-            self._stand_ins(unlinked.own, unlinked_articles(graph)) if self.model.config.stand_ins else None
-        )
-        return unlinked.with_tables(LinkTables.of(graph, unlinked.words, stand_ins))
+    def _linked(self, graphs: list[Graph | None]) -> Iterator[Representations]:
+        """Yield the corpus under each graph. The last has the fewest links."""
+        world = self.world
+        unlinked = self.model.unlinked_representations(self.corpus, world).with_codes(world)
+        nearest = None
+        if graphs[-1] is not None and self.model.config.stand_ins:
+            nearest = self._nearest(unlinked.own, unlinked_articles(graphs[-1]))
+        for graph in graphs:
+            if graph is None:
+                yield unlinked
+                continue
+            stand_ins = None if nearest is None else _stand_ins(nearest, unlinked_articles(graph))
+            tables = LinkTables.of(graph, unlinked.words, stand_ins, world)
+            yield unlinked.with_tables(tables, world).with_codes(world)
 
-    def _stand_ins(self, vectors: np.ndarray, alone: np.ndarray) -> csr_array:
-        """Articles x articles: for each one without a link, the nearest by its trained vector."""
-        index, count = TorchIndex(torch.from_numpy(vectors).to(self.world.device)), len(vectors)
+    def _nearest(self, vectors: np.ndarray, alone: np.ndarray) -> np.ndarray:
+        """Return [articles, stand-ins], padded with -1: the nearest articles to each that is `alone`."""
+        count = self.model.config.stand_ins
+        if is_large(len(vectors)) and len(alone) > _MOST_EXACT:
+            is_alone = np.bincount(alone, minlength=len(vectors)) > 0
+            nearest, self.recalls["stand-ins"] = nearest_rows(vectors, is_alone, count, self.world)
+            return nearest
+        index = torch_index(torch.from_numpy(vectors), self.world.device)
 
-        def nearest(numbers: np.ndarray) -> np.ndarray:
-            found = index.search(vectors[numbers], self.model.config.stand_ins, Ragged.singles(numbers))
-            alike = found.items.where(found.scores > 0)  # none, for an article without text
-            return np.stack([numbers[alike.owners], alike.values]).astype(np.int32)
+        def block(rows: slice) -> np.ndarray:
+            found, cosines = index.search(vectors[alone[rows]], count, Ragged.singles(alone[rows]))
+            listed, is_real = found.where(cosines > 0).padded(count)  # none, for an article without text
+            return np.where(is_real, listed, -1)
 
-        size = _BLOCK[self.world.device.type]
-        blocks = np.split(alone, range(size, len(alone), size))[self.world.rank :: self.world.size]
-        found = chain.from_iterable(self.world.gather([nearest(block) for block in blocks]))
-        rows, columns = np.concatenate(list(found), axis=1)
-        return csr_array((np.ones(len(rows), np.float32), (rows, columns)), shape=(count, count))
+        nearest = np.full((len(vectors), count), -1, np.int32)
+        nearest[alone] = dense_rows(len(alone), block, self.world, _BLOCK[self.world.device.type])
+        return nearest
+
+
+def _stand_ins(nearest: np.ndarray, alone: np.ndarray) -> csr_array:
+    """Articles x articles: the links from each that is `alone` to its nearest."""
+    is_link = np.zeros(nearest.shape, bool)
+    is_link[alone] = nearest[alone] >= 0
+    return counts_matrix(Ragged.from_lengths(nearest[is_link], is_link.sum(1)), len(nearest))

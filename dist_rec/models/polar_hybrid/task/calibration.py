@@ -11,6 +11,7 @@ from dist_rec.config import RunOptions
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.graph import Graph
 from dist_rec.data.articles.lists import Lists
+from dist_rec.models.first_stage import FirstStage
 from dist_rec.models.pair_scorer import Mode
 from dist_rec.models.polar_hybrid.clicks import MODES
 from dist_rec.models.polar_hybrid.model import BLENDS, PRIORS, PolarHybrid
@@ -22,6 +23,7 @@ from dist_rec.recommend.older import Older
 from dist_rec.recommend.related import (
     CandidateSource,
     Eligible,
+    candidate_sources,
     feed_candidates,
     query_scores,
     search_candidates,
@@ -125,8 +127,8 @@ class Calibration:
 
     def _sources(self, scoring: Scoring) -> list[CandidateSource]:
         articles = scoring.encoded.articles
-        dense = CandidateSource.dense(articles.embedding, self.world.device)
-        return [dense, CandidateSource.lexical(*articles.lexicon)] if articles.lexicon else [dense]
+        stage = FirstStage(articles.embedding, articles.embedding_codes, articles.lexicon)
+        return candidate_sources(stage, self.world.device)
 
     def _found(self, scoring: Scoring, sources: list[CandidateSource], lists: Lists) -> Ragged:
         """Return the candidates of a search without support sets."""

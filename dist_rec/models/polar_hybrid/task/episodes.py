@@ -11,6 +11,8 @@ from dist_rec.core.sparse import unit_rows
 from dist_rec.data.articles.lists import Lists
 from dist_rec.models.polar_hybrid.embedding import Bags
 from dist_rec.nn.word_vectors import word_weights
+from dist_rec.parallel.row_blocks import rows_in, shared_blocks
+from dist_rec.storage.spilling import joined
 from dist_rec.training.triples import TrainingLists, Triples
 
 MOST_SUPPORT = 3
@@ -74,10 +76,13 @@ class CatalogueBags:
     """Every article's distinct words, with their weights."""
 
     def __init__(self, corpus: Ragged, rarity: np.ndarray, device: torch.device) -> None:
-        matrix = unit_rows(word_weights(corpus, rarity))
-        words, self.weights, lengths = copy_to_device(
-            device, with_spare(matrix.indices), with_spare(matrix.data), np.diff(matrix.indptr)
-        )
+        def bags(rows: slice) -> list[np.ndarray]:
+            matrix = unit_rows(word_weights(rows_in(corpus, rows), rarity))
+            cells = [matrix.indices, matrix.data]
+            return [*(map(with_spare, cells) if rows.stop == len(corpus) else cells), np.diff(matrix.indptr)]
+
+        arrays = joined(shared_blocks(len(corpus), bags))
+        words, self.weights, lengths = (torch.from_numpy(array).to(device) for array in arrays)
         self.words = DeviceRagged.from_lengths(words, lengths)
 
     def capacity(self, steps: Tensor) -> int:

@@ -12,12 +12,12 @@ from dist_rec.data.interactions.histories import HISTORY_COLUMNS, SPLITS, Histor
 from dist_rec.data.views import TrainingData
 from dist_rec.models.basket_model import NO_BASKETS, BasketModel
 from dist_rec.models.bundle import Bundle
+from dist_rec.parallel.counting import sampled_pieces
 from dist_rec.storage.shards import read_pieces
 
 GIVEN_LINES = 3
 K = 10
 _SCORED_BASKETS = 1000
-_MOST_PIECES = 256  # of the users, in which they are sought
 _NOTHING = np.zeros(0, np.int64)
 
 
@@ -31,9 +31,7 @@ class CartCase(NamedTuple):
 def cart_cases(data: TrainingData, unit: str, split: str) -> Iterator[CartCase]:
     """Yield a case for each basket of `split` that has more than the given lines, of a sample of users."""
     rng = np.random.default_rng(0)
-    # Those who have only held-out rows come last, so the first pieces would be no sample.
-    pieces = data.shards("users").pieces(0, data.sizes.all_users)
-    for block in read_pieces(pieces[:: 1 + len(pieces) // _MOST_PIECES], HISTORY_COLUMNS):
+    for block in read_pieces(sampled_pieces(data), HISTORY_COLUMNS):
         users = Histories.from_table(block)
         rows = np.flatnonzero(data.targets.is_hit(users) & (users.splits == SPLITS[split]))
         later = baskets_of(users, rows, unit)

@@ -1,6 +1,6 @@
 """Counting over users of whom each rank has a range. No result depends on the number of ranks."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,11 @@ from dist_rec.parallel.array_writing import write_arrays
 from dist_rec.parallel.world import World
 from dist_rec.storage.array_changes import Changes
 from dist_rec.storage.arrays import StoredArrays
-from dist_rec.storage.shards import Share, read_pieces
+from dist_rec.storage.shards import Piece, Share, read_pieces
 from dist_rec.storage.storage import Location
 
 _MOST_SAMPLED = 2**19
+_MOST_PIECES = 256
 
 
 class Amounts(NamedTuple):
@@ -39,6 +40,15 @@ def own_blocks(data: Prepared, world: World) -> Iterator[pa.Table]:
     """Yield this rank's rows of the `users` table, of which it may have none."""
     users = own_users(data, world)
     return read_pieces(data.shards("users").pieces(users.start, users.stop), HISTORY_COLUMNS)
+
+
+def sampled_pieces(data: Prepared) -> Sequence[Piece]:
+    """Return evenly spaced pieces of the `users` table, and all of a small one.
+
+    The first pieces would be no sample, since the users who have only held-out rows come last.
+    """
+    pieces = data.shards("users").pieces(0, data.sizes.all_users)
+    return pieces[:: 1 + len(pieces) // _MOST_PIECES]
 
 
 def starts_of(count: int, world: World) -> np.ndarray:

@@ -8,15 +8,17 @@ import numpy as np
 import torch
 
 from dist_rec.data.interactions.basket_table import basket_unit, read_baskets
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.data.interactions.user_lists import UserLists
 from dist_rec.data.views import TrainingData
 from dist_rec.models.basket_index import BasketIndex
 from dist_rec.models.basket_model import NO_BASKETS, BasketModel, blank_reranker, scoring_arrays
 from dist_rec.models.cart_features import CartConstants
 from dist_rec.nn.reranker import Reranker
-from dist_rec.parallel.counting import own_blocks, starts_of
+from dist_rec.parallel.counting import own_blocks, sampled_pieces, starts_of
 from dist_rec.parallel.world import World
 from dist_rec.storage.arrays import StoredArrays
+from dist_rec.storage.shards import read_pieces
 from dist_rec.storage.storage import Location
 from dist_rec.training.basket_counts import (
     add_baskets,
@@ -57,6 +59,8 @@ def save_baskets(task: Task, folder: Location) -> str | None:
         # Whether equal times have become baskets is for the next full count to say.
         if _is_by_time(data) or not _has_baskets(data, changed_baskets(increment, world)[1], world):
             return None
+    if _is_by_time(data) and not _may_share_times(data, world):
+        return None
     baskets = read_baskets(data, own_blocks(data, world))
     if not _has_baskets(data, baskets, world):
         return None
@@ -68,6 +72,15 @@ def save_baskets(task: Task, folder: Location) -> str | None:
 
 def _is_by_time(data: TrainingData) -> bool:
     return basket_unit(data) == "basket" and "basket_id" not in data.manifest["headers"]
+
+
+def _may_share_times(data: TrainingData, world: World) -> bool:
+    """A sample spares a large log without baskets from being read and held."""
+    pieces = sampled_pieces(data)
+    if sum(piece.rows for piece in pieces) == data.sizes.all_users:
+        return True
+    own = read_pieces(pieces[world.rank :: world.size], HISTORY_COLUMNS)
+    return _has_baskets(data, read_baskets(data, own), world)
 
 
 def _has_baskets(data: TrainingData, baskets: UserLists, world: World) -> bool:

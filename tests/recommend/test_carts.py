@@ -7,14 +7,18 @@ from collections import Counter, defaultdict
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
+import torch
 
 import dist_rec
 from dist_rec.commands.main import main
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.basket_table import LONGEST_BASKET
+from dist_rec.data.prepared import Prepared
+from dist_rec.models import basket_index
 from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
+from dist_rec.parallel import counting
 from dist_rec.recommend.query import Query
 from dist_rec.storage.storage import Location
 from tests import event_logs
@@ -88,6 +92,21 @@ def test_a_cart_gets_its_complement_and_a_customer_their_staples(shop, model):
     assert scores["split"] == "test" and scores["baskets"] > 50
     precision = scores["precision@10"]
     assert precision["empty_cart"] < precision["cart"] < precision["cart_and_user"]
+
+
+def test_a_refit_keeps_the_network_that_was_tested(shop):
+    tested, served = (BasketModel.of(opened(folder)) for folder in (shop / "tested", shop))
+    assert len(tested.index.baskets) < len(served.index.baskets)
+    torch.testing.assert_close(served.reranker.state_dict(), tested.reranker.state_dict())
+
+
+def test_what_sells_is_found_beyond_the_items_that_are_kept_in_order(shop, monkeypatch):
+    monkeypatch.setattr(basket_index, "_TRENDING_ITEMS", 10)
+    index = BasketModel.of(opened(shop)).index
+    order = np.argsort(-index.popularity(np.arange(index.item_count))[:, 1], kind="stable")
+    is_open = np.arange(index.item_count) % 3 > 0
+    for count in 2, 40, 300, 1000:
+        assert index.trending(count, is_open).tolist() == order[is_open[order]][:count].tolist()
 
 
 def test_a_list_has_all_but_the_cart_and_what_seen_hides(model):
@@ -269,6 +288,18 @@ def test_other_logs_have_baskets_too(rows, unit, tmp_path):
     if unit == "session":
         assert set().union(*baskets) <= set(STAPLES)  # what is only clicked is in no basket
     assert len(dist_rec.load(folder).complete([rows[0]["item_id"]], rows[0]["user_id"])) == 10
+
+
+def test_a_sample_of_a_large_log_tells_whether_its_times_are_baskets(tmp_path, monkeypatch):
+    monkeypatch.setattr(counting, "_MOST_PIECES", 2)
+    rows = without("basket_id", FEW_ORDERS)
+    apart = [row | {"timestamp": row["timestamp"] + place} for place, row in enumerate(rows)]
+    for log in rows, apart:
+        (folder := tmp_path / str(log is rows)).mkdir()
+        bundle = opened(trained(folder, log, "shard_rows=300", "refit=false"))
+        data = Prepared.open(bundle.prepared)
+        assert sum(piece.rows for piece in counting.sampled_pieces(data)) < data.sizes.all_users
+        assert ("baskets" in bundle.manifest) == (log is rows)
 
 
 def test_data_without_baskets_is_refused_with_the_cause(tmp_path, capsys):

@@ -43,8 +43,15 @@ def on_device(batches: Iterable[T], device: torch.device) -> Iterator[T]:
         yield from batches
         return
     pinned = (map_tensors(torch.Tensor.pin_memory, batch) for batch in batches)
-    for batch in ahead(pinned, _AHEAD, start=lambda: use_device(device)):
+    for batch in drawn_ahead(pinned, device, _AHEAD):
         yield map_tensors(lambda tensor: tensor.to(device, non_blocking=True), batch)
+
+
+def drawn_ahead(items: Iterable[T], device: torch.device, depth: int = 1) -> Iterator[T]:
+    """For a GPU, a thread draws the next items while this one is in use. It must make no collective."""
+    if device.type == "cpu":
+        return iter(items)
+    return ahead(iter(items), depth, start=lambda: use_device(device))
 
 
 def copy_to_device(device: torch.device, *arrays: np.ndarray) -> list[torch.Tensor]:

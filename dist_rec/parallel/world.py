@@ -19,6 +19,7 @@ class World:
     device: torch.device
     rank: int = 0
     size: int = 1
+    group: "dist.ProcessGroup | None" = None  # of its collectives, if not the default one
 
     @classmethod
     def current(cls, device: torch.device) -> "World":
@@ -33,20 +34,20 @@ class World:
         totals = torch.tensor(values, dtype=torch.float64)
         if self.size > 1:
             totals = totals.to(self.device)  # NCCL reduces only what is on the GPU
-            dist.all_reduce(totals)
+            dist.all_reduce(totals, group=self.group)
         return totals.cpu().numpy()
 
     def add_up(self, values: torch.Tensor) -> torch.Tensor:
         """Add a contiguous tensor over the ranks, in place."""
         if self.size > 1:
-            dist.all_reduce(moved := values.to(self.device))
+            dist.all_reduce(moved := values.to(self.device), group=self.group)
             values.copy_(moved)
         return values
 
     def take_first(self, values: torch.Tensor) -> None:
         """Overwrite a contiguous tensor on the device with the first rank's."""
         if self.size > 1:
-            dist.broadcast(values, src=0)
+            dist.broadcast(values, src=0, group=self.group)
 
     def any(self, flag: bool) -> bool:
         return bool(self.sum([flag])[0])
@@ -71,7 +72,7 @@ class World:
     def from_first(self, value: T) -> T:
         values = [value]
         if self.size > 1:
-            dist.broadcast_object_list(values, src=0)
+            dist.broadcast_object_list(values, src=0, group=self.group)
         return values[0]
 
     def gather_on_first(self, value: T) -> list[T]:
@@ -79,14 +80,14 @@ class World:
         if self.size == 1:
             return [value]
         values = cast(list[T], [None] * self.size) if self.leads else None
-        dist.gather_object(value, values, dst=0)
+        dist.gather_object(value, values, dst=0, group=self.group)
         return values or []
 
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
         values = cast(list[T], [None] * self.size)
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group=self.group)
         return values
 
     def exchange(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -97,5 +98,5 @@ class World:
         expected = [theirs[self.rank] for theirs in self.gather(sent)]
         values = torch.from_numpy(np.concatenate(arrays)).to(self.device)
         received = values.new_empty(sum(expected))
-        dist.all_to_all_single(received, values, expected, sent)
+        dist.all_to_all_single(received, values, expected, sent, group=self.group)
         return np.split(received.cpu().numpy(), np.cumsum(expected)[:-1])

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from dist_rec.config import RunOptions, TrainConfig
 from dist_rec.core.device_ragged import DeviceRagged, DeviceSets
-from dist_rec.core.devices import copy_to_device, moved_to
+from dist_rec.core.devices import copy_to_device, drawn_ahead, moved_to
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.profiles.lifts import ProfileLifts
@@ -37,7 +37,7 @@ from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import Exclusions
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.search.shortlist_index import is_worth_an_index
-from dist_rec.storage.shards import Share, regrouped
+from dist_rec.storage.shards import ROW_GROUP, Share, regrouped
 from dist_rec.storage.storage import Location
 from dist_rec.training.case_counts import CaseCounts
 from dist_rec.training.item_index import ItemIndex
@@ -258,7 +258,8 @@ class VectorTask(ItemTask):
     def held_out_blocks(self, share: Share, split: str) -> Iterator[pa.Table]:
         """Yield the cases of `split`."""
         cases = (self.targets.cases(table, split) for table in share.in_order())
-        return self.blocks(cases, self.scored_at_once)
+        next_block = drawn_ahead(cases, self.world.device, 1 + self.scored_at_once // ROW_GROUP)
+        return self.blocks(next_block, self.scored_at_once)
 
     def user_stores(self, share: Share, split: str) -> Iterator[UserStore]:
         """Yield the cases of `split`, with the vectors that score them."""

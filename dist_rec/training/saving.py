@@ -1,7 +1,9 @@
 """Writing a trained model. docs/formats.md describes its files."""
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
+from functools import partial
 from itertools import chain, islice
 from typing import Any, cast
 
@@ -10,7 +12,9 @@ import torch
 
 from dist_rec.data.prepared import Prepared
 from dist_rec.models.stored_items import item_arrays
-from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.array_writing import Computed, write_arrays
+from dist_rec.parallel.background import in_background
+from dist_rec.parallel.world import World
 from dist_rec.storage.arrays import INDEX, StoredArrays
 from dist_rec.storage.schemas import DataSummary, ShardFiles, VersionManifest
 from dist_rec.storage.shards import Part, write_part
@@ -50,9 +54,14 @@ def save_bundle(
         }
         if world.leads:
             _write_unsharded(task, draft)
-        _write_items(task, draft)
-        _write_weights(task, draft)
-        task.save_arrays(draft)
+        with ExitStack() as writing:
+            for write in partial(_write_items, task, task.saved_vectors()), partial(_write_weights, task):
+                # The card encodes the users meanwhile. An update's index reads the items that it has written.
+                if world.device.type == "cuda" and task.increment is None:
+                    writing.enter_context(in_background(world, partial(write, draft)))
+                else:
+                    write(draft, world)
+            task.save_arrays(draft)
         manifest = _manifest(task, draft.name, shards, metrics or {})
         if task.lifts is not None:
             write_profiles(task.data, task.increment, task.lifts, world, draft)
@@ -70,17 +79,16 @@ def save_bundle(
     world.barrier()
 
 
-def _write_items(task: Task, draft: Location) -> None:
+def _write_items(task: Task, vectors: Computed | None, draft: Location, world: World) -> None:
     data = task.data
     earlier = task.increment and task.increment.earlier
     arrays = {}
-    if task.world.leads:
+    if world.leads:
         catalogue = data.table("catalogue") if "catalogue" in data.manifest else None
         arrays = item_arrays(data.table("items"), catalogue, earlier and earlier.items)
-    vectors = task.saved_vectors()
     write_arrays(
         draft / "items",
-        task.world,
+        world,
         arrays,
         {} if vectors is None else {"vectors": vectors},
         earlier=earlier and earlier.stored("items"),
@@ -88,12 +96,12 @@ def _write_items(task: Task, draft: Location) -> None:
     )
 
 
-def _write_weights(task: Task, draft: Location) -> None:
+def _write_weights(task: Task, draft: Location, world: World) -> None:
     tensors = task.model.tensors()
     sharded = {name: tensors.pop(name) for name in sorted(task.sharding.names)}
     earlier = task.increment and task.increment.earlier.stored("weights")
     tolerances = task.saved_tolerances()
-    write_arrays(draft / "weights", task.world, tensors, sharded, earlier=earlier, tolerances=tolerances)
+    write_arrays(draft / "weights", world, tensors, sharded, earlier=earlier, tolerances=tolerances)
 
 
 def _write_unsharded(task: Task, draft: Location) -> None:

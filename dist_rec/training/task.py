@@ -3,7 +3,7 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import cached_property
 from itertools import islice
 from typing import Any, Self
@@ -148,6 +148,10 @@ class Task(ABC):
         if self.goal not in metrics:  # the sample holds no positive
             metrics = self.evaluate("valid")
         return {"valid": metrics, "goal": self.goal, "score": metrics[self.goal]["mean"]}
+
+    def beside_epochs(self) -> AbstractContextManager[object]:
+        """Inside this context, work that no epoch depends on may go on in the background."""
+        return nullcontext()
 
     def finish(self) -> None:  # noqa: B027
         """Work out what the best epoch's model still needs before it is tested and saved."""

@@ -191,11 +191,16 @@ def check_all_reduce(address: str, rank: int, size: int, gpu: bool) -> Finding:
             values = torch.full((2**20,), rank + 1.0, device=device)
             dist.all_reduce(values)
             _expect(bool((values == size * (size + 1) / 2).all()), "the sum is wrong")
+            if gpu:  # the hosts count and save beside their GPUs, over gloo
+                backend = "gloo"
+                hosts = dist.new_group(timeout=timedelta(seconds=_ALL_REDUCE_SECONDS), backend=backend)
+                dist.all_reduce(values.cpu(), group=hosts)
         finally:
             dist.destroy_process_group()
     except Exception as error:
-        return Finding("all-reduce", "FAILED", f"{backend}: {first_line(error)}", network_fix(gpu))
-    return Finding("all-reduce", "ok", f"{backend} adds up over {size} nodes")
+        fix = network_fix(backend == "nccl")
+        return Finding("all-reduce", "FAILED", f"{backend}: {first_line(error)}", fix)
+    return Finding("all-reduce", "ok", f"{'nccl' if gpu else 'gloo'} adds up over {size} nodes")
 
 
 def network_fix(gpu: bool) -> str:

@@ -83,7 +83,8 @@ def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Positi
     if not task.model.learns_by_gradient:
         return fit_once(task, checkpoints, observer, validate)
     loop = Loop(task, checkpoints, observer)
-    loop.run(epochs, validate)
+    with task.beside_epochs():
+        loop.run(epochs, validate)
     return loop.position
 
 

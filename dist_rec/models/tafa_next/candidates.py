@@ -63,6 +63,7 @@ class SparseCandidates:
         self.most_proposed = self.constants.proposals * (len(spec.scores) + 1) + len(self.tables.trending)
         self.threads = threading.local()
         self.device = model.device
+        self.on_devices = store.on_devices
 
     def __call__(
         self,
@@ -86,9 +87,12 @@ class SparseCandidates:
     @cached_property
     def on_device(self) -> DeviceCandidates | None:
         """The kernel's twin, if the model is on a GPU that has room for the tables."""
-        if self.device.type == "cpu" or not has_room(self.device, bytes_on_device(self.tables)):
+        if self.device.type == "cpu":
             return None
-        return self.twin_on(self.device)
+        if self.device not in self.on_devices:
+            fits = has_room(self.device, bytes_on_device(self.tables))
+            self.on_devices[self.device] = self.twin_on(self.device) if fits else None
+        return self.on_devices[self.device]
 
     def twin_on(self, device: torch.device) -> DeviceCandidates:
         of_items = self.items.derived(np.arange(len(self.tables.is_cold)))

@@ -4,6 +4,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from dist_rec.data.profiles.lifts import ProfileLifts
 from dist_rec.models.tafa_next.attributes import NO_ATTRIBUTES, Attributes
@@ -12,6 +13,7 @@ from dist_rec.models.tafa_next.counted_data import Parts
 from dist_rec.models.tafa_next.feature_spec import FeatureConstants, FeatureSpec, LogConstants
 
 if TYPE_CHECKING:
+    from dist_rec.kernels.device_candidates import DeviceCandidates
     from dist_rec.models.tafa_next.item_features import ItemFeatures
 
 
@@ -21,6 +23,8 @@ class FeatureStore:
     def __init__(self, parts: Parts, spec: FeatureSpec) -> None:
         self.parts = parts
         self.spec = spec
+        # Its copy on each GPU that has asked for one, or None for lack of room. It outlasts a generator.
+        self.on_devices: dict[torch.device, DeviceCandidates | None] = {}
 
     @property
     def lifts(self) -> ProfileLifts:

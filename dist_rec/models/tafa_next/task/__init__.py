@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from concurrent.futures import Future
+from contextlib import contextmanager
+from functools import cached_property, partial
 from itertools import chain
 from typing import Any, Self, cast
 
@@ -19,7 +21,7 @@ from dist_rec.data.views import TrainingData
 from dist_rec.evaluation.items import DEPTH
 from dist_rec.models.base import Model, finite
 from dist_rec.models.tafa_next.batch import Step
-from dist_rec.models.tafa_next.counted_data import Change, CountedData
+from dist_rec.models.tafa_next.counted_data import Change, CountedData, Parts
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.feed import Block, Feed
@@ -30,12 +32,14 @@ from dist_rec.models.tafa_next.task import warm_start
 from dist_rec.models.tafa_next.task.earlier_periods import fit_count_network
 from dist_rec.nn.reranker import Candidates
 from dist_rec.parallel.array_writing import Computed
+from dist_rec.parallel.background import in_background
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient, RowTable, SampledRows, ShardedRows
 from dist_rec.parallel.world import World
 from dist_rec.recommend.engine import Retriever
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.user_store import UserStore
+from dist_rec.search.part_scores import of_lists
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.shards import Share
@@ -62,6 +66,7 @@ _FULL_BATCH = {"cpu": 256, "cuda": 8192}
 
 class TafaNextTask(VectorTask):
     model: TafaNext
+    _counting: Future[tuple[Parts, FeatureStore]] | None = None
 
     def __init__(
         self,
@@ -279,22 +284,37 @@ class TafaNextTask(VectorTask):
         world = self.world
         if model.reranks:
             return
-        from dist_rec.models.tafa_next.counting import count_catalogue, count_rows  # it loads Numba
-
         network = None if self.data.is_refit or self.is_update else model.count_network
         folder = self.scratch / "signals"
         store = None if self.increment is None else self._added(self.increment, folder)
         if store is None:
-            data = CountedData.viewing(self.data, model.feature_spec, world=world)
-            catalogue = count_catalogue(data, folder)
+            catalogue, store = self._counting.result() if self._counting else self._counted(folder, world)
             if network is not None:
+                data = CountedData.viewing(self.data, model.feature_spec, world=world)
                 periods = self.scratch / "periods"
                 report = fit_count_network(network, model, catalogue, data, self.config.seed, periods)
                 model.fit_report["count_network"] = report
-            store = count_rows(catalogue, data, model.rating_scale, folder)
         model.set_signals({name: cast(StoredArrays, part).hold() for name, part in store.parts.items()})
         for weight in () if network is None else network.parameters():
             world.take_first(weight)
+
+    @contextmanager
+    def beside_epochs(self) -> Iterator[None]:
+        """The host counts while a GPU trains. On a CPU that would take cores and memory from the steps."""
+        model = self.model
+        if self.world.device.type == "cpu" or not model.config.rerank or model.reranks or self.increment:
+            yield
+            return
+        with in_background(self.world, partial(self._counted, self.scratch / "signals")) as self._counting:
+            yield
+
+    def _counted(self, folder: Location, world: World) -> tuple[Parts, FeatureStore]:
+        """Return the catalogue's parts, and the whole store."""
+        from dist_rec.models.tafa_next.counting import count_catalogue, count_rows  # it loads Numba
+
+        data = CountedData.viewing(self.data, self.model.feature_spec, world=world)
+        catalogue = count_catalogue(data, folder)
+        return catalogue, count_rows(catalogue, data, self.model.rating_scale, folder)
 
     def _added(self, increment: Increment, folder: Location) -> FeatureStore | None:
         from dist_rec.models.tafa_next.counting import add_rows
@@ -362,12 +382,9 @@ class TafaNextTask(VectorTask):
         widths = list(model.widths.values())
 
         def candidates(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged) -> Candidates:
-            def part_scores(items: Ragged) -> np.ndarray:
-                assert users.vectors is not None
-                listed, is_real = items.padded()
-                queries, sent = copy_to_device(self.world.device, users.vectors[rows], listed)
-                return index.part_scores(queries, sent.long(), widths).cpu().numpy()[is_real]
-
+            assert users.vectors is not None
+            of_padded = partial(index.part_scores, widths=widths)
+            part_scores = partial(of_lists, of_padded, users.vectors[rows], device=self.world.device)
             histories = users.read_by(model.reads_repeats, rows)
             unsearched = excluded.union(histories.items) if model.reads_repeats else excluded
             found = self.nearest_items(index, users, rows, max(k, model.pool), unsearched, None)

@@ -126,8 +126,8 @@ def respellings(given: pa.Array, known: pa.Array, subject: str, of_users: bool =
     if not len(strangers):
         return {}
     # Either side may be millions, so only those that look alike are compared in Python.
-    theirs = _outline(strangers)
-    ours = _outline(known)
+    theirs = outline(strangers)
+    ours = outline(known)
     near = known.filter(pc.is_in(ours, theirs))
     is_suspect = pc.or_(pc.is_in(theirs, ours), pc.match_substring(strangers, "e+", ignore_case=True))
     ids = KnownIds(near, set(near.to_pylist()), of_users, known)
@@ -182,7 +182,7 @@ def _has_lost_digits(name: str) -> bool:
     return number is not None and int(number[2]) >= _ROUNDED_FROM and len(number[1] or "") < int(number[2])
 
 
-def _outline(ids: pa.Array) -> pa.Array:
+def outline(ids: pa.Array) -> pa.Array:
     """Ids with the same `spelling_key` have the same outline, which is quick to compute for many."""
     letters = pc.utf8_lower(pc.utf8_normalize(ids, "NFD"))
     return pc.replace_substring_regex(letters, r"e\+[0-9]+|[^1-9a-z]+", "")

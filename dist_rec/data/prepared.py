@@ -10,6 +10,7 @@ import pyarrow as pa
 from dist_rec.core.errors import CannotFit
 from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.interactions.item_changes import read_items
 from dist_rec.data.interactions.segments import open_users
 from dist_rec.storage.manifest import read_manifest
 from dist_rec.storage.migrate.tables import read_table
@@ -130,16 +131,15 @@ class Prepared:
 
     def users_numbered(self, numbers: np.ndarray, columns: Sequence[str]) -> pa.Table:
         """Return some rows of the `users` table, of which there may be none."""
-        users = self.shards("users")
-        if not len(numbers):
-            return users.pieces(0, 1)[0].read(columns)[:0]
-        return users.take(numbers).select(columns)
+        return self.shards("users").select(numbers, columns)
 
     def changed_users(self) -> np.ndarray:
         """Return, in order, the users whose rows or splits `add_rows` has changed."""
         return self.table(CHANGED_USERS)["user"].to_numpy()
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        if name == "items":
+            return read_items(self.folder, columns, self.manifest.get("files", ()))
         return read_table(self.folder / f"{name}.parquet", columns)
 
     def catalogue(self) -> Catalogue:

@@ -53,6 +53,9 @@ class PreparedManifest(DataSummary):
     catalogue_sentences: NotRequired[Any]
     segments: NotRequired[list[Segment]]  # oldest first, if files of earlier data were taken over
     common_words: NotRequired[list[str]]  # that too many users write for the vocabulary to take them
+    tally: NotRequired[dict[str, Any]]  # the counts that an update adds to, and their limits
+    user_index: NotRequired[dict[str, int]]  # its `files`, and how many of the first `users` are in it
+    erasures_met: NotRequired[dict[str, str]]  # a digest of the erased `users` and `items` that it lacks
 
 
 class Lineage(TypedDict, total=False):

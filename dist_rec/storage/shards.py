@@ -1,7 +1,7 @@
 """A table stored as Parquet shards, and the share of it that one rank reads."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
@@ -11,14 +11,18 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.core.errors import DistRecError
+from dist_rec.storage.blocks import look_up, write_blocks
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.storage import Location
 
 ROW_GROUP = 1024  # part of the format: it lets a rank find its rows from the manifest alone
 _WINDOW_GROUPS = 32  # row groups held in memory and shuffled together
 _READERS = 8
+_BLOCK_ENTRIES = 256  # of the lists of the rows that are looked up together
+_FEW = 8  # rows are looked up if they are less than one in so many of their part
 
 
 class Part(NamedTuple):
@@ -29,6 +33,17 @@ class Part(NamedTuple):
 def write_part(folder: Location, name: str, table: pa.Table) -> Part:
     (folder / name).write_table(table, ROW_GROUP)
     return Part(name, table.num_rows)
+
+
+def lookup_name(part: str) -> str:
+    """Return the path, from the folder above a table's, of the copy of a part in which rows are looked up."""
+    return f"lookup/{part.removesuffix('.parquet')}.blocks"
+
+
+def write_lookup(folder: Location, part: str, table: pa.Table, lists: str) -> None:
+    """The lengths of the column `lists` say how large each row is."""
+    blocks = pc.list_value_length(table[lists]).to_numpy().cumsum() // _BLOCK_ENTRIES
+    write_blocks(folder.parent / lookup_name(part), table, np.arange(len(table)), blocks)
 
 
 class Piece(Protocol):
@@ -81,8 +96,10 @@ class Shards:
         folder: Location,
         parts: Sequence[Sequence],
         guard: Callable[[], AbstractContextManager[None]] = nullcontext,
+        listed: Container[str] = (),
     ) -> None:
-        """Reading happens inside `guard`, which may refuse what was read."""
+        """Reading happens inside `guard`, which may refuse what was read. `listed` are a manifest's files."""
+        self._listed = listed
         self.folder = folder
         self.guard = guard
         self.parts = [Part(*part) for part in parts]
@@ -92,7 +109,10 @@ class Shards:
     def pieces(self, start: int, stop: int) -> Sequence[Piece]:
         pieces, base = [], 0
         for part in self.parts:
-            for group, first in enumerate(range(base, base + part.rows, ROW_GROUP)):
+            firsts = (
+                range(base, base + part.rows, ROW_GROUP) if start < base + part.rows and base < stop else ()
+            )
+            for group, first in enumerate(firsts):
                 low, high = max(first, start), min(first + ROW_GROUP, base + part.rows, stop)
                 if low < high:
                     pieces.append(StoredPiece(self.folder / part.name, group, low - first, high - low))
@@ -107,6 +127,27 @@ class Shards:
     def take(self, rows: np.ndarray) -> pa.Table:
         """The numbered rows, of which there is at least one. The latest row groups stay in memory."""
         return take_from_blocks(self._group, self._groups[1], rows)
+
+    def select(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """Return some columns of the numbered rows, of which there may be none. Nothing stays in memory."""
+        if not len(rows):
+            return self.pieces(0, 1)[0].read(columns)[:0]
+        distinct, places = np.unique(rows, return_inverse=True)
+        starts = np.cumsum([0, *(part.rows for part in self.parts)])
+        wanted = np.split(distinct, np.searchsorted(distinct, starts[1:-1]))
+        chosen = [(part, own - start) for part, own, start in zip(self.parts, wanted, starts, strict=False)]
+        with self.guard(), ThreadPoolExecutor(_READERS) as threads:
+            each = map if self.folder.is_local else threads.map
+            tables = each(lambda one: self._select_in(*one, columns), [one for one in chosen if len(one[1])])
+            found = pa.concat_tables(tables).combine_chunks()
+        return found if np.array_equal(distinct, rows) else found.take(places)
+
+    def _select_in(self, part: Part, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        if lookup_name(part.name) in self._listed and _FEW * len(rows) < part.rows:
+            return look_up(self.folder.parent / lookup_name(part.name), rows, columns)
+        pieces = Shards(self.folder, [part]).pieces(0, part.rows)
+        starts = np.arange(len(pieces)) * ROW_GROUP
+        return take_from_blocks(lambda number: pieces[number].read(columns), starts, rows).select(columns)
 
     def _group(self, number: int) -> pa.Table:
         table = self._recent.pop(number, None)

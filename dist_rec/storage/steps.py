@@ -14,7 +14,7 @@ from dist_rec.core.cores import fit_array_pools, usable_cores
 from dist_rec.core.errors import DistRecError, Interrupted
 from dist_rec.storage.locks import lock_output
 from dist_rec.storage.publishing import publish_folder
-from dist_rec.storage.storage import Location, require_visible
+from dist_rec.storage.storage import REQUESTS_AT_ONCE, Location, require_visible
 from dist_rec.storage.temporary import remove_unless_locked
 
 S = TypeVar("S")
@@ -67,20 +67,30 @@ class Steps:
     advance: Advance
 
     def each(
-        self, label: str, work: Callable[[S, Resources], Any], inputs: Sequence[S], on_device: bool = False
+        self,
+        label: str,
+        work: Callable[[S, Resources], Any],
+        inputs: Sequence[S],
+        on_device: bool = False,
+        turn: int | None = None,
     ) -> list[Any]:
-        """The results, which JSON must be able to hold, in the order of the inputs."""
-        notes = [self.folder / "done" / label / f"{number}.json" for number in range(len(inputs))]
-        finished = set((self.folder / "done" / label).children())
+        """The results, which JSON must be able to hold, in the order of the inputs.
+
+        A step that has many rounds numbers them by `turn`.
+        """
+        folder = self.folder / "done" / (label if turn is None else f"{label} {turn}")
+        notes = [folder / f"{number}.json" for number in range(len(inputs))]
+        finished = set(folder.children())
         pending = [(note, one) for note, one in zip(notes, inputs, strict=True) if note not in finished]
-        if skipped := len(inputs) - len(pending):
+        skipped = len(inputs) - len(pending)
+        if skipped and (pending or turn is None):
             say(f"{label}: {skipped:,} of {len(inputs):,} already done")
         if pending:
             self.advance(label, skipped, len(inputs))
             noted = partial(_noted, work, self.folder / "begun")
             for done, _ in enumerate(self.executor.run(noted, pending, on_device), skipped + 1):
                 self.advance(label, done, len(inputs))
-        return [note.read_json() for note in notes]
+        return read_each(Location.read_json, notes)
 
     def once(self, label: str, work: Callable[[Resources], Any], on_device: bool = False) -> Any:
         return self.each(label, lambda _, resources: work(resources), [None], on_device)[0]
@@ -96,6 +106,14 @@ class Steps:
         else:
             result.copy_to(out)
         (self.folder / "done").delete()
+
+
+def read_each(read: Callable[[Location], S], files: Sequence[Location]) -> list[S]:
+    """A store is slow to answer, so it is asked for several files at once."""
+    if all(file.is_local for file in files):
+        return list(map(read, files))
+    with ThreadPoolExecutor(REQUESTS_AT_ONCE) as threads:
+        return list(threads.map(read, files))
 
 
 def _noted(

@@ -13,18 +13,21 @@ import pyarrow.compute as pc
 
 from dist_rec.config import DataOptions
 from dist_rec.core.ragged import one_chunk
+from dist_rec.data.catalogue.prepare.changes import has_same_table
 from dist_rec.data.interactions.baskets import KEY_MARK
 from dist_rec.data.interactions.erasures import Erasures
+from dist_rec.data.interactions.prepare.earlier_rows import ROW_LISTS, Earlier, user_blocks
 from dist_rec.data.interactions.prepare.joining import ADDED
 from dist_rec.data.interactions.prepare.removal import drop_erased
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import REVIEWS
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.storage.layers import add_layer, layer_files, read_layers
 from dist_rec.storage.manifest import digest, write_manifest
 from dist_rec.storage.migrate.folders import any_row_may_be_updated
 from dist_rec.storage.storage import Location
 
-_UPDATED = "updated.parquet"  # the `user_id` and `item_id` of the rows that updates gave
+_UPDATED = "updated"  # layers: the `user_id` and `item_id` of the rows that updates gave
 _FORMER_ENTRIES = "former_entries.parquet"  # the `id` and a `digest` of each entry that updates replaced
 _FORMER_PROFILES = "former_profiles.parquet"  # the same of profiles
 _NO_PAIRS = pa.schema({"user_id": pa.string(), "item_id": pa.string()}).empty_table()
@@ -34,18 +37,45 @@ _ROW = "user_id, item_id, timestamp, rating, event, text, basket_id, quantity"  
 
 def note_changes(earlier: Prepared, data: Prepared, erased: Erasures) -> Prepared:
     """Add to `data`, which was made of `earlier`, the record of all that updates have changed."""
-    with workspace() as work:
-        _load_updated(work, earlier)
-        work.append("updated", data.table(ADDED, _NO_PAIRS.column_names))
-        drop_erased(work, erased, "updated", "")
-        (data.folder / _UPDATED).write_table(work.table("SELECT DISTINCT * FROM updated ORDER BY ALL"))
-    before = earlier.catalogue().table
-    changed = _changed_ids(before, data.catalogue().table)
-    note_former_entries([earlier.folder], before, changed, data.folder)
-    if "profiles" in data.manifest:
+    added = data.table(ADDED, _NO_PAIRS.column_names)
+    layers = layer_files(earlier.folder, _UPDATED)
+    if not layers or data.manifest["erasures_met"] != earlier.manifest.get("erasures_met"):
+        with workspace() as work:
+            _load_updated(work, earlier)
+            work.append("updated", added)
+            drop_erased(work, erased, "updated", "")
+            added = work.table("FROM updated")
+        layers = []
+    add_layer(layers, data.folder, _UPDATED, _distinct(added), _distinct)
+    if "catalogue" in data.manifest and not has_same_table(earlier.folder, data.folder, "catalogue"):
+        before = earlier.catalogue().table
+        note_former_entries(
+            [earlier.folder], before, _changed_ids(before, data.catalogue().table), data.folder
+        )
+    else:
+        _keep_record(_FORMER_ENTRIES, earlier, data)
+    if "profiles" in data.manifest and not has_same_table(earlier.folder, data.folder, "profiles"):
         _note_former_profiles(earlier, data)
+    elif "profiles" in data.manifest:
+        _keep_record(_FORMER_PROFILES, earlier, data)
     write_manifest(data.folder, "prepared", data.manifest)
     return Prepared.open(data.folder)
+
+
+def _distinct(pairs: pa.Table) -> pa.Table:
+    names = _NO_PAIRS.column_names
+    return (
+        pairs.group_by(names, use_threads=False)
+        .aggregate([])
+        .sort_by([(name, "ascending") for name in names])
+    )
+
+
+def _keep_record(name: str, earlier: Prepared, data: Prepared) -> None:
+    if (earlier.folder / name).exists():
+        (earlier.folder / name).share_to(data.folder / name)
+    else:
+        (data.folder / name).write_table(_NO_ENTRIES)
 
 
 def _note_former_profiles(earlier: Prepared, data: Prepared) -> None:
@@ -71,9 +101,9 @@ def with_files_of(sources: Sequence[Prepared], data: Prepared) -> Prepared:
 
 def _load_updated(work: Workspace, data: Prepared) -> None:
     work.append("updated", _NO_PAIRS)
-    if (data.folder / _UPDATED).exists():
-        work.append("updated", (data.folder / _UPDATED).read_table())
-    elif any_row_may_be_updated(data.folder):
+    for pairs in read_layers(data.folder, _UPDATED):
+        work.append("updated", pairs)
+    if any_row_may_be_updated(data.folder):
         for users in data.shards("users").read(["user_id", "items"]):
             work.append("updated", _pairs(users, data.catalogue().ids))
 
@@ -106,12 +136,12 @@ def lacking_rows(sources: Sequence[Prepared], target: Prepared) -> pa.Table:
 
 def _load_updated_rows(work: Workspace, data: Prepared, table: str) -> None:
     """Create `table` of the data's rows whose user and item are in the table `updated`."""
-    wanted = one_chunk(work.table("SELECT DISTINCT user_id FROM updated")[0])
+    Earlier(work, data).number("user", "SELECT user_id FROM updated")
+    numbers = work.table("SELECT number FROM numbered_users ORDER BY number")[0].to_numpy()
     item_ids = data.catalogue().ids
     work.run(f"DROP TABLE IF EXISTS {table}")
-    for users in data.shards("users").read():
-        users = users.filter(pc.is_in(users["user_id"], wanted.cast(users["user_id"].type)))
-        work.append(table, _as_given(users, item_ids, data))
+    for block in user_blocks(data, numbers):
+        work.append(table, _as_given(data.users_numbered(block, [*ROW_LISTS, "texts"]), item_ids, data))
     work.run(f"DELETE FROM {table} WHERE (user_id, item_id) NOT IN (SELECT (user_id, item_id) FROM updated)")
 
 

@@ -41,7 +41,7 @@ _DESCRIPTIONS = {
     "reviews": "reviews with user_id and item_id",
     "articles": "a folder with articles.*, or one file of articles",
 }
-RECIPE = 11  # raise it when the same input prepares differently, so that caches are rebuilt
+RECIPE = 12  # raise it when the same input prepares differently, so that caches are rebuilt
 
 
 @dataclass(frozen=True)

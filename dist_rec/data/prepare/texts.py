@@ -19,7 +19,7 @@ from dist_rec.data.text.tokens import tokenize_column
 from dist_rec.data.text.vectors import TextSample, write_grown_vocabulary, write_vocabulary
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
 from dist_rec.storage.scratch import pick_scratch, read_scratch, write_scratch
-from dist_rec.storage.shards import Part, write_part
+from dist_rec.storage.shards import Part, write_lookup, write_part
 from dist_rec.storage.steps import Resources, Steps
 
 
@@ -30,6 +30,7 @@ class TextKind(NamedTuple):
     table: Callable[[pa.Table], pa.Table]  # what is stored of them, given their `tokens` and `sentence`
     most_share: float  # of the documents that a word of the vocabulary may stand in
     vector_dim: int
+    looked_up_by: str | None = None  # if the shards get a copy for look-ups, the list that sizes its blocks
 
 
 class Written(NamedTuple):
@@ -48,18 +49,20 @@ class Untouched(NamedTuple):
     files: int  # that hold them. The new ones are numbered after these
     word_files: list[int]
     counts: list[dict[str, Any]]  # what `count_tokens` returned for each of those
+    # If they are not counted again, the known words keep their counts, and this many documents are theirs.
+    uncounted: int = 0
 
 
 def write_text_shards(
     steps: Steps, staging: Staging, kind: TextKind, shards: int, untouched: Untouched | None = None
 ) -> Written:
-    first, word_files, earlier = untouched or (0, [], [])
+    untouched = untouched or Untouched(0, [], [])
+    first = untouched.files
+    earlier = untouched.counts
     numbers = range(shards)
     split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
-    documents = sum(shard["documents"] for shard in split + earlier)
-    words = steps.once(
-        "choosing words", partial(_choose_words, staging, kind, numbers, word_files, documents)
-    )
+    documents = sum(shard["documents"] for shard in split + earlier) + untouched.uncounted
+    words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, untouched, documents))
     if not words["sizes"]["words"]:  # the encoder may still have a catalogue to read
         staging = replace(staging, options=replace(staging.options, encoder=None))
     if staging.options.encoder and not staging.earlier:
@@ -74,8 +77,12 @@ def write_text_shards(
         "writing shards", partial(_write_shard, staging, kind, first), numbers, on_device=encodes
     )
     counted = written + earlier
-    lengths, texts = (np.sum([shard[name] for shard in counted], axis=0) for name in ("lengths", "written"))
-    sizes = words["sizes"] | {"sentence_dim": counted[0]["sentence_dim"], "typical_words": typical(lengths)}
+    lengths, texts = (
+        sum((shard[name] for shard in counted), np.zeros(MAX_TOKENS + 1, int))
+        for name in ("lengths", "written")
+    )
+    sentence_dim = max((shard["sentence_dim"] for shard in counted), default=0)
+    sizes = words["sizes"] | {"sentence_dim": sentence_dim, "typical_words": typical(lengths)}
     parts, digests = [Part(*shard["part"]) for shard in written], [shard["digest"] for shard in written]
     return Written(parts, digests, sizes, lengths, texts, words["report"], words["common_words"])
 
@@ -115,26 +122,34 @@ def _choose_words(
     staging: Staging,
     kind: TextKind,
     shards: Sequence[int],
-    untouched: Sequence[int],
+    untouched: Untouched,
     documents: int,
     resources: Resources,
 ) -> dict[str, Any]:
     options, sample = staging.options, TextSample()
     with workspace(resources.threads) as work:
-        for shard in *shards, *untouched:
-            work.append("counts", read_scratch(staging.file("words", shard)))
+        work.run("CREATE TABLE counts (word VARCHAR, documents BIGINT)")
+        counts = (read_scratch(staging.file("words", shard)) for shard in (*shards, *untouched.word_files))
+        for table in filter(len, counts):
+            work.append("counts", table)
         totals = work.table("SELECT word, sum(documents)::BIGINT AS n FROM counts GROUP BY word HAVING n > 1")
     ceiling = max(2, int(kind.most_share * documents))
     common = sorted(totals.filter(pc.field("n") > ceiling)["word"].to_pylist())
-    if staging.earlier and untouched:  # their texts were counted in known words only
+    if staging.earlier and untouched.files:  # their texts were counted in known words only
         common = staging.earlier.manifest["common_words"]
         totals = totals.filter(~pc.field("word").isin(pa.array(common, totals["word"].type)))
     vocabulary = most_used(totals["word"], totals["n"], options.max_vocabulary, ceiling)
     if staging.earlier and staging.earlier.sizes.words:
-        vocabulary = Vocabulary.read(staging.earlier.folder).grown(vocabulary, options.max_vocabulary)
-        dim = write_grown_vocabulary(
-            staging.result, vocabulary, staging.earlier.table("vocabulary")["vector"]
-        )
+        known = Vocabulary.read(staging.earlier.folder)
+        vocabulary = known.grown(vocabulary, options.max_vocabulary)
+        if untouched.uncounted:
+            counts_of_new = vocabulary.documents[len(known.words) :]
+            vocabulary = Vocabulary(vocabulary.words, known.documents + counts_of_new)
+        dim = staging.earlier.sizes.vector_dim
+        if vocabulary == known:
+            (staging.earlier.folder / "vocabulary.parquet").share_to(staging.result / "vocabulary.parquet")
+        else:
+            write_grown_vocabulary(staging.result, vocabulary, staging.earlier.table("vocabulary")["vector"])
         added = {
             "words": len(vocabulary.words),
             "new words": len(vocabulary.words) - staging.earlier.sizes.words,
@@ -183,9 +198,10 @@ def _write_shard(
         vectors = _sentences(staging, rows, resources)
         rows = rows.select([name for name in rows.column_names if name != "sentence"])
         rows, sentence_dim = rows.append_column("sentence", vector_column(vectors)), vectors.shape[1]
-    part = write_part(
-        staging.result / kind.folder, f"part-{first + shard:05d}.parquet", kind.table(rows).combine_chunks()
-    )
+    table = kind.table(rows).combine_chunks()
+    part = write_part(staging.result / kind.folder, f"part-{first + shard:05d}.parquet", table)
+    if kind.looked_up_by:
+        write_lookup(staging.result / kind.folder, part.name, table, kind.looked_up_by)
     counts = one_chunk(rows["counts"]).to_numpy(zero_copy_only=False)
     written = np.unique(rows["document"].to_numpy()[counts & (tokens.lengths > 0)], return_counts=True)[1]
     return {

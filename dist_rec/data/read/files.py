@@ -20,7 +20,7 @@ _MOST_MEMBERS_LISTED = 20
 _SPLITS = {"train": "train", "test": "test", **dict.fromkeys(["valid", "val", "validation", "dev"], "valid")}
 _HIVE_FOLDER = re.compile(r"/([^/=]+)=([^/]*)(?=/)")
 _REQUESTS_AT_ONCE = 16  # to an object store
-_GROUP_BYTES = 2**26  # of files, which may be compressed
+_GROUP_BYTES = 2**23  # of files, which may be compressed
 
 
 def find_files(source: Location) -> list[Location]:

@@ -1,5 +1,6 @@
 """Ids in the tables of a workspace that are other spellings of each other, or of known ones."""
 
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import pyarrow as pa
@@ -10,9 +11,11 @@ from dist_rec.data.known_ids import NUMBER, SHORTEST, described, respellings, sh
 from dist_rec.data.read.headers import Headers, naming
 
 if TYPE_CHECKING:
+    from dist_rec.data.prepare.partitions import Partitions
     from dist_rec.data.read.workspace import Workspace
 
 _PADDED = r"^-?0|\.|^ | $"  # a quick test that every id passes that is not in its shortest spelling
+_IDS = "user_id", "item_id"
 _FEWEST_CLASHES = 3  # that show a tool at work
 ADVICE = "if they are the same, set numeric_ids=true"
 
@@ -21,37 +24,48 @@ def shortest_sql(text: str) -> str:
     return f"regexp_replace({text}, '{NUMBER}', '{SHORTEST}')"
 
 
-def join_floats(work: "Workspace", table: str) -> list[str]:
+def join_floats(rows: "Partitions", table: str) -> list[str]:
     """Drop the `.0` of a column's ids if it has both `17` and `17.0`; return a note for each such column.
 
     A rule or an erasure that named one would miss the other. Ids such as `1.1` show that the point counts.
     """
     notes = []
-    for column in "user_id", "item_id":
-        is_float = f"suffix({column}, '.0') AND regexp_full_match({column}, '-?[0-9]+[.]0')"
-        if not work.table(f"FROM {table} WHERE {is_float} LIMIT 1"):
-            continue
+    are_floats = [
+        f"suffix({column}, '.0') AND regexp_full_match({column}, '-?[0-9]+[.]0')" for column in _IDS
+    ]
+    found = rows.aggregate(table, *(f"bool_or({is_float})" for is_float in are_floats))
+    for column, is_float in compress(zip(_IDS, are_floats, strict=True), found):
         whole = f"left({column}, -2)"
-        twin = work.value(
-            f"SELECT min({whole}) FROM {table} WHERE {is_float} AND {whole} IN (SELECT {column} FROM {table})"
+        ids = rows.grouped(
+            f"SELECT DISTINCT if({is_float}, {whole}, {column}) AS key, {is_float} AS is_float FROM {table}"
         )
-        has_fraction = f"regexp_full_match({column}, '[0-9.]+[.]0*[1-9][0-9]*')"
-        if twin and not work.table(f"FROM {table} WHERE {has_fraction} LIMIT 1"):
-            work.run(f"UPDATE {table} SET {column} = {whole} WHERE {is_float}")
+        twin, has_fractions = ids.aggregate(
+            "(SELECT key, min(is_float) < max(is_float) AS has_twin FROM grouped GROUP BY key)",
+            "min(key) FILTER (has_twin)",
+            "bool_or(regexp_full_match(key, '[0-9.]+[.]0*[1-9][0-9]*'))",
+        )
+        if twin and not has_fractions:
+            rows.run(f"UPDATE {table} SET {column} = {whole} WHERE {is_float}")
             notes.append(f"{column} has both {twin} and {twin}.0, so its numbers are read without the .0")
     return notes
 
 
-def two_spellings(work: "Workspace", table: str, headers: Headers) -> list[str]:
+def two_spellings(rows: "Partitions", table: str, headers: Headers) -> list[str]:
     """Warnings if a table's users or items have one number in two spellings, or all end in `.0`.
 
     Several such numbers are an error, unless the `columns` key names their header.
     """
     warnings = []
-    for column in "user_id", "item_id":
-        if work.table(f"FROM {table} WHERE NOT suffix({column}, '.0') LIMIT 1"):
-            warnings += _clashes(work, table, column, headers)
-        elif shortest(first := work.value(f"SELECT min({column}) FROM {table}")) != first:
+    for column in _IDS:
+        are_floats, is_padded, first = rows.aggregate(
+            table,
+            f"bool_and(suffix({column}, '.0'))",
+            f"bool_or(regexp_matches({column}, '{_PADDED}'))",
+            f"min({column})",
+        )
+        if is_padded and not are_floats:
+            warnings += _clashes(rows, table, column, headers)
+        elif are_floats and shortest(first) != first:
             warnings.append(
                 f"every {column} ends in .0, as pandas writes integers with gaps, so lists will "
                 f"name {first!r}; numeric_ids=true makes that {shortest(first)!r}"
@@ -59,15 +73,15 @@ def two_spellings(work: "Workspace", table: str, headers: Headers) -> list[str]:
     return warnings
 
 
-def _clashes(work: "Workspace", table: str, column: str, headers: Headers) -> list[str]:
-    found = work.table(
-        f"""WITH padded AS (SELECT DISTINCT {column} AS id FROM {table}
-                            WHERE regexp_matches({column}, '{_PADDED}')),
-                 plain AS (SELECT {column} FROM {table}
-                           WHERE {column} IN (SELECT {shortest_sql("id")} FROM padded))
-        SELECT min(id) AS one, max(id) AS other, count(*) OVER () AS numbers
-        FROM (FROM padded UNION FROM plain)
-        GROUP BY {shortest_sql("id")} HAVING count(*) > 1 ORDER BY one LIMIT 1"""
+def _clashes(rows: "Partitions", table: str, column: str, headers: Headers) -> list[str]:
+    ids = rows.grouped(
+        f"""SELECT id, if(regexp_matches(id, '{_PADDED}'), {shortest_sql("id")}, id) AS key
+        FROM (SELECT DISTINCT {column} AS id FROM {table})"""
+    )
+    found = ids.table(
+        """SELECT min(id) AS one, max(id) AS other, count(*) OVER () AS numbers
+        FROM grouped GROUP BY key HAVING one < other ORDER BY one LIMIT 1""",
+        "SELECT one, other, (sum(numbers) OVER ())::BIGINT AS numbers FROM parts ORDER BY one LIMIT 1",
     )
     if not found:
         return []

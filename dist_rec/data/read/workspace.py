@@ -1,7 +1,7 @@
 """A scratch DuckDB database, in which tables may be larger than memory."""
 
 import glob
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -40,6 +40,15 @@ class Workspace:
     def table(self, sql: str, *values: Any) -> pa.Table:
         return self.db.sql(sql, params=values).to_arrow_table()
 
+    @contextmanager
+    def seeing(self, tables: Mapping[str, pa.Table]) -> Iterator[None]:
+        """Within the block, SQL can read these tables by their names."""
+        for name, table in tables.items():
+            self.db.register(name, table)
+        yield
+        for name in tables:
+            self.db.unregister(name)
+
     def append(self, name: str, rows: pa.Table) -> None:
         """Add rows to a table, which the first ones create."""
         self.db.register("appended", rows)
@@ -72,6 +81,11 @@ def quoted(identifier: str) -> str:
 
 def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def double(number: float) -> str:
+    """SQL for exactly this number. Written bare, it would be read as a decimal."""
+    return f"'{float(number)!r}'::DOUBLE"
 
 
 def file_list(paths: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ from dist_rec.data.catalogue.prepare.column_types import column_of_kind
 from dist_rec.data.catalogue.prepare.entries import item_entries
 from dist_rec.data.catalogue.prepare.variants import with_earlier_products
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.interactions.item_changes import read_items
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.headers import listed
@@ -27,13 +28,27 @@ def with_grown_catalogue(
     steps: Steps, staging: Staging, earlier: Prepared, files: Sequence[Location], body: dict[str, Any]
 ) -> dict[str, Any]:
     """Add the earlier catalogue to a folder of reviews, with the entries of `files` and the new items."""
-    written = steps.once("growing the catalogue", partial(_write, staging, earlier, files, body["headers"]))
+    listed_items = earlier.sizes.items + earlier.sizes.items_without_rows
+    written: dict[str, Any]
+    if files or body["sizes"]["items"] > listed_items:
+        written = steps.once(
+            "growing the catalogue", partial(_write, staging, earlier, files, body["headers"])
+        )
+    else:
+        (earlier.folder / "catalogue.parquet").share_to(file := staging.result / "catalogue.parquet")
+        written = {"items": listed_items, "digest": file.digest(), "warnings": []}
     return body | {
         "catalogue": earlier.manifest["catalogue"],
         "sizes": body["sizes"] | {"items_without_rows": written["items"] - body["sizes"]["items"]},
         "notes": body["notes"] + [f"warning: {warning}" for warning in written["warnings"]],
         "digests": [*body["digests"], written["digest"]],
     }
+
+
+def has_same_table(earlier: Location, folder: Location, name: str) -> bool:
+    """Whether two prepared folders have the same file of a table, which spares comparing its rows."""
+    before = earlier / f"{name}.parquet"
+    return before.exists() and before.digest() == (folder / before.name).digest()
 
 
 def _write(
@@ -44,7 +59,7 @@ def _write(
     resources: Resources,
 ) -> dict[str, Any]:
     catalogue, warnings = earlier.catalogue(), list[str]()
-    with_rows = one_chunk((staging.result / "items.parquet").read_table(["item_id"])[0])
+    with_rows = one_chunk(read_items(staging.result, ["item_id"])[0])
     new = with_rows[len(catalogue) :].cast(catalogue.ids.type)
     catalogue = catalogue.of_items(pa.concat_arrays([catalogue.ids, new]))
     if files:

@@ -20,6 +20,7 @@ from dist_rec.data.catalogue.prepare.layout import Layout
 from dist_rec.data.catalogue.prepare.repeated_entries import one_for_each_id
 from dist_rec.data.catalogue.prepare.variants import with_product_values
 from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name, table_called
+from dist_rec.data.interactions.item_changes import read_items
 from dist_rec.data.known_ids import described, respellings
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.columns import ARTICLES, CITING_ARTICLES
@@ -64,7 +65,7 @@ def _write(
     warnings: list[str] = []
     notes: list[str] = []
     id_column = "item_id" if kind == "reviews" else "article_id"
-    numbered = one_chunk((staging.result / "items.parquet").read_table([id_column])[0]).cast(pa.string())
+    numbered = one_chunk(read_items(staging.result, [id_column])[0]).cast(pa.string())
     with workspace(resources.threads) as work:
         if kind == "reviews":
             entries, report = item_entries(work, files, options, headers, numbered, warnings)

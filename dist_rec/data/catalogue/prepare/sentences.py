@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.catalogue.prepare.changes import has_same_table
 from dist_rec.data.catalogue.table import Catalogue
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import CATALOGUE_SENTENCES, Sizes, vector_column
@@ -27,9 +28,19 @@ def with_catalogue_sentences(steps: Steps, staging: Staging, body: dict[str, Any
                 f"encoder={encoder} needs review text or a catalogue with text, and the data has neither"
             )
         return body
-    starts = range(0, sizes.items + sizes.items_without_rows, _STEP_TEXTS)
-    steps.each("encoding the catalogue", partial(_fill_cache, staging), starts, on_device=True)
-    digest = steps.once("storing the catalogue's vectors", partial(_write, staging), on_device=True)
+    earlier = staging.earlier
+    if (
+        earlier
+        and CATALOGUE_SENTENCES in earlier.manifest
+        and has_same_table(earlier.folder, staging.result, "catalogue")
+    ):
+        file = staging.result / f"{CATALOGUE_SENTENCES}.parquet"
+        (earlier.folder / file.name).share_to(file)
+        digest = file.digest()
+    else:
+        starts = range(0, sizes.items + sizes.items_without_rows, _STEP_TEXTS)
+        steps.each("encoding the catalogue", partial(_fill_cache, staging), starts, on_device=True)
+        digest = steps.once("storing the catalogue's vectors", partial(_write, staging), on_device=True)
     return body | {CATALOGUE_SENTENCES: True, "digests": [*body["digests"], digest]}
 
 

@@ -1,7 +1,8 @@
 """Adding rows to prepared data. Every user, item, word and type of event keeps its number.
 
 The users whom the new rows touch go through the steps of `prepare` again, into a new segment. Their earlier
-rows keep their splits, verdicts and sentence vectors, and no word vector is fitted again.
+rows keep their splits, verdicts and sentence vectors, and no word vector is fitted again. The other users'
+files are shared, and seldom read.
 """
 
 from collections.abc import Sequence
@@ -9,40 +10,31 @@ from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
 from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
-from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.prepare.changes import with_grown_catalogue
 from dist_rec.data.catalogue.prepare.entries import with_catalogue
 from dist_rec.data.catalogue.prepare.sentences import with_catalogue_sentences
 from dist_rec.data.interactions.histories import SPLITS
-from dist_rec.data.interactions.prepare.joining import Changes, Delivery, plan_joined
-from dist_rec.data.interactions.prepare.reading import read_files
-from dist_rec.data.interactions.prepare.segmenting import (
-    count_untouched,
-    earlier_users,
-    take_over,
-    user_ranges,
-)
-from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS, LISTS, write_users
-from dist_rec.data.interactions.segments import NEWEST_ROWS
+from dist_rec.data.interactions.prepare.joining import Changes, Delivery, Joined, join_rows
+from dist_rec.data.interactions.prepare.reading import Read, read_files
+from dist_rec.data.interactions.prepare.rewriting import plan_segment
+from dist_rec.data.interactions.prepare.segmenting import take_over, untouched_texts
+from dist_rec.data.interactions.prepare.shards import WITH_WORDS, write_users
+from dist_rec.data.interactions.prepare.user_index import share_user_index, with_user_index
 from dist_rec.data.prepare.sources import RECIPE, finish_folder
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.profiles.prepare import with_profiles
 from dist_rec.data.read.files import hive_values
 from dist_rec.data.read.time_cells import UNIX
-from dist_rec.data.read.workspace import workspace
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.storage.manifest import claim, digest
 from dist_rec.storage.schemas import Segment
-from dist_rec.storage.scratch import write_scratch
-from dist_rec.storage.steps import Executor, Resources, Steps, ThisProcess, steps_towards
+from dist_rec.storage.steps import Executor, Steps, ThisProcess, steps_towards
 from dist_rec.storage.storage import Location
+
+_OF_TEXTS = "typical_reviews", "typical_words", "sentence_dim"  # sizes that stay until all rows are counted
 
 
 def add_rows(
@@ -68,7 +60,7 @@ def add_rows(
     claim(out, "prepared")
     stamps = [[file.stamp() for file in table] for table in (files, catalogue, profiles)]
     settings = changes.reading and asdict(changes.reading), changes.validates_anew, changes.force
-    key = digest([RECIPE, earlier.fingerprint, split, stamps, settings])
+    key = digest([RECIPE, earlier.fingerprint, split, stamps, settings, changes.erasure_digests()])
     with steps_towards(out, key, executor or ThisProcess()) as steps:
         staging = Staging(steps.folder, DataOptions(**earlier.options), sentence_cache(), earlier)
         body = _write(steps, staging, earlier, files, catalogue, SPLITS[split], changes)
@@ -94,7 +86,7 @@ def _write(
     changes: Changes,
 ) -> dict[str, Any]:
     reading = _reading_options(earlier, changes.reading, staging.options)
-    received = earlier.manifest["received"]
+    received = set(earlier.manifest["received"])
     digests = {file: digest([file.digest(), hive_values(file)]) for file in files}
     unseen = [file for file in files if digests[file] not in received]
     read = read_files(steps, replace(staging, options=reading), unseen or files)
@@ -106,9 +98,17 @@ def _write(
     if read.options.date_format not in (None, UNIX):
         options = replace(options, date_format=read.options.date_format)
     staging = replace(staging, options=options)
-    steps.each("reading the earlier rows", partial(_unpack, staging, earlier), user_ranges(earlier))
-    plan = steps.once("adding rows", partial(plan_joined, staging, earlier, delivery, split, changes))
-    body = _write_segment(steps, staging, earlier, plan, changes.validates_anew)
+    joined = Joined(
+        *steps.once("adding rows", partial(join_rows, staging, earlier, delivery, split, changes))
+    )
+    plan = joined.found | plan_segment(steps, staging, earlier, joined, changes)
+    body = _write_segment(steps, staging, earlier, read, joined, plan, changes.validates_anew)
+    if joined.counts_all:
+        body = with_user_index(steps, staging, body)
+    else:
+        body |= share_user_index(earlier, staging.result)
+        body["sizes"] |= {name: getattr(earlier.sizes, name) for name in _OF_TEXTS}
+        body["report"][WITH_WORDS] = earlier.manifest["report"][WITH_WORDS]
     headers = {column: own for column, own in headers.items() if column not in plan["misfits"]}
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
     body["received"] = sorted({*received, *digests.values(), *plan["received"]})
@@ -118,21 +118,27 @@ def _write(
 
 
 def _write_segment(
-    steps: Steps, staging: Staging, earlier: Prepared, plan: dict[str, Any], all_train: bool
+    steps: Steps,
+    staging: Staging,
+    earlier: Prepared,
+    read: Read,
+    joined: Joined,
+    plan: dict[str, Any],
+    all_train: bool,
 ) -> dict[str, Any]:
     """Write the planned users, after the files of the segments that stay. Return the body of the manifest."""
-    kept = plan.pop("kept_segments")
+    kept = joined.kept_segments
     rows = plan.pop("segment_rows")
     if not kept:
-        return write_users(steps, staging, plan)
-    body = write_users(steps, staging, plan, count_untouched(steps, staging, earlier, kept, all_train))
+        return write_users(steps, staging, plan, read.text_chunks)
+    untouched = untouched_texts(steps, staging, earlier, kept, all_train, joined.counts_all)
+    body = write_users(steps, staging, plan, read.text_chunks, untouched)
     written = body["shards"]["users"]
-    taken = take_over(steps, staging, earlier, kept, all_train)
+    taken = take_over(steps, staging, earlier, kept, all_train, joined.counts_all)
     segments = taken.segments + ([Segment(files=len(written), rows=rows, all_train=False)] if written else [])
-    layout = digest([segments, (staging.result / NEWEST_ROWS).digest()])
     return body | {
         "shards": {"users": taken.parts + written},
-        "digests": [*taken.digests, *body["digests"], layout],
+        "digests": [*taken.digests, *body["digests"], digest([segments, taken.index_digest])],
         "segments": segments,
     }
 
@@ -147,23 +153,3 @@ def _reading_options(earlier: Prepared, given: DataOptions | None, stored: DataO
     had_no_ratings = headers and "rating" not in headers
     threshold = None if had_no_ratings and not given else options.positive_above
     return replace(options, columns=columns, positive_above=threshold, split_by="random")
-
-
-def _unpack(staging: Staging, earlier: Prepared, part: int, resources: Resources) -> None:
-    """A range of the earlier users, as a chunk of rows and one of texts."""
-    users = pa.concat_tables(earlier_users(earlier, part))
-    owners = pc.list_parent_indices(one_chunk(users["items"]))
-    rows = {
-        column: one_chunk(users[name]).flatten()
-        for name, column in LISTS.items()
-        if name in users.column_names and name != "tokens"
-    }
-    texts = {column: rows.pop(column) for column in ("text", "sentence") if column in rows}
-    number = EARLIER_CHUNKS + part
-    write_scratch(staging.file("texts", number), pa.table(texts), for_picking=True)
-    with workspace() as work:
-        work.db.register("texts", pa.table({"text": texts["text"]}))
-        rows["text_hash"] = work.table("SELECT hash(text) FROM texts")[0]
-    rows |= {name: users[name].take(owners) for name in ("user", "user_id")}
-    rows["origin"] = np.arange(len(owners)) + (number << 32)
-    write_scratch(staging.file("rows", number), pa.table(rows))

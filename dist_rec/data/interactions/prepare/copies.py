@@ -1,10 +1,10 @@
 """Which of an update's rows are copies of stored ones, which are edits, and which are real repeats.
 
-The new rows are in the table `kept`, and the stored ones in `old`. Their texts are known by a hash, which
-is `kept.tie` and `old.text_hash`.
+The new rows are in the table `kept`, and their users' stored ones in `old`. Their texts are known by a hash,
+which is `kept.tie` and `old.text_hash`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.read.workspace import Workspace
@@ -26,7 +26,9 @@ def untimed_digest(work: Workspace) -> list[str]:
     return [name] if name else []
 
 
-def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
+def drop_copies(
+    work: Workspace, is_resent: bool, counts_repeats: bool, load_sample: Callable[[], float]
+) -> int:
     """Delete the copies from `kept` and the rows that were edited from `old`; return how many copies.
 
     `is_resent` says that the same files were added before, so that they edit nothing. With `counts_repeats`,
@@ -34,7 +36,7 @@ def drop_copies(work: Workspace, is_resent: bool, counts_repeats: bool) -> int:
     """
     outdated = _drop_outdated_verdicts(work, is_resent)
     comparable = "true"
-    if counts_repeats and not is_resent and not _is_whole_log(work):
+    if counts_repeats and not is_resent and not _is_whole_log(work, load_sample):
         comparable = f"NOT ({_MAY_REPEAT})"
     work.run(f"CREATE TABLE given AS FROM kept WHERE {comparable}")
     work.run(
@@ -102,11 +104,15 @@ def _pair_off(work: Workspace, columns: Sequence[str], given: str, stored: str) 
     return count
 
 
-def _is_whole_log(work: Workspace) -> bool:
+def _is_whole_log(work: Workspace, load_sample: Callable[[], float]) -> bool:
     """Tell whether the new rows hold nearly all the stored untimed ones, as a full export does."""
     stored = work.value(f"SELECT count(*) FROM old WHERE {_MAY_REPEAT}")
     if not stored or work.value(f"SELECT count(*) FROM kept WHERE {_MAY_REPEAT}") < _NEARLY_ALL * stored:
         return False
+    scale = load_sample()
+    stored += scale * work.value(
+        f"SELECT count(*) FROM sample ANTI JOIN old USING (user_hash) WHERE {_MAY_REPEAT}"
+    )
     untimed = f"SELECT {_SAME} FROM {{}} WHERE {_MAY_REPEAT}"
     common = f"{untimed.format('old')} INTERSECT ALL {untimed.format('kept')}"
     return work.value(f"SELECT count(*) FROM ({common})") >= _NEARLY_ALL * stored

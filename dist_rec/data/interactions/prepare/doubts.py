@@ -2,9 +2,10 @@
 
 from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
+from dist_rec.data.prepare.partitions import Partitions
 from dist_rec.data.read.headers import Headers, listed, naming
 from dist_rec.data.read.known_headers import known_among
-from dist_rec.data.read.workspace import Workspace
+from dist_rec.data.read.workspace import double
 
 _FEWEST_ROWS = 20
 _FEWEST_ORDERS = 10
@@ -12,17 +13,20 @@ _MOST_LINES = 1000  # of an order
 _FEWEST_UNRATED = 10
 
 
-def require_real_items(work: Workspace, headers: Headers) -> None:
+def require_real_items(rows: Partitions, headers: Headers) -> None:
     """Stop if the `item_id` only numbers the lines of orders, and another header could name their items."""
     if "item_id" in headers.mapped or not headers.unread:
         return
     likely = known_among(headers.unread, "item_id")
-    rows, about = work.value("SELECT [count(item_id), approx_count_distinct(item_id)] FROM raw")
-    if rows < _FEWEST_ROWS:
+    parts = rows.table("SELECT count(item_id), approx_count_distinct(item_id) FROM raw")
+    counts, about = (column.to_numpy() for column in parts.columns)
+    may_count_lines = (likely or "basket_id" in headers.used) and about.max() <= 2 * _MOST_LINES
+    if counts.sum() < _FEWEST_ROWS or not (may_count_lines or 2 * about.sum() > counts.sum()):
         return
-    if 2 * about > rows and work.value("SELECT count(DISTINCT item_id) FROM raw") == rows:
+    items = rows.distinct("item_id", "raw")
+    if items == counts.sum():
         sign = "none of its values occurs twice"
-    elif about <= _MOST_LINES and (likely or "basket_id" in headers.used) and _counts_lines(work):
+    elif may_count_lines and items <= _MOST_LINES and _counts_lines(rows):
         sign = "it counts up anew within each order"
     else:
         return
@@ -35,37 +39,42 @@ def require_real_items(work: Workspace, headers: Headers) -> None:
     )
 
 
-def _counts_lines(work: Workspace) -> bool:
+def _counts_lines(rows: Partitions) -> bool:
     """Whether nearly every order has just the lowest numbers: 1, 2, 3, or 10, 20, 30."""
-    orders, counted, most_lines = work.value(
-        """WITH places AS (SELECT item_id, rank() OVER (ORDER BY try_cast(item_id AS INT)) AS place
-                           FROM (SELECT DISTINCT item_id FROM raw) WHERE try_cast(item_id AS INT) NOT NULL)
-        SELECT [count(*), count(*) FILTER (last = lines), max(lines)]
-        FROM (SELECT max(place) AS last, count(DISTINCT item_id) AS lines
-              FROM raw LEFT JOIN places USING (item_id) WHERE item_id NOT NULL
-              GROUP BY user_id, coalesce(basket_key, hash(time)))"""
+    places = rows.table(
+        "SELECT DISTINCT item_id FROM raw WHERE try_cast(item_id AS INT) NOT NULL",
+        "SELECT item_id, rank() OVER (ORDER BY item_id::INT) AS line FROM parts GROUP BY item_id",
     )
-    return orders >= _FEWEST_ORDERS and counted >= 0.95 * orders and most_lines > 1
+    lines = rows.grouped(
+        """SELECT DISTINCT hash(user_id, coalesce(basket_key, hash(time))) AS key, item_id
+        FROM raw WHERE item_id NOT NULL"""
+    )
+    parts = lines.table(
+        """SELECT count(*), count(*) FILTER (last = lines), coalesce(max(lines), 0)
+        FROM (SELECT max(line) AS last, count(DISTINCT item_id) AS lines
+              FROM grouped LEFT JOIN places USING (item_id) GROUP BY key)""",
+        places=places,
+    )
+    orders, counted, most_lines = (column.to_numpy() for column in parts.columns)
+    return orders.sum() >= _FEWEST_ORDERS and counted.sum() >= 0.95 * orders.sum() and most_lines.max() > 1
 
 
-def require_real_ratings(work: Workspace, headers: Headers, options: DataOptions) -> None:
+def require_real_ratings(rows: Partitions, headers: Headers, options: DataOptions) -> None:
     """Stop if the lowest rating is 0 or -1, and far commoner than the next. It may mean "not rated"."""
     if "rating" not in headers.used or options.unrated is not None:
         return
-    lowest, highest = work.value("SELECT [min(rating), max(rating)] FROM raw")
+    lowest, highest = rows.aggregate("raw", "min(rating)", "max(rating)")
     if lowest not in (0, -1) or highest <= 2:
         return
-    rows, of_next = work.value(
-        """SELECT [count(*) FILTER (rating = $1),
-                   count(*) FILTER (rating > $1 AND rating <= greatest(
-                       $2 / 10, 1, (SELECT min(rating) FROM raw WHERE rating > $1)))]
-        FROM raw WHERE rating < $2""",
-        lowest,
-        highest,
+    [second] = rows.aggregate(f"raw WHERE rating > {lowest}", "min(rating)")
+    of_lowest, of_next = rows.aggregate(
+        f"raw WHERE rating < {double(highest)}",
+        f"count(*) FILTER (rating = {lowest})",
+        f"count(*) FILTER (rating > {lowest} AND rating <= {double(max(highest / 10, 1, second))})",
     )
-    if rows >= _FEWEST_UNRATED and rows > 1.5 * of_next + of_next**0.5:
+    if of_lowest >= _FEWEST_UNRATED and of_lowest > 1.5 * of_next + of_next**0.5:
         raise DistRecError(
-            f"{rows:,} rows have {lowest:g} under {headers.used['rating'][0]!r}, and {of_next:,} the next "
-            f"rating. If {lowest:g} means not rated, set unrated={lowest:g}. If it is the worst rating, set "
-            f"unrated={lowest - 1:g}, which no row has"
+            f"{of_lowest:,} rows have {lowest:g} under {headers.used['rating'][0]!r}, and {of_next:,} the "
+            f"next rating. If {lowest:g} means not rated, set unrated={lowest:g}. If it is the worst rating, "
+            f"set unrated={lowest - 1:g}, which no row has"
         )

@@ -2,10 +2,12 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.event_names import STATUSES, USUAL
 from dist_rec.data.interactions.events import event_key
+from dist_rec.data.prepare.partitions import Partitions
 from dist_rec.data.read.choice import Choice
 from dist_rec.data.read.headers import Headers, naming
 from dist_rec.data.read.known_headers import (
@@ -17,11 +19,12 @@ from dist_rec.data.read.known_headers import (
     is_status,
     suggests_events,
 )
-from dist_rec.data.read.workspace import Workspace
+from dist_rec.storage.schemas import EventType
 
 _MOST_NAMES = 60  # in the sample of a column of events
 _SMALL_COUNT = 12
 _TAKEN_BACK = re.compile("refund|cancel|return(?!ing)|^void|chargeback")
+_CANCELLED = re.compile("cancel|^void")
 _BOOLEANS = {"1": True, "0": False, "true": True, "false": False, "t": True, "f": False}
 _BOOLEANS |= {"yes": True, "no": False, "y": True, "n": False}
 
@@ -107,28 +110,37 @@ def choose_quantity(choice: Choice) -> None:
         )
 
 
-def spread_statuses(work: Workspace, headers: Headers) -> None:
-    """In `raw`, give an order's status to all its lines. An export may write it on the first alone.
-
-    A cancelled order says nothing of the customer's other orders, so where they have one with the same item,
-    its line gets the weight 0 and takes nothing back.
-    """
+def spread_statuses(rows: Partitions, headers: Headers) -> None:
+    """In `raw`, give an order's status to all its lines. An export may write it on the first alone."""
     if not any(map(is_status, headers.used.get("event", ()))):
         return
     order = "coalesce(basket_key, hash(time))"
-    work.run(
+    rows.run(
         f"""UPDATE raw SET event = status
         FROM (SELECT user_id AS buyer, {order} AS key, min(event) AS status FROM raw
               WHERE basket_key NOT NULL OR time NOT NULL GROUP BY ALL HAVING min(event) = max(event))
         WHERE event IS NULL AND user_id = buyer AND {order} = key"""
     )
-    work.run(
-        f"""UPDATE raw SET weight = 0
-        FROM (SELECT DISTINCT user_id AS buyer, item_id AS bought, {order} AS key FROM raw
-              WHERE NOT regexp_matches(lower(event), 'cancel|^void'))
-        WHERE regexp_matches(lower(event), 'cancel|^void')
-            AND user_id = buyer AND item_id = bought AND {order} <> key"""
+
+
+def drop_cancelled(
+    rows: Partitions, headers: Sequence[str], events: Sequence[EventType], tables: Sequence[str] = ("kept",)
+) -> None:
+    """Delete the lines of cancelled orders whose customer has the item in another order, in any of `tables`.
+
+    A cancelled order says nothing of the other ones, so it must take nothing back. `headers` are the event's.
+    """
+    codes = [code for code, event in enumerate(events) if _CANCELLED.search(event["name"])]
+    if not (codes and any(map(is_status, headers))):
+        return
+    order = "coalesce(basket_key, hash(own_time))"
+    others = " UNION ".join(
+        f"SELECT draw AS pair, {order} AS key FROM {table} WHERE event NOT IN {codes}" for table in tables
     )
+    for table in tables:
+        rows.run(
+            f"DELETE FROM {table} USING ({others}) WHERE event IN {codes} AND draw = pair AND {order} <> key"
+        )
 
 
 def _names(choice: Choice, header: str) -> Counter[str]:

@@ -1,8 +1,11 @@
-"""The step that joins new rows to earlier ones, and removes some. It runs on one worker, and sees no text."""
+"""The step of an update that cleans and checks the new rows, beside the earlier ones of their users.
+
+It runs on one worker, out of core. What it leaves for the partitions is sorted by the users' numbers.
+"""
 
 from collections import Counter
 from collections.abc import Container, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -15,44 +18,50 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.prepare.entries import item_entries
 from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.erasures import Erasures
-from dist_rec.data.interactions.histories import TEST, TRAIN, VALID
+from dist_rec.data.interactions.histories import TRAIN, VALID
 from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_misfit_ids
 from dist_rec.data.interactions.prepare.checks import check_new_rows
 from dist_rec.data.interactions.prepare.copies import COPIES, drop_copies, untimed_digest
 from dist_rec.data.interactions.prepare.duplicates import DUPLICATES, drop_duplicates
-from dist_rec.data.interactions.prepare.event_columns import spread_statuses
-from dist_rec.data.interactions.prepare.habits import HABITS
-from dist_rec.data.interactions.prepare.merging import merge_repeats
-from dist_rec.data.interactions.prepare.numbering import write_plans
+from dist_rec.data.interactions.prepare.earlier_rows import Earlier, stored_rows
+from dist_rec.data.interactions.prepare.event_columns import drop_cancelled, spread_statuses
+from dist_rec.data.interactions.prepare.numbering import HELD_OUT_USERS
 from dist_rec.data.interactions.prepare.placeholders import blank_placeholders
-from dist_rec.data.interactions.prepare.plan import keep_rows, require_positives
-from dist_rec.data.interactions.prepare.reading import USER_HASH, Read, draw
-from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, REMOVED_ROWS, drop_erased
+from dist_rec.data.interactions.prepare.plan import keep_rows
+from dist_rec.data.interactions.prepare.reading import Read
+from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, drop_erased
 from dist_rec.data.interactions.prepare.respelling import respell_ids
-from dist_rec.data.interactions.prepare.segmenting import (
-    IS_REWRITTEN,
-    choose_segment,
-    note_stored_users,
-    user_ranges,
-    write_moves,
-)
+from dist_rec.data.interactions.prepare.segmenting import choose_segment
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
-from dist_rec.data.interactions.prepare.splits import split_dates
-from dist_rec.data.interactions.prepare.weights import stored_verdict, weigh
-from dist_rec.data.interactions.row_columns import NEVER
+from dist_rec.data.interactions.prepare.weights import weigh
+from dist_rec.data.prepare.partitions import Whole, partition_count
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepared import Prepared, Sizes
 from dist_rec.data.read.workspace import Workspace, workspace
+from dist_rec.storage.digests import digest
 from dist_rec.storage.schemas import EventType
-from dist_rec.storage.scratch import read_scratch
+from dist_rec.storage.scratch import read_scratch, write_scratch, write_sorted
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
 
-_IS_NEW = f"origin < {EARLIER_CHUNKS << 32}"  # SQL
+IS_NEW = f"origin < {EARLIER_CHUNKS << 32}"  # SQL
 _FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000  # users
 _FEWEST_FIRST_RATINGS = 20  # that can show their scale
+_EMPTY = "dropped: no user or item id, or weight 0"  # in the report
 ADDED = "added"  # the table of the rows that are new
 NEW_ROWS = "new rows"  # in the report
+# What counts as recent stays fixed until the rows have grown by this share, and all are counted again.
+_MOST_UNCOUNTED = 1 / 32
+_ALWAYS_COUNTED_ROWS = 50_000
+_NO_ROWS = pa.schema(
+    {
+        "user_id": pa.string(),
+        "item_id": pa.string(),
+        "liked": pa.bool_(),
+        "time": pa.float64(),
+        "event": pa.int16(),
+    }
+).empty_table()
 
 
 @dataclass(frozen=True)
@@ -65,6 +74,15 @@ class Changes:
     force: bool = False  # whether to take new rows that fail the checks against the earlier ones
     erased: Erasures = field(default_factory=Erasures)  # whose rows go, the new ones too
 
+    def erasure_digests(self) -> dict[str, str]:
+        return {of: digest(sorted(hashes)) for of, hashes in self.erased.hashes.items() if hashes}
+
+    def unmet_erasures(self, earlier: Prepared) -> Erasures:
+        """Return the record of the users, of the items, or of both, if `earlier` was not made under it."""
+        met = earlier.manifest.get("erasures_met", {})
+        unmet = [of for of, name in self.erasure_digests().items() if met.get(of) != name]
+        return replace(self.erased, hashes={of: self.erased.hashes[of] for of in unmet})
+
 
 @dataclass(frozen=True)
 class Delivery:
@@ -76,7 +94,7 @@ class Delivery:
     is_resent: bool  # whether all the files were added before
 
 
-class _Joined(NamedTuple):
+class _Cleaned(NamedTuple):
     events: list[EventType]
     report: dict[str, int]
     notes: list[str]
@@ -85,123 +103,145 @@ class _Joined(NamedTuple):
     placeholders: dict[str, list[str]]
 
 
-def plan_joined(
+class Joined(NamedTuple):
+    events: list[EventType]
+    report: dict[str, int]
+    found: dict[str, Any]  # other keys of the manifest
+    columns: list[str]  # that the data has now
+    has_rows: bool  # whether the scratch files `arrived` and `dropped` exist
+    kept_segments: int
+    counts_all: bool
+    bounds: list[int]  # the first user of each partition, and the end
+
+
+def join_rows(
     staging: Staging,
     earlier: Prepared,
     delivery: Delivery,
     split: int,
     changes: Changes,
     resources: Resources,
-) -> dict[str, Any]:
-    options = staging.options
+) -> Joined:
+    """Write the new rows, numbered, the places of the stored ones that go, and who is rewritten."""
+    manifest = earlier.manifest
     with workspace(resources.threads) as work:
-        for part in user_ranges(earlier):
-            work.append("stored", read_scratch(staging.file("rows", EARLIER_CHUNKS + part)))
-        _keep_earlier(work, earlier, options, changes.validates_anew)
-        loses_items = changes.erased.has("items") and _has_erased_item(work, changes.erased)
-        report = drop_erased(work, changes.erased, "old", REMOVED_ROWS)
-        joined = _Joined(earlier.manifest["events"], {}, [], [], [], earlier.manifest.get("placeholders", {}))
+        known = Earlier(work, earlier)
+        cleaned = _Cleaned(manifest["events"], {}, [], [], [], manifest.get("placeholders", {}))
+        added = _NO_ROWS
+        changed = pa.table({"user": np.zeros(0, np.int32), "rows": np.zeros(0, np.int64)})
+        new_ids = pa.array([], pa.string())
         if delivery.read.chunks:
-            joined = _join_new_rows(work, staging, earlier, delivery, split, changes)
-        else:
-            work.run("ALTER TABLE old RENAME TO kept")
-        report |= joined.report
-        _drop_unneeded_numbers(work, earlier)
-        columns = {*earlier.manifest["headers"], *delivery.read.headers.used}.difference(joined.misfits)
-        date_baskets(work)
-        if changes.validates_anew:
-            _hold_out_new_rows(work, earlier.sizes)
-        kept_segments = choose_segment(work, earlier, _IS_NEW, loses_items or _reads_anew(earlier, columns))
-        report["repeats, among old and new rows"] = merge_repeats(
-            work, options.repeats, joined.events, holds_purchases(columns), IS_REWRITTEN
+            cleaned = _join_new_rows(work, staging, known, delivery, split, changes)
+            date_baskets(Whole(work))
+            if changes.validates_anew:
+                _hold_out_new_rows(work, earlier.sizes)
+            names = ", ".join(_NO_ROWS.column_names)
+            added = work.table(f"SELECT {names} FROM kept WHERE {IS_NEW} ORDER BY user_hash, {names}")
+            new_ids = _number_new_ids(work, known)
+            changed = _write_differences(work, staging)
+        erased = changes.unmet_erasures(earlier)
+        # An erased item's rows may lie in outdated histories too, so no file can stay.
+        loses_items = erased.has("items") and len(
+            erased.among("items", known.item_ids[: earlier.sizes.items])
         )
-        report[NEW_ROWS] = work.value(f"SELECT count(*) FROM kept WHERE {_IS_NEW}")
-        new_rows = f"""SELECT user_id, item_id, liked, time, event FROM kept WHERE {_IS_NEW}
-            ORDER BY user_hash, item_id, liked, time, event"""
-        (staging.result / f"{ADDED}.parquet").write_table(work.table(new_rows))
-        require_positives(work, options)
-        found = {
-            "test_rows_are_later": earlier.test_rows_are_later and not _has_rows_after_test(work),
-            "split_dates": split_dates(work)
-            if earlier.manifest["split_dates"] and not changes.validates_anew
-            else {},
-            "events": joined.events,
-            "notes": joined.notes,
-            "received": joined.received,
-            "misfits": sorted({*earlier.manifest["misfits"], *joined.misfits} - columns),
-        }
-        found["placeholders"] = joined.placeholders
-        if "unread" in earlier.manifest:
-            found["unread"] = earlier.manifest["unread"]
-        habits = {name: getattr(earlier.sizes, name) for name in HABITS}  # the model was laid out by them
-        found |= write_plans(work, staging, report, habits, IS_REWRITTEN)
-        return found | {"kept_segments": kept_segments, "segment_rows": write_moves(work, staging)}
-
-
-def _has_erased_item(work: Workspace, erased: Erasures) -> bool:
-    """Its rows may lie in outdated histories too, so no file can stay."""
-    return len(erased.among("items", work.table("SELECT DISTINCT item_id FROM old")[0])) > 0
+    (staging.result / f"{ADDED}.parquet").write_table(added)
+    write_scratch(staging.file("new_items", 0), pa.table({"item_id": new_ids}))
+    columns = {*manifest["headers"], *delivery.read.headers.used}.difference(cleaned.misfits)
+    rewrites_all = bool(loses_items) or _reads_anew(earlier, columns)
+    if changes.validates_anew and not rewrites_all:
+        held_out = earlier.table(HELD_OUT_USERS)
+        is_unsettled = held_out["spans"].to_numpy() & ~np.isin(held_out["user"], changed["user"])
+        changed = pa.concat_tables([changed, held_out.filter(is_unsettled).select(["user", "rows"])])
+    rewritten = choose_segment(
+        earlier, changed["user"].to_numpy(), changed["rows"].to_numpy().sum(), rewrites_all
+    )
+    write_sorted(staging.file("rewritten", 0), pa.table({"user": rewritten.users}), "user")
+    rows = stored_rows(earlier) + len(added)
+    counts_all = not (rewritten.kept_segments and changes.validates_anew) or bool(erased.hashes)
+    counts_all = counts_all or _is_count_due(earlier, rows, columns)
+    users = max(earlier.sizes.all_users, int(rewritten.users.max(initial=0)) + 1)
+    parts = partition_count(rows if counts_all else int(rewritten.rows))
+    bounds = np.arange(1, parts) * (users if counts_all else len(rewritten.users)) // parts
+    found = {
+        "events": cleaned.events,
+        "notes": cleaned.notes,
+        "received": cleaned.received,
+        "misfits": sorted({*manifest["misfits"], *cleaned.misfits} - columns),
+        "placeholders": cleaned.placeholders,
+        "erasures_met": changes.erasure_digests(),
+    }
+    return Joined(
+        events=cleaned.events,
+        report=cleaned.report | {NEW_ROWS: len(added)},
+        found=found | ({"unread": manifest["unread"]} if "unread" in manifest else {}),
+        columns=sorted(columns),
+        has_rows=bool(delivery.read.chunks),
+        kept_segments=rewritten.kept_segments,
+        counts_all=counts_all,
+        bounds=[0, *(bounds if counts_all else rewritten.users[bounds]).tolist(), users],
+    )
 
 
 def _reads_anew(earlier: Prepared, columns: Container[str]) -> bool:
     """Whether data with these columns makes something else of the earlier rows, or lacks a record of them."""
     return (
-        "common_words" not in earlier.manifest
+        "tally" not in earlier.manifest
         or holds_purchases(columns) != holds_purchases(earlier.manifest["headers"])
         or ("text" in columns and not earlier.sizes.words)
     )
 
 
+def _is_count_due(earlier: Prepared, rows: int, columns: Container[str]) -> bool:
+    """It is also due when the first times or weights come, for which the stored limits were not made."""
+    headers = earlier.manifest["headers"]
+    return (
+        rows <= _ALWAYS_COUNTED_ROWS
+        or rows > (1 + _MOST_UNCOUNTED) * earlier.manifest["tally"]["counted_rows"]
+        or any(name in columns and name not in headers for name in ("timestamp", "event", "weight"))
+    )
+
+
 def _join_new_rows(
-    work: Workspace, staging: Staging, earlier: Prepared, delivery: Delivery, split: int, changes: Changes
-) -> _Joined:
-    """Make the table `kept` of the rows of `old` and the new ones, once those have passed the checks."""
+    work: Workspace, staging: Staging, known: Earlier, delivery: Delivery, split: int, changes: Changes
+) -> _Cleaned:
+    """Make the table `kept` of the new rows, once they have passed the checks, and of their users' others."""
     options = staging.options
+    manifest = known.data.manifest
+    headers = delivery.read.headers
+    rows = Whole(work)
     for number in delivery.read.chunks:
         work.append("raw", read_scratch(staging.file("rows", number)))
-    placeholders = blank_placeholders(work, options, earlier.manifest.get("placeholders", {}))
-    spread_statuses(work, delivery.read.headers)
-    weighing = weigh(work, options, earlier.manifest["events"])
-    read = work.value("SELECT count(*) FROM raw")
-    kept = keep_rows(work, "user_id NOT NULL AND item_id NOT NULL", str(split))
-    report = Counter({"rows read": read, "dropped: no user or item id, or weight 0": read - kept})
+    known.number("user", "SELECT user_id FROM raw")
+    known.number("item", "SELECT item_id FROM raw")
+    placeholders = blank_placeholders(rows, options, manifest.get("placeholders", {}))
+    if placeholders.notes:
+        known.number("user", "SELECT user_id FROM raw")
+    spread_statuses(rows, headers)
+    weighing = weigh(rows, options, manifest["events"])
+    keep_rows(rows, weighing, "user_id NOT NULL AND item_id NOT NULL", str(split))
+    report = Counter({"rows read": delivery.read.rows, _EMPTY: delivery.read.rows - rows.rows_in("kept")})
     _require_plain_scale(work, delivery.reading)
     # An erased id must neither pass for another's spelling, nor come back in a spelling of its own.
     report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
-    if notes := respell_ids(work, options):
+    if notes := respell_ids(work, known, options):
         report.update(drop_erased(work, changes.erased, "kept", ERASED_AGAIN))
-    report[DUPLICATES] = drop_duplicates(work, options.repeats)
-    misfits = drop_misfit_ids(work, delivery.read.headers, trusted=earlier.manifest["headers"])
+    known.load_old(EARLIER_CHUNKS, changes.validates_anew)
+    work.run("CREATE TABLE loaded AS SELECT origin, user, position FROM old")
+    given = rows.rows_in("kept")
+    event_headers = [*headers.used.get("event", ()), *manifest["headers"].get("event", ())]
+    drop_cancelled(rows, event_headers, weighing.events, ("kept", "old"))
+    report[_EMPTY] += given - rows.rows_in("kept")
+    report[DUPLICATES] = drop_duplicates(rows, options.repeats)
+    misfits = drop_misfit_ids(rows, headers, trusted=manifest["headers"])
     received = untimed_digest(work)
-    came_before = not set(received).isdisjoint(earlier.manifest["received"])
-    report[COPIES] = drop_copies(work, delivery.is_resent, options.repeats != "strongest" and not came_before)
+    counts_repeats = options.repeats != "strongest" and set(received).isdisjoint(manifest["received"])
+    report[COPIES] = drop_copies(work, delivery.is_resent, counts_repeats, known.load_sample)
     if not changes.force:
-        listed_items = partial(_listed_items, work, earlier, delivery)
-        check_new_rows(work, delivery.read.headers, earlier.manifest, delivery.reading.columns, listed_items)
+        listed_items = partial(_listed_items, work, known.data, delivery)
+        check_new_rows(work, headers, known, delivery.reading.columns, listed_items)
     _join(work)
     notes = weighing.notes + placeholders.notes + notes + misfits.notes
-    return _Joined(weighing.events, dict(report), notes, received, misfits.columns, placeholders.ids)
-
-
-def _keep_earlier(work: Workspace, earlier: Prepared, options: DataOptions, all_train: bool) -> None:
-    """Turn `stored` into `old`, which has the columns of `kept`, and note the ids' numbers."""
-    note_stored_users(work, all_train)
-    ids = earlier.catalogue().table[0]
-    work.append("numbered_items", pa.table({"item_id": ids, "number": np.arange(len(ids), dtype=np.int32)}))
-    replaced = f"if(stored.replaced = {NEVER}, {NEVER}, {TRAIN})" if all_train else "stored.replaced"
-    own_time = "if(basket_key IS NULL, stored.time, stored.own_time)"
-    work.run(
-        f"""CREATE TABLE old AS
-        SELECT stored.* EXCLUDE (user, item, basket, session, split, replaced, time, own_time),
-               item_id, {USER_HASH} AS user_hash, {draw(options)} AS draw,
-               {own_time} AS time, {own_time} AS own_time,
-               {f"{TRAIN}::TINYINT" if all_train else "split"} AS split,
-               {stored_verdict(earlier.manifest["events"])} AS verdict,
-               {replaced}::TINYINT AS replaced, 0 AS precedence,
-               (stored.replaced <= stored.split)::UBIGINT AS tie, 0::UINTEGER AS file
-        FROM stored JOIN numbered_items ON item = number"""
-    )
-    work.run("DROP TABLE stored")
+    return _Cleaned(weighing.events, dict(report), notes, received, misfits.columns, placeholders.ids)
 
 
 def _require_plain_scale(work: Workspace, reading: DataOptions) -> None:
@@ -223,15 +263,41 @@ def _listed_items(work: Workspace, earlier: Prepared, delivery: Delivery) -> pa.
     return one_chunk(entries[0][0])
 
 
-def _drop_unneeded_numbers(work: Workspace, earlier: Prepared) -> None:
-    """Items that only the catalogue lists are numbered after the others.
+def _number_new_ids(work: Workspace, known: Earlier) -> pa.Array:
+    """Number the unknown users and items, and return the ids that join the table of items.
 
-    Their numbers last only if they join the others, as far as the last number that is needed: a new item's
-    comes after them all.
+    Items that only the catalogue lists are numbered after the others. They join them as far as the last
+    number that is needed, and a new item's comes after them all.
     """
-    sql = "SELECT max(coalesce(number, ?)) FROM kept LEFT JOIN numbered_items USING (item_id)"
-    last = max(work.value(sql, 2**31 - 1) or 0, earlier.sizes.items - 1)
-    work.run("DELETE FROM numbered_items WHERE number > ?", last)
+    sizes = known.data.sizes
+    work.run(
+        f"""INSERT INTO numbered_users
+        SELECT user_id, {sizes.all_users - 1} + row_number() OVER (ORDER BY is_held_out, user_hash, user_id)
+        FROM (SELECT user_id, user_hash, min(split) > {TRAIN} AS is_held_out
+              FROM kept ANTI JOIN numbered_users USING (user_id) GROUP BY ALL)"""
+    )
+    unknown = known.strangers("item", f"SELECT item_id FROM kept WHERE {IS_NEW}").sort()
+    numbers = len(known.item_ids) + np.arange(len(unknown), dtype=np.int32)
+    work.append("numbered_items", pa.table({"item_id": unknown, "number": numbers}))
+    last = work.value("SELECT coalesce(max(number), 0) FROM numbered_items SEMI JOIN kept USING (item_id)")
+    return pa.concat_arrays([known.item_ids[sizes.items : max(sizes.items, last + 1)], unknown])
+
+
+def _write_differences(work: Workspace, staging: Staging) -> pa.Table:
+    """Write the rows that have arrived and those that are dropped. Return each changed `user`'s `rows`."""
+    arrived = work.table(
+        f"""SELECT kept.*, numbered_users.number AS user, numbered_items.number AS item
+        FROM kept JOIN numbered_users USING (user_id) JOIN numbered_items USING (item_id)
+        WHERE {IS_NEW} ORDER BY user"""
+    )
+    dropped = work.table("SELECT user, position FROM loaded ANTI JOIN kept USING (origin) ORDER BY user")
+    write_sorted(staging.file("arrived", 0), arrived, "user")
+    write_sorted(staging.file("dropped", 0), dropped, "user")
+    with work.seeing({"changed": pa.concat_tables([arrived.select(["user"]), dropped.select(["user"])])}):
+        return work.table(
+            """SELECT number AS user, count(*) AS rows FROM kept JOIN numbered_users USING (user_id)
+            WHERE number IN (FROM changed) GROUP BY number"""
+        )
 
 
 def _join(work: Workspace) -> None:
@@ -242,7 +308,7 @@ def _join(work: Workspace) -> None:
         WHERE kept.user_id = held.user_id AND kept.item_id = held.item_id AND split < last"""
     )
     work.run("UPDATE kept SET tie = tie | 2")  # so that no new row displaces its earlier equal
-    work.run("INSERT INTO kept BY NAME SELECT * EXCLUDE text_hash FROM old")
+    work.run("INSERT INTO kept BY NAME SELECT * EXCLUDE (text_hash, user, item, position, standing) FROM old")
     work.run("DROP TABLE old")
 
 
@@ -251,7 +317,7 @@ def _hold_out_new_rows(work: Workspace, sizes: Sizes) -> None:
 
     Unless repeats are listed, the repeats of a user and item stay. So does a basket of which any row stays.
     """
-    is_askable = _IS_NEW
+    is_askable = IS_NEW
     if not sizes.lists_repeats:
         is_askable += " AND draw NOT IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"
     known = "" if sizes.anonymous else "SEMI JOIN numbered_users USING (user_id)"
@@ -267,11 +333,3 @@ def _hold_out_new_rows(work: Workspace, sizes: Sizes) -> None:
         chosen = "SELECT user_id FROM askable WHERE liked GROUP BY user_id ORDER BY bit_xor(DISTINCT draw)"
         rows = f"SELECT origin FROM askable WHERE user_id IN ({chosen} LIMIT {count})"
         work.run(f"UPDATE kept SET split = {VALID} WHERE origin IN ({rows})")
-
-
-def _has_rows_after_test(work: Workspace) -> bool:
-    return work.value(
-        f"""SELECT count(*) > 0 FROM (
-            SELECT user_id FROM kept GROUP BY user_id
-            HAVING max(time) FILTER (split < {TEST}) > min(coalesce(time, '-inf')) FILTER (split = {TEST}))"""
-    )

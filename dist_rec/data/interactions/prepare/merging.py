@@ -16,9 +16,9 @@ _BLOCK_ROWS = 2_000_000
 
 
 def merge_repeats(
-    work: Workspace, rule: str, events: Sequence[EventType], purchases: bool, among: str = "true"
-) -> int:
-    """Set `replaced`, `weight` and `precedence`; return how many rows never stand.
+    rule: str, events: Sequence[EventType], purchases: bool, among: str, work: Workspace
+) -> None:
+    """Set `replaced`, `weight` and `precedence`.
 
     `events` are the types that the codes in `kept.event` stand for. With `purchases`, a row without one is a
     purchase. `among` is SQL for the users to settle; the others' rows are left as they are.
@@ -47,4 +47,3 @@ def merge_repeats(
             FROM settled WHERE kept.origin = settled.origin"""
         )
         work.run("DROP TABLE settled")
-    return work.value("SELECT count(*) FROM kept WHERE replaced <= split")

@@ -1,7 +1,7 @@
 """The first step for reviews: files to chunks of typed rows, with the text set apart.
 
-Cleaning and splitting need every row at once, but no text. A chunk is sorted by its users' hashes, as
-the shards will be, so that a shard later finds its texts side by side in each chunk.
+Cleaning and splitting need no text. A chunk is sorted by its users' hashes, as the partitions and the shards
+will be, so that each later finds its rows side by side in every chunk.
 """
 
 import zlib
@@ -37,12 +37,13 @@ from dist_rec.data.read.samples import Sample, sample_of
 from dist_rec.data.read.scans import Scan
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace, workspace
-from dist_rec.storage.scratch import read_scratch, write_scratch
+from dist_rec.storage.scratch import read_scratch, write_scratch, write_sorted
 from dist_rec.storage.steps import Resources, Steps
 from dist_rec.storage.storage import Location
 
 USER_HASH = "md5_number_lower(user_id)"  # SQL
 _CHUNK_BYTES = 2**26
+_HUGE_BYTES = 2**26  # one worker reads such a file, and leaves the rest of the work on its chunks to all
 _CHUNKS_OF_A_TASK = 2**16
 
 
@@ -51,6 +52,8 @@ class Read:
     """What reading the files found."""
 
     chunks: list[int]
+    text_chunks: frozenset[int]  # those that have any text
+    rows: int
     files: dict[Location, Headers]
     headers: Headers  # of all files together
     options: DataOptions  # with `positive_above` and `date_format` settled
@@ -90,6 +93,8 @@ def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Rea
     blocks = [block for result in results for block in result["blocks"]]
     settled = settle(blocks, staging.options, is_update=staging.earlier is not None)
     read_again("reading files in their format", settled, lambda result: settled.changes(result["blocks"]))
+    waiting = [chunk["number"] for result in results for chunk in result["chunks"] if chunk["waits"]]
+    steps.each("sorting rows", partial(_sort_chunk, staging), waiting)
     read = _gathered(files, results, decision, replace(staging.options, date_format=settled.date_format))
     return replace(read, notes=read.notes + settled.notes)
 
@@ -116,8 +121,11 @@ def _gathered(
             if header in scales:
                 verdicts.check_guess(header, Scale.covering(scales[header]), above, options)
         notes.append(f"ratings run {overall}, and those above {above:g} are likes")
+    chunks = [chunk for result in results for chunk in result["chunks"]]
     return Read(
-        chunks=[number for result in results for number in result["chunks"]],
+        chunks=[chunk["number"] for chunk in chunks],
+        text_chunks=frozenset(chunk["number"] for chunk in chunks if chunk["has_text"]),
+        rows=sum(chunk["rows"] for chunk in chunks),
         files={file: by_uri.get(file.uri, Headers()) for file in files},
         headers=everyones,
         options=replace(options, positive_above=above),
@@ -135,6 +143,7 @@ def _read_group(
 ) -> dict[str, Any]:
     """Read one of the `groups`; return its decision, its chunks' numbers and what its scans found."""
     number, files = task
+    is_huge = sum(file.info().size for file in files[-1:]) > _HUGE_BYTES  # a large file ends its group
     is_final = groups == 1 or decision is not None
     cells = CellReader(staging.options, staging.earlier is not None, settled)
     with ExitStack() as stack:
@@ -152,8 +161,12 @@ def _read_group(
             stack.enter_context(closing(tables))
             ready = stack.enter_context(closing(ahead(tables, 1)))
             for chunk, rows in enumerate(ready, number * _CHUNKS_OF_A_TASK):
-                _write_chunk(staging, chunk, _with_hashes(work, rows, staging.options))
-                chunks.append(chunk)
+                if is_huge:
+                    write_scratch(staging.file("unsorted", chunk), rows)
+                else:
+                    _write_chunk(work, staging, chunk, rows)
+                has_text = rows["text"].null_count < len(rows)
+                chunks.append({"number": chunk, "rows": len(rows), "has_text": has_text, "waits": is_huge})
         except DistRecError as error:
             if not is_final:
                 return {}  # the other groups' cells may settle it
@@ -215,18 +228,28 @@ def _with_hashes(work: Workspace, rows: pa.Table, options: DataOptions) -> pa.Ta
     users = one_chunk(rows["user_id"]).dictionary_encode()
     work.db.register("users", pa.table({"user_id": users.dictionary}))
     work.db.register("pairs", rows.select(["user_id", "item_id"]))
-    rows = rows.append_column(
-        "user_hash", work.table(f"SELECT {USER_HASH} FROM users")[0].take(users.indices)
-    )
-    rows = rows.append_column("draw", work.table(f"SELECT {draw(options)} FROM pairs")[0])
+    hashes = one_chunk(work.table(f"SELECT {USER_HASH} FROM users")[0]).take(users.indices)
+    if hashes.null_count:  # the rows of nobody may be most, and must not fill one partition
+        hashes = pc.coalesce(
+            hashes, np.random.default_rng(0).integers(2**64, size=len(rows), dtype=np.uint64)
+        )
+    rows = rows.append_column("user_hash", hashes)
+    rows = rows.append_column("draw", work.table(f"SELECT {draw(options.split_seed)} FROM pairs")[0])
     return with_keys(work, rows)
 
 
-def _write_chunk(staging: Staging, number: int, rows: pa.Table) -> None:
-    rows = rows.take(np.argsort(rows["user_hash"].fill_null(0).to_numpy()))
-    write_scratch(staging.file("texts", number), rows.select(["text"]), for_picking=True)
-    origins = pa.array(np.arange(len(rows)) + (number << 32))
-    write_scratch(staging.file("rows", number), rows.drop_columns("text").append_column("origin", origins))
+def _sort_chunk(staging: Staging, number: int, resources: Resources) -> None:
+    with workspace(resources.threads) as work:
+        _write_chunk(work, staging, number, read_scratch(staging.file("unsorted", number)))
+
+
+def _write_chunk(work: Workspace, staging: Staging, number: int, rows: pa.Table) -> None:
+    rows = _with_hashes(work, rows, staging.options)
+    rows = rows.take(np.argsort(rows["user_hash"].to_numpy()))
+    if rows["text"].null_count < len(rows):
+        write_scratch(staging.file("texts", number), rows.select(["text"]), for_picking=True)
+    rows = rows.drop_columns("text").append_column("origin", pa.array(np.arange(len(rows)) + (number << 32)))
+    write_sorted(staging.file("rows", number), rows, "user_hash")
 
 
 def typed_rows(block: Loaded, headers: Headers, named: str | None, options: DataOptions) -> pa.Table:
@@ -271,6 +294,6 @@ def _amount(column: str) -> str:
         coalesce([n FOR n IN [{as_number(column)}] IF abs(n) < {MOST_WEIGHT}][1], 'NaN'::DOUBLE) END"""
 
 
-def draw(options: DataOptions) -> str:
+def draw(seed: int) -> str:
     """SQL for the hash of a user and item, which settles ties between pairs."""
-    return f"md5_number_lower(concat_ws(chr(31), '{options.split_seed}', user_id, item_id))"
+    return f"md5_number_lower(concat_ws(chr(31), '{seed}', user_id, item_id))"

@@ -1,6 +1,5 @@
 """Which users an update writes into its segment, and how it takes over the files of the earlier segments."""
 
-from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,147 +10,128 @@ import pyarrow.compute as pc
 from dist_rec.core.ragged import Ragged, one_chunk
 from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
 from dist_rec.data.interactions.row_columns import NEVER
-from dist_rec.data.interactions.segments import NEWEST_ROWS, MergedUsers, segments_of
+from dist_rec.data.interactions.segments import NEWEST_ROWS, MergedUsers, newest_of, segments_of
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import Untouched, count_tokens
-from dist_rec.data.prepared import CHANGED_USERS, Prepared
-from dist_rec.data.read.workspace import Workspace
+from dist_rec.data.prepared import Prepared
+from dist_rec.storage.digests import digest
+from dist_rec.storage.layers import add_layer, layer_files
 from dist_rec.storage.migrate.tables import read_table
 from dist_rec.storage.schemas import Segment
-from dist_rec.storage.scratch import read_scratch, write_scratch
-from dist_rec.storage.shards import Part, read_pieces, write_part
-from dist_rec.storage.steps import Resources, Steps
+from dist_rec.storage.scratch import map_scratch, read_between, read_scratch
+from dist_rec.storage.shards import Part, lookup_name, read_pieces, write_lookup, write_part
+from dist_rec.storage.steps import Resources, Steps, read_each
 
-IS_REWRITTEN = "user_id IN (FROM rewritten)"  # SQL
 _GROWTH = 2  # a segment stays only if it is this many times as large as the one after it, so there are few
+
+
+class Rewritten(NamedTuple):
+    kept_segments: int
+    users: np.ndarray  # in order, by their earlier numbers. New users follow those
+    rows: int  # at most
 
 
 class TakenOver(NamedTuple):
     parts: list[Part]
     digests: list[str]
     segments: list[Segment]
+    index_digest: str
 
 
-def earlier_users(earlier: Prepared, number: int, columns: list[str] | None = None) -> Iterator[pa.Table]:
-    """Yield the blocks of one of the `user_ranges`."""
-    users = earlier.shards("users")
-    start, stop = (users.rows * end // len(user_ranges(earlier)) for end in (number, number + 1))
-    return read_pieces(users.pieces(start, stop), columns)
-
-
-def user_ranges(earlier: Prepared) -> range:
-    """Return the numbers of the even shares in which the earlier users are read. None is empty."""
-    users = earlier.shards("users")
-    return range(min(len(users.parts), users.rows))
-
-
-def note_stored_users(work: Workspace, all_train: bool) -> None:
-    """From the table `stored`, make `numbered_users`, and `rewritten` of those who must be settled again."""
-    work.run(
-        """CREATE TABLE stored_users AS
-        SELECT user_id, any_value(user) AS number, count(*) AS rows FROM stored GROUP BY user_id"""
-    )
-    work.run("CREATE TABLE numbered_users AS SELECT user_id, number FROM stored_users")
-    work.run("CREATE TABLE rewritten (user_id VARCHAR); CREATE TABLE changed (user_id VARCHAR)")
-    if all_train:
-        work.run("INSERT INTO changed SELECT DISTINCT user_id FROM stored WHERE split > 0")
-        work.run(
-            """INSERT INTO rewritten SELECT DISTINCT any_value(user_id)
-            FROM stored SEMI JOIN (FROM stored WHERE split > 0) USING (user, item)
-            GROUP BY user, item HAVING min(split) < max(split)"""
-        )
-
-
-def choose_segment(work: Workspace, earlier: Prepared, is_new: str, rewrites_all: bool) -> int:
-    """Add to `rewritten` the users of the new segment, and return how many earlier segments stay.
-
-    Those are the users whose rows in `kept` have changed, and those of the segments that are too small to
-    stay. `is_new` is SQL for a new row.
-    """
-    work.run(
-        f"""INSERT INTO rewritten SELECT user_id FROM kept LEFT JOIN stored_users USING (user_id)
-        GROUP BY user_id HAVING bool_or({is_new}) OR count(*) <> any_value(rows)"""
-    )
-    work.run("INSERT INTO changed FROM rewritten")
-    rows = work.value(f"SELECT count(*) FROM kept WHERE {IS_REWRITTEN}")
+def choose_segment(earlier: Prepared, changed: np.ndarray, rows: int, rewrites_all: bool) -> Rewritten:
+    """The new segment has the `changed` users, who have `rows`, and those of too small segments."""
     segments = [] if rewrites_all else list(segments_of(earlier.manifest))
     while rows and segments and segments[-1]["rows"] < _GROWTH * max(rows, earlier.options["shard_rows"] / 2):
         rows += segments.pop()["rows"]
     if len(segments) == 1 and segments[0]["rows"] <= earlier.options["shard_rows"]:
         segments = []
+    compacted = np.zeros(0, np.int32)
     if not segments:
-        work.run("INSERT INTO rewritten SELECT user_id FROM stored_users")
+        compacted = np.arange(earlier.sizes.all_users)
     elif isinstance(users := earlier.shards("users"), MergedUsers):
         numbers, places = users.newest_rows
-        work.append("compacted", pa.table({"number": numbers[places >= users.segment_starts[len(segments)]]}))
-        work.run("INSERT INTO rewritten SELECT user_id FROM stored_users SEMI JOIN compacted USING (number)")
-    work.run(f"UPDATE kept SET replaced = {NEVER}, weight = own_weight WHERE {IS_REWRITTEN}")
-    return len(segments)
+        compacted = numbers[places >= users.segment_starts[len(segments)]]
+    return Rewritten(len(segments), np.union1d(changed, compacted).astype(np.int32), rows)
 
 
-def write_moves(work: Workspace, staging: Staging) -> int:
-    """Once the table `users` is made, note who has gone and who is rewritten. Return the latter's rows."""
-    gone = "SELECT user_id, number FROM stored_users ANTI JOIN users USING (user_id) ORDER BY number"
-    write_scratch(staging.file("gone", 0), work.table(gone))
-    rewritten = f"SELECT user_id, users.user FROM users WHERE {IS_REWRITTEN} ORDER BY ALL"
-    write_scratch(staging.file("rewritten", 0), work.table(rewritten))
-    changed = "SELECT users.user FROM users WHERE user_id IN (FROM changed) ORDER BY ALL"
-    (staging.result / f"{CHANGED_USERS}.parquet").write_table(work.table(changed))
-    return work.value("SELECT count(*) FROM sharded WHERE shard NOT NULL")
+def _kept_parts(earlier: Prepared, kept: int) -> list[Part]:
+    return earlier.shards("users").parts[
+        : sum(segment["files"] for segment in segments_of(earlier.manifest)[:kept])
+    ]
 
 
-def count_untouched(
-    steps: Steps, staging: Staging, earlier: Prepared, kept: int, all_train: bool
+def untouched_texts(
+    steps: Steps, staging: Staging, earlier: Prepared, kept: int, all_train: bool, counts_all: bool
 ) -> Untouched:
-    """Count the words of the users who stay in the `kept` segments, from their stored word ids."""
-    numbers = user_ranges(earlier)
-    counts = steps.each("counting earlier words", partial(_count_words, staging, earlier, all_train), numbers)
-    return Untouched(
-        files=sum(segment["files"] for segment in segments_of(earlier.manifest)[:kept]),
-        word_files=[EARLIER_CHUNKS + number for number in numbers],
-        counts=counts,
-    )
+    """With `counts_all`, count the words of the users who stay in the `kept` segments."""
+    files = len(_kept_parts(earlier, kept))
+    if not (counts_all and earlier.sizes.words):
+        return Untouched(files, [], [], uncounted=earlier.sizes.all_users)
+    users = earlier.shards("users")
+    shares = min(len(users.parts), users.rows)
+    count = partial(_count_words, staging, earlier, all_train, shares)
+    counts = steps.each("counting earlier words", count, range(shares))
+    return Untouched(files, [EARLIER_CHUNKS + number for number in range(shares)], counts)
 
 
 def _count_words(
-    staging: Staging, earlier: Prepared, all_train: bool, number: int, resources: Resources
+    staging: Staging, earlier: Prepared, all_train: bool, shares: int, number: int, resources: Resources
 ) -> dict[str, Any]:
-    tokens = Ragged.empty(0)
-    owners = np.zeros(0, np.int64)
-    if earlier.sizes.words:
-        users = pa.concat_tables(earlier_users(earlier, number, ["user_id", "splits", "replaced", "tokens"]))
-        for name in "gone", "rewritten":
-            ids = one_chunk(read_scratch(staging.file(name, 0))["user_id"]).cast(users["user_id"].type)
-            users = users.filter(pc.invert(pc.is_in(users["user_id"], ids)))
-        splits = Ragged.from_arrow(users["splits"])
-        replaced = Ragged.from_arrow(users["replaced"]).values
-        counted = np.flatnonzero(replaced == NEVER if all_train else (splits.values == 0) & (replaced > 0))
-        tokens = Ragged.from_arrow(one_chunk(users["tokens"]).flatten().take(counted))
-        owners = splits.owners[counted]
-    return count_tokens(staging, EARLIER_CHUNKS + number, tokens, owners)
+    table = earlier.shards("users")
+    start, stop = (table.rows * end // shares for end in (number, number + 1))
+    users = pa.concat_tables(read_pieces(table.pieces(start, stop), ["splits", "replaced", "tokens"]))
+    rewritten = read_between(staging.file("rewritten", 0), "user", start, stop - 1)["user"].to_numpy()
+    gone = read_scratch(staging.file("gone", 0))["user"].to_numpy()
+    users = users.filter(~np.isin(np.arange(start, stop), np.append(rewritten, gone)))
+    splits = Ragged.from_arrow(users["splits"])
+    replaced = Ragged.from_arrow(users["replaced"]).values
+    counted = np.flatnonzero(replaced == NEVER if all_train else (splits.values == 0) & (replaced > 0))
+    tokens = Ragged.from_arrow(one_chunk(users["tokens"]).flatten().take(counted))
+    return count_tokens(staging, EARLIER_CHUNKS + number, tokens, splits.owners[counted])
 
 
-def take_over(steps: Steps, staging: Staging, earlier: Prepared, kept: int, all_train: bool) -> TakenOver:
-    """Bring the files of the first `kept` segments into the new folder, and say where its users are."""
-    segments = segments_of(earlier.manifest)[:kept]
-    parts = earlier.shards("users").parts[: sum(segment["files"] for segment in segments)]
+def take_over(
+    steps: Steps, staging: Staging, earlier: Prepared, kept: int, all_train: bool, counts_all: bool
+) -> TakenOver:
+    """Bring the files of the first `kept` segments into the new folder, and say where its users are.
+
+    Only with `counts_all` are they read, and can a user be gone.
+    """
+    parts = _kept_parts(earlier, kept)
+    segments = [
+        segment | {"all_train": segment["all_train"] or all_train}
+        for segment in segments_of(earlier.manifest)[:kept]
+    ]
+    starts = np.cumsum([0, *(part.rows for part in parts)])
+    rewritten = map_scratch(staging.file("rewritten", 0))["user"].to_numpy()
+    if not counts_all:
+        read_each(
+            lambda file: _share(staging, earlier, file.name), [earlier.folder / name for name, _ in parts]
+        )
+        index = _index(rewritten, starts[-1] + np.arange(len(rewritten)))
+        add_layer(layer_files(earlier.folder, NEWEST_ROWS), staging.result, NEWEST_ROWS, index, newest_of)
+        return TakenOver(parts, [earlier.fingerprint], segments, digest(rewritten.tolist()))
     files = steps.each(
         "taking over files", partial(_take_file, staging, earlier), [name for name, _ in parts]
     )
-    starts = np.cumsum([0, *(part.rows for part in parts)])
     dropped = [start + row for start, file in zip(starts, files, strict=False) for row in file["dropped"]]
-    index = _newest_rows(staging, earlier, starts[-1], np.array(dropped, np.int64))
-    (staging.result / NEWEST_ROWS).write_table(index)
-    segments = [segment | {"all_train": segment["all_train"] or all_train} for segment in segments]
+    index = _newest_rows(staging, earlier, rewritten, starts[-1], np.array(dropped, np.int64))
+    (file := staging.result / f"{NEWEST_ROWS}.parquet").write_table(index)
     return TakenOver(
         [Part(name, rows - len(file["dropped"])) for (name, rows), file in zip(parts, files, strict=True)],
         [file["digest"] for file in files],
         segments,
+        file.digest(),
     )
 
 
+def _share(staging: Staging, earlier: Prepared, part: str) -> None:
+    for name in {f"users/{part}", lookup_name(part)} & earlier.manifest["files"].keys():
+        (earlier.folder / name).share_to(staging.result / name)
+
+
 def _take_file(staging: Staging, earlier: Prepared, name: str, resources: Resources) -> dict[str, Any]:
-    """A file is copied as it is, unless it holds a history of a user who is gone, even an outdated one."""
+    """A file is shared, unless it holds a history of a user who is gone, even an outdated one."""
     source = earlier.folder / "users" / name
     target = staging.result / "users" / name
     is_gone = np.zeros(0, bool)
@@ -159,22 +139,29 @@ def _take_file(staging: Staging, earlier: Prepared, name: str, resources: Resour
         ids = read_table(source, ["user_id"])[0]
         is_gone = pc.is_in(ids, gone.cast(ids.type)).to_numpy()
     if is_gone.any():
-        write_part(target.parent, name, read_table(source).filter(~is_gone).combine_chunks())
+        users = read_table(source).filter(~is_gone).combine_chunks()
+        write_part(target.parent, name, users)
+        if lookup_name(name) in earlier.manifest["files"]:
+            write_lookup(target.parent, name, users, "items")
     else:
-        source.copy_to(target)
+        _share(staging, earlier, name)
     return {"dropped": np.flatnonzero(is_gone).tolist(), "digest": target.digest()}
 
 
-def _newest_rows(staging: Staging, earlier: Prepared, kept_rows: int, dropped: np.ndarray) -> pa.Table:
+def _newest_rows(
+    staging: Staging, earlier: Prepared, rewritten: np.ndarray, kept_rows: int, dropped: np.ndarray
+) -> pa.Table:
     """The files that are taken over had `kept_rows`, of which the numbered ones were `dropped`."""
     stored = earlier.shards("users")
     users, rows = stored.newest_rows if isinstance(stored, MergedUsers) else np.zeros((2, 0), np.int64)
-    gone = read_scratch(staging.file("gone", 0))["number"].to_numpy()
-    rewritten = np.sort(read_scratch(staging.file("rewritten", 0))["user"].to_numpy())
-    renumbered = users - np.searchsorted(gone, users)
-    stays = ~np.isin(users, gone) & ~np.isin(renumbered, rewritten)
-    users = np.concatenate([renumbered[stays], rewritten])
+    gone = read_scratch(staging.file("gone", 0))["user"].to_numpy()
+    rewritten = np.setdiff1d(rewritten, gone)
+    stays = ~np.isin(users, gone)
+    users = np.concatenate([users[stays], rewritten])
     moved_up = rows - np.searchsorted(dropped, rows)
     rows = np.concatenate([moved_up[stays], kept_rows - len(dropped) + np.arange(len(rewritten))])
-    order = np.argsort(users)
-    return pa.table({"user": users[order].astype(np.int32), "row": rows[order].astype(np.int64)})
+    return newest_of(_index(users - np.searchsorted(gone, users), rows))
+
+
+def _index(users: np.ndarray, rows: np.ndarray) -> pa.Table:
+    return pa.table({"user": users.astype(np.int32), "row": rows.astype(np.int64)})

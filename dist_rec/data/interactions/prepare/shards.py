@@ -1,6 +1,6 @@
 """Reviews to the prepared folder: one row for each user."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import asdict, replace
 from functools import partial
@@ -14,6 +14,7 @@ from dist_rec.data.interactions.baskets import NO_KEY, RowKeys, chronological, n
 from dist_rec.data.interactions.histories import TRAIN
 from dist_rec.data.interactions.prepare.plan import plan_reviews
 from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.interactions.prepare.user_index import is_large, with_user_index
 from dist_rec.data.interactions.row_columns import ROW_COLUMNS, UPDATE_COLUMNS
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.prepare.texts import TextKind, Untouched, write_text_shards
@@ -25,6 +26,7 @@ from dist_rec.storage.storage import Location
 
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
 _VECTOR_DIM = 64
+WITH_WORDS = "training reviews with a known word"  # in the report
 EARLIER_CHUNKS = 2**30  # where the numbers of the chunks that hold the rows of `Staging.earlier` begin
 # Each list of the `users` table, with the column of a shard's rows that it is made of.
 LISTS = {
@@ -47,38 +49,45 @@ def write_reviews(steps: Steps, staging: Staging, tables: Mapping[str, Sequence[
         # Numba takes a second to load, and splitting the rows leaves a core idle about as long.
         if isinstance(steps.executor, ThisProcess) and "text" in read.headers.used and len(read.chunks) > 2:
             spare.submit(load_kernel)
-        plan = steps.once("splitting rows", partial(plan_reviews, staging, read.files, read.chunks))
+        plan = plan_reviews(steps, staging, read)
     headers = {column: own for column, own in read.headers.used.items() if column not in plan["misfits"]}
     found = {"options": asdict(read.options), "headers": headers}
-    return write_users(steps, staging, plan) | found | {"notes": read.notes + plan["notes"]}
+    body = write_users(steps, staging, plan, read.text_chunks)
+    return with_user_index(steps, staging, body) | found | {"notes": read.notes + plan["notes"]}
 
 
 def write_users(
-    steps: Steps, staging: Staging, plan: dict[str, Any], untouched: Untouched | None = None
+    steps: Steps,
+    staging: Staging,
+    plan: dict[str, Any],
+    text_chunks: Container[int],
+    untouched: Untouched | None = None,
 ) -> dict[str, Any]:
     """Write the planned shards and the vocabulary, and return the body of the manifest."""
-    kind = TextKind("users", _rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM)
-    text = write_text_shards(steps, staging, kind, plan["shards"], untouched)
+    rows = partial(_rows, plan["shards"], text_chunks)
+    # A segment of less than a shard is read whole by the next update, which merges it.
+    is_looked_up = is_large(plan) and len(plan["shards"]) > 1
+    kind = TextKind("users", rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM, "items" if is_looked_up else None)
+    text = write_text_shards(steps, staging, kind, len(plan["shards"]), untouched)
     sizes = Sizes(**plan["sizes"] | text.sizes, typical_reviews=typical(text.written))
     return plan | {
         "sizes": asdict(sizes),
         "shards": {"users": text.parts},
-        "report": plan["report"]
-        | {"training reviews with a known word": int(text.lengths[1:].sum())}
-        | text.report,
+        "report": plan["report"] | {WITH_WORDS: int(text.lengths[1:].sum())} | text.report,
         "digests": text.digests,
         "common_words": text.common_words,
     }
 
 
-def _rows(staging: Staging, shard: int) -> pa.Table:
+def _rows(
+    plans: Sequence[Sequence[str]], text_chunks: Container[int], staging: Staging, shard: int
+) -> pa.Table:
     """A shard's planned rows, with their texts."""
-    plan = read_scratch(staging.file("plans", shard))
+    plan = pa.concat_tables(read_scratch(staging.folder / name) for name in plans[shard])
+    if len(plans[shard]) > 1:
+        plan = plan.sort_by("origin")
     origins = plan["origin"].to_numpy()
-    chunks, starts = np.unique(origins >> 32, return_index=True)
-    places = zip(chunks.tolist(), np.split(origins & 0xFFFFFFFF, starts[1:]), strict=True)
-    picked = (pick_scratch(staging.file("texts", chunk), rows) for chunk, rows in places)
-    texts = pa.concat_tables(picked, promote_options="default")  # earlier rows bring their `sentence`
+    texts = _texts(staging, text_chunks, origins)
     counts = (plan["split"].to_numpy() == TRAIN) & (plan["replaced"].to_numpy() > TRAIN)
     stored = ["user", "user_id", *(name for name in LISTS.values() if name in plan.column_names)]
     added = dict(zip(texts.column_names, texts.columns, strict=True))
@@ -100,6 +109,22 @@ def _rows(staging: Staging, shard: int) -> pa.Table:
     order = chronological(keys, plan["item"].to_numpy(), plan["precedence"].to_numpy(), earlier)
     baskets, sessions = number_baskets(keys.take(order))
     return rows.take(order).append_column("basket", [baskets]).append_column("session", [sessions])
+
+
+def _texts(staging: Staging, text_chunks: Container[int], origins: np.ndarray) -> pa.Table:
+    chunks, starts = np.unique(origins >> 32, return_index=True)
+    blank = pa.table({"text": pa.nulls(len(origins), pa.large_string())})
+    picked = [
+        pick_scratch(staging.file("texts", chunk), rows)
+        if chunk in text_chunks or chunk >= EARLIER_CHUNKS
+        else None
+        for chunk, rows in zip(chunks.tolist(), np.split(origins & 0xFFFFFFFF, starts[1:]), strict=True)
+    ]
+    if not any(picked):
+        return blank
+    lengths = np.diff(starts, append=len(origins))
+    tables = (texts or blank[:length] for texts, length in zip(picked, lengths, strict=True))
+    return pa.concat_tables(tables, promote_options="default")  # earlier rows bring their `sentence`
 
 
 def _by_user(rows: pa.Table) -> pa.Table:

@@ -9,55 +9,61 @@ from dist_rec.config import DataOptions
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.interactions.prepare.dates import split_moments
 from dist_rec.data.interactions.prepare.habits import find_habits, holds_reviews, lists_repeats
-from dist_rec.data.read.workspace import Workspace
+from dist_rec.data.prepare.partitions import Partitions
+from dist_rec.data.prepare.quantiles import Ranking
+from dist_rec.data.read.workspace import double
 
-_NEWEST_TENTH = "split = 0 AND time > (SELECT quantile_disc(time, 0.9) FROM kept WHERE split = 0)"
+_TIME = "coalesce(time, '-inf')"  # SQL
 _DATED = {"valid_from": (1, "validation", "valid_from"), "test_from": (2, "test", "test_from")}
 
 
-def assign_splits(work: Workspace, method: str, options: DataOptions) -> dict[str, int]:
+def assign_splits(rows: Partitions, method: str, options: DataOptions) -> dict[str, int]:
     """Set `kept.split`; return counts of the rows that needed special treatment."""
     if method == "column":
-        if work.value("SELECT count(*) FROM kept WHERE split = 1"):
+        if rows.rows_in("kept WHERE split = 1"):
             return {}
         # Early stopping needs validation rows.
-        held = _hold_out_newest(work) if _validates_by_time(work) else _hold_out_at_random(work, options)
-        return {"held out of train, as no row is valid": held}
-    report = {}
+        is_newest = _newest_tenth(rows)
+        if _validates_by_time(rows, is_newest):
+            rows.run(f"UPDATE kept SET split = 1 WHERE {is_newest}")
+        else:
+            rows.run(f"UPDATE kept SET split = 1 WHERE split = 0 AND {_lot(options)} % 10 = 0")
+            _move_unseen(rows, "split = 1")
+        return {"held out of train, as no row is valid": rows.rows_in("kept WHERE split = 1")}
     if method == "random":
-        _assign_tenths(work, _lot(options), distinct=True)
-        report["moved to train: user or item unseen there"] = _move_unseen(work, "split > 0")
-        return report
-    report["without a time, taken as oldest"] = work.value("SELECT count(*) - count(time) FROM kept")
+        lots = Ranking(rows, f"SELECT DISTINCT {_lot(options)} FROM kept")
+        _assign(rows, [f"{_lot(options)} >= {lot}::UBIGINT" for lot in lots.at(*_tenths(len(lots)))])
+        return {"moved to train: user or item unseen there": _move_unseen(rows, "split > 0")}
+    report = {"without a time, taken as oldest": rows.rows_in("kept WHERE time IS NULL")}
     if method == "time":
-        _assign_tenths(work, _time_order(work, options))
+        _assign_by_time(rows, options)
     elif method == "dates":
-        report |= _assign_dates(work, options)
+        report |= _assign_dates(rows, options)
     else:
-        _leave_last_out(work)
+        _leave_last_out(rows)
     return report
 
 
-def split_dates(work: Workspace) -> dict[str, list[str]]:
+def split_dates(rows: Partitions) -> dict[str, list[str]]:
     """The first and the last time of each split that has any."""
-    sql = "SELECT split, min(time) AS first, max(time) AS last FROM kept WHERE time NOT NULL GROUP BY split"
+    ends = rows.table(
+        "SELECT split, min(time) AS first, max(time) AS last FROM kept WHERE time NOT NULL GROUP BY split",
+        "SELECT split, min(first) AS first, max(last) AS last FROM parts GROUP BY split ORDER BY split",
+    )
     return {
         ("train", "valid", "test")[row["split"]]: [_date(row["first"]), _date(row["last"])]
-        for row in work.table(f"{sql} ORDER BY split").to_pylist()
+        for row in ends.to_pylist()
     }
 
 
-def test_rows_are_later(work: Workspace, method: str) -> bool:
+def test_rows_are_later(rows: Partitions, method: str) -> bool:
     """Whether the test rows follow each user's other rows. Of a split column, the times must show it."""
     if method != "column":
         return method != "random"
-    return bool(
-        work.value(
-            """SELECT bool_and(first_test >= last_other) AND bool_or(first_test > last_other)
-            FROM (SELECT min(time) FILTER (split = 2) AS first_test,
-                         max(time) FILTER (split < 2) AS last_other
-                  FROM kept GROUP BY user_id)"""
-        )
+    users = """(SELECT min(time) FILTER (split = 2) AS first_test, max(time) FILTER (split < 2) AS last_other
+        FROM kept GROUP BY user_id)"""
+    return all(
+        rows.aggregate(users, "bool_and(first_test >= last_other)", "bool_or(first_test > last_other)")
     )
 
 
@@ -67,75 +73,84 @@ def _lot(options: DataOptions) -> str:
     return f"(CASE WHEN basket_key IS NULL THEN draw ELSE {basket} END)"
 
 
-def _time_order(work: Workspace, options: DataOptions) -> str:
-    """SQL that sorts the rows by time, and never separates those that one user has at one moment.
+def _tenths(count: int) -> tuple[int, int]:
+    """Return the places at which validation and test begin, for 80/10/10."""
+    return 8 * count // 10, 9 * count // 10
 
-    Half of an order would give its other half away. Undated rows are divided at random.
+
+def _assign(rows: Partitions, conditions: list[str]) -> None:
+    """The first SQL condition holds from the start of validation on, and the second from that of test."""
+    valid, test = conditions
+    rows.run(f"UPDATE kept SET split = if({test}, 2, 1) WHERE {valid}")
+
+
+def _assign_by_time(rows: Partitions, options: DataOptions) -> None:
+    """The rows that one user has at one moment are never separated, as half an order gives the rest away.
+
+    Undated rows are divided at random.
     """
-    return f"(coalesce(time, '-inf'), CASE WHEN {_undated(work)} THEN {_lot(options)} ELSE user_hash END)"
+    times = Ranking(rows, f"SELECT {_TIME} FROM kept")
+    places = _tenths(len(times))
+    middle, *moments = times.at(len(times) // 2, *places)
+    tie = f"(CASE WHEN {_undated(rows, middle)} THEN {_lot(options)} ELSE user_hash END)"
+    befores = rows.aggregate("kept", *(f"count(*) FILTER ({_TIME} < {double(one)})" for one in moments))
+    conditions = []
+    for place, moment, before in zip(places, map(double, moments), befores, strict=True):
+        [first] = Ranking(rows, f"SELECT {tie} FROM kept WHERE {_TIME} = {moment}").at(place - before)
+        conditions.append(f"({_TIME} > {moment} OR {_TIME} = {moment} AND {tie} >= {first}::UBIGINT)")
+    _assign(rows, conditions)
 
 
-def _undated(work: Workspace) -> str:
+def _undated(rows: Partitions, median: float) -> str:
     """SQL for the rows without a time. One that most rows share is no moment but the date of an import."""
-    shared = "SELECT median(time) FROM kept"
-    is_import = work.value(f"SELECT 2 * count(*) FILTER (time = ({shared})) > count(*) FROM kept")
-    return "time IS NULL" + (f" OR time = {work.value(shared)!r}::DOUBLE" if is_import else "")
+    count, shared = rows.aggregate("kept", "count(*)", f"count(*) FILTER (time = {double(median)})")
+    return "time IS NULL" + (f" OR time = {double(median)}" if 2 * shared > count else "")
 
 
-def _assign_tenths(work: Workspace, key: str, distinct: bool = False) -> None:
-    """80/10/10 of the rows, or of the `distinct` keys, in the order of `key`.
-
-    Only the keys are sorted, to find where each split begins.
-    """
-    keys = f"(SELECT {'DISTINCT' if distinct else ''} {key} AS key FROM kept)"
-    rows = work.value(f"SELECT count(*) FROM {keys}")
-    work.run(f"CREATE TABLE held AS FROM {keys} ORDER BY key OFFSET {8 * rows // 10}")
-    for code, place in (1, 0), (2, 9 * rows // 10 - 8 * rows // 10):
-        work.run(
-            f"UPDATE kept SET split = {code} WHERE {key} >= (SELECT key FROM held WHERE rowid = {place})"
-        )
-    work.run("DROP TABLE held")
-
-
-def _assign_dates(work: Workspace, options: DataOptions) -> dict[str, int]:
+def _assign_dates(rows: Partitions, options: DataOptions) -> dict[str, int]:
     moments = split_moments(options)
     for key, moment in moments.items():
-        work.run("UPDATE kept SET split = ? WHERE time >= ?", _DATED[key][0], moment)
+        rows.run(f"UPDATE kept SET split = {_DATED[key][0]} WHERE time >= {double(moment)}")
     for split, name, key in [(0, "training", next(iter(moments))), *(_DATED[key] for key in moments)]:
-        if not work.value("SELECT count(*) FROM kept WHERE split = ?", split):
-            first, last = (_date(work.value(f"SELECT {end}(time) FROM kept")) for end in ("min", "max"))
+        if not rows.rows_in(f"kept WHERE split = {split}"):
+            first, last = map(_date, rows.aggregate("kept", "min(time)", "max(time)"))
             raise DistRecError(
                 f"{key}={getattr(options, key)} leaves no {name} rows; the times run from {first} to {last}"
             )
     if "valid_from" in moments:
         return {}
     # Early stopping needs validation rows.
-    return {"the newest of train held out, as valid_from is not set": _hold_out_newest(work)}
+    rows.run(f"UPDATE kept SET split = 1 WHERE {_newest_tenth(rows)}")
+    return {"the newest of train held out, as valid_from is not set": rows.rows_in("kept WHERE split = 1")}
 
 
-def _validates_by_time(work: Workspace) -> bool:
+def _newest_tenth(rows: Partitions) -> str:
+    """SQL for the newest tenth of the training rows."""
+    cut = Ranking(rows, "SELECT time FROM kept WHERE split = 0").quantile(0.9)
+    return "false" if cut is None else f"split = 0 AND time > {double(cut)}"
+
+
+def _validates_by_time(rows: Partitions, is_newest: str) -> bool:
     """Whether the times set a newest tenth apart, and the given test rows, if any, are later ones too."""
-    has_test_rows = work.value("SELECT count(*) FROM kept WHERE split = 2")
-    has_newest = work.value(f"SELECT count(*) FROM kept WHERE {_NEWEST_TENTH}")
-    return bool(has_newest) and (not has_test_rows or test_rows_are_later(work, "column"))
+    has_test_rows, has_newest = rows.aggregate("kept", "bool_or(split = 2)", f"bool_or({is_newest})")
+    return bool(has_newest) and (not has_test_rows or test_rows_are_later(rows, "column"))
 
 
-def _hold_out_newest(work: Workspace) -> int:
-    return work.value(f"UPDATE kept SET split = 1 WHERE {_NEWEST_TENTH}")
-
-
-def _leave_last_out(work: Workspace) -> None:
+def _leave_last_out(rows: Partitions) -> None:
     """Test begins at a user's last basket, and validation at the one before.
 
     Where repeats are not listed, only the baskets with a new item count. A review is a basket by itself.
     """
-    is_alone = "true" if holds_reviews(work) else _undated(work)
+    is_alone = "true"
+    if not holds_reviews(rows):
+        times = Ranking(rows, f"SELECT {_TIME} FROM kept")
+        is_alone = _undated(rows, *times.at(len(times) // 2))
     unit = f"coalesce(basket_key, CASE WHEN {is_alone} THEN draw ELSE 0 END)"
     is_wanted = "row_number() OVER (PARTITION BY user_id, item_id ORDER BY time NULLS FIRST, unit) = 1"
-    if lists_repeats(find_habits(work)):
+    if lists_repeats(find_habits(rows)):
         is_wanted = "liked"
     # One row of each basket that counts is marked, and comes last among its rows from the end.
-    work.run(
+    rows.run(
         f"""CREATE OR REPLACE TABLE kept AS
         WITH wanted AS (SELECT *, {is_wanted} AS is_wanted FROM (SELECT *, {unit} AS unit FROM kept)),
         marked AS (SELECT *, (is_wanted AND row_number()
@@ -157,15 +172,14 @@ def _date(seconds: float) -> str:
         return str(seconds)
 
 
-def _move_unseen(work: Workspace, movable: str) -> int:
-    """An unseen item of a basket stays with the rest of it."""
-    return work.value(
+def _move_unseen(rows: Partitions, movable: str) -> int:
+    """An unseen item of a basket stays with the rest of it. Return how many rows are moved."""
+    held = rows.rows_in("kept WHERE split > 0")
+    items = rows.grouped("SELECT item_id AS key, min(split) AS split FROM kept GROUP BY item_id")
+    rows.run(
         f"""UPDATE kept SET split = 0 WHERE {movable}
         AND (user_id NOT IN (SELECT user_id FROM kept WHERE split = 0)
-          OR basket_key IS NULL AND item_id NOT IN (SELECT item_id FROM kept WHERE split = 0))"""
+          OR basket_key IS NULL AND item_id IN (FROM unseen))""",
+        unseen=items.table("SELECT key FROM grouped GROUP BY key HAVING min(split) > 0"),
     )
-
-
-def _hold_out_at_random(work: Workspace, options: DataOptions) -> int:
-    held = work.value(f"UPDATE kept SET split = 1 WHERE split = 0 AND {_lot(options)} % 10 = 0")
-    return held - _move_unseen(work, "split = 1")
+    return held - rows.rows_in("kept WHERE split > 0")

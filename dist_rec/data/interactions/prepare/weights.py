@@ -18,8 +18,9 @@ from dist_rec.data.interactions.events import (
     is_verdict,
     row_meaning,
 )
+from dist_rec.data.prepare.partitions import Partitions
+from dist_rec.data.prepare.quantiles import Ranking
 from dist_rec.data.read.headers import listed
-from dist_rec.data.read.workspace import Workspace
 from dist_rec.storage.schemas import EventType
 
 _MOST_EVENT_TYPES = 1000
@@ -33,16 +34,17 @@ _NOT_EVENTS = "If the column holds something else, set columns.event=null"
 class Weighing(NamedTuple):
     events: list[EventType]  # each type's `name` and `weight`, in the order of their codes
     notes: list[str]  # for every use of the data to print
+    rows: str  # SQL for `raw` with each row's `event_code`, `liked`, `verdict` and `own_weight`
+    event_types: pa.Table  # which that reads
 
 
-def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | None = None) -> Weighing:
-    """Make the view `weighed`: `raw` with each row's `event_code`, `liked`, `verdict` and `own_weight`.
+def weigh(rows: Partitions, options: DataOptions, earlier: Sequence[EventType] | None = None) -> Weighing:
+    """The quantity of a return becomes negative.
 
-    The quantity of a return becomes negative. An update gives its `earlier` event types, which keep their
-    codes and weights.
+    An update gives its `earlier` event types, which keep their codes and weights.
     """
     learned = {event["name"]: event["weight"] for event in earlier or ()}
-    weights = _event_types(work, options, learned)
+    weights, event_types = _event_types(rows, options, learned)
     if options.events and not weights and earlier is None:
         raise DistRecError(
             "events= is set, and the data has no events; name their column with columns.event="
@@ -51,17 +53,15 @@ def weigh(work: Workspace, options: DataOptions, earlier: Sequence[EventType] | 
     columns = "coalesce(event_weight, 1)", "coalesce(weight, 1)", action
     ratings = "rating NOT NULL", "rating", f"'{options.positive_above!r}'::DOUBLE"
     meaning = row_meaning(*map(SQLExpression, (*columns, *ratings, "coalesce(quantity, 1)")))
-    work.run(
-        f"""CREATE VIEW weighed AS
+    sql = f"""
         SELECT raw.* EXCLUDE (event, weight, quantity), event_code, {meaning.liked} AS liked,
                {meaning.verdict} AS verdict,
                if({meaning.negative}, -abs(nullif(raw.quantity, 0)), nullif(raw.quantity, 0)) AS quantity,
                if({meaning.is_empty}, 0, abs(coalesce(event_weight, 1) * coalesce(weight, 1)))::FLOAT
                    AS own_weight
         FROM raw LEFT JOIN event_types USING (event)"""
-    )
     events = [EventType(name=name, weight=weight) for name, weight in weights.items()]
-    return Weighing(events, _event_notes(weights, options) + _weight_notes(work))
+    return Weighing(events, _event_notes(weights, options) + _weight_notes(rows), sql, event_types)
 
 
 def stored_verdict(events: Sequence[EventType]) -> str:
@@ -70,11 +70,13 @@ def stored_verdict(events: Sequence[EventType]) -> str:
     return str(is_verdict(*map(SQLExpression, ("rating NOT NULL", "NOT liked", action))))
 
 
-def _event_types(work: Workspace, options: DataOptions, learned: dict[str, float]) -> dict[str, float]:
-    """Make the table `event_types`, with a row for each spelling in the data; return each type's weight."""
-    sql = """SELECT DISTINCT event FROM raw
-        WHERE event NOT NULL AND user_id NOT NULL AND item_id NOT NULL LIMIT ?"""
-    spellings = work.table(sql, _MOST_EVENT_TYPES + 1)["event"].to_pylist()
+def _event_types(
+    rows: Partitions, options: DataOptions, learned: dict[str, float]
+) -> tuple[dict[str, float], pa.Table]:
+    """Return each type's weight, and a table with a row for each spelling in the data."""
+    sql = f"""SELECT DISTINCT event FROM raw
+        WHERE event NOT NULL AND user_id NOT NULL AND item_id NOT NULL LIMIT {_MOST_EVENT_TYPES + 1}"""
+    spellings = rows.table(sql)["event"].unique().to_pylist()
     if len(spellings) > _MOST_EVENT_TYPES:
         raise DistRecError(
             f"the event column has over {_MOST_EVENT_TYPES:,} different values; set columns.event= to a "
@@ -91,8 +93,7 @@ def _event_types(work: Workspace, options: DataOptions, learned: dict[str, float
     keys = [event_key(spelling) for spelling in spellings]
     actions = [action_of(key, weights[key]) for key in keys]
     columns = [spellings, [codes[key] for key in keys], [weights[key] for key in keys], actions]
-    work.append("event_types", pa.table(columns, schema=_EVENT_TYPES))
-    return weights
+    return weights, pa.table(columns, schema=_EVENT_TYPES)
 
 
 def _event_notes(weights: dict[str, float], options: DataOptions) -> list[str]:
@@ -115,14 +116,15 @@ def _event_notes(weights: dict[str, float], options: DataOptions) -> list[str]:
     return notes
 
 
-def _weight_notes(work: Workspace) -> list[str]:
+def _weight_notes(rows: Partitions) -> list[str]:
     """The list is empty if no row has a weight."""
-    lowest, highest = work.value("SELECT [min(weight), max(weight)] FROM raw")
+    lowest, highest = rows.aggregate("raw", "min(weight)", "max(weight)")
     if lowest is None:
         return []
     notes = [f"weights run from {lowest:g} to {highest:g} (columns.weight=null ignores them)"]
-    sql = "SELECT [median(abs(weight)), max(abs(weight))] FROM raw WHERE weight <> 0"
-    median, heaviest = work.value(sql)
+    sizes = Ranking(rows, "SELECT abs(weight) FROM raw WHERE weight <> 0")
+    heaviest = max(-lowest, highest)
+    median = sum(sizes.at((len(sizes) - 1) // 2, len(sizes) // 2)) / 2 if heaviest else 0
     if heaviest and heaviest > _HEAVY * median:
         notes.append(
             f"warning: the weights run to {heaviest:g} and their median is {median:g}, so a few rows "

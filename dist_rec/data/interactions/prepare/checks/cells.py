@@ -30,11 +30,11 @@ def missing_cells(work: Workspace, column: str, headers: Headers) -> str | None:
     name, kind = _CELLS[column]
     rows, blank, expected, users = work.value(
         f"""WITH usual AS (SELECT {kind} AS kind, avg(({name} NOT NULL)::INT) AS filled
-                           FROM old GROUP BY ALL),
+                           FROM sample GROUP BY ALL),
                  given AS (SELECT user_id, {kind} AS kind, {name} IS NULL AS is_blank FROM fresh)
         SELECT [count(*), count(*) FILTER (is_blank), avg(coalesce(filled, 0)), count(DISTINCT user_id)]
         FROM (SELECT user_id, is_blank, CASE WHEN given.kind IS NULL
-                     THEN coalesce(filled, (SELECT avg(({name} NOT NULL)::INT) FROM old))
+                     THEN coalesce(filled, (SELECT avg(({name} NOT NULL)::INT) FROM sample))
                      ELSE filled END AS filled
               FROM given LEFT JOIN usual ON given.kind IS NOT DISTINCT FROM usual.kind)"""
     )
@@ -50,7 +50,7 @@ def missing_cells(work: Workspace, column: str, headers: Headers) -> str | None:
 
 
 def missing_weights(work: Workspace, headers: Headers) -> str | None:
-    sql = """SELECT max(own_weight) > min(own_weight) AS varies FROM old
+    sql = """SELECT max(own_weight) > min(own_weight) AS varies FROM sample
         WHERE coalesce(event, -1) IN (SELECT coalesce(event, -1) FROM fresh) GROUP BY event"""
     if "weight" in headers.used or not work.value(f"SELECT bool_or(varies) FROM ({sql})"):
         return None
@@ -80,7 +80,7 @@ def other_rating_scale(work: Workspace) -> str | None:
     summary = (
         "SELECT [count(rating), min(rating), max(rating), avg(liked::INT)] FROM {} WHERE rating NOT NULL"
     )
-    earlier, lowest, highest, usual_likes = work.value(summary.format("old"))
+    earlier, lowest, highest, usual_likes = work.value(summary.format("sample"))
     rated, new_lowest, new_highest, _ = work.value(summary.format("fresh"))
     if not (earlier and rated):
         return None
@@ -108,7 +108,7 @@ def other_weight_unit(work: Workspace) -> str | None:
     users, factor = work.value(
         """SELECT [count(*), median(factor)] FROM (
             SELECT median(own_weight / usual) AS factor
-            FROM fresh JOIN (SELECT event, median(own_weight) AS usual FROM old GROUP BY event) AS earlier
+            FROM fresh JOIN (SELECT event, median(own_weight) AS usual FROM sample GROUP BY event) AS earlier
                 ON fresh.event IS NOT DISTINCT FROM earlier.event
             GROUP BY user_id)"""
     )
@@ -119,7 +119,7 @@ def other_weight_unit(work: Workspace) -> str | None:
 
 def other_time_unit(work: Workspace) -> str | None:
     sql = f"SELECT [avg((time < {_UNIX_1973})::INT), min(time), max(time)] FROM {{}}"
-    usually_small, _, latest = work.value(sql.format("old"))
+    usually_small, _, latest = work.value(sql.format("sample"))
     small, new_earliest, new_latest = work.value(sql.format("fresh"))
     if usually_small is None or small is None:
         return None
@@ -139,7 +139,7 @@ def other_time_unit(work: Workspace) -> str | None:
 
 def times_ahead(work: Workspace) -> str | None:
     """A row from the future would stay its user's latest, and count as popular now, until that day."""
-    first, last = work.value("SELECT quantile_disc(time, [0.01, 0.99]) FROM old") or (None, None)
+    first, last = work.value("SELECT quantile_disc(time, [0.01, 0.99]) FROM sample") or (None, None)
     typical = work.value("SELECT median(time) FROM fresh")
     if typical is None:
         return None

@@ -8,17 +8,19 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.core.ragged import one_chunk
+from dist_rec.data.interactions.prepare.earlier_rows import Earlier
+from dist_rec.data.interactions.prepare.user_index import unnamed
 from dist_rec.data.read.workspace import Workspace
 
 _MOST_IDS = 2000  # unknown ones, which are taken apart in Python
 _LONGEST_AFFIX = 48
 _FEWEST_RENAMED = 3
 _MANY = 20  # ids
-_LEADING_NAME = r"^(.*[^\pL\pN]|\pL+)"  # `gid://shop/Product/` or `item`
 
 
 class _Twin(NamedTuple):
@@ -27,8 +29,12 @@ class _Twin(NamedTuple):
     is_whole: bool  # whether all of the known id is in the given one
 
 
-def swapped_columns(work: Workspace) -> str | None:
+def swapped_columns(work: Workspace, earlier: Earlier) -> str | None:
     """Users and items may both be numbered from 1, so an id that is known as both proves nothing."""
+    earlier.number("item", "SELECT user_id FROM fresh")
+    if not work.table("FROM fresh SEMI JOIN numbered_items ON user_id = numbered_items.item_id LIMIT 1"):
+        return None
+    earlier.number("user", "SELECT item_id FROM fresh")
     crossed, user_is_item, user_is_only_user, user_is_new, item_is_new, item_is_only_user = work.value(
         """SELECT [avg((user_is_item AND item_is_user AND NOT user_is_user AND NOT item_is_item)::INT),
                    avg(user_is_item::INT), avg((user_is_user AND NOT user_is_item)::INT),
@@ -50,7 +56,7 @@ def swapped_columns(work: Workspace) -> str | None:
     )
 
 
-def renamed(work: Workspace, of: str) -> str | None:
+def renamed(work: Workspace, earlier: Earlier, of: str) -> str | None:
     """Find unknown ids that are known ones with a prefix or suffix added, lost or changed."""
     column = f"{of}_id"
     rows = work.value("SELECT count(*) FROM fresh")
@@ -63,13 +69,14 @@ def renamed(work: Workspace, of: str) -> str | None:
     if len(shares) < _FEWEST_RENAMED or unknown["total"][0] < 0.05:
         return None
     scale = unknown["total"][0] / sum(shares.values())  # from the sample to all unknown ids
-    known = one_chunk(work.table(f"SELECT {column} FROM numbered_{of}s ORDER BY number")[0])
-    for (prefix, suffix), twins in _twins_by_affix(list(shares), known).items():
+    for (prefix, suffix), twins in _twins_by_affix(list(shares), earlier, of).items():
         share = scale * sum(shares[twin.given] for twin in twins)
         if len(twins) < _FEWEST_RENAMED or share < 0.05:
             continue
         alike = [name for name in shares if name.startswith(prefix) and name.endswith(suffix)]
-        if 2 * len(twins) > len(alike) and not _is_coincidence(prefix, suffix, alike, twins, known):
+        if 2 * len(twins) > len(alike) and not _is_coincidence(
+            prefix, suffix, alike, twins, earlier.all_ids(of)
+        ):
             example = min(twins)
             return (
                 f"{share:.0%} of them have an unknown {column} that is a known one in another form, such as "
@@ -78,13 +85,13 @@ def renamed(work: Workspace, of: str) -> str | None:
     return None
 
 
-def _twins_by_affix(names: Sequence[str], known: pa.Array) -> dict[tuple[str, str], list[_Twin]]:
+def _twins_by_affix(names: Sequence[str], earlier: Earlier, of: str) -> dict[tuple[str, str], list[_Twin]]:
     """For each prefix and suffix, list the names that are a known id once that is cut off."""
     cuts = [(name, *cut) for name in names for cut in _cuts(name)]
-    rests = _outline(pa.array([rest for *_, rest in cuts], known.type))
+    rests = _outline(pa.array([rest for *_, rest in cuts], pa.string()))
+    known = one_chunk(earlier.lookalikes(of, rests)["id"])
     whole = known.take(pc.index_in(rests, _outline(known))).to_pylist()
-    unnamed = pc.replace_substring_regex(known, _LEADING_NAME, "", max_replacements=1)
-    partial = known.take(pc.index_in(rests, _outline(unnamed))).to_pylist()
+    partial = known.take(pc.index_in(rests, _outline(unnamed(known)))).to_pylist()
     twins = defaultdict(list)
     for (name, prefix, suffix, _), as_whole, as_part in zip(cuts, whole, partial, strict=True):
         if as_whole or (as_part and not suffix):
@@ -144,14 +151,14 @@ def _is_gapless(numbers: set[int]) -> bool:
     return sum(number + 1 in numbers for number in numbers) >= 0.85 * (len(numbers) - 1)
 
 
-def unknown_items(work: Workspace, listed_items: Callable[[], pa.Array]) -> str | None:
+def unknown_items(work: Workspace, earlier: Earlier, listed_items: Callable[[], pa.Array]) -> str | None:
     """Known items go on being used during a launch. If they all vanish, the ids are of another system."""
     share, items, users = work.value(
         """SELECT [count(*) / (SELECT count(*) FROM fresh), count(DISTINCT item_id),
                    count(DISTINCT user_id)]
         FROM fresh ANTI JOIN numbered_items USING (item_id)"""
     )
-    if share < 0.95 or min(items, users) < _MANY or _usual_share_of_new_items(work) > 0.5:
+    if share < 0.95 or min(items, users) < _MANY or _usual_share_of_new_items(work, earlier) > 0.5:
         return None
     names = one_chunk(work.table("SELECT item_id FROM fresh EXCEPT SELECT item_id FROM numbered_items")[0])
     is_listed = pc.is_in(names, listed_items().cast(names.type))
@@ -164,10 +171,15 @@ def unknown_items(work: Workspace, listed_items: Callable[[], pa.Array]) -> str 
     )
 
 
-def _usual_share_of_new_items(work: Workspace) -> float:
+def _usual_share_of_new_items(work: Workspace, earlier: Earlier) -> float:
     """Of the newest tenth of the earlier rows. It is high where items are short-lived, as news is."""
-    return work.value(
-        """WITH cut AS (SELECT quantile_disc(time, 0.9) AS since FROM old)
-        SELECT coalesce(avg((item_id NOT IN (SELECT item_id FROM old, cut WHERE time < since))::INT), 0)
-        FROM old, cut WHERE time >= since"""
-    )
+    if (since := work.value("SELECT quantile_disc(time, 0.9) FROM sample")) is None:
+        return 0
+    # A sample lacks the older rows of most rare items.
+    totals, recent = earlier.data.table("items", ["all_positives", "all_recent"]).columns
+    with work.seeing({"older": pa.table({"item": np.flatnonzero(pc.greater(totals, recent))})}):
+        return work.value(
+            """SELECT avg((item NOT IN (SELECT item FROM sample WHERE time < $1 UNION FROM older))::INT)
+            FROM sample WHERE time >= $1""",
+            since,
+        )

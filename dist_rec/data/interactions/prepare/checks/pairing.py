@@ -17,16 +17,16 @@ from dist_rec.data.read.workspace import Workspace
 
 _FEWEST_USERS = 10
 _MOST_USERS = 500
-_MOST_ROWS = 300_000  # of the users in whom an item's company is looked up
 _HISTORY = 100  # rows of a user
 _TARGETS = 20
 _CHANCE = 1e-3
 _AT_RANDOM = 0.5
 # SQL. People of every taste take what is on sale. Its share of the rows jumps, which no shuffle brings about.
-_PROMOTED = """SELECT item_id
+_PROMOTED = """SELECT item
     FROM (SELECT item_id, count(*) / sum(count(*)) OVER () AS share, count(DISTINCT user_id) AS users
           FROM fresh GROUP BY item_id)
-    JOIN (SELECT item_id, count(*) / sum(count(*)) OVER () AS usual FROM old GROUP BY item_id) USING (item_id)
+    JOIN numbered_items USING (item_id)
+    JOIN (SELECT item, count(*) / sum(count(*)) OVER () AS usual FROM sample GROUP BY item) ON item = number
     WHERE users >= 10 AND share > greatest(0.01, 2 * usual)"""
 
 
@@ -39,14 +39,16 @@ def shuffled(work: Workspace) -> str | None:
     known_only = known >= max(_FEWEST_USERS, everyone / 2)
     if everyone < _FEWEST_USERS:
         return None
-    now = _fits(work, "FROM old", f"FROM fresh WHERE item_id NOT IN ({_PROMOTED})", known_only)
-    if len(now) < _FEWEST_USERS:
+    fresh = "SELECT user_hash, number AS item, draw FROM fresh JOIN numbered_items USING (item_id)"
+    now = _fits(work, "FROM sample", "FROM old", f"{fresh} WHERE item NOT IN ({_PROMOTED})", known_only)
+    if len(now) < _FEWEST_USERS or now.mean() - _AT_RANDOM > (1 - _AT_RANDOM) / 3:
         return None
-    since = work.value("SELECT quantile_disc(time, 0.9) FROM old")
+    since = work.value("SELECT quantile_disc(time, 0.9) FROM sample")
     is_newest = "draw % 10 = 0"
-    if work.value("SELECT avg((time < ?)::INT) > 0.5 FROM old", since):
+    if work.value("SELECT avg((time < ?)::INT) > 0.5 FROM sample", since):
         is_newest = f"coalesce(time >= {since!r}, false)"
-    before = _fits(work, f"FROM old WHERE NOT ({is_newest})", f"FROM old WHERE {is_newest}", known_only)
+    older = f"FROM sample WHERE NOT ({is_newest})"
+    before = _fits(work, older, older, f"FROM sample WHERE {is_newest}", known_only)
     if len(before) < _FEWEST_USERS:
         return None
     gain = now.mean() - _AT_RANDOM
@@ -63,31 +65,29 @@ def shuffled(work: Workspace) -> str | None:
     )
 
 
-def _fits(work: Workspace, past: str, later: str, known_only: bool) -> np.ndarray:
+def _fits(work: Workspace, company: str, past: str, later: str, known_only: bool) -> np.ndarray:
     """For each of some users, return how often their `later` items suit them better than others' items.
 
     A user who is not in the `past` is left out with `known_only`, or else known by half of their later items.
+    Which items go together is looked up in the rows of the `company`.
     """
-    neighbours = work.table(
-        f"""WITH everyone AS (SELECT DISTINCT user_hash, item_id FROM ({past}))
-        FROM everyone WHERE user_hash / 2 ** 64 <= {_MOST_ROWS} / (SELECT count(*) FROM everyone)"""
-    )
-    items = one_chunk(neighbours["item_id"]).unique()
+    neighbours = work.table(f"SELECT DISTINCT user_hash, item FROM ({company})")
+    items = one_chunk(neighbours["item"]).unique()
     work.run("DROP TABLE IF EXISTS placed")
-    work.append("placed", pa.table({"item_id": items}))
+    work.append("placed", pa.table({"item": items}))
     cases = work.table(
         f"""WITH
-        later AS (SELECT DISTINCT user_hash, item_id, draw FROM ({later}) JOIN placed USING (item_id)),
-        past AS (SELECT user_hash, item_id, draw, max(time) AS time FROM ({past}) JOIN placed USING (item_id)
+        later AS (SELECT DISTINCT user_hash, item, draw FROM ({later}) JOIN placed USING (item)),
+        past AS (SELECT user_hash, item, draw, max(time) AS time FROM ({past}) JOIN placed USING (item)
                  WHERE user_hash IN (SELECT user_hash FROM later) GROUP BY ALL),
         marked AS (
-            SELECT user_hash, item_id, draw, NULL AS time, user_hash IN (SELECT user_hash FROM past)
+            SELECT user_hash, item, draw, NULL AS time, user_hash IN (SELECT user_hash FROM past)
                    OR (NOT {known_only} AND row_number() OVER (PARTITION BY user_hash ORDER BY draw) % 2 = 0)
                    AS is_target
             FROM later UNION ALL SELECT *, false FROM past),
         chosen AS (SELECT user_hash FROM marked GROUP BY user_hash HAVING bool_or(is_target)
                    ORDER BY user_hash LIMIT {_MOST_USERS})
-        SELECT user_hash, item_id, is_target FROM marked SEMI JOIN chosen USING (user_hash)
+        SELECT user_hash, item, is_target FROM marked SEMI JOIN chosen USING (user_hash)
         QUALIFY row_number() OVER (PARTITION BY user_hash, is_target ORDER BY time DESC, draw)
                 <= if(is_target, {_TARGETS}, {_HISTORY})"""
     )
@@ -112,7 +112,7 @@ def _fits(work: Workspace, past: str, later: str, known_only: bool) -> np.ndarra
 
 
 def _places(rows: pa.Table, items: pa.Array) -> np.ndarray:
-    return pc.index_in(rows["item_id"], items).to_numpy()
+    return pc.index_in(rows["item"], items).to_numpy()
 
 
 def _ones(rows: np.ndarray, columns: np.ndarray, height: int, width: int) -> csr_array:

@@ -88,12 +88,15 @@ class Histories:
 
     def latest_per_item_mask(self, split: str) -> np.ndarray:
         """Return which rows `through` keeps."""
-        return (self.splits <= SPLITS[split]) & (self.replaced > SPLITS[split])
+        stands = self.replaced > SPLITS[split]
+        return stands if split == "test" else stands & (self.splits <= SPLITS[split])
 
     def through(self, split: str, repeats: bool = False) -> "Histories":
         """Only the rows of `split` and of the splits before it: one for each item, unless with `repeats`."""
+        if repeats and split == "test":
+            return self
         keep = self.splits <= SPLITS[split] if repeats else self.latest_per_item_mask(split)
-        return self if keep.all() else self.where(keep)
+        return self if np.count_nonzero(keep) == len(keep) else self.where(keep)  # `all` is slower on few
 
     @property
     def positives(self) -> Ragged:

@@ -25,6 +25,8 @@ from dist_rec.search.ranking import Ranking
 
 Profile = Mapping[str, Any]
 _BLOCK_USERS = 2048
+HELD_USERS = 2**14
+_HELD_ROWS = 2**19
 
 
 class LoadedItems(Recommender):
@@ -55,7 +57,11 @@ class LoadedItems(Recommender):
     @cached_property
     def _engine(self) -> Engine:
         """The first list opens it, since `similar_items` and `explain` need no index of the items."""
-        return Engine.of(self._saved)
+        saved = self._saved
+        engine = Engine.of(saved)
+        # Without a second stage, reading and encoding a user is a third of a call. A few are done at once.
+        is_small = saved.users.rows <= HELD_USERS and saved.users.summary.all_rows[0] <= _HELD_ROWS
+        return engine.over(np.arange(saved.users.rows)) if is_small and not saved.second_stage else engine
 
     def _ranked(self, queries: list[Query]) -> Ranking:
         if len(queries) <= _BLOCK_USERS:

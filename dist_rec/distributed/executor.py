@@ -18,6 +18,7 @@ from dist_rec.distributed.waiting import POLL_SECONDS, is_alive, wait_for
 from dist_rec.storage.steps import Resources
 
 S = TypeVar("S")
+T = TypeVar("T")
 _RESTARTS = 3  # of each actor
 
 
@@ -25,16 +26,15 @@ class _Worker:
     def __init__(self) -> None:
         self.source: Any = None
 
-    def ready(self) -> bool:
-        return False
+    def ready(self) -> list[Any]:
+        return []
 
-    def run(self, stored_work: list[Any], piece: Any, resources: Resources) -> bool:
+    def run(self, stored_work: list[Any], piece: Any, resources: Resources) -> list[Any]:
         """The reference to the work comes in a list, or Ray would fetch a new copy for each piece."""
         if stored_work != self.source:
             self.work = ray.get(stored_work[0])
             self.source = stored_work
-        self.work(piece, resources)
-        return True
+        return [self.work(piece, resources)]
 
 
 class ClusterExecutor:
@@ -45,9 +45,7 @@ class ClusterExecutor:
         self.idle: list[Any] = []
         self.idle_placement: Placement | None = None
 
-    def run(
-        self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
-    ) -> Iterator[None]:
+    def run(self, work: Callable[[S, Resources], T], inputs: Sequence[S], on_device: bool) -> Iterator[T]:
         placement = self._place(len(inputs), on_device)
         resources = Resources(placement.device, placement.cpus)
         stored_work = [ray.put(work)]
@@ -65,7 +63,7 @@ class ClusterExecutor:
                     wait.update(waiting=not any(alive))
                     continue
                 wait.update(waiting=False)
-                worked = result_of(ended[0])
+                results = result_of(ended[0])
                 one = busy.pop(ended[0])
                 if waiting:
                     busy[one.run.remote(stored_work, waiting.popleft(), resources)] = one
@@ -73,9 +71,8 @@ class ClusterExecutor:
                     ray.kill(one)
                 else:
                     self.idle.append(one)
-                if worked:
-                    left -= 1
-                    yield
+                left -= len(results)
+                yield from results
         finally:
             for one in busy.values():
                 ray.kill(one)

@@ -51,8 +51,8 @@ class ItemFacts:
         top = ranking.items.first(TOP)
         return top.where(top.values < len(self.positives))
 
-    def values(self, scored: ScoredUsers, split: str, targets: Targets, earlier: int) -> Values:
-        """Return every metric but coverage, for a block of users that follows `earlier` scored users."""
+    def values(self, scored: ScoredUsers, split: str, targets: Targets, sampled: int) -> Values:
+        """Return every metric but coverage. Only the first `sampled` lists have a diversity."""
         users, wanted, _, ranking, accuracy = scored
         top = self.top(ranking)
         values = dict(accuracy)
@@ -60,7 +60,7 @@ class ItemFacts:
             np.bincount(top.owners, surprise(self.positives)[top.values], len(top)), top.lengths
         )
         for name, features in self.features.items():
-            values[name] = diversity(top, features, DIVERSITY_LISTS - earlier)
+            values[name] = diversity(top, features, sampled)
         if targets.seen == "keep":
             values |= repeat_values(scored, split)
         if not targets.event_by_event:  # a case's history stands as training rows, whenever it happened
@@ -91,29 +91,44 @@ def _of_group(group: str, values: Values) -> Values:
     return {f"{group}_{name}": column for name, column in values.items()}
 
 
-class ListScores:
-    """The metrics of one system's lists, block by block."""
+@dataclass
+class ListTotals:
+    """What is kept of some users' lists. Those of other users can be added."""
 
-    def __init__(self, facts: ItemFacts, split: str, targets: Targets) -> None:
-        self.facts = facts
-        self.split = split
-        self.targets = targets
-        self.means = Tally()
-        self.is_listed = np.zeros(len(facts.positives), bool)
-        self.users = 0
+    means: Tally
+    is_listed: np.ndarray
+    users: int = 0
 
-    def add(self, scored: ScoredUsers) -> Values:
-        values = self.facts.values(scored, self.split, self.targets, self.users)
-        self.means.add(values, scored.users.numbers)
-        self.is_listed[self.facts.top(scored.ranking).values] = True
-        self.users += len(scored.users)
-        return values
+    def merge(self, other: "ListTotals") -> None:
+        self.means.merge(other.means)
+        self.is_listed |= other.is_listed
+        self.users += other.users
 
     def metrics(self) -> Metrics:
         means = self.means.metrics()
         # Coverage is counted over all the lists together, so it has no interval.
         coverage = {"mean": float(self.is_listed.mean()), "ci95": 0.0, "n": self.users}
         return {name: means[name] for name in ITEM_METRICS} | {"coverage": coverage} | means
+
+
+class ListScores:
+    """The metrics of one system's lists, block by block."""
+
+    def __init__(self, facts: ItemFacts, split: str, targets: Targets, parts: int = 1) -> None:
+        """It scores one of so many `parts` of the users, which share out the sample for diversity."""
+        self.facts = facts
+        self.split = split
+        self.targets = targets
+        self.totals = ListTotals(Tally(), np.zeros(len(facts.positives), bool))
+        self._sampled = -(-DIVERSITY_LISTS // parts)
+
+    def add(self, scored: ScoredUsers) -> Values:
+        totals = self.totals
+        values = self.facts.values(scored, self.split, self.targets, self._sampled - totals.users)
+        totals.means.add(values, scored.users.numbers)
+        totals.is_listed[self.facts.top(scored.ranking).values] = True
+        totals.users += len(scored.users)
+        return values
 
 
 def diversity(lists: Ragged, features: csr_array, most: int) -> np.ndarray:

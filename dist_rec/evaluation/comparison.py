@@ -28,9 +28,18 @@ class Record(Tally):
             self.blocks.setdefault(name, []).append(column)
 
     def saw(self, ranking: Ranking) -> None:
-        counts = np.bincount(ranking.items.values[ranking.ranks <= TOP], minlength=len(self.listed))
-        counts[: len(self.listed)] += self.listed
-        self.listed = counts
+        self._add_listed(np.bincount(ranking.items.values[ranking.ranks <= TOP]))
+
+    def extend(self, later: "Record") -> None:
+        self.merge(later)
+        self.sessions += later.sessions
+        for name, blocks in later.blocks.items():
+            self.blocks.setdefault(name, []).extend(blocks)
+        self._add_listed(later.listed)
+
+    def _add_listed(self, counts: np.ndarray) -> None:
+        self.listed = np.pad(self.listed, (0, max(0, len(counts) - len(self.listed))))
+        self.listed[: len(counts)] += counts
 
     def values(self, name: str) -> np.ndarray:
         return np.concatenate(self.blocks[name])

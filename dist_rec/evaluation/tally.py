@@ -41,6 +41,10 @@ class Tally:
             sums = [counts.sum(), totals.sum(), totals @ totals, totals @ counts, counts @ counts]
             self.sums[name] = self.sums.get(name, 0) + np.array(sums)
 
+    def merge(self, other: "Tally") -> None:
+        for name, sums in other.sums.items():
+            self.sums[name] = self.sums.get(name, 0) + sums
+
     def metrics(self) -> Metrics:
         """The interval is the normal one over users or queries: 1.96 standard errors either side.
 

@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 from scipy.stats import ttest_rel
 
+from dist_rec.commands.evaluate import user_parts
 from dist_rec.evaluation import breakdown
 from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.storage.steps import ThisProcess
 from tests.helpers import exported_lists, plain_item_metrics, run, write_csv
 
 ITEMS = [f"i{number}" for number in range(70)]
@@ -131,6 +133,21 @@ def test_diversity_is_measured_on_the_first_lists(model, evaluate, monkeypatch):
     monkeypatch.setattr(breakdown, "DIVERSITY_LISTS", 25)
     metrics = evaluate(model)["test"]
     assert (metrics["diversity"]["n"], metrics["novelty"]["n"]) == (25, 48)
+
+
+def test_the_metrics_do_not_depend_on_the_parts_or_their_order(model, evaluate, monkeypatch, tmp_path):
+    def backwards(executor, work, parts, on_device, real=ThisProcess.run):
+        return real(executor, work, parts[::-1], on_device)
+
+    lists = f"lists={write_csv(tmp_path / 'theirs.csv', ranked_rows(THEIRS))}"
+    whole = [evaluate(model, *words) for words in (["seen=keep"], [lists])]
+    monkeypatch.setattr(user_parts, "PART_USERS", 7)
+    monkeypatch.setattr(ThisProcess, "run", backwards)
+    for expected, words in zip(whole, (["seen=keep"], [lists]), strict=True):
+        found = evaluate(model, *words)
+        assert found.keys() == expected.keys()
+        for name in found.keys() - {"counts"}:
+            assert found[name] == {key: pytest.approx(value) for key, value in expected[name].items()}
 
 
 def test_given_lists_are_paired_with_the_runs(model, ours, evaluate, tmp_path):

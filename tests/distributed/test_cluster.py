@@ -15,6 +15,7 @@ import pytest
 import torch
 
 from dist_rec.commands.command import model_command_config
+from dist_rec.commands.evaluate import user_parts
 from dist_rec.commands.export import job
 from dist_rec.commands.observers import ConsoleObserver
 from dist_rec.commands.train.worker import fit_and_save
@@ -200,18 +201,23 @@ def test_the_nodes_export_what_one_process_does_though_a_worker_is_killed(
     from dist_rec.distributed.executor import ClusterExecutor
 
     def killing(*args, real=ClusterExecutor.run):
-        for done, _ in enumerate(real(*args)):
+        for done, result in enumerate(real(*args)):
             if done == 1:
                 os.kill(living("_Worker")[0]["Pid"], signal.SIGKILL)
-            yield
+            yield result
 
     monkeypatch.setattr(job, "PART_LISTS", 10)
+    scoring = "evaluate", f"run={ranker}", "cpus_per_worker=1"
+    monkeypatch.setattr(user_parts, "PART_USERS", 20)
     words = "export", f"run={ranker}", "k=5", "format=csv", "cpus_per_worker=1"  # threads change the rounding
     with monkeypatch.context() as patch:
         patch.setattr(ClusterExecutor, "run", killing)
-        patch.setattr("dist_rec.storage.shards.Piece.read", None)  # the driver reads no user
+        patch.setattr("dist_rec.models.bundle.Bundle.users", None)  # the driver reads no user
         run(*words, f"out={bucket}/lists")
+        run(*scoring, f"out={bucket}/scores.json")
     monkeypatch.delenv("RAY_ADDRESS")
+    run(*scoring, f"out={bucket}/here.json")
+    assert Location.of(f"{bucket}/scores.json").read_json() == Location.of(f"{bucket}/here.json").read_json()
     run(*words, f"out={tmp_path / 'here'}")
     assert snapshot(f"{bucket}/lists") == snapshot(tmp_path / "here") and len(snapshot(tmp_path)) == 16
 

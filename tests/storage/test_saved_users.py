@@ -9,7 +9,8 @@ import torch
 import torch.distributed as dist
 
 from dist_rec import load
-from dist_rec.api import values
+from dist_rec.api import item_base, values
+from dist_rec.commands.export import job
 from dist_rec.commands.update.held_data import data_of
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import end_of_log
@@ -154,6 +155,7 @@ def test_the_stored_index_gives_the_same_lists_and_each_request_reads_only_its_u
     asked = ["Newcomer 2", "newcomer 2", f" {LOG[0]['user_id']}", LOG[0]["user_id"].upper(), "nobody"]
     expected = load(folder / "run").recommend(asked)
     monkeypatch.setattr(values, "FEW_IDS", 0)
+    monkeypatch.setattr(item_base, "HELD_USERS", 0)
     model = load(folder / "run")
     read = []
     histories = SavedUsers.histories
@@ -179,3 +181,20 @@ def test_the_summary_finds_the_end_of_the_log_in_any_blocks(prepared, misdated):
     assert summary.end_of_log == end_of_log(np.sort(last))
     summary.count(users, "test", -1)
     assert summary.end_of_log is None and not summary.fitted_rows.any()
+
+
+def test_an_export_finds_named_users_by_the_index_as_by_a_table_of_all(folder, tmp_path, monkeypatch, capsys):
+    named = [row["user_id"] for row in LOG[:40]] + [" Newcomer 1", "Newcomer 1", "NEWCOMER 2", "'Newcomer 3"]
+    users = write_csv(tmp_path / "users.csv", [{"user_id": name} for name in named])
+    idle = write_csv(tmp_path / "exclude.csv", [{"user_id": "Newcomer 0", "item_id": LOG[0]["item_id"]}])
+    words = "export", f"run={folder}/run", f"users={users}", "k=3"
+    run(*words, f"exclude={idle}", f"out={tmp_path}/by_table.csv")
+    told = [line for line in capsys.readouterr().err.splitlines() if str(users) in line]
+    monkeypatch.setattr(job, "_FEW_LISTS", 4)
+    monkeypatch.setattr(job, "_LEAST_PART", 4)
+    monkeypatch.setattr(job, "list_all_users", None)
+    run(*words, f"out={tmp_path}/by_index.csv")
+    assert [line for line in capsys.readouterr().err.splitlines() if str(users) in line] == told
+    assert (
+        len(told) == 2 and (tmp_path / "by_index.csv").read_text() == (tmp_path / "by_table.csv").read_text()
+    )

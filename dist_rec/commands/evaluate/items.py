@@ -1,37 +1,32 @@
 """Scoring users' lists on a held-out split: the model's own, and those of a file."""
 
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from itertools import chain
+from functools import partial
 
 import numpy as np
 
 from dist_rec.commands.evaluate.results import BASELINE, OVER_BASELINE, Results, compared_results
-from dist_rec.commands.observers import counted
+from dist_rec.commands.evaluate.user_parts import Scoring, Totals
 from dist_rec.config import EvaluateConfig
 from dist_rec.core.errors import DistRecError
 from dist_rec.core.observer import Observer
 from dist_rec.core.ragged import Ragged
-from dist_rec.data.interactions.targets import Targets
 from dist_rec.data.read.rankings import GivenLists
 from dist_rec.data.read.tables import Reader
 from dist_rec.data.read.workspace import workspace
-from dist_rec.evaluation.baselines import ItemBaselines
-from dist_rec.evaluation.breakdown import ItemFacts, ListScores, repeat_values
+from dist_rec.evaluation.breakdown import ListScores
 from dist_rec.evaluation.comparison import Record, differences_of, paired_tests
 from dist_rec.evaluation.items import DEPTH, item_values
-from dist_rec.evaluation.loop import ScoredUsers, score_users
+from dist_rec.evaluation.loop import ScoredUsers
 from dist_rec.evaluation.scope import what_is_a_hit
 from dist_rec.evaluation.tally import Tally, Values
 from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.world import World
-from dist_rec.recommend.engine import Engine
-from dist_rec.recommend.items import SavedItems
-from dist_rec.recommend.searching import Searching, described
+from dist_rec.recommend.searching import described
 from dist_rec.search.ranking import Ranking
 from dist_rec.storage.storage import Location
 
-COMPARED_ON_REPEATS = ("repeat_ndcg@10", "explore_ndcg@10", "listed_repeats", "wanted_repeats")
 _SURE_HITS = 15  # where chance gives so many, it gives none less than once in a million
 
 
@@ -61,119 +56,99 @@ class _Hits:
             )
 
 
-def record_items(bundle: Bundle, config: EvaluateConfig, world: World, observer: Observer) -> Record:
-    targets = bundle.targets.overridden(config, bundle.data)
+def record_items(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Record:
+    scoring = Scoring(bundle, config)
     record = Record()
-    for block in _blocks(_saved_items(bundle, config, world), targets, observer):
-        values = block.values
-        if targets.seen == "keep":
-            of_repeats = repeat_values(block, config.split)
-            values = values | {name: of_repeats[name] for name in COMPARED_ON_REPEATS}
-        record.add(values, block.users.numbers)
-        record.saw(block.ranking)
+    for part in scoring.on_workers(Scoring.record, observer):
+        record.extend(part)
+    _require_cases(scoring, len(record.sessions))
     return record
 
 
-def evaluate_items(
+def evaluate_items(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Results:
+    scoring = Scoring(bundle, config)
+    totals = _merged(scoring, scoring.on_workers(Scoring.totals, observer))
+    return {config.scored: totals.run.metrics()} | _baseline_results(totals)
+
+
+def compare_items(
     bundle: Bundle, config: EvaluateConfig, files: Sequence[Location], world: World, observer: Observer
 ) -> Results:
-    """`files` are those of `lists`, if it was given."""
-    targets = bundle.targets.overridden(config, bundle.data)
-    if files and targets.event_by_event:
+    """Score the lists in `files` beside the run's. One worker has them, and takes the parts in turn."""
+    scoring = Scoring(bundle, config, world.device)
+    if scoring.targets.event_by_event:
         raise DistRecError(
             "lists= has one list for each user, and this model's sessions need one after each event"
         )
-    items = _saved_items(bundle, config, world)
-    facts = ItemFacts.of(items.users, bundle.catalogue)
-    run = ListScores(facts, config.split, targets)
-    has_baseline = targets.seen == "keep" and bundle.name != BASELINE
-    baseline = _Baseline(items, facts, targets) if has_baseline else None
-
-    def scored() -> Iterator[tuple[ScoredUsers, Values]]:
-        for block in _blocks(items, targets, observer):
-            values = run.add(block)
-            if baseline:
-                baseline.add(block, values)
-            yield block, values
-
-    if files:
-        results = _compare(bundle, config, files, scored(), run, observer)
-    else:
-        deque(scored(), maxlen=0)
-        results = {config.scored: run.metrics()}
-    return results | (baseline.results() if baseline else {})
-
-
-class _Baseline:
-    """It scores each user's own commonest items beside the run's lists."""
-
-    def __init__(self, items: SavedItems, facts: ItemFacts, targets: Targets) -> None:
-        self._baselines = ItemBaselines(items, targets)
-        self._model = self._baselines.fitted(BASELINE)
-        self._scores = ListScores(facts, self._baselines.split, targets)
-        self._lead = Tally()
-
-    def add(self, block: ScoredUsers, of_run: Values) -> None:
-        split = self._scores.split
-        engine = self._baselines.engine(self._model, block.users, split)
-        own = self._scores.add(next(score_users([engine], split, self._scores.targets)))
-        self._lead.add(differences_of(of_run, own), block.users.numbers)
-
-    def results(self) -> Results:
-        return {BASELINE: self._scores.metrics(), OVER_BASELINE: paired_tests(self._lead.metrics())}
-
-
-def _compare(
-    bundle: Bundle,
-    config: EvaluateConfig,
-    files: Sequence[Location],
-    scored: Iterator[tuple[ScoredUsers, Values]],
-    run: ListScores,
-    observer: Observer,
-) -> Results:
-    """`scored` yields the run's blocks with their metrics, which it also adds to `run`."""
     with workspace() as work:
         reader = Reader(work, config, bundle.headers)
-        users = bundle.shards("users").read(["user", "user_id"])
+        users = scoring.items.users.read(["user", "user_id"])
         lists = GivenLists.of_users(reader, files, users, bundle.catalogue.ids)
         reader.finish()
         for note in reader.notes:
             observer.on_message(note)
-        counts = Counter(lists.counts)
-        given = ListScores(run.facts, run.split, run.targets)
-        differences = Tally()
-        hits = _Hits(len(bundle.catalogue))
-        why_hidden = "already has the item" if run.targets.seen == "hide" else "disliked or returned the item"
-        for block, of_run in scored:
-            listed = lists.take(block.users.numbers)
-            kept = listed.where(~block.hidden.contains(listed.owners, listed.values))
-            counts[f"rows dropped: the user {why_hidden}"] += len(listed.values) - len(kept.values)
-            counts["users have no list, and score 0"] += int((listed.lengths == 0).sum())
-            is_short = (listed.lengths > 0) & (kept.lengths < block.ranking.items.lengths)
-            counts["lists are shorter than the run's, which lowers the metrics that look further"] += int(
-                is_short.sum()
-            )
-            hits.add(kept, block.wanted)
-            ranking = Ranking.in_order(kept.first(DEPTH))
-            theirs = given.add(block._replace(ranking=ranking, values=item_values(ranking, block.wanted)))
-            differences.add(differences_of(theirs, of_run))
-    hits.require_a_fair_chance(config.scored)
-    return compared_results(config.scored, given.metrics(), run.metrics(), differences, counts, observer)
+        given = _Given(scoring, lists)
+        totals = _merged(scoring, given.parts(observer))
+    if facts := scoring.items.searching.facts:
+        observer.on_message(described(facts))
+    given.hits.require_a_fair_chance(config.scored)
+    metrics = given.totals.metrics(), totals.run.metrics()
+    results = compared_results(config.scored, *metrics, given.differences, given.counts, observer)
+    return results | _baseline_results(totals)
 
 
-def _saved_items(bundle: Bundle, config: EvaluateConfig, world: World) -> SavedItems:
-    searching = Searching(config.index, config.recall, DEPTH, world.device)
-    return SavedItems(bundle, searching, config.popularity, scored=config.split)
+class _Given:
+    """It scores another system's lists, for the users of each of the run's blocks."""
+
+    def __init__(self, scoring: Scoring, lists: GivenLists) -> None:
+        self._scoring = scoring
+        self._lists = lists
+        self.counts = Counter(lists.counts)
+        self.totals = scoring.list_scores().totals
+        self.differences = Tally()
+        self.hits = _Hits(len(scoring.bundle.catalogue))
+
+    def parts(self, observer: Observer) -> Iterator[Totals]:
+        """Yield the run's own totals."""
+        scoring = self._scoring
+        for part in range(scoring.parts):
+            scores = scoring.list_scores()
+            yield scoring.totals(part, partial(self._add, scores))
+            self.totals.merge(scores.totals)
+            observer.on_progress("users", scoring.first_user(part + 1), scoring.users)
+
+    def _add(self, scores: ListScores, block: ScoredUsers, of_run: Values) -> None:
+        counts = self.counts
+        listed = self._lists.take(block.users.numbers)
+        kept = listed.where(~block.hidden.contains(listed.owners, listed.values))
+        why = "already has the item" if scores.targets.seen == "hide" else "disliked or returned the item"
+        counts[f"rows dropped: the user {why}"] += len(listed.values) - len(kept.values)
+        counts["users have no list, and score 0"] += int((listed.lengths == 0).sum())
+        is_short = (listed.lengths > 0) & (kept.lengths < block.ranking.items.lengths)
+        counts["lists are shorter than the run's, which lowers the metrics that look further"] += int(
+            is_short.sum()
+        )
+        self.hits.add(kept, block.wanted)
+        ranking = Ranking.in_order(kept.first(DEPTH))
+        theirs = scores.add(block._replace(ranking=ranking, values=item_values(ranking, block.wanted)))
+        self.differences.add(differences_of(theirs, of_run))
 
 
-def _blocks(items: SavedItems, targets: Targets, observer: Observer) -> Iterator[ScoredUsers]:
-    split = items.scored
-    assert split
-    tables = counted(items.users.read(), "users", items.users.rows, observer)
-    blocks = filter(len, (targets.cases(table, split) for table in tables))
-    if (first := next(blocks, None)) is None:
-        raise DistRecError(f"no {split} row is a hit. {what_is_a_hit(targets)} Give another target= or seen=")
-    engines = (Engine.of(items, cases) for cases in chain([first], blocks))
-    yield from score_users(engines, split, targets)
-    if items.searching.facts:
-        observer.on_message(described(items.searching.facts))
+def _merged(scoring: Scoring, parts: Iterator[Totals]) -> Totals:
+    totals = next(parts)
+    for part in parts:
+        totals.merge(part)
+    _require_cases(scoring, totals.run.users)
+    return totals
+
+
+def _require_cases(scoring: Scoring, count: int) -> None:
+    if not count:
+        hit = what_is_a_hit(scoring.targets)
+        raise DistRecError(f"no {scoring.split} row is a hit. {hit} Give another target= or seen=")
+
+
+def _baseline_results(totals: Totals) -> Results:
+    if not totals.baseline.users:
+        return {}
+    return {BASELINE: totals.baseline.metrics(), OVER_BASELINE: paired_tests(totals.lead.metrics())}

@@ -10,7 +10,7 @@ from dist_rec.commands.evaluate.articles import (
     scope_of,
     with_scope_settled,
 )
-from dist_rec.commands.evaluate.items import evaluate_items, record_items
+from dist_rec.commands.evaluate.items import compare_items, evaluate_items, record_items
 from dist_rec.commands.evaluate.results import Results
 from dist_rec.commands.hardware import run_once
 from dist_rec.commands.idle_keys import idle_in_evaluation, warn_of_idle_keys
@@ -66,14 +66,17 @@ def _check_target(out: Location) -> None:
 
 
 def score(bundle: Bundle, config: EvaluateConfig) -> Results:
-    work = evaluate_items if bundle.kind == "reviews" else evaluate_articles
+    work = compare_items if bundle.kind == "reviews" else evaluate_articles
     lists = find_inputs(config.lists, config.out) if config.lists else []
     with console_observer() as console:
+        if bundle.kind == "reviews" and not lists:
+            return evaluate_items(bundle, config, console)
         return run_once(partial(work, bundle, config, lists), config, [bundle.folder, *lists[:1]], console)
 
 
 def record_scores(bundle: Bundle, config: EvaluateConfig) -> Record:
     """Each scored user's or query's accuracy, for `compare`."""
-    work = record_items if bundle.kind == "reviews" else record_articles
     with console_observer() as console:
-        return run_once(partial(work, bundle, config), config, [bundle.folder], console)
+        if bundle.kind == "reviews":
+            return record_items(bundle, config, console)
+        return run_once(partial(record_articles, bundle, config), config, [bundle.folder], console)

@@ -1,7 +1,7 @@
 """An export's files: Parquet, CSV or JSON lines."""
 
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -38,24 +38,32 @@ def check_target(out: Location) -> None:
 
 def write_lists(file: Location, schema: pa.Schema, blocks: Iterable[pa.Table], guard: bool = True) -> int:
     """Stream one file, in the format that its name ends in; return its rows."""
-    rows = 0
     with file.writing() as stream:
         if file.name.endswith(".jsonl"):
-            for block in blocks:
-                stream.write(_json_lines(block))
-                rows += len(block)
-            return rows
-        is_csv = file.name.endswith(".csv")
+            return _write_behind(lambda block: stream.write(_json_lines(block)), blocks)
+        if file.name.endswith(".csv"):
+            with pyarrow.csv.CSVWriter(stream, _for_csv(schema.empty_table(), guard).schema) as writer:
+                return _write_behind(lambda block: writer.write_table(_for_csv(block, guard)), blocks)
         repeating = [name for name in schema.names if name != "score"]
-        kind = pyarrow.csv.CSVWriter if is_csv else partial(pq.ParquetWriter, use_dictionary=repeating)
-        if is_csv:
-            schema = _for_csv(schema.empty_table(), guard).schema
-        with kind(stream, schema) as writer:
-            for block in blocks:
-                writer.write_table(_for_csv(block, guard) if is_csv else block)
-                rows += len(block)
-            if not is_csv:  # a mark in the schema would pass to every file that is made from this one
-                writer.add_key_value_metadata(EXPORT_MARK)
+        with pq.ParquetWriter(stream, schema, use_dictionary=repeating) as writer:
+            rows = _write_behind(writer.write_table, blocks)
+            # A mark in the schema would pass to every file that is made from this one.
+            writer.add_key_value_metadata(EXPORT_MARK)
+    return rows
+
+
+def _write_behind(write: Callable[[pa.Table], object], blocks: Iterable[pa.Table]) -> int:
+    """A thread writes each block while this one makes the next. Return the rows."""
+    rows = 0
+    writing = None
+    with ThreadPoolExecutor(1) as thread:
+        for block in blocks:
+            if writing:
+                writing.result()
+            writing = thread.submit(write, block)
+            rows += len(block)
+        if writing:
+            writing.result()
     return rows
 
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 import torch
 
 from dist_rec.commands.export.files import write_lists
+from dist_rec.commands.export.known_users import find_named_users, list_all_users
 from dist_rec.config import ExportConfig
 from dist_rec.core.console import first_rows, say
 from dist_rec.core.devices import local_device
@@ -32,6 +33,9 @@ if TYPE_CHECKING:
     from dist_rec.data.read.tables import Reader
 
 PART_LISTS = 8192
+_FEW_LISTS = 2**15  # are done too soon for it to matter who writes them
+_LEAST_PART = 2048
+_EVEN_PARTS = 64
 _MOST_NAMED = 10  # unknown ids of one file
 _PART_ROWS, _BLOCK_ROWS = 2**23, 2**21
 
@@ -95,6 +99,12 @@ class Job(ABC):
         if self.searching.approximate:
             self.open()
         return {"lists": lists, "report": report, "notes": reader.notes, "search": self.searching.facts}
+
+    def cut(self, lists: int) -> None:
+        """Make the parts small enough for a few workers to share evenly, even if one of them is lost."""
+        if lists > _FEW_LISTS:
+            self.part_lists = min(self.part_lists, max(_LEAST_PART, -(-lists // _EVEN_PARTS)))
+            self.block_lists = min(self.block_lists, -(-self.part_lists // 2))  # one is written meanwhile
 
     def before_parts(self, steps: Steps, plan: dict[str, Any]) -> None:  # noqa: B027
         """Take any further steps that the parts need. This runs on the driver."""
@@ -221,6 +231,8 @@ class Job(ABC):
         """Hand the workspace's table `requests` on, a part at a time; return its rows."""
         work = reader.work
         rows = work.value("SELECT count(*) FROM requests")
+        if part_rows is None:
+            self.cut(rows)
         blocks = (
             work.blocks("requests", part_rows or self.part_lists) if rows else [work.table("FROM requests")]
         )
@@ -249,17 +261,18 @@ class Job(ABC):
         The users `without_rows` are known, and have no number.
         """
         work = reader.work
-        for block in self.bundle.shards("users").read(["user", "user_id"]):
-            work.append("known", block)
-        if without_rows:
-            work.append(
-                "known", pa.table({"user": pa.nulls(len(without_rows), pa.int32()), "user_id": without_rows})
-            )
-        reader.known["user_id"] = "SELECT user_id FROM known"
-        if not self.config.users:
-            work.run("CREATE VIEW wanted AS FROM known")
-            return {}
-        self.load(reader, "users", Columns(("user_id",)))
+        ids = self.bundle.users().ids
+        if self.config.users and not self.config.exclude:
+            # No other user is named, so the model's index can stand in for a table of all its ids.
+            reader.known["user_id"] = "SELECT user_id FROM users_raw"
+            self.load(reader, "users", Columns(("user_id",)))
+            find_named_users(reader, ids, without_rows, self.config.users)
+        else:
+            list_all_users(reader, ids, without_rows)
+            if not self.config.users:
+                work.run("CREATE VIEW wanted AS FROM known")
+                return {}
+            self.load(reader, "users", Columns(("user_id",)))
         work.run(
             """CREATE TABLE wanted AS FROM (SELECT DISTINCT user_id FROM users_raw WHERE user_id NOT NULL)
             LEFT JOIN known USING (user_id)"""

@@ -93,6 +93,7 @@ def export(config: ExportConfig, given: Collection[str] = ()) -> Exported:
         report = {label: count for label, count in plan["report"].items() if count}
         for label, count in report.items():
             say(f"{count:,} {label}")
+        job.cut(plan["lists"])
         job.before_parts(steps, plan)
         parts = range(max(kind is not Embeddings, -(-plan["lists"] // job.part_lists)))
         written = steps.each("writing parts", job.write, parts, on_device=kind is not Embeddings)

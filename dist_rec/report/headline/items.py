@@ -43,7 +43,7 @@ def item_headline(items: SavedItems, cases: pa.Table) -> Headline:
         values = scores.add(next(score_users([engine], split, targets)))
         if has_catalogue:
             values["diversity"] = values["catalogue_diversity"]
-        return System(name, description, values, float(scores.is_listed.mean()), users.numbers)
+        return System(name, description, values, float(scores.totals.is_listed.mean()), users.numbers)
 
     systems = [system(bundle.name, bundle.name, own)]
     baselines = ItemBaselines(items, targets)

@@ -50,7 +50,7 @@ class LoadedItems(Recommender):
         self._saved = SavedItems(self._bundle, self._searching, popularity)
         self._users = Numbering(self._saved.users.ids, "user")
         self._listed_users = self._users  # followed by those who have a profile and no row
-        if len(without_rows := self._saved.profiles.ids):
+        if without_rows := self._saved.profiles.index:
             self._listed_users = Numbering(self._saved.users.ids, "user", without_rows)
         self._on_cpu = cast(ItemModel, self._bundle.model())
 

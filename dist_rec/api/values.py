@@ -214,18 +214,18 @@ def checked_k(k: int) -> int:
 class Numbering:
     """From ids, in any spelling, to their numbers."""
 
-    def __init__(self, ids: pa.Array | IdIndex, noun: str, later: pa.Array | None = None) -> None:
+    def __init__(self, ids: pa.Array | IdIndex, noun: str, later: IdIndex | None = None) -> None:
         """The users in `later` are numbered after the `ids`."""
         self.noun = noun
         self.names: np.ndarray | IdIndex
         self._places: dict[Any, int] | IdIndex
         self._known: Spellings
-        if isinstance(ids, IdIndex) and len(ids) > FEW_IDS:
+        if isinstance(ids, IdIndex) and len(ids) + len(later or ()) > FEW_IDS:
             self.names = self._places = self._known = ids if later is None else ids.followed_by(later)
             return
         texts = ids.texts if isinstance(ids, IdIndex) else ids
         if later is not None:
-            texts = pa.concat_arrays([texts, later.cast(texts.type)])
+            texts = pa.concat_arrays([texts, later.texts.cast(texts.type)])
         self.names = texts.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
         self._places = dict(zip(self.names, range(len(texts)), strict=True))
         self._known = KnownIds(texts, self._places, of_users=noun == "user")

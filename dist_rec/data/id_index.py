@@ -74,8 +74,8 @@ class IdIndex(Spellings):
         self._arrays = arrays
         self._later = later
 
-    def followed_by(self, user_ids: pa.Array) -> "IdIndex":
-        return IdIndex(self._arrays, IdIndex(id_arrays(user_ids, of_users=True)))
+    def followed_by(self, later: "IdIndex") -> "IdIndex":
+        return IdIndex(self._arrays, later)
 
     def __len__(self) -> int:
         return len(self.texts) + (len(self._later) if self._later else 0)

@@ -52,6 +52,6 @@ def test_appended_and_later_ids_are_found():
     index = IdIndex(id_arrays(ids, of_users=True) | keys)
     assert index.numbers(pa.array(["c", "d", "a"])).to_pylist() == [2, None, 0]
     assert index.find("C", "the user") == "c"
-    listed = index.followed_by(pa.array(["D"]))
+    listed = index.followed_by(IdIndex(id_arrays(pa.array(["D"]), of_users=True)))
     assert (len(listed), listed.get("D"), listed.get("c")) == (4, 3, 2)
     assert listed.find("C", "the user") is None

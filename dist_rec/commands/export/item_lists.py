@@ -36,7 +36,7 @@ class ItemLists(Job):
         report = self.read_filters(reader, "item_id", self.bundle.catalogue)
         if not (self.config.users or self.config.exclude):
             return self.lists, report
-        report |= self.read_users(reader, self.config.unknown or "popular", SavedProfiles(self.bundle).ids)
+        report |= self.read_users(reader, self.config.unknown or "popular", SavedProfiles(self.bundle).index)
         report |= self.request_users(reader)
         return self.keep_requests(reader), report
 

@@ -18,6 +18,7 @@ from dist_rec.core.console import first_rows, say
 from dist_rec.core.devices import local_device
 from dist_rec.core.errors import DistRecError, memory_advice
 from dist_rec.data.catalogue.table import Catalogue
+from dist_rec.data.id_index import IdIndex
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.files import find_inputs
 from dist_rec.models.bundle import Bundle
@@ -254,7 +255,7 @@ class Job(ABC):
         )
 
     def read_users(
-        self, reader: "Reader", unknown: str, without_rows: pa.Array | None = None
+        self, reader: "Reader", unknown: str, without_rows: IdIndex | None = None
     ) -> dict[str, int]:
         """Create `wanted(user_id, user)`: those of `users` under the policy for unknown ones, or all.
 

@@ -16,16 +16,18 @@ _KNOWN = pa.schema({"user": pa.int32(), "user_id": pa.string()})
 _BLOCK_USERS = 2**18
 
 
-def list_all_users(reader: "Reader", ids: IdIndex, without_rows: pa.Array | None) -> None:
+def list_all_users(reader: "Reader", ids: IdIndex, without_rows: IdIndex | None) -> None:
     for start in range(0, len(ids), _BLOCK_USERS):
         texts = ids.texts[start : start + _BLOCK_USERS]
         reader.work.append("known", pa.table([start + np.arange(len(texts)), texts], schema=_KNOWN))
     if without_rows:
-        reader.work.append("known", pa.table([pa.nulls(len(without_rows)), without_rows], schema=_KNOWN))
+        reader.work.append(
+            "known", pa.table([pa.nulls(len(without_rows)), without_rows.texts], schema=_KNOWN)
+        )
     reader.known["user_id"] = "SELECT user_id FROM known"
 
 
-def find_named_users(reader: "Reader", ids: IdIndex, without_rows: pa.Array | None, source: str) -> None:
+def find_named_users(reader: "Reader", ids: IdIndex, without_rows: IdIndex | None, source: str) -> None:
     """List only the users of the table `users_raw`, and spell its ids as the model does."""
     work = reader.work
     listed = ids.followed_by(without_rows) if without_rows else ids

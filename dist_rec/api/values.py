@@ -226,8 +226,8 @@ class Numbering:
         texts = ids.texts if isinstance(ids, IdIndex) else ids
         if later is not None:
             texts = pa.concat_arrays([texts, later.texts.cast(texts.type)])
-        self.names = texts.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
-        self._places = dict(zip(self.names, range(len(texts)), strict=True))
+        self.names = names = texts.to_numpy(zero_copy_only=False)  # of objects, which the keys below share
+        self._places = dict(zip(names, range(len(texts)), strict=True))
         self._known = KnownIds(texts, self._places, of_users=noun == "user")
 
     def __len__(self) -> int:

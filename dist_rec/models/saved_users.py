@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from tempfile import TemporaryFile
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +67,7 @@ class SavedUsers(Shards):
         self._arrays = arrays
         self._places = arrays["places"]
         self._offsets = arrays["offsets"]
-        self._columns = [arrays[name] for name in ROW_ARRAYS]
+        self._columns: list[Any] = [arrays[name] for name in ROW_ARRAYS]
         self.rows = len(self._places)
         self.vectors = arrays.get(f"{VECTOR}.{last_split}")
         self.text_sums = arrays.get(f"{TEXT_SUM}.{last_split}")

@@ -156,7 +156,7 @@ def _after_visits(
         return vectors
     vectors = cast(np.ndarray, users.vectors)[rows]
     if len(moved := np.flatnonzero(is_moved)) and not items.model.learns_users:
-        earlier = as_histories(items, [before[user] for user in moved])[0]
+        earlier = as_histories(items, [before[user] for user in moved.tolist()])[0]
         later = after if is_moved.all() else after.take(moved)
         vectors[moved] = items.model.continued_vectors(vectors[moved], earlier, later)
     return vectors

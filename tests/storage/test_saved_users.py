@@ -27,7 +27,7 @@ from dist_rec.training import user_files
 from dist_rec.training.increment import Increment
 from dist_rec.training.user_files import UserWriter
 from tests import taproom
-from tests.helpers import SMALL_RANK, leave_process_group, prepared_users, run, write_csv
+from tests.helpers import SMALL_RANK, exported_lists, leave_process_group, prepared_users, run, write_csv
 
 CPU = torch.device("cpu")
 LOG = [
@@ -188,13 +188,12 @@ def test_an_export_finds_named_users_by_the_index_as_by_a_table_of_all(folder, t
     users = write_csv(tmp_path / "users.csv", [{"user_id": name} for name in named])
     idle = write_csv(tmp_path / "exclude.csv", [{"user_id": "Newcomer 0", "item_id": LOG[0]["item_id"]}])
     words = "export", f"run={folder}/run", f"users={users}", "k=3"
-    run(*words, f"exclude={idle}", f"out={tmp_path}/by_table.csv")
+    run(*words, f"exclude={idle}", f"out={tmp_path}/by_table.parquet")
     told = [line for line in capsys.readouterr().err.splitlines() if str(users) in line]
     monkeypatch.setattr(job, "_FEW_LISTS", 4)
     monkeypatch.setattr(job, "_LEAST_PART", 4)
     monkeypatch.setattr(job, "list_all_users", None)
-    run(*words, f"out={tmp_path}/by_index.csv")
+    run(*words, f"out={tmp_path}/by_index.parquet")
     assert [line for line in capsys.readouterr().err.splitlines() if str(users) in line] == told
-    assert (
-        len(told) == 2 and (tmp_path / "by_index.csv").read_text() == (tmp_path / "by_table.csv").read_text()
-    )
+    assert len(told) == 2
+    assert exported_lists(tmp_path / "by_index.parquet") == exported_lists(tmp_path / "by_table.parquet")

@@ -1,4 +1,4 @@
-"""What it costs to count habits, votes, baskets and lifts, and to add 2,000 rows to them.
+"""What it costs to count habits, votes, baskets and lifts, to add 2,000 rows to them, and to call them.
 
 usage: python -m benchmarks.log_counts FOLDER ROWS [RANKS]
 
@@ -23,6 +23,8 @@ import torch.distributed as dist
 
 from benchmarks.generated import taste_of, write_events, write_later_events
 from benchmarks.timing import quietly
+from dist_rec import load
+from dist_rec.api.items import ItemRecommender
 from dist_rec.commands.command import model_command_config
 from dist_rec.commands.train.worker import new_task
 from dist_rec.config import TrainConfig
@@ -92,6 +94,22 @@ def measured(name: str, work: Callable[[], T], folder: Location, world: World) -
     return result
 
 
+def time_calls(folder: Location) -> None:
+    model = load(folder.uri, device="cpu")
+    assert isinstance(model, ItemRecommender)
+    calls: dict[str, Callable[[int], object]] = {
+        "complete": lambda n: model.complete([f"item-{n + 100 * line}" for line in range(3)], f"user-{n}"),
+        "profile": lambda n: model.recommend_new([], profile={"region": str(n % 50), "plan": "a"}),
+    }
+    for name, call in calls.items():
+        ends = [process_time()]
+        for number in range(300):
+            call(number)
+            ends.append(process_time())
+        seconds = 1000 * np.diff(ends)
+        print(f"{name:<32}{seconds[0]:.0f} ms at first, then {np.median(seconds):.2f} ms")
+
+
 def main(rank: int, ranks: int, folder: Path, scratch: str) -> None:
     torch.set_num_threads(1)
     if ranks > 1:
@@ -126,6 +144,8 @@ def main(rank: int, ranks: int, folder: Path, scratch: str) -> None:
     measured(
         "  2,000 more rows", lambda: add_logs(earlier, change, timeline, out / "more"), out / "more", world
     )
+    if world.leads:
+        time_calls(out / "model")
     world.barrier()
 
 

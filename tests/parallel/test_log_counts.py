@@ -24,7 +24,7 @@ from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
 from dist_rec.models.list_index import ListIndex, Reach, index_lists, replace_lists
 from dist_rec.models.nearest_sessions import SessionSearch
-from dist_rec.models.tafa_next import votes
+from dist_rec.models.tafa_next import habits, votes
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.counted_data import Change, CountedData
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
@@ -156,11 +156,16 @@ def test_added_habits_are_those_of_a_full_count(folder, name):
         for kind in ("earlier", "added", "same clock", "full")
     )
     assert earlier.now < CUT < added.now == full.now
+    items = np.arange(len(earlier.items.gaps))
+    for some in earlier, same_clock, full:
+        some.items.work_out(items)
+    with patch.object(habits, "_FEW_ITEMS", 0):
+        for block in np.array_split(np.random.default_rng(0).permutation(len(added.items.gaps)), 9):
+            added.items.work_out(np.append(block, block[:3]))
     for table in "features", "gaps", "quantities", "shares":
-        np.testing.assert_allclose(getattr(added, table), getattr(same_clock, table), 2e-3, 2e-3)
+        np.testing.assert_allclose(getattr(added.items, table), getattr(same_clock.items, table), 2e-3, 2e-3)
     moved, left = (
-        np.abs(some.features[: len(earlier.features)] - full.features[: len(earlier.features)]).mean()
-        for some in (earlier, added)
+        np.abs(some.items.features[items] - full.items.features[items]).mean() for some in (earlier, added)
     )
     assert left < 0.15 * moved
 

@@ -19,7 +19,7 @@ TOTALS = RECENT + 2 * len(HALF_LIVES)
 _OLDEST = 1e5  # days; the age of a row without a time
 _PRIOR = 3  # repeats at the usual rate, which are added to each item's own
 _POPULAR_BASKETS = 10  # the starting score counts so many baskets of everyone beside the user's own
-_BLOCK_ITEMS = 2**13  # whose totals stay in a CPU's cache
+_FEW_ITEMS = 2**15  # so few are all worked out at once
 
 
 class OwnItems(NamedTuple):
@@ -35,6 +35,51 @@ class OwnItems(NamedTuple):
         return Ragged(self.counts.items, self.counts.offsets)
 
 
+class ItemHabits:
+    """Each item's usual gap, mean log quantity, share of the recent baskets, and features.
+
+    An update would change them all, so only the totals that they come from are stored. An item's are worked
+    out when it is first met. Threads that do so at once write the same values.
+    """
+
+    def __init__(self, arrays: Mapping[str, np.ndarray]) -> None:
+        self._totals = arrays["totals"]
+        self._sums = arrays["sums"].tolist()  # of each column
+        self._fadings = np.tile(arrays["fadings"], 2)[:, None].astype(np.float32)
+        self._baskets = self._fadings * np.tile(arrays["recent_baskets"], 2)[:, None].astype(np.float32)
+        count = len(self._totals)
+        self._is_ready = np.zeros(count, bool)
+        self.gaps, self.quantities, self.shares = np.zeros((3, count), np.float32)
+        self.features = np.zeros((count, 5 + len(self._fadings)), np.float32)
+
+    def work_out(self, items: np.ndarray) -> None:
+        if (is_ready := self._is_ready[items]).all():
+            return
+        items = np.arange(len(self._totals)) if len(self._totals) <= _FEW_ITEMS else items[~is_ready]
+        totals = self._totals[items].T.copy()
+        usual_gap = self._sums[GAPS] / max(1, self._sums[RETURNERS])
+        log_gaps = (totals[GAPS] + _PRIOR * usual_gap) / (totals[RETURNERS] + _PRIOR)
+        recent = (self._fadings * totals[RECENT:] + 0.3) / (self._baskets + 1)
+        features = [
+            log_gaps - usual_gap,
+            self._against_usual(totals, REPEATS, CHANCES),
+            self._against_usual(totals, HITTERS, OWNERS),
+            *np.log(recent),
+            self._against_usual(totals, RETURNERS, OWNERS),
+            self._against_usual(totals, AT_ONCE, OWNERS),
+        ]
+        self.gaps[items] = np.expm1(log_gaps)
+        self.quantities[items] = totals[QUANTITIES] / totals[OWNERS].clip(min=1)
+        self.shares[items] = _POPULAR_BASKETS * recent[:2].mean(0)
+        self.features[items] = np.array(features).T
+        self._is_ready[items] = True
+
+    def _against_usual(self, totals: np.ndarray, amount: int, base: int) -> np.ndarray:
+        """Return the log of each item's amount over the one that the usual rate would give it."""
+        expected = totals[base] * (self._sums[amount] / max(1, self._sums[base]))
+        return np.log((totals[amount] + _PRIOR) / (expected + _PRIOR))
+
+
 class Habits:
     """It reads the arrays that `count_habits` wrote. Threads may share it."""
 
@@ -42,63 +87,29 @@ class Habits:
         self.now = arrays["now"].item()
         self.step = arrays["step"].item()
         self.is_target = arrays["is_target"]
-        self.gaps, self.quantities, self.shares, self.features = _item_tables(arrays)
+        self.items = ItemHabits(arrays)
         self.threads = threading.local()
 
     def own_items(self, users: Histories) -> OwnItems:
         counts = habits.count_pairs(logs_of(users, self.now, self.is_target), self.step, self._places())
-        return OwnItems(counts, *habits.habit_features(counts, self.gaps, self.quantities, self.features))
+        items = self.items
+        items.work_out(counts.items)
+        return OwnItems(counts, *habits.habit_features(counts, items.gaps, items.quantities, items.features))
 
     def write(self, own: OwnItems, listed: Ragged, features: np.ndarray, first: int) -> np.ndarray:
         """Write the listed items' features from the column `first` on, and return their starting scores.
 
         That score is the log of a faded count of the user's own baskets with the item, and of everyone's.
         """
-        known = own.counts, own.of_pairs, own.of_users, self.features
+        self.items.work_out(listed.values)
+        known = own.counts, own.of_pairs, own.of_users, self.items.features
         pairs = habits.write_habits(*known, listed.offsets, listed.values, self._places(), features, first)
-        return np.log(own.strengths[pairs] + self.shares[listed.values])
+        return np.log(own.strengths[pairs] + self.items.shares[listed.values])
 
     def _places(self) -> np.ndarray:
         if not hasattr(self.threads, "places"):
-            self.threads.places = np.full(len(self.gaps), -1, np.int32)
+            self.threads.places = np.full(len(self.items.gaps), -1, np.int32)
         return self.threads.places
-
-
-def _item_tables(arrays: Mapping[str, np.ndarray]) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-    """Return each item's usual gap, mean log quantity, share of the recent baskets, and features.
-
-    An update would change all of them, so only the totals that they come from are stored.
-    """
-    totals = arrays["totals"]
-    sums = arrays["sums"].tolist()  # of each column
-    fadings = np.tile(arrays["fadings"], 2)[:, None].astype(np.float32)
-    baskets = fadings * np.tile(arrays["recent_baskets"], 2)[:, None].astype(np.float32)
-    usual_gap = sums[GAPS] / max(1, sums[RETURNERS])
-    gaps, quantities, shares = np.empty((3, len(totals)), np.float32)
-    features = np.empty((len(totals), 5 + len(fadings)), np.float32)
-
-    def against_usual(own: np.ndarray, amount: int, base: int) -> np.ndarray:
-        """Return the log of each item's amount over the one that the usual rate would give it."""
-        expected = own[base] * (sums[amount] / max(1, sums[base]))
-        return np.log((own[amount] + _PRIOR) / (expected + _PRIOR))
-
-    for start in range(0, len(totals), _BLOCK_ITEMS):
-        items = slice(start, start + _BLOCK_ITEMS)
-        own = totals[items].T.copy()
-        log_gaps = (own[GAPS] + _PRIOR * usual_gap) / (own[RETURNERS] + _PRIOR)
-        recent = (fadings * own[RECENT:] + 0.3) / (baskets + 1)
-        gaps[items] = np.expm1(log_gaps)
-        quantities[items] = own[QUANTITIES] / own[OWNERS].clip(min=1)
-        shares[items] = _POPULAR_BASKETS * recent[:2].mean(0)
-        features[items].T[:] = [
-            log_gaps - usual_gap,
-            against_usual(own, REPEATS, CHANCES),
-            against_usual(own, HITTERS, OWNERS),
-            *np.log(recent),
-            against_usual(own, RETURNERS, OWNERS),
-            against_usual(own, AT_ONCE, OWNERS),
-        ]
-    return gaps, quantities, shares, features
 
 
 def logs_of(users: Histories, now: float, is_target: np.ndarray) -> Logs:

@@ -18,7 +18,7 @@ from dist_rec.search.ranking import Index
 from dist_rec.search.shortlist_index import ShortlistIndex, index_arrays, is_worth_an_index
 from dist_rec.storage.storage import Location
 
-SAMPLE_QUERIES = 1024
+SAMPLE_QUERIES = 2048
 Sample = Callable[[], tuple[np.ndarray, Ragged]]  # typical queries, with what each leaves out
 
 
@@ -65,9 +65,11 @@ class Searching:
                 built = faiss.read_index(path)
         else:
             queries, excluded = sample()
-            built = build_approximate(self.backend, items, queries)
+            # An index suits the queries that shaped it better than any others, so those cannot measure it.
+            built = build_approximate(self.backend, items, queries[len(queries) > 1 :: 2])
+            measuring = np.arange(0, len(queries), 2)
             index = ApproximateIndex(built, items)
-            recall = index.calibrate(queries, self.k, excluded, self.recall)
+            recall = index.calibrate(queries[measuring], self.k, excluded.take(measuring), self.recall)
             self.facts = {"vectors": len(items), "searched_by": self.backend, "effort": index.effort}
             self.facts |= {"settings": index.settings, "k": self.k, "recall": recall, "target": self.recall}
             if self.kept_in:

@@ -35,7 +35,18 @@ class ShardedIndex:
         self._slices = list(partition.own_blocks(max(1, _BLOCK_CELLS // width)))
         self._kept: list[Tensor] = []
         if len(self._slices) == 1 or (keep and self._has_room(4 * partition.own_count * width)):
-            self._kept = list(map(block, self._slices))
+            self._keep()
+
+    def _keep(self) -> None:
+        """A GPU scores every listed item against each block, so it does far less work with just one."""
+        if len(self._slices) < 2 or (like := self._block(slice(0, 0))).is_cpu:
+            self._kept = list(map(self._block, self._slices))
+            return
+        whole = like.new_empty(self._partition.own_count, like.shape[1])
+        for rows in self._slices:
+            whole[rows] = self._block(rows)
+        self._slices = [slice(0, len(whole))]
+        self._kept = [whole]
 
     def _has_room(self, size: int) -> bool:
         device = self._block(slice(0, 0)).device

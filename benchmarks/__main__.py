@@ -72,6 +72,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["prepare_speed", "files"],
         ["workers", "tafa", *data.ratebeer, *data.vectors],
         ["many_users"],
+        ["loading"],
         # Serving costs the same however long a model has trained.
         ["train", "tafa_rank", *data.ratebeer, "epochs=1", "refit=false", f"out={rank}", *device],
         ["train", "tafa_next", *data.log, "epochs=1", f"out={following}", *device],

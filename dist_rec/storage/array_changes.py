@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from dist_rec.storage.array_parts import (
-    LEAST_MAPPED_PART,
     STEP_BYTES,
     Part,
     bytes_of,
@@ -65,7 +64,7 @@ def write_parts(folder: Location, name: str, source: Source, start: int) -> list
         size = (rows.stop - rows.start) * source.row_bytes
         blocks = map(source.read, source.slices(STEP_BYTES, rows))
         parts.append(write_part(folder, name, (start + rows.start) * source.row_bytes, size, blocks))
-        if size >= LEAST_MAPPED_PART:
+        if parts[-1].is_mappable:
             note_written(folder, parts[-1])
     return parts
 

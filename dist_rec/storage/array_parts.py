@@ -14,7 +14,7 @@ from dist_rec.storage.storage import Location
 
 PAGE_BYTES = 2**16  # a multiple of every system's page
 STEP_BYTES = 2**24  # are read, compared or written at a time
-LEAST_MAPPED_PART = 2**20
+LEAST_MAPPED_PART = 2**19
 _BLOCK_BYTES = 2**18
 
 
@@ -28,6 +28,10 @@ class Part(NamedTuple):
     @property
     def size(self) -> int:
         return self.stop - self.start
+
+    @property
+    def is_mappable(self) -> bool:
+        return self.size >= LEAST_MAPPED_PART and self.padding == self.start % PAGE_BYTES
 
     @property
     def file_size(self) -> int:

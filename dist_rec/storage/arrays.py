@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dist_rec.core.errors import DistRecError
-from dist_rec.storage.array_parts import LEAST_MAPPED_PART, Part, bytes_of, read_part, verify_part
+from dist_rec.storage.array_parts import Part, bytes_of, read_part, verify_part
 from dist_rec.storage.digests import digest
 from dist_rec.storage.host_files import CAN_MAP, mapped_bytes
 from dist_rec.storage.storage import REQUESTS_AT_ONCE, Location
@@ -23,7 +23,7 @@ from dist_rec.storage.tensors import read_tensors
 INDEX = "_arrays.json"
 SMALL_FILE = "small.safetensors"
 BFLOAT16 = np.dtype([("bfloat16", "<u2")])  # NumPy has no such type, so this one only carries the bits
-_LEAST_MAPPED_ARRAY = 2**22
+_LEAST_MAPPED_ARRAY = 2**21
 _ARRAYS_AT_ONCE = 4  # that are fetched from a store
 
 
@@ -176,9 +176,9 @@ class StoredArrays(Mapping[str, np.ndarray]):
             array = self.read(name)
         else:
             with self._guard():
-                large = [part for part in entry.parts if part.size >= LEAST_MAPPED_PART]
+                large = [part for part in entry.parts if part.is_mappable]
                 content = mapped_bytes(self.folder, large, entry.size)
-                self._fill(content, 0, [part for part in entry.parts if part not in large])
+                self._fill(content, 0, [part for part in entry.parts if not part.is_mappable])
                 array = self._patched(name, content.view(entry.dtype).reshape(entry.shape), 0)
         self._patches = None
         return array

@@ -81,17 +81,17 @@ def save_bundle(
 
 def _write_items(task: Task, vectors: Computed | None, draft: Location, world: World) -> None:
     data = task.data
-    earlier = task.increment and task.increment.earlier
+    earlier = task.increment.earlier if task.increment else None
     arrays = {}
     if world.leads:
         catalogue = data.table("catalogue") if "catalogue" in data.manifest else None
-        arrays = item_arrays(data.table("items"), catalogue, earlier and earlier.items)
+        arrays = item_arrays(data.table("items"), catalogue, earlier.items if earlier else None)
     write_arrays(
         draft / "items",
         world,
         arrays,
         {} if vectors is None else {"vectors": vectors},
-        earlier=earlier and earlier.stored("items"),
+        earlier=earlier.stored("items") if earlier else None,
         tolerances=task.saved_tolerances(),
     )
 
@@ -99,7 +99,7 @@ def _write_items(task: Task, vectors: Computed | None, draft: Location, world: W
 def _write_weights(task: Task, draft: Location, world: World) -> None:
     tensors = task.model.tensors()
     sharded = {name: tensors.pop(name) for name in sorted(task.sharding.names)}
-    earlier = task.increment and task.increment.earlier.stored("weights")
+    earlier = task.increment.earlier.stored("weights") if task.increment else None
     tolerances = task.saved_tolerances()
     write_arrays(draft / "weights", world, tensors, sharded, earlier=earlier, tolerances=tolerances)
 

@@ -185,7 +185,7 @@ def generate_candidates(
 
 
 @njit()
-def _mask(slots: int, keys: Array) -> int:
+def _mask(slots: int, keys: Array) -> np.uint64:
     """Return the size less 1 of a hash table with so many slots, or with one for every number."""
     size = 2
     while size < max(slots, _FEWEST_SLOTS):
@@ -194,7 +194,7 @@ def _mask(slots: int, keys: Array) -> int:
 
 
 @njit(forceinline=True)
-def _slot(keys: Array, number: int, mask: int) -> int:
+def _slot(keys: Array, number: int, mask: np.uint64) -> np.uint64:
     """Return the number's slot, or the free one that it would get."""
     slot = np.uint64(number) & mask
     if mask == np.uint64(len(keys) - 1):
@@ -206,7 +206,7 @@ def _slot(keys: Array, number: int, mask: int) -> int:
 
 
 @njit(forceinline=True)
-def _claim(keys: Array, touched: Array, count: int, number: int, mask: int) -> tuple[int, int]:
+def _claim(keys: Array, touched: Array, count: int, number: int, mask: np.uint64) -> tuple[np.uint64, int]:
     """Return the number's slot, and how many are then in use."""
     slot = _slot(keys, number, mask)
     touched[np.uint64(count)] = slot
@@ -233,7 +233,7 @@ def _cells_in(spans: Array, rows: Array) -> int:
 
 @njit()
 def _accumulate(
-    table: Table, rows: Array, weights: Array, score: int, scratch: Scratch, count: int, mask: int
+    table: Table, rows: Array, weights: Array, score: int, scratch: Scratch, count: int, mask: np.uint64
 ) -> int:
     """Add weighted rows of the table to a score. Return how many slots are in use."""
     spans, cells, scales, unit, is_symmetric = table
@@ -308,7 +308,7 @@ def _asinh(value: float) -> float:
 
 @njit()
 def _extend(
-    items: Array, end: int, offered: Array, is_allowed: Array, scratch: Scratch, count: int, mask: int
+    items: Array, end: int, offered: Array, is_allowed: Array, scratch: Scratch, count: int, mask: np.uint64
 ) -> tuple[int, int]:
     """List the offered items that are neither listed nor excluded. Return the new end, and the slots in use.
 

@@ -40,7 +40,7 @@ from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
 
 _BLOCK_ITEMS = 2**16
-NO_ATTRIBUTES = {
+NO_ATTRIBUTES: Mapping[str, np.ndarray] = {
     "bounds": np.zeros((0, 1), np.int64),
     "cells": np.zeros((0, 2), np.int32),
     "sharers": np.zeros(0, np.int32),
@@ -164,7 +164,7 @@ def _columns(
     catalogue: Catalogue, sentences: np.ndarray | None, items: np.ndarray, space: Mapping[str, np.ndarray]
 ) -> list[_Column]:
     entries = Catalogue(catalogue.table.take(items))
-    columns = []
+    columns: list[_Column] = []
     for name, edges in zip(entries.kinds, space["edges"], strict=True):
         counts, distinct = value_counts(entries, name, edges)
         columns.append(_Column(counts, _keys(len(columns), distinct.to_pylist()), True))

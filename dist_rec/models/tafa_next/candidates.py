@@ -96,7 +96,8 @@ class SparseCandidates:
 
     def twin_on(self, device: torch.device) -> DeviceCandidates:
         of_items = self.items.derived(np.arange(len(self.tables.is_cold)))
-        return DeviceCandidates(self.tables, *np.hsplit(of_items, [self.items.width]), device)
+        features, degrees = np.hsplit(of_items, [self.items.width])
+        return DeviceCandidates(self.tables, features, degrees, device)
 
     def by_counts(
         self, users: Histories, found: Ragged, excluded: Ragged | None, is_allowed: np.ndarray | None, k: int

@@ -29,7 +29,7 @@ from dist_rec.storage.arrays import StoredArrays
 from dist_rec.storage.storage import Location
 
 _MEDIAN_ROWS = 2**13  # about so many give the median
-NO_TABLE = {
+NO_TABLE: Mapping[str, np.ndarray] = {
     "spans": np.zeros((0, 4), np.int64),
     "cells": np.zeros((0, 2), np.int32),
     "scales": np.zeros(0, np.float32),

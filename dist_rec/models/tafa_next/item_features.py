@@ -166,8 +166,8 @@ def _changed_sums(
     for sign, users in source.signed_histories():
         items = users.items.values
         is_touched[items] = True
-        for column, values in zip(added, _row_sums(users, timeline, scale, data.spec.times), strict=True):
-            np.add.at(column, items, sign * values)
+        for total, values in zip(added, _row_sums(users, timeline, scale, data.spec.times), strict=True):
+            np.add.at(total, items, sign * values)
         if sign > 0:
             np.maximum.at(oldest, items, timeline.clock.ages(users.times))
     items = np.flatnonzero(data.total(is_touched))

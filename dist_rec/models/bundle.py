@@ -229,7 +229,7 @@ class Bundle:
 
     def model(self, device: torch.device = CPU) -> Model:
         """Each call gives a model of its own. On the CPU its large weights are mapped, and not read."""
-        weights = {name: as_tensor(array) for name, array in self._open("weights").items()}
+        weights = {name: as_tensor(array) for name, array in self._open("weights").hold().items()}
         return self._model_from(weights, self.signals() or upgraded_signals(weights), device)
 
     def signals(self) -> dict[str, Mapping[str, np.ndarray]]:

@@ -8,6 +8,7 @@ node is lost. Other keys go to `train`, which runs one epoch without a refit.
 """
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -31,10 +32,10 @@ EXPORTED_USERS = 100_000
 REQUESTS = 2000
 FIRST_ANSWER = """
 import sys, time
-import dist_rec.api.items, dist_rec.kernels.candidates
+import dist_rec.api.items, numba
 
 start = time.perf_counter()
-model = dist_rec.load(sys.argv[1], device="cpu", cpus_per_worker=1)
+model = dist_rec.load(sys.argv[1], device="cpu")
 model.recommend(sys.argv[2], 10)
 print(f"loading and a first answer: {time.perf_counter() - start:.2f} s")
 times = []
@@ -110,7 +111,8 @@ class Run:
 
     def serve(self) -> None:
         users = some_users(self.rows, REQUESTS)
-        subprocess.run([sys.executable, "-c", FIRST_ANSWER, self.run, *users], check=True)
+        one_thread = os.environ | {"OMP_NUM_THREADS": "1"}
+        subprocess.run([sys.executable, "-c", FIRST_ANSWER, self.run, *users], check=True, env=one_thread)
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         server = psutil.Popen([sys.executable, "-m", "dist_rec.serve", f"run={self.run}", f"port={port}"])

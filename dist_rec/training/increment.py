@@ -1,7 +1,7 @@
 """What an update changes of a model's data, so that its cost can follow the new rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
@@ -19,13 +19,21 @@ class Increment:
     before: TrainingData  # the rows that it was fitted on
     after: TrainingData
     users: np.ndarray  # in order, the numbers of all whose rows may differ between the two
+    _tables: dict[tuple, pa.Table] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def own_users(self, world: World) -> np.ndarray:
         return np.array_split(self.users, world.size)[world.rank]
 
     def rows_before(self, users: np.ndarray, columns: Sequence[str]) -> pa.Table:
         """Return the earlier rows of the `users` table. New users are the last, and have none."""
-        return self.before.users_numbered(users[users < self.before.sizes.all_users], columns)
+        return self._read(self.before, users[users < self.before.sizes.all_users], columns)
 
     def rows_after(self, users: np.ndarray, columns: Sequence[str]) -> pa.Table:
-        return self.after.users_numbered(users, columns)
+        return self._read(self.after, users, columns)
+
+    def _read(self, data: TrainingData, users: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        """The users lie scattered over the table, and every part of a model asks for the same ones."""
+        key = data is self.after, users.tobytes(), *columns
+        if key not in self._tables:
+            self._tables[key] = data.users_numbered(users, columns)
+        return self._tables[key]

@@ -1,13 +1,13 @@
 """The papers' models at full size, on generated data with planted topics.
 
-python -m benchmarks.papers_scale FOLDER MODEL [STAGE ...] [size=1] [words=N] [key=value ...]
+python -m benchmarks.papers_scale FOLDER MODEL [STAGE ...] [size=1] [words=N] [judged=4000] [key=value ...]
 
 MODEL is `tafa`, with the users, items and rows of the paper's largest set, or `polar` or `polar_hybrid`, with
-a million articles. `size` multiplies those numbers, and `words` is the length of a text. It runs the named
-stages, or else all: `prepare`, `train` (one epoch), `export` (for a sample), `load` (calls in Python) and
-`tune` (two trials of one epoch, on Ray). A stage uses what earlier commands left in FOLDER. Other keys go to
-`train` and `tune`, in place of those in `_KEYS`. Each stage is a command of its own, and its processes are
-measured from outside, on Linux.
+a million articles, of which `judged` cite others. `size` multiplies those numbers, and `words` is the length
+of a text. It runs the named stages, or else all: `prepare`, `train` (one epoch), `export` (for a sample),
+`load` (calls in Python) and `tune` (two trials of one epoch, on Ray). A stage uses what earlier commands left
+in FOLDER. Other keys go to `train` and `tune`, in place of those in `_KEYS`. Each stage is a command of its
+own, and its processes are measured from outside, on Linux.
 """
 
 import shutil
@@ -29,7 +29,6 @@ _USERS = 75_258
 _ITEMS = 64_443
 _REVIEWS = 1_097_592
 _ARTICLES = 1_000_000
-_JUDGED = 4000
 _EXPORTED = {"tafa": 10_000, "polar": 2048, "polar_hybrid": 2048}
 # What differs from the defaults, to fit the time. docs/speed.md gives the reasons.
 _KEYS = {
@@ -94,6 +93,7 @@ class Benchmark:
     model: str
     size: float
     words: int
+    judged: int
     keys: list[str]
 
     @property
@@ -115,7 +115,7 @@ class Benchmark:
                 raw, *(round(self.size * n) for n in (_USERS, _ITEMS, _REVIEWS)), self.words
             )
         else:
-            planted.write_articles(raw, round(self.size * _ARTICLES), _JUDGED, self.words)
+            planted.write_articles(raw, round(self.size * _ARTICLES), self.judged, self.words)
         source = raw / ("reviews.parquet" if self.is_of_reviews else "articles")
         paths = f"data={source}", f"vectors={raw / 'vectors.bin'}", f"out={self.data / 'prepared'}"
         return self.command("prepare", *paths)
@@ -167,9 +167,9 @@ def main(folder: str, model: str, *words: str) -> None:
     given = dict(word.split("=", 1) for word in words if "=" in word)
     size = float(given.pop("size", 1))
     length = int(given.pop("words", 8 if model == "tafa" else 16))
-    benchmark = Benchmark(
-        Path(folder), model, size, length, [f"{key}={value}" for key, value in given.items()]
-    )
+    judged = int(given.pop("judged", 4000))
+    keys = [f"{key}={value}" for key, value in given.items()]
+    benchmark = Benchmark(Path(folder), model, size, length, judged, keys)
     for stage in [word for word in words if "=" not in word] or STAGES:
         print(f"{model}, {stage}: {getattr(benchmark, stage)()}", flush=True)
 

@@ -45,7 +45,7 @@ def nearest_rows(vectors: np.ndarray, is_asked: np.ndarray, k: int, world: World
     joins, recall = world.from_first(_least_reaching(recalls))
 
     cells = dense_rows(len(vectors), lambda rows: cells_of(vectors[rows], joins).astype(np.int32), world)
-    entries = np.ones(cells.size, bool), cells.ravel(), np.arange(0, cells.size + 1, joins, np.int32)
+    entries = np.ones(cells.size, bool), cells.ravel(), np.arange(0, cells.size + 1, joins, dtype=np.int32)
     by_cell = csr_array(entries, shape=(len(vectors), len(centres))).T.tocsr()
 
     def search_cell(cell: int) -> tuple[np.ndarray, np.ndarray]:

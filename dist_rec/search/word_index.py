@@ -172,6 +172,9 @@ def _transposed(matrix: csr_array) -> Rows:
     rows = rows_of(matrix)
     blocks = [slice(start, start + _BLOCK_CELLS) for start in range(0, max(1, matrix.nnz), _BLOCK_CELLS)]
     articles, values = joined((rows[1][cells].copy(), rows[2][cells].copy()) for cells in blocks)
-    offsets = offsets_of(sum(np.bincount(rows[1][cells], minlength=matrix.shape[1]) for cells in blocks))
+    lengths = np.zeros(matrix.shape[1], np.int64)
+    for cells in blocks:
+        lengths += np.bincount(rows[1][cells], minlength=len(lengths))
+    offsets = offsets_of(lengths)
     fill_by_column(rows, (offsets, articles, values))
     return offsets, articles, values

@@ -155,9 +155,15 @@ class ArticleTask(Task):
     def _first_stage(self, is_coded: bool) -> FirstStage:
         return self._finished or self.model.first_stage(self.corpus, self.world, is_coded)
 
+    def release_examples(self) -> None:
+        """Free what only the steps read. A further epoch would load it again."""
+        self._read_words = None
+        vars(self).pop("_resident", None)
+
     @torch.no_grad()
     def finish(self) -> None:
         """The first stage that is saved is also the one that is tested."""
+        self.release_examples()
         self._finished = stage = self.model.eval().first_stage(self.corpus, self.world, is_coded=True)
         if stage.codes and stage.vectors is not None and self.world.device.type == "cpu":
             self.recalls["vectors"] = ShortlistIndex(stage.codes, stage.vectors).facts.get("recall", 1)

@@ -1,6 +1,6 @@
 """Adding articles to a saved model, and changing known ones, without training."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import cast
 
@@ -22,7 +22,7 @@ from dist_rec.models.article_scoring import ArticleModel, NewArticles
 from dist_rec.models.bundle import CPU, Bundle
 from dist_rec.models.first_stage import stored_corpus
 from dist_rec.models.stored_items import item_arrays
-from dist_rec.parallel.array_writing import write_arrays
+from dist_rec.parallel.array_writing import Values, write_arrays
 from dist_rec.parallel.row_blocks import shared_blocks
 from dist_rec.parallel.world import World
 from dist_rec.recommend.newcomers import sentences_for
@@ -159,7 +159,10 @@ def _write(bundle: Bundle, model: ArticleModel, new: NewArticles, draft: Locatio
     ]
     items = pa.table(columns, items.column_names).cast(items.schema)
     catalogue = new.catalogue.table if "catalogue" in bundle.data else None
-    folders = {"items": item_arrays(items, catalogue, bundle.items), "weights": model.tensors()}
+    folders: dict[str, Mapping[str, Values]] = {
+        "items": item_arrays(items, catalogue, bundle.items),
+        "weights": model.tensors(),
+    }
     checksums = {
         name: write_arrays(draft / name, World(CPU), arrays, earlier=bundle.stored(name)).checksum
         for name, arrays in folders.items()

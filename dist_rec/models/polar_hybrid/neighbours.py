@@ -23,7 +23,7 @@ class Neighbours(Protocol):
 
 def neighbours_among(articles: Representations, is_member: np.ndarray, by_text: bool) -> Neighbours:
     """By text, the score is the sum of all cosines that no link has a part in."""
-    kind = _AmongMany if is_large(np.count_nonzero(is_member)) else _AmongFew
+    kind = _AmongMany if is_large(int(is_member.sum())) else _AmongFew
     return kind(articles, is_member, by_text)
 
 

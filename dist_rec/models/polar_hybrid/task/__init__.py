@@ -111,6 +111,10 @@ class PolarHybridTask(ArticleTask):
                 self._calibration.fit_listed_blend(encoded)
         return super().validation()
 
+    def release_examples(self) -> None:
+        super().release_examples()
+        vars(self).pop("_bags", None)
+
     def tally(self, split: str, quick: bool) -> Tally:
         self.model.encoded(self.corpus, self.world)  # or each rank would encode all of it alone
         return super().tally(split, quick)
@@ -119,6 +123,7 @@ class PolarHybridTask(ArticleTask):
     def finish(self) -> None:
         """What would cost too much after every epoch: stand-ins, the re-ranker and the clicks' weights."""
         model = self.model.eval()
+        self.release_examples()
         model.keep(None)  # it lets go of the last validation's vectors
         calibrates = model.config.blend and self.validates
         graphs = [self.graph]

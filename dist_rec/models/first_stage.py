@@ -12,7 +12,7 @@ from dist_rec.search.shortlist_index import index_arrays, is_worth_an_index
 from dist_rec.search.word_index import WordIndex
 
 Arrays = Mapping[str, np.ndarray]
-_SAMPLE_QUERIES = 256
+_SAMPLE_QUERIES = 1024
 
 
 class FirstStage(NamedTuple):

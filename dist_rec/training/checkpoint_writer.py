@@ -1,7 +1,8 @@
 """Writing checkpoints on a thread, while training goes on."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from copy import deepcopy
 from time import monotonic
 
@@ -115,6 +116,17 @@ class CheckpointWriter:
         self.poll()
         self._join()
         self._world.barrier()
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """The last checkpoint is written while the block runs, and is complete when that has ended."""
+        self._best = None
+        try:
+            yield
+        except BaseException:
+            self.abandon()
+            raise
+        self.wait()
 
     def abandon(self) -> None:
         """After a failure, on this rank alone: let a write end, so that nothing outlives the run."""

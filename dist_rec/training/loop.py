@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from time import monotonic
 from typing import Any, cast
 
@@ -63,8 +63,11 @@ class Loop:
     def _steps_done(self) -> int:
         return self.position.epoch * self.task.steps + self.position.step
 
-    def run(self, epochs: int, validate: bool) -> None:
-        """Train up to `epochs`, and leave the best epoch's weights in the model."""
+    def run(self, epochs: int, validate: bool, writing: ExitStack | None = None) -> None:
+        """Train up to `epochs`, and leave the best epoch's weights in the model.
+
+        On a GPU, the last checkpoint may take until the caller closes `writing`.
+        """
         at = self.position
         if at.epoch or at.step:
             self._say(f"resuming after epoch {at.epoch}" + (f", step {at.step}" if at.step else ""))
@@ -75,8 +78,12 @@ class Loop:
         except BaseException:
             self.writer.abandon()
             raise
-        self.writer.wait()
-        if (best := self.writer.best) is not None:
+        best = self.writer.best
+        if writing is not None and self.world.device.type == "cuda" and not self.world.any(best is None):
+            writing.enter_context(self.writer.ending())
+        else:
+            self.writer.wait()
+        if best is not None:
             self.model.load_state_dict(best)
         elif self._writes:
             self.checkpoints.load_best(self.model, self.config.name, at, self.task.sharding)

@@ -18,6 +18,7 @@ from dist_rec.models.bundle import Bundle
 from dist_rec.parallel.background import in_background
 from dist_rec.parallel.world import World
 from dist_rec.storage.storage import MANIFEST, Location
+from dist_rec.training.checkpoints import Checkpoints
 from tests.helpers import SMALL_NEXT, Quiet, leave_process_group
 
 ALONE = World(torch.device("cpu"))
@@ -67,6 +68,8 @@ def test_two_gpus_count_and_save_in_the_background_what_a_cpu_does(catalogued, t
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     torch.multiprocessing.spawn(rank_main, (catalogued, tmp_path), nprocs=2)
+    for folder in "checkpoints", "checkpoints/refit":  # the last of each ended beside the saving
+        assert Checkpoints(Location.of(tmp_path / "gpus" / folder)).position().epoch == 1
     train(catalogued, tmp_path / "cpu", ALONE)
     found, expected = (Bundle.open(Location.of(tmp_path / name)).model() for name in ("gpus", "cpu"))
     assert found.signals.keys() == expected.signals.keys()

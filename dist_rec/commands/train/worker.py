@@ -1,7 +1,7 @@
 """What each rank does in a run. The same functions run in process and under Ray Train."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -76,15 +76,20 @@ def scratch_in(parent: Location, world: World) -> Iterator[Location]:
             folder.delete()
 
 
-def fit(task: Task, folder: Location, observer: Observer, epochs: int) -> Position:
-    """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one."""
+def fit(
+    task: Task, folder: Location, observer: Observer, epochs: int, writing: ExitStack | None = None
+) -> Position:
+    """Leave the task's model fitted, going on from the checkpoint in `folder` if there is one.
+
+    The last checkpoint may still be written until `writing` is closed.
+    """
     checkpoints = Checkpoints(folder)
     validate = task.validates
     if not task.model.learns_by_gradient:
         return fit_once(task, checkpoints, observer, validate)
     loop = Loop(task, checkpoints, observer)
     with task.beside_epochs():
-        loop.run(epochs, validate)
+        loop.run(epochs, validate, writing)
     return loop.position
 
 
@@ -93,16 +98,22 @@ def fit_and_save(
 ) -> dict[str, Any]:
     """Train, test, perhaps refit, and save the model. Returns what metrics.json holds."""
     require_visible(run / MANIFEST)
-    with scratch_in(run / "checkpoints", world) as scratch:
-        return _fit_and_save(config, data, run, scratch, world, observer)
+    with scratch_in(run / "checkpoints", world) as scratch, ExitStack() as writing:
+        return _fit_and_save(config, data, run, scratch, writing, world, observer)
 
 
 def _fit_and_save(
-    config: TrainConfig, data: Prepared, run: Location, scratch: Location, world: World, observer: Observer
+    config: TrainConfig,
+    data: Prepared,
+    run: Location,
+    scratch: Location,
+    writing: ExitStack,
+    world: World,
+    observer: Observer,
 ) -> dict[str, Any]:
     task = new_task(config, data, world)
     task.scratch = scratch / "tested"
-    position = fit(task, run / "checkpoints", observer, config.epochs)
+    position = fit(task, run / "checkpoints", observer, config.epochs, writing)
     task.finish()
     results = {
         "model": config.name,
@@ -127,6 +138,7 @@ def _fit_and_save(
             save_bundle(task, run / TESTED, metrics)
             if world.leads:
                 results |= score_completion(Bundle.open(run / TESTED), task.data)
+        writing.close()
         if world.leads:
             observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
         validated = task.model.fitted_on_validation()
@@ -135,7 +147,7 @@ def _fit_and_save(
         task = new_task(config, data, world, refit=True)
         task.scratch = scratch / "refit"
         task.basket_network = basket_network
-        fit(task, run / "checkpoints" / "refit", observer, position.best_epoch)
+        fit(task, run / "checkpoints" / "refit", observer, position.best_epoch, writing)
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])

@@ -57,7 +57,13 @@ class Histories:
         return len(self.items)
 
     def where(self, keep: np.ndarray) -> "Histories":
-        return self.rearranged(self.items.places.where(keep))
+        rows = self.items.places.where(keep)
+        if self.tokens is None:
+            return self.rearranged(rows)
+        # A mask of the words costs a fifth of listing their places.
+        lengths = self.tokens.lengths
+        tokens = Ragged.from_lengths(self.tokens.values[keep.repeat(lengths)], lengths[rows.values])
+        return replace(replace(self, tokens=None).rearranged(rows), tokens=tokens)
 
     def take(self, users: np.ndarray) -> "Histories":
         """Return the numbered users, at a cost that does not grow with the others. One user is a view."""

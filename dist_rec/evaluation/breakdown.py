@@ -101,7 +101,7 @@ class ListTotals:
 
     def merge(self, other: "ListTotals") -> None:
         self.means.merge(other.means)
-        self.is_listed |= other.is_listed
+        self.is_listed = self.is_listed | other.is_listed  # an array that a worker sent is read-only
         self.users += other.users
 
     def metrics(self) -> Metrics:

@@ -1,6 +1,7 @@
 """Telling models apart: per-user scores, paired tests, and what the lists are made of."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 from scipy.special import stdtr
@@ -30,12 +31,13 @@ class Record(Tally):
     def saw(self, ranking: Ranking) -> None:
         self._add_listed(np.bincount(ranking.items.values[ranking.ranks <= TOP]))
 
-    def extend(self, later: "Record") -> None:
-        self.merge(later)
-        self.sessions += later.sessions
-        for name, blocks in later.blocks.items():
+    def merge(self, other: Self) -> None:
+        """The users of `other` come after these."""
+        super().merge(other)
+        self.sessions += other.sessions
+        for name, blocks in other.blocks.items():
             self.blocks.setdefault(name, []).extend(blocks)
-        self._add_listed(later.listed)
+        self._add_listed(other.listed)
 
     def _add_listed(self, counts: np.ndarray) -> None:
         self.listed = np.pad(self.listed, (0, max(0, len(counts) - len(self.listed))))

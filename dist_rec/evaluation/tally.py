@@ -1,6 +1,7 @@
 """Means with 95% intervals, from sums that blocks and ranks can add up."""
 
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -41,7 +42,7 @@ class Tally:
             sums = [counts.sum(), totals.sum(), totals @ totals, totals @ counts, counts @ counts]
             self.sums[name] = self.sums.get(name, 0) + np.array(sums)
 
-    def merge(self, other: "Tally") -> None:
+    def merge(self, other: Self) -> None:
         for name, sums in other.sums.items():
             self.sums[name] = self.sums.get(name, 0) + sums
 

@@ -15,9 +15,13 @@ import pytest
 from scipy.stats import ttest_rel
 
 from dist_rec.commands.evaluate import user_parts
+from dist_rec.commands.evaluate.run import record_scores
+from dist_rec.config import EvaluateConfig
 from dist_rec.evaluation import breakdown
 from dist_rec.evaluation.items import ITEM_METRICS
+from dist_rec.models.bundle import Bundle
 from dist_rec.storage.steps import ThisProcess
+from dist_rec.storage.storage import Location
 from tests.helpers import exported_lists, plain_item_metrics, run, write_csv
 
 ITEMS = [f"i{number}" for number in range(70)]
@@ -141,8 +145,12 @@ def test_the_metrics_do_not_depend_on_the_parts_or_their_order(model, evaluate, 
 
     lists = f"lists={write_csv(tmp_path / 'theirs.csv', ranked_rows(THEIRS))}"
     whole = [evaluate(model, *words) for words in (["seen=keep"], [lists])]
+    asked = Bundle.open(Location.of(model)), EvaluateConfig(device="cpu")
+    record = record_scores(*asked)
     monkeypatch.setattr(user_parts, "PART_USERS", 7)
     monkeypatch.setattr(ThisProcess, "run", backwards)
+    merged = record_scores(*asked)
+    assert (merged.values("ndcg") == record.values("ndcg")).all() and (merged.listed == record.listed).all()
     for expected, words in zip(whole, (["seen=keep"], [lists]), strict=True):
         found = evaluate(model, *words)
         assert found.keys() == expected.keys()

@@ -58,16 +58,15 @@ class _Hits:
 
 def record_items(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Record:
     scoring = Scoring(bundle, config)
-    record = Record()
-    for part in scoring.on_workers(Scoring.record, observer):
-        record.extend(part)
+    record = scoring.on_workers(Scoring.record, observer)
     _require_cases(scoring, len(record.sessions))
     return record
 
 
 def evaluate_items(bundle: Bundle, config: EvaluateConfig, observer: Observer) -> Results:
     scoring = Scoring(bundle, config)
-    totals = _merged(scoring, scoring.on_workers(Scoring.totals, observer))
+    totals = scoring.on_workers(Scoring.totals, observer)
+    _require_cases(scoring, totals.run.users)
     return {config.scored: totals.run.metrics()} | _baseline_results(totals)
 
 
@@ -88,7 +87,10 @@ def compare_items(
         for note in reader.notes:
             observer.on_message(note)
         given = _Given(scoring, lists)
-        totals = _merged(scoring, given.parts(observer))
+        totals = next(parts := given.parts(observer))
+        for part in parts:
+            totals.merge(part)
+    _require_cases(scoring, totals.run.users)
     if facts := scoring.items.searching.facts:
         observer.on_message(described(facts))
     given.hits.require_a_fair_chance(config.scored)
@@ -132,14 +134,6 @@ class _Given:
         ranking = Ranking.in_order(kept.first(DEPTH))
         theirs = scores.add(block._replace(ranking=ranking, values=item_values(ranking, block.wanted)))
         self.differences.add(differences_of(theirs, of_run))
-
-
-def _merged(scoring: Scoring, parts: Iterator[Totals]) -> Totals:
-    totals = next(parts)
-    for part in parts:
-        totals.merge(part)
-    _require_cases(scoring, totals.run.users)
-    return totals
 
 
 def _require_cases(scoring: Scoring, count: int) -> None:

@@ -10,7 +10,7 @@ import torch
 from dist_rec.commands.evaluate.results import BASELINE
 from dist_rec.commands.hardware import executor_for
 from dist_rec.config import EvaluateConfig
-from dist_rec.core.devices import local_device
+from dist_rec.core.devices import drawn_ahead, local_device
 from dist_rec.core.observer import Observer
 from dist_rec.evaluation.baselines import ItemBaselines
 from dist_rec.evaluation.breakdown import ItemFacts, ListScores, ListTotals, repeat_values
@@ -23,10 +23,11 @@ from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.engine import Engine
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.searching import Searching, described
+from dist_rec.storage.shards import regrouped
 from dist_rec.storage.steps import Resources
 
-T = TypeVar("T")
 PART_USERS = 2**14  # at most. The parts do not depend on the workers, so neither do the metrics
+_USERS_ON_GPU = 4096  # in a block
 COMPARED_ON_REPEATS = ("repeat_ndcg@10", "explore_ndcg@10", "listed_repeats", "wanted_repeats")
 
 
@@ -41,6 +42,9 @@ class Totals(NamedTuple):
         self.run.merge(other.run)
         self.baseline.merge(other.baseline)
         self.lead.merge(other.lead)
+
+
+T = TypeVar("T", Totals, Record)
 
 
 @dataclass
@@ -76,8 +80,11 @@ class Scoring:
 
     def blocks(self, part: int) -> Iterator[ScoredUsers]:
         pieces = self.items.users.pieces(self.first_user(part), self.first_user(part + 1))
-        cases = filter(len, (self.targets.cases(piece.read(None), self.split) for piece in pieces))
-        return score_users((Engine.of(self.items, block) for block in cases), self.split, self.targets)
+        cases = (self.targets.cases(piece.read(None), self.split) for piece in pieces)
+        # Beside a GPU, one thread reads the next block while another ranks this one and the caller adds up.
+        blocks = drawn_ahead(regrouped(cases, 1 if self.device.type == "cpu" else _USERS_ON_GPU), self.device)
+        engines = (Engine.of(self.items, block) for block in blocks)
+        return drawn_ahead(score_users(engines, self.split, self.targets), self.device)
 
     def list_scores(self) -> ListScores:
         return ListScores(self.facts, self.split, self.targets, self.parts)
@@ -107,8 +114,8 @@ class Scoring:
             record.saw(block.ranking)
         return record
 
-    def on_workers(self, score: Callable[["Scoring", int], T], observer: Observer) -> Iterator[T]:
-        """Yield each part's result in the order of the parts, so that sums always round alike."""
+    def on_workers(self, score: Callable[["Scoring", int], T], observer: Observer) -> T:
+        """Merge the parts' results in the order of the parts, so that sums always round alike."""
         early: dict[int, T] = {}
         done = 0
         search: dict[str, Any] = {}
@@ -117,11 +124,13 @@ class Scoring:
                 early[part] = result
                 search = search or facts
                 while done in early:
-                    yield early.pop(done)
+                    if done:
+                        early[0].merge(early.pop(done))
                     done += 1
                     observer.on_progress("users", self.first_user(done), self.users)
         if search:
             observer.on_message(described(search))
+        return early[0]
 
     def _on_worker(
         self, score: Callable[["Scoring", int], T], part: int, resources: Resources

@@ -18,6 +18,7 @@ from dist_rec.storage.storage import REQUESTS_AT_ONCE, Location, require_visible
 from dist_rec.storage.temporary import remove_unless_locked
 
 S = TypeVar("S")
+T = TypeVar("T")
 _MOST_AT_ONCE = 4  # in one process; each piece holds a shard in memory
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -30,10 +31,8 @@ class Resources(NamedTuple):
 
 
 class Executor(Protocol):
-    def run(
-        self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
-    ) -> Iterator[None]:
-        """Call `work` on each input, in any order, and yield once for each call that has ended.
+    def run(self, work: Callable[[S, Resources], T], inputs: Sequence[S], on_device: bool) -> Iterator[T]:
+        """Call `work` on each input, in any order, and yield each call's result as it ends.
 
         A worker keeps its one copy of `work` from call to call. Only `on_device` work gets a GPU.
         """
@@ -44,9 +43,7 @@ class ThisProcess:
     device: Callable[[], str] = lambda: "cpu"  # called only for work on it, since settling it imports torch
     threads: int | None = None
 
-    def run(
-        self, work: Callable[[S, Resources], None], inputs: Sequence[S], on_device: bool
-    ) -> Iterator[None]:
+    def run(self, work: Callable[[S, Resources], T], inputs: Sequence[S], on_device: bool) -> Iterator[T]:
         fit_array_pools()
         cores = self.threads or usable_cores()
         lanes = 1 if on_device else min(cores, len(inputs), _MOST_AT_ONCE)
@@ -106,6 +103,12 @@ class Steps:
         else:
             result.copy_to(out)
         (self.folder / "done").delete()
+
+
+def discard(scratch: Location) -> None:
+    """Delete files that only finished steps read. On a store, another command may still be at those."""
+    if scratch.is_local:
+        scratch.delete()
 
 
 def read_each(read: Callable[[Location], S], files: Sequence[Location]) -> list[S]:

@@ -5,6 +5,7 @@ import random
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from dist_rec.core.errors import DistRecError, Interrupted
@@ -15,7 +16,7 @@ from dist_rec.data.prepare.quantiles import Ranking
 from dist_rec.storage.blocks import look_up, write_blocks
 from dist_rec.storage.steps import ThisProcess, steps_towards
 from dist_rec.storage.storage import Location
-from tests.helpers import run, snapshot, write_csv
+from tests.helpers import manifest, run, snapshot, write_csv
 
 START = 1_704_067_200
 DAY = 86_400
@@ -93,6 +94,22 @@ def test_many_partitions_see_that_the_items_number_the_lines(in_partitions, tmp_
     message = refused(*words)
     in_partitions(2)
     assert refused(*words) == message and "counts up anew" in message
+
+
+def test_a_huge_parquet_file_is_read_in_pieces_and_a_bad_row_keeps_its_number(tmp_path, monkeypatch, refused):
+    def prepare(name, last_rating):
+        rows = [row | {"rating": "5"} for row in reviews()[:499]] + [reviews()[0] | {"rating": last_rating}]
+        pq.write_table(pa.Table.from_pylist(rows), tmp_path / "log.parquet", row_group_size=70)
+        return "prepare", f"data={tmp_path / 'log.parquet'}", f"out={tmp_path / name}", "vectors=none"
+
+    run(*prepare("whole", "4"))
+    monkeypatch.setattr(reading, "_HUGE_BYTES", 1)
+    monkeypatch.setattr("dist_rec.data.read.files._GROUP_BYTES", 1)
+    monkeypatch.setattr(reading, "_PIECE_BYTES", (tmp_path / "log.parquet").stat().st_size // 3 + 1)
+    assert len(reading._groups([Location.of(tmp_path / "log.parquet")])) == 3
+    run(*prepare("pieces", "4"))
+    assert manifest(tmp_path / "pieces") | {"key": 0} == manifest(tmp_path / "whole") | {"key": 0}
+    assert "log.parquet, data row 500: rating 'good'" in refused(*prepare("bad", "good"))
 
 
 VALUES = np.random.default_rng(0).zipf(1.3, 900).astype(float)

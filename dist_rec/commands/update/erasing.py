@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from dist_rec.commands.update.article_versions import erase_from_articles
 from dist_rec.commands.update.copies import delete_cached, delete_copies, user_ids_in
@@ -18,7 +19,9 @@ from dist_rec.commands.update.turns import Turn, take_turn
 from dist_rec.config import DataOptions, UpdateConfig
 from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError
+from dist_rec.core.ragged import one_chunk
 from dist_rec.data.interactions.erasures import Erasures, record_finished, record_readmitted, record_request
+from dist_rec.data.known_ids import spelling_keys
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.columns import Columns
 from dist_rec.data.read.files import matching_files
@@ -32,13 +35,15 @@ from dist_rec.storage.run_folder import data_store
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import copy_version, kept_versions, read_state
 
+_BLOCK_IDS = 2**20
+
 
 class Request(NamedTuple):
     """What one file of `remove_users` or `remove_items` names, apart from the ids that are erased already."""
 
     known: list[str]
     unknown: list[str]
-    spared: list[str]  # the model's other ids
+    spared: list[str]  # the model's other ids that are spellings of the named ones
     is_repeat: bool  # whether it also names ids that are erased already
 
     @property
@@ -86,8 +91,14 @@ def _read_request(model: Location, config: UpdateConfig, of: str, path: str) -> 
             work.append("known", pa.table({"id": ids.drop_null()}))
         if note := match_known(work, "given", "id", "FROM known", source=f"remove_{of}"):
             say(note)
-        operations = "given INTERSECT FROM known", "given EXCEPT FROM known", "known EXCEPT FROM given"
-        known, unknown, spared = (work.table(f"FROM {one} ORDER BY id")[0].to_pylist() for one in operations)
+        operations = "given INTERSECT FROM known", "given EXCEPT FROM known"
+        known, unknown = (work.table(f"FROM {one} ORDER BY id")[0].to_pylist() for one in operations)
+        keys = spelling_keys(pa.array(known + unknown, pa.string()))
+        blocks = (one_chunk(block["id"]) for block in work.blocks("known", _BLOCK_IDS))
+        alike = {
+            name for ids in blocks for name in ids.filter(pc.is_in(spelling_keys(ids), keys)).to_pylist()
+        }
+    spared = sorted(alike.difference(known))
     return Request(known, unknown, spared, is_repeat)
 
 

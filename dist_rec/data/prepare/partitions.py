@@ -19,7 +19,7 @@ import pyarrow as pa
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.scratch import map_scratch, read_between, write_batches, write_scratch, write_sorted
 from dist_rec.storage.shards import regrouped
-from dist_rec.storage.steps import Resources, Steps, ThisProcess, read_each
+from dist_rec.storage.steps import Resources, Steps, ThisProcess, discard, read_each
 from dist_rec.storage.storage import Location
 
 Load = Callable[[Workspace, int], None]  # creates the tables of the numbered partition
@@ -165,12 +165,15 @@ class _Round:
 class _Spread(Partitions):
     """Changes wait for the next question, whose round also stores their result."""
 
-    def __init__(self, steps: Steps, label: str, work: Workspace, parts: int, load: Load) -> None:
+    def __init__(
+        self, steps: Steps, label: str, work: Workspace, parts: int, load: Load, loaded: Location | None
+    ) -> None:
         self.work = work
         self.count = parts
         self._steps = steps
         self._label = label
         self._source: Load | Location = load
+        self._needed = loaded  # the folder that the source reads
         self._changes: list[Change] = []
         self._numbers: Iterator[int] = count()
         self._folder = steps.folder / "partitions" / label
@@ -188,38 +191,36 @@ class _Spread(Partitions):
         work = _Round(self._source, self._changes, target, question, answers)
         self._steps.each(self._label, work, range(self.count), turn=number)
         if target:
-            _discard(self._source)
-            self._source = target
+            self._move_on(target, target)
             self._changes = []
         return read_each(map_scratch, [answers / f"{part}.arrow" for part in range(self.count)])
 
     def grouped(self, sql: str, placing: Placing | None = None) -> Partitions:
         if not placing:
             sql = f"SELECT *, hash(key) AS place FROM ({sql})"
-        _discard(self._grouped)
+        if self._grouped:
+            discard(self._grouped)
         self._grouped = self._folder / f"grouped-{next(self._numbers)}"
         load = self._exchange(self._grouped, "grouped", sql, "place", placing)
-        groups = _Spread(self._steps, self._label, self.work, self.count, load)
+        groups = _Spread(self._steps, self._label, self.work, self.count, load, None)
         groups._numbers = self._numbers
         groups._is_asked_often = False
         return groups
 
     def move_users(self, table: str) -> None:
         folder = self._folder / f"moved-{next(self._numbers)}"
-        load = self._exchange(folder, table, f"FROM {table}", "user_hash", None)
-        _discard(self._source)
-        self._source = load
+        self._move_on(self._exchange(folder, table, f"FROM {table}", "user_hash", None), folder)
+
+    def _move_on(self, source: Load | Location, needed: Location) -> None:
+        if self._needed:
+            discard(self._needed)
+        self._source = source
+        self._needed = needed
 
     def _exchange(self, folder: Location, table: str, sql: str, by: str, placing: Placing | None) -> Load:
         files = [folder / f"{part}.arrow" for part in range(self.count)]
         self.each(partial(_write_placed, files, sql, by, placing))
         return partial(load_range, table, files, by, self.count)
-
-
-def _discard(source: Load | Location | None) -> None:
-    """On a store, another command may be doing the same steps, and still need the files."""
-    if isinstance(source, Location) and source.is_local:
-        source.delete()
 
 
 def _write_placed(
@@ -250,18 +251,26 @@ def load_range(
 
 
 def over_partitions(
-    steps: Steps, label: str, parts: int, load: Load, program: Callable[[Partitions], Any]
+    steps: Steps,
+    label: str,
+    parts: int,
+    load: Load,
+    program: Callable[[Partitions], Any],
+    loaded: Location | None = None,
 ) -> Any:
-    """Return the result of `program`, which JSON must be able to hold. A rerun must ask the same of it."""
+    """Return the result of `program`, which JSON must be able to hold. It must ask the same in a rerun.
+
+    `loaded` is a folder that only `load` reads.
+    """
 
     def direct(resources: Resources) -> Any:
         with workspace(resources.threads) as work:
-            return program(_Spread(steps, label, work, parts, load))
+            return program(_Spread(steps, label, work, parts, load, loaded))
 
     if parts == 1:
         return steps.once(label, partial(_alone, load, program))
     result = replace(steps, executor=ThisProcess()).once(label, direct)
-    _discard(steps.folder / "partitions" / label)
+    discard(steps.folder / "partitions" / label)
     return result
 
 

@@ -20,7 +20,7 @@ from dist_rec.data.text.vectors import TextSample, write_grown_vocabulary, write
 from dist_rec.data.text.vocabulary import MAX_TOKENS, Vocabulary, document_counts, most_used
 from dist_rec.storage.scratch import pick_scratch, read_scratch, write_scratch
 from dist_rec.storage.shards import Part, write_lookup, write_part
-from dist_rec.storage.steps import Resources, Steps
+from dist_rec.storage.steps import Resources, Steps, discard
 
 
 class TextKind(NamedTuple):
@@ -61,6 +61,8 @@ def write_text_shards(
     earlier = untouched.counts
     numbers = range(shards)
     split = steps.each("counting words", partial(_split_into_words, staging, kind), numbers)
+    discard(staging.folder / "plans")  # only that step reads these
+    discard(staging.folder / "texts")
     documents = sum(shard["documents"] for shard in split + earlier) + untouched.uncounted
     words = steps.once("choosing words", partial(_choose_words, staging, kind, numbers, untouched, documents))
     if not words["sizes"]["words"]:  # the encoder may still have a catalogue to read

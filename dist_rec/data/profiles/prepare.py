@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, cast
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -18,6 +19,7 @@ from dist_rec.data.catalogue.prepare.id_column import check_ids
 from dist_rec.data.catalogue.table import KIND, Catalogue, plain_name
 from dist_rec.data.interactions.erasures import Erasures
 from dist_rec.data.interactions.segments import open_users
+from dist_rec.data.known_ids import spelling_keys
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.profiles.cohorts import FEWEST_USERS, WITHOUT_ROWS, Cohorts
 from dist_rec.data.read.headers import listed
@@ -26,6 +28,7 @@ from dist_rec.storage.schemas import PreparedManifest
 from dist_rec.storage.steps import Resources, Steps
 from dist_rec.storage.storage import Location
 
+_WITH_PROFILE = "users with a profile"  # in the report
 # Many users share a first name or a street, and a phone number may pass for a quantity.
 _PERSONAL = re.compile(
     r"(user|customer|member|contact|billing|shipping|home|work)?"
@@ -51,13 +54,35 @@ def with_profiles(
     """
     if not (files or (staging.earlier and "profiles" in staging.earlier.manifest)):
         return body
-    written = steps.once("reading the profiles", partial(_write, staging, files, body, erased, force))
+    written = None if files else steps.once("keeping the profiles", partial(_share, staging, body))
+    written = written or steps.once(
+        "reading the profiles", partial(_write, staging, files, body, erased, force)
+    )
     return body | {
         "profiles": written["kinds"],
         "notes": body["notes"] + written["notes"],
         "report": body["report"] | written["report"],
         "digests": [*body["digests"], written["digest"]],
     }
+
+
+def _share(staging: Staging, body: dict[str, Any], resources: Resources) -> dict[str, Any] | None:
+    """The earlier file stays, unless someone is erased or a new user's profile spells their id otherwise."""
+    earlier = staging.earlier
+    assert earlier
+    known = earlier.sizes.all_users
+    if body["erasures_met"] != earlier.manifest.get("erasures_met") or body["sizes"]["all_users"] < known:
+        return None
+    users = open_users(staging.result, cast(PreparedManifest, body))
+    new = one_chunk(users.select(np.arange(known, users.rows), ["user_id"])[0]).cast(pa.string())
+    ids = one_chunk(earlier.table("profiles", ["user_id"])[0])
+    unlisted = new.filter(pc.invert(pc.is_in(new, ids.filter(pc.is_in(ids, new)))))
+    both = earlier.manifest["report"].get(_WITH_PROFILE, 0) + len(new) - len(unlisted)
+    if len(unlisted) and both < len(ids) and pc.is_in(spelling_keys(ids), spelling_keys(unlisted)).true_count:
+        return None
+    (earlier.folder / "profiles.parquet").share_to(file := staging.result / "profiles.parquet")
+    report = {_WITH_PROFILE: both, WITHOUT_ROWS: len(ids) - both}
+    return {"kinds": earlier.manifest["profiles"], "notes": [], "report": report, "digest": file.digest()}
 
 
 def _write(
@@ -97,7 +122,7 @@ def _write(
     assert profiles is not None
     file.write_table(profiles.table.sort_by("user_id").combine_chunks())
     both = pc.is_in(with_rows, profiles.ids).true_count
-    report["users with a profile"] = both
+    report[_WITH_PROFILE] = both
     report[WITHOUT_ROWS] = len(profiles) - both
     return {"kinds": profiles.kinds, "notes": notes, "report": report, "digest": file.digest()}
 

@@ -12,6 +12,7 @@ from dist_rec.core.errors import DistRecError
 from dist_rec.data.read.archives import ARCHIVE_SUFFIX, Member, is_archive, members
 from dist_rec.data.read.found import Found, stored_files
 from dist_rec.data.read.lake_tables import with_tables
+from dist_rec.data.read.row_groups import whole_file
 from dist_rec.storage.storage import Location, note_inputs, resolve_output
 
 # _SUCCESS, .crc, .DS_Store, __MACOSX, the lock of an open workbook, and what Windows leaves in a folder.
@@ -110,11 +111,13 @@ def find_inputs(path: str, out: str | None) -> list[Location]:
 
 
 def path_below(file: Location) -> str:
+    file = whole_file(file)
     return file.below if isinstance(file, Found) else f"/{file.name}"
 
 
 def files_beside(file: Location) -> list[Location]:
     """The files of the folder that the user named, if `file` was found in one."""
+    file = whole_file(file)
     return find_files(Location(file.uri.removesuffix(file.below))) if isinstance(file, Found) else [file]
 
 

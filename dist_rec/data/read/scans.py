@@ -21,6 +21,7 @@ from dist_rec.data.read.failures import MOST_RECORD_BYTES, NotTheTable, blaming
 from dist_rec.data.read.files import file_groups, hive_values
 from dist_rec.data.read.lake_tables import DeltaFolder, write_live_rows
 from dist_rec.data.read.records import Shape, is_flat_enough, opened, shape_of_cells
+from dist_rec.data.read.row_groups import RowGroups
 from dist_rec.data.read.scan import Files, Scan
 from dist_rec.data.read.workspace import Workspace, file_list, literal
 from dist_rec.storage.storage import Location
@@ -86,6 +87,8 @@ def _on_disk(files: Sequence[Location], folder: Path) -> list[str]:
             copy = folder / f"{number}.parquet"
             with blaming({str(copy): file}):
                 write_live_rows(file, copy)
+        elif isinstance(file, RowGroups):
+            file.write(copy := folder / f"{number}.parquet")
         elif not file.is_local:
             copy = folder / str(number) / file.name
             downloads[file] = Location.of(copy)

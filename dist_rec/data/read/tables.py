@@ -17,6 +17,7 @@ from dist_rec.data.read.failures import NotTheTable, blaming
 from dist_rec.data.read.files import files_beside, hive_values, path_below
 from dist_rec.data.read.headers import Headers, Misfit, listed
 from dist_rec.data.read.list_rows import with_row_for_each_entry
+from dist_rec.data.read.row_groups import RowGroups
 from dist_rec.data.read.scan import Scan
 from dist_rec.data.read.scans import scans
 from dist_rec.data.read.spellings import match_known, shortest_sql
@@ -216,6 +217,8 @@ class Reader:
     ) -> Iterator[tuple[Loaded, pa.Table]]:
         files = list(scan.files.values())
         own, counts = dict.fromkeys(files, headers), np.zeros(len(files), np.int64)
+        if isinstance(files[0], RowGroups):  # a later piece of a file is read alone
+            counts[0] = files[0].first_row
         wordless = {column: 0 for column in _TEXTS if headers.is_guess(column)}  # and their filled cells
         for batch in _filled(batches):
             for column in list(wordless):

@@ -28,11 +28,10 @@ from dist_rec.data.interactions.prepare.event_columns import drop_cancelled, spr
 from dist_rec.data.interactions.prepare.numbering import HELD_OUT_USERS
 from dist_rec.data.interactions.prepare.placeholders import blank_placeholders
 from dist_rec.data.interactions.prepare.plan import keep_rows
-from dist_rec.data.interactions.prepare.reading import Read
+from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS, Read
 from dist_rec.data.interactions.prepare.removal import ERASED_AGAIN, drop_erased
 from dist_rec.data.interactions.prepare.respelling import respell_ids
 from dist_rec.data.interactions.prepare.segmenting import choose_segment
-from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
 from dist_rec.data.interactions.prepare.weights import weigh
 from dist_rec.data.prepare.partitions import Whole, partition_count
 from dist_rec.data.prepare.staging import Staging

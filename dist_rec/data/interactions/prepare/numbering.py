@@ -13,7 +13,7 @@ from dist_rec.data.interactions.row_columns import NEVER, ROW_COLUMNS, UPDATE_CO
 from dist_rec.data.prepare.partitions import Partitions
 from dist_rec.data.prepare.staging import Staging
 from dist_rec.data.read.workspace import Workspace
-from dist_rec.storage.scratch import write_scratch
+from dist_rec.storage.scratch import map_scratch, write_scratch
 from dist_rec.storage.storage import is_draft
 
 # The users whom the next update may have to look at, as it makes training rows of all the earlier ones.
@@ -45,7 +45,8 @@ def number_and_plan(rows: Partitions, staging: Staging, item_ids: pa.ChunkedArra
     users = f"""SELECT user_id, any_value(user_hash) AS user_hash, count(*) AS rows,
         (min(split) > {TRAIN})::INT AS section FROM kept GROUP BY user_id"""
     items = pa.table({"item_id": item_ids, "item": np.arange(len(item_ids), dtype=np.int32)})
-    parts = rows.each(partial(_number_and_plan, staging, users, _starts(rows, users), items))
+    write_scratch(staging.file("items", 0), items)
+    parts = rows.each(partial(_number_and_plan, staging, users, _starts(rows, users)))
     (staging.result / f"{HELD_OUT_USERS}.parquet").write_table(pa.concat_tables(parts).sort_by("user"))
     return _plan_files(staging)
 
@@ -79,11 +80,12 @@ def _placed(users: str, order: str, starts: np.ndarray, shard_rows: int) -> str:
 
 
 def _number_and_plan(
-    staging: Staging, users: str, starts: np.ndarray, items: pa.Table, work: Workspace, part: int
+    staging: Staging, users: str, starts: np.ndarray, work: Workspace, part: int
 ) -> pa.Table:
     placed = _placed(users, "user_hash, user_id", starts[:, part], staging.options.shard_rows)
     work.run(f"CREATE TABLE users AS SELECT user_id, place AS user, shard FROM ({placed})")
     # A join would index all the items, of which a partition may have few.
+    items = map_scratch(staging.file("items", 0))
     own = one_chunk(work.table("SELECT DISTINCT item_id FROM kept")[0])
     work.append("items", items.filter(pc.is_in(items["item_id"], own)))
     _write_plans(work, staging, part, "kept JOIN users USING (user_id) JOIN items USING (item_id)")

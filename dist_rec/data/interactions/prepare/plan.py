@@ -45,7 +45,8 @@ def plan_reviews(steps: Steps, staging: Staging, read: Read) -> dict[str, Any]:
     load = partial(
         load_range, "raw", [staging.file("rows", number) for number in read.chunks], "user_hash", parts
     )
-    return over_partitions(steps, "splitting rows", parts, load, partial(_plan, staging, read.files))
+    plan = partial(_plan, staging, read.files)
+    return over_partitions(steps, "splitting rows", parts, load, plan, staging.folder / "rows")
 
 
 def _plan(staging: Staging, files: dict[Location, Headers], rows: Partitions) -> dict[str, Any]:

@@ -33,18 +33,20 @@ from dist_rec.data.read.choice import Decision
 from dist_rec.data.read.columns import REVIEWS, Columns
 from dist_rec.data.read.files import file_groups, split_name
 from dist_rec.data.read.headers import Headers, Misfit
+from dist_rec.data.read.row_groups import RowGroups, in_row_groups
 from dist_rec.data.read.samples import Sample, sample_of
 from dist_rec.data.read.scans import Scan
 from dist_rec.data.read.tables import Loaded, Reader
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.scratch import read_scratch, write_scratch, write_sorted
-from dist_rec.storage.steps import Resources, Steps
+from dist_rec.storage.steps import Resources, Steps, discard, read_each
 from dist_rec.storage.storage import Location
 
 USER_HASH = "md5_number_lower(user_id)"  # SQL
 _CHUNK_BYTES = 2**26
-_HUGE_BYTES = 2**26  # one worker reads such a file, and leaves the rest of the work on its chunks to all
-_CHUNKS_OF_A_TASK = 2**16
+_HUGE_BYTES = 2**26  # of a file that several workers share
+_PIECE_BYTES = 2**24
+EARLIER_CHUNKS = 2**30  # where the numbers of the chunks that hold the rows of `Staging.earlier` begin
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,7 @@ def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Rea
     Which header is what follows from the samples of all groups of files. To unpack each file once, a group is
     read by what its own sample shows, and again only if the others' show more.
     """
-    groups = file_groups(files)
+    groups = _groups(files)
     tasks = list(enumerate(groups))
     read_group = partial(_read_group, staging, len(groups))
     results = steps.each("reading files", partial(read_group, None, None), tasks)
@@ -95,8 +97,22 @@ def read_files(steps: Steps, staging: Staging, files: Sequence[Location]) -> Rea
     read_again("reading files in their format", settled, lambda result: settled.changes(result["blocks"]))
     waiting = [chunk["number"] for result in results for chunk in result["chunks"] if chunk["waits"]]
     steps.each("sorting rows", partial(_sort_chunk, staging), waiting)
+    discard(staging.folder / "unsorted")
     read = _gathered(files, results, decision, replace(staging.options, date_format=settled.date_format))
     return replace(read, notes=read.notes + settled.notes)
+
+
+def _groups(files: Sequence[Location]) -> list[list[Location]]:
+    """A huge file is the last of its group. If it is Parquet, its later pieces are groups of their own."""
+    groups = []
+    whole = file_groups(files)
+    for group, info in zip(
+        whole, read_each(lambda file: file.info(), [own[-1] for own in whole]), strict=True
+    ):
+        is_huge = info.size > _HUGE_BYTES
+        first, *later = in_row_groups(group[-1], -(-info.size // _PIECE_BYTES)) if is_huge else group[-1:]
+        groups += [[*group[:-1], first], *([piece] for piece in later)]
+    return groups
 
 
 def _gathered(
@@ -143,7 +159,8 @@ def _read_group(
 ) -> dict[str, Any]:
     """Read one of the `groups`; return its decision, its chunks' numbers and what its scans found."""
     number, files = task
-    is_huge = sum(file.info().size for file in files[-1:]) > _HUGE_BYTES  # a large file ends its group
+    # One worker must parse a huge file that cannot be cut, but it leaves hashing and sorting to all.
+    is_huge = not isinstance(files[-1], RowGroups) and files[-1].info().size > _HUGE_BYTES
     is_final = groups == 1 or decision is not None
     cells = CellReader(staging.options, staging.earlier is not None, settled)
     with ExitStack() as stack:
@@ -160,7 +177,7 @@ def _read_group(
             tables = _typed_chunks(parts, decision.columns(REVIEWS), cells, scans)
             stack.enter_context(closing(tables))
             ready = stack.enter_context(closing(ahead(tables, 1)))
-            for chunk, rows in enumerate(ready, number * _CHUNKS_OF_A_TASK):
+            for chunk, rows in enumerate(ready, number * (EARLIER_CHUNKS // groups)):
                 if is_huge:
                     write_scratch(staging.file("unsorted", chunk), rows)
                 else:

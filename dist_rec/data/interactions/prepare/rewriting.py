@@ -22,8 +22,8 @@ from dist_rec.data.interactions.prepare.item_totals import VIEWS, Limits, find_l
 from dist_rec.data.interactions.prepare.joining import ADDED, IS_NEW, Changes, Joined
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import HELD_OUT_USERS, held_out_users, plan_rewritten
+from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS
 from dist_rec.data.interactions.prepare.removal import REMOVED_ROWS, drop_erased
-from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
 from dist_rec.data.interactions.prepare.splits import split_dates
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.prepare.partitions import Partitions, over_partitions

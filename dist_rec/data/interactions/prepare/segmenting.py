@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from dist_rec.core.ragged import Ragged, one_chunk
-from dist_rec.data.interactions.prepare.shards import EARLIER_CHUNKS
+from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS
 from dist_rec.data.interactions.row_columns import NEVER
 from dist_rec.data.interactions.segments import NEWEST_ROWS, MergedUsers, newest_of, segments_of
 from dist_rec.data.prepare.staging import Staging

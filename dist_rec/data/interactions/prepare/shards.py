@@ -13,7 +13,7 @@ from dist_rec.core.ragged import offsets_of, one_chunk
 from dist_rec.data.interactions.baskets import NO_KEY, RowKeys, chronological, number_baskets
 from dist_rec.data.interactions.histories import TRAIN
 from dist_rec.data.interactions.prepare.plan import plan_reviews
-from dist_rec.data.interactions.prepare.reading import read_files
+from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS, read_files
 from dist_rec.data.interactions.prepare.user_index import is_large, with_user_index
 from dist_rec.data.interactions.row_columns import ROW_COLUMNS, UPDATE_COLUMNS
 from dist_rec.data.prepare.staging import Staging
@@ -27,7 +27,6 @@ from dist_rec.storage.storage import Location
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
 _VECTOR_DIM = 64
 WITH_WORDS = "training reviews with a known word"  # in the report
-EARLIER_CHUNKS = 2**30  # where the numbers of the chunks that hold the rows of `Staging.earlier` begin
 # Each list of the `users` table, with the column of a shard's rows that it is made of.
 LISTS = {
     "items": "item",

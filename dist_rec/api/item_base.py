@@ -59,9 +59,9 @@ class LoadedItems(Recommender):
         """The first list opens it, since `similar_items` and `explain` need no index of the items."""
         saved = self._saved
         engine = Engine.of(saved)
-        # Without a second stage, reading and encoding a user is a third of a call. A few are done at once.
+        # On small data, reading and encoding a user is up to a third of a call, so all are done at once.
         is_small = saved.users.rows <= HELD_USERS and saved.users.summary.all_rows[0] <= _HELD_ROWS
-        return engine.over(np.arange(saved.users.rows)) if is_small and not saved.second_stage else engine
+        return engine.over(np.arange(saved.users.rows)) if is_small else engine
 
     def _ranked(self, queries: list[Query]) -> Ranking:
         if len(queries) <= _BLOCK_USERS:

@@ -1,6 +1,6 @@
 """What a new filter costs in the Python API, and the recall of approximate search under it.
 
-python -m benchmarks.filters [out=RUN] [index=auto,ivf,ivfpq,hnsw]
+python -m benchmarks.filters [out=RUN] [index=exact,auto,ivf,ivfpq,hnsw]
 
 It fits `wrmf` on a generated log of 200,000 items, or loads the one that an earlier call left in RUN.
 A hundred users get a top 10 under one filter, and then under a hundred that the model has not met.
@@ -79,8 +79,8 @@ def main(words: list[str], scratch: str) -> None:
     out = keys.get("out", f"{scratch}/run")
     if not Path(out, "metrics.json").exists():
         fit_generated(out)
-    exact = dist_rec.ItemRecommender(out, device="cpu")
-    for kind in keys.get("index", "auto,ivf").split(","):
+    exact = dist_rec.ItemRecommender(out, device="cpu", index="exact")
+    for kind in keys.get("index", "exact,auto").split(","):
         model = dist_rec.ItemRecommender(out, device="cpu", index=kind)
         model.recommend("0")
         print(f"index={kind}: {timed_lists(model, [{}] * CALLS)[0]:.2f} ms without a filter")

@@ -98,10 +98,12 @@ def best_estimates(
     hidden: Array,
     bounds: Array,
     listed: Array,
+    estimated: Array,
 ) -> None:
     """Fill each row of `listed` with its query's best eligible items by estimate, ascending, then with -1.
 
-    Of equal estimates the lower item wins. The mask and the sorted exclusions are as in `top_k`.
+    `estimated` gets their estimates, of equal ones the lower item wins, and the mask and the sorted
+    exclusions are as in `top_k`.
     """
     count, size = listed.shape
     planes = np.zeros((count, _PLANES * WORDS), np.int32)
@@ -143,8 +145,12 @@ def best_estimates(
     for row in range(count):
         if lengths[row] > size:
             _keep_highest(keys[row, : lengths[row]], size)
-        for place in range(size):
-            listed[row, place] = _LOW_HALF - (keys[row, place] & _LOW_HALF) if place < lengths[row] else -1
+        listed[row] = -1
+        estimated[row] = -np.inf
+        for place in range(min(size, lengths[row])):
+            listed[row, place] = _LOW_HALF - (keys[row, place] & _LOW_HALF)
+            bits[0] = _flipped(keys[row, place] >> 32)
+            estimated[row, place] = estimates[0]
 
 
 @njit(inline="always")

@@ -51,7 +51,7 @@ class ShardedShortlists(ShardedIndex):
         blocks = []
         for rows in np.array_split(np.arange(len(queries)), turns):
             block = queries[torch.from_numpy(rows)]
-            shortlists = self.codes.shortlists(block.cpu().numpy(), length, hidden.take(rows))
+            shortlists, _ = self.codes.shortlists(block.cpu().numpy(), length, hidden.take(rows))
             listed = torch.from_numpy(shortlists).to(queries.device).long()
             scores = self.part_scores(block, listed, [queries.shape[1]])[:, :, 0]
             blocks.append(TopK.merged([TopK(listed, scores.masked_fill_(listed < 0, -torch.inf))], k))

@@ -16,6 +16,7 @@ from dist_rec.search.backends import build_index, torch_index
 from dist_rec.search.calibration import BEST_TARGET, EXACT, Calibration, longest_shortlist
 from dist_rec.search.faiss_gpu import GPU_DEPTH
 from dist_rec.search.ranking import Index, Mask, Ranking
+from dist_rec.search.score_index import ScoreIndex
 from dist_rec.search.selection import best_listed
 
 if TYPE_CHECKING:
@@ -26,6 +27,7 @@ FEWEST_CODED = 2**16  # items
 _FEWEST_CELLS = 2**23  # an exact search of fewer takes a third of a millisecond
 _PLAIN_SHARE = 0.9  # of the items; a mask that allows fewer may leave out all that stand out for a query
 _MASKED_MULTIPLE = 4
+_MOST_GATHERED = 2**14  # items that a mask allows
 _CPU = torch.device("cpu")
 
 
@@ -117,48 +119,81 @@ class ShortlistIndex:
     def search(self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask = None) -> Ranking:
         length = self._reweighted_length if self.codes.shifts(queries).any() else self.length
         length = -(-length * max(k, self.depth) // self.depth)
-        longest = longest_shortlist(len(self.vectors))
-        if length > longest:
-            length = EXACT
-        if allowed is not None and np.count_nonzero(allowed) < _PLAIN_SHARE * len(allowed):
-            length *= _MASKED_MULTIPLE
-        return self.from_shortlists(queries, k, excluded, allowed, length)
+        passing = len(self.vectors) if allowed is None else np.count_nonzero(allowed[: len(self.vectors)])
+        if (
+            length != EXACT
+            and allowed is not None
+            and passing <= min(_MOST_GATHERED, 2 * _MASKED_MULTIPLE * length)
+        ):
+            return self._among(np.flatnonzero(allowed[: len(self.vectors)]), queries, k, excluded)
+        is_masked = passing < _PLAIN_SHARE * len(self.vectors)
+        return self.from_shortlists(queries, k, excluded, allowed, length, is_masked)
+
+    def _among(self, items: np.ndarray, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:
+        """Score just these few items."""
+        vectors = self.vectors[items]
+        is_among = np.isin(excluded.values, items)
+        places = excluded.with_values(items.searchsorted(excluded.values)).where(is_among)
+        ranking = ScoreIndex(lambda block: block @ vectors.T, len(items)).search(queries, k, places)
+        return Ranking(ranking.items.with_values(items[ranking.items.values]), ranking.scores)
 
     def from_shortlists(
-        self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask, length: int
+        self, queries: np.ndarray, k: int, excluded: Ragged, allowed: Mask, length: int, checked: bool = False
     ) -> Ranking:
+        """A `checked` search takes longer shortlists, until the shorter would have reached the recall."""
         from dist_rec.kernels.sign_scan import listed_products
         from dist_rec.search.sign_codes import in_threads
 
+        if checked:
+            length *= _MASKED_MULTIPLE
         if not len(queries):
             return Ranking.in_order(Ragged.empty(0))
-        if length == EXACT:
+        if length == EXACT or length > longest_shortlist(len(self.vectors)):
             return self._exact.search(queries, k, excluded, allowed)
         queries = queries.astype(np.float32, "C")
         whole = np.array([0, queries.shape[1]])
         on_gpu = self._shortlists_on_gpu(queries, length, excluded, allowed)
+        is_doubtful = np.zeros(len(queries), bool)
 
         def best(rows: slice) -> Ranking:
             if on_gpu is None:
                 is_all = rows.stop - rows.start == len(queries)
                 hidden = excluded if is_all else excluded.take(np.arange(rows.start, rows.stop))
-                listed = self.codes.shortlists(queries[rows], length, hidden, allowed)
+                listed, estimates = self.codes.shortlists(queries[rows], length, hidden, allowed)
             else:
-                listed = on_gpu[rows]
-            scores = listed_products(queries[rows], self.vectors, listed, whole)
+                listed, estimates = (part[rows] for part in on_gpu)
+            scores = listed_products(queries[rows], self.vectors, listed, whole)[:, :, 0]
+            if checked:
+                shares = _shares_foreseen(estimates, scores, max(k, self.depth))
+                is_doubtful[rows] = (shares < self.target) & (listed[:, -1] >= 0)
             lists = Ragged(listed.ravel(), np.arange(len(listed) + 1) * listed.shape[1])
             return best_listed(lists, scores.ravel(), k)
 
         blocks = in_threads(best, len(queries))
-        return blocks[0] if len(blocks) == 1 else Ranking.joined(blocks)
+        found = blocks[0] if len(blocks) == 1 else Ranking.joined(blocks)
+        if not is_doubtful.any():
+            return found
+        sure = np.flatnonzero(~is_doubtful)
+        doubtful = np.flatnonzero(is_doubtful)
+        again = self.from_shortlists(queries[doubtful], k, excluded.take(doubtful), allowed, length, checked)
+        return Ranking.merged([(sure, found.take(sure)), (doubtful, again)])
 
     def _shortlists_on_gpu(
         self, queries: np.ndarray, length: int, excluded: Ragged, allowed: Mask
-    ) -> np.ndarray | None:
+    ) -> tuple[np.ndarray, np.ndarray] | None:
         if self._on_gpu is None or length > GPU_DEPTH // 2:
             return None
         columns = [self.codes.turned(queries), self.codes.shifts(queries), np.ones(len(queries), np.float32)]
-        listed, is_real = self._on_gpu.search(
-            np.column_stack(columns), length, excluded, allowed
-        ).items.padded()
-        return np.where(is_real, listed, -1).astype(np.int32)
+        found = self._on_gpu.search(np.column_stack(columns), length, excluded, allowed)
+        listed, is_real = found.items.padded(length)
+        estimates = np.full(listed.shape, -np.inf, np.float32)
+        estimates[is_real] = found.scores
+        return np.where(is_real, listed, -1).astype(np.int32), estimates
+
+
+def _shares_foreseen(estimates: np.ndarray, scores: np.ndarray, depth: int) -> np.ndarray:
+    """Return the share of each shortlist's best items that the next shorter one would have held."""
+    shorter = estimates.shape[1] // _MASKED_MULTIPLE
+    bars = np.partition(estimates, -shorter, axis=1)[:, [-shorter]]
+    best = np.argpartition(scores, -depth, axis=1)[:, -depth:]
+    return (np.take_along_axis(estimates, best, 1) >= bars).mean(1)

@@ -147,8 +147,8 @@ class SignCodes:
 
     def shortlists(
         self, queries: np.ndarray, size: int, excluded: Ragged, allowed: Mask = None
-    ) -> np.ndarray:
-        """Return [queries, size]: the eligible items with the best estimates, padded with -1."""
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return [queries, size]: the eligible items with the best estimates, padded with -1, and those."""
         # The kernel checks no bounds.
         if queries.shape != (len(excluded), len(self.axes.query_mean)) or (
             allowed is not None and len(allowed) < self.count
@@ -160,15 +160,24 @@ class SignCodes:
         mask = (NO_MASK if allowed is None else np.ascontiguousarray(allowed)).view()
         mask.flags.writeable = False  # or a writable mask would compile the kernel a second time
         listed = np.empty((len(queries), size), np.int32)
+        estimates = np.empty(listed.shape, np.float32)
 
         def scan(rows: slice) -> None:
             own = bounds[rows.start : rows.stop + 1]
             best_estimates(
-                self.blocks, self.popularity, turned[rows], shifts[rows], mask, hidden, own, listed[rows]
+                self.blocks,
+                self.popularity,
+                turned[rows],
+                shifts[rows],
+                mask,
+                hidden,
+                own,
+                listed[rows],
+                estimates[rows],
             )
 
         in_threads(scan, len(queries))
-        return listed
+        return listed, estimates
 
     def decoded(self) -> Tensor:
         """Return rows whose products with a query's `turned` numbers, its shift and 1 are the estimates."""

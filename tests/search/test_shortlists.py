@@ -65,16 +65,17 @@ def test_a_shortlist_has_the_eligible_items_with_the_best_estimates(share, count
     estimates = np.where(allowed, plain_estimates(codes, queries), -np.inf)
     excluded = Ragged.from_lists(np.argsort(-estimates)[:, 2:9:2])
     estimates[excluded.owners, excluded.values] = -np.inf
-    listed = codes.shortlists(queries, 40, excluded, None if share == 1 else allowed)
-    for found, row in zip(listed, estimates, strict=True):
+    listed, estimated = codes.shortlists(queries, 40, excluded, None if share == 1 else allowed)
+    for found, values, row in zip(listed, estimated, estimates, strict=True):
         best = np.sort(row[row > -np.inf])[-40:]
         assert (found[len(best) :] == -1).all() and (np.diff(found[: len(best)]) > 0).all()
         assert np.sort(row[found[: len(best)]]) == pytest.approx(best, abs=1e-3)
+        assert values[: len(best)] == pytest.approx(row[found[: len(best)]], abs=1e-3)
 
 
 def test_of_equal_estimates_the_first_items_win_and_nothing_varies_without_harm():
     codes = coded(np.ones((100, 3), np.float32), np.ones((10, 3), np.float32))
-    listed = codes.shortlists(np.ones((1, 3), np.float32), 5, Ragged.from_lists([[1]]))
+    listed, _ = codes.shortlists(np.ones((1, 3), np.float32), 5, Ragged.from_lists([[1]]))
     assert listed.tolist() == [[0, 2, 3, 4, 5]]
     with pytest.raises(ValueError, match="do not fit an index of 100 items"):
         codes.shortlists(np.ones((1, 3), np.float32), 5, Ragged.empty(1), np.ones(99, bool))
@@ -125,6 +126,21 @@ def test_the_recall_is_not_measured_on_the_queries_that_shaped_the_axes():
     index = ShortlistIndex(index_arrays(items, queries[SAMPLE], Ragged.empty(500), 20, ALONE), items, 0.8)
     found, exact = (one.search(queries[OTHERS], 20, Ragged.empty(300)) for one in (index, HostIndex(items)))
     assert index.length != EXACT and index.recall == pytest.approx(recalls(found, exact).mean(), abs=0.03)
+
+
+def test_a_mask_that_leaves_out_all_of_a_querys_taste_keeps_the_recall(monkeypatch):
+    """What is left scores alike, so the calibrated length is far too short."""
+    monkeypatch.setattr("dist_rec.search.calibration._ITEMS_PER_PLACE", 2)
+    rng = np.random.default_rng(0)
+    tastes = rng.normal(size=(300, 600)).astype(np.float32)
+    items = tastes.repeat(30, axis=0) + rng.normal(size=(9000, 600)).astype(np.float32) / 2
+    items[4500:] = rng.normal(size=(4500, 600))
+    stored = index_arrays(items, tastes[:150].repeat(4, axis=0), Ragged.empty(600), 20, ALONE)
+    index = ShortlistIndex(stored, items)
+    search = tastes[:100], 20, Ragged.empty(100), np.arange(9000) >= 4500
+    exact = HostIndex(items).search(*search)
+    assert recalls(index.from_shortlists(*search, 4 * index.length), exact).mean() < 0.95
+    assert recalls(index.search(*search), exact).mean() >= 0.95
 
 
 def test_one_query_gets_the_list_that_it_gets_among_many_and_a_short_list_begins_a_long_one(arrays):

@@ -126,7 +126,7 @@ class ShortlistIndex:
             and passing <= min(_MOST_GATHERED, 2 * _MASKED_MULTIPLE * length)
         ):
             return self._among(np.flatnonzero(allowed[: len(self.vectors)]), queries, k, excluded)
-        is_masked = passing < _PLAIN_SHARE * len(self.vectors)
+        is_masked = bool(passing < _PLAIN_SHARE * len(self.vectors))
         return self.from_shortlists(queries, k, excluded, allowed, length, is_masked)
 
     def _among(self, items: np.ndarray, queries: np.ndarray, k: int, excluded: Ragged) -> Ranking:

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 import torch
@@ -60,8 +60,8 @@ class Axes(NamedTuple):
         means = (world.add_up(moments) / moments[-1, -1]).cpu().numpy()
         item_mean = means[-1, :-1]
         # Machines may round differently, and all must hold one index.
-        axes = _axes(queries, means[:-1, :-1] - np.outer(item_mean, item_mean)) if world.leads else ()
-        query_axes, item_axes = world.from_first(axes)
+        axes = _axes(queries, means[:-1, :-1] - np.outer(item_mean, item_mean)) if world.leads else None
+        query_axes, item_axes = cast(tuple[np.ndarray, np.ndarray], world.from_first(axes))
         arrays = queries.mean(0, np.float64), query_axes, item_mean, item_axes
         return cls._make([*(array.astype(np.float32) for array in arrays), np.array([popularity_column])])
 

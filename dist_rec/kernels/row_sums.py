@@ -57,7 +57,7 @@ def sums_at(touched: Array, sums: Array, slots: Array, columns: Array) -> Array:
 def _slot(slots: Array, touched: Array, column: int) -> np.uint64:
     """Return the column's slot, or the empty one that it would get."""
     mask = len(slots) - 1
-    slot = column & mask
+    slot = np.int64(column) & mask
     while slots[slot] and touched[slots[slot] - 1] != column:
         slot = (slot + (np.int64(column) * 0x9E3779B1 >> 16 | 1)) & mask
     return np.uint64(slot)

@@ -200,7 +200,7 @@ def _usable_cohorts(
     possible. A cohort of nearly all of them would give the few others away, as a small one would its own.
     """
     sizes = world.sum(np.bincount(members.values, minlength=cohorts))
-    compared = world.sum([np.count_nonzero(members.lengths), has_likes.sum()])
+    compared = world.sum([(members.lengths > 0).sum(), has_likes.sum()])
     among_members, among_all = np.minimum(sizes, compared[:, None] - sizes) >= FEWEST_USERS
     return (among_members, False) if among_members.any() else (among_all, True)
 

@@ -22,6 +22,7 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.basket_index import Sums
 from dist_rec.models.basket_model import BasketModel
 from dist_rec.models.bundle import Bundle
+from dist_rec.models.lift_counts import ShownUsers, add_lifts, lifts_of
 from dist_rec.models.list_index import ListIndex, Reach, index_lists, replace_lists
 from dist_rec.models.nearest_sessions import SessionSearch
 from dist_rec.models.tafa_next import habits, votes
@@ -47,6 +48,12 @@ ALONE = World(torch.device("cpu"))
 CUT = START + 63 * DAY
 NEWCOMER = "u7"
 LOGS = {"orders": event_logs.orders(users=60, days=70), "funnel": event_logs.funnel(users=60, days=70)}
+# Of three ranks, one has no user at all, and two have none with new rows.
+TWO_USERS = [
+    row
+    for row in LOGS["orders"]
+    if row["user_id"] == "u1" or (row["user_id"] == "u2" and row["timestamp"] < CUT)
+]
 
 
 def count_everything(folder, name, world):
@@ -69,7 +76,7 @@ def count_everything(folder, name, world):
         save_bundle(task, out / kind)
 
     increment = tasks[1].increment
-    spec = FeatureSpec.of(TafaNextConfig(), increment.before.sizes)
+    spec = replace(FeatureSpec.of(TafaNextConfig(), increment.before.sizes), repeats=True)
     before, after = (CountedData.viewing(task.data, spec, world=world) for task in tasks[:2])
     users = increment.own_users(world)
     change = Change(
@@ -86,7 +93,7 @@ def count_everything(folder, name, world):
 
 def count_logs_on(folder, world):
     with patch.object(votes, "_SAMPLE", 3), patch.multiple(basket_fit, _FEWEST_BASKETS=30, _MOST_BASKETS=29):
-        for name in LOGS:
+        for name in *LOGS, "two users":
             count_everything(Location.of(folder), name, world)
 
 
@@ -104,10 +111,11 @@ def folder(tmp_path_factory):
         {"user_id": f"u{n}", "aisle": event_logs.aisle_of(min(event_logs.habits(f"u{n}")))} for n in range(55)
     ]
     items = event_logs.write(folder / "items.parquet", event_logs.catalogue())
-    for name, rows in LOGS.items():
+    for name, rows in (LOGS | {"two users": TWO_USERS}).items():
         later = [row for row in rows if row["timestamp"] >= CUT]
         earlier = [row for row in rows if row["timestamp"] < CUT and row["user_id"] != NEWCOMER]
-        later += [later[-1] | {"item_id": "novelty"}, later[-1] | {"user_id": NEWCOMER}]
+        if name in LOGS:
+            later += [later[-1] | {"item_id": "novelty"}, later[-1] | {"user_id": NEWCOMER}]
         files = [f"data={event_logs.write(folder / 'log.parquet', earlier)}"]
         if name == "orders":
             files += [f"items={items}", f"profiles={write_csv(folder / 'users.csv', plans)}"]
@@ -136,7 +144,7 @@ def all_rows(folder, name):
 
 def test_three_ranks_write_what_one_does(folder):
     torch.multiprocessing.spawn(rank_main, (folder,), nprocs=3)
-    for name in LOGS:
+    for name in *LOGS, "two users":
         one, three = (sorted((folder / f"{name} on {size}").rglob(INDEX)) for size in (1, 3))
         assert len(one) == len(three) > 15
         for files in zip(one, three, strict=True):
@@ -217,6 +225,18 @@ def test_added_lifts_have_the_counts_of_a_full_count(folder):
             added.counts(cohorts, items, False), full.counts(cohorts, items, False), 1e-5
         )
         np.testing.assert_equal(vars(added.members), vars(full.members))
+
+
+def test_an_update_without_changed_users_changes_no_lift(folder, tmp_path):
+    data = all_rows(folder, "orders")
+    earlier = saved(folder, "orders", "full").stored("lifts")
+    nobody = ShownUsers(data, data.users_numbered(np.zeros(0, int), HISTORY_COLUMNS))
+    np.testing.assert_equal(
+        dict(add_lifts(earlier, nobody, nobody, ALONE, Location.of(tmp_path))), dict(earlier)
+    )
+    none = Ragged.empty(0)
+    own = lifts_of(none, np.zeros(0), none, earlier["columns"], data.sizes.items, ALONE)[1]
+    assert all(array.dtype == earlier[name].dtype for name, array in own.items())
 
 
 def as_lists(histories, users):

@@ -20,7 +20,7 @@ class UserLists(NamedTuple):
     def empty(cls, **columns: type) -> "UserLists":
         """The keywords are the names and the types of the columns."""
         none = np.zeros(0, np.int32)
-        typed = {name: np.zeros(0, kind) for name, kind in columns.items()}
+        typed: dict[str, np.ndarray] = {name: np.zeros(0, kind) for name, kind in columns.items()}
         return cls(Ragged.from_lengths(none, none), none, np.zeros(0), typed)
 
     @classmethod

@@ -118,7 +118,9 @@ def test_similar_items_are_exact_without_a_copy_and_an_export_of_them_is_approxi
 
 def test_an_update_codes_the_changed_items_on_the_same_axes(folder, tmp_path):
     shutil.copytree(folder / "run", tmp_path / "run")
-    before = Bundle.open(Location.of(tmp_path / "run")).stored("index").hold()
+    earlier = Bundle.open(Location.of(tmp_path / "run"))
+    before = earlier.stored("index").hold()
+    old_vectors = earlier.vectors("items")
     later = write_later_events(tmp_path / "later.parquet", 2 * ROWS, rows=40)  # half of its items are new
     run("update", f"run={tmp_path}/run", f"data={later}")
     bundle = Bundle.open(Location.of(tmp_path / "run"))
@@ -129,7 +131,12 @@ def test_an_update_codes_the_changed_items_on_the_same_axes(folder, tmp_path):
     anew = SignCodes.of(
         [(np.arange(codes.count), torch.tensor(vectors))], codes.count, codes.axes, World(CPU)
     )
-    assert (codes.decoded() - anew.decoded()).norm(dim=1).max() < 0.3 * anew.decoded().norm(dim=1).median()
+    old = SignCodes.restored(before).decoded()
+    is_kept = torch.from_numpy((vectors[: len(old)] == old_vectors).all(1))
+    expected = anew.decoded()
+    expected[: len(old)][is_kept] = old[is_kept]
+    assert 0 < is_kept.sum() < len(old)
+    assert torch.isclose(codes.decoded(), expected, rtol=0.01, atol=1e-4).float().mean(1).min() > 0.99
     assert recall(load(tmp_path / "run"), load(tmp_path / "run", index="exact")) > 0.94
 
 

@@ -144,6 +144,9 @@ class SavedUsers(Shards):
 
         return pa.table({name: column(name) for name in columns})
 
+    def select(self, rows: np.ndarray, columns: Sequence[str]) -> pa.Table:
+        return self.take(rows, columns)
+
     def pieces(self, start: int, stop: int) -> list[_Range]:
         stop = min(stop, self.rows)
         return [_Range(self, first, min(ROW_GROUP, stop - first)) for first in range(start, stop, ROW_GROUP)]

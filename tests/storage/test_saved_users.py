@@ -12,7 +12,7 @@ from dist_rec import load
 from dist_rec.api import item_base, values
 from dist_rec.commands.export import job
 from dist_rec.commands.update.held_data import data_of
-from dist_rec.data.interactions.histories import Histories
+from dist_rec.data.interactions.histories import HISTORY_COLUMNS, Histories
 from dist_rec.data.interactions.recency import end_of_log
 from dist_rec.data.interactions.user_summary import UserSummary
 from dist_rec.data.views import TrainingData
@@ -69,6 +69,7 @@ def assert_as_prepared(saved, bundle):
     for rows, found in (
         (order, saved.histories(order)),
         (order, Histories.from_table(saved.take(order))),
+        (order[:9], Histories.from_table(saved.select(order[:9], HISTORY_COLUMNS))),
         (order[:1], saved.histories(order[:1])),
         (np.sort(order), Histories.from_table(pa.concat_tables(saved.read()))),
     ):

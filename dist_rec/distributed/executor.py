@@ -43,6 +43,7 @@ class ClusterExecutor:
     def __init__(self, options: DeviceOptions) -> None:
         self.options = options
         self.idle: list[Any] = []
+        self.starting: list[Any] = []  # that the last step ended without
         self.idle_placement: Placement | None = None
 
     def run(self, work: Callable[[S, Resources], T], inputs: Sequence[S], on_device: bool) -> Iterator[T]:
@@ -52,15 +53,16 @@ class ClusterExecutor:
         wait = wait_for(1, placement, say)
         # A piece goes only to an actor that has started, so none waits for a node that is still booting.
         busy = {one.ready.remote(): one for one in self._workers(placement, len(inputs))}
+        unready = set(busy)
         waiting, left = deque(inputs), len(inputs)
         try:
             while left:
                 ended, _ = ray.wait(list(busy), timeout=POLL_SECONDS)
                 if not ended:
-                    alive = [is_alive(one) for one in busy.values()]
-                    if not all(alive):
+                    alive = {call: is_alive(one) for call, one in busy.items()}
+                    if not all(alive[call] for call in busy.keys() - unready):
                         self.close()  # an actor whose node was lost may be waiting for an idle one's place
-                    wait.update(waiting=not any(alive))
+                    wait.update(waiting=not any(alive.values()))
                     continue
                 wait.update(waiting=False)
                 results = result_of(ended[0])
@@ -73,19 +75,24 @@ class ClusterExecutor:
                     self.idle.append(one)
                 left -= len(results)
                 yield from results
+            if not placement.gpus:  # or one that starts slowly would miss every one of many short steps
+                self.starting = list(busy.values())
+                busy.clear()
         finally:
             for one in busy.values():
                 ray.kill(one)
 
     def close(self) -> None:
-        while self.idle:
-            ray.kill(self.idle.pop())
+        for actors in self.idle, self.starting:
+            while actors:
+                ray.kill(actors.pop())
 
     def _workers(self, placement: Placement, pieces: int) -> list[Any]:
         count = min(placement.slots, pieces)
         workers = []
         if placement == self.idle_placement:
-            workers = [one for one in self.idle if is_alive(one)][:count]
+            workers = [*filter(is_alive, self.idle), *self.starting][:count]
+            self.starting = [one for one in self.starting if one not in workers]
             self.idle = [one for one in self.idle if one not in workers]
         self.close()
         self.idle_placement = placement

@@ -47,7 +47,7 @@ def test_one_command_removes_every_copy(ours, word_encoder, tmp_path):
     model = fit("cdae", OLD, out=ours / "run", **settings).update(MONDAY, force=True)
     theirs = write_csv(tmp_path / "tuesday.csv", TUESDAY)
     run_until_killed(
-        "dist_rec.training.saving:write_tensors", True, "update", f"run={model.path}", f"data={theirs}"
+        "dist_rec.training.saving:_stored_folders", True, "update", f"run={model.path}", f"data={theirs}"
     )
     places = (
         "run/model/versions/000003",

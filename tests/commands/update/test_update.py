@@ -212,7 +212,7 @@ def test_a_kill_leaves_the_old_version_serving(ease, tmp_path):
         Path(ease.path).parent,
         ["update", f"run={ease.path}", f"data={write_csv(tmp_path / 'new.csv', NEW[:99])}"],
     )
-    run_until_killed("dist_rec.training.saving:write_tensors", True, *words)
+    run_until_killed("dist_rec.training.saving:_stored_folders", True, *words)
     assert load(folder).version == ease.version
     run(*words)
     assert len(list((folder / "model/versions").iterdir())) == 2 and len(list(folder.glob("data/0*"))) == 1

@@ -122,6 +122,13 @@ def train_and_export(session: Session, model: str) -> None:
     session.record(f"export {model}", {"rows": pq.read_metadata(lists).num_rows} if exported else {})
 
 
+def time_second_stage(session: Session) -> None:
+    figures = session.scratch / "second_stage.json"
+    words = ["benchmarks.second_stage", str(session.scratch / "tafa_next"), str(figures)]
+    has_run = session.run("second stage", words)
+    session.record("second stage", json.loads(figures.read_text()) if has_run else {})
+
+
 def main(arguments: list[str], scratch: Path) -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__.splitlines()[0])
     parser.add_argument("--out", type=Path, default=Path("runs/gpu.json"), help="the file of figures")
@@ -138,6 +145,7 @@ def main(arguments: list[str], scratch: Path) -> None:
     prepare(session, options.size)
     for model in MODELS:
         train_and_export(session, model)
+    time_second_stage(session)
     print(f"the figures are in {session.out}")
     if unfinished := [name for name, step in session.steps.items() if step["status"] != "ok"]:
         raise SystemExit(f"not ok: {', '.join(unfinished)}; see {session.log}")

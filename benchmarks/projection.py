@@ -1,11 +1,12 @@
-"""A projection of whole `tafa_rank` runs on 1, 8 and 64 H100s. On a real device it measures them instead.
+"""A projection of whole `tafa_next` runs on 1, 8 and 64 H100s. On a real device it measures them instead.
 
-../shared/bin/pretend-gpu python -m benchmarks.projection FOLDER [ROWS ...] [ASSUMPTION=value ...] [parts]
-python -m benchmarks.projection FOLDER [ROWS ...] [epochs=40]
+../shared/bin/pretend-gpu python -m benchmarks.projection FOLDER [ROWS ...] [KEY=value ...] [parts] [one]
+python -m benchmarks.projection FOLDER [ROWS ...] [epochs=28]
 
 The sizes are 10 and 100 million generated rows by default, with a tenth as many users and items. To project,
 it runs the product on a small form of that data, on one rank and on two, and scales each part's cost by the
-law in run_parts.py. Steps are counted at their true size. `parts` also lists the largest parts.
+law in run_parts.py. Steps and a search's tiles are counted at their true size. `parts` also lists the largest
+parts, and `one` leaves out more GPUs than one.
 FOLDER keeps the data, and the counts of each form in JSON: delete those when the code has changed.
 """
 
@@ -14,8 +15,8 @@ import subprocess
 import sys
 import tempfile
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from copy import copy
 from dataclasses import asdict, astuple, replace
 from functools import cache
@@ -32,17 +33,32 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.generated import write_reviews
-from benchmarks.metering import Assumptions, Cost, CountingMeter, Meter
-from benchmarks.run_parts import CALLERS, MAKING_A_STEP, PHASES, SEARCH, STEP, WRITES, Part, Shape, shape_of
+from benchmarks.metering import Assumptions, Cost, CountingMeter, Meter, OnThisThread, SkippingLargeOperators
+from benchmarks.run_parts import (
+    CALLERS,
+    MAKING_A_STEP,
+    PHASES,
+    SAVED_APART,
+    SCANNING,
+    SEARCH,
+    STEP,
+    WRITES,
+    Part,
+)
+from benchmarks.run_shape import SMALL_SAMPLE, Shape, shape_of, small_samples
 from benchmarks.timing import Silent, fresh_loop, quietly
 from dist_rec.commands.command import model_command_config
 from dist_rec.commands.train import worker
 from dist_rec.config import TrainConfig
+from dist_rec.core import threads
 from dist_rec.core.console import aligned
 from dist_rec.data.prepared import Prepared
 from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next import statistics
+from dist_rec.models.tafa_next import candidates
+from dist_rec.parallel import background
 from dist_rec.parallel.world import World
+from dist_rec.search.selection import Exclusions
+from dist_rec.search.torch_index import _BLOCK_QUERIES, TorchIndex
 from dist_rec.storage.storage import MANIFEST, Location
 from dist_rec.training import checkpoint_writer
 from dist_rec.training.loop import Loop
@@ -50,15 +66,17 @@ from dist_rec.training.loop import Loop
 GPUS = 1, 8, 64
 WARMING_ROWS, SMALL_ROWS = 5000, 200_000
 TRAINING_SHARE = 0.8  # the small form's is less, since more of its pairs repeat
-STEP_ROWS, STEP_WORDS, COUNTED_STEPS = 2_000_000, 2, 2  # a step's rows must not exhaust the items
-LOADING, WRITING = ("loading", next(iter(PHASES["loading"]))), [("checkpoints", write) for write in WRITES]
+STEP_ROWS, STEP_WORDS = 2_000_000, 2  # a step's rows must not exhaust the items
 PARTS = [(phase, function) for phase, laws in PHASES.items() for function in laws]
+TILE = "validation", SEARCH
 Costs = dict[Part, Cost]
 METHOD = """\
-Every number of GPUs trains for the same epochs, and each validation finds a new best epoch.
+All numbers of GPUs train for the same epochs, each validation finds a new best, and the refit takes as many.
+A refit's step costs what a training's does. The index is measured at every length of shortlist.
 An operator takes the longer of its memory traffic, with each tensor touched once, and its products.
 The host is a core of this machine. Storage costs only that core's time. `prepare` has already run.
-The host and the GPU overlap only in steps, in a search's tiles, in streamed loading and in checkpoint writes.
+The host and the GPU overlap only in steps, in a search's tiles, in streamed loading, in checkpoint writes,
+in counting, and in writing the vectors and the weights. Those threads do not slow each other.
 Exchanges overlap nothing and do not count as busy. Two ranks stand for any number, and none lags."""
 
 
@@ -71,7 +89,7 @@ def prepared(folder: Path, rows: int, words: int = 60) -> Path:
 
 
 def config_of(*keys: str) -> TrainConfig:
-    return model_command_config(TrainConfig, ["tafa_rank", "patience=null", *keys])
+    return model_command_config(TrainConfig, ["tafa_next", "patience=null", *keys])
 
 
 def run_whole(data: str, keys: list[str], scratch: str, world: World) -> None:
@@ -123,7 +141,7 @@ def counted(folder: Path, ranks: int, work: Callable[..., Any], assumed: Assumpt
 
 @contextmanager
 def counting(assumed: Assumptions) -> Iterator[Meter]:
-    """All work but decoding moves to the main thread, where the meter sees it."""
+    """All work but that of pools of threads moves to the main thread, where the meter sees it."""
     import pretend_gpu
 
     with (
@@ -131,9 +149,10 @@ def counting(assumed: Assumptions) -> Iterator[Meter]:
         CountingMeter(assumed, counts) as meter,
         meter.watching(function for _, function in PARTS),
         torch.autograd.set_multithreading_enabled(False),
-        patch.object(statistics, "ahead", lambda blocks, depth: blocks),
-        patch.object(checkpoint_writer.CheckpointWriter, "_start", lambda writer, work: work()),
+        ExitStack() as patches,
     ):
+        for module in threads, background, checkpoint_writer, candidates:
+            patches.enter_context(patch.object(module, "ThreadPoolExecutor", OnThisThread))
         yield meter
 
 
@@ -141,7 +160,7 @@ def count_run(world: World, scratch: str, assumed: Assumptions, forms: list[str]
     """The first form pays for imports and other first uses."""
     torch.set_num_threads(1)
     for number, data in enumerate(forms):
-        with counting(assumed) as meter:
+        with small_samples(world.size), counting(assumed) as meter:
             run_whole(data, keys, f"{scratch}/{number}", world)
     return meter.costs
 
@@ -150,14 +169,24 @@ def count_step(world: World, scratch: str, assumed: Assumptions, data: str, user
     """Of one step with so many users on each rank. No step reads the neighbours."""
     torch.set_num_threads(1)
     keys = [f"data={data}", f"batch_size={users * world.size}", "model.neighbour_dim=0"]
-    loop = fresh_loop("tafa_rank", keys, world)
+    loop = fresh_loop("tafa_next", keys, world)
     loop.model.train()
     steps = loop.task.batches(0)
-    for count in 1, COUNTED_STEPS:
-        with counting(assumed) as meter, meter.inside((Loop, "train_epoch")):
-            for step in islice(steps, count):
-                loop.step(*step)
-    return defaultdict(Cost, {part: Cost().plus(cost, 1 / count) for part, cost in meter.costs.items()})
+    next(steps)  # it loads the rows
+    with SkippingLargeOperators(), counting(assumed) as meter, meter.inside((Loop, "train_epoch")):
+        loop.step(*next(steps))
+    return meter.costs
+
+
+@cache
+def count_tile(assumed: Assumptions, tile: int, width: int) -> Cost:
+    """Of an exact search, for one tile of its scores."""
+    queries = torch.ones(_BLOCK_QUERIES["cuda"], width, device="cuda")
+    index = TorchIndex(torch.ones(tile // len(queries), width, device="cuda"))
+    numbers = torch.arange(len(queries), device="cuda")
+    with SkippingLargeOperators(), counting(assumed) as meter, meter.inside(next(iter(PHASES[TILE[0]]))):
+        index.top_k(queries, config_of().model.pool, Exclusions(numbers, numbers))
+    return meter.costs[TILE]
 
 
 @cache
@@ -167,24 +196,25 @@ def operator_seconds(data: str) -> float:
 
     torch.set_num_threads(1)
     keys = [f"data={data}", "batch_size=2", "model.neighbour_dim=0"]
-    keys += [f"model.{key}=2" for key in ("negatives", "dim", "text_dim")]
-    on_cpu, on_gpu = (fresh_loop("tafa_rank", [*keys, f"device={device}"]) for device in ("cpu", "cuda"))
+    keys += [f"model.{key}=2" for key in ("negatives", "dim", "text_dim", "sequence_dim")]
+    on_cpu, on_gpu = (fresh_loop("tafa_next", [*keys, f"device={device}"]) for device in ("cpu", "cuda"))
     steps = on_gpu.task.batches(0)
     on_gpu.step(*next(steps))
     with pretend_gpu.counting() as counts:
         on_gpu.step(*next(steps))
     times = [thread_time()]
-    for step in on_cpu.task.batches(0):
+    for step in islice(on_cpu.task.batches(0), 100):
         on_cpu.step(*step)
         times.append(thread_time())
     return median(after - before for before, after in pairwise(times)) / counts.ops.total()
 
 
 def time_run(world: World, scratch: str, data: str, epochs: int) -> Any:
-    """Watching a step would make it sync, and loading may be on another thread. Both count as steps."""
+    """Only whole phases are timed, since that syncs. Loading and counting are in those that wait for them."""
     meter = Meter()
-    unwatched = STEP, MAKING_A_STEP, LOADING[1], *WRITES
-    with meter.watching(function for _, function in PARTS if function not in unwatched):
+    unwatched = "loading", "counting"
+    starts = [next(iter(laws)) for phase, laws in PHASES.items() if phase not in unwatched]
+    with meter.watching(starts):
         run_whole(data, [f"epochs={epochs}"], f"{scratch}/run", world)
     return meter.costs
 
@@ -198,16 +228,13 @@ class Projection:
         data = TrainingData.of(Prepared.open(Location.of(forms[-1])))
         config = config_of(f"epochs={assumed.epochs}")
         self.shape = shape_of(data, config, rows / SMALL_ROWS, round(TRAINING_SHARE * rows), gpus)
-        # The small run's own steps are not used, so they are cheap ones.
-        keys = [
-            "epochs=1",
-            "batch_size=8192",
-            "model.negatives=64",
-            f"model.neighbour_dim={self.shape.neighbours}",
-        ]
         ranks = min(gpus, 2)
+        # The small run's own steps are not used, so they are cheap ones.
+        keys = ["epochs=1", "batch_size=8192", "model.negatives=64", f"valid_sample={SMALL_SAMPLE * ranks}"]
+        keys.append(f"model.neighbour_dim={self.shape.neighbours}")
         self.operator = operator_seconds(forms[0]) + assumed.launch_us / 1e6
-        self.small = shape_of(data, config_of(*keys), 1, data.sizes.rows, ranks)
+        with small_samples(ranks):
+            self.small = shape_of(data, config_of(*keys), 1, data.sizes.rows, ranks)
         self.counted = counted(folder, ranks, count_run, assumed, forms, keys)
         step_data = str(prepared(folder, STEP_ROWS, STEP_WORDS))
         self.step = counted(folder, ranks, count_step, assumed, step_data, self.shape.batch // gpus)
@@ -215,24 +242,30 @@ class Projection:
 
     def _checkpoints(self) -> float:
         """The first and last epochs get one, and others after a few times what the last one took."""
-        phases, costs = self.phases(), self.costs()
-        one = sum(costs[part].host for part in [("checkpoints", (Loop, "_save")), *WRITING])
-        training = (
-            phases["steps"][0] + phases["validation, blend"][0] + self.shape.streams * phases["loading"][0]
-        )
+        phases = self.phases()
+        costs = self.costs()
+        one = sum(costs["checkpoints", write].host for write in WRITES) / 2
+        training = (phases["steps"][0] + self.shape.streams * phases["loading"][0]) / 2
         return min(self.shape.epochs, 1 + training // (checkpoint_writer._TRAINING_TO_WRITING * one) + 1)
 
     def costs(self) -> Costs:
+        """A part's `host` includes its operators and its copies."""
         costs = {}
-        for phase, function in PARTS:
-            law, part = PHASES[phase][function], (phase, function)
-            if function in (STEP, MAKING_A_STEP):
-                costs[part] = Cost().plus(self.step[part], law(self.shape))
+        for part in PARTS:
+            phase, function = part
+            law = PHASES[phase][function]
+            if function == SEARCH:
+                tile = count_tile(self.assumed, self.shape.tile, self.shape.width)
+                cost = Cost().plus(tile, law(self.shape))
+            elif function in (STEP, MAKING_A_STEP):
+                cost = Cost().plus(self.step[part], law(self.shape))
             else:
-                costs[part] = Cost().plus(self.counted[part], law(self.shape) / law(self.small))
-            costs[part].host = costs[part].operators * self.operator + (
-                0 if function in CALLERS else costs[part].host
-            )
+                cost = Cost().plus(self.counted[part], law(self.shape) / law(self.small))
+            own = 0 if function in CALLERS else cost.host
+            own /= self.assumed.reader_cores if function == SCANNING else 1
+            cost.host = own + cost.operators * self.operator + cost.copies
+            costs[part] = cost
+        costs["checkpoints", (Loop, "_save")].host += self.shape.bytes_to_host / self.assumed.copy_gb_s / 1e9
         return costs
 
     def exchange(self, cost: Cost) -> float:
@@ -243,7 +276,8 @@ class Projection:
     def phases(self, fast: bool = False) -> dict[str, tuple[float, float]]:
         """Each one's seconds, and those of them in which the GPU is busy."""
         totals: dict[str, Cost] = defaultdict(Cost)
-        for (phase, function), cost in self.costs().items():
+        costs = self.costs()
+        for (phase, function), cost in costs.items():
             if function == SEARCH:  # it does not sync, so the host runs ahead
                 cost.host = max(0, cost.host - (cost.fast_gpu if fast else cost.gpu))
             totals[phase] = totals[phase].plus(cost)
@@ -253,6 +287,19 @@ class Projection:
         seconds["steps"] = max(totals["steps"].host, device["steps"])
         if self.shape.streams:
             seconds["loading"] = max(device["loading"], totals["loading"].host - seconds["steps"])
+        # A training needs its counts after the first epoch, and its refit after the last.
+        loading = seconds["loading"] / 2
+        training = seconds["steps"] / 2 + self.shape.streams * loading
+        first = training / self.shape.epochs + (not self.shape.streams) * loading
+        count = seconds["counting"] / 2
+        seconds["counting"] = max(0, count - first) + max(0, count - (seconds["steps"] / 2 + loading))
+        apart = [costs["saving", write].host for write in SAVED_APART]
+        seconds["saving"] = max(seconds["saving"] - sum(apart), max(apart) - seconds["the index"])
+        # A training's last checkpoint is written beside all that follows it, and so is the refit's.
+        written = sum(costs["checkpoints", write].host for write in WRITES) / 2
+        saved = (seconds["saving"] + seconds["the index"]) / 2
+        tested = seconds["the re-ranker"] + seconds["the final scores"] + saved
+        seconds["checkpoints"] -= min(written, tested) + min(written, saved)
         start = self.assumed.start_s + (self.assumed.ray_start_s if self.shape.gpus > 1 else 0)
         return {"starting": (start, 0)} | {phase: (seconds[phase], busy[phase]) for phase in totals}
 
@@ -270,8 +317,8 @@ def described(shape: Shape) -> dict[str, str]:
     }
 
 
-def project(folder: Path, rows: int, assumed: Assumptions, lists_parts: bool) -> None:
-    runs = [Projection(folder, rows, gpus, assumed) for gpus in GPUS]
+def project(folder: Path, rows: int, assumed: Assumptions, counts: Sequence[int], lists_parts: bool) -> None:
+    runs = [Projection(folder, rows, gpus, assumed) for gpus in counts]
     columns = []
     for run in runs:
         column = described(run.shape)
@@ -294,16 +341,16 @@ def project(folder: Path, rows: int, assumed: Assumptions, lists_parts: bool) ->
     print(f"\nan operator costs the host {1e6 * runs[0].operator:.0f} us with its launch", end="")
     print(f"\nprojected for {rows:,} generated rows and {runs[0].shape.items:,} items: seconds (GPU busy)")
     print(
-        aligned([["H100s", *map(str, GPUS)], *([name, *(c[name] for c in columns)] for name in columns[0])])
+        aligned([["H100s", *map(str, counts)], *([name, *(c[name] for c in columns)] for name in columns[0])])
     )
     for run in runs if lists_parts else ():
-        largest = sorted(run.costs().items(), key=lambda pair: -pair[1].host - pair[1].gpu)[:14]
+        largest = sorted(run.costs().items(), key=lambda pair: -pair[1].host - pair[1].gpu)[:24]
         table = [
             [
-                f"{phase}: {name}",
+                f"{phase}: {owner.__name__.rpartition('.')[2]}.{name}",
                 *(f"{seconds:,.1f}" for seconds in (cost.host, cost.gpu, run.exchange(cost))),
             ]
-            for (phase, (_, name)), cost in largest
+            for (phase, (owner, name)), cost in largest
         ]
         print(f"\n{aligned([[f'on {run.shape.gpus}', 'host', 'GPU', 'exchange'], *table])}", flush=True)
 
@@ -333,7 +380,8 @@ def measure(folder: Path, rows: int, epochs: int) -> None:
             costs = on_ranks(folder, gpus, time_run, data, epochs)
         seconds: dict[str, float] = defaultdict(float)
         for (phase, _), (wall, *_) in zip(PARTS, costs, strict=True):
-            seconds["steps" if phase == "loading" else phase] += wall
+            if wall:
+                seconds[phase] += wall
         seconds["the run"] = sum(seconds.values())
         columns[str(gpus)] = {phase: f"{value:,.1f}" for phase, value in seconds.items()}
         columns[str(gpus)]["GPU busy"] = f"{mean(samples):.0f}%" if samples else "-"
@@ -364,7 +412,7 @@ def main(folder: str, *words: str) -> None:
         flush=True,
     )
     for rows in sizes:
-        project(Path(folder), rows, assumed, "parts" in words)
+        project(Path(folder), rows, assumed, GPUS[: 1 if "one" in words else None], "parts" in words)
 
 
 if __name__ == "__main__":

@@ -1,87 +1,38 @@
-"""The parts of a `tafa_rank` run, and how one rank's work in each grows with the data and the GPUs."""
+"""The parts of a `tafa_next` run, and how one rank's work in each grows with the data and the GPUs.
+
+A run is a training, its test and a refit, so most parts come twice. The small run that is counted has both
+too, and a law need only tell the two sizes apart.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import asdict, dataclass, replace
 
-import torch
-
+from benchmarks.run_shape import Shape
 from dist_rec.commands.train import worker
-from dist_rec.config import TrainConfig
-from dist_rec.data.views import TrainingData
-from dist_rec.models.tafa_next import statistics
-from dist_rec.models.tafa_next import task as rank_task
+from dist_rec.kernels.device_candidates import DeviceCandidates
+from dist_rec.models.tafa_next import item_features, row_log, statistics
+from dist_rec.models.tafa_next import task as next_task
+from dist_rec.models.tafa_next.candidates import SparseCandidates
 from dist_rec.models.tafa_next.feed import Feed
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.task import TafaNextTask
 from dist_rec.models.tafa_next.text import TextSpace
-from dist_rec.parallel.world import World
-from dist_rec.search import sharded_index
+from dist_rec.nn.reranker import FoldedReranker
+from dist_rec.search import sign_codes
 from dist_rec.search.sharded_index import ShardedIndex
+from dist_rec.search.sharded_shortlists import ShardedShortlists
 from dist_rec.search.torch_index import TorchIndex
-from dist_rec.storage.shards import Shards, Share
-from dist_rec.training import blending, resident, saving
-from dist_rec.training.batch_size import batch_scale, scaled
+from dist_rec.training import blending, reranker_fit, saving
+from dist_rec.training.case_counts import CaseCounts
 from dist_rec.training.checkpoint_writer import CheckpointWriter
 from dist_rec.training.checkpoints import Checkpoints
+from dist_rec.training.item_index import ItemIndex
 from dist_rec.training.loop import Loop
-from dist_rec.training.task import Task
-
-
-@dataclass(frozen=True)
-class Shape:
-    """A run, as the product would lay it out."""
-
-    gpus: int
-    rows: int  # of training
-    users: int
-    items: int
-    neighbours: int  # the width of that score
-    batch: int
-    steps: int  # of an epoch
-    epochs: int
-    validations: int
-    streams: bool  # the rows do not fit on the GPUs, so each epoch loads them again
-    text_block: float  # the rows whose text a rank reads in one turn
-    item_blocks: int  # that one rank searches in turn
-    weights: float  # bytes on one rank
-    checkpoints: float = 1
-
-
-def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int, gpus: int) -> Shape:
-    """For `growth` times the users and items, and so many training rows. It asks a task without tables."""
-    grown = {name: round(growth * getattr(small.sizes, name)) for name in ("users", "all_users", "items")}
-    sizes = replace(small.sizes, rows=rows, **grown)
-    positives = {split: growth * count for split, count in small.manifest["positives"].items()}
-    data = replace(small, manifest=small.manifest | {"sizes": asdict(sizes), "positives": positives})
-    model = TafaNext(config.model, sizes)
-    task = object.__new__(TafaNextTask)
-    Task.__init__(task, model, data, config, World(torch.device("cuda", 0), 0, gpus))
-    task.drawn = model.config.drawn(sizes)
-    task.training = Share(Shards(data.folder, [("users", sizes.users)]), [], 0, gpus)
-    task.config = scaled(config, batch_scale(task))
-    neighbours, own_items = model.widths["neighbours"], sizes.items / gpus
-    item_bytes = 4 * model.config.dim + 2 * (model.config.text_dim + neighbours)
-    return Shape(
-        gpus=gpus,
-        rows=sizes.rows,
-        users=sizes.users,
-        items=sizes.items,
-        neighbours=neighbours,
-        batch=task.config.batch_size,
-        steps=task.steps,
-        epochs=config.epochs,
-        validations=len({1, config.epochs, *filter(task.validates_after, range(1, config.epochs))}),
-        streams=sizes.rows * Feed(model, data, 0).row_bytes
-        > gpus * resident.room_for_data(task.world.device),
-        text_block=min(sizes.rows, statistics._TEXT_BLOCK_CELLS / sizes.typical_words),
-        item_blocks=math.ceil(own_items * sum(model.widths.values()) / sharded_index._BLOCK_CELLS),
-        weights=sum(value.nbytes for value in model.state_dict().values()) + own_items * item_bytes,
-    )
-
+from dist_rec.training.user_files import UserWriter
 
 Function = tuple[object, str]  # a class or a module, and the name of its function
 Law = Callable[[Shape], float]  # the work of a whole run, in any unit
+Part = tuple[str, Function]
 
 
 def once(run: Shape) -> float:
@@ -103,75 +54,149 @@ def undivided(run: Shape) -> float:
 
 STEP = Loop, "step"
 MAKING_A_STEP = Feed, "_step"
-WRITES = (Checkpoints, "write"), (Checkpoints, "save_best")  # on a thread, while training goes on
 SEARCH = TorchIndex, "top_k"
+LOADING = Feed, "load"
+WRITES = (Checkpoints, "write"), (Checkpoints, "save_best")  # on a thread, while training goes on
+SAVED_APART = (saving, "_write_items"), (saving, "_write_weights")  # each on a thread
+SCANNING = sign_codes.SignCodes, "shortlists"  # on all of a rank's cores
+_ITEM_BLOCK = TafaNext, "item_block"
+_RANKING = (DeviceCandidates, "__call__"), (FoldedReranker, "__call__"), (next_task, "of_lists")
+_FITTING = reranker_fit, "_fit_member"
+_CHECKING = reranker_fit._Padded, "mean_loss"
 # These do nothing but call operators. Pretending slows each call, so the host's time comes from their number.
 CALLERS = (
-    (Loop, "train_epoch"),
-    STEP,
-    MAKING_A_STEP,
-    SEARCH,
-    (TafaNext, "item_block"),
-    (TafaNextTask, "index"),
-    (ShardedIndex, "part_scores"),
-    (blending, "fit_blend"),
+    *((Loop, "train_epoch"), STEP, MAKING_A_STEP, SEARCH, _ITEM_BLOCK, *_RANKING, _FITTING, _CHECKING),
+    *((TafaNext, "queries"), (TafaNext, "text_sums"), (TafaNextTask, "index"), (blending, "fit_blend")),
+    *((ShardedIndex, "top_k"), (ShardedIndex, "part_scores"), (CheckpointWriter, "_copied")),
+    *((statistics, "fit_neighbours"), (TextSpace, "fit_words"), (TextSpace, "of_reviews")),
+    (TextSpace, "sums"),
+    (statistics.Reviews, "counts"),
 )
+
+
+def _scoring(entry: Function, calls: Callable[[Shape], list[int]], blocks: Law) -> dict[Function, Law]:
+    """The parts of ranking samples of these sizes, with the items' vectors worked out so many times."""
+
+    def ranked(run: Shape) -> float:
+        return sum(map(run.own_users, calls(run)))
+
+    return {
+        entry: ranked,
+        **dict.fromkeys([*_RANKING, (TafaNext, "queries"), (ShardedIndex, "part_scores")], ranked),
+        (ShardedIndex, "top_k"): lambda run: sum(calls(run)),
+        SEARCH: lambda run: sum(calls(run)) * own_items(run) / run.tile,  # it is counted at its true size
+        **dict.fromkeys([(TafaNextTask, "index"), _ITEM_BLOCK], lambda run: blocks(run) * own_items(run)),
+    }
+
+
+def _fitting(fits: Law, members: int, lists: Callable[[Shape], int]) -> dict[Function, Law]:
+    """The first rank fits alone."""
+    return {
+        (next_task, "fit_reranker"): lambda run: fits(run) * lists(run),
+        _FITTING: lambda run: fits(run) * members * run.fit_steps(lists(run)),
+        _CHECKING: lambda run: fits(run) * members * math.ceil(lists(run) / run.checked_lists),
+    }
+
+
+def _validations(run: Shape) -> list[int]:
+    return [run.samples.blend, run.samples.quick_fit, run.samples.validation] * run.validations
+
+
+def _text_rows(run: Shape) -> float:
+    return max(own_rows(run), run.text_block)
+
+
+def _loaded_rows(run: Shape) -> float:
+    return own_rows(run) * (run.epochs if run.streams else 1)
+
 
 # A phase begins with a call of its first function. A part is what a function does outside the other parts.
 PHASES: dict[str, dict[Function, Law]] = {
     "setting up": {
-        (worker, "fit_and_save"): undivided,
+        (worker, "fit_and_save"): once,
         (worker, "new_task"): undivided,
         (TafaNext, "__init__"): once,
-        (TafaNextTask, "validation_sample"): once,
         (Loop, "__init__"): own_items,
     },
     "statistics": {
-        (rank_task, "measure"): own_items,
-        (statistics, "_interactions"): own_rows,
+        (next_task, "measure"): own_items,
+        (statistics, "interactions_of"): own_rows,
         (statistics, "fit_neighbours"): undivided,
-        (statistics, "_text_sums"): lambda run: max(own_rows(run), run.text_block),
+        **dict.fromkeys([(statistics, "_text_sums"), (TextSpace, "sums")], _text_rows),
+        (statistics.Reviews, "counts"): _text_rows,
         (TextSpace, "fit_words"): lambda run: run.text_block,
     },
-    "loading": {(Feed, "load"): lambda run: own_rows(run) * (run.epochs if run.streams else 1)},
+    "loading": dict.fromkeys([LOADING, (TextSpace, "of_reviews")], _loaded_rows),
+    "counting": {
+        (TafaNextTask, "_counted"): own_rows,
+        (row_log, "find_places"): lambda run: run.rows * math.ceil(own_rows(run) / row_log._PLACES_AT_ONCE),
+        (item_features, "count_items"): undivided,
+    },
     "steps": {
         (Loop, "train_epoch"): lambda run: run.epochs * own_rows(run),
         # These two are counted at their true size, on other data.
-        STEP: lambda run: run.epochs * run.steps,
-        MAKING_A_STEP: lambda run: run.epochs * run.steps,
+        **dict.fromkeys([STEP, MAKING_A_STEP], lambda run: 2 * run.epochs * run.steps),
     },
-    "validation, blend": {
-        (TafaNextTask, "validation"): lambda run: run.validations,
-        (TafaNextTask, "evaluate"): lambda run: run.validations,
+    "validation": {
+        **_scoring((TafaNextTask, "validation"), _validations, lambda run: run.validations),
+        **_fitting(lambda run: run.validations, 1, lambda run: run.samples.quick_fit),
         (blending, "fit_blend"): lambda run: run.validations,
-        (TafaNextTask, "scored_users"): once,
-        (TafaNextTask, "index"): lambda run: run.validations * own_items(run),
-        (TafaNext, "item_block"): lambda run: run.validations * own_items(run),
-        SEARCH: lambda run: run.validations * own_items(run),
-        (ShardedIndex, "part_scores"): lambda run: run.validations * run.item_blocks,
+        (TafaNextTask, "resident_users"): lambda run: run.own_users(run.samples.blend),
+        (TafaNextTask, "_count"): once,
+        (CaseCounts, "users_with"): once,
+        (SparseCandidates, "__init__"): lambda run: run.validations * undivided(run),
+        (SparseCandidates, "twin_on"): undivided,
+    },
+    "the re-ranker": {
+        **_scoring((TafaNextTask, "finish"), lambda run: [run.samples.fit], once),
+        **_fitting(once, 4, lambda run: run.samples.fit),
+        (TafaNextTask, "_count"): once,
+        (SparseCandidates, "__init__"): undivided,
+    },
+    "the final scores": {
+        **_scoring((TafaNextTask, "evaluate"), lambda run: [run.samples.final] * 2, once),
+        (CaseCounts, "users_with"): lambda run: max(run.samples.scored_whole / run.gpus, 4096),
     },
     "checkpoints": {
-        (Loop, "_save"): lambda run: run.checkpoints * run.weights,
-        (CheckpointWriter, "keep_best"): lambda run: run.validations * run.weights,
-        (Loop, "_require_finite_weights"): lambda run: run.epochs * run.weights,
-        (Loop, "run"): lambda run: run.weights,  # it reads the best epoch back
-        **dict.fromkeys(WRITES, lambda run: run.weights),  # only the last is waited for
+        (Loop, "_save"): lambda run: run.checkpoints,
+        (CheckpointWriter, "_copied"): lambda run: run.copied_bytes(run.checkpoints),
+        (Loop, "_require_finite_weights"): lambda run: run.epochs,
+        (Loop, "run"): lambda run: run.epochs,
+        **dict.fromkeys(WRITES, lambda run: run.weights),  # the last of a training; others overlap its steps
     },
-    "scoring every user": {
-        (TafaNextTask, "evaluate"): own_rows,
-        (TafaNextTask, "index"): own_items,
-        (ShardedIndex, "top_k"): undivided,
-        SEARCH: lambda run: run.users * own_items(run),
+    "saving": {
+        (worker, "save_bundle"): own_rows,
+        (saving, "_write_unsharded"): once,
+        (saving, "item_arrays"): undivided,
+        **dict.fromkeys([*SAVED_APART, _ITEM_BLOCK], own_items),
+        **dict.fromkeys([(UserWriter, "write"), (TafaNext, "text_sums")], own_rows),
+        **dict.fromkeys([(UserWriter, "_own_range"), (UserWriter, "_whole")], undivided),
     },
-    "saving": {(worker, "save_bundle"): own_rows, (saving, "_write_unsharded"): undivided},
+    "the index": {
+        **_scoring((ItemIndex, "save"), lambda run: [run.samples.measured] * 4 * len(run.shortlists), once),
+        (ShardedIndex, "top_k"): lambda run: run.samples.measured,
+        SEARCH: lambda run: 4 * run.samples.measured * own_items(run) / run.tile,
+        (TafaNext, "queries"): once,
+        (ItemIndex, "_users"): once,
+        (ItemIndex, "_build"): own_items,
+        (sign_codes, "_axes"): once,
+        (sign_codes.SignCodes, "of"): undivided,
+        SCANNING: lambda run: len(run.shortlists[1:]) * run.samples.measured * own_items(run),
+        **dict.fromkeys(
+            [(ShardedShortlists, "top_k"), (ShardedIndex, "part_scores")],
+            lambda run: sum(run.shortlists) * run.samples.measured / run.gpus,
+        ),
+        **dict.fromkeys([(SparseCandidates, "__init__"), (SparseCandidates, "twin_on")], undivided),
+    },
 }
-Part = tuple[str, Function]
 
 
 def part_for(function: Function, within: Part | None) -> Part | None:
     """The part that a call belongs to, when it is made `within` another."""
     if within and function in PHASES[within[0]]:
         return within[0], function
+    if function == (TafaNextTask, "evaluate") and within and within[0] == "validation":
+        return within
     for phase, laws in PHASES.items():
         if function == next(iter(laws)) or (phase == "checkpoints" and function in laws):
             return phase, function

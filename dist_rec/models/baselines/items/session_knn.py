@@ -78,4 +78,4 @@ class SessionKnn(PersonalTop):
 
     @cached_property
     def _search(self) -> SessionSearch:
-        return SessionSearch({name: buffer.numpy() for name, buffer in self.named_buffers()})
+        return SessionSearch({name: buffer.numpy() for name, buffer in self.named_buffers(recurse=False)})

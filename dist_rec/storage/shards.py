@@ -138,7 +138,9 @@ class Shards:
         chosen = [(part, own - start) for part, own, start in zip(self.parts, wanted, starts, strict=False)]
         with self.guard(), ThreadPoolExecutor(_READERS) as threads:
             each = map if self.folder.is_local else threads.map
-            tables = each(lambda one: self._select_in(*one, columns), [one for one in chosen if len(one[1])])
+            tables = each(
+                lambda one: self._select_in(one[0], one[1], columns), [one for one in chosen if len(one[1])]
+            )
             found = pa.concat_tables(tables).combine_chunks()
         return found if np.array_equal(distinct, rows) else found.take(places)
 

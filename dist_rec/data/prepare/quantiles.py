@@ -28,7 +28,8 @@ class Ranking:
         order = np.argsort(marks["value"].to_numpy(), kind="stable")
         self._values = marks["value"].to_numpy()[order]
         self._totals = marks["count"].to_numpy()[order].cumsum()
-        self.lowest, self.highest = self._values[[0, -1]].tolist() if len(order) else (None, None)
+        self.lowest: Any = self._values[0].item() if len(order) else None
+        self.highest: Any = self._values[-1].item() if len(order) else None
         # At most so many values lie below a mark and are counted by later ones.
         self._slack = sum(int(part["count"].to_numpy().max(initial=1)) - 1 for part in parts)
 

@@ -58,7 +58,7 @@ class Counts(NamedTuple):
         )
 
     def replacing(self, before: "Counts", after: "Counts") -> "Counts":
-        return Counts(*(total - old + new for total, old, new in zip(self, before, after, strict=True)))
+        return Counts._make(total - old + new for total, old, new in zip(self, before, after, strict=True))
 
 
 def count_rows(rows: Partitions, habits: dict[str, Any], items: int) -> Counts:

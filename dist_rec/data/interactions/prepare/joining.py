@@ -18,7 +18,12 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.catalogue.prepare.entries import item_entries
 from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.erasures import Erasures
-from dist_rec.data.interactions.histories import TRAIN, VALID
+from dist_rec.data.interactions.prepare.arrivals import (
+    IS_NEW,
+    hold_out_new_rows,
+    number_new_ids,
+    write_differences,
+)
 from dist_rec.data.interactions.prepare.basket_ids import date_baskets, drop_misfit_ids
 from dist_rec.data.interactions.prepare.checks import check_new_rows
 from dist_rec.data.interactions.prepare.copies import COPIES, drop_copies, untimed_digest
@@ -35,7 +40,7 @@ from dist_rec.data.interactions.prepare.segmenting import choose_segment
 from dist_rec.data.interactions.prepare.weights import weigh
 from dist_rec.data.prepare.partitions import Whole, partition_count
 from dist_rec.data.prepare.staging import Staging
-from dist_rec.data.prepared import Prepared, Sizes
+from dist_rec.data.prepared import Prepared
 from dist_rec.data.read.workspace import Workspace, workspace
 from dist_rec.storage.digests import digest
 from dist_rec.storage.schemas import EventType
@@ -43,8 +48,6 @@ from dist_rec.storage.scratch import read_scratch, write_scratch, write_sorted
 from dist_rec.storage.steps import Resources
 from dist_rec.storage.storage import Location
 
-IS_NEW = f"origin < {EARLIER_CHUNKS << 32}"  # SQL
-_FEWEST_HELD_OUT, _MOST_HELD_OUT = 20, 1000  # users
 _FEWEST_FIRST_RATINGS = 20  # that can show their scale
 _EMPTY = "dropped: no user or item id, or weight 0"  # in the report
 ADDED = "added"  # the table of the rows that are new
@@ -133,11 +136,11 @@ def join_rows(
             cleaned = _join_new_rows(work, staging, known, delivery, split, changes)
             date_baskets(Whole(work))
             if changes.validates_anew:
-                _hold_out_new_rows(work, earlier.sizes)
+                hold_out_new_rows(work, earlier.sizes)
             names = ", ".join(_NO_ROWS.column_names)
             added = work.table(f"SELECT {names} FROM kept WHERE {IS_NEW} ORDER BY user_hash, {names}")
-            new_ids = _number_new_ids(work, known)
-            changed = _write_differences(work, staging)
+            new_ids = number_new_ids(work, known)
+            changed = write_differences(work, staging)
         erased = changes.unmet_erasures(earlier)
         # An erased item's rows may lie in outdated histories too, so no file can stay.
         loses_items = erased.has("items") and len(
@@ -262,43 +265,6 @@ def _listed_items(work: Workspace, earlier: Prepared, delivery: Delivery) -> pa.
     return one_chunk(entries[0][0])
 
 
-def _number_new_ids(work: Workspace, known: Earlier) -> pa.Array:
-    """Number the unknown users and items, and return the ids that join the table of items.
-
-    Items that only the catalogue lists are numbered after the others. They join them as far as the last
-    number that is needed, and a new item's comes after them all.
-    """
-    sizes = known.data.sizes
-    work.run(
-        f"""INSERT INTO numbered_users
-        SELECT user_id, {sizes.all_users - 1} + row_number() OVER (ORDER BY is_held_out, user_hash, user_id)
-        FROM (SELECT user_id, user_hash, min(split) > {TRAIN} AS is_held_out
-              FROM kept ANTI JOIN numbered_users USING (user_id) GROUP BY ALL)"""
-    )
-    unknown = known.strangers("item", f"SELECT item_id FROM kept WHERE {IS_NEW}").sort()
-    numbers = len(known.item_ids) + np.arange(len(unknown), dtype=np.int32)
-    work.append("numbered_items", pa.table({"item_id": unknown, "number": numbers}))
-    last = work.value("SELECT coalesce(max(number), 0) FROM numbered_items SEMI JOIN kept USING (item_id)")
-    return pa.concat_arrays([known.item_ids[sizes.items : max(sizes.items, last + 1)], unknown])
-
-
-def _write_differences(work: Workspace, staging: Staging) -> pa.Table:
-    """Write the rows that have arrived and those that are dropped. Return each changed `user`'s `rows`."""
-    arrived = work.table(
-        f"""SELECT kept.*, numbered_users.number AS user, numbered_items.number AS item
-        FROM kept JOIN numbered_users USING (user_id) JOIN numbered_items USING (item_id)
-        WHERE {IS_NEW} ORDER BY user"""
-    )
-    dropped = work.table("SELECT user, position FROM loaded ANTI JOIN kept USING (origin) ORDER BY user")
-    write_sorted(staging.file("arrived", 0), arrived, "user")
-    write_sorted(staging.file("dropped", 0), dropped, "user")
-    with work.seeing({"changed": pa.concat_tables([arrived.select(["user"]), dropped.select(["user"])])}):
-        return work.table(
-            """SELECT number AS user, count(*) AS rows FROM kept JOIN numbered_users USING (user_id)
-            WHERE number IN (FROM changed) GROUP BY number"""
-        )
-
-
 def _join(work: Workspace) -> None:
     """Put the rows of `old` among the new ones in `kept`."""
     work.run(
@@ -309,26 +275,3 @@ def _join(work: Workspace) -> None:
     work.run("UPDATE kept SET tie = tie | 2")  # so that no new row displaces its earlier equal
     work.run("INSERT INTO kept BY NAME SELECT * EXCLUDE (text_hash, user, item, position, standing) FROM old")
     work.run("DROP TABLE old")
-
-
-def _hold_out_new_rows(work: Workspace, sizes: Sizes) -> None:
-    """Those of a tenth of the earlier users who like something, or of all users if they are anonymous.
-
-    Unless repeats are listed, the repeats of a user and item stay. So does a basket of which any row stays.
-    """
-    is_askable = IS_NEW
-    if not sizes.lists_repeats:
-        is_askable += " AND draw NOT IN (SELECT draw FROM kept GROUP BY draw HAVING count(*) > 1)"
-    known = "" if sizes.anonymous else "SEMI JOIN numbered_users USING (user_id)"
-    work.run(
-        f"""CREATE TABLE askable AS
-        SELECT origin, user_id, liked, draw FROM kept {known}
-        ANTI JOIN (SELECT user_hash, basket_key FROM kept WHERE basket_key NOT NULL AND NOT ({is_askable}))
-            USING (user_hash, basket_key)
-        WHERE {is_askable}"""
-    )
-    count = min(_MOST_HELD_OUT, work.value("SELECT count(DISTINCT user_id) FROM askable WHERE liked") // 10)
-    if count >= _FEWEST_HELD_OUT:
-        chosen = "SELECT user_id FROM askable WHERE liked GROUP BY user_id ORDER BY bit_xor(DISTINCT draw)"
-        rows = f"SELECT origin FROM askable WHERE user_id IN ({chosen} LIMIT {count})"
-        work.run(f"UPDATE kept SET split = {VALID} WHERE origin IN ({rows})")

@@ -14,12 +14,13 @@ from dist_rec.core.ragged import one_chunk
 from dist_rec.data.interactions.baskets import holds_purchases
 from dist_rec.data.interactions.histories import TEST, TRAIN
 from dist_rec.data.interactions.item_changes import read_items, write_item_changes
+from dist_rec.data.interactions.prepare.arrivals import IS_NEW
 from dist_rec.data.interactions.prepare.basket_ids import date_baskets
 from dist_rec.data.interactions.prepare.counting import Counts, count_rows, require_positives, summary_of
 from dist_rec.data.interactions.prepare.earlier_rows import ROW_LISTS, append_stored, unpacked, user_blocks
 from dist_rec.data.interactions.prepare.habits import HABITS
 from dist_rec.data.interactions.prepare.item_totals import VIEWS, Limits, find_limits, item_totals
-from dist_rec.data.interactions.prepare.joining import ADDED, IS_NEW, Changes, Joined
+from dist_rec.data.interactions.prepare.joining import ADDED, Changes, Joined
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import HELD_OUT_USERS, held_out_users, plan_rewritten
 from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS

@@ -45,7 +45,7 @@ def choose_segment(earlier: Prepared, changed: np.ndarray, rows: int, rewrites_a
         rows += segments.pop()["rows"]
     if len(segments) == 1 and segments[0]["rows"] <= earlier.options["shard_rows"]:
         segments = []
-    compacted = np.zeros(0, np.int32)
+    compacted: np.ndarray = np.zeros(0, np.int32)
     if not segments:
         compacted = np.arange(earlier.sizes.all_users)
     elif isinstance(users := earlier.shards("users"), MergedUsers):

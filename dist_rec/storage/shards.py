@@ -135,12 +135,13 @@ class Shards:
         distinct, places = np.unique(rows, return_inverse=True)
         starts = np.cumsum([0, *(part.rows for part in self.parts)])
         wanted = np.split(distinct, np.searchsorted(distinct, starts[1:-1]))
-        chosen = [(part, own - start) for part, own, start in zip(self.parts, wanted, starts, strict=False)]
+        chosen = [number for number, own in enumerate(wanted) if len(own)]
+
+        def read(number: int) -> pa.Table:
+            return self._select_in(self.parts[number], wanted[number] - starts[number], columns)
+
         with self.guard(), ThreadPoolExecutor(_READERS) as threads:
-            each = map if self.folder.is_local else threads.map
-            tables = each(
-                lambda one: self._select_in(one[0], one[1], columns), [one for one in chosen if len(one[1])]
-            )
+            tables = map(read, chosen) if self.folder.is_local else threads.map(read, chosen)
             found = pa.concat_tables(tables).combine_chunks()
         return found if np.array_equal(distinct, rows) else found.take(places)
 

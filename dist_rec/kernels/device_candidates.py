@@ -107,11 +107,11 @@ class DeviceCandidates:
 
     def __call__(self, block: Block, width: int) -> tuple[Ragged, Tensor]:
         """Return the candidates, and [candidates, `width`] features. The first columns are 0."""
-        starts, own, weights = block.history
+        starts, own, own_weights = block.history
         found = block.found.where(block.found.values != ABSENT)
         lengths, items, weights, of_users, *pairs = copy_to_device(
             self.device,
-            *(np.diff(starts), own, weights, block.user_features),
+            *(np.diff(starts), own, own_weights, block.user_features),
             *(found.owners, found.values, block.excluded.owners, block.excluded.values),
         )
         lengths = lengths.long()

@@ -83,6 +83,12 @@ class World:
         dist.gather_object(value, values, dst=0, group=self.group)
         return values or []
 
+    def joined_on_first(self, values: Sequence[T]) -> list[T]:
+        """Return all ranks' values on the first. They travel one at a time, since sending copies them."""
+        longest = max(self.gather(len(values)))
+        turns = [self.gather_on_first(values[turn : turn + 1]) for turn in range(longest)]
+        return [value for theirs in zip(*turns, strict=True) for turn in theirs for value in turn]
+
     def gather(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]

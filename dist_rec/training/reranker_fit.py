@@ -1,7 +1,7 @@
 """Fitting a `Reranker` to validation lists, whatever they are lists of."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64
+_BLOCK_LISTS = 512
 _EPOCHS, _FEWEST_STEPS, _CHECKS = 12, 200, 10
 MOST_STEPS = 1000
 _LR = 0.01
@@ -157,25 +158,35 @@ def _fit_member(
 
 @torch.no_grad()
 def _padded(reranker: Reranker, parts: Sequence[JudgedLists]) -> _Padded:
-    """It sets the features' scales too."""
+    """It sets the features' scales too. The features may take a gigabyte, so they are copied only once."""
     device = reranker.means.device
 
-    def joined(arrays: Sequence[Values]) -> Tensor:
-        if any(map(torch.is_tensor, arrays)):
-            return torch.cat([torch.as_tensor(array, device=device) for array in arrays])
-        return torch.from_numpy(np.concatenate(arrays)).to(device)
+    def joined(arrays: Iterable[np.ndarray]) -> Tensor:
+        return torch.from_numpy(np.concatenate(list(arrays))).to(device)
 
-    lengths, scores, features, gains = map(joined, list(zip(*parts, strict=True))[:4])
-    deviations, means = torch.std_mean(features, dim=0)
-    reranker.means.copy_(means)
-    reranker.scales.copy_(torch.where(deviations > 1e-5, 1 / deviations, 0))
+    lengths = joined(part.lengths for part in parts)
     is_real = torch.arange(int(lengths.max()), device=device) < lengths[:, None]
 
     def padded(values: Tensor, filler: float) -> Tensor:
-        matrix = values.new_full((*is_real.shape, *values.shape[1:]), filler)
-        matrix[is_real] = values
-        return matrix
+        return values.new_full(is_real.shape, filler).masked_scatter_(is_real, values)
 
-    return _Padded(
-        padded(scores, _ABSENT), padded(reranker.standardised(features), 0), padded(gains.float(), 0)
-    )
+    features = torch.zeros(*is_real.shape, len(reranker.means), device=device)
+    counts = [len(part.lengths) for part in parts]
+    for part, block, mask in zip(parts, features.split(counts), is_real.split(counts), strict=True):
+        block[mask] = torch.as_tensor(part.features, device=device)
+    _standardise(reranker, features, is_real)
+    scores = joined(part.scores for part in parts)
+    return _Padded(padded(scores, _ABSENT), features, padded(joined(part.gains for part in parts).float(), 0))
+
+
+def _standardise(reranker: Reranker, features: Tensor, is_real: Tensor) -> None:
+    """Measure the real entries' features, and scale them in place."""
+    blocks = list(zip(features.split(_BLOCK_LISTS), is_real.split(_BLOCK_LISTS), strict=True))
+    count = is_real.sum()
+    means = torch.stack([block.sum((0, 1), dtype=torch.float64) for block, _ in blocks]).sum(0) / count
+    squares = torch.stack([(block[mask] - means).square_().sum(0) for block, mask in blocks]).sum(0)
+    deviations = (squares / (count - 1)).sqrt()
+    reranker.means.copy_(means)
+    reranker.scales.copy_(torch.where(deviations > 1e-5, 1 / deviations, 0))
+    for block, mask in blocks:
+        block.copy_(reranker.standardised(block).mul_(mask[:, :, None]))

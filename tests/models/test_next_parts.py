@@ -277,6 +277,21 @@ def test_the_reranker_learns_an_interaction(device):
     assert np.corrcoef(reranker.cpu()(torch.zeros(500), features), worth(features))[0, 1] > 0.8
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_reranker_measures_the_features_of_uneven_lists_in_many_parts(device):
+    rng = np.random.default_rng(0)
+    parts = []
+    for lists in 700, 0, 1, 300:
+        lengths = rng.integers(1, 9, lists)
+        features = rng.normal([1000, 0, 7], [0.5, 3, 0], (lengths.sum(), 3)).astype(np.float32)
+        parts.append(JudgedLists(lengths, features[:, 1], features, np.ones(len(features))))
+    reranker = Reranker(3).to(device)
+    fit_reranker(reranker, parts, 0, quick=True, most_steps=10)
+    features = np.concatenate([part.features for part in parts]).astype(float)
+    assert reranker.means.tolist() == pytest.approx(features.mean(0))
+    assert reranker.scales.tolist() == pytest.approx([*1 / features[:, :2].std(0, ddof=1), 0])
+
+
 @pytest.mark.parametrize("lists", [0, 59, 300])
 def test_the_reranker_changes_little_where_it_has_nothing_to_learn(lists):
     torch.manual_seed(0)

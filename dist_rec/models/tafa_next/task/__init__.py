@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from functools import cached_property, partial
-from itertools import chain
 from typing import Any, Self, cast
 
 import numpy as np
@@ -343,7 +342,7 @@ class TafaNextTask(VectorTask):
         world = self.world
         model.forget_generator()
         share = self.validation_sample(_QUICK_RERANKER_USERS if quick else _RERANKER_USERS)
-        lists = list(chain.from_iterable(world.gather_on_first(list(self._judged_lists(share)))))
+        lists = world.joined_on_first(list(self._judged_lists(share)))
         if world.leads:
             steps = _LOG_STEPS if model.reads_repeats else MOST_STEPS
             model.fit_report |= fit_reranker(

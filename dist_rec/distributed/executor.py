@@ -3,7 +3,7 @@
 Actors, not tasks: one keeps its GPU and what it has loaded from piece to piece.
 """
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -19,7 +19,11 @@ from dist_rec.storage.steps import Resources
 
 S = TypeVar("S")
 T = TypeVar("T")
-_RESTARTS = 3  # of each actor
+_RETRIES = 3  # of each piece
+
+
+class WorkerLost(Interrupted):
+    """A worker or its node has ended, and not through an error of the work."""
 
 
 class _Worker:
@@ -53,22 +57,37 @@ class ClusterExecutor:
         wait = wait_for(1, placement, say)
         # A piece goes only to an actor that has started, so none waits for a node that is still booting.
         busy = {one.ready.remote(): one for one in self._workers(placement, len(inputs))}
-        unready = set(busy)
-        waiting, left = deque(inputs), len(inputs)
+        given: dict[Any, int] = {}  # the piece that each call works on
+        waiting = deque(range(len(inputs)))
+        losses: Counter[int | None] = Counter()  # of each piece, and under None of workers that had none
+        most_idle_losses = _RETRIES * len(busy)
+        left = len(inputs)
         try:
             while left:
                 ended, _ = ray.wait(list(busy), timeout=POLL_SECONDS)
+                wait.update(waiting=not ended and not any(map(is_alive, busy.values())))
                 if not ended:
-                    alive = {call: is_alive(one) for call, one in busy.items()}
-                    if not all(alive[call] for call in busy.keys() - unready):
-                        self.close()  # an actor whose node was lost may be waiting for an idle one's place
-                    wait.update(waiting=not any(alive.values()))
                     continue
-                wait.update(waiting=False)
-                results = result_of(ended[0])
+                piece = given.pop(ended[0], None)
+                try:
+                    results = result_of(ended[0])
+                except WorkerLost:
+                    # Ray's own retries go to the same actor, and are used up before it knows of a lost node.
+                    losses[piece] += 1
+                    if losses[piece] > (most_idle_losses if piece is None else _RETRIES):
+                        raise
+                    if piece is not None:
+                        waiting.appendleft(piece)
+                    ray.kill(busy.pop(ended[0]))
+                    other = self.idle.pop() if self.idle else _new_worker(placement)
+                    busy[other.ready.remote()] = other
+                    continue
                 one = busy.pop(ended[0])
                 if waiting:
-                    busy[one.run.remote(stored_work, waiting.popleft(), resources)] = one
+                    piece = waiting.popleft()
+                    call = one.run.remote(stored_work, inputs[piece], resources)
+                    busy[call] = one
+                    given[call] = piece
                 elif placement.gpus:
                     ray.kill(one)
                 else:
@@ -96,14 +115,7 @@ class ClusterExecutor:
             self.idle = [one for one in self.idle if one not in workers]
         self.close()
         self.idle_placement = placement
-        actor_class = ray.remote(_Worker).options(
-            num_cpus=placement.cpus,
-            num_gpus=placement.gpus,
-            max_restarts=_RESTARTS,
-            max_task_retries=_RESTARTS,
-            scheduling_strategy="SPREAD",
-        )
-        return workers + [actor_class.remote() for _ in range(count - len(workers))]
+        return workers + [_new_worker(placement) for _ in range(count - len(workers))]
 
     def _place(self, pieces: int, on_device: bool) -> Placement:
         options = self.options if on_device else replace(self.options, device="cpu", gpus_per_worker=None)
@@ -116,6 +128,11 @@ class ClusterExecutor:
         return place(replace(options, cpus_per_worker=max(1, smallest // pieces)), 1, nodes)
 
 
+def _new_worker(placement: Placement) -> Any:
+    options = {"num_cpus": placement.cpus, "num_gpus": placement.gpus, "scheduling_strategy": "SPREAD"}
+    return ray.remote(_Worker).options(**options).remote()
+
+
 def result_of(call: Any) -> Any:
     try:
         return ray.get(call)
@@ -124,7 +141,7 @@ def result_of(call: Any) -> Any:
             raise problem from None
         raise
     except ray.exceptions.RayError as error:
-        raise Interrupted(
+        raise WorkerLost(
             f"workers were killed or ran out of memory, again and again ({first_line(error)[:200]}); "
             "the same command goes on from here"
         ) from error

@@ -39,7 +39,7 @@ class Part(NamedTuple):
 
 
 def new_file_name(array: str, suffix: str) -> str:
-    """No two files have one name, so copying one model over another never overwrites a mapped file."""
+    """No name is ever given to two contents, so a folder can take in the files of any other."""
     return f"{re.sub(r'[^A-Za-z0-9_.]', '_', array)[:80]}-{uuid.uuid4().hex[:12]}.{suffix}"
 
 

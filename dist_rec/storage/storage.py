@@ -288,6 +288,12 @@ class Location:
                     return
         self.copy_to(target)
 
+    def unshare_files(self) -> None:
+        """Replace each hard link below this folder with a copy, which nothing outside can change."""
+        for file in self.files() if self.is_local else ():
+            if os.stat(file.uri).st_nlink > 1:
+                file.copy_to(file)
+
     def copy_folder_to(self, target: "Location", share: bool = False) -> None:
         """Copy or share a folder's files, manifests last."""
 

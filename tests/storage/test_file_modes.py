@@ -74,6 +74,25 @@ def test_the_cache_follows_a_later_change_of_mode(place):
         assert modes(place / "made") == {mode}
 
 
+def test_a_run_keeps_its_mode_when_the_cache_takes_another(place):
+    (place / "in" / "rows.parquet").chmod(0o600)
+    first = train(place, "first")
+    (place / "in" / "rows.parquet").chmod(0o644)
+    second = train(place, "second")
+    assert (modes(first), modes(second)) == ({0o600}, {0o644})
+
+
+def test_a_run_shares_no_file_with_prepared_data_even_after_an_erasure(place):
+    (place / "nobody.csv").write_text("user_id\nnobody\n")
+    run("prepare", f"data={place}/in/rows.parquet", f"out={place}/prepared", "shard_rows=200")
+    words = "train", "popular", f"data={place}/prepared", f"out={place}/run"
+    run(*words)
+    assert {file.stat().st_nlink for file in files_in(place / "prepared")} == {1}
+    run("update", f"run={place}/run", f"remove_users={place}/nobody.csv", "force=true")
+    run(*words, "replace=true")
+    assert {file.stat().st_nlink for file in files_in(place / "prepared")} == {1}
+
+
 def test_any_private_input_counts_but_only_for_its_own_command(place):
     folder, users = train(place), place / "in" / "users.csv"
     users.write_text("user_id\nlistener-0005\n")

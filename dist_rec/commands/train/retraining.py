@@ -75,6 +75,7 @@ def _without_erased(run: Location, config: TrainConfig, given: Prepared, erased:
         folder.delete()
         if given.kind == "reviews":
             report = without_erased(given, folder, erased, config).manifest["report"]
+            folder.unshare_files()  # with the cache, or with a folder of the user's
             say(f"leaving out {report.get(REMOVED_ROWS, 0):,} rows of users and items that were erased")
         else:
             without_lists(given, folder, erased)

@@ -26,7 +26,7 @@ _OUR_FOLDER = re.compile(
 def held_copy(data: Prepared, store: Location) -> Prepared:
     """Return the copy of a training's data in `store`, which is made unless it is there and whole.
 
-    Its files are links where they can be, which outlast the deletion of the data.
+    Its files are no links, since those would follow a later change of the data's mode or content.
     """
     folder = store / training_data_name(data.fingerprint)
     if holds(folder, "prepared") and not find_damage(folder, data.manifest):
@@ -36,7 +36,7 @@ def held_copy(data: Prepared, store: Location) -> Prepared:
     with lock_output(folder):
         (folder / MANIFEST).delete()
         for name in data.manifest["files"]:
-            (data.folder / name).share_to(folder / name)
+            (data.folder / name).copy_to(folder / name)
         (folder / MANIFEST).write_json(data.manifest)
     return Prepared.open(folder)
 

@@ -15,6 +15,7 @@ from dist_rec.core.console import say
 from dist_rec.core.errors import Interrupted, actionable, first_line
 from dist_rec.distributed.cluster import Placement, cluster_nodes, place
 from dist_rec.distributed.waiting import POLL_SECONDS, is_alive, wait_for
+from dist_rec.storage.host_files import leaving_no_copies
 from dist_rec.storage.steps import Resources
 
 S = TypeVar("S")
@@ -38,7 +39,8 @@ class _Worker:
         if stored_work != self.source:
             self.work = ray.get(stored_work[0])
             self.source = stored_work
-        return [self.work(piece, resources)]
+        with leaving_no_copies():
+            return [self.work(piece, resources)]
 
 
 class ClusterExecutor:

@@ -14,6 +14,7 @@ from dist_rec.distributed.executor import result_of
 from dist_rec.distributed.relay import relayed
 from dist_rec.distributed.waiting import POLL_SECONDS, is_placed, requested, wait_for
 from dist_rec.parallel.world import World
+from dist_rec.storage.host_files import leaving_no_copies
 
 T = TypeVar("T")
 
@@ -24,7 +25,8 @@ def run_on_one_worker(work: Callable[[World, Observer], T], placement: Placement
 
         def task() -> T:
             torch.set_num_threads(placement.cpus)
-            return work(World(local_device(placement.device)), relay)
+            with leaving_no_copies():
+                return work(World(local_device(placement.device)), relay)
 
         in_group = PlacementGroupSchedulingStrategy(group)
         remote = ray.remote(num_cpus=placement.cpus, num_gpus=placement.gpus, scheduling_strategy=in_group)

@@ -18,6 +18,7 @@ from dist_rec.distributed.nodes import room_left
 from dist_rec.distributed.relay import relayed
 from dist_rec.distributed.waiting import await_room
 from dist_rec.parallel.world import World
+from dist_rec.storage.host_files import leaving_no_copies
 from dist_rec.storage.storage import Location, not_shared
 
 T = TypeVar("T")
@@ -85,7 +86,8 @@ def _attempt(
 
         def rank() -> T:
             torch.set_num_threads(placement.cpus)
-            return work(World.current(ray.train.torch.get_device()), relay)
+            with leaving_no_copies():
+                return work(World.current(ray.train.torch.get_device()), relay)
 
         failing = ray.train.FailureConfig(controller_failure_limit=0, max_preemption_failures=0)
         filesystem, path = scratch.resolve()  # given only a URL, Ray would miss a stand-in for GCS

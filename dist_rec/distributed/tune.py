@@ -22,6 +22,7 @@ from dist_rec.core.errors import Interrupted
 from dist_rec.distributed.cluster import Placement
 from dist_rec.distributed.stopwatch import Stopwatch
 from dist_rec.distributed.waiting import POLL_SECONDS, Wait, job_holds_cpus, wait_for
+from dist_rec.storage.host_files import leaving_no_copies
 from dist_rec.storage.storage import Location
 
 ReportScore = Callable[[int, float], bool]  # (epoch, best score so far) -> whether to go on
@@ -138,7 +139,8 @@ def run_trials(
             tune.report({"epoch": epoch, "score": score})
             return not (notes / str(chosen["number"])).exists()
 
-        trial(chosen["number"], report)
+        with leaving_no_copies():
+            trial(chosen["number"], report)
 
     # A trial of several workers only drives them. Were it to hold a CPU, they might never fit beside it.
     bundles = [placement.resources] if workers == 1 else [{"memory": 1}]

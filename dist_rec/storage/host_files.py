@@ -14,9 +14,9 @@ import sys
 import tempfile
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
@@ -34,6 +34,7 @@ _MAP_NORESERVE = 0x4000 if sys.platform == "linux" else 0
 _NETWORK_FILE_SYSTEMS = {"nfs", "nfs4", "cifs", "smb3", "lustre", "ceph", "gpfs", "beegfs", "fuse"}
 _FILES_AT_ONCE = 4
 _STAMP_SECONDS = 30 * 86_400
+_held_copies: weakref.WeakSet[ExitStack] = weakref.WeakSet()
 
 
 def mapped_bytes(folder: Location, parts: Sequence[Part], size: int) -> np.ndarray:
@@ -58,7 +59,26 @@ def mapped_bytes(folder: Location, parts: Sequence[Part], size: int) -> np.ndarr
     except OSError as error:
         place_of_copies = f", which are copied to TMPDIR ({tempfile.gettempdir()})" if is_copied else ""
         raise Interrupted(f"cannot map the files of {folder}{place_of_copies}: {error}") from error
+    if is_copied:
+        _held_copies.add(copies)
     return content
+
+
+def release_copies() -> None:
+    """Delete the host's copies, unless another process maps them. What this one has mapped stays valid."""
+    for copies in list(_held_copies):
+        copies.close()
+    if CAN_MAP:
+        _remove_unused_copies()
+
+
+@contextmanager
+def leaving_no_copies() -> Iterator[None]:
+    """For the work of a process that is killed afterwards, as Ray's workers are."""
+    try:
+        yield
+    finally:
+        release_copies()
 
 
 def _map_part(content: np.ndarray, part: Part, handle: int) -> None:

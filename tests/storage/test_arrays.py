@@ -15,6 +15,7 @@ import torch.distributed as dist
 from dist_rec.core.errors import DistRecError
 from dist_rec.parallel.array_writing import Computed, write_arrays
 from dist_rec.parallel.world import World
+from dist_rec.storage import host_files
 from dist_rec.storage.array_changes import Changes
 from dist_rec.storage.arrays import INDEX, StoredArrays, as_tensor
 from dist_rec.storage.storage import Location
@@ -165,6 +166,16 @@ def test_a_host_has_one_copy_of_a_stores_file_and_only_while_it_is_mapped(bucket
     gc.collect()
     assert not list(host_folder.glob("*.rows"))
     root.delete()
+
+
+def test_a_worker_leaves_no_copy_and_keeps_its_arrays(bucket, host_folder):
+    with host_files.leaving_no_copies():
+        stored = write_arrays(Location.of(f"{bucket}/worker"), ALONE, {"t": table()}).hold()
+        assert len(list(host_folder.glob("*.rows"))) == 1
+        (host_folder / "of-a-killed-process.rows").touch()
+    assert not list(host_folder.glob("*.rows"))
+    np.testing.assert_array_equal(stored["t"], table())
+    stored.folder.delete()
 
 
 def write_on_ranks(rank, folder):

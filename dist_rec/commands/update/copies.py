@@ -13,6 +13,7 @@ from dist_rec.data.prepared import Prepared
 from dist_rec.data.text.sentences import sentence_cache
 from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.profiles import SavedProfiles
+from dist_rec.storage.host_files import release_copies
 from dist_rec.storage.manifest import UNFINISHED, holds
 from dist_rec.storage.run_folder import RETRAINED, TESTED, data_store, run_of, stored_tables
 from dist_rec.storage.scratch import read_scratch
@@ -34,6 +35,7 @@ def delete_copies(model: Location, erased: Erasures) -> None:
             (run / folder).delete()
         delete_checkpoints(run)
         run.delete_drafts()
+    release_copies()
     delete_cached(erased, model, has_encoder=bool(bundle.options["encoder"]))
 
 

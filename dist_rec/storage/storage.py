@@ -218,10 +218,15 @@ class Location:
 
     def _copy_in_store(self, target: "Location") -> None:
         (filesystem, path), to = self.resolve(), target.resolve()[1]
-        if self.info().size <= _MOST_COPIED_BYTES:
-            filesystem.copy_file(path, to)
-        else:
-            pafs.copy_files(path, to, filesystem, filesystem, chunk_size=2**24)
+        try:
+            if (info := self.info()).type == pafs.FileType.NotFound:
+                raise DistRecError(f"{self}: no such file")
+            if info.size <= _MOST_COPIED_BYTES:
+                filesystem.copy_file(path, to)
+            else:
+                pafs.copy_files(path, to, filesystem, filesystem, chunk_size=2**24)
+        except OSError as error:
+            raise Interrupted(f"cannot write {target}: {first_line(error)}") from error
 
     def read_bytes(self) -> bytes:
         with self.reading() as stream:

@@ -27,6 +27,8 @@ def test_what_is_absent(store):
     absent.delete()
     with pytest.raises(DistRecError, match="no such file"):
         absent.read_bytes()
+    with pytest.raises(DistRecError, match="absent: no such file"):
+        absent.share_to(store / "shared")
 
 
 def test_listing_and_deleting(store):

@@ -48,6 +48,10 @@ def type_name(dtype: np.dtype) -> str:
     return "bfloat16" if dtype == BFLOAT16 else dtype.name
 
 
+def is_array_file(name: str) -> bool:
+    return name in (INDEX, SMALL_FILE) or name.endswith((".rows", ".patch"))
+
+
 class Patch(NamedTuple):
     """A safetensors file with sorted `rows` and their new `values`."""
 

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, cast
 
 from dist_rec.core.errors import DistRecError, Interrupted
-from dist_rec.storage.arrays import INDEX, StoredArrays
+from dist_rec.storage.arrays import INDEX, StoredArrays, is_array_file
 from dist_rec.storage.conditional import change_json, read_whole_json
 from dist_rec.storage.manifest import header, holds, read_manifest, write_manifest
 from dist_rec.storage.schemas import VersionIndex, VersionManifest
@@ -20,11 +20,12 @@ from dist_rec.storage.storage import MANIFEST, Location
 
 KEPT_VERSIONS = 3  # the current one included
 _VERSION_NAME = re.compile(r"\d{6,}-[0-9a-f]{8}")
-# All that a version may hold beside its manifest.
+# These two name all that a version may hold beside its manifest.
 _VERSION_ENTRY = re.compile(
     r"weights\.safetensors|(items|vocabulary|catalogue)\.parquet|users(_through_\w+)?|articles|valid|test"
-    r"|cohorts\.parquet|weights|items|signals|baskets|index|profiles|(scored_)?lifts"
+    r"|cohorts\.parquet"
 )
+_ARRAY_FOLDER = re.compile(r"weights|items|signals|baskets|index|profiles|(scored_)?lifts")
 
 
 class Overtaken(DistRecError):
@@ -144,8 +145,15 @@ def delete_dead_versions(model: Location) -> None:
         if folder.name not in state["versions"] and version_number(folder.name) <= last_number(state):
             folder.delete()
     for entry in model.children():
-        if _VERSION_ENTRY.fullmatch(entry.name):
+        if _is_of_a_version(entry):
             entry.delete()
+
+
+def _is_of_a_version(entry: Location) -> bool:
+    """A user may keep a folder such as `index` beside the model's, so there the files must be ours too."""
+    if _ARRAY_FOLDER.fullmatch(entry.name):
+        return entry.is_folder() and all(is_array_file(file.name) for file in entry.files())
+    return bool(_VERSION_ENTRY.fullmatch(entry.name))
 
 
 def prune_versions(model: Location, keep: int) -> None:
@@ -192,8 +200,9 @@ def _version_folders(model: Location) -> list[Location]:
 
 def copy_version(version: Version, draft: Location) -> None:
     """Make `draft` share all the files of a version but its manifest."""
+    array_folders = {name.partition("/")[0] for name in version.manifest["arrays"]}
     for entry in version.folder.children():
-        if _VERSION_ENTRY.fullmatch(entry.name) or entry.name in version.manifest["arrays"]:
+        if entry.name in array_folders or _VERSION_ENTRY.fullmatch(entry.name):
             if entry.is_folder():
                 entry.copy_folder_to(draft / entry.name, share=True)
             else:

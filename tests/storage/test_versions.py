@@ -138,6 +138,15 @@ def test_a_model_can_be_copied_over_another_of_either_format(saved, expected, tm
     assert list(map(answers, loaded)) == [*expected, answers(load(FORMAT_1)), expected[0]]
 
 
+def test_a_folder_of_the_users_beside_the_versions_stays(tasks, expected, tmp_path):
+    save_bundle(tasks[0], Location.of(tmp_path / "first"))
+    folder = shutil.copytree(current_version(Location.of(tmp_path / "first")).folder.uri, tmp_path / "model")
+    Location.of(folder / "index" / "items.faiss").write_bytes(b"theirs")
+    save_bundle(tasks[1], Location.of(folder))
+    assert sorted(os.listdir(folder)) == ["_manifest.json", "index", "versions"]
+    assert answers(load(folder / "versions" / kept_versions(Location.of(folder))[0])) == expected[0]
+
+
 def test_a_loaded_model_holds_nothing_that_only_scoring_reads(ranker):
     answers(model := load(ranker))
     users = model._bundle.stored("users")

@@ -6,7 +6,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -166,26 +165,6 @@ class Shards:
         """The whole table, a row group at a time."""
         with self.guard():
             yield from read_pieces(self.pieces(0, self.rows), columns)
-
-
-class HeldShards(Shards):
-    """Shards read whole. `take` and `read` touch no file, and a row costs the same however many there are."""
-
-    def __init__(self, stored: Shards) -> None:
-        super().__init__(stored.folder, stored.parts)
-        groups = stored.read()
-        # Arrow's `take` joins a table's chunks at every call, so each block is made one chunk now.
-        self._blocks: list[pa.Table] = []
-        while window := list(islice(groups, _WINDOW_GROUPS)):
-            self._blocks.append(pa.concat_tables(window).combine_chunks())
-        self._starts = np.cumsum([0, *map(len, self._blocks)])
-
-    def take(self, rows: np.ndarray) -> pa.Table:
-        return take_from_blocks(self._blocks.__getitem__, self._starts, rows)
-
-    def read(self, columns: Sequence[str] | None = None) -> Iterator[pa.Table]:
-        for block in self._blocks:
-            yield block if columns is None else block.select(columns)
 
 
 def take_from_blocks(block: Callable[[int], pa.Table], starts: np.ndarray, rows: np.ndarray) -> pa.Table:

@@ -175,21 +175,12 @@ def write_attributes(
 
     They are worked out again only if an entry of the catalogue has changed.
     """
-    if increment is None or world.from_first(world.leads and _has_other_entries(increment.before, data)):
+    if increment is None or world.from_first(world.leads and not increment.has_same_entries):
         return write_arrays(folder, world, _attribute_arrays(data.catalogue()) if world.leads else {})
     earlier = increment.earlier.stored("baskets/catalogue")
     offsets = earlier["attribute_offsets"]
     blank = appended(offsets, np.full(_item_count(data) + 1 - len(offsets), offsets[-1]))
     return write_changed(folder, world, earlier, {}, {"attribute_offsets": blank})
-
-
-def _has_other_entries(before: TrainingData, after: TrainingData) -> bool:
-    if "catalogue" not in after.manifest:
-        return False
-    old = before.catalogue().table
-    new = after.catalogue().table
-    are_blank = all(column.null_count == len(column) for column in new.slice(len(old)).columns[1:])
-    return not (are_blank and new.slice(0, len(old)).equals(old))
 
 
 def _attribute_arrays(catalogue: Catalogue) -> dict[str, np.ndarray]:

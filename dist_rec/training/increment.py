@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
@@ -20,6 +21,16 @@ class Increment:
     after: TrainingData
     users: np.ndarray  # in order, the numbers of all whose rows may differ between the two
     _tables: dict[tuple, pa.Table] = field(default_factory=dict, init=False, repr=False, compare=False)
+
+    @cached_property
+    def has_same_entries(self) -> bool:
+        """Whether the catalogue has gained only blank entries, as those of items that only new rows name."""
+        if "catalogue" not in self.after.manifest:
+            return True
+        before = self.before.catalogue().table
+        after = self.after.catalogue().table
+        are_blank = all(column.null_count == len(column) for column in after.slice(len(before)).columns[1:])
+        return are_blank and after.slice(0, len(before)).equals(before)
 
     def own_users(self, world: World) -> np.ndarray:
         return np.array_split(self.users, world.size)[world.rank]

@@ -270,16 +270,16 @@ def test_a_running_export_reads_one_version(publications, tasks, saved, refused,
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_held_shards_give_the_rows_of_the_stored_ones(seed, tmp_path, monkeypatch):
+def test_shards_give_any_rows_of_their_table(seed, tmp_path, monkeypatch):
     monkeypatch.setattr(shards, "_WINDOW_GROUPS", 2)
     rng, folder = np.random.default_rng(seed), Location.of(tmp_path)
     ends = np.cumsum([0, *rng.integers(1, 3000, 4)])
     table = pa.table({"row": np.arange(ends[-1])})
     parts = [shards.write_part(folder, f"{n}.parquet", table[ends[n] : ends[n + 1]]) for n in range(4)]
     stored = shards.Shards(folder, parts)
-    held, rows = shards.HeldShards(stored), rng.integers(ends[-1], size=50)
-    assert held.take(rows) == stored.take(rows) == table.take(rows)
-    assert pa.concat_tables(held.read(["row"])) == table
+    rows = rng.integers(ends[-1], size=50)
+    assert stored.take(rows) == table.take(rows)
+    assert pa.concat_tables(stored.read(["row"])) == table
 
 
 FORKING = """

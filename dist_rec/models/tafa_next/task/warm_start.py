@@ -129,18 +129,10 @@ def take_catalogue_vectors(
     if model.catalogue_vectors is None or earlier.catalogue_vectors is None:
         return
     vectors = _own_rows(earlier.catalogue_vectors, model.partition, model.device)
-    if increment is None or not _has_same_entries(increment):
+    if increment is None or not increment.has_same_entries:
         measured = catalogue_vectors(data, model.config.catalogue_dim, model.partition, model.device)
         vectors = _on_earlier_axes(measured, vectors.float(), model.partition)
     tables.keep_catalogue(vectors)
-
-
-def _has_same_entries(increment: Increment) -> bool:
-    """An item that only the new rows name has a blank entry, and so a vector of zeros."""
-    before = increment.before.catalogue().table
-    after = increment.after.catalogue().table
-    added = after.slice(len(before)).columns[1:]
-    return after.slice(0, len(before)).equals(before) and all(one.null_count == len(one) for one in added)
 
 
 def _on_earlier_axes(measured: Tensor, earlier: Tensor, partition: Partition) -> Tensor:

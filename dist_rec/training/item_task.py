@@ -61,41 +61,42 @@ class ItemTask(Task):
         self.everyone = self.first_users(None)
         self.training = self.first_users(data.user_span)
         self._case_counts = cache(partial(CaseCounts, data, world=world))
-        self._samples: dict[tuple[str, int], Share] = {}
-        self.scoring: dict[
-            str, dict[str, Any]
-        ] = {}  # for each split, how its latest scores were made cheaper
+        self._samples: dict[tuple[str, int, bool], Share] = {}
+        # For each split, how its latest scores were made cheaper.
+        self.scoring: dict[str, dict[str, Any]] = {}
 
     def first_users(self, most: int | None) -> Share:
-        """Users are in hash order, so these are a random sample."""
+        """Users are in hash order, so these are a random sample of those who have a training row."""
         columns = self.model.user_columns
         return Share(self.data.shards("users"), columns, self.world.rank, self.world.size, most)
 
     def validation_sample(self, cases: int) -> Share:
         """Return the first users who have that many validation cases. Every rank calls this."""
-        return self._sample("valid", cases)
+        return self._sample("valid", cases, is_stratified=False)
 
     def scored_users(self, split: str, quick: bool) -> Share:
         """Return those whose cases of `split` are scored: everyone, or a sample if there are very many."""
         if quick and self.config.valid_sample:
             return self.validation_sample(self.config.valid_sample)
         is_large = self._most_cases(split) > _MOST_SCORED_CASES
-        if is_large and self._case_counts(split).users_with(_MOST_SCORED_CASES + 1):
-            return self._sample(split, _SAMPLED_CASES)
+        if is_large and self._case_counts(split, True).users_with(_MOST_SCORED_CASES + 1):
+            return self._sample(split, _SAMPLED_CASES, is_stratified=True)
         return self.everyone
 
     def _most_cases(self, split: str) -> int:
         positives = self.data.manifest["positives"][split]
         return positives if self.targets.event_by_event else min(positives, self.everyone.total)
 
-    def _sample(self, split: str, cases: int) -> Share:
+    def _sample(self, split: str, cases: int, is_stratified: bool) -> Share:
         """A share keeps the rows that it has read, so each is made once."""
         if cases > self._most_cases(split):
             return self.everyone
-        if (split, cases) not in self._samples:
-            users = self._case_counts(split).users_with(cases)
-            self._samples[split, cases] = self.first_users(users) if users else self.everyone
-        return self._samples[split, cases]
+        key = split, cases, is_stratified
+        if key not in self._samples:
+            self._samples[key] = self.everyone
+            if users := self._case_counts(split, is_stratified).users_with(cases):
+                self._samples[key] = Share(users, self.everyone.columns, self.world.rank, self.world.size)
+        return self._samples[key]
 
     @cached_property
     def for_visitors(self) -> Retriever:

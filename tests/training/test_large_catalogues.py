@@ -4,6 +4,7 @@ import json
 import shutil
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import torch
@@ -87,6 +88,25 @@ def test_the_scores_say_that_they_are_of_a_sample_and_of_an_approximate_search(f
     assert results["test"]["ndcg"]["mean"] == pytest.approx(
         everyone["mean"], abs=results["test"]["ndcg"]["ci95"] * 1.5
     )
+
+
+def test_a_sample_has_its_share_of_the_users_without_a_training_row(tmp_path, monkeypatch):
+    """Only those users want the popular item, so a sample without them would find no hit."""
+    rows = [(user, item, "train") for user in range(6000) for item in (0, 1 + user % 100)]
+    rows += [(user, 200 + user % 100, "test") for user in range(0, 6000, 2)]
+    rows += [(user, 300 + user % 100, "valid") for user in range(200)]
+    rows += [(user, 0, "test") for user in range(6000, 7500)]
+    table = pa.table(list(zip(*rows, strict=True)), ["user_id", "item_id", "split"])
+    pq.write_table(table, tmp_path / "rows.parquet")
+    run("prepare", f"data={tmp_path}/rows.parquet", f"out={tmp_path}/prepared")
+    count_as_large(monkeypatch)
+    task = task_for("popular", tmp_path / "prepared")
+    users = np.concatenate([block["user"] for block in task.scored_users("test", quick=False).in_order()])
+    assert len(np.unique(users)) == len(users) < 1500
+    assert np.mean(users >= 6000) == pytest.approx(1500 / 7500, abs=0.005)
+    run("train", "popular", f"data={tmp_path}/prepared", "refit=false", f"out={tmp_path}/run")
+    ndcg = json.loads((tmp_path / "run/metrics.json").read_text())["test"]["ndcg"]
+    assert ndcg["n"] == 700 and ndcg["mean"] == pytest.approx(1500 / 4500, abs=0.03)
 
 
 def test_the_served_lists_have_the_stated_recall(folder):

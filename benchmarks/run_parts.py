@@ -15,7 +15,7 @@ from dist_rec.models.tafa_next import task as next_task
 from dist_rec.models.tafa_next.candidates import SparseCandidates
 from dist_rec.models.tafa_next.feed import Feed
 from dist_rec.models.tafa_next.model import TafaNext
-from dist_rec.models.tafa_next.task import TafaNextTask
+from dist_rec.models.tafa_next.task import TafaNextTask, first_stage
 from dist_rec.models.tafa_next.text import TextSpace
 from dist_rec.nn.reranker import FoldedReranker
 from dist_rec.search import sign_codes
@@ -119,7 +119,7 @@ PHASES: dict[str, dict[Function, Law]] = {
         (Loop, "__init__"): own_items,
     },
     "statistics": {
-        (next_task, "measure"): own_items,
+        (first_stage, "measure"): own_items,
         (statistics, "interactions_of"): own_rows,
         (statistics, "fit_neighbours"): undivided,
         **dict.fromkeys([(statistics, "_text_sums"), (TextSpace, "sums")], _text_rows),

@@ -14,10 +14,11 @@ from dist_rec.models.tafa_next import statistics
 from dist_rec.models.tafa_next import task as next_task
 from dist_rec.models.tafa_next.feed import Feed
 from dist_rec.models.tafa_next.model import TafaNext
+from dist_rec.models.tafa_next.task import first_stage
 from dist_rec.parallel.world import World
 from dist_rec.search import calibration, torch_index
 from dist_rec.storage.shards import Shards, Share
-from dist_rec.training import item_index, item_task, reranker_fit, resident
+from dist_rec.training import item_index, item_task, reranker_fit, resident, vector_task
 from dist_rec.training.batch_size import batch_scale, scaled
 from dist_rec.training.task import Task
 
@@ -51,8 +52,10 @@ def small_samples(ranks: int) -> Iterator[None]:
     """
     users = SMALL_SAMPLE * ranks
     constants = {
-        next_task: dict.fromkeys(["_BLEND_USERS", "_QUICK_RERANKER_USERS", "_RERANKER_USERS"], users),
-        item_task: {"_SAMPLED_CASES": users, "_MOST_SCORED_CASES": users, "is_worth_an_index": _always},
+        first_stage: {"_BLEND_USERS": users},
+        next_task: dict.fromkeys(["_QUICK_RERANKER_USERS", "_RERANKER_USERS"], users),
+        item_task: {"_SAMPLED_CASES": users, "_MOST_SCORED_CASES": users},
+        vector_task: {"is_worth_an_index": _always},
         item_index: {"_MEASURED_USERS": _FEW_MEASURED * ranks, "BEST_TARGET": 2},
         calibration: {"_GROWTH": 4, "longest_shortlist": lambda items: min(items, _LONGEST_SHORTLIST)},
         reranker_fit: {"_EPOCHS": 0, "_FEWEST_STEPS": 20},
@@ -150,7 +153,7 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
         validations=len({1, config.epochs, *filter(task.validates_after, range(1, config.epochs))}),
         samples=Samples(
             validation=config.valid_sample or sizes.users,
-            blend=next_task._BLEND_USERS,
+            blend=first_stage._BLEND_USERS,
             quick_fit=next_task._QUICK_RERANKER_USERS,
             fit=next_task._RERANKER_USERS,
             final=item_task._SAMPLED_CASES,

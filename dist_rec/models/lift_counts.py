@@ -104,7 +104,7 @@ def add_lifts(
         "cohort_likes": earlier["cohort_likes"] + world.sum(signed[0].of_cohorts + signed[1].of_cohorts),
         "likes": earlier["likes"] + world.sum([sum(own.of_items.columns.sum() for own in signed)]),
     }
-    new = _joined(world.gather(new))
+    new = Ragged.joined(world.gather(new))
     changes = {
         "item_likes": added(earlier["item_likes"], [own.of_items for own in signed], data.sizes.items, world),
         "members.values": appended(stored.values, new.values),
@@ -230,11 +230,6 @@ def _merged(tables: list[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, np
     return cells[firsts], np.add.reduceat(counts[order], firsts)
 
 
-def _joined(parts: list[Ragged]) -> Ragged:
-    values = np.concatenate([part.values for part in parts])
-    return Ragged.from_lengths(values, np.concatenate([part.lengths for part in parts]))
-
-
 def _recent_pairs(likes: Ragged, times: np.ndarray, cohorts: Ragged, world: World) -> Pairs | None:
     """Each user is drawn equally often, however many rows they have. All ranks make the same draws."""
     is_member = cohorts.lengths > 0
@@ -260,5 +255,6 @@ def _recent_pairs(likes: Ragged, times: np.ndarray, cohorts: Ragged, world: Worl
     other = shared(*drawn(recent.values))
     distinct, owners = np.unique(users, return_inverse=True)
     likes_other = shared(draws, likes.take(distinct).contains(owners, other[draws])) > 0
-    of_draws = _joined(world.gather(cohorts.take(users))).take(np.concatenate(world.gather(draws)).argsort())
+    order = np.concatenate(world.gather(draws)).argsort()
+    of_draws = Ragged.joined(world.gather(cohorts.take(users))).take(order)
     return Pairs(of_draws, liked, other, likes_other)

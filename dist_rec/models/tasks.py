@@ -10,8 +10,9 @@ from dist_rec.models.tafa.task import TafaTask
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.task import TafaNextTask
 from dist_rec.training.article_task import ArticleTask
-from dist_rec.training.item_task import HistoryTask, VectorTask
+from dist_rec.training.item_task import HistoryTask
 from dist_rec.training.task import Task
+from dist_rec.training.vector_task import VectorTask
 
 TASKS: dict[type[Model], type[Task]] = {
     TafaNext: TafaNextTask,

@@ -27,8 +27,7 @@ class Ranking(NamedTuple):
 
     @classmethod
     def joined(cls, blocks: list["Ranking"]) -> "Ranking":
-        values = np.concatenate([block.items.values for block in blocks])
-        items = Ragged.from_lengths(values, np.concatenate([block.items.lengths for block in blocks]))
+        items = Ragged.joined([block.items for block in blocks])
         return cls(items, np.concatenate([block.scores for block in blocks]))
 
     @classmethod

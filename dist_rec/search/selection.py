@@ -29,6 +29,13 @@ class Exclusions(NamedTuple):
     queries: Tensor
     items: Tensor
 
+    def lists(self, count: int) -> Ragged:
+        """Return the items of each of so many queries, on the host."""
+        owners, items = (part.flatten().long().cpu().numpy() for part in torch.broadcast_tensors(*self))
+        is_real = items >= 0
+        owners = owners[is_real]
+        return Ragged.from_lengths(items[is_real][owners.argsort()], np.bincount(owners, minlength=count))
+
 
 class TopK(NamedTuple):
     """[queries, k], best first. A short list is padded with item -1 and score -inf."""

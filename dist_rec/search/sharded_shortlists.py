@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from dist_rec.core.ragged import Ragged
 from dist_rec.parallel.partition import Partition
 from dist_rec.search.calibration import EXACT
 from dist_rec.search.part_scores import part_scores
@@ -41,12 +40,7 @@ class ShardedShortlists(ShardedIndex):
         if self.length == EXACT:
             return super().top_k(queries, k, excluded)
         length = max(self.length, k)
-        owners, items = (part.flatten().cpu().numpy() for part in torch.broadcast_tensors(*excluded))
-        is_real = items >= 0
-        owners = owners[is_real]
-        hidden = Ragged.from_lengths(
-            items[is_real][owners.argsort()], np.bincount(owners, minlength=len(queries))
-        )
+        hidden = excluded.lists(len(queries))
         turns = 1 + max(self._partition.lengths(queries)) * length // _LISTED_AT_ONCE
         blocks = []
         for rows in np.array_split(np.arange(len(queries)), turns):

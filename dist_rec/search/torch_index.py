@@ -60,8 +60,7 @@ class TorchIndex:
     def _on_host(self, queries: Tensor, k: int, excluded: Exclusions, denied: Tensor | None) -> TopK:
         from dist_rec.kernels.top_k import sort_heaps
 
-        owners, hidden = (part[excluded.items >= 0].numpy() for part in excluded)
-        lists = Ragged.from_lengths(hidden[owners.argsort()], np.bincount(owners, minlength=len(queries)))
+        lists = excluded.lists(len(queries))
         best, found = self._host.heaps(
             queries.numpy(), k, lists, NO_MASK if denied is None else ~denied.numpy()
         )

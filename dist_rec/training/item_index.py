@@ -1,7 +1,6 @@
 """The approximate index of a large catalogue: building it on the ranks, measuring its recall, saving it."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import reduce
 from itertools import takewhile
 from typing import Protocol
 
@@ -123,7 +122,7 @@ class ItemIndex:
         def lists(length: int) -> Ragged:
             retriever = task.retriever(index.with_length(length))
             found = [retriever(users, rows, DEPTH, hidden, None).items for users, rows, hidden in blocks]
-            return reduce(Ragged.followed_by, found, Ragged.empty(0))
+            return Ragged.joined([Ragged.empty(0), *found])
 
         return Calibration.measured(lists, task.search_depth, index.codes.count, target, task.world)
 

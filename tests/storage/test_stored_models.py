@@ -18,8 +18,8 @@ from dist_rec.models.stored_items import StoredItems, item_arrays
 from dist_rec.server.live import LiveModel
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import Base, copy_version, publish
-from dist_rec.training.item_task import BIAS_TOLERANCE
 from dist_rec.training.saving import save_bundle
+from dist_rec.training.vector_task import BIAS_TOLERANCE
 from tests import taproom
 from tests.helpers import SMALL_NEXT, run, task_for, write_csv
 

@@ -25,9 +25,8 @@ class UserLists(NamedTuple):
 
     @classmethod
     def joined(cls, parts: Sequence["UserLists"]) -> "UserLists":
-        values = np.concatenate([part.items.values for part in parts])
         return cls(
-            Ragged.from_lengths(values, np.concatenate([part.items.lengths for part in parts])),
+            Ragged.joined([part.items for part in parts]),
             np.concatenate([part.users for part in parts]),
             np.concatenate([part.times for part in parts]),
             {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns},

@@ -11,8 +11,8 @@ import torch
 from dist_rec.core.devices import seeded
 from dist_rec.models.tafa.feed import UserBlock
 from dist_rec.models.tafa.model import Tafa
-from dist_rec.training.item_task import VectorTask
 from dist_rec.training.resident import ResidentShare
+from dist_rec.training.vector_task import VectorTask
 
 # What a `UserBlock` takes for each.
 _USER_BYTES = 64

@@ -62,6 +62,9 @@ class ColdStart:
             has_no_rows = items.fitted_rows == 0
             texts = items.catalogue.texts().filter(has_no_rows)
             vectors[has_no_rows] = embedded_items(items.bundle, items.model, texts)
+            if (popularity := items.lacking_popularity) is not None:
+                columns = items.bundle.vector_layout.columns("popularity")
+                vectors[has_no_rows, columns] = np.quantile(popularity, 0.5, method="lower")
         return torch_index(torch.from_numpy(vectors), items.searching.device)
 
     @cached_property

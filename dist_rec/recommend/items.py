@@ -118,25 +118,48 @@ class SavedItems:
 
     @cached_property
     def vectors(self) -> np.ndarray:
-        """As they are stored, with the model's own weight of popularity. They must not be changed."""
-        return self.bundle.vectors("items")
+        """They must not be changed, and scores need one side to be `reweighted`."""
+        vectors = self.bundle.vectors("items")
+        if self.lacking_popularity is not None:
+            vectors = vectors.copy()
+            vectors[:, self.bundle.vector_layout.columns("popularity")] = self.lacking_popularity[:, None]
+        return vectors
+
+    @cached_property
+    def lacking_popularity(self) -> np.ndarray | None:
+        """The items' log popularity, if a weight of 0 has left the stored vectors nothing to scale.
+
+        A stored index would not know of it, and the vectors that have one are too many to copy.
+        """
+        if self._own_popularity != 0 or self.bundle.has_stored(INDEX_FOLDER):
+            return None
+        return self.model.statistics.on_host("popularity")
 
     def reweighted(self, vectors: np.ndarray, popularity: float | None = None) -> np.ndarray:
         """Return users' or items' vectors whose products with the others' have this weight of popularity.
 
         Searches apply it to their queries, so that every weight shares the one index.
         """
-        weight = self.popularity if popularity is None else popularity
-        if weight is None or weight == self._own_popularity:
+        own = self._own_popularity
+        if own is None:
             return vectors
-        if not self._own_popularity:
-            raise DistRecError(f"popularity={weight}: this model was trained with model.popularity=0")
+        weight = next(one for one in (popularity, self.popularity, own) if one is not None)
+        held = own if self.lacking_popularity is None else 1
+        if weight == held:
+            return vectors
+        if not held:
+            raise DistRecError(
+                f"popularity={weight}: this model was trained with model.popularity=0, "
+                "so the index of its large catalogue has no popularity to weigh"
+            )
         vectors = vectors.copy()
-        vectors[..., self.bundle.vector_layout.columns("popularity")] *= weight / self._own_popularity
+        vectors[..., self.bundle.vector_layout.columns("popularity")] *= weight / held
         return vectors
 
     @cached_property
-    def _own_popularity(self) -> float:
+    def _own_popularity(self) -> float | None:
+        if "popularity" not in self.bundle.model_class.serving_keys:
+            return None
         return cast(Blended, self.model).described_blend()["popularity"]
 
     def index(self) -> Index:
@@ -149,7 +172,8 @@ class SavedItems:
                     self._index = self.searching.open(self.vectors, self.sample, stored)
         return self._index
 
-    def sample(self) -> tuple[np.ndarray, Ragged]:
+    def sample(self, are_reweighted: bool = True) -> tuple[np.ndarray, Ragged]:
         """Return typical queries with their seen items, for calibrating an approximate index."""
         numbers = np.arange(min(SAMPLE_QUERIES, self.users.rows))
-        return self.reweighted(self.bundle.user_vectors(numbers)), self.users.histories(numbers).items
+        queries = self.bundle.user_vectors(numbers)
+        return self.reweighted(queries) if are_reweighted else queries, self.users.histories(numbers).items

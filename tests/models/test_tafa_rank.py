@@ -13,7 +13,6 @@ from scipy.sparse import csr_array
 
 from dist_rec import load
 from dist_rec.core.devices import moved_to
-from dist_rec.core.errors import DistRecError
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.tafa_next import text
@@ -273,12 +272,19 @@ def test_a_weight_of_popularity_adds_to_every_kind_of_score_alike(ranker):
     assert np.shares_memory(model._saved.vectors, model._bundle.vectors("items"))
 
 
-def test_a_model_without_popularity_has_none_to_weigh(prepared, tmp_path):
+def test_a_model_without_popularity_may_be_given_some(prepared, tmp_path):
     settings = "epochs=1", "refit=false", "model.popularity=0", "model.blend=false", *SMALL_RANK
     run("train", "tafa_rank", f"data={prepared}", f"out={tmp_path}", *settings)
-    assert load(tmp_path).recommend("listener-0007", popularity=0).to_list()
-    with pytest.raises(DistRecError, match="was trained with"):
-        load(tmp_path).recommend("listener-0007", popularity=1)
+    model = load(tmp_path)
+    bundle = model._bundle
+    user = bundle.user_vectors(np.array([bundle.ids("users").to_pylist().index("listener-0007")]))[0]
+    items = saved_items(tmp_path).to_pydict()
+    plain = dict(zip(items["item_id"], bundle.vectors("items") @ user, strict=True))
+    logs = dict(zip(items["item_id"], np.log1p(items["train_positives"]), strict=True))
+    for weight in 2, None, 0, 1:
+        rows = model.recommend("listener-0007", popularity=weight).to_list()
+        expected = [plain[row["item_id"]] + (weight or 0) * logs[row["item_id"]] for row in rows]
+        assert [row["score"] for row in rows] == pytest.approx(expected, abs=1e-4) and rows
 
 
 @pytest.mark.parametrize("sentences", [False, True])

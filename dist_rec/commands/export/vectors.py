@@ -145,7 +145,7 @@ class Embeddings(Job):
 
 def _sample(items: SavedItems, allowed: np.ndarray | None) -> tuple[np.ndarray, Ragged]:
     """Return typical queries, with their seen items as places among the `allowed` ones."""
-    queries, seen = SavedItems(items.bundle, items.searching).sample()  # the items have the weight
+    queries, seen = items.sample(are_reweighted=False)  # the items have the weight
     if allowed is None:
         return queries, seen
     seen = seen.where(np.isin(seen.values, allowed))

@@ -56,6 +56,7 @@ class PreparedManifest(DataSummary):
     tally: NotRequired[dict[str, Any]]  # the counts that an update adds to, and their limits
     user_index: NotRequired[dict[str, int]]  # its `files`, and how many of the first `users` are in it
     erasures_met: NotRequired[dict[str, str]]  # a digest of the erased `users` and `items` that it lacks
+    keeps_splits: NotRequired[bool]  # False if its held-out rows are an update's, and not a training's
 
 
 class Lineage(TypedDict, total=False):

@@ -97,6 +97,14 @@ def test_adding_to_the_counts_equals_counting_everything(as_if_large, tmp_path):
     assert data.users_numbered(numbers, whole.column_names).equals(whole.take(numbers))
 
 
+def test_a_training_after_an_erasure_does_not_make_its_first_update_change_everyone(tmp_path):
+    first = prepared(tmp_path / "first", generated_log(0, 100))
+    erased = erasing("users", "u7")
+    trained = added(first, tmp_path / "trained", erased=erased)
+    updated = added(trained, tmp_path / "updated", later_rows(0, [3]), validates_anew=True, erased=erased)
+    assert len(updated.changed_users()) <= 1 + len(spanning(trained)) < len(trained.table("held_out_users"))
+
+
 def spanning(data):
     users = data.table("held_out_users")
     return set(users.filter(users["spans"])["user"].to_pylist())

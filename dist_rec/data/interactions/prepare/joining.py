@@ -171,6 +171,7 @@ def join_rows(
         "misfits": sorted({*manifest["misfits"], *cleaned.misfits} - columns),
         "placeholders": cleaned.placeholders,
         "erasures_met": changes.erasure_digests(),
+        "keeps_splits": not changes.validates_anew,
     }
     return Joined(
         events=cleaned.events,

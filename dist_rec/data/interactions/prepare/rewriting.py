@@ -20,7 +20,7 @@ from dist_rec.data.interactions.prepare.counting import Counts, count_rows, requ
 from dist_rec.data.interactions.prepare.earlier_rows import ROW_LISTS, append_stored, unpacked, user_blocks
 from dist_rec.data.interactions.prepare.habits import HABITS
 from dist_rec.data.interactions.prepare.item_totals import VIEWS, Limits, find_limits, item_totals
-from dist_rec.data.interactions.prepare.joining import ADDED, Changes, Joined
+from dist_rec.data.interactions.prepare.joining import Changes, Joined
 from dist_rec.data.interactions.prepare.merging import merge_repeats
 from dist_rec.data.interactions.prepare.numbering import HELD_OUT_USERS, held_out_users, plan_rewritten
 from dist_rec.data.interactions.prepare.reading import EARLIER_CHUNKS
@@ -182,9 +182,7 @@ def _note_users(rows: Partitions, staging: Staging, earlier: Prepared, changes: 
         )
     changed = users["user"].to_numpy()
     # The rows that a training held out are no change to a model, which was refitted on them or counts anew.
-    if changes.validates_anew and {f"{ADDED}.parquet", f"{HELD_OUT_USERS}.parquet"} <= {
-        *earlier.manifest["files"]
-    }:
+    if changes.validates_anew and not earlier.manifest.get("keeps_splits", True):
         changed = np.append(changed, earlier.table(HELD_OUT_USERS)["user"].to_numpy())
     changed = np.setdiff1d(changed, numbers)
     changed = (changed - np.searchsorted(numbers, changed)).astype(np.int32)

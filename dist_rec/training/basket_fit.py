@@ -9,6 +9,7 @@ import torch
 
 from dist_rec.data.interactions.basket_table import basket_unit, read_baskets
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS
+from dist_rec.data.interactions.recency import MOST_ELAPSED, Clock
 from dist_rec.data.interactions.user_lists import UserLists
 from dist_rec.data.views import TrainingData
 from dist_rec.models.basket_index import BasketIndex
@@ -27,6 +28,7 @@ from dist_rec.training.basket_counts import (
     is_among_newest,
     write_attributes,
 )
+from dist_rec.training.increment import Increment
 from dist_rec.training.reranker_fit import JudgedLists, fit_reranker, users_of
 from dist_rec.training.task import Task
 
@@ -52,13 +54,14 @@ def save_baskets(task: Task, folder: Location) -> str | None:
     unit = basket_unit(data)
     increment = task.increment
     if increment and basket_unit(increment.before) == unit:
-        if "baskets" in increment.earlier.manifest:
+        if "baskets" not in increment.earlier.manifest:
+            # Whether equal times have become baskets is for the next full count to say.
+            if _is_by_time(data) or not _has_baskets(data, changed_baskets(increment, world)[1], world):
+                return None
+        elif _may_add(increment, world):
             write_attributes(data, world, folder / "catalogue", increment)
             add_baskets(increment.earlier.stored("baskets"), increment, world, folder)
             return unit
-        # Whether equal times have become baskets is for the next full count to say.
-        if _is_by_time(data) or not _has_baskets(data, changed_baskets(increment, world)[1], world):
-            return None
     if _is_by_time(data) and not _may_share_times(data, world):
         return None
     baskets = read_baskets(data, own_blocks(data, world))
@@ -68,6 +71,14 @@ def save_baskets(task: Task, folder: Location) -> str | None:
     task.basket_network = task.basket_network or _fitted_network(task, baskets, catalogue)
     count_baskets(data, baskets, world, folder, scoring_arrays(task.basket_network or blank_reranker()))
     return unit
+
+
+def _may_add(increment: Increment, world: World) -> bool:
+    """A few rows may bring many baskets, as when a log of views gets its first large day of purchases."""
+    clock = Clock.stored_in(increment.earlier.stored("baskets"))
+    before, after = changed_baskets(increment, world)
+    new = world.sum([np.count_nonzero(~after.unchanged_in(before))])[0]
+    return bool(clock.elapsed + new / clock.rows <= MOST_ELAPSED)
 
 
 def _is_by_time(data: TrainingData) -> bool:

@@ -31,6 +31,7 @@ _AXES_USERS = 2048
 _MEASURED_USERS = 512
 # For each million items, the length of the shortlists that the blend and the re-ranker are fitted on.
 _UNMEASURED_LENGTH = 1024
+_MOST_GROWTH = 1.25  # of the catalogue, before the index is built and measured again
 _PROBED_RANGES = 16
 _PROBED_ROWS = 16
 _NEXT_SPLIT = {"train": "valid", "valid": "test"}
@@ -129,7 +130,7 @@ class ItemIndex:
     def save(self, draft: Location) -> None:
         task = self._task
         earlier = task.increment and task.increment.earlier
-        if earlier and earlier.has_stored(INDEX_FOLDER):
+        if earlier and earlier.has_stored(INDEX_FOLDER) and _suits(earlier.stored(INDEX_FOLDER), task.model):
             _save_changes(draft, earlier.stored(INDEX_FOLDER), earlier.stored("items"), task.world)
             return
         usual = self.calibration(BEST_TARGET)
@@ -141,6 +142,16 @@ class ItemIndex:
         write_arrays(draft / INDEX_FOLDER, task.world, arrays)
 
 
+def _measured_count(index: StoredArrays) -> int:
+    """Return the items that the index had when it was measured. Only one that has been updated says that."""
+    return int(index["measured_count" if "measured_count" in index else "count"][0])
+
+
+def _suits(index: StoredArrays, model: VectorModel) -> bool:
+    """A catalogue can grow without any row, and the more items it has, the less a shortlist finds."""
+    return model.sizes.items <= _MOST_GROWTH * _measured_count(index)
+
+
 def _save_changes(draft: Location, index: StoredArrays, earlier_items: StoredArrays, world: World) -> None:
     """Code the vectors that the update has written, on the earlier axes. The measured recalls stand."""
     from dist_rec.search.sign_codes import SignCodes  # it loads Numba
@@ -150,6 +161,7 @@ def _save_changes(draft: Location, index: StoredArrays, earlier_items: StoredArr
     pieces = _written_vectors(items, set(earlier_items.entries["vectors"].files), world)
     codes = SignCodes.of(pieces, items.entries["vectors"].shape[0], earlier.axes, world, earlier)
     changed = {name: codes.arrays[name] for name in ("count", "blocks", "popularity")}
+    changed["measured_count"] = np.array([_measured_count(index)])
     write_arrays(draft / INDEX_FOLDER, world, changed, earlier=index, kept=sorted(index.keys() - changed))
 
 

@@ -288,6 +288,17 @@ def test_a_large_update_or_an_overgrown_table_asks_for_a_full_count(
     assert counting.add_rows(store, change, SCALE, Location.of(tmp_path)) is None
 
 
+def test_rows_that_run_the_clock_too_far_ask_for_a_full_count(folder, store, tmp_path):
+    """The newest of them would weigh more than a float32 holds."""
+    rows = write_rows(
+        tmp_path / "many.parquet", np.random.default_rng(1), 20_000, 3000, ITEMS, range(730, 760)
+    )
+    later = add_rows(prepared(folder, 0), [Location.of(rows)], Location.of(tmp_path / "data1"))
+    users = later.changed_users()
+    change = Change(viewed(folder, 0, users=users), viewed(tmp_path, 1, users=users))
+    assert counting.add_rows(store, change, SCALE, Location.of(tmp_path / "added")) is None
+
+
 def test_corrections_keep_each_rows_strongest_cells_and_are_few(tmp_path):
     rng = np.random.default_rng(0)
     items = np.arange(60)

@@ -160,6 +160,20 @@ def test_an_update_codes_the_changed_items_on_the_same_axes(folder, tmp_path):
     assert recall(load(tmp_path / "run"), load(tmp_path / "run", index="exact")) > 0.94
 
 
+def test_the_index_is_measured_again_once_the_catalogue_has_outgrown_it(folder, tmp_path, monkeypatch):
+    shutil.copytree(folder / "run", tmp_path / "run")
+    axes = []
+    for day in range(2):
+        later = write_later_events(tmp_path / f"{day}.parquet", 2 * ROWS, rows=40, day=day)
+        run("update", f"run={tmp_path}/run", f"data={later}", "epochs=0")
+        index = Bundle.open(Location.of(tmp_path / "run")).stored("index").hold()
+        axes.append(index["item_axes"])
+        if not day:
+            growth = (index["count"][0] + 1) / index["measured_count"][0]
+            monkeypatch.setattr("dist_rec.training.item_index._MOST_GROWTH", growth)
+    assert "measured_count" not in index and not np.array_equal(*axes)
+
+
 def test_a_damaged_index_is_refused(folder, tmp_path):
     shutil.copytree(folder / "run/model", tmp_path / "model")
     [file] = (tmp_path / "model").glob("versions/*/index/small.safetensors")

@@ -15,6 +15,8 @@ RECENT_SHARE = 1 / 8  # of the dated rows
 USUAL_USERS = 0.9  # no row counts for more than the heaviest row of this share of the users
 MOST_MISDATED = 0.05
 LONGEST_PAUSE = 183 * 86_400  # seconds
+# A clock that has run on further needs a full count. Later rows weigh ever more, and would outgrow float32.
+MOST_ELAPSED = 0.75
 _MOST_SAMPLED = 2**19  # rows, about
 _TICKS = 2**14  # of a clock, in the rows of a full count
 

@@ -5,7 +5,7 @@ Each call needs a `folder` of its own, which all ranks see.
 
 import numpy as np
 
-from dist_rec.data.interactions.recency import Timeline
+from dist_rec.data.interactions.recency import MOST_ELAPSED, Timeline
 from dist_rec.models.tafa_next import item_features, tables
 from dist_rec.models.tafa_next.attributes import (
     NO_ATTRIBUTES,
@@ -78,6 +78,8 @@ def add_rows(
     timeline = Timeline.stored_in(old["items"]).advanced(
         change.before.large_histories(), data.large_histories(), data.world.gather
     )
+    if timeline.clock.elapsed > MOST_ELAPSED:
+        return None
     parts = old | add_logs(old, change, timeline, folder)
     attributes = earlier.attributes, earlier.attributes
     if len(rewritten):

@@ -126,7 +126,7 @@ class Prepared:
 
     def shards(self, name: str) -> Shards:
         if name == "users":
-            return open_users(self.folder, self.manifest)
+            return open_users(self.folder, self.manifest, self.manifest["files"])
         return Shards(self.folder / name, self.manifest["shards"][name])
 
     def users_numbered(self, numbers: np.ndarray, columns: Sequence[str]) -> pa.Table:
@@ -139,7 +139,7 @@ class Prepared:
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         if name == "items":
-            return read_items(self.folder, columns, self.manifest.get("files", ()))
+            return read_items(self.folder, columns, self.manifest["files"])
         return read_table(self.folder / f"{name}.parquet", columns)
 
     def catalogue(self) -> Catalogue:

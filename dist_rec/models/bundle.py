@@ -113,7 +113,7 @@ class Bundle:
 
     def training_rows(self) -> TrainingData:
         """A saved model holds the tables of its prepared data that the simple baselines are fitted on."""
-        layout = {"sizes": self.manifest["sizes"], "shards": self.manifest["shards"]}
+        layout = {"sizes": self.manifest["sizes"], "shards": self.manifest["shards"], "files": {}}
         manifest = cast(PreparedManifest, {**self.data, **layout})
         return _SavedRows(self.version.folder, manifest, targets=self.targets, bundle=self)
 

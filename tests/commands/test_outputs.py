@@ -165,6 +165,7 @@ def test_an_output_whose_manifest_lists_no_files_is_replaced_with_its_drafts(com
     run(*command(1), f"out={out}")
     earlier = {key: value for key, value in manifest(out).items() if key != "files"}
     (out / "_manifest.json").write_text(json.dumps(earlier))
+    (out / "held_out_users.parquet").unlink(missing_ok=True)  # no folder without a list of files had one
     Location.of(out / "users" / ".part-00000.parquet.0123abcd.partial").write_bytes(b"half")
     for folder in out, tmp_path / "alone":
         run(*command(2), f"out={folder}")

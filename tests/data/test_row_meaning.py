@@ -83,7 +83,7 @@ def test_in_a_file(model):
 def test_in_a_history_and_in_a_visit(model):
     new = Query(history=model._history_rows(rows_of("new")[::-1])[0])
     visit = Query(model._users.one("begun"), model._history_rows(rows_of("begun", slice(1, None)))[0])
-    users, _ = encode_histories(model._saved, model._engine.users, [new, visit])
+    users, _ = encode_histories(model._saved, model._engine._askers([new, visit]))
     assert [by_item(model, users.histories(np.array([row]))) for row in range(2)] == [STORIES] * 2
 
 

@@ -31,9 +31,8 @@ def segments_of(manifest: PreparedManifest) -> list[Segment]:
     return manifest.get("segments") or [Segment(files=files, rows=rows, all_train=False)]
 
 
-def open_users(folder: Location, manifest: PreparedManifest) -> Shards:
-    """Return the `users` table of the prepared data in `folder`."""
-    listed = manifest.get("files", ())
+def open_users(folder: Location, manifest: PreparedManifest, listed: Collection[str] = ()) -> Shards:
+    """Return the `users` table of the prepared data in `folder`. A finished one has its files `listed`."""
     stored = Shards(folder / "users", manifest["shards"]["users"], listed=listed)
     if "segments" not in manifest:
         return stored

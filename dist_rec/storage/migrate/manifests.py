@@ -105,7 +105,7 @@ def _prepared_as_3(stored: Json, folder: Location) -> Json:
 def _model_as_3(stored: Json, folder: Location) -> Json:
     if "current" in stored:
         return stored
-    upgraded = {"arrays": {}} | stored | {"data": {"misfits": []} | stored["data"]}
+    upgraded: Json = {"arrays": {}} | stored | {"data": {"misfits": []} | stored["data"]}
     axes = 2**28 // max(1, stored["sizes"]["items"])
     if stored["version"] < 3 and stored["config"].get("neighbour_dim", 0) is None and axes < 256:
         upgraded["config"] = stored["config"] | {"neighbour_dim": axes}  # it had no floor

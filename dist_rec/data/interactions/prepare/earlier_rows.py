@@ -28,7 +28,7 @@ _BLOCK_ROWS = 100_000
 
 
 def stored_rows(data: Prepared) -> int:
-    """Data of an earlier release may not say."""
+    """Return the rows of all splits, or without a report at least those that train."""
     return data.manifest["report"].get("rows kept") or max(
         1, data.sizes.rows, segments_of(data.manifest)[0]["rows"]
     )

@@ -154,7 +154,7 @@ def best_estimates(
 
 
 @njit(inline="always")
-def _flipped(bits: int) -> int:
+def _flipped(bits: Any) -> Any:
     """Make the bits of a float sort as the float does. It is its own inverse."""
     return np.int64(bits) ^ ((np.int64(bits) >> 31) & (2**31 - 1))
 

@@ -3,7 +3,7 @@
 A segment has the whole history of each user whom it touches, and the newest one that has a user counts.
 """
 
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Collection, Container, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from itertools import pairwise

@@ -77,7 +77,7 @@ def _may_add(increment: Increment, world: World) -> bool:
     """A few rows may bring many baskets, as when a log of views gets its first large day of purchases."""
     clock = Clock.stored_in(increment.earlier.stored("baskets"))
     before, after = changed_baskets(increment, world)
-    new = world.sum([np.count_nonzero(~after.unchanged_in(before))])[0]
+    new = world.sum([int(np.count_nonzero(~after.unchanged_in(before)))])[0]
     return bool(clock.elapsed + new / clock.rows <= MOST_ELAPSED)
 
 

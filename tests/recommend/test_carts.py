@@ -24,7 +24,6 @@ from dist_rec.storage.storage import Location
 from tests import event_logs
 from tests.event_logs import COMPLEMENTS, DAY, DURABLES, STAPLES, START, aisle_of
 from tests.helpers import exported_lists, metrics, run, write_csv
-from tests.serving import server
 
 BAG = "pantry-bag"  # a bestseller that goes with nothing in particular
 ORDERS = event_logs.orders(users=230)
@@ -201,6 +200,9 @@ def test_the_features_equal_plain_sums_over_the_baskets(shop):
 
 def test_the_route_gives_the_calls_lists(shop, model):
     body = {"cart": [DURABLES[0], "gone"], "k": 4, "show": ["title"], "max_per": {"aisle": 2}}
+    pytest.importorskip("httpx")
+    from tests.serving import server
+
     with server(shop) as client:
         for user in None, "u3":
             answer = client.post("/v1/complete", json=body | {"user_id": user}).json()

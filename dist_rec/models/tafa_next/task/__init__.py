@@ -35,6 +35,7 @@ _RERANKER_USERS = 2**15
 _QUICK_RERANKER_USERS = 4096
 _LOG_STEPS = 4000  # at most; a step on thinned lists is cheap
 _PRIOR_LISTS = 400
+_MANY_ITEMS = 2**18  # beside their tables, the first rank has no room for whole lists
 _LEAST_GAIN = 0.003  # a served score that rises by less is within the noise of fitting the re-ranker
 
 
@@ -158,6 +159,7 @@ class TafaNextTask(FirstStageTask):
     def _judged_lists(self, share: Share) -> Iterator[JudgedLists]:
         candidates_of = self._candidates(self.index())
         rng = np.random.default_rng([self.config.seed, self.world.rank])
+        thins = self.model.reads_repeats or self.data.sizes.items >= _MANY_ITEMS
         for users in self.user_stores(share, "valid"):
             # A user without rows gets the list for visitors, which the re-ranker has no part in.
             rows = np.flatnonzero(users.seen.lengths)
@@ -166,7 +168,7 @@ class TafaNextTask(FirstStageTask):
             wanted = self.targets.wanted(users.stored, "valid").take(rows)
             if len(rows):
                 lists = JudgedLists.wanting(candidates, wanted, users.stored.numbers[rows])
-                yield lists.thinned(rng) if self.model.reads_repeats else lists
+                yield lists.thinned(rng) if thins else lists
 
     def retriever(self, index: ShardedIndex) -> Retriever:
         if not self.model.reranks:

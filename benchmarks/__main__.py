@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 from dist_rec.data.demo.shop import shop_catalogue, shop_events
 
 APART = """
-Run apart, since they take hours or need more than this environment: scale, projection, batch_size and
+Run apart, since they take hours or need more than this environment: cluster, projection, batch_size and
 rectools_race (docs/speed.md). The benchmarks of accuracy are in docs/results.md."""
 
 

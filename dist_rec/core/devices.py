@@ -98,17 +98,6 @@ def on_side_stream(device: torch.device, work: Callable[[], T]) -> Callable[[], 
     return on_stream
 
 
-def on_host(values: Values) -> np.ndarray:
-    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
-
-
-def beside(other: Values, values: Values) -> Values:
-    """Return float32 `values` in the form of `other`: as an array, or as a tensor on its device."""
-    if isinstance(other, np.ndarray):
-        return on_host(values)
-    return copy_to_device(other.device, values)[0] if isinstance(values, np.ndarray) else values
-
-
 def seeded(generator: torch.Generator, *counters: int) -> torch.Generator:
     """Draws that depend on these counters alone are the same in a resumed run as in an unbroken one."""
     return generator.manual_seed(int(np.random.SeedSequence(counters).generate_state(1)[0]))

@@ -84,21 +84,3 @@ def derive_features(counts: ItemCounts, items: Array, features: Array) -> None:
             features[row, place + 2] = math.log1p(likes)
             for number, least in enumerate(_FADED_PRIORS):
                 features[row, place + 3 + number] = math.log(least + sums[FADED + number])
-
-
-@njit(nogil=True, cache=True)
-def copy_features(
-    of_items: Array, width: int, of_users: Array, offsets: Array, items: Array, features: Array, first: int
-) -> None:
-    """From the column `first` on, write an item's first `width` features, its user's, and the item's rest."""
-    between = of_users.shape[1]
-    for user in range(len(of_users)):
-        for row in range(offsets[user], offsets[user + 1]):
-            own = of_items[items[row]]
-            written = features[row, first:]
-            for column in range(width):
-                written[np.uint64(column)] = own[np.uint64(column)]
-            for column in range(between):
-                written[width + column] = of_users[user, column]
-            for column in range(width, len(own)):
-                written[between + column] = own[column]

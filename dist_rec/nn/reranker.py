@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_rec.core.devices import Values, copy_to_device, on_host
+from dist_rec.core.devices import Values, copy_to_device
 from dist_rec.core.errors import Diverged
 from dist_rec.core.ragged import Ragged
 
@@ -15,6 +15,17 @@ _HIDDEN = 32
 _MOST_DEVIATIONS = 6  # a feature is held within these, since the network has seen nothing beyond
 _BLOCK_ROWS = 1024  # candidates whose hidden layer stays in a CPU's cache
 _DEVICE_BLOCK_ROWS = 2**19
+
+
+def on_host(values: Values) -> np.ndarray:
+    return values if isinstance(values, np.ndarray) else values.cpu().numpy()
+
+
+def beside(other: Values, values: Values) -> Values:
+    """Return float32 `values` in the form of `other`: as an array, or as a tensor on its device."""
+    if isinstance(other, np.ndarray):
+        return on_host(values)
+    return copy_to_device(other.device, values)[0] if isinstance(values, np.ndarray) else values
 
 
 class Candidates(NamedTuple):

@@ -1,6 +1,6 @@
 """The one way from queries to lists of items. The API, the server, export and evaluation all call it."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from copy import copy
 from dataclasses import replace
 from functools import partial
@@ -234,12 +234,22 @@ class Engine:
 
 
 def by_vector(index: Index, items: SavedItems | None = None, popularity: float | None = None) -> Retriever:
+    reweighted = _reweighting(items, popularity)
+
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
-        vectors = users.vectors[rows]
-        return index.search(items.reweighted(vectors, popularity) if items else vectors, k, excluded, allowed)
+        return index.search(reweighted(users.vectors[rows]), k, excluded, allowed)
 
     return retrieve
+
+
+def _reweighting(items: SavedItems | None, popularity: float | None) -> Callable[[np.ndarray], np.ndarray]:
+    """Return what gives queries the weight of popularity that was asked for, where the items have another."""
+    if items is None or (
+        popularity is None and items.popularity is None and items.lacking_popularity is None
+    ):
+        return np.asarray
+    return partial(items.reweighted, popularity=popularity)
 
 
 def by_history(model: HistoryModel) -> Retriever:
@@ -258,11 +268,12 @@ def in_two_stages(items: SavedItems, index: Index, popularity: float | None) -> 
     assert items.second_stage
     second_stage = items.second_stage
     item_vectors = items.vectors
+    reweighted = _reweighting(items, popularity)
     reads_repeats = items.model.reads_repeats
 
     def retrieve(users: UserStore, rows: np.ndarray, k: int, excluded: Ragged, allowed: Mask) -> Ranking:
         assert users.vectors is not None
-        vectors = items.reweighted(users.vectors[rows], popularity)
+        vectors = reweighted(users.vectors[rows])
         histories = users.read_by(reads_repeats, rows)
         # A second stage that reads repeats proposes the user's own items itself.
         unsearched = excluded.union(histories.items) if reads_repeats else excluded

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from dist_rec.core.devices import Values, on_host
+from dist_rec.core.devices import Values
 from dist_rec.core.ragged import Ragged
-from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker
+from dist_rec.nn.reranker import MEMBERS, Candidates, Reranker, on_host
 from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from dist_rec.core.device_sparse import Sums
-from dist_rec.core.devices import on_host
 from dist_rec.core.ragged import Ragged
 from dist_rec.models.tafa_next import candidates
+from dist_rec.nn.reranker import on_host
 from dist_rec.parallel.world import World
 from dist_rec.recommend import reranking
 from dist_rec.search.selection import best_scored

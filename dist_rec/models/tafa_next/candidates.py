@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.sparse import csr_array
 
-from dist_rec.core.devices import Values, beside, has_room, on_host, use_device
+from dist_rec.core.devices import Values, has_room, use_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import Rows, rows_of
 from dist_rec.data.interactions.histories import Histories
@@ -21,6 +21,7 @@ from dist_rec.kernels.candidates import (
     Scratch,
     Table,
     Tables,
+    copy_features,
     generate_candidates,
 )
 from dist_rec.kernels.device_candidates import Block, DeviceCandidates, bytes_on_device
@@ -30,7 +31,7 @@ from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
 from dist_rec.models.tafa_next.rows import as_read
-from dist_rec.nn.reranker import Candidates
+from dist_rec.nn.reranker import Candidates, beside, on_host
 
 _TABLES = "transitions", "cooccurrence", "likeness", "successors", "predecessors"
 _NO_SCORES = rows_of(csr_array((0, 0)))
@@ -191,7 +192,14 @@ class SparseCandidates:
         )
         listed = Ragged(items[: offsets[-1]], offsets)
         features = features[: offsets[-1]]
-        self.items.write(listed, block.user_features, features, self.first_of_item)
+        of_items = self.items
+        is_known = of_items.is_known.take(listed.values)
+        if not is_known.all():
+            of_items.learn(listed.values[~is_known])
+        of_users = block.user_features
+        copy_features(
+            of_items.known, of_items.width, of_users, offsets, listed.values, features, self.first_of_item
+        )
         return listed, features
 
     def _by_item(

@@ -8,7 +8,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.interactions.recency import Timeline
 from dist_rec.kernels.item_features import (
@@ -20,7 +19,6 @@ from dist_rec.kernels.item_features import (
     SHARED,
     SUMS,
     ItemCounts,
-    copy_features,
     derive_features,
 )
 from dist_rec.models.tafa_next.attributes import NO_ATTRIBUTES, Attributes, in_blocks
@@ -47,24 +45,21 @@ class ItemFeatures:
         self.graph = CountTable(parts["cooccurrence"]) if "cooccurrence" in spec.tables else None
         self.width = spec.item_width
         # Pages that are never written take no memory.
-        self._known = np.zeros((count, self.width + 2 * (self.graph is not None)), np.float32)
-        self._is_known = np.zeros(count, bool)
+        self.known = np.zeros((count, self.width + 2 * (self.graph is not None)), np.float32)
+        self.is_known = np.zeros(count, bool)
         self._ready = items.get("features")  # in place of the sums, if those were not kept
         if self._ready is None:
             self._counts = _item_counts(parts, spec)
 
-    def write(self, listed: Ragged, of_users: np.ndarray, features: np.ndarray, first: int) -> None:
-        """From the column `first` on, write each listed item's features, its user's, and its degrees."""
-        is_known = self._is_known.take(listed.values)
-        if not is_known.all():
-            unknown = np.unique(listed.values[~is_known]).astype(np.int64)
-            self._known[unknown] = self.derived(unknown)
-            self._is_known[unknown] = True
-        copy_features(self._known, self.width, of_users, listed.offsets, listed.values, features, first)
+    def learn(self, items: np.ndarray) -> None:
+        """Fill the items' rows of `known`."""
+        items = np.unique(items).astype(np.int64)
+        self.known[items] = self.derived(items)
+        self.is_known[items] = True
 
     def derived(self, items: np.ndarray) -> np.ndarray:
         """Return the items' `width` features, followed by their degrees if there are co-occurrences."""
-        features = np.empty((len(items), self._known.shape[1]), np.float32)
+        features = np.empty((len(items), self.known.shape[1]), np.float32)
         if self._ready is None:
             derive_features(self._counts, items, features)
         else:

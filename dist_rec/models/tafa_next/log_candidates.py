@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from dist_rec.core.devices import beside, on_host
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.models.item_scoring import PartScores
@@ -12,7 +11,7 @@ from dist_rec.models.tafa_next.habits import Habits
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
 from dist_rec.models.tafa_next.rows import as_read
 from dist_rec.models.tafa_next.votes import Votes
-from dist_rec.nn.reranker import Candidates, Reranker
+from dist_rec.nn.reranker import Candidates, Reranker, beside, on_host
 from dist_rec.search.selection import best_listed
 
 

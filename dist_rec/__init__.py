@@ -5,6 +5,7 @@ The names in `__all__` are the Python API; docs/api.md describes it. Every modul
 
 from typing import TYPE_CHECKING, Any
 
+from dist_rec.core.cores import shorten_spins
 from dist_rec.core.errors import DistRecError
 
 if TYPE_CHECKING:
@@ -28,6 +29,8 @@ __all__ = [
     "fit",
     "load",
 ]
+
+shorten_spins()
 
 
 def __getattr__(name: str) -> Any:

@@ -1,8 +1,10 @@
-"""Thread pools follow the cores that the process may use."""
+"""Thread pools follow the cores that the process may use, and do not spin on them."""
 
 import os
 import subprocess
 import sys
+
+import pytest
 
 CODE = """
 import pyarrow, scipy.linalg, threadpoolctl, torch
@@ -24,3 +26,31 @@ def test_pools_sized_by_the_machine_shrink_to_the_quota_and_a_chosen_size_stands
     quota = {"LOKY_MAX_CPU_COUNT": "1"}  # joblib takes it as it does a cgroup's, which only root can set
     printed = subprocess.check_output([sys.executable, "-c", CODE], env=os.environ | quota, text=True)
     assert printed.splitlines() == ["1 1 1", "3"]
+
+
+def run(code, **variables):
+    unset = "GOMP_SPINCOUNT", "OMP_WAIT_POLICY"
+    environment = {name: value for name, value in os.environ.items() if name not in unset} | variables
+    return subprocess.check_output([sys.executable, "-c", code], env=environment, text=True).strip()
+
+
+@pytest.mark.parametrize(
+    ("chosen", "spins"),
+    [({}, "1000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "ACTIVE"}, "None")],
+)
+def test_importing_the_package_shortens_the_spins_unless_the_user_has_chosen(chosen, spins):
+    assert run("import dist_rec, os; print(os.environ.get('GOMP_SPINCOUNT'))", **chosen) == spins
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP is torch's on Linux")
+def test_after_an_early_torch_a_sleeping_team_outnumbers_the_cores_and_torchs_threads_stay():
+    code = """
+import os, torch
+from dist_rec.core.cores import short_spins
+
+threads, before = torch.get_num_threads(), len(os.listdir("/proc/self/task"))
+with short_spins():
+    added = len(os.listdir("/proc/self/task")) - before
+    print(added > len(os.sched_getaffinity(0)), torch.get_num_threads() == threads)
+"""
+    assert run(code) == "True True"

@@ -9,7 +9,7 @@ import numpy as np
 
 from dist_rec.api.base import Filter, Recommender
 from dist_rec.api.forking import fork_safe
-from dist_rec.api.history_values import read_history
+from dist_rec.api.history_values import HistoryReader
 from dist_rec.api.values import (
     Numbering,
     Results,
@@ -17,9 +17,9 @@ from dist_rec.api.values import (
 )
 from dist_rec.models.item_scoring import ItemModel
 from dist_rec.recommend.engine import Engine
-from dist_rec.recommend.history_rows import HistoryRows, weighed_rows
 from dist_rec.recommend.items import SavedItems
 from dist_rec.recommend.query import Query
+from dist_rec.recommend.row_meanings import HistoryRows, RowMeanings
 from dist_rec.recommend.rules import ListRules
 from dist_rec.search.ranking import Ranking
 
@@ -53,6 +53,8 @@ class LoadedItems(Recommender):
         if without_rows := self._saved.profiles.index:
             self._listed_users = Numbering(self._saved.users.ids, "user", without_rows)
         self._on_cpu = cast(ItemModel, self._bundle.model())
+        self._history_reader = HistoryReader(self._bundle)
+        self._row_meanings = RowMeanings(self._bundle.data)
 
     @cached_property
     def _engine(self) -> Engine:
@@ -94,17 +96,20 @@ class LoadedItems(Recommender):
         profile: Profile | None = None,
     ) -> tuple[Query, list[str]]:
         """Return the query for a history or a known user's visit, and the history's unknown ids."""
-        rows, ids = self._history_rows(history)
-        strangers = self._items.unknown(ids, unknown)
+        rows, unknown_ids = self._history_rows(history)
+        strangers = self._items.unknown(unknown_ids, unknown)
         return self._query(
             user, profile, history=rows, k=k, rules=given.rules, excluded=given.denied
         ), strangers
 
     def _history_rows(self, history: Rows) -> tuple[HistoryRows, list[str]]:
-        """Return the rows of the known items, and all the ids of the history."""
-        ids, columns = read_history(history, self._bundle)
-        numbers = [self._items.find(name) for name in ids]
-        known = [row for row, number in enumerate(numbers) if number is not None]
-        items = np.array([numbers[row] for row in known], np.int32)
-        rows = weighed_rows(self._bundle, items, **{name: column[known] for name, column in columns.items()})
-        return rows, list(dict.fromkeys(filter(None, ids)))
+        """Return the rows of the known items, and the history's unknown ids."""
+        ids, columns = self._history_reader.read(history)
+        numbers: list[Any] = list(map(self._items.find, ids))
+        strangers = []
+        if None in numbers:
+            strangers = [name for name, number in zip(ids, numbers, strict=True) if name and number is None]
+            known = [row for row, number in enumerate(numbers) if number is not None]
+            numbers = [numbers[row] for row in known]
+            columns = {name: [column[row] for row in known] for name, column in columns.items()}
+        return self._row_meanings.rows(numbers, columns), strangers

@@ -187,8 +187,8 @@ class ItemRecommender(LoadedItems):
         )
         rows = None
         if history is not None:
-            rows, ids = self._history_rows(history)
-            strangers += self._items.split(ids, unknown)[1]
+            rows, unknown_ids = self._history_rows(history)
+            strangers += self._items.split(unknown_ids, unknown)[1]
         lists = given_lists(users, items, self._items, self._saved.listable, unknown)
         queries = [
             self._query(name, profile, history=rows, candidates=own.known, k=k or max(1, len(own.known)))
@@ -317,7 +317,7 @@ class ItemRecommender(LoadedItems):
             raise DistRecError(f"the item {item!r} has no rows, so the model has no score of it to explain")
         if not isinstance(user, str | Integral):
             rows = self._history_rows(user)[0]
-            history, texts = as_histories(saved, [rows.take(rows.items < saved.scored_items)], as_log=True)
+            history, texts = as_histories(saved, rows.take(rows.items < saved.scored_items), as_log=True)
             return explain_history(saved, self._on_cpu, None, history, texts.tolist(), number)
         shards: Shards = saved.users
         if self._on_cpu.reads_text:

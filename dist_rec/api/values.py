@@ -14,12 +14,7 @@ from dist_rec.config import MOST_K
 from dist_rec.core.console import aligned, first_rows
 from dist_rec.core.errors import DistRecError
 from dist_rec.data.id_index import IdIndex
-from dist_rec.data.interactions.event_names import USUAL
-from dist_rec.data.interactions.events import event_key
 from dist_rec.data.known_ids import KnownIds, Spellings, spelling_key
-from dist_rec.data.read.columns import Columns, names
-from dist_rec.data.read.known_headers import suggests_events
-from dist_rec.models.bundle import Bundle
 from dist_rec.recommend.rules import ListRules
 from dist_rec.search.ranking import Ranking
 
@@ -91,6 +86,8 @@ class Results:
 
 def as_id(value: Any) -> str | None:
     """As in a file: a whole number stands for its digits, and a missing value is no id."""
+    if type(value) is str:
+        return value
     if isinstance(value, str | Integral) and not isinstance(value, bool):
         return str(value)
     if value is None or type(value).__name__ == "NAType" or (isinstance(value, float) and value != value):
@@ -169,40 +166,6 @@ def _as_text(value: Any) -> str | None:
         return as_id(value)
     except DistRecError:
         return None if type(value).__name__ == "NaTType" else str(value)
-
-
-def history_columns(table: pa.Table, wanted: Columns, bundle: Bundle) -> dict[str, pa.ChunkedArray]:
-    """A history's columns, under their usual headers or those of the model's data.
-
-    A `score` is no rating unless it was one in training, since it may be that of an earlier result.
-    """
-    options, headers, trained = bundle.options, table.column_names, bundle.headers
-    given = {name: entry for name, entry in options["columns"].items() if isinstance(entry, str | list)}
-    columns = {}
-    for name, place in wanted.knowing(trained).match(headers, given).items():
-        is_guess = name in ("rating", "timestamp", "text") and wanted.is_guess(name, headers[place], given)
-        if not is_guess or names(headers[place], trained.get(name)):
-            columns[name] = table[place]
-    if "event" in wanted.names and "event" not in columns and bundle.data["events"]:
-        columns |= _event_by_cells(table, bundle)
-    if (ratings := columns.get("rating")) is not None:
-        if pa.types.is_boolean(ratings.type):  # a verdict, whatever scale the model was trained on
-            columns["rating"] = pc.add(ratings.cast(pa.float64()), options["positive_above"])
-        elif options["unrated"] is not None and pa.types.is_primitive(ratings.type):
-            numbers = ratings.cast(pa.float64())
-            columns["rating"] = pc.if_else(pc.equal(numbers, options["unrated"]), None, numbers)
-    return columns
-
-
-def _event_by_cells(table: pa.Table, bundle: Bundle) -> dict[str, pa.ChunkedArray]:
-    """As in a file, a `type` or an `action` that holds names of events is the event."""
-    trained = {event["name"] for event in bundle.data["events"]}
-    for header, cells in zip(table.column_names, table.columns, strict=True):
-        if not pa.types.is_nested(cells.type) and suggests_events(header):
-            keys = {event_key(name) for name in cells.drop_null().unique().to_pylist()}
-            if keys and all(key in USUAL or key in trained for key in keys):
-                return {"event": cells}
-    return {}
 
 
 def checked_k(k: int) -> int:

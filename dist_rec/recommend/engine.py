@@ -112,7 +112,7 @@ class Engine:
         for number, asker in enumerate(askers):
             rows = asker.query.history
             if self._has_unscored_items and (is_unscored := rows.items >= items.scored_items).any():
-                unscored = UserStore(as_histories(items, [rows.take(is_unscored)])[0], None)
+                unscored = UserStore(as_histories(items, rows.take(is_unscored))[0], None)
                 query = asker.query._replace(history=rows.take(~is_unscored))
                 askers[number] = asker._replace(query=query, unscored=unscored)
         visitors, encoded = encode_histories(items, askers)

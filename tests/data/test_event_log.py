@@ -249,7 +249,7 @@ def shop(tmp_path_factory):
 
 
 def of_request(model, rows):
-    return as_histories(model._saved, [model._history_rows(rows)[0]])[0]
+    return as_histories(model._saved, model._history_rows(rows)[0])[0]
 
 
 @pytest.mark.parametrize("user", ["u", "u3"])

@@ -2,9 +2,11 @@
 
 import random
 from collections import defaultdict
+from dataclasses import asdict
 from functools import partial
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from dist_rec import fit
@@ -14,6 +16,7 @@ from dist_rec.data.interactions.events import click_label, event_weights
 from dist_rec.data.interactions.histories import SPLITS
 from dist_rec.recommend.history_rows import encode_histories
 from dist_rec.recommend.query import Query
+from dist_rec.recommend.row_meanings import RowMeanings
 from tests.data.test_events import DATES, DAY, START, signed, split_of, table
 from tests.helpers import run, write_csv
 
@@ -85,6 +88,48 @@ def test_in_a_history_and_in_a_visit(model):
     visit = Query(model._users.one("begun"), model._history_rows(rows_of("begun", slice(1, None)))[0])
     users, _ = encode_histories(model._saved, model._engine._askers([new, visit]))
     assert [by_item(model, users.histories(np.array([row]))) for row in range(2)] == [STORIES] * 2
+
+
+def random_histories(count):
+    """They have repeats, returns, blank cells, an unknown item, and the times of stored rows."""
+    rng = random.Random(0)
+    cells = {
+        "timestamp": [START, START + 1, (START + 50) * 1000, START + 0.5, float("nan")],
+        "rating": [1, 4.5, float("nan")],
+        "event": ["view", "purchase", "refund", "cart", "remove_from_cart", "impression", " "],
+        "weight": [0, 2, -1.5],
+        "quantity": [0, 1, 3, -1],
+        "basket_id": ["a", "b", ""],
+    }
+    for _ in range(count):
+        columns = rng.sample(sorted(cells), rng.randrange(len(cells)))
+        yield [
+            {"item_id": rng.choice([*list(STORIES)[:4], "gone"])}
+            | {name: rng.choice([*cells[name], None]) for name in columns}
+            for _ in range(rng.randrange(1, 8))
+        ]
+
+
+def test_dicts_mean_what_a_table_does_whatever_rows_came_before(model, monkeypatch):
+    remembering = model._row_meanings
+    monkeypatch.setattr("dist_rec.recommend.row_meanings._MOST_KINDS", 20)
+    for history in random_histories(100):
+        monkeypatch.setattr(model, "_row_meanings", RowMeanings(model._bundle.data))
+        plain, unknown = model._history_rows(pa.Table.from_pylist(history))
+        monkeypatch.setattr(model, "_row_meanings", remembering)
+        np.testing.assert_equal(model._history_rows(history), (plain, unknown))
+
+
+@pytest.mark.parametrize("reads_repeats", [False, True])
+def test_histories_that_are_encoded_together_are_what_each_is_alone(model, monkeypatch, reads_repeats):
+    monkeypatch.setattr(type(model._saved.model), "reads_repeats", reads_repeats)
+    users = [model._users.one("whole"), None, model._users.one("begun")] * 20
+    histories = (model._history_rows(history)[0] for history in random_histories(len(users)))
+    askers = model._engine._askers(list(map(Query, users, histories)))
+    together, numbers = encode_histories(model._saved, askers)
+    for row, number in enumerate(numbers):
+        alone, _ = encode_histories(model._saved, [askers[number]])
+        np.testing.assert_equal(asdict(together.stored.take(np.array([row]))), asdict(alone.stored))
 
 
 def test_in_an_update(model):

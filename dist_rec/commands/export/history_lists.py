@@ -17,8 +17,8 @@ from dist_rec.data.read.columns import REVIEWS, names
 from dist_rec.data.read.files import find_inputs
 from dist_rec.data.read.headers import Headers, Misfit
 from dist_rec.models.item_scoring import ItemModel
-from dist_rec.recommend.history_rows import HistoryRows, weighed_rows
 from dist_rec.recommend.query import Query
+from dist_rec.recommend.row_meanings import HistoryRows, RowMeanings
 from dist_rec.storage.scratch import read_scratch, write_scratch
 from dist_rec.storage.storage import Location
 
@@ -27,9 +27,8 @@ if TYPE_CHECKING:
     from dist_rec.data.read.tables import Loaded, Reader
 
 _BLOCK_ROWS = 2**20
-# Each argument of `weighed_rows`, with its column among the typed rows.
+# Each column that `RowMeanings` takes, with its name among the typed rows.
 _CELLS = {
-    "items": "number",
     "times": "time",
     "ratings": "rating",
     "weights": "weight",
@@ -155,8 +154,9 @@ class HistoryLists(ItemLists):
     def _histories(self, part: int) -> Iterator[HistoryRows]:
         """Yield the rows of each of a part's lists. One with no known item has none."""
         rows = read_scratch(self._rows_file(part))
-        cells = {name: rows[column].to_numpy() for name, column in _CELLS.items()}
+        meanings = RowMeanings(self.bundle.data)
         lists = rows["list"].to_numpy() - part * self.part_lists
         offsets = offsets_of(np.bincount(lists, minlength=self.part_lists))
         for start, stop in pairwise(offsets.tolist()):
-            yield weighed_rows(self.bundle, **{name: values[start:stop] for name, values in cells.items()})
+            cells = rows[start:stop].to_pydict()
+            yield meanings.rows(cells["number"], {name: cells[column] for name, column in _CELLS.items()})

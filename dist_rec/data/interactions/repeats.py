@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 
 from dist_rec.data.interactions.event_names import Action
 from dist_rec.data.interactions.events import is_verdict
@@ -23,26 +22,47 @@ class Settled(NamedTuple):
     precedence: np.ndarray  # a row's place among those of its pair, the weakest first
 
 
-def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule: str) -> Settled:
-    """`pairs` numbers each row's user and item, `actions` has its `Action`, and `rule` is `repeats=`.
+class RivalRows(NamedTuple):
+    """The columns are as in `Histories`, with NaN for a missing time or rating."""
 
-    `rows` have `split`, `verdict`, `liked`, `own_weight`, `time`, `rating`, `event`, `quantity` and `tie`.
+    pairs: np.ndarray  # a number for each row's user and item
+    splits: np.ndarray
+    actions: np.ndarray
+    verdicts: np.ndarray
+    liked: np.ndarray
+    weights: np.ndarray  # each row's own
+    times: np.ndarray
+    ratings: np.ndarray
+    events: np.ndarray
+    quantities: np.ndarray
+    ties: np.ndarray  # of rows that are otherwise alike, the lowest stands
+
+
+def settle_repeats(rows: RivalRows, rule: str) -> Settled:
+    """Settle the rows of each pair under the `rule`, which is `repeats=`.
+
     Among a pair's rows that no later one cancels, the latest verdict stands, or else a purchase, or else the
     heaviest row. A return of fewer than the user has cancels nothing, and never stands.
     Each split is settled from the rows up to it, so a held-out row changes nothing that training reads.
     """
-    splits, liked, weights = (rows[name].to_numpy() for name in ("split", "liked", "own_weight"))
-    times = rows["time"].fill_null(-np.finfo(float).max).to_numpy()
-    quantities = rows["quantity"].fill_null(1).to_numpy()
-    undoes = np.zeros(len(rows), bool)
+    pairs = rows.pairs
+    splits = rows.splits
+    actions = rows.actions
+    liked = rows.liked
+    weights = rows.weights
+    quantities = rows.quantities
+    times = np.fmax(rows.times, -np.finfo(float).max)
+    undoes = np.zeros(len(pairs), bool)
     if not liked.all():
-        undoes = ~liked & rows["rating"].is_null().to_numpy() & np.isin(actions, _REVERSIBLE)
-    order = _weakest_first(rows, pairs, times, _tiers(rows, actions, undoes))
+        undoes = ~liked & np.isnan(rows.ratings) & np.isin(actions, _REVERSIBLE)
+    order = _weakest_first(rows, times, _tiers(rows, undoes))
     replaced = splits.astype(np.int8)
     totals = weights.astype(np.float32)
     for split in range(NEVER):
-        if not len(rivals := order[splits[order] <= split]):
+        if not (splits == split).any():
+            replaced[replaced == split] += 1
             continue
+        rivals = order[splits[order] <= split]
         starts = np.flatnonzero(np.append(True, np.diff(pairs[rivals]) != 0))
         lengths = np.diff(starts, append=len(rivals))
         last = starts + lengths - 1
@@ -76,25 +96,27 @@ def settle_repeats(rows: pa.Table, pairs: np.ndarray, actions: np.ndarray, rule:
 
 def settle_histories(users: Histories, actions: np.ndarray, rule: str) -> Settled:
     """Settle users' rows anew, after some were cut off or changed their split. `actions` has each row's."""
-    columns = {
-        "split": users.splits,
-        "verdict": is_verdict(~np.isnan(users.ratings), ~users.liked, actions),
-        "liked": users.liked,
-        "own_weight": users.own_weights,
-        "time": pa.array(users.times, from_pandas=True),
-        "rating": pa.array(users.ratings, from_pandas=True),
-        "event": users.events,
-        "quantity": users.quantities,
-        "tie": np.arange(len(actions)),
-    }
-    return settle_repeats(pa.table(columns), (users.items.owners << 32) + users.items.values, actions, rule)
+    rows = RivalRows(
+        pairs=(users.items.owners << 32) + users.items.values,
+        splits=users.splits,
+        actions=actions,
+        verdicts=is_verdict(~np.isnan(users.ratings), ~users.liked, actions),
+        liked=users.liked,
+        weights=users.own_weights,
+        times=users.times,
+        ratings=users.ratings,
+        events=users.events,
+        quantities=users.quantities,
+        ties=np.arange(len(actions)),
+    )
+    return settle_repeats(rows, rule)
 
 
-def _tiers(rows: pa.Table, actions: np.ndarray, undoes: np.ndarray) -> np.ndarray:
-    tiers = np.where(actions == Action.PURCHASE, _PURCHASE, _ORDINARY).astype(np.int8)
-    tiers[rows["verdict"].to_numpy()] = _VERDICT
+def _tiers(rows: RivalRows, undoes: np.ndarray) -> np.ndarray:
+    tiers = np.where(rows.actions == Action.PURCHASE, _PURCHASE, _ORDINARY).astype(np.int8)
+    tiers[rows.verdicts] = _VERDICT
     if undoes.any():
-        tiers[undoes & np.isin(actions, list(_LISTS))] = _REMOVAL
+        tiers[undoes & np.isin(rows.actions, list(_LISTS))] = _REMOVAL
     return tiers
 
 
@@ -164,14 +186,21 @@ def _cancelled(
     return cancelled
 
 
-def _weakest_first(rows: pa.Table, pairs: np.ndarray, times: np.ndarray, tiers: np.ndarray) -> np.ndarray:
+def _weakest_first(rows: RivalRows, times: np.ndarray, tiers: np.ndarray) -> np.ndarray:
     """No tie is left to the order of the rows, so the order of the files does not matter either."""
-    liked, weights = (rows[name].to_numpy() for name in ("liked", "own_weight"))
-    ratings = rows["rating"].fill_null(-np.inf).to_numpy()
-    events = rows["event"].fill_null(-1).to_numpy()
-    lowest_tie = ~rows["tie"].to_numpy()
-    contested_weights = np.where(tiers == _VERDICT, 0, weights)
-    keys = pairs, tiers, contested_weights, times, ratings, liked, weights, events, lowest_tie
+    ratings = np.fmax(rows.ratings, -np.inf)
+    contested_weights = np.where(tiers == _VERDICT, 0, rows.weights)
+    keys = (
+        rows.pairs,
+        tiers,
+        contested_weights,
+        times,
+        ratings,
+        rows.liked,
+        rows.weights,
+        rows.events,
+        ~rows.ties,
+    )
     return np.lexsort(keys[::-1])
 
 

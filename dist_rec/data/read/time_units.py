@@ -16,6 +16,10 @@ _SURE = 2.2e8, 1.99e9  # from 1977 to 2033. As Unix times, 202403010804 and 2024
 def unix_seconds(numbers: np.ndarray) -> np.ndarray:
     """A number's size tells its unit. The year 9999, which databases write for "never", is taken in any."""
     sizes = np.abs(numbers)
+    if not np.count_nonzero(sizes >= _LATEST):
+        return numbers / _UNITS[0]
+    if sizes.min() >= _YEAR_9999[1] + 1 and sizes.max() < _LATEST * _UNITS[1]:  # as JavaScript's are
+        return numbers / _UNITS[1]
     fits = [
         (sizes < _LATEST * unit) | ((numbers >= _YEAR_9999[0] * unit) & (numbers <= _YEAR_9999[1] * unit))
         for unit in _UNITS

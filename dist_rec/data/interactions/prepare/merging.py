@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from dist_rec.data.interactions.events import actions_by_code
-from dist_rec.data.interactions.repeats import settle_repeats
+from dist_rec.data.interactions.repeats import RivalRows, settle_repeats
 from dist_rec.data.interactions.row_columns import NO_EVENT
 from dist_rec.data.read.workspace import Workspace
 from dist_rec.storage.schemas import EventType
@@ -37,8 +37,21 @@ def merge_repeats(
             ORDER BY draw, user_hash, quantity, basket_key, session_key"""
         )
         changes = (np.diff(rows["draw"].to_numpy()) != 0) | (np.diff(rows["user_hash"].to_numpy()) != 0)
-        actions = actions_by_code(events, purchases)[rows["event"].fill_null(NO_EVENT).to_numpy()]
-        settled = settle_repeats(rows, np.append(0, changes.cumsum()), actions, rule)
+        codes = rows["event"].fill_null(NO_EVENT).to_numpy()
+        rivals = RivalRows(
+            pairs=np.append(0, changes.cumsum()),
+            splits=rows["split"].to_numpy(),
+            actions=actions_by_code(events, purchases)[codes],
+            verdicts=rows["verdict"].to_numpy(),
+            liked=rows["liked"].to_numpy(),
+            weights=rows["own_weight"].to_numpy(),
+            times=rows["time"].to_numpy(),
+            ratings=rows["rating"].to_numpy(),
+            events=codes,
+            quantities=rows["quantity"].fill_null(1).to_numpy(),
+            ties=rows["tie"].to_numpy(),
+        )
+        settled = settle_repeats(rivals, rule)
         work.append("settled", pa.table({"origin": rows["origin"], **settled._asdict()}))
     work.run("DROP TABLE repeated")
     if repeated:

@@ -27,6 +27,7 @@ def main(run: str, port: int) -> None:
     def recommend(request: Request) -> dict[str, Any]:
         return {"version": model.version, "items": model.recommend(request.user_id, request.k).to_list()}
 
+    print(f"serving at http://127.0.0.1:{port}", file=sys.stderr, flush=True)
     uvicorn.run(app, port=port, log_level="warning", access_log=False)
 
 

@@ -1,13 +1,22 @@
-"""`serve` under the load generator wrk, which must be on the PATH.
+"""`serve` under the load generator wrk, which must be on the PATH and shares the cores.
 
-usage: python -m benchmarks.server_load RUN [ray]
+usage: python -m benchmarks.server_load RUN [PART ...] [--against CHECKOUT RUN] [--seconds 3]
 
-It is compared with a plain FastAPI wrapper, and then meets half of its capacity, ten times what may wait, and
-twenty new versions and a damaged one. With `ray`, the same load also goes to one replica on Ray Serve.
+It asks for known users, and for users with a visit of ten events and a filter: as fast as it answers, at half
+of that rate, and under overload. `--against` compares another checkout, which serves a RUN of its own.
+The parts add:
+
+  plain     a FastAPI route round `recommend`
+  single    `workers=1`
+  ray       one replica on Ray Serve
+  swaps     twenty new versions and a damaged one, under load
 """
 
+import argparse
 import json
-import math
+import os
+import random
+import resource
 import shutil
 import socket
 import subprocess
@@ -15,25 +24,50 @@ import sys
 import tempfile
 import time
 import urllib.request
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
+import pyarrow.compute as pc
 
-from dist_rec.config import ServeConfig
+from benchmarks.fixed_rate import WARM_SECONDS, offer
 from dist_rec.models.bundle import Bundle
 from dist_rec.storage.storage import Location
 from dist_rec.storage.versions import Base, publish
 
-SECONDS, CONNECTIONS, SWAPS = 5, 64, 20
-# wrk sends a connection's next request when the last is answered. With a pause, its rate can be set.
+ROOT = Path(__file__).parents[1]
+CONNECTIONS = 64
+MANY_CONNECTIONS = 2560  # ten times the places of two workers
+POOL = 4000  # connections from which a fixed rate is offered
+SWAPS = 20
+BODIES = 4000
+# wrk sends a connection's next request when the last is answered. With a `rate`, it waits for the next free
+# time of a Poisson schedule. So the rate is offered whatever the answers, unless no connection is free.
 SCRIPT = """
-local users = {%s}
+local requests, last = {}, 0
 wrk.method, wrk.headers["content-type"] = "POST", "application/json"
-function request() return wrk.format(nil, nil, nil, users[math.random(#users)]) end
-%s
+function init(args)
+  for body in io.lines(args[1]) do requests[#requests + 1] = wrk.format(nil, nil, nil, body) end
+  local rate = tonumber(args[2])
+  if rate == 0 then delay = nil return end
+  local ffi = require("ffi")
+  ffi.cdef("int gettimeofday(long *time, void *zone);")
+  local time, due = ffi.new("long[2]"), nil
+  function delay()
+    ffi.C.gettimeofday(time, nil)
+    local now = tonumber(time[0]) + tonumber(time[1]) / 1e6
+    due = (due or now) - math.log(1 - math.random()) / rate
+    return math.max(0, math.floor(1000 * (due - now)))
+  end
+end
+function request()
+  last = last % #requests + 1
+  return requests[last]
+end
 function done(summary, latency)
   local e = summary.errors
   print(summary.requests, e.status, e.connect + e.read + e.write + e.timeout, summary.duration / 1e6,
@@ -56,31 +90,104 @@ class Load(NamedTuple):
 
     def __str__(self) -> str:
         times = f"median {self.median:.1f} ms, 99th percentile {self.slowest:.1f} ms"
-        return f"{self.rate:7,.0f} a second, {times}; {self.refused:,.0f} refused, {self.broken:,.0f} broken"
+        failed = f"{self.refused / self.seconds:,.0f} refused a second, {self.broken:,.0f} broken"
+        return f"{self.rate:7,.0f} a second, {times}; {failed}"
 
 
-class Server(NamedTuple):
-    url: str
+@dataclass
+class Server:
+    port: int
     process: psutil.Process
-    users: list[str]
+    folder: Path
+    seconds: int
+
+    @property
+    def url(self) -> str:
+        return f"http://127.0.0.1:{self.port}"
 
     def start_load(
-        self, folder: Path, connections: int, seconds: int, pause: float = 0
+        self, bodies: str, connections: int, seconds: int, rate: float = 0
     ) -> subprocess.Popen[str]:
-        bodies = ", ".join(f"[==[{json.dumps({'user_id': user})}]==]" for user in self.users)
-        delay = f"function delay() return math.random(0, {math.ceil(2 * pause)}) end" if pause else ""
-        (script := folder / "load.lua").write_text(SCRIPT % (bodies, delay))
-        words = f"-c{connections}", f"-d{seconds}s", "--timeout", "20s", "-s", str(script)
-        return subprocess.Popen(
-            ["wrk", "-t1", *words, f"{self.url}/v1/recommend"], stdout=subprocess.PIPE, text=True
+        options = f"-c{connections}", f"-d{seconds}s", "--timeout=20s", f"--script={self.folder}/load.lua"
+        arguments = f"{self.url}/v1/recommend", "--", str(self.folder / bodies), str(rate)
+        return subprocess.Popen(["wrk", "-t1", *options, *arguments], stdout=subprocess.PIPE, text=True)
+
+    def load(self, title: str, bodies: str, connections: int = CONNECTIONS, rate: float = 0) -> Load:
+        before = self.cpu_seconds()
+        load = finished(self.start_load(bodies, connections, self.seconds, rate))
+        spent = self.cpu_seconds() - before
+        answers = max(1, load.requests - load.refused)
+        shares = [f"{name} {1000 * seconds / answers:.2f}" for name, seconds in spent.most_common(3)]
+        show(title, f"{load}; ms of CPU an answer: {', '.join(shares)}")
+        self.get("/openapi.json")
+        time.sleep(load.slowest / 1000)  # for the requests that wrk has left behind
+        return load
+
+    def overload(self, capacity: Load) -> None:
+        """Connections take a while to open and to fill the queue, so the server's own counts are read."""
+        wrk = self.start_load("known", MANY_CONNECTIONS, self.seconds + WARM_SECONDS + 1)
+        time.sleep(WARM_SECONDS)
+        before = self.statuses()
+        start = time.perf_counter()
+        health = 0.0
+        while (asked := time.perf_counter()) < start + self.seconds:
+            self.get("/health")
+            health = max(health, time.perf_counter() - asked)
+            time.sleep(0.1)
+        counts = self.statuses() - before
+        seconds = time.perf_counter() - start
+        load = finished(wrk)
+        answered = counts["200"] / seconds
+        rest = f"{counts['503'] / seconds:,.0f} refused a second, {load.broken:,.0f} broken"
+        show(
+            f"{MANY_CONNECTIONS:,} connections, retrying at once",
+            f"{share(answered, capacity)}; {rest}; slowest /health {1000 * health:,.0f} ms",
         )
+        time.sleep(1)
 
-    def load(self, folder: Path, connections: int = CONNECTIONS, pause: float = 0) -> Load:
-        return finished(self.start_load(folder, connections, SECONDS, pause))
+    def offer(self, capacity: Load, times: int) -> None:
+        bodies = (self.folder / "known").read_bytes().splitlines()
+        found = offer(self.port, bodies, times * capacity.rate, self.seconds, POOL)
+        answered, refused, unsent = (len(found[status]) / self.seconds for status in ("200", "503", "unsent"))
+        slowest = [1000 * max(found[status], default=0) for status in ("200", "503")]
+        show(
+            f"offered {times} times its capacity",
+            f"{share(answered, capacity)}; {refused:,.0f} refused and {unsent:,.0f} unsent a second; "
+            f"slowest answer {slowest[0]:,.0f} ms, and refusal {slowest[1]:,.0f} ms",
+        )
+        time.sleep(1)
 
-    def get(self, path: str) -> dict[str, str]:
+    def get(self, path: str) -> str:
         with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(self.url + path) as answer:
-            return json.load(answer)
+            return answer.read().decode()
+
+    def statuses(self) -> Counter[str]:
+        start = 'dist_rec_requests_total{route="/v1/recommend",status="'
+        lines = [line.removeprefix(start) for line in self.get("/metrics").splitlines() if start in line]
+        return Counter({line[:3]: float(line.split()[-1]) for line in lines})
+
+    def processes(self) -> list[psutil.Process]:
+        return [self.process, *self.process.children(recursive=True)]
+
+    def cpu_seconds(self) -> Counter[str]:
+        """Return them by the processes' names, which tell Ray's proxy from its replica."""
+        seconds: Counter[str] = Counter()
+        for process in self.processes():
+            with suppress(psutil.Error):
+                seconds[process.name()[:17]] += sum(process.cpu_times()[:2])
+        return seconds
+
+    def mebibytes(self) -> float:
+        """Return the memory of all its processes, in which a shared page counts once."""
+        return sum(process.memory_full_info().pss for process in self.processes()) / 2**20
+
+
+def show(title: str, figures: str) -> None:
+    print(f"  {title:<38}{figures}", flush=True)
+
+
+def share(rate: float, capacity: Load) -> str:
+    return f"{rate:7,.0f} a second, {rate / capacity.rate:.0%} of its capacity"
 
 
 def finished(wrk: subprocess.Popen[str]) -> Load:
@@ -88,37 +195,62 @@ def finished(wrk: subprocess.Popen[str]) -> Load:
 
 
 @contextmanager
-def running(words: list[str], users: list[str], folder: Path) -> Iterator[Server]:
-    """The last of the `words` is followed by the port."""
+def running(
+    title: str, words: list[str], folder: Path, seconds: int, checkout: Path = ROOT
+) -> Iterator[Server]:
+    """`{port}` in the `words` stands for a free port."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    process = subprocess.Popen(
-        [sys.executable, "-m", *words[:-1], f"{words[-1]}{port}"], stderr=subprocess.DEVNULL
-    )
+    command = [sys.executable, "-m", *(word.replace("{port}", str(port)) for word in words)]
+    variables = os.environ | {"PYTHONPATH": str(checkout)}
+    with (log := folder / "log").open("w") as said:
+        process = psutil.Popen(command, cwd=folder, env=variables, stderr=said)
     try:
-        server = Server(f"http://127.0.0.1:{port}", psutil.Process(process.pid), users)
-        while process.poll() is None:
-            with suppress(OSError):
-                server.get("/openapi.json")
-                break
-            time.sleep(0.2)
-        finished(server.start_load(folder, 8, 2))
+        while "serving at" not in log.read_text():
+            if process.poll() is not None:
+                sys.exit(log.read_text())
+            time.sleep(0.1)
+        server = Server(port, process, folder, seconds)
+        time.sleep(0.5)  # it says so just before it accepts
+        finished(server.start_load("known", 8, 1))
+        print(f"{title}, in {server.mebibytes():,.0f} MiB", flush=True)
         yield server
     finally:
         process.terminate()
         process.wait()
 
 
-def measure(server: Server, folder: Path, title: str) -> Load:
-    print(f"{title:<34}{(full := server.load(folder))}")
-    pause = 1000 * CONNECTIONS / (full.rate / 2)
-    half = server.load(folder, pause=pause - server.load(folder, pause=pause).median)
-    print(f"{'  at half of that':<34}{half}", flush=True)
-    return full
+def write_bodies(bundle: Bundle, folder: Path) -> None:
+    """No two visits are alike. Each has one of four filters on a column of numbers, or else items to deny."""
+    draws = random.Random(0)
+    users = bundle.ids("users").to_pylist()
+    items = bundle.ids("items").to_pylist()
+    filters: list[dict[str, Any]] = [{"deny": draws.sample(items, 20)} for _ in range(4)]
+    for name in bundle.catalogue.named("number")[:1]:
+        limits = pc.quantile(bundle.catalogue.column(name), [0.2, 0.4, 0.6, 0.8]).to_pylist()
+        filters = [{"where": {name: {"max": limit}}} for limit in limits]
+    now = int(time.time())
+    known = [{"user_id": draws.choice(users)} for _ in range(BODIES)]
+    visits = []
+    for user in known:
+        events = [{"item_id": item, "timestamp": now + n} for n, item in enumerate(draws.sample(items, 10))]
+        visits.append({**user, "history": events, **draws.choice(filters)})
+    for name, bodies in ("known", known), ("visits", visits):
+        (folder / name).write_text("\n".join(map(json.dumps, bodies)))
+    (folder / "load.lua").write_text(SCRIPT)
 
 
-def swaps(server: Server, model: Path, folder: Path) -> None:
-    wrk, memory = server.start_load(folder, 16, 3600), []
+def measure(server: Server) -> tuple[Load, Load, Load]:
+    """Return the loads of known users, of half as many, and of visits."""
+    known = server.load("known users", "known")
+    half = server.load("at half of that", "known", rate=known.rate / 2)
+    finished(server.start_load("visits", 8, 1))
+    return known, half, server.load("with a visit and a filter", "visits")
+
+
+def swaps(server: Server, model: Path) -> None:
+    wrk = server.start_load("known", 16, 3600)
+    memory = []
     for number in range(SWAPS + 1):
         bundle = Bundle.open(Location.of(model))
         draft = bundle.folder / "versions" / Base.of(bundle.folder).name
@@ -126,40 +258,63 @@ def swaps(server: Server, model: Path, folder: Path) -> None:
         if number == SWAPS:
             (draft / "weights/small.safetensors").write_bytes(b"damaged")
         publish(bundle.folder, draft, bundle.manifest)
-        while draft.name not in server.get("/health").values():
+        while draft.name not in server.get("/health"):
             time.sleep(0.05)
         time.sleep(0.3)
-        memory.append(server.process.memory_info().rss / 2**20)
+        memory.append(server.mebibytes())
     wrk.send_signal(2)
-    print(f"{f'  with {SWAPS} swaps and a damaged one':<34}{finished(wrk)}")
-    print(
-        "  MiB after swaps 1, 5, 10, 15 and 20:",
-        *(f"{memory[n]:,.0f}" for n in (0, 4, 9, 14, 19)),
-        flush=True,
-    )
+    show(f"with {SWAPS} swaps and a damaged one", str(finished(wrk)))
+    print("  MiB after swaps 1, 5, 10, 15 and 20:", *(f"{memory[n]:,.0f}" for n in (0, 4, 9, 14, 19)))
 
 
-def main(run: str, on_ray: bool, folder: Path) -> None:
+def main(run: str, parts: list[str], against: list[str] | None, seconds: int, folder: Path) -> None:
+    most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most_files, 2 * POOL), most_files))
     bundle = Bundle.open(Location.of(run))
-    model, users = (
-        shutil.copytree(bundle.folder.uri, folder / "model"),
-        bundle.ids("users")[:2000].to_pylist(),
-    )
+    model = shutil.copytree(bundle.folder.uri, folder / "model")
+    write_bodies(bundle, folder)
     print(f"{bundle.manifest['name']}, {bundle.sizes.items:,} items, {CONNECTIONS} connections")
-    with running(["benchmarks.plain_server", str(model), ""], users, folder) as server:
-        print(f"{'plain FastAPI':<34}{(plain := server.load(folder))}", flush=True)
-    words = ["dist_rec.serve", f"run={model}", "poll_seconds=0.2"]
-    if on_ray:
-        with running([*words, "replicas=1", "port="], users, folder) as server:
-            measure(server, folder, "serve replicas=1, on Ray Serve")
-            print(f"{'  ten times what may wait':<34}{server.load(folder, 10 * ServeConfig.max_waiting)}")
-    with running([*words, "port="], users, folder) as server:
-        ours = measure(server, folder, "serve")
-        swaps(server, model, folder)
-        print(f"{'  ten times what may wait':<34}{server.load(folder, 10 * ServeConfig.max_waiting)}")
-    print(f"serve answers {ours.rate / plain.rate:.1f} times as many as plain FastAPI")
+    serve = ["dist_rec.serve", "port={port}", "poll_seconds=0.2"]
+    if "plain" in parts:
+        with running(
+            "plain FastAPI", ["benchmarks.plain_server", str(model), "{port}"], folder, seconds
+        ) as one:
+            one.load("known users", "known")
+    for part, key in ("single", "workers=1"), ("ray", "replicas=1"):
+        if part in parts:
+            with running(f"serve {key}", [*serve, f"run={model}", key], folder, seconds) as one:
+                measure(one)
+    if against:
+        checkout, its_run = (Path(path).resolve() for path in against)
+        with running(f"serve of {checkout}", [*serve, f"run={its_run}"], folder, seconds, checkout) as one:
+            theirs = measure(one)
+            one.overload(theirs[0])
+    with running("serve", [*serve, f"run={model}"], folder, seconds) as server:
+        known, half, visits = measure(server)
+        if against:
+            same = server.load("at the other's half", "known", rate=theirs[0].rate / 2)
+        server.overload(known)
+        for times in 2, 10:
+            server.offer(known, times)
+        if "swaps" in parts:
+            swaps(server, model)
+    if against:
+        print(
+            f"times as fast: known users {known.rate / theirs[0].rate:.1f}, "
+            f"visits {visits.rate / theirs[2].rate:.1f}; the 99th percentile at half of each one's capacity "
+            f"{theirs[1].slowest / half.slowest:.1f}, "
+            f"and at the same rate {theirs[1].slowest / same.slowest:.1f}"
+        )
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(usage=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("parts", nargs="*")
+    parser.add_argument("--against", nargs=2)
+    parser.add_argument("--seconds", type=int, default=3)
+    given = parser.parse_args()
+    if unknown := set(given.parts) - {"plain", "single", "ray", "swaps"}:
+        parser.error(f"there is no part {min(unknown)}")
     with tempfile.TemporaryDirectory() as scratch:
-        main(sys.argv[1], sys.argv[2:] == ["ray"], Path(scratch))
+        main(given.run, given.parts, given.against, given.seconds, Path(scratch))

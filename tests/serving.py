@@ -1,10 +1,12 @@
 """A real server on loopback, for the tests of `serve`."""
 
+import shutil
 import socket
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from pathlib import Path
 from unittest.mock import patch
 
 import httpx
@@ -13,6 +15,9 @@ from dist_rec.config import ServeConfig
 from dist_rec.server import scheduling
 from dist_rec.server.app import new_app
 from dist_rec.server.running import http_server
+from dist_rec.storage.storage import Location
+from dist_rec.storage.versions import Base, publish
+from tests.helpers import manifest, model_files
 
 
 @contextmanager
@@ -37,6 +42,18 @@ def server(run, token=None, quick_wait=600, quick_turn=600, **keys):
 def client_of(port, token=None):
     headers = {"authorization": f"Bearer {token}"} if token else {}
     return httpx.Client(base_url=f"http://127.0.0.1:{port}", headers=headers, trust_env=False, timeout=60)
+
+
+def publish_copy(model, damaged=None):
+    """The current version once more, as a new one."""
+    source = model_files(model)
+    draft = Location.of(model) / "versions" / Base.of(Location.of(model)).name
+    shutil.copytree(source, draft.uri)
+    if damaged:
+        file = next(Path(draft.uri).rglob(damaged))
+        file.write_bytes(file.read_bytes()[:100] + bytes(200) + file.read_bytes()[300:])
+    publish(Location.of(model), draft, manifest(source))
+    return draft.name
 
 
 def eventually(condition, seconds=60):

@@ -14,7 +14,7 @@ from dist_rec.commands.command import Command
 from dist_rec.config import ServeConfig
 from dist_rec.core.errors import needs_extra
 
-_MAIN_KEYS = "run host port index device replicas max_replicas"
+_MAIN_KEYS = "run host port index device workers replicas max_replicas"
 
 
 def _run(words: list[str]) -> None:

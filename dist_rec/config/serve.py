@@ -15,7 +15,10 @@ class ServeConfig(DeviceOptions):
     index: str = option("auto", INDEX_HELP, choices=INDEXES)
     recall: float = option(0.95, RECALL_HELP, above=0, below=1)
     poll_seconds: float = option(2.0, "seconds between checks for a new version", above=0)
-    max_waiting: int = option(128, "requests that may wait for the model; further ones get 503", at_least=1)
+    workers: int | None = option(
+        None, "processes; null is one a core, up to 16 and as memory allows, or one on a GPU", at_least=1
+    )
+    max_waiting: int = option(128, "requests that may wait in a worker; further ones get 503", at_least=1)
     max_body_bytes: int = option(2**20, "largest request body; a larger one gets 413", at_least=1)
     max_answer_bytes: int = option(2**24, "largest answer; a request for a larger one gets 400", at_least=1)
     max_seconds: float = option(

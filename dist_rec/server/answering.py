@@ -1,6 +1,7 @@
 """From a batch of requests to their answers."""
 
 from collections.abc import Callable, Sequence
+from functools import cache
 from inspect import signature
 from typing import Any, cast
 
@@ -173,6 +174,11 @@ def _call(model: Recommender, name: str, arguments: dict[str, Any]) -> Any:
     kind = "items" if isinstance(model, ItemRecommender) else "articles"
     if call is None:
         raise DistRecError(f"this is a model of {kind}, which has no {name}")
-    if foreign := arguments.keys() - signature(call).parameters.keys():
+    if foreign := arguments.keys() - _parameters(getattr(type(model), name)):
         raise DistRecError(f"{min(foreign)} does not go with {name}, in a model of {kind}")
     return call(**arguments)
+
+
+@cache
+def _parameters(method: Callable[..., Any]) -> frozenset[str]:
+    return frozenset(signature(method).parameters)

@@ -1,13 +1,18 @@
 """The routes. docs/server.md describes them."""
 
+import asyncio
+import json
+import os
 import re
 import sys
 from base64 import b64encode
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from importlib.metadata import version
 from importlib.resources import files
+from time import monotonic
 from typing import Any
 
 import torch
@@ -15,21 +20,32 @@ from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, PlainTextResponse
 from prometheus_client import CONTENT_TYPE_LATEST
+from threadpoolctl import threadpool_limits
 
 from dist_rec.config import ServeConfig
+from dist_rec.core.console import say
 from dist_rec.core.cores import fit_thread_pools, usable_cores
 from dist_rec.core.errors import DistRecError
 from dist_rec.server import schemas
 from dist_rec.server.answering import answer_batch
 from dist_rec.server.describing import description
-from dist_rec.server.guard import Guard, json_response, overloaded, problem
-from dist_rec.server.lanes import Overloaded
+from dist_rec.server.guard import Guard, Shortcut, json_response, problem
 from dist_rec.server.live import LiveModel, Withdrawn
 from dist_rec.server.metrics import Metrics
+from dist_rec.server.peers import Peers, Status, combined
 from dist_rec.server.scheduling import Scheduler
 from dist_rec.server.warned import route_warnings
 
 _SWITCH_SECONDS = 1e-4
+_PUBLISH_SECONDS = 0.2
+_BODIES: dict[str, type[schemas.Body]] = {
+    "/v1/recommend": schemas.Recommend,
+    "/v1/rank": schemas.Rank,
+    "/v1/complete": schemas.Complete,
+    "/v1/similar": schemas.Similar,
+    "/v1/related": schemas.Related,
+    "/v1/explain": schemas.Explain,
+}
 _PROBLEMS: dict[int | str, dict[str, Any]] = {
     status: {"model": schemas.Problem, "description": meaning}
     for status, meaning in {
@@ -43,27 +59,48 @@ _PROBLEMS: dict[int | str, dict[str, Any]] = {
 _UNHEALTHY = {"model": schemas.Problem, "description": "The model has stalled, or may not be served"}
 
 
-def new_app(config: ServeConfig, token: str | None, replica: str | None = None) -> FastAPI:
-    """It loads the model, and raises if it cannot. `app.state.scheduler` tells whether it has stalled."""
+def share_cores(config: ServeConfig, workers: int) -> None:
+    """A lone worker leaves half of the cores to its event loop, and to loading the next version."""
     fit_thread_pools()
-    # Half of the cores are left to the event loop, and to loading the next version.
-    torch.set_num_threads(config.cpus_per_worker or max(1, usable_cores() // 2))
+    threads = config.cpus_per_worker or max(1, usable_cores() // max(2, workers))
+    torch.set_num_threads(threads)
+    threadpool_limits(threads, user_api="blas")
+
+
+def new_app(
+    config: ServeConfig, token: str | None, replica: str | None = None, peers: Peers | None = None
+) -> FastAPI:
+    """It loads the model, and raises if it cannot. `app.state.scheduler` tells whether it has stalled."""
+    share_cores(config, config.workers or 1)
     # The model's thread gives up the GIL at every array call, and by default waits 5 ms to get it back.
     sys.setswitchinterval(_SWITCH_SECONDS)
     route_warnings()
-    metrics = Metrics(replica)
-    live = LiveModel(config, lambda taken: metrics.versions.labels("taken" if taken else "refused").inc())
+    metrics = Metrics(replica, peers)
+
+    def note_version(is_taken: bool) -> None:
+        if peers is None or peers.is_first():
+            metrics.versions.labels("taken" if is_taken else "refused").inc()
+            if is_taken:
+                say(f"serving version {live.model.version}")
+
+    live = LiveModel(config, note_version)
 
     def take_turn(requests: Sequence[schemas.Body]) -> Sequence[Any]:
         metrics.batches.observe(len(requests))
         return answer_batch(live.served(), requests, config)
 
     scheduler = Scheduler(take_turn, config)
+    own_status = partial(_status, live, scheduler)
+
+    def status() -> Status:
+        return combined([own_status(), *(peers.others().values() if peers else ())])
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         live.start()
+        publishing = asyncio.create_task(_keep_publishing(peers, own_status))
         yield
+        publishing.cancel()
         live.stop()
         scheduler.close()
 
@@ -72,56 +109,69 @@ def new_app(config: ServeConfig, token: str | None, replica: str | None = None) 
         title="dist_rec", version=version("dist_rec"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.state.scheduler = scheduler
-    _add_lists(app, live, scheduler)
-    _add_status(app, live, scheduler, metrics)
+    shortcut = _add_lists(app, live, scheduler)
+    _add_status(app, live, status, metrics)
     _add_page(app)
     app.add_exception_handler(RequestValidationError, _invalid)
     app.add_exception_handler(Withdrawn, _withdrawn)
     routes = {getattr(route, "path", "") for route in app.routes}
-    app.add_middleware(Guard, config=config, token=token, metrics=metrics, routes=routes)
+    app.add_middleware(Guard, shortcut=shortcut, config=config, token=token, metrics=metrics, routes=routes)
     return app
 
 
-def _add_lists(app: FastAPI, live: LiveModel, scheduler: Scheduler) -> None:
+def _status(live: LiveModel, scheduler: Scheduler) -> Status:
+    fault = live.withdrawal
+    if seconds := scheduler.stalled_seconds:
+        fault = f"the model has been on one request for {seconds:.0f} seconds"
+    taken_at = live.taken_at  # first, since a swap sets it last
+    return Status(os.getpid(), monotonic(), live.model.version, taken_at, live.refused, fault)
+
+
+async def _keep_publishing(peers: Peers | None, status: Callable[[], Status]) -> None:
+    """It runs on the event loop, so the others also notice if that hangs."""
+    while peers:
+        with suppress(OSError):  # the folder is gone when the server is ending
+            peers.publish(status())
+        await asyncio.sleep(_PUBLISH_SECONDS)
+
+
+def _add_lists(app: FastAPI, live: LiveModel, scheduler: Scheduler) -> Shortcut:
+    """Return a shortcut for sound requests, as FastAPI's handling costs more than a small model's list."""
+
     async def answer(request: schemas.Body) -> Response:
         try:
             return json_response(await scheduler.answer(live.served(), request))
-        except Overloaded:
-            return overloaded()
         except DistRecError as error:
             return problem(400, str(error)[:1000])
+        except Withdrawn as error:
+            return problem(503, str(error))
 
-    @app.post("/v1/recommend", response_model=schemas.Lists, responses=_PROBLEMS)
-    async def recommend(request: schemas.Recommend) -> Response:
+    async def shortcut(path: str, body: bytes) -> Response | None:
+        try:
+            request = _BODIES[path].model_validate(json.loads(body))
+        except (KeyError, ValueError, RecursionError):  # FastAPI finds the fault again, and names it
+            return None
         return await answer(request)
 
-    @app.post("/v1/rank", response_model=schemas.Lists, responses=_PROBLEMS)
-    async def rank(request: schemas.Rank) -> Response:
-        return await answer(request)
+    for path, schema in _BODIES.items():
 
-    @app.post("/v1/complete", response_model=schemas.Lists, responses=_PROBLEMS)
-    async def complete(request: schemas.Complete) -> Response:
-        return await answer(request)
+        async def route(request: schema) -> Response:  # type: ignore[valid-type]
+            return await answer(request)
 
-    @app.post("/v1/similar", response_model=schemas.Lists, responses=_PROBLEMS)
-    async def similar(request: schemas.Similar) -> Response:
-        return await answer(request)
-
-    @app.post("/v1/related", response_model=schemas.Lists, responses=_PROBLEMS)
-    async def related(request: schemas.Related) -> Response:
-        return await answer(request)
-
-    @app.post("/v1/explain", response_model=schemas.Explanation, responses=_PROBLEMS)
-    async def explain(request: schemas.Explain) -> Response:
-        return await answer(request)
+        model = schemas.Explanation if schema is schemas.Explain else schemas.Lists
+        app.post(path, name=path.removeprefix("/v1/"), response_model=model, responses=_PROBLEMS)(route)
+    return shortcut
 
 
-def _add_status(app: FastAPI, live: LiveModel, scheduler: Scheduler, metrics: Metrics) -> None:
+def _add_status(app: FastAPI, live: LiveModel, status: Callable[[], Status], metrics: Metrics) -> None:
     @app.get("/health", response_model=schemas.Health, responses={503: _UNHEALTHY})
     async def health() -> Response:
-        if seconds := scheduler.stalled_seconds:
-            return problem(503, f"the model has been on one request for {seconds:.0f} seconds")
-        return json_response({"version": live.served().version, "refused": live.refused})
+        now = status()
+        return (
+            problem(503, now.fault)
+            if now.fault
+            else json_response({"version": now.version, "refused": now.refused})
+        )
 
     @app.get(
         "/v1/model", response_model=schemas.Description, responses={401: _PROBLEMS[401], 503: _UNHEALTHY}
@@ -132,8 +182,7 @@ def _add_status(app: FastAPI, live: LiveModel, scheduler: Scheduler, metrics: Me
 
     @app.get("/metrics", response_class=PlainTextResponse)
     async def prometheus() -> Response:
-        served = live.model
-        return Response(metrics.text(served.name, served.version), media_type=CONTENT_TYPE_LATEST)
+        return Response(metrics.text(live.model.name, status().version), media_type=CONTENT_TYPE_LATEST)
 
 
 def _add_page(app: FastAPI) -> None:

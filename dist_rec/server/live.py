@@ -50,19 +50,25 @@ class LiveModel:
         self._replaced: weakref.WeakSet[Recommender] = weakref.WeakSet()
         self._needs_collection = True
         self.model = self._first_model()
+        self.taken_at = monotonic()
         self._withdraw_if_erased()
         if self._is_withdrawn:
             raise DistRecError(
                 f"run={config.run} holds data that has since been erased; give the model's folder"
             )
 
+    @property
+    def withdrawal(self) -> str | None:
+        """Why the model may not be served, if so."""
+        if not self._is_withdrawn:
+            return None
+        cause = "it is pinned" if self._pinned_in else f"version {self.refused} cannot be loaded"
+        return f"version {self.model.version} holds data that has since been erased, and {cause}"
+
     def served(self) -> Recommender:
         """Return the model for a request."""
-        if self._is_withdrawn:
-            cause = "it is pinned" if self._pinned_in else f"version {self.refused} cannot be loaded"
-            raise Withdrawn(
-                f"version {self.model.version} holds data that has since been erased, and {cause}"
-            )
+        if reason := self.withdrawal:
+            raise Withdrawn(reason)
         return self.model
 
     def _first_model(self) -> Recommender:
@@ -156,10 +162,10 @@ class LiveModel:
         self._replaced.add(self.model)
         self._needs_collection = True
         self.model = model
+        self.taken_at = monotonic()
         self.refused = None
         self._is_withdrawn = False
         self.on_attempt(True)
-        say(f"serving version {model.version}")
 
     def _refuse(self, name: str, error: Exception) -> None:
         if name != self.refused:

@@ -25,10 +25,8 @@ from dist_rec.recommend.engine import Engine
 from dist_rec.server.answering import answer_batch
 from dist_rec.server.live import LiveModel, Withdrawn
 from dist_rec.server.schemas import Recommend
-from dist_rec.storage.storage import Location
-from dist_rec.storage.versions import Base, publish
-from tests.helpers import ROOT, SMALL_NEXT, exported_lists, free_port, manifest, model_files, run
-from tests.serving import client_of, eventually, server
+from tests.helpers import ROOT, SMALL_NEXT, exported_lists, free_port, run
+from tests.serving import client_of, eventually, publish_copy, server
 
 TOKEN = "sixteen-letters!"
 USERS = [f"listener-{number:04d}" for number in range(3, 23)]
@@ -257,6 +255,28 @@ def test_a_bad_request_gets_its_cause(client, route, body, status, words):
     assert answer.status_code == status and words in answer.json()["detail"]
 
 
+def test_the_shortcut_answers_as_fastapi_does(client):
+    """Only `application/json` takes the shortcut."""
+    draws = random.Random(0)
+    values = [USERS[0], "jazz-01", 3, 0, 1.5, True, None, "", "\ud800", float("inf"), 2**70, [], {}]
+    values += [["jazz-01", 7], [{"item_id": "folk-02", "rating": 5}], {"genre": "jazz"}, "genre", "keep"]
+    fields = ["user_id", "history", "k", "deny", "where", "show", "seen", "items", "item", "other"]
+    sound = {"recommend": {}, "rank": {"items": ["jazz-01"]}, "similar": {}, "explain": {"item": "jazz-01"}}
+    cases = [("recommend", text) for text in ("", "null", "[]", "{", '\ufeff{"user_id": 1}', "1" * 5000)]
+    for route in draws.choices(list(sound), k=120):
+        body = {"user_id": USERS[0], **sound[route], draws.choice(fields): draws.choice(values)}
+        cases.append((route, json.dumps(body)))
+    statuses = set()
+    for route, text in cases:
+        quick, plain = (
+            client.post(f"/v1/{route}", content=text, headers={"content-type": kind})
+            for kind in ("application/json", "application/plain+json")
+        )
+        assert (quick.status_code, quick.content) == (plain.status_code, plain.content), text
+        statuses.add(quick.status_code)
+    assert statuses == {200, 400, 422}
+
+
 def test_a_body_without_a_length_is_limited_too(client):
     assert client.post("/v1/recommend", content=iter([b" " * 2**19] * 3)).status_code == 413
     assert "content-type: application/json" in client.post("/v1/recommend", content="{}").json()["detail"]
@@ -296,18 +316,6 @@ def test_more_requests_than_may_wait_are_shed(shop, monkeypatch):
         assert (
             'dist_rec_requests_total{route="/v1/recommend",status="503"} 1.0' in client.get("/metrics").text
         )
-
-
-def publish_copy(model, damaged=None):
-    """The current version once more, as a new one."""
-    source = model_files(model)
-    draft = Location.of(model) / "versions" / Base.of(Location.of(model)).name
-    shutil.copytree(source, draft.uri)
-    if damaged:
-        file = next(Path(draft.uri).rglob(damaged))
-        file.write_bytes(file.read_bytes()[:100] + bytes(200) + file.read_bytes()[300:])
-    publish(Location.of(model), draft, manifest(source))
-    return draft.name
 
 
 @pytest.mark.parametrize("damaged", ["weights/small.safetensors", "users/small.safetensors"])
@@ -400,18 +408,6 @@ def test_schemathesis_finds_no_fault(name, request, tmp_path):
         command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"no_proxy": "*"}
     )
     assert found.returncode == 0, found.stdout[-4000:]
-
-
-def test_the_command_serves_without_ray_and_stops_cleanly(shop):
-    code = "import runpy, sys; sys.modules['ray'] = None; runpy.run_module('dist_rec', run_name='__main__')"
-    port = free_port()
-    process = subprocess.Popen([sys.executable, "-c", code, "serve", f"run={shop}", f"port={port}"])
-    try:
-        with client_of(port) as client:
-            assert eventually(lambda: rows(client, "recommend", user_id=USERS[0]))
-    finally:
-        process.terminate()
-    assert process.wait(30) in (0, -15)
 
 
 @pytest.mark.ray

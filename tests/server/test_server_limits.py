@@ -1,11 +1,13 @@
 """What one request, or one connection, can cost the server and its other callers."""
 
+import asyncio
 import socket
 import threading
 import tracemalloc
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import pyarrow as pa
 import pytest
@@ -225,6 +227,39 @@ def test_few_large_bodies_are_held_and_small_ones_still_pass(model, monkeypatch)
             assert post(client, "recommend", **large).status_code == 503
             assert post(client, "explain", user=USERS[0], item=ITEMS[0]).status_code == 200
         assert first.result().status_code == post(client, "recommend", **large).status_code == 200
+
+
+def test_refusals_are_spaced_out_and_hold_no_place(model, monkeypatch):
+    monkeypatch.setattr(guard, "_REFUSALS_A_SECOND", 1e-3)
+    monkeypatch.setattr(guard, "_MOST_HELD_REFUSALS", 2)
+    gate = threading.Event()
+    sleep = asyncio.sleep
+    holds = []
+
+    async def gated(seconds):
+        if seconds > 100:
+            holds.append(seconds)
+            await asyncio.to_thread(gate.wait, 60)
+        else:
+            await sleep(seconds)
+
+    monkeypatch.setattr(guard, "_LONGEST_HOLD", 500)
+    monkeypatch.setattr(asyncio, "sleep", gated)
+    with server(model.path, max_waiting=1) as client, ThreadPoolExecutor(3) as threads:
+        ask = partial(post, client, "recommend", user_id=USERS[0])
+        with held(monkeypatch, "rank", Engine):
+            first = threads.submit(ask)
+            await_waiting(client, 1)
+            at_once = [post(client, "recommend", k="not parsed")]
+            late = [threads.submit(ask) for _ in range(2)]
+            eventually(lambda: len(holds) == 2)
+            at_once.append(ask())  # no more may be held
+            assert client.get("/health").status_code == 200
+        assert first.result().status_code == ask().status_code == 200
+        assert not any(one.done() for one in late) and max(holds) <= 500
+        gate.set()
+        for refusal in *at_once, *(one.result() for one in late):
+            assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
 
 
 def test_a_warning_goes_to_its_own_caller_every_time(model):

@@ -1,11 +1,9 @@
 """EASE (Steck, 2019), EASE with review text, and RP3beta (Paudel et al., 2016)."""
 
-import os
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -16,6 +14,7 @@ from torch import Tensor
 from dist_rec.config import ModelConfig, option
 from dist_rec.core.devices import copy_to_device
 from dist_rec.core.errors import CannotFit
+from dist_rec.core.memory import memory_limit
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.sparse import counts_matrix, scaled_rows, unit_rows
 from dist_rec.data.interactions.histories import Histories
@@ -26,15 +25,6 @@ from dist_rec.models.item_products import strongest_products
 from dist_rec.models.item_scoring import HistoryModel
 
 _EASE_COPIES = 4  # of the items x items matrix: while inverting, and again while writing it
-
-_CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"
-
-
-def memory_limit() -> int:
-    """The machine's memory in bytes, or its container's if that is less."""
-    limits = (Path(file).read_text().strip() for file in _CONTAINER_LIMITS if Path(file).exists())
-    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    return min([physical, *(int(limit) for limit in limits if limit.isdigit())])
 
 
 class ItemItem(Fitted, HistoryModel):

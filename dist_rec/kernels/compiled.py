@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from hashlib import sha256
 from importlib.util import find_spec
@@ -53,7 +52,7 @@ def parallel_lanes() -> int:
 def njit(
     cache: bool = False, includes: Sequence[str] = (), **options: Any
 ) -> Callable[[Callable[..., Any]], Any]:
-    """Numba's decorator, but a cache that is unwritable, full or damaged only costs a compilation.
+    """Numba's decorator, but it compiles less, and a cache that is unwritable or damaged only costs time.
 
     Numba notices a change only to the function's own file. `includes` names the others that it has code from.
     Without Numba the function stays plain Python.
@@ -62,11 +61,15 @@ def njit(
         return lambda function: function
     import numba
 
+    from dist_rec.kernels.compiler import Kernel, SharedCache
+
     def decorate(function: Callable[..., Any]) -> Any:
-        kernel: Any = numba.njit(**options)(function)
-        if cache and not numba.config.DISABLE_JIT:
+        if numba.config.DISABLE_JIT:
+            return function
+        kernel: Any = Kernel(function, targetoptions={"nopython": True, "no_cfunc_wrapper": True} | options)
+        if cache:
             try:
-                kernel._cache = _forgiving_cache()(function)  # what Numba's own cache=True sets
+                kernel._cache = SharedCache(function)  # what Numba's own cache=True sets
                 kernel._cache.included = tuple(map(_file_digest, includes))
             except RuntimeError:  # Numba found no folder that it can write to
                 _say_uncached()
@@ -77,31 +80,6 @@ def njit(
 
 def _file_digest(path: str) -> str:
     return sha256(Path(path).read_bytes()).hexdigest()
-
-
-@cache
-def _forgiving_cache() -> type:
-    from numba.core.caching import FunctionCache
-
-    class ForgivingCache(FunctionCache):
-        included: tuple[str, ...] = ()
-
-        def _index_key(self, signature: Any, codegen: Any) -> Any:
-            return *super()._index_key(signature, codegen), *self.included
-
-        def load_overload(self, signature: Any, context: Any) -> Any:
-            try:
-                return super().load_overload(signature, context)
-            except Exception:  # a damaged entry can raise anything
-                with suppress(OSError):
-                    self.flush()
-                return None
-
-        def save_overload(self, signature: Any, compiled: Any) -> None:
-            with suppress(OSError):
-                super().save_overload(signature, compiled)
-
-    return ForgivingCache
 
 
 @cache

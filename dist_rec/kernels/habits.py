@@ -262,7 +262,7 @@ def write_habits(
     return listed_pairs
 
 
-@njit(inline="always")
+@njit(forceinline=True)
 def _log(value: float) -> float:
     """Return log(1 + value), which is 0 for nothing."""
     return math.log(np.float32(1 + value))

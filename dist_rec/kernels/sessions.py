@@ -59,24 +59,35 @@ def neighbour_votes(
     shares = np.empty(0, np.float32)
     for query in range(len(starts) - 1):
         own = query_items[starts[query] : starts[query + 1]]
-        item_weights[own] = query_weights[starts[query] : starts[query + 1]]
+        for cell in range(starts[query], starts[query + 1]):
+            item_weights[query_items[cell]] = query_weights[cell]
         sessions, similarities = _nearest(index, by_item, own, item_weights, sample, neighbours, overlaps)
         count = _add_votes(index, sessions, similarities, item_weights, decay, backwards, sums, voted)
-        item_weights[own] = 0
+        for item in own:
+            item_weights[item] = 0
         start = offsets[query]
         end = start + count
         if end > len(items):
-            items = np.concatenate((items, np.empty(end, np.int32)))
-            shares = np.concatenate((shares, np.empty(end, np.float32)))
-        votes = sums[voted[:count]]
-        items[start:end] = voted[:count]
-        shares[start:end] = votes / votes.sum()
-        sums[voted[:count]] = 0
+            more_items = np.empty(start + end, np.int32)
+            more_shares = np.empty(start + end, np.float32)
+            for cell in range(start):
+                more_items[cell] = items[cell]
+                more_shares[cell] = shares[cell]
+            items = more_items
+            shares = more_shares
+        total = 0.0
+        for place in range(count):
+            total += sums[voted[place]]
+        for place in range(count):
+            item = voted[place]
+            items[start + place] = item
+            shares[start + place] = sums[item] / total
+            sums[item] = 0
         offsets[query + 1] = end
     return offsets, items[: offsets[-1]], shares[: offsets[-1]]
 
 
-@njit(inline="always")
+@njit()
 def _nearest(
     index: Sessions,
     by_item: Postings,
@@ -98,16 +109,19 @@ def _nearest(
             count += overlaps[session] == 0
             overlaps[session] += item_weights[item]
     met = met[:count]
-    similarities = overlaps[met] * index.weights[met]
-    overlaps[met] = 0
+    similarities = np.empty(count, np.float32)
+    for place in range(count):
+        session = met[place]
+        similarities[place] = overlaps[session] * index.weights[session]
+        overlaps[session] = 0
     if count <= neighbours:
         return met, similarities
     best, found = top_k.empty_heaps(1, neighbours)
-    top_k.offer(similarities, met, np.zeros(0, np.bool_), met[:0], best, found, 0)
+    top_k.offer(similarities, met, np.empty(0, np.bool_), met[:0], best, found, 0)
     return found[0], best[0]
 
 
-@njit(inline="always")
+@njit()
 def _add_votes(
     index: Sessions,
     sessions: Array,

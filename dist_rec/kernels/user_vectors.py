@@ -137,7 +137,8 @@ def encode_sets(
             _add(near, weights[row], tables.neighbours[item])
         # The projections are linear, so each is applied once, to the sum.
         _add(content[contents:], np.float32(1), text_sums[user])
-        _add_product(summed, content if text_sums[user].any() else content[:contents], tables.projections)
+        has_text = _dot(text_sums[user], text_sums[user]) != 0
+        _add_product(summed, content if has_text else content[:contents], tables.projections)
         vector = vectors[user]
         _add_unit(vector, 1 / temperature, summed)
         _add(vector[starts[0] :], np.float32(1 / max(_dot(near, near) ** 0.25, 1e-12)), near)
@@ -158,20 +159,23 @@ def _span(minutes: np.float32, spans: int) -> int:
 
 
 @njit(**_OPTIONS)
-def _normalised(vector: Array, norm: Array) -> Array:
-    centred = vector.copy()
-    mean = np.float32(vector.sum() / len(vector))
+def _normalise(centred: Array, vector: Array, norm: Array) -> None:
+    """Write the layer norm of `vector` to `centred`."""
+    total = np.float32(0)
     for column in range(len(vector)):
-        centred[column] -= mean
+        total += vector[column]
+    mean = np.float32(total / len(vector))
+    for column in range(len(vector)):
+        centred[column] = vector[column] - mean
     scale = np.float32(1 / np.sqrt(_dot(centred, centred) / len(vector) + _NORM_EPSILON))
     for column in range(len(vector)):
         centred[column] = centred[column] * scale * norm[0, column] + norm[1, column]
-    return centred
 
 
 @njit(**_OPTIONS)
 def _layer(vector: Array, layer: Array) -> Array:
-    result = layer[-1].copy()
+    result = np.zeros(layer.shape[1], np.float32)
+    _add(result, np.float32(1), layer[-1])
     _add_product(result, vector, layer)
     return result
 
@@ -221,21 +225,25 @@ def _latest_baskets(
 def _attended(tables: SequenceTables, tokens: Array, minutes: Array) -> Array:
     """As in `CausalBlock.latest`, the keys' weights go on the query and the values' on the weighted sum."""
     heads, head_width, width = tables.keys.shape
-    normed = [_normalised(token, tables.norms[0]) for token in tokens]
+    normed = np.empty(tokens.shape, np.float32)
+    for place in range(len(tokens)):
+        _normalise(normed[place], tokens[place], tables.norms[0])
     queries = _layer(normed[0], tables.queries)
     attended = np.zeros(width, np.float32)
     logits = np.empty(len(tokens), np.float32)
     for head in range(heads):
         asked = np.zeros(width, np.float32)
         _add_product(asked, queries[head * head_width : (head + 1) * head_width], tables.keys[head])
+        highest = np.float32(-np.inf)
         for place in range(len(tokens)):
             span = _span(minutes[place] - minutes[0], len(tables.by_time))
             bias = tables.by_time[span, head] + tables.by_rows[place, head]
             logits[place] = _dot(asked, normed[place]) / np.sqrt(head_width) + bias
-        highest = logits.max()
+            highest = max(highest, logits[place])
+        total = np.float32(0)
         for place in range(len(tokens)):
             logits[place] = np.exp(logits[place] - highest)
-        total = logits.sum()
+            total += logits[place]
         pooled = np.zeros(width, np.float32)
         for place in range(len(tokens)):
             _add(pooled, logits[place] / total, normed[place])
@@ -255,6 +263,7 @@ def encode_sequences(
     vectors: Array,
 ) -> None:
     """Add the `sequence` part to `vectors`, from column `start`. `encode_sets` must have checked `items`."""
+    normed = np.empty(tables.free.shape[1], np.float32)
     for user in range(len(vectors)):
         rows = slice(offsets[user], offsets[user + 1])
         tokens, minutes = _latest_baskets(tables, items[rows], details[rows], baskets[rows])
@@ -262,9 +271,11 @@ def encode_sequences(
             continue
         state = _attended(tables, tokens, minutes)
         _add(state, np.float32(1), tokens[0])
-        hidden = _layer(_normalised(state, tables.norms[1]), tables.widened)
+        _normalise(normed, state, tables.norms[1])
+        hidden = _layer(normed, tables.widened)
         for column in range(len(hidden)):
             if hidden[column] < 0:
                 hidden[column] = 0
         _add(state, np.float32(1), _layer(hidden, tables.narrowed))
-        _add_unit(vectors[user, start:], 1 / temperature, _normalised(state, tables.norms[2]))
+        _normalise(normed, state, tables.norms[2])
+        _add_unit(vectors[user][start:], 1 / temperature, normed)

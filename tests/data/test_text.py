@@ -118,3 +118,18 @@ def test_bad_vector_files(tmp_path, content, message):
     (tmp_path / "bad.txt").write_text(content)
     with pytest.raises(DistRecError, match=message):
         word_vectors(str(tmp_path / "bad.txt"), VOCABULARY, TextSample(), dim=64)
+
+
+@pytest.mark.parametrize("dim", [10, 32, 64])
+@pytest.mark.parametrize("words", [5, 300])  # of five, a pair often draws one negative twice
+def test_skip_gram_fits_the_vectors_that_gensim_does(dim, words):
+    from gensim.models import Word2Vec
+
+    from dist_rec.data.text.skip_gram import SkipGram
+
+    rng = np.random.default_rng(0)
+    texts = [(rng.zipf(1.3, length) % words + 1).tolist() for length in rng.integers(1, 60, 500)]
+    settings = {"sg": 1, "window": 20, "negative": 3, "min_count": 1, "sample": 1 / words, "workers": 1}
+    ours, plain = (kind(texts, vector_size=dim, epochs=2, **settings).wv for kind in (SkipGram, Word2Vec))
+    assert ours.index_to_key == plain.index_to_key
+    np.testing.assert_allclose(ours.vectors, plain.vectors, atol=0.01 * np.abs(plain.vectors).max())

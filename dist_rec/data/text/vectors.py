@@ -15,6 +15,7 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.prepared import vector_column, vector_matrix
 from dist_rec.data.read.downloads import vector_file
 from dist_rec.data.text.vocabulary import Vocabulary
+from dist_rec.kernels.compiled import can_run_parallel_kernels
 from dist_rec.storage.storage import Location
 
 SAMPLE_TOKENS = 2_000_000
@@ -91,14 +92,18 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
 
 
 def _fit_skip_gram(sample: TextSample, words: int, dim: int) -> dict[int, np.ndarray]:
-    from gensim.models import Word2Vec  # a second to import, and only this needs it
+    # gensim takes a second to import, and only this needs it.
+    if can_run_parallel_kernels():
+        from dist_rec.data.text.skip_gram import SkipGram
+    else:
+        from gensim.models import Word2Vec as SkipGram  # type: ignore[no-redef]
 
     say(f"fitting {dim}-dimensional word vectors on {sample.tokens:,} tokens")
     passes = min(_MOST_PASSES, math.ceil(_TOKENS_SEEN / sample.tokens))
     texts = [text.tolist() for text in sample.texts]
     rare = max(1e-4, 1 / words)  # commoner words are thinned out
     # One thread: gensim's threads race, and the vectors would differ from run to run.
-    model = Word2Vec(texts, vector_size=dim, epochs=passes, sample=rare, workers=1, seed=0, **_SKIP_GRAM)
+    model = SkipGram(texts, vector_size=dim, epochs=passes, sample=rare, workers=1, seed=0, **_SKIP_GRAM)
     return dict(zip(model.wv.index_to_key, model.wv.vectors, strict=True))
 
 

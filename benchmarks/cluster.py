@@ -24,7 +24,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.generated import taste_of, write_events, write_later_events
-from benchmarks.metered_cluster import DRIVER, MeteredCluster, Stage, metered_cluster
+from benchmarks.metered_cluster import MeteredCluster, Stage, metered_cluster
 
 COMMANDS = "prepare", "train", "export", "update", "serve"
 NODES = 4
@@ -119,11 +119,13 @@ class Run:
         stage = Stage(f"serve, and {REQUESTS:,} requests")
         try:
             while server.poll() is None and _answer(port, users[0]) is None:
-                stage.note_memory(server)
+                for process in server, *server.children():
+                    stage.note_memory(process)
                 time.sleep(0.5)
             lists = [_answer(port, user) or [] for user in users]
-            stage.note_memory(server)
-            stage.cpu[DRIVER] = sum(server.cpu_times()[:2])
+            for process in server, *server.children():
+                stage.note_memory(process)
+                stage.cpu[process.pid] = sum(process.cpu_times()[:2])
         finally:
             server.terminate()
             server.wait()

@@ -17,6 +17,8 @@ import numpy as np
 
 ROUNDS = 8
 CALLS = 50  # of each kind in a round
+LONG_HISTORY = 1300
+EXPLAINING = f"explain, {LONG_HISTORY:,} ids"  # once in a round
 
 
 def answer_rounds(folder: str) -> None:
@@ -24,7 +26,8 @@ def answer_rounds(folder: str) -> None:
     import dist_rec
 
     model = dist_rec.load(folder, device="cpu")
-    users, items = json.loads(input())
+    users, long_history = json.loads(input())
+    items = long_history[:20]
     rng = np.random.default_rng(0)
     history = [{"item_id": item, "text": "a fine and bitter taste " * 10} for item in items]
     calls = {
@@ -34,11 +37,12 @@ def answer_rounds(folder: str) -> None:
         "recommend_new, 20 ids": lambda user: model.recommend_new(items),
         "recommend_new, 20 reviews": lambda user: model.recommend_new(history),
         "a visit of 2 ids": lambda user: model.recommend_new(items[:2], user=user),
+        EXPLAINING: lambda user: model.explain(long_history[1:], long_history[0]),
     }
     for _ in sys.stdin:
         times = defaultdict(list)
         for name, call in calls.items():
-            for user in rng.integers(len(users), size=CALLS):
+            for user in rng.integers(len(users), size=1 if name == EXPLAINING else CALLS):
                 began = process_time()
                 call(users[user])
                 times[name].append(1000 * (process_time() - began))
@@ -67,7 +71,8 @@ def main(folder: str, release: str | None = None) -> None:
 
     bundle = Bundle.open(Location.of(folder))
     items = bundle.ids("items").to_pylist()
-    ids = [bundle.ids("users").to_pylist(), np.random.default_rng(0).choice(items, 20).tolist()]
+    drawn = np.random.default_rng(0).permutation(items)[: LONG_HISTORY + 1]
+    ids = [bundle.ids("users").to_pylist(), drawn.tolist()]
     checkouts = [Path(__file__).parents[1], *([Path(release).resolve()] if release else [])]
     children = [_started(folder, checkout, ids) for checkout in checkouts]
     for child in children:  # the first round opens the index and loads the kernels

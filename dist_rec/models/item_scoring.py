@@ -190,12 +190,13 @@ class VectorModel(ItemModel):
         self, user: Histories, rows: np.ndarray, item: int, item_vector: Callable[[], np.ndarray]
     ) -> tuple[float, np.ndarray]:
         target = item_vector()
-        whole = self.user_vectors(user)[0]
+        vectors = self.vectors_without(user, rows)
         taste = self.vector_layout(self.config, self.sizes).taste_columns
-        effects = [np.zeros(0, np.float32)]
-        for without in _without_each(user, rows):
-            effects.append((whole - self.user_vectors(without))[:, taste] @ target[taste])
-        return float(whole @ target), np.concatenate(effects)
+        return float(vectors[0] @ target), (vectors[0] - vectors[1:])[:, taste] @ target[taste]
+
+    def vectors_without(self, user: Histories, rows: np.ndarray) -> np.ndarray:
+        """Return one user's vector, and then their vector without each numbered row's item."""
+        return np.concatenate(list(map(self.user_vectors, without_each(user, user.items.values[rows]))))
 
 
 PartScores = Callable[[Ragged], Values]  # [listed items, parts of the vectors]
@@ -214,6 +215,14 @@ class CandidateGenerator(Protocol):
         """Return the `found` items and the model's own proposals, with features that depend on no other.
 
         Without `excluded`, nothing is proposed. `k` is the length of the list that is wanted.
+        """
+
+    def candidates_without(
+        self, user: Histories, rows: np.ndarray, item: int, parts: np.ndarray
+    ) -> Candidates:
+        """Return the item as a candidate of one user, and then of that user without each numbered row's item.
+
+        `parts` has the scores of the vectors' parts for each of those.
         """
 
 
@@ -239,25 +248,20 @@ class Reranked(VectorModel):
         target = item_vector()
         layout = self.vector_layout(self.config, self.sizes)
         starts = [layout.columns(part).start for part in layout.widths]
-        generator = self.candidate_generator()
-        reranker = self.reranker.folded()
-
-        def scores(users: Histories) -> np.ndarray:
-            parts = np.add.reduceat(self.user_vectors(users) * target, starts, axis=1)
-            candidates = generator(users, Ragged.singles(np.full(len(users), item)), lambda items: parts)
-            return reranker(candidates.scores, candidates.features)
-
-        found = np.concatenate([scores(users) for users in (user, *_without_each(user, rows))])
+        parts = np.add.reduceat(self.vectors_without(user, rows) * target, starts, axis=1)
+        candidates = self.candidate_generator().candidates_without(user, rows, item, parts)
+        found = self.reranker.folded()(candidates.scores, candidates.features)
         return float(found[0]), found[0] - found[1:]
 
 
-def _without_each(user: Histories, rows: np.ndarray) -> Iterator[Histories]:
-    """Yield blocks of copies of one user, each of which lacks all rows of one numbered row's item."""
+def without_each(user: Histories, lacking: np.ndarray) -> Iterator[Histories]:
+    """Yield blocks of copies of one user. The first is whole, and each other lacks one of these items."""
+    lacking = np.append(-1, lacking)
     items = user.items.values
     step = max(1, _EXPLAINED_ROWS // max(1, len(items)))
-    for start in range(0, len(rows), step):
+    for start in range(0, len(lacking), step):
         check_time_limit()
-        is_kept = items != items[rows[start : start + step], None]
+        is_kept = items != lacking[start : start + step, None]
         yield user.take(np.zeros(len(is_kept), int)).where(is_kept.ravel())
 
 
@@ -288,7 +292,7 @@ class HistoryModel(ItemModel):
         found = np.concatenate(
             [
                 self.listed_scores(users, Ragged.singles(np.full(len(users), item)))
-                for users in (user, *_without_each(user, rows))
+                for users in without_each(user, user.items.values[rows])
             ]
         )
         return float(found[0]), found[0] - found[1:]

@@ -15,7 +15,7 @@ from dist_rec.recommend.items import SavedItems
 from dist_rec.report.earlier_events import Earlier, earlier_events, told
 from dist_rec.report.pages import render
 
-_MOST_ITEMS = 500  # the latest; each costs one encoding of the whole history
+_MOST_ITEMS = 500  # the latest; for most models, each costs one encoding of the whole history
 
 
 class Driver(NamedTuple):

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -25,12 +26,13 @@ from dist_rec.kernels.candidates import (
     generate_candidates,
 )
 from dist_rec.kernels.device_candidates import Block, DeviceCandidates, bytes_on_device
-from dist_rec.models.item_scoring import FEWEST_ON_DEVICE, PartScores
+from dist_rec.models.item_scoring import FEWEST_ON_DEVICE, PartScores, without_each
 from dist_rec.models.tafa_next.count_table import NO_TABLE, CountTable
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.feature_store import FeatureStore
+from dist_rec.models.tafa_next.leave_one_out import sums_without, write_sums_without
 from dist_rec.models.tafa_next.network import TwoTowerNetwork
-from dist_rec.models.tafa_next.rows import as_read
+from dist_rec.models.tafa_next.rows import as_read, distinct_copies, latest_rows
 from dist_rec.nn.reranker import Candidates, beside, on_host
 
 _TABLES = "transitions", "cooccurrence", "likeness", "successors", "predecessors"
@@ -51,6 +53,7 @@ class SparseCandidates:
 
     def __init__(self, model: TwoTowerNetwork, store: FeatureStore) -> None:
         self.spec = spec = model.feature_spec
+        self.store = store
         self.constants = store.constants
         self.time_marks = store.time_marks
         self.row_weights = model.input_weights
@@ -79,6 +82,41 @@ class SparseCandidates:
         scores = part_scores(listed)
         self.write_parts(listed, scores, features)
         return Candidates(listed, on_host(scores.sum(1)), features)
+
+    def candidates_without(
+        self, user: Histories, rows: np.ndarray, item: int, parts: np.ndarray
+    ) -> Candidates:
+        """Only the latest rows are read for each copy of the user. A log's habits need all its rows."""
+        user = replace(user, tokens=None, sentences=None)
+        items = user.items.values
+        if self.spec.repeats:
+            return self._of_copies(user, items[rows], item, parts)
+        is_read = latest_rows(user, self.spec, self.constants.recent_rows)
+        short = user.where(is_read | (items == item))  # a profile's lift asks whether the user has the item
+        distinct, copies = distinct_copies(short, items[rows])
+        features = self._of_copies(short, distinct, item, parts).features[copies]
+        listed = Ragged.singles(np.full(len(parts), item))
+        self.write_parts(listed, parts, features)
+        lengths = sums_without(np.ones(len(items)), rows)
+        features[:, self.first_of_item + self.items.width] = np.log1p(lengths)
+        write_sums_without(self.store, items, self.row_weights(user), rows, item, features)
+        return Candidates(listed, parts.sum(1), features)
+
+    def _of_copies(self, user: Histories, lacking: np.ndarray, item: int, parts: np.ndarray) -> Candidates:
+        """Return the item as a candidate of each user of `without_each`. Each has a row of `parts`."""
+        blocks = []
+        start = 0
+        for users in without_each(user, lacking):
+            own = parts[start : start + len(users)]
+            blocks.append(self._as_candidate(users, item, own))
+            start += len(users)
+        listed, scores, features = zip(*blocks, strict=True)
+        return Candidates(
+            Ragged.joined(listed), np.concatenate(scores), np.concatenate(list(map(on_host, features)))
+        )
+
+    def _as_candidate(self, users: Histories, item: int, parts: np.ndarray) -> Candidates:
+        return self(users, Ragged.singles(np.full(len(users), item)), lambda _: parts)
 
     def write_parts(self, listed: Ragged, scores: Values, features: Values) -> None:
         features[:, : self.parts] = beside(features, scores)

@@ -12,14 +12,21 @@ from torch import Tensor, nn
 
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
-from dist_rec.models.base import Blended
-from dist_rec.models.item_scoring import VectorModel
+from dist_rec.models.base import Blended, finite
+from dist_rec.models.item_scoring import VectorModel, without_each, without_texts
 from dist_rec.models.tafa.fusion import LateFusion
 from dist_rec.models.tafa_next.batch import Baskets, Step, Users
 from dist_rec.models.tafa_next.config import TafaNextConfig
 from dist_rec.models.tafa_next.feature_spec import FeatureSpec
 from dist_rec.models.tafa_next.neighbours import half_normalised
-from dist_rec.models.tafa_next.rows import RatingScale, RowWeights, as_read, once_per_item
+from dist_rec.models.tafa_next.rows import (
+    RatingScale,
+    RowWeights,
+    as_read,
+    distinct_copies,
+    latest_rows,
+    once_per_item,
+)
 from dist_rec.models.tafa_next.sequence import SequenceEncoder, row_details
 from dist_rec.models.tafa_next.softmax import nce_loss, next_basket_loss, ranking_loss, unit
 from dist_rec.models.tafa_next.text import Reviews, TextSpace
@@ -235,6 +242,42 @@ class TwoTowerNetwork(Blended, VectorModel):
         if "text" in self.widths and written is not None:
             parts.append(unit(written))
         return F.pad(torch.cat(parts, dim=1), (0, 2 if self.config.trend else 1), value=1.0)
+
+    @torch.inference_mode()
+    def vectors_without(self, user: Histories, rows: np.ndarray) -> np.ndarray:
+        """The transformer reads only the latest rows, and the other parts are sums, which lose one term."""
+        if self.lstm is not None or self.device.type != "cpu":
+            return super().vectors_without(user, rows)
+        lacking = user.items.values[rows]
+        short = without_texts(user, self.sizes)
+        short = short.where(latest_rows(user, self.feature_spec, self.config.window + 1))
+        distinct, copies = distinct_copies(short, lacking)
+        vectors = np.concatenate(list(map(self.user_vectors, without_each(short, distinct))))[copies]
+
+        batch = self.batch(user, None)
+        tables = self._read(batch.rows, with_neighbours=True)
+        items = batch.entries.items
+        places = torch.from_numpy(np.append(-1, batch.rows.numbers.numpy().searchsorted(lacking)))
+
+        def sums(terms: Tensor) -> Tensor:
+            """A heavy term must not round the others away."""
+            of_items = torch.zeros(len(batch.rows.numbers) + 1, terms.shape[1], dtype=torch.float64)
+            of_items.index_add_(0, items, terms.double())
+            return (of_items.sum(0) - of_items[places]).float()
+
+        parts = {}
+        summed = sums(tables.get("inputs", tables["items"])[items] * batch.weights[:, None])
+        if self.text is not None and batch.reviews is not None and self.from_user_text is not None:
+            written = sums(self.text.of_reviews(batch.reviews))
+            summed += written @ self.from_user_text
+            parts["text"] = unit(written)
+        parts["learned"] = unit(summed) / self.temperature
+        if "neighbours" in self.widths:
+            parts["neighbours"] = half_normalised(sums(tables["neighbours"][items] * batch.weights[:, None]))
+        layout = self.vector_layout(self.config, self.sizes)
+        for part in parts.keys() & self.widths.keys():
+            vectors[:, layout.columns(part)] = finite(parts[part]).numpy()
+        return vectors
 
     def item_matrix(self) -> Tensor:
         return self.item_block(slice(0, self.partition.own_count))

@@ -78,6 +78,26 @@ def _without_order(users: Histories) -> Histories:
     return replace(users, times=np.full(len(pairs), np.nan), baskets=baskets, sessions=baskets)
 
 
+def latest_rows(user: Histories, spec: FeatureSpec, baskets: int) -> np.ndarray:
+    """Mark one user's latest rows, which fill so many baskets even without all rows of any one item."""
+    items = user.items.values
+    if not (spec.times and len(items)):
+        return np.zeros(len(items), bool)
+    starts = np.flatnonzero(user.items.opens(as_read(user, spec).baskets))
+    is_of_one_item = np.minimum.reduceat(items, starts) == np.maximum.reduceat(items, starts)
+    most_lost = np.unique(items[starts[is_of_one_item]], return_counts=True)[1].max(initial=0)
+    return np.arange(len(items)) >= starts[max(0, len(starts) - baskets - most_lost)]
+
+
+def distinct_copies(short: Histories, lacking: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return those of the `lacking` items that some rows of a user have, since only they make a difference.
+
+    Also return where the whole user and each of all their copies lie among what `without_each` then yields.
+    """
+    is_among = np.isin(lacking, short.items.values)
+    return lacking[is_among], np.append(0, is_among.cumsum() * is_among)
+
+
 def once_per_item(users: Histories, weights: np.ndarray) -> np.ndarray:
     """Put the weights of a user's n rows of an item on the last of them: their mean, times 1 + ln n."""
     pairs = (users.items.owners << 32) + users.items.values

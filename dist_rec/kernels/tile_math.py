@@ -1,33 +1,27 @@
-"""The arithmetic of the CPU kernels: tanh, and products of matrices that fit the cache.
-
-BLAS first copies its operands into a layout of its own, which takes a fifth of its time at these sizes.
-It also leaves the memory idle, and `multiply` uses that time to fetch what its caller needs next.
-
-Matrices that are written, or multiplied from the right, have contiguous rows of a multiple of `LANES`.
-"""
+"""What the CPU kernels of the neural layers share: their options, small functions, and their memory."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from numba.extending import intrinsic
 from numpy import ndarray as Array
 from torch import Tensor
 
-from dist_rec.kernels import simd
+from dist_rec.kernels import products, simd
 from dist_rec.kernels.compiled import FAST_MATH, njit
-from dist_rec.kernels.simd import HAS_AVX512, LANES, Floats, cell, clamped, load, prefetch, store, zeros
+from dist_rec.kernels.simd import LANES, Floats, clamped, load, store, zeros
 
-# Options for a function that Python calls, and for one that only other kernels do. Without `_nrt`, a slice
-# is not counted as a reference to its array, and nothing can be allocated.
-PARALLEL: dict[str, Any] = FAST_MATH | {"parallel": True, "includes": (__file__, simd.__file__)}
-KERNEL: dict[str, Any] = FAST_MATH | {"cache": False, "_nrt": False, "no_cpython_wrapper": True}
-TILE = 64  # rows that a kernel works on at a time
-WIDE = 64 if HAS_AVX512 else LANES  # four rows of so many sums fill half of the registers
-_DEPTH = 64  # so many rows of a strip stay in the first cache
+# Without `_nrt`, a slice is not counted as a reference to its array, and nothing can be allocated.
+_SHARED = FAST_MATH | {"_nrt": False, "no_cfunc_wrapper": True}
+# Options for a function that Python calls, and for one that only other kernels do. LLVM inlines the second,
+# as Numba's own inlining compiles each use anew.
+KERNEL: dict[str, Any] = _SHARED | {"nogil": True, "includes": (__file__, simd.__file__, products.__file__)}
+INLINED: dict[str, Any] = _SHARED | {"cache": False, "no_cpython_wrapper": True, "forceinline": True}
+TILE = 8 * products.ROWS  # rows that a kernel works on at a time
 
 
-@njit(inline="always")
+@njit(**INLINED)
 def tanh(x: Floats) -> Floats:
     """The ratio of quartics in x squared with the least relative error up to 8. It is good to 4e-7."""
     x = clamped(x, 8)
@@ -37,53 +31,26 @@ def tanh(x: Floats) -> Floats:
     return odd / even
 
 
-def _strip_product(width: int) -> Callable[..., int]:
-    @njit(inline="always")
-    def strip(
-        out: Array, left: Array, right: Array, column: int, adds: bool, ahead: Array, at: int, pace: int
-    ) -> int:
-        """`width` columns of `multiply`, four rows at a time. The last row may stand for several."""
-        last = len(out) - 1
-        for first in range(0, len(right), _DEPTH):
-            for a in range(0, len(out), 4):
-                b, c, d = min(a + 1, last), min(a + 2, last), min(a + 3, last)
-                of_a = of_b = of_c = of_d = zeros(width)
-                for inner in range(first, min(first + _DEPTH, len(right))):
-                    weights = load(right, inner, column, width)
-                    of_a = of_a + cell(left, a, inner) * weights
-                    of_b = of_b + cell(left, b, inner) * weights
-                    of_c = of_c + cell(left, c, inner) * weights
-                    of_d = of_d + cell(left, d, inner) * weights
-                    prefetch(ahead, 0, at)
-                    at += pace
-                if adds or first:
-                    of_a = of_a + load(out, a, column, width)
-                    of_b = of_b + load(out, b, column, width)
-                    of_c = of_c + load(out, c, column, width)
-                    of_d = of_d + load(out, d, column, width)
-                store(out, a, column, of_a)
-                store(out, b, column, of_b)
-                store(out, c, column, of_c)
-                store(out, d, column, of_d)
-        return at
+@intrinsic
+def if_greater(typing: Any, one: Any, other: Any, chosen: Any, otherwise: Any) -> Any:
+    """`np.where(one > other, chosen, otherwise)` for four runs of floats."""
 
-    return strip
+    def lowering(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *values[:2]), *values[2:])
+
+    return one(one, other, chosen, otherwise), lowering
 
 
-_wide_strip, _narrow_strip = _strip_product(WIDE), _strip_product(LANES)
+@njit(**INLINED)
+def add_to(matrix: Array, row: int, column: int, floats: Floats) -> None:
+    store(matrix, row, column, load(matrix, row, column, LANES) + floats)
 
 
-@njit(**KERNEL)
-def multiply(out: Array, left: Array, right: Array, adds: bool, ahead: Array) -> None:
-    """Write `left @ right` to `out`, or add it. Meanwhile the contiguous `ahead` comes into the cache."""
-    columns = right.shape[1]
-    wide = columns // WIDE * WIDE
-    turns = (wide // WIDE + (columns - wide) // LANES) * ((len(out) + 3) // 4) * len(right)
-    at, pace = 0, min(LANES, -(-ahead.size // max(1, turns)))
-    for column in range(0, wide, WIDE):
-        at = _wide_strip(out, left, right, column, adds, ahead, at, pace)
-    for column in range(wide, columns, LANES):
-        at = _narrow_strip(out, left, right, column, adds, ahead, at, pace)
+@njit(**INLINED)
+def clear(matrix: Array) -> None:
+    for row in range(len(matrix)):
+        for column in range(0, matrix.shape[1], LANES):
+            store(matrix, row, column, zeros(LANES))
 
 
 def aligned(*shape: int) -> Array:
@@ -91,6 +58,18 @@ def aligned(*shape: int) -> Array:
     room = np.empty(math.prod(shape) + LANES, np.float32)
     first = -room.ctypes.data // 4 % LANES
     return room[first : first + len(room) - LANES].reshape(shape)
+
+
+def aligned_zeros(*shape: int) -> Array:
+    array = aligned(*shape)
+    array.fill(0)
+    return array
+
+
+def aligned_copy(given: Array) -> Array:
+    array = aligned(*given.shape)
+    array[...] = given
+    return array
 
 
 def as_array(tensor: Tensor) -> Array:

@@ -17,10 +17,14 @@ class Attention(nn.Module):
     def forward(self, states: Tensor, layout: Packed, context: Tensor | None = None) -> Tensor:
         """A vector for each sequence. `context` adds a term for each sequence inside the tanh."""
         is_plain_cpu = states.is_cpu and not torch.is_autocast_enabled("cpu")
-        if context is None and is_plain_cpu and can_run_parallel_kernels():
+        if is_plain_cpu and can_run_parallel_kernels():
             from dist_rec.kernels.attention import attended
 
-            return attended(states, self.hidden.weight, self.hidden.bias, self.score.weight[0], layout)
+            bias = self.hidden.bias[None] if context is None else self.hidden.bias + context
+            return attended(states, self.hidden.weight, bias, self.score.weight, layout)
+        return self.library_sums(states, layout, context)
+
+    def library_sums(self, states: Tensor, layout: Packed, context: Tensor | None = None) -> Tensor:
         weighted = self.weights(states, layout, context)[:, None] * states
         return states.new_zeros(layout.widths[0], states.shape[1]).index_add(0, layout.columns, weighted)
 

@@ -1,63 +1,69 @@
-"""`lstm_kernels` as a function of torch's. Each distinct input row is projected only once."""
+"""The kernels of `kernels/lstm.py` as a function of torch's. Each distinct input row is projected only once.
+
+Lanes alternate between the two directions. Each has its own sums, so no result depends on timing.
+"""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from numpy import ndarray as Array
 from torch import Tensor, nn
 
 from dist_rec.core.packing import Packed
 from dist_rec.core.ragged import offsets_of
-from dist_rec.kernels import lstm as lstm_kernels
-from dist_rec.kernels.compiled import parallel_lanes
+from dist_rec.kernels import lstm as kernels
+from dist_rec.kernels.lanes import in_lanes, share_of
 from dist_rec.kernels.simd import LANES
-from dist_rec.kernels.tile_math import TILE, aligned, as_array
+from dist_rec.kernels.tile_math import TILE, aligned, aligned_copy, aligned_zeros, as_array
 
 _HEADROOM = 1.125  # of spare memory, so that it holds most later batches too
+_HALVED = np.array([0.5, 0.5, 1, 0.5], np.float32)[:, None, None]  # the gates that are sigmoids
 
 
-def lstm_states(lstm: nn.LSTM, rows: Tensor, layout: Packed, spare: list[np.ndarray]) -> Tensor:
+def lstm_states(lstm: nn.LSTM, rows: Tensor, layout: Packed, spare: list[Array]) -> Tensor:
     """`spare` keeps the largest array from step to step, since Linux takes long to hand out a new one."""
     size = lstm.hidden_size
-    padding = -size % LANES  # units without weights, whose state stays 0
-    halved = torch.tensor([0.5, 0.5, 1.0, 0.5])[:, None, None]
-
-    def both(name: str) -> Tensor:
-        """[direction, gate, input], scaled and padded as the kernels expect."""
-        pair = torch.stack([getattr(lstm, f"{name}_l0"), getattr(lstm, f"{name}_l0_reverse")])
-        return _padded(pair.view(2, 4, size, -1) * halved, 0, padding).flatten(1, 2)
-
-    incoming = torch.cat([both("weight_ih"), both("bias_ih") + both("bias_hh")], 2)
-    recurrent = _padded(both("weight_hh"), padding)
-    states = _Lstm.apply(rows, incoming, recurrent, layout, spare if torch.is_grad_enabled() else None)
-    return states.unflatten(1, (2, -1))[..., :size].flatten(1) if padding else states
+    states = _Lstm.apply(layout, spare if torch.is_grad_enabled() else None, rows, *lstm.parameters())
+    return states.unflatten(1, (2, -1))[..., :size].flatten(1) if size % LANES else states
 
 
 class _Lstm(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, rows: Tensor, incoming: Tensor, recurrent: Tensor, layout: Packed, spare: list | None
+        ctx: Any, layout: Packed, spare: list[Array] | None, rows: Tensor, *weights: Tensor
     ) -> Tensor:
-        """The last column of `incoming` is the bias. Without `spare`, nothing is saved for a gradient."""
-        count, (_, gates, size) = len(layout.values), recurrent.shape
-        places = np.stack([np.arange(count), layout.mirror.numpy()])
-        cells = lstm_kernels.Cells(
-            offsets_of(np.array(layout.widths)), layout.values.numpy().take(places), places
-        )
-        inputs = F.pad(rows.detach(), (0, 1), value=1.0).contiguous().numpy()
-        lanes, out = parallel_lanes(), aligned(count, 2 * size)
-        # The gradient overwrites `projected`, and needs a row of it for each lane.
-        kept_cells, tables = (0, 2) if spare is None else (count, lanes)
-        shapes = (2, kept_cells, lstm_kernels.SAVED * size), (tables, len(rows), gates)
+        """Without `spare`, nothing is saved for a gradient."""
+        directions = _Direction(*weights[:4]), _Direction(*weights[4:])
+        gates, size = directions[0].recurrent.shape
+        count = len(layout.values)
+        cells = _cells_of_lanes(layout, size)
+        lanes = len(cells)
+        inputs = np.ones((len(rows), rows.shape[1] + 1), np.float32)  # the last column meets the bias
+        inputs[:, :-1] = as_array(rows)
+        out = aligned(count, 2 * size)
+        # The gradient overwrites `tables`, and needs one for each lane.
+        kept_cells, kept_tables = (0, 2) if spare is None else (count, lanes)
+        shapes = (2, kept_cells, kernels.SAVED * size), (kept_tables, len(rows), gates)
         sizes = [math.prod(shape) for shape in shapes]
         room = _room_for(sum(sizes), spare or [])
-        saved, projected = map(np.reshape, np.split(room, np.cumsum(sizes)), shapes)
-        weights = as_array(incoming.mT), as_array(recurrent.mT)
-        lstm_kernels.forward(inputs, *weights, cells, projected, saved, out, *_scratch(lanes, size))
-        ctx.save_for_backward(incoming, recurrent)
-        ctx.arrays = (inputs, cells, saved, projected, room)
+        saved, tables = map(np.reshape, np.split(room, np.cumsum(sizes)), shapes)
+
+        def project(lane: int) -> None:
+            part = share_of(len(inputs), lane // 2, lanes // 2)
+            incoming = directions[lane % 2].incoming[:, : inputs.shape[1]]
+            kernels.project(inputs[part], aligned_copy(incoming.T), tables[lane % 2, part])
+
+        def run(lane: int) -> None:
+            side = lane % 2
+            recurrent = aligned_copy(directions[side].recurrent.T)
+            scratch = aligned(TILE, gates + LANES), aligned(TILE, 2 * size + LANES)
+            kernels.forward(cells[lane], recurrent, tables[side], saved[side], out, *scratch)
+
+        _one_after_the_other(project, run, lanes)
+        ctx.arrays = (directions, inputs, cells, saved, tables, room)
         ctx.spare = spare
         return torch.from_numpy(out)
 
@@ -65,39 +71,96 @@ class _Lstm(torch.autograd.Function):
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         """Gives up what was saved, so it can run only once."""
-        (incoming, recurrent), (inputs, cells, saved, d_projected, room) = ctx.saved_tensors, ctx.arrays
-        lanes, dim, (_, gates, size) = len(d_projected), inputs.shape[1] - 1, recurrent.shape
-        incoming_T = as_array(_padded(incoming[..., :dim], -dim % LANES))
-        d_inputs = aligned(2, len(inputs), incoming_T.shape[2])
-        d_weights = aligned(lanes, dim + 1, gates), aligned(lanes, size, gates)
-        lstm_kernels.backward(
-            inputs,
-            incoming_T,
-            as_array(recurrent),
-            cells,
-            saved,
-            as_array(grads[0]),
-            d_projected,
-            d_inputs,
-            *d_weights,
-            *_scratch(lanes, size),
-        )
+        directions, inputs, cells, saved, d_tables, room = ctx.arrays
         del ctx.arrays
+        gates, size = directions[0].recurrent.shape
+        lanes = len(cells)
+        dim = inputs.shape[1] - 1
+        d_out = as_array(grads[0])
+        d_inputs = aligned(2, len(inputs), dim + -dim % LANES)
+        d_incoming = aligned_zeros(lanes, dim + 1, gates)
+        d_recurrent = aligned_zeros(lanes, gates, size)
+
+        def run(lane: int) -> None:
+            side = lane % 2
+            d_tables[lane].fill(0)
+            given = cells[lane], directions[side].recurrent, saved[side], d_out
+            # A row is a cache line longer, so that the cells of a column do not evict each other.
+            scratch = *aligned(2, TILE, gates + LANES), aligned(TILE, size), aligned(TILE, 2 * size + LANES)
+            kernels.backward(*given, d_tables[lane], d_recurrent[lane], *scratch)
+
+        def project(lane: int) -> None:
+            side = lane % 2
+            part = share_of(len(inputs), lane // 2, lanes // 2)
+            d_table = d_tables[side, part]
+            for other in range(side + 2, lanes, 2):
+                d_table += d_tables[other, part]
+            incoming = aligned_copy(directions[side].incoming[:, : d_inputs.shape[2]])
+            kernels.project_backward(inputs[part], incoming, d_table, d_inputs[side, part], d_incoming[lane])
+
+        _one_after_the_other(run, project, lanes)
         ctx.spare[:] = [room]
-        d_incoming, d_recurrent = (
-            torch.from_numpy(part).unflatten(0, (-1, 2)).sum(0).mT for part in d_weights
+        gradients = [d_inputs[0, :, :dim] + d_inputs[1, :, :dim]]
+        for side, direction in enumerate(directions):
+            gradients += direction.gradients(d_incoming[side::2].sum(0).T, d_recurrent[side::2].sum(0))
+        return None, None, *map(torch.from_numpy, gradients)
+
+
+class _Direction:
+    """A direction's weights as [gate, input], scaled and padded as the kernels expect.
+
+    The bias follows the columns of `incoming`. Padding units have no weights, so their state stays 0.
+    """
+
+    def __init__(self, incoming: Tensor, recurrent: Tensor, bias: Tensor, other_bias: Tensor) -> None:
+        self.units = units = recurrent.shape[1]
+        dim = incoming.shape[1]
+        size = units + -units % LANES
+        self.incoming = aligned_zeros(4 * size, dim + LANES)
+        self.recurrent = aligned_zeros(4 * size, size)
+        parts = (
+            (incoming, self.incoming[:, :dim]),
+            (bias + other_bias, self.incoming[:, dim : dim + 1]),
+            (recurrent, self.recurrent[:, :units]),
         )
-        return torch.add(*torch.from_numpy(d_inputs)[..., :dim]), d_incoming, d_recurrent, None, None
+        for weight, padded in parts:
+            np.multiply(as_array(weight).reshape(4, units, -1), _HALVED, out=self._by_gate(padded))
+
+    def gradients(self, d_incoming: Array, d_recurrent: Array) -> list[Array]:
+        """Return those of torch's four weights."""
+        parts = d_incoming[:, :-1], d_recurrent[:, : self.units], d_incoming[:, -1:]
+        incoming, recurrent, bias = (
+            np.multiply(self._by_gate(part), _HALVED, order="C").reshape(4 * self.units, -1) for part in parts
+        )
+        return [incoming, recurrent, bias.flatten(), bias.flatten()]
+
+    def _by_gate(self, padded: Array) -> Array:
+        return padded.reshape(4, -1, padded.shape[1])[:, : self.units]
 
 
-def _padded(matrices: Tensor, columns: int, rows: int = 0) -> Tensor:
-    return F.pad(matrices, (0, columns, 0, rows)) if columns or rows else matrices
+def _cells_of_lanes(layout: Packed, size: int) -> list[kernels.Cells]:
+    tiles = np.arange(0, layout.widths[0], TILE)
+    pairs = max(1, min(len(tiles), torch.get_num_threads() // 2))
+    starts = offsets_of(np.array(layout.widths))
+    rows = layout.values.numpy()
+    mirror = layout.mirror.numpy()
+    directions = (rows, np.arange(len(rows)), 0), (rows[mirror], mirror, size)
+    return [
+        kernels.Cells(tiles[pair::pairs].copy(), starts, *direction)
+        for pair in range(pairs)
+        for direction in directions
+    ]
 
 
-def _room_for(floats: int, spare: list[np.ndarray]) -> np.ndarray:
+def _one_after_the_other(first: Callable[[int], None], second: Callable[[int], None], lanes: int) -> None:
+    """A lane that has its direction to itself need not wait for the other one in between."""
+    if lanes == 2:
+        in_lanes(lambda lane: (first(lane), second(lane)), lanes)
+    else:
+        in_lanes(first, lanes)
+        in_lanes(second, lanes)
+
+
+def _room_for(floats: int, spare: list[Array]) -> Array:
     room = spare.pop() if spare else aligned(0)
     return room if len(room) >= floats else aligned(int(_HEADROOM * floats))
-
-
-def _scratch(lanes: int, size: int) -> tuple[np.ndarray, np.ndarray]:
-    return aligned(lanes, 2, TILE, 4 * size), aligned(lanes, 3, TILE, size)

@@ -139,20 +139,21 @@ def test_the_cpu_kernels_equal_torch_at_full_widths_and_leave_nothing_behind(inp
     torch.manual_seed(dim)
     rng, table = np.random.default_rng(dim), torch.randn(200, inputs, requires_grad=True)
     lstm, attention = BiLstm(inputs, dim), Attention(2 * dim)
-    weights = [table, *lstm.parameters(), *attention.parameters()]
+    contexts = torch.randn(66, 2 * dim, requires_grad=True)
+    weights = [table, contexts, *lstm.parameters(), *attention.parameters()]
 
-    def pooled(layouts, path, context):
-        states = [(path(table[layout.distinct], layout), layout) for layout in layouts]
-        return torch.cat([attention(*pair, context) for pair in states])
+    def pooled(layouts, states_of, attend):
+        states = [states_of(table[layout.distinct], layout) for layout in layouts]
+        return torch.cat(list(map(attend, states, layouts, [contexts, None])))
 
-    for counts in [140], [3, 66]:
-        lengths = [rng.integers(1, 7, count) for count in counts]
+    for counts in [66], [66, 140], [66, 3]:
+        lengths = [rng.integers(1, 9, count) for count in counts]
         layouts = [pack(Ragged.from_lengths(rng.integers(200, size=part.sum()), part)) for part in lengths]
-        found = pooled(layouts, lstm.cpu_states, None)
-        expected = pooled(layouts, lstm.library_states, torch.zeros(140, 2 * dim))  # a context means torch
+        found = pooled(layouts, lstm.cpu_states, attention)
+        expected = pooled(layouts, lstm.library_states, attention.library_sums)
         probe = torch.randn_like(expected)
         torch.testing.assert_close(found, expected)
         gradients = (torch.autograd.grad(one, weights, probe) for one in (found, expected))
         torch.testing.assert_close(*gradients, rtol=1e-4, atol=2e-5)
         with torch.no_grad():
-            assert torch.equal(pooled(layouts, lstm.cpu_states, None), found)
+            assert torch.equal(pooled(layouts, lstm.cpu_states, attention), found)

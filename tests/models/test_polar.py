@@ -1,8 +1,11 @@
 """The tuned POLAR equals the plain one."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks.plain_polar import PlainPolar, padded, plain_layout
 from dist_rec.core.devices import map_tensors
@@ -56,13 +59,20 @@ def test_scores_equal_the_plain_models(prepared_articles, variant, way, monkeypa
     torch.testing.assert_close(found.cpu(), expected, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("is_padded", [False, True])
+@pytest.mark.parametrize(
+    ("way", "is_padded"),
+    [
+        *[("cpu", False), ("cpu", True), ("compiled", False)],
+        *[pytest.param("cuda", is_padded, marks=pytest.mark.gpu) for is_padded in (False, True)],
+    ],
+)
 @pytest.mark.parametrize("swapped", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS, ids=" ".join)
 def test_loss_gradients_and_running_statistics_equal_the_plain_models(
-    prepared_articles, variant, swapped, is_padded, device
+    prepared_articles, variant, swapped, is_padded, way, monkeypatch
 ):
+    monkeypatch.setattr(polar, "_WORTH_COMPILING_TO_TRAIN", 0 if way == "compiled" else np.inf)
+    device = "cuda" if way == "cuda" else "cpu"
     task = unsettled(prepared_articles, *variant)
     model, numbers = task.model, some_articles(task, 9)
     plain = PlainPolar(model)
@@ -86,23 +96,65 @@ def test_loss_gradients_and_running_statistics_equal_the_plain_models(
             torch.testing.assert_close(value.cpu(), plain.state_dict()[name])
 
 
-@pytest.mark.parametrize("terms", [8, 15, 22, 61, 96])
-def test_the_compiled_cnn_equals_torchs_for_any_lengths_and_passes_a_nan_on(terms):
-    cpu_cnn = pytest.importorskip("dist_rec.kernels.cnn")
+def articles_of_any_length(terms, pairs):
     rng = np.random.default_rng(terms)
     torch.manual_seed(terms)
-    lengths, sides = np.append(rng.integers(terms, size=8), [0, terms]), rng.integers(10, size=(2, 40))
+    lengths = np.append(rng.integers(terms, size=8), [0, terms])
     encoded = torch.randn(10, terms, 5) * torch.from_numpy(np.arange(terms) < lengths[:, None])[..., None]
-    network, reached = cnn.MatchCnn(terms, 0), cnn.reach(lengths[sides]).clip(max=terms // 8)
+    sides = rng.integers(10, size=(2, pairs))
+    return encoded, sides, lengths[sides]
+
+
+@pytest.mark.parametrize("terms", [8, 15, 22, 61, 96])
+def test_the_compiled_cnn_equals_torchs_for_any_lengths_and_passes_a_nan_on(terms):
+    pytest.importorskip("numba")
+    from dist_rec.models.polar.cpu_cnn import scoring_features
+
+    encoded, sides, lengths = articles_of_any_length(terms, 70)
+    network = cnn.MatchCnn(terms, 0)
     with torch.no_grad():
         folded = [(filters, torch.randn_like(biases) / 9) for filters, biases in network.folded()]
-        found = network.features(torch.zeros(40, terms, terms), folded)
-        cpu_cnn.fill_features(found, encoded, sides, reached, folded)
-        expected = network.features(encoded[sides[0]] @ encoded[sides[1]].mT, folded)
+        expected = network.features(encoded[sides[0]] @ encoded[sides[1]].mT, folded).flatten(1)
+        found = scoring_features(encoded, sides, lengths, folded)
         torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-5)
         folded[0][0][3, 0, 1, 1] = torch.nan
-        cpu_cnn.fill_features(found, encoded, sides, reached, folded)
-    assert found[:, :, 0, 0].isnan().all()
+        assert scoring_features(encoded, sides, lengths, folded)[:, 0].isnan().all()
+
+
+@pytest.mark.parametrize(("terms", "pairs", "threads"), [(8, 9, 1), (24, 2, 5), (56, 7, 3), (96, 5, 2)])
+def test_the_compiled_cnn_trains_as_torchs_does_for_any_lengths(terms, pairs, threads):
+    pytest.importorskip("numba")
+    from dist_rec.models.polar.cpu_cnn import training_features
+
+    torch.set_num_threads(threads)
+    encoded, sides, lengths = articles_of_any_length(terms, pairs)
+    network = cnn.MatchCnn(terms, 0)
+    for weight in network.norms.parameters():
+        weight.data.normal_()
+    twin = copy.deepcopy(network).double()
+    is_real = encoded != 0
+    real = encoded.requires_grad_() * is_real
+    matrices = real[sides[0]] @ real[sides[1]].mT
+
+    found = training_features(network, matrices, lengths)
+    expected = matrices.double().unsqueeze(1)
+    for conv, norm in zip(twin.convs, twin.norms, strict=True):
+        expected = F.max_pool2d(norm(conv(expected)).relu(), 2)
+    expected = expected.flatten(1)
+    torch.testing.assert_close(found, expected.float(), rtol=1e-4, atol=1e-4)
+
+    probe = torch.randn_like(found)
+    gradients = [
+        torch.autograd.grad(
+            features, [encoded, *one.convs.parameters(), *one.norms.parameters()], probe, retain_graph=True
+        )
+        for features, one in [(found, network), (expected.float(), twin)]
+    ]
+    for own, right in zip(*gradients, strict=True):
+        torch.testing.assert_close(own, right.float(), rtol=0, atol=1e-4 * right.abs().max().item())
+    for name, value in network.named_buffers():
+        if "running" in name:
+            torch.testing.assert_close(value, twin.get_buffer(name).float())
 
 
 def test_a_pairs_score_does_not_depend_on_its_batch_and_is_always_finite(prepared_articles):
@@ -116,8 +168,12 @@ def test_a_pairs_score_does_not_depend_on_its_batch_and_is_always_finite(prepare
     assert score(left[:0], right[:0]).shape == (0,)
 
 
+@pytest.mark.parametrize("worth_compiling", [0, np.inf])
 @pytest.mark.parametrize("count", [0, 1])
-def test_a_batch_with_no_triple_or_no_word_can_be_stepped(prepared_articles, count):
+def test_a_batch_with_no_triple_or_no_word_can_be_stepped(
+    prepared_articles, count, worth_compiling, monkeypatch
+):
+    monkeypatch.setattr(polar, "_WORTH_COMPILING_TO_TRAIN", worth_compiling)
     task = task_for("polar", prepared_articles)
     empty = np.flatnonzero(task.corpus.lengths == 0)[:count]
     articles = torch.from_numpy(empty).expand(3, -1)

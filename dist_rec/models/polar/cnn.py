@@ -61,9 +61,7 @@ class MatchCnn(nn.Module):
             covariance = torch.stack(products).sum(0) / count - torch.outer(centre, centre)
             filters = self.convs[0].weight.flatten(1)
             mean, variance = filters @ centre, (filters @ covariance * filters).sum(1).clamp(min=0)
-        with torch.no_grad():
-            norm.running_mean.lerp_(mean, norm.momentum)
-            norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
+        track_statistics(norm, mean, variance, count)
         return mean, variance
 
     def folded(self) -> list[tuple[Tensor, Tensor]]:
@@ -96,6 +94,12 @@ def fill_in_tiles(
         # One cell more, which takes the harm of the cut edge.
         matrices = encoded[lefts[tile], : 8 * rows + 8] @ encoded[rights[tile], : 8 * columns + 8].mT
         features[tile, :, :rows, :columns] = MatchCnn.features(matrices, folded)[:, :, :rows, :columns]
+
+
+@torch.no_grad()
+def track_statistics(norm: Any, mean: Tensor, variance: Tensor, count: int) -> None:
+    norm.running_mean.lerp_(mean, norm.momentum)
+    norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
 
 
 def _fold(conv: Any, norm: Any, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,6 +1,6 @@
 """POLAR's network assembled. `polar` is this alone, and `polar_hybrid` has it as one of its scores."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +13,7 @@ from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.prepared import Sizes
-from dist_rec.kernels.compiled import HAS_NUMBA
+from dist_rec.kernels.compiled import can_run_parallel_kernels
 from dist_rec.models.pair_network import PairNetwork
 from dist_rec.models.polar.cnn import MatchCnn, fill_in_tiles, reach
 from dist_rec.models.polar.config import MatchingConfig
@@ -21,6 +21,7 @@ from dist_rec.models.polar.weights import Articles, LocalWeights
 
 _BLOCK_TOKENS = {"cpu": 2**14, "cuda": 2**20}  # of the pairs whose articles are encoded together
 _WORTH_COMPILING = 2**20  # cells of matrices; torch is through fewer before Numba has loaded
+_WORTH_COMPILING_TO_TRAIN = 2**22  # cells of a matrix for each article; an epoch in torch takes some seconds
 
 
 class MatchingBatch(NamedTuple):
@@ -106,32 +107,57 @@ class MatchingNetwork(PairNetwork):
             return self.no_loss()
         articles = batch.articles
         encoded = self.encode_padded(articles) if isinstance(articles, Tensor) else self.encode(articles)
+        if isinstance(articles, Articles) and self._trains_in_kernels:
+            return self.loss(self._scores_in_kernels(encoded, articles, batch.swapped), batch.worse_labels)
         queries, *others = encoded.chunk(3)
         matrices = torch.cat([queries @ other.mT for other in others])
         # The host cannot look at `swapped` without a sync.
         matrices = torch.where(batch.swapped, matrices.mT, matrices).contiguous()
         return self.loss(self.cnn(matrices), batch.worse_labels)
 
+    @property
+    def _trains_in_kernels(self) -> bool:
+        is_large = self.sizes.items * self.terms**2 >= _WORTH_COMPILING_TO_TRAIN
+        is_plain_cpu = self.words.is_cpu and not torch.is_autocast_enabled("cpu")
+        return is_large and is_plain_cpu and self.terms % 8 == 0 and can_run_parallel_kernels()
+
+    def _scores_in_kernels(self, encoded: Tensor, articles: Articles, swapped: Tensor) -> Tensor:
+        from dist_rec.models.polar.cpu_cnn import training_features
+
+        count = len(encoded) // 3
+        queries, others = encoded.split([count, 2 * count])
+        sides = [queries.repeat(2, 1, 1), others]
+        lengths = [articles.lengths[:count].repeat(2), articles.lengths[count:]]
+        if swapped:
+            sides.reverse()
+            lengths.reverse()
+        features = training_features(self.cnn, sides[0] @ sides[1].mT, torch.stack(lengths).numpy())
+        return self.cnn.head(features).flatten()
+
     @torch.no_grad()
     def score_pairs(self, corpus: Ragged, left: np.ndarray, right: np.ndarray) -> Tensor:
         """Past its articles' ends a matrix is zero, with known features. Only the rest is convolved."""
         folded, terms = self.cnn.folded(), self.terms
-        blank = self.cnn.features(self.words.new_zeros(1, terms, terms), folded)
         sides = np.stack([left, right])
-        reached = reach(corpus.offsets[sides + 1] - corpus.offsets[sides]).clip(max=terms // 8)
+        lengths = corpus.offsets[sides + 1] - corpus.offsets[sides]
+        reached = reach(lengths).clip(max=terms // 8)
         order, size = np.lexsort(reached[::-1]), max(1, _BLOCK_TOKENS[self.device.type] // terms)
         blocks = [order[start : start + size] for start in range(0, len(order), size)]
         scores = self.words.new_empty(len(order))
-        fill: Callable[..., None] = fill_in_tiles
-        if HAS_NUMBA and self.words.is_cpu and len(order) * terms**2 >= _WORTH_COMPILING:
-            from dist_rec.kernels.cnn import fill_features
-
-            fill = fill_features
+        in_kernels = (
+            self.words.is_cpu and len(order) * terms**2 >= _WORTH_COMPILING and can_run_parallel_kernels()
+        )
+        blank = self.cnn.features(self.words.new_zeros(1, terms, terms), folded)
         encode = self._encoded_on_host if self.words.is_cpu else self._encoded_on_device
         for pairs, (encoded, places, targets) in zip(blocks, encode(corpus, sides, blocks), strict=False):
             check_time_limit()
-            features = blank.repeat(len(pairs), 1, 1, 1)
-            fill(features, encoded, places, reached.take(pairs, 1), folded)
+            if in_kernels:
+                from dist_rec.models.polar.cpu_cnn import scoring_features
+
+                features = scoring_features(encoded, places, lengths.take(pairs, 1), folded)
+            else:
+                features = blank.repeat(len(pairs), 1, 1, 1)
+                fill_in_tiles(features, encoded, places, reached.take(pairs, 1), folded)
             scores[targets] = self.cnn.head(features.flatten(1)).flatten()
         return scores
 

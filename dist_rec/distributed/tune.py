@@ -53,8 +53,10 @@ class _AdvisoryAsha(ASHAScheduler):
         self.notes = notes
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        if super().on_trial_result(tune_controller, trial, result) == self.STOP:
-            (self.notes / str(trial.config["number"])).write_bytes(b"")
+        number = trial.config["number"]
+        # The first trial has the defaults. Were it cut short, a trial that is worse in the end could win.
+        if super().on_trial_result(tune_controller, trial, result) == self.STOP and number > 0:
+            (self.notes / str(number)).write_bytes(b"")
         return self.CONTINUE
 
 

@@ -249,7 +249,7 @@ def test_a_killed_and_resumed_run_ends_with_an_unbroken_ones_weights(twice_kille
 
 def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):
     words = "tune", "rp3beta", f"data={prepared}", f"out={tmp_path}", "trials=6"
-    run_until_killed("dist_rec.commands.tune.run:say", "args[0].startswith('[2/6]')", *words)
+    run_until_killed("dist_rec.commands.tune.search:say", "args[0].startswith('[2/6]')", *words)
     entries = {file: file.read_bytes() for file in tmp_path.glob("trials/*/trial.json")}
     finished = {file: content for file, content in entries.items() if "status" in json.loads(content)}
     assert 2 <= len(finished) < 6

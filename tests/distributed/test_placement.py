@@ -1,5 +1,7 @@
 """Sizing workers against what a cluster can ever hold."""
 
+from types import SimpleNamespace
+
 import pytest
 
 pytest.importorskip("ray")
@@ -9,6 +11,7 @@ from dist_rec.commands.train.tracking import Tracker
 from dist_rec.commands.tune import run as tuning
 from dist_rec.commands.tune import trial_hardware
 from dist_rec.commands.tune.grid import Grid, ranked
+from dist_rec.commands.tune.search import Search
 from dist_rec.commands.tune.trial_hardware import place_trials
 from dist_rec.config import DeviceOptions, EvaluateConfig, TuneConfig
 from dist_rec.core.errors import DistRecError
@@ -110,6 +113,7 @@ def test_a_model_that_is_fitted_on_the_cpu_reserves_no_gpu_and_starts_few_nodes(
         placement = place_trials(config, sizes, AWS, 4, may_share=True)
         assert (placement.gpus, placement.cpus * 4) == (0, node.cpus)
     assert place_trials(config, LARGE, [*AWS, Nodes(32, 0, 4, replaced=True)], 4, may_share=True).cpus == 32
+    monkeypatch.setenv("RAY_ADDRESS", "auto")
     monkeypatch.setattr(trial_hardware, "cluster_nodes", lambda: AWS)
     options = EvaluateConfig(**keys)
     gpus = {name: place(trial_hardware.hardware_for(options, name, SMALL, 1), 1, AWS).gpus for name in MODELS}
@@ -121,19 +125,39 @@ def test_a_model_that_is_fitted_on_the_cpu_reserves_no_gpu_and_starts_few_nodes(
 def test_trials_that_run_out_of_a_shared_gpu_go_on_with_a_whole_one(prepared, tmp_path, monkeypatch):
     shares = []
 
-    def search(config, data, run, grid, placement, clock, tracker):
+    def run_round(config, data, search, placement):
         shares.append(placement.gpus)
-        return ([], [RuntimeError("CUDA out of memory")]) if placement.gpus < 1 else (["finished"], [])
+        return [RuntimeError("CUDA out of memory")] if placement.gpus < 1 else []
 
-    monkeypatch.setattr(tuning, "_search", search)
+    monkeypatch.setattr(tuning, "_run_round", run_round)
     monkeypatch.setattr(tuning, "cluster_nodes", lambda: [Nodes(16, 1)])
     config, data = (
         model_command_config(TuneConfig, ["tafa", "restarts=0"]),
         Prepared.open(Location.of(prepared)),
     )
     grid = Grid(config, data.sizes)
-    entries = tuning._search_until_done(config, data, Location.of(tmp_path), grid, Tracker())
-    assert (shares, entries) == ([0.25, 1], ["finished"])
+    tuning._search_on_ray(config, data, Search(config, Location.of(tmp_path), grid, Tracker()))
+    assert shares == [0.25, 1]
+
+
+def test_asha_cuts_weak_trials_but_never_the_defaults(tmp_path):
+    from dist_rec.distributed.tune import _AdvisoryAsha
+
+    asha = _AdvisoryAsha(Location.of(tmp_path), epochs=9, grace=1)
+    for number, score in (1, 0.9), (0, 0.1), (2, 0.2):
+        trial = SimpleNamespace(trial_id=str(number), config={"number": number})
+        asha.on_trial_add(None, trial)
+        asha.on_trial_result(None, trial, {"epoch": 1, "score": score})
+    assert [note.name for note in tmp_path.iterdir()] == ["2"]
+
+
+def test_climb_first_tries_the_values_that_no_trial_has_had():
+    words = "popular", "search.lr=[1,2,3]", "search.batch_size=[1,2,3]"
+    tried = [{"batch_size": size, "lr": lr} for size, lr in [(1, 1), (2, 1), (1, 2)]]
+    finished = [{"trial": number, "values": point, "score": number} for number, point in enumerate(tried)]
+    grid = Grid(model_command_config(TuneConfig, list(words)), SMALL)
+    for grid.seed in range(10):
+        assert grid.next_point(tried, finished) == {"batch_size": 1, "lr": 3}
 
 
 def test_climb_climbs_on_a_cluster_that_could_run_every_trial_at_once():

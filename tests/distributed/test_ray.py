@@ -132,6 +132,20 @@ def test_asha_cuts_trials_of_two_workers_without_deadlock(prepared, tmp_path):
     assert metrics(tmp_path)["world_size"] == 2
 
 
+def test_a_slow_search_moves_to_ray_and_scores_the_same(prepared, tmp_path, capsys, monkeypatch):
+    words = "tune", "ease", f"data={prepared}", "search.model.l2=[10,100,300]", "refit=false"
+    run(*words, f"out={tmp_path}/here")
+    assert "at a time" not in capsys.readouterr().err
+    monkeypatch.setattr("dist_rec.commands.tune.run._RAY_START_SECONDS", 0)
+    run(*words, f"out={tmp_path}/moved")
+    assert "2 trials to run, 2 at a time" in capsys.readouterr().err
+    here, moved = (
+        {row["model.l2"]: row["valid_ndcg"] for row in leaderboard(tmp_path / name)}
+        for name in ("here", "moved")
+    )
+    assert here == moved and len(here) == 3
+
+
 def test_a_spent_time_budget_still_leaves_a_model(prepared, tmp_path):
     one_at_a_time = f"cpus_per_worker={ray.cluster_resources()['CPU']:.0f}"
     run("tune", "tafa", f"data={prepared}", f"out={tmp_path}", *SMALL_TAFA, "minutes=0.0001", one_at_a_time)

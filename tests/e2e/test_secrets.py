@@ -162,7 +162,7 @@ def test_keys_are_not_sent_to_a_running_cluster(remote, refused, monkeypatch):
 def test_the_workers_of_a_private_ray_get_the_keys_and_its_files_do_not(remote):
     pytest.importorskip("ray")
     url = with_login(remote)
-    words = ["tune", "rp3beta", f"data={url}/reviews.parquet", f"out={url}/run", "trials=2"]
+    words = ["tune", "autorec", f"data={url}/reviews.parquet", f"out={url}/run", "trials=2", "epochs=1"]
     with tempfile.TemporaryDirectory(prefix="ray") as scratch:  # short: Ray's socket paths live under it
         keyless = {name: value for name, value in os.environ.items() if "ACCESS_KEY" not in name}
         env = keyless | {"RAY_TMPDIR": scratch, "TMPDIR": scratch}

@@ -136,5 +136,5 @@ def test_a_worker_learns_the_readers_from_the_location_that_it_is_sent(place):
 @pytest.mark.slow
 def test_the_trials_of_a_search_keep_the_mode(place):
     (place / "in" / "rows.parquet").chmod(0o600)
-    run("tune", "rp3beta", f"data={place}/in/rows.parquet", f"out={place}/made/run", "trials=2")
+    run("tune", "autorec", f"data={place}/in/rows.parquet", f"out={place}/made/run", "trials=2", "epochs=1")
     assert modes(place / "made") == {0o600}

@@ -164,8 +164,8 @@ def test_tuning_gives_the_same_lists_on_every_store(prepared, bucket, gcs_bucket
     roots = [Location.of(root) / "contract_tune" for root in (tmp_path, bucket, gcs_bucket)]
     with connected():
         for root in roots:
-            grid = "search.model.l2=[10,300]", "device=cpu", "refit=false"
-            run("tune", "ease", f"data={prepared}", f"out={root}/run", *grid)
+            grid = "search.model.l2=[10,300]", "model.dim=8", "epochs=1", "device=cpu", "refit=false"
+            run("tune", "autorec", f"data={prepared}", f"out={root}/run", *grid)
             run("export", f"run={root}/run", f"out={root}/top.csv", "k=3")
             assert (root / "run" / "leaderboard.csv").read_bytes().count(b"complete") == 2
             assert [name for name in root.listing() if "/." in f"/{name}"] == [".top.csv.dist_rec"]

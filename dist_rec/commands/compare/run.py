@@ -17,7 +17,7 @@ from dist_rec.commands.train.runs import check_scope
 from dist_rec.commands.train.tracking import Experiment
 from dist_rec.commands.tune.grid import Ledger, ranked
 from dist_rec.commands.tune.run import tune
-from dist_rec.commands.tune.trial_hardware import hardware_for
+from dist_rec.commands.tune.trial_hardware import hardware_for, ray_if_needed
 from dist_rec.config import (
     CompareConfig,
     DeviceOptions,
@@ -33,8 +33,7 @@ from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError, NoWorkers, actionable, first_line
 from dist_rec.data.interactions.targets import ALL_EVENTS, Targets
 from dist_rec.data.prepare.sources import locate
-from dist_rec.data.prepared import Prepared, Sizes
-from dist_rec.distributed.cluster import cluster_nodes, connected, place
+from dist_rec.data.prepared import Prepared
 from dist_rec.evaluation.baselines import simple_baselines
 from dist_rec.evaluation.items import ITEM_METRICS
 from dist_rec.evaluation.scope import Scope, drawn_lists, held_out_rows
@@ -62,9 +61,7 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
     kind = kinds.pop() if kinds else locate(config).kind
     names = names or _DEFAULT_MODELS[kind]
     source = locate(config, kind, any(map(_reads_word_vectors, names)))
-    with connected():
-        for name in names:
-            place(hardware_for(config, name, Sizes(), config.workers), config.workers, cluster_nodes())
+    with ray_if_needed(config, names, config.workers):
         data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")

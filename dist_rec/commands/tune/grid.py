@@ -52,18 +52,22 @@ class Grid:
         rng = random.Random(f"{self.seed} {len(tried)}")
         leaders = [entry["values"] for entry in ranked(finished) if "score" in entry]
         centres = [*leaders, self.first] if self.climbs else []
-        nearby = (point for centre in centres for point in self._neighbours(centre, rng))
+        nearby = (point for centre in centres for point in self._neighbours(centre, tried, rng))
         anywhere = ({key: rng.choice(values) for key, values in self.axes.items()} for _ in count())
         return next(point for point in chain([self.first], nearby, anywhere) if point not in tried)
 
-    def _neighbours(self, centre: GridPoint, rng: random.Random) -> list[GridPoint]:
-        """One step along one key, in a random order. A null is a derived value, and borders any."""
+    def _neighbours(self, centre: GridPoint, tried: list[GridPoint], rng: random.Random) -> list[GridPoint]:
+        """One step along one key, in a random order, but first to the values that no trial has had.
+
+        A null is a derived value, and borders any.
+        """
         points = []
         for key, values in self.axes.items():
             place = values.index(centre[key])
             steps = [rng.choice(values)] if centre[key] is None else values[max(0, place - 1) : place + 2]
             points += [centre | {key: value} for value in steps]
-        return rng.sample(points, len(points))
+        known = {pair for point in tried for pair in point.items()}
+        return sorted(rng.sample(points, len(points)), key=lambda point: len(known & point.items()))
 
 
 class Ledger:

@@ -1,12 +1,17 @@
 """What `tune` and `compare` reserve for a model's trials."""
 
-from dist_rec.config import TuneConfig
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from dist_rec.commands.hardware import on_a_cluster
+from dist_rec.config import DeviceOptions, TuneConfig
 from dist_rec.data.prepared import Sizes
 from dist_rec.distributed.cluster import (
     Nodes,
     Options,
     Placement,
     cluster_nodes,
+    connected,
     place,
     sharing_gpus,
     without_gpus,
@@ -21,11 +26,31 @@ _SMALL_ROWS = 2_000_000
 _HEAD_ITEMS = 10_000  # a model with a weight for each pair of items then needs about 1 GB
 
 
+def starts_here(name: str, sizes: Sizes, workers: int) -> bool:
+    """Whether a search begins in the command's own process, since it may end before Ray would have started.
+
+    A model that is fitted on the CPU has a single epoch, so it has no use for ASHA.
+    """
+    return not model_class(name).fits_on_gpu and _is_small(sizes) and workers == 1 and not on_a_cluster()
+
+
+@contextmanager
+def ray_if_needed(options: DeviceOptions, names: Sequence[str], workers: int) -> Iterator[None]:
+    """Connect if one of the models needs Ray on any data. Workers that cannot be placed are refused."""
+    if all(starts_here(name, Sizes(), workers) for name in names):
+        yield
+        return
+    with connected():
+        for name in names:
+            place(hardware_for(options, name, Sizes(), workers), workers, cluster_nodes())
+        yield
+
+
 def hardware_for(options: Options, name: str, sizes: Sizes, workers: int) -> Options:
     """The options for one run of the model, which reserve no GPU if it is fitted on the CPU."""
     if model_class(name).fits_on_gpu:
         return options
-    return without_gpus(options, cluster_nodes(), workers, _fits_head(sizes))
+    return without_gpus(options, cluster_nodes() if on_a_cluster() else [], workers, _fits_head(sizes))
 
 
 def place_trials(

@@ -200,8 +200,6 @@ def test_the_updates_of_the_last_release_outlive_retraining(out):
     assert load(out).name == "popular" and set(served_pairs(out)) >= set(before)
 
 
-@pytest.mark.ray
-@pytest.mark.slow
 def test_a_tuning_replaces_a_live_model(out, tmp_path):
     fit("popular", OLD, out=out).update(TUESDAY, remove_users=[GONE])
     data = write_csv(tmp_path / "all.csv", OLD + MONDAY)

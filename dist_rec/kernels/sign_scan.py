@@ -30,7 +30,7 @@ _INTS = ir.VectorType(_INT, LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 
 
-def _repeated(builder: Any, value: Any) -> Any:
+def repeated(builder: Any, value: Any) -> Any:
     first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
     return builder.shuffle_vector(first, first, _INTS(None))
 
@@ -65,26 +65,26 @@ def _estimate_block(
         for plane in reversed(range(_PLANES)):
             differing = builder.add(differing, differing)
             for number, word in enumerate(words):
-                signs = _repeated(builder, load(3, _INT, _INT(plane * WORDS + number)))
+                signs = repeated(builder, load(3, _INT, _INT(plane * WORDS + number)))
                 differing = builder.add(differing, builder.call(count_ones, [builder.xor(word, signs)]))
         most = _INTS([(2**_PLANES - 1) * BITS // 2] * LANES)
         agreement = builder.sitofp(builder.sub(most, differing), _FLOATS)
         gain, shift, bar = cgutils.unpack_tuple(builder, values[4])
-        scales = builder.fmul(floats(builder.shl(last, _INTS([16] * LANES))), _repeated(builder, gain))
+        scales = builder.fmul(floats(builder.shl(last, _INTS([16] * LANES))), repeated(builder, gain))
         biases = floats(builder.and_(last, _INTS([-(2**16)] * LANES)))
         # Without a shift, reading the first block again spares the memory bus.
         place = builder.select(builder.fcmp_ordered("==", shift, shift.type(0)), block.type(0), block)
-        biases = builder.fadd(biases, builder.fmul(load(1, _FLOATS, place), _repeated(builder, shift)))
+        biases = builder.fadd(biases, builder.fmul(load(1, _FLOATS, place), repeated(builder, shift)))
         found = builder.fadd(builder.fmul(agreement, scales), biases)
         builder.store(found, address(5, _FLOATS, _INT(0)), align=4)
-        reaching = builder.fcmp_ordered(">", found, _repeated(builder, bar))
+        reaching = builder.fcmp_ordered(">", found, repeated(builder, bar))
         return builder.zext(builder.bitcast(reaching, ir.IntType(LANES)), ir.IntType(64))
 
     return types.int64(blocks, popularity, types.int64, planes, numbers, estimates), lowering
 
 
 @intrinsic
-def _lowest_bit(typing: Any, bits: Any) -> Any:
+def lowest_bit(typing: Any, bits: Any) -> Any:
     return bits(bits), lambda context, builder, _, values: builder.cttz(values[0], ir.IntType(1)(0))
 
 
@@ -130,7 +130,7 @@ def best_estimates(
                 numbers = gains[row], shifts[row], bar
                 reaching = _estimate_block(blocks, popularity, block, signs, numbers, estimates)
                 while reaching:
-                    lane = _lowest_bit(reaching)
+                    lane = lowest_bit(reaching)
                     reaching &= reaching - 1
                     item = block * LANES + lane
                     if (not len(allowed) or allowed[item]) and not holds(left_out, item):

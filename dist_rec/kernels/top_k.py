@@ -11,10 +11,8 @@ from numpy import ndarray as Array
 from dist_rec.kernels.compiled import njit
 
 Lists = tuple[Array, Array, Array]  # the items of all lists, the lists' offsets, and the items' scores
-Codes = tuple[Array, Array, Array, Array]  # the codes, the scales of columns and of rows, and rows' errors
 
 _RUN = 64  # scores that are compared at once
-_LARGEST_CODE = 127
 
 
 @njit(nogil=True, cache=True)
@@ -65,7 +63,7 @@ def offer(
                 continue
         for column in range(run, min(run + _RUN, len(scores))):
             item = items[column]
-            if not _worse(bar, found[row, 0], scores[column], item):
+            if not is_worse(bar, found[row, 0], scores[column], item):
                 continue
             if item >= 0 and (not len(allowed) or allowed[item]) and not holds(hidden, item):
                 replace_worst(best, found, row, k, scores[column], item)
@@ -91,8 +89,10 @@ def replace_worst(best: Array, found: Array, row: int, size: int, score: float, 
     while 2 * place + 1 < size:
         child = 2 * place + 1
         if child + 1 < size:
-            child += _worse(best[row, child + 1], found[row, child + 1], best[row, child], found[row, child])
-        if not _worse(best[row, child], found[row, child], score, item):
+            child += is_worse(
+                best[row, child + 1], found[row, child + 1], best[row, child], found[row, child]
+            )
+        if not is_worse(best[row, child], found[row, child], score, item):
             break
         best[row, place] = best[row, child]
         found[row, place] = found[row, child]
@@ -102,7 +102,7 @@ def replace_worst(best: Array, found: Array, row: int, size: int, score: float, 
 
 
 @njit(inline="always")
-def _worse(score: float, item: int, other_score: float, other_item: int) -> bool:
+def is_worse(score: float, item: int, other_score: float, other_item: int) -> bool:
     return (score < other_score) | ((score == other_score) & (item > other_item))
 
 
@@ -136,7 +136,7 @@ def sorted_lists(best: Array, found: Array) -> Lists:
 
 
 @njit(nogil=True, cache=True, fastmath={"reassoc", "contract"})
-def _product(left: Array, right: Array) -> np.float32:
+def product(left: Array, right: Array) -> np.float32:
     total = np.float32(0)
     for column in range(len(left)):
         total += left[column] * right[column]
@@ -156,123 +156,5 @@ def part_products(queries: Array, items: Array, listed: Array, offsets: Array, b
                 continue
             for part in range(len(bounds) - 1):
                 columns = slice(bounds[part], bounds[part + 1])
-                scores[entry, part] = _product(queries[row][columns], items[listed[entry]][columns])
+                scores[entry, part] = product(queries[row][columns], items[listed[entry]][columns])
     return scores
-
-
-@njit(inline="always")
-def _query_levels(width: int) -> int:
-    """Return the largest code of a query that fits 16 bits and keeps its products with items in 32."""
-    return min(2**15 - 1, (2**31 - 1) // (_LARGEST_CODE * max(width, 1)))
-
-
-@njit(nogil=True, cache=True, error_model="numpy")
-def quantize(items: Array) -> Codes:
-    """Code each number in a byte: `items[i, j]` is about `codes[i, j] * column_scales[j] * row_scales[i]`.
-
-    By the Cauchy-Schwarz inequality, a coded product is off by at most `errors[i]` times the length of
-    `query * column_scales`. That also covers the coding of the query, and all rounding in float32.
-    """
-    count, width = items.shape
-    column_scales = np.zeros(width)
-    for item in range(count):
-        for column in range(width):
-            if column_scales[column] < abs(items[item, column]) < np.inf:
-                column_scales[column] = abs(items[item, column])
-    codes = np.zeros((count, width), np.int8)
-    row_scales = np.zeros(count, np.float32)
-    errors = np.full(count, np.inf, np.float32)
-    slack = width**0.5 / _query_levels(width) + (width + 16) * 2.0**-23
-    scaled = np.empty(width)
-    for item in range(count):
-        largest = squares = residue = 0.0
-        for column in range(width):
-            scaled[column] = items[item, column] / max(column_scales[column], 1e-300)
-            largest = max(largest, abs(scaled[column]))
-            squares += scaled[column] ** 2
-        if not squares < np.inf:
-            continue
-        row_scales[item] = max(largest / _LARGEST_CODE, 1e-30)
-        for column in range(width):
-            code = np.rint(scaled[column] / row_scales[item])
-            codes[item, column] = code
-            residue += (scaled[column] - code * row_scales[item]) ** 2
-        errors[item] = residue**0.5 + slack * (squares**0.5 + residue**0.5)
-    return codes, column_scales, row_scales, errors
-
-
-@njit(nogil=True, cache=True, error_model="numpy")
-def best_by_codes(
-    items: Array,
-    coded: Codes,
-    queries: Array,
-    k: int,
-    allowed: Array,
-    hidden: Array,
-    bounds: Array,
-    added: Array,
-) -> Lists:
-    """Return each query's exact best `k`, but read little more than the codes of the allowed items.
-
-    The codes bound each score from both sides. An item whose upper bound is below the k-th best lower
-    bound cannot be listed, so only the others are scored from their vectors. Exclusions need no order.
-    `added` is empty, or has [queries, items] scores to add to the products.
-    """
-    codes, column_scales, row_scales, errors = coded
-    count, width = codes.shape
-    best, found = empty_heaps(len(queries), k)
-    eligible = np.empty(count + 1, np.int64)
-    is_eligible = np.empty(count, np.bool_)
-    lower = np.empty(count, np.float32)
-    upper = np.empty(count, np.float32)
-    query_codes = np.empty(width, np.int16)
-    for row in range(len(queries) if k else 0):
-        for item in range(count):
-            is_eligible[item] = not len(allowed) or allowed[item]
-        for item in hidden[bounds[row] : bounds[row + 1]]:
-            if 0 <= item < count:
-                is_eligible[item] = False
-        size = 0
-        for item in range(count):
-            eligible[size] = item
-            size += is_eligible[item]
-        step, length = _quantize_query(queries[row], column_scales, query_codes)
-        for place in range(size):
-            item = eligible[place]
-            estimate = _coded_product(query_codes, codes, item) * step * row_scales[item]
-            extra = added[row, item] if len(added) else 0.0
-            margin = length * errors[item] + 1e-6 * abs(extra)
-            lower[place] = estimate + extra - margin
-            upper[place] = estimate + extra + margin
-        floors, floor_items = empty_heaps(1, k)
-        offer(lower[:size], eligible[:size], allowed[:0], hidden[:0], floors, floor_items, 0)
-        kept = 0
-        for place in range(size):
-            item = eligible[place]
-            if not upper[place] < floors[0, 0]:  # a NaN rules nothing out
-                eligible[kept] = item
-                lower[kept] = _product(queries[row], items[item]) + (added[row, item] if len(added) else 0)
-                kept += 1
-        offer(lower[:kept], eligible[:kept], allowed[:0], hidden[:0], best, found, row)
-    return sorted_lists(best, found)
-
-
-@njit(inline="always")
-def _quantize_query(query: Array, column_scales: Array, codes: Array) -> tuple[float, float]:
-    """Fill `codes`, and return what one unit of them stands for, and the scaled query's length."""
-    largest = squares = 0.0
-    for column in range(len(query)):
-        largest = max(largest, abs(query[column] * column_scales[column]))
-        squares += (query[column] * column_scales[column]) ** 2
-    step = max(largest, 1e-300) / _query_levels(len(query))
-    for column in range(len(query)):
-        codes[column] = np.rint(query[column] * column_scales[column] / step) if squares < np.inf else 0
-    return step, squares**0.5
-
-
-@njit(inline="always")
-def _coded_product(query_codes: Array, codes: Array, item: int) -> np.int32:
-    total = np.int32(0)
-    for column in range(len(query_codes)):
-        total = np.int32(total + np.int32(query_codes[column]) * np.int32(codes[item, column]))
-    return total

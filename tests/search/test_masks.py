@@ -9,8 +9,8 @@ from dist_rec.kernels import top_k
 from dist_rec.recommend.older import Older
 from dist_rec.recommend.searching import Searching
 from dist_rec.search.approximate import recalls
+from dist_rec.search.byte_codes import ByteCodes
 from dist_rec.search.host_index import HostIndex
-from dist_rec.search.selection import NO_MASK
 
 
 def awkward_items(kind, rng):
@@ -30,8 +30,9 @@ def awkward_items(kind, rng):
 
 
 @pytest.mark.parametrize("kind", ["plain", "scales", "alike", "wide", "sparse", "broken"])
-@pytest.mark.parametrize("adds", [False, True])
-def test_the_first_pass_over_codes_changes_no_list_and_no_score(kind, adds):
+@pytest.mark.parametrize("batch, adds", [(1, False), (30, True), (5, False), (30, False)])
+@pytest.mark.parametrize("typical", ["these", "others"])
+def test_the_first_pass_over_codes_changes_no_list_and_no_score(kind, batch, adds, typical):
     rng = np.random.default_rng(0)
     items = awkward_items(kind, rng)
     queries = np.vstack([rng.normal(size=items[:20].shape), items[:9], 0 * items[1:2]]).astype(np.float32)
@@ -39,14 +40,34 @@ def test_the_first_pass_over_codes_changes_no_list_and_no_score(kind, adds):
     scores = top_k.part_products(queries, items, every.values, every.offsets, np.array([0, items.shape[1]]))
     added = rng.normal(size=(len(queries), len(items)) if adds else (0, 0)).astype(np.float32)
     scores = scores.reshape(len(queries), -1) + (added if adds else 0)
-    nothing = Ragged.empty(len(queries))
-    found, offsets, best = top_k.best_by_codes(
-        items, top_k.quantize(items), queries, 10, NO_MASK, nothing.values, nothing.offsets, added
-    )
+    allowed = rng.random(len(items)) < 0.9
+    scores[:, ~allowed] = -np.inf
+    hidden = np.argsort(-scores)[:, 1].copy()  # each query's second best
+    scores[np.arange(len(queries)), hidden] = -np.inf
+
+    codes = ByteCodes(items, queries if typical == "these" else 1 + 0 * items[1:2])
+    best, found = top_k.empty_heaps(len(queries), 10)
+    bounds = np.arange(len(queries) + 1)
+    for start in range(0, len(queries), batch):
+        rows = slice(start, start + batch)
+        own = bounds[start : start + batch + 1]
+        codes.offer(codes.places(allowed), queries[rows], hidden, own, added[rows], best[rows], found[rows])
+    found, offsets, best = top_k.sorted_lists(best, found)
     for row, line in enumerate(scores):
         expected = [item for item in np.argsort(-line, kind="stable") if line[item] > -np.inf][:10]
         assert Ragged(found, offsets)[row].tolist() == expected
         assert Ragged(best, offsets)[row].tolist() == line[expected].tolist()
+
+
+def test_a_large_catalogue_gives_the_same_lists_in_any_batch_and_on_two_threads():
+    rng = np.random.default_rng(0)
+    items, queries = (rng.integers(-9, 10, (count, 70)).astype(np.float32) for count in (9000, 600))
+    expected = np.argsort(-queries @ items.T, kind="stable")[:, :5]
+    torch.set_num_threads(2)
+    index = HostIndex(items)
+    for count in 1, 20, 600, 1:
+        found = index.search(queries[:count], 5, Ragged.empty(count))
+        assert found.items.values.tolist() == expected[:count].ravel().tolist()
 
 
 @pytest.mark.parametrize("count", [3, 40])

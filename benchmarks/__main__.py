@@ -62,7 +62,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["tafa_epoch", *data.instruments, *data.vectors, *device],
         ["tafa_epoch", *slow_rounds, *data.ratebeer, *data.vectors, *device],
         ["polar_speed", *data.hepth, *data.vectors, *device],
-        ["top_k", *device],
+        ["top_k", "tafa_rank", *data.music, "epochs=2", *device],
         ["approximate", *device],
         ["filters"],
         ["catch_up", *data.ratebeer, *device],

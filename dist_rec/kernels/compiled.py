@@ -1,7 +1,6 @@
 """What the CPU kernels that Numba compiles have in common."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
 from functools import cache
 from hashlib import sha256
@@ -20,33 +19,9 @@ FAST_MATH: dict[str, Any] = {
 }
 
 
-_inherited_numba = False
-
-
-def _note_fork() -> None:
-    global _inherited_numba
-    _inherited_numba = "numba" in sys.modules
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_note_fork)
-
-
-def can_run_parallel_kernels() -> bool:
-    """Numba ends a forked process that uses its parent's OpenMP threads, even if it asks for only one."""
-    is_compiled = os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"  # their vector type has no Python twin
-    return HAS_NUMBA and is_compiled and not _inherited_numba
-
-
-def parallel_lanes() -> int:
-    """Set Numba to torch's number of threads. Returns an even number of lanes to divide the work into."""
-    import numba
-    import torch
-
-    threads = torch.get_num_threads()
-    numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
-    torch.set_num_threads(threads)  # Numba may share torch's OpenMP, and resets its count when it starts
-    return max(2, threads // 2 * 2)
+def can_run_vector_kernels() -> bool:
+    """The vector type of `kernels/simd.py` has no twin in Python."""
+    return HAS_NUMBA and os.environ.get("NUMBA_DISABLE_JIT", "0") == "0"
 
 
 def njit(

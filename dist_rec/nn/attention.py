@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from dist_rec.core.packing import Packed
-from dist_rec.kernels.compiled import can_run_parallel_kernels
+from dist_rec.kernels.compiled import can_run_vector_kernels
 
 
 class Attention(nn.Module):
@@ -17,7 +17,7 @@ class Attention(nn.Module):
     def forward(self, states: Tensor, layout: Packed, context: Tensor | None = None) -> Tensor:
         """A vector for each sequence. `context` adds a term for each sequence inside the tanh."""
         is_plain_cpu = states.is_cpu and not torch.is_autocast_enabled("cpu")
-        if is_plain_cpu and can_run_parallel_kernels():
+        if is_plain_cpu and can_run_vector_kernels():
             from dist_rec.kernels.attention import attended
 
             bias = self.hidden.bias[None] if context is None else self.hidden.bias + context

@@ -13,7 +13,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from dist_rec.core.devices import without_tf32
 from dist_rec.core.packing import Packed
-from dist_rec.kernels.compiled import can_run_parallel_kernels
+from dist_rec.kernels.compiled import can_run_vector_kernels
 
 
 class BiLstm(nn.LSTM):
@@ -26,7 +26,7 @@ class BiLstm(nn.LSTM):
         rows = table.index_select(0, layout.distinct).float()
         # Autocast may give cuDNN's LSTM float16, in which these small gradients would vanish.
         with torch.autocast(rows.device.type, enabled=False):
-            if rows.is_cpu and can_run_parallel_kernels():
+            if rows.is_cpu and can_run_vector_kernels():
                 return self.cpu_states(rows, layout)
             return self.library_states(rows, layout)
 

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 
 from dist_rec.core.ragged import Ragged
-from dist_rec.kernels.compiled import blas_pools
+from dist_rec.kernels.compiled import blas_pools, can_run_vector_kernels
 from dist_rec.search.ranking import Mask, Ranking
 from dist_rec.search.selection import NO_MASK, sorted_exclusions
 
@@ -101,7 +101,7 @@ class HostIndex:
 
     def _codes_for(self, queries: np.ndarray, adds: bool) -> "ByteCodes | None":
         """Return the codes if they pay. They are fitted to the first queries, and again to enough of them."""
-        if self.items.size < _FEWEST_CODED:
+        if self.items.size < _FEWEST_CODED or not can_run_vector_kernels():
             return None
         from dist_rec.search.byte_codes import ByteCodes, takes_panels
 

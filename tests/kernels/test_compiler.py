@@ -41,15 +41,3 @@ def test_a_callee_is_compiled_once_without_machine_code_and_gives_what_numbas_ow
     plain_shifted, plain_sums = sums_with(numba.njit)
     assert found == plain_sums(values, 3)
     np.testing.assert_array_equal(shifted(values, 3), plain_shifted(values, 3))
-
-
-def test_a_parallel_loop_can_call_a_kernel():
-    twice = njit()(lambda value: 2 * value)
-
-    @njit(parallel=True)
-    def double(values):
-        for place in numba.prange(len(values)):
-            values[place] = twice(values[place])
-
-    double(values := np.arange(9.0))
-    assert values.tolist() == list(range(0, 18, 2))

@@ -15,7 +15,7 @@ from dist_rec.core.ragged import Ragged
 from dist_rec.data.prepared import vector_column, vector_matrix
 from dist_rec.data.read.downloads import vector_file
 from dist_rec.data.text.vocabulary import Vocabulary
-from dist_rec.kernels.compiled import can_run_parallel_kernels
+from dist_rec.kernels.compiled import can_run_vector_kernels
 from dist_rec.storage.storage import Location
 
 SAMPLE_TOKENS = 2_000_000
@@ -93,7 +93,7 @@ def word_vectors(source: str, vocabulary: Vocabulary, sample: TextSample, dim: i
 
 def _fit_skip_gram(sample: TextSample, words: int, dim: int) -> dict[int, np.ndarray]:
     # gensim takes a second to import, and only this needs it.
-    if can_run_parallel_kernels():
+    if can_run_vector_kernels():
         from dist_rec.data.text.skip_gram import SkipGram
     else:
         from gensim.models import Word2Vec as SkipGram  # type: ignore[no-redef]

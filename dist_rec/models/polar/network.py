@@ -13,7 +13,7 @@ from dist_rec.core.devices import copy_to_device
 from dist_rec.core.ragged import Ragged
 from dist_rec.core.time_limit import check_time_limit
 from dist_rec.data.prepared import Sizes
-from dist_rec.kernels.compiled import can_run_parallel_kernels
+from dist_rec.kernels.compiled import can_run_vector_kernels
 from dist_rec.models.pair_network import PairNetwork
 from dist_rec.models.polar.cnn import MatchCnn, fill_in_tiles, reach
 from dist_rec.models.polar.config import MatchingConfig
@@ -119,7 +119,7 @@ class MatchingNetwork(PairNetwork):
     def _trains_in_kernels(self) -> bool:
         is_large = self.sizes.items * self.terms**2 >= _WORTH_COMPILING_TO_TRAIN
         is_plain_cpu = self.words.is_cpu and not torch.is_autocast_enabled("cpu")
-        return is_large and is_plain_cpu and self.terms % 8 == 0 and can_run_parallel_kernels()
+        return is_large and is_plain_cpu and self.terms % 8 == 0 and can_run_vector_kernels()
 
     def _scores_in_kernels(self, encoded: Tensor, articles: Articles, swapped: Tensor) -> Tensor:
         from dist_rec.models.polar.cpu_cnn import training_features
@@ -145,7 +145,7 @@ class MatchingNetwork(PairNetwork):
         blocks = [order[start : start + size] for start in range(0, len(order), size)]
         scores = self.words.new_empty(len(order))
         in_kernels = (
-            self.words.is_cpu and len(order) * terms**2 >= _WORTH_COMPILING and can_run_parallel_kernels()
+            self.words.is_cpu and len(order) * terms**2 >= _WORTH_COMPILING and can_run_vector_kernels()
         )
         blank = self.cnn.features(self.words.new_zeros(1, terms, terms), folded)
         encode = self._encoded_on_host if self.words.is_cpu else self._encoded_on_device

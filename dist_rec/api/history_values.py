@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from itertools import chain
 from types import NoneType
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -30,7 +30,7 @@ from dist_rec.models.bundle import Bundle
 
 # A column is a list if it came in dicts. Arrow would take ten times as long over a few plain values, so such
 # a list goes through Arrow only if it holds other types.
-Cells = list[Any] | pa.ChunkedArray
+Cells: TypeAlias = list[Any] | pa.ChunkedArray
 _NUMBERS = {int, float, NoneType}
 _TEXTS = {str, NoneType}
 _IDS = {str, int, NoneType}

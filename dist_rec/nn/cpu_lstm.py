@@ -152,10 +152,10 @@ def _cells_of_lanes(layout: Packed, size: int) -> list[kernels.Cells]:
     ]
 
 
-def _one_after_the_other(first: Callable[[int], None], second: Callable[[int], None], lanes: int) -> None:
+def _one_after_the_other(first: Callable[[int], object], second: Callable[[int], object], lanes: int) -> None:
     """A lane that has its direction to itself need not wait for the other one in between."""
     if lanes == 2:
-        in_lanes(lambda lane: (first(lane), second(lane)), lanes)
+        in_lanes(lambda lane: [work(lane) for work in (first, second)], lanes)
     else:
         in_lanes(first, lanes)
         in_lanes(second, lanes)

@@ -128,4 +128,5 @@ def _weighed(data: DataSummary, kinds: Sequence[_Kind]) -> list[tuple[Any, ...] 
     fields["liked"] = meaning.liked
     fields["verdicts"] = meaning.verdict
     is_kept = (fields["weights"] != 0) & ~meaning.is_empty
-    return [row if kept else None for row, kept in zip(fields.tolist(), is_kept.tolist(), strict=True)]
+    rows: list[Any] = fields.tolist()
+    return [row if kept else None for row, kept in zip(rows, is_kept.tolist(), strict=True)]

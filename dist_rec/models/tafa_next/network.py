@@ -257,11 +257,12 @@ class TwoTowerNetwork(Blended, VectorModel):
         batch = self.batch(user, None)
         tables = self._read(batch.rows, with_neighbours=True)
         items = batch.entries.items
-        places = torch.from_numpy(np.append(-1, batch.rows.numbers.numpy().searchsorted(lacking)))
+        numbers = np.unique(user.items.values)
+        places = torch.from_numpy(np.append(-1, numbers.searchsorted(lacking)))
 
         def sums(terms: Tensor) -> Tensor:
             """A heavy term must not round the others away."""
-            of_items = torch.zeros(len(batch.rows.numbers) + 1, terms.shape[1], dtype=torch.float64)
+            of_items = torch.zeros(len(numbers) + 1, terms.shape[1], dtype=torch.float64)
             of_items.index_add_(0, items, terms.double())
             return (of_items.sum(0) - of_items[places]).float()
 

@@ -27,7 +27,11 @@ class Articles:
         export = "export run=run out=out/lists.parquet"
         return [
             Command("prepare", "prepare data=corpus out=prepared", self.prepare),
-            Command("train", "train polar_hybrid data=prepared epochs=1 out=run", self.train),
+            Command(
+                "train",
+                "train polar_hybrid data=prepared epochs=1 refit=false model.cnn_share=0 out=run",
+                self.train,
+            ),
             Command("tune", "tune tfidf data=prepared trials=2 out=out/tuned", self.compare),
             Command(
                 "compare",

@@ -17,6 +17,8 @@ import psutil
 
 from benchmarks.interfaces.features import EXAMPLES
 
+_ROUND = 10  # calls between two readings of the clock
+
 
 def _used_by_family(process: psutil.Process) -> dict[int, float]:
     used = {}
@@ -60,9 +62,9 @@ def call_seconds(
     start = clock()
     calls = 0
     while clock() - start < least:
-        for example in range(EXAMPLES):
-            call(example)
-        calls += EXAMPLES
+        for example in range(calls, calls + _ROUND):
+            call(example % EXAMPLES)
+        calls += _ROUND
     return (clock() - start) / calls
 
 

@@ -24,7 +24,7 @@ class Items:
         export = "export run=run out=out/lists.parquet"
         return [
             Command("prepare", "prepare data=rows.parquet out=prepared", self.prepare),
-            Command("train", "train tafa_next data=prepared epochs=1 out=run", self.train),
+            Command("train", "train tafa_next data=prepared epochs=1 refit=false out=run", self.train),
             Command(
                 "tune",
                 "tune wrmf data=prepared model.dim=32 model.weight=30 search.model.l2=[30,100] trials=2 "
@@ -178,8 +178,9 @@ class Items:
     def train(self) -> None:
         train, valid, test = self.splits()
         als = self.fitted(train, 64)
-        self.score(als.user_factors, als.item_factors, test)
-        self.fitted(train + valid + test, 64).save(self.folder / "out/plain.npz")
+        for wanted in valid, test:
+            self.score(als.user_factors, als.item_factors, wanted)
+        als.save(self.folder / "out/plain.npz")
 
     def tune(self) -> None:
         train, valid, test = self.splits()

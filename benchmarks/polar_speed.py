@@ -11,7 +11,6 @@ import torch
 from benchmarks.apart import plain_twin_apart
 from benchmarks.plain_polar import PlainPolar, padded
 from benchmarks.timing import compare, fresh_loop
-from dist_rec.core.cores import short_spins
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.articles.lists import Lists
 from dist_rec.training.triples import TrainingLists
@@ -70,7 +69,6 @@ class PlainWork(Work):
             self.optimizer.step()
 
 
-@short_spins()  # as `dist_rec.fit` trains
 def main(words: list[str]) -> None:
     work = Work(words)
     title = f"polar at {work.model.terms} terms"

@@ -11,20 +11,15 @@ import sys
 from contextlib import ExitStack
 from time import perf_counter
 
-STEPS = 2
+STEPS = 8
 ROUNDS = 3
-# The first import, and the variables.
-SETTINGS = {
-    "OpenMP's own spin": ("dist_rec", {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "26"}),
-    "ours": ("dist_rec", {}),
-    "ours, with torch imported first": ("torch", {}),
-}
+SETTINGS = {"OpenMP's own spin": {"GOMP_SPINCOUNT": "300000", "OPENBLAS_THREAD_TIMEOUT": "26"}, "ours": {}}
 
 
 def measure(model: str, *words: str) -> None:
     from benchmarks.timing import fresh_loop
     from benchmarks.workers import batches
-    from dist_rec.core.cores import short_spins, usable_cores
+    from dist_rec.core.cores import usable_cores
 
     loop = fresh_loop(model, [*words, "device=cpu"])
     steps = batches(loop, STEPS)
@@ -35,7 +30,7 @@ def measure(model: str, *words: str) -> None:
             loop.step(*step)
         return perf_counter() - start
 
-    with short_spins(), ExitStack() as rivals:  # as `dist_rec.fit` trains
+    with ExitStack() as rivals:
         alone = min(seconds() for _ in range(ROUNDS + 1))
         for _ in range(usable_cores()):
             rival = rivals.enter_context(subprocess.Popen([sys.executable, "-c", "while True: pass"]))
@@ -48,8 +43,8 @@ def main(model: str, *words: str) -> None:
     print(f"{STEPS} training steps of {model}, alone and beside a busy process for each core")
     chosen = "GOMP_SPINCOUNT", "OMP_WAIT_POLICY", "OPENBLAS_THREAD_TIMEOUT"
     unset = {name: value for name, value in os.environ.items() if name not in chosen}
-    for name, (first, variables) in SETTINGS.items():
-        code = f"import {first}, sys, benchmarks.shared_cores as own; own.measure(*sys.argv[1:])"
+    for name, variables in SETTINGS.items():
+        code = "import dist_rec, sys, benchmarks.shared_cores as own; own.measure(*sys.argv[1:])"
         command = [sys.executable, "-c", code, model, *words]
         print(f"  {name:<34}{subprocess.check_output(command, env=unset | variables, text=True)}", end="")
 

@@ -16,7 +16,6 @@ import torch
 from benchmarks.apart import apart, plain_twin_apart
 from benchmarks.plain_tafa import PlainTafa, plain_batch, plain_layout
 from benchmarks.timing import compare, fresh_loop
-from dist_rec.core.cores import short_spins
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.storage.storage import Location
 from dist_rec.training.loop import Loop
@@ -56,7 +55,6 @@ def plain_epoch(words: list[str]) -> Callable[[], None]:
     return epoch
 
 
-@short_spins()  # as `dist_rec.fit` trains
 def main(words: list[str]) -> None:
     own = dict(word.split("=", 1) for word in words if word.startswith(("rounds=", "release=")))
     words = [word for word in words if word.partition("=")[0] not in own]

@@ -11,7 +11,6 @@ from dist_rec.api.items import ItemRecommender
 from dist_rec.api.values import Rows
 from dist_rec.config import TrainConfig
 from dist_rec.config.composition import compose_model_config, fixes_the_batch, with_values
-from dist_rec.core.cores import short_spins
 from dist_rec.core.credentials import take_secrets
 from dist_rec.core.errors import DistRecError, actionable
 from dist_rec.models import model_class
@@ -35,7 +34,6 @@ def load(run: str | os.PathLike[str], **settings: Any) -> ItemRecommender | Arti
 
 
 @command_scope()
-@short_spins()
 def fit(
     name: str, /, data: str | os.PathLike[str] | Rows | None = None, **settings: Any
 ) -> ItemRecommender | ArticleRecommender:

@@ -1,5 +1,6 @@
 """A block of users as flat arrays, in which looking one up is a slice."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class UserStore:
         has_texts = stored.tokens is not None or stored.sentences is not None  # which no search reads
         self.stored = replace(stored, tokens=None, sentences=None) if has_texts else stored
         self._vectors = vectors
+        self._encoding = threading.Lock()
         self.last_split = last_split
         self.scored = scored
         # `cached_property` has one lock for all instances, at which threads would wait for each other.
@@ -55,9 +57,10 @@ class UserStore:
 
     @property
     def vectors(self) -> np.ndarray | None:
-        if callable(self._vectors):
-            self._vectors = self._vectors(self)
-        return self._vectors
+        with self._encoding:  # or each thread that came meanwhile would encode all the users too
+            if callable(self._vectors):
+                self._vectors = self._vectors(self)
+            return self._vectors
 
     @property
     def seen(self) -> Ragged:

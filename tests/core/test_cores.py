@@ -40,17 +40,3 @@ def run(code, **variables):
 )
 def test_importing_the_package_shortens_the_spins_unless_the_user_has_chosen(chosen, spins):
     assert run("import dist_rec, os; print(os.environ.get('GOMP_SPINCOUNT'))", **chosen) == spins
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="GNU OpenMP is torch's on Linux")
-def test_after_an_early_torch_a_sleeping_team_outnumbers_the_cores_and_torchs_threads_stay():
-    code = """
-import os, torch
-from dist_rec.core.cores import short_spins
-
-threads, before = torch.get_num_threads(), len(os.listdir("/proc/self/task"))
-with short_spins():
-    added = len(os.listdir("/proc/self/task")) - before
-    print(added > len(os.sched_getaffinity(0)), torch.get_num_threads() == threads)
-"""
-    assert run(code) == "True True"

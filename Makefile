@@ -22,7 +22,7 @@ demo: setup
 	$(BIN)/dist-rec export run=runs/papers k=5 'show=[title]' out=runs/papers.csv
 
 test: setup
-	$(BIN)/python -m pytest -n 2 --dist loadgroup -m "not slow" $(PYTEST_ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadgroup --no-loadscope-reorder -m "not slow" $(PYTEST_ARGS)
 
 # The models and the way from them to a list, without the contract that trains every model.
 QUICK := core evaluation models project recommend search training

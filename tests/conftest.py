@@ -38,8 +38,8 @@ def pytest_ignore_collect(collection_path, config):
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        # Under `-n 2`, one process takes the tests that start Ray, which mostly wait, and one the rest.
-        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else "plain"))
+        # Under `-n 2` a file stays in one process, with its fixtures. Only one process starts Ray.
+        item.add_marker(pytest.mark.xdist_group("ray" if item.get_closest_marker("ray") else item.path.stem))
         if "counting" in item.fixturenames:
             item.add_marker(pytest.mark.gpu)
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():

@@ -247,6 +247,7 @@ def test_a_killed_and_resumed_run_ends_with_an_unbroken_ones_weights(twice_kille
     assert same_weights(twice_killed[0], unbroken)
 
 
+@pytest.mark.slow
 def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):
     words = "tune", "rp3beta", f"data={prepared}", f"out={tmp_path}", "trials=6"
     run_until_killed("dist_rec.commands.tune.search:say", "args[0].startswith('[2/6]')", *words)

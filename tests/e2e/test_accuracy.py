@@ -50,6 +50,7 @@ def test_its_first_stage_does_so_only_with_its_sequence_part(next_toy):
     )  # they gave 0.086 and 0.066
 
 
+@pytest.mark.slow
 def test_polar_hybrid_on_citeulike(shared, tmp_path):
     found = validation_means(
         "polar_hybrid",

@@ -8,10 +8,10 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
 import pytest
 
 pytest.importorskip("fastapi")
+psutil = pytest.importorskip("psutil")
 
 from prometheus_client.parser import text_string_to_metric_families
 

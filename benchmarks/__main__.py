@@ -63,6 +63,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["tafa_epoch", *slow_rounds, *data.ratebeer, *data.vectors, *device],
         ["polar_speed", *data.hepth, *data.vectors, *device],
         ["top_k", "tafa_rank", *data.music, "epochs=2", *device],
+        ["shared_cores", "tafa_next", *data.log],
         ["approximate", *device],
         ["filters"],
         ["catch_up", *data.ratebeer, *device],
@@ -92,7 +93,7 @@ def commands(data: Inputs, scratch: Path, device: list[str]) -> list[list[str]]:
         ["update_scale", *data.log],
     ]
     if shutil.which("wrk"):
-        found += [["server_load", rank, "ray"], ["server_load", following]]
+        found.append(["server_load", following, "plain", "single", "ray", "swaps"])
     else:
         print("server_load is left out: it needs the load generator wrk on the PATH")
     if "device=cuda" in device:

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 pytest.importorskip("fastapi")
-psutil = pytest.importorskip("psutil")
 
+import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from dist_rec import fit

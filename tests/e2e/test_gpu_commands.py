@@ -233,3 +233,8 @@ def test_cudnn_uses_tf32_only_to_train_in_mixed_precision(
             model.score_pairs(Ragged.from_lists([[1, 2, 3], [2, 4]]), np.array([0]), np.array([1]))
     assert seen == {"forward": {in_training}, "backward": {in_training}, "scoring": {"ieee"}}
     assert cudnn.allow_tf32  # the caller's own setting is back
+
+
+def test_a_server_on_a_gpu_takes_one_worker(refused):
+    pytest.importorskip("fastapi")
+    assert "a GPU takes one worker" in refused("serve", "run=unread", "workers=2")

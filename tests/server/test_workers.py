@@ -150,8 +150,3 @@ def test_any_worker_reports_the_version_and_the_faults_of_all(tmp_path):
 
 def test_replicas_have_no_workers(model, refused):
     assert "replicas= counts" in refused("serve", f"run={model.path}", "workers=2", "replicas=1")
-
-
-@pytest.mark.gpu
-def test_a_gpu_takes_one_worker(refused):
-    assert "a GPU takes one worker" in refused("serve", "run=unread", "workers=2")

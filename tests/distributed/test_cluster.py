@@ -259,6 +259,7 @@ def test_a_killed_tune_keeps_its_finished_trials(prepared, tmp_path, capsys):
     assert len((tmp_path / "leaderboard.csv").read_text().splitlines()) == 7 and metrics(tmp_path)["test"]
 
 
+@pytest.mark.slow
 def test_a_killed_node_leaves_the_others_to_finish(
     cluster, prepared, unbroken, tmp_path, monkeypatch, capsys
 ):

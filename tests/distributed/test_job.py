@@ -126,6 +126,7 @@ def test_a_papers_job_runs_to_its_end_on_the_demo_data(jobs, script):
 
 
 @pytest.mark.ray
+@pytest.mark.slow
 def test_an_update_job_adds_rows_on_two_workers_in_the_store(jobs, tmp_path):
     log = sorted(taproom.log(300), key=lambda row: row["timestamp"])
     out = jobs.storage / "live"

@@ -65,6 +65,7 @@ def test_the_store_refuses_a_write_over_a_change_that_the_writer_has_not_seen(st
         assert change_json(file, appended) == file.read_json() == expected
 
 
+@pytest.mark.slow
 def test_the_loser_of_two_updates_adds_its_rows_to_the_winners(live, store, monkeypatch):
     overtake_at_the_write(monkeypatch, store, lambda: live.update(MONDAY, keep=1))
     live.update(TUESDAY)

@@ -17,14 +17,13 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.core.registry import cpu_target
 from numba.extending import intrinsic
 from numpy import ndarray as Array
 
 from dist_rec.kernels import sign_scan, simd, top_k
 from dist_rec.kernels.compiled import njit
-from dist_rec.kernels.sign_scan import lowest_bit, repeated
-from dist_rec.kernels.simd import LANES, prefetch
+from dist_rec.kernels.sign_scan import lowest_bit
+from dist_rec.kernels.simd import FEATURES, LANES, prefetch, repeated
 from dist_rec.kernels.top_k import holds, is_worse, product, replace_worst
 
 ROWS = 6  # items that a panel takes at once, whose sums fill 12 of AVX2's 16 registers
@@ -37,8 +36,7 @@ ZERO = 90  # an item's code is stored unsigned, with this added
 # products pass 2**15, and 2 * (2 * 90) * 90 does not. Sums may wrap around, but end within 181 * 181.
 PANEL_LIMITS = float(ZERO), 181 - 0.5 * (2 * MOST_WORDS) ** 0.5
 
-_FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")
-HAS_PANELS = "+avx2" in _FEATURES
+HAS_PANELS = "+avx2" in FEATURES
 # The instructions that add neighbouring products of bytes and of 16-bit numbers, by their names in each set.
 _BYTE_PRODUCTS = "llvm.x86.avx2.pmadd.ub.sw", "llvm.x86.avx512.pmaddubs.w.512"
 _SHORT_PRODUCTS = "llvm.x86.avx2.pmadd.wd", "llvm.x86.avx512.pmaddw.d.512"
@@ -107,7 +105,7 @@ def _pair_sums(builder: Any, names: tuple[str, str], kind: Any, left: Any, right
     def picked(first: Any, second: Any, places: range) -> Any:
         return builder.shuffle_vector(first, second, ir.VectorType(_INT, len(places))(list(places)))
 
-    if "+avx512bw" in _FEATURES:
+    if "+avx512bw" in FEATURES:
         return call(names[1], kind, left, right)
     half = ir.VectorType(kind.element, kind.count // 2)
     low, high = (

@@ -14,7 +14,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from dist_rec.kernels.simd import HAS_AVX512, LANES
+from dist_rec.kernels.simd import HAS_AVX512, LANES, prefetch_address, repeated
 
 ROWS = 6  # of a block, whose sums fill twelve registers
 _WIDTHS = (2 * LANES, LANES) if HAS_AVX512 else (LANES,)
@@ -94,11 +94,9 @@ def _block(module: Any, width: int) -> Any:
         weights = builder.load(vector_at(right, inner.index, right_stride), align=4)
         for left_row, total in zip(left_rows, sums, strict=True):
             factor = builder.load(_stepped(builder, left_row, inner.index, inner_stride))
-            factor = builder.insert_element(vector(None), factor, _INT(0))
-            factor = builder.shuffle_vector(factor, factor, ir.VectorType(_INT, width)(None))
-            term = builder.fmul(factor, weights, flags=["contract"])
+            term = builder.fmul(repeated(builder, factor, width), weights, flags=["contract"])
             builder.store(builder.fadd(builder.load(total), term, flags=["contract"]), total)
-        _prefetch(builder, _stepped(builder, ahead, inner.index, pace))
+        prefetch_address(builder, _stepped(builder, ahead, inner.index, pace))
     targets = [vector_at(out, row, out_stride) for row in rows]
     with builder.if_then(adds):
         for target, total in zip(targets, sums, strict=True):
@@ -115,9 +113,3 @@ def _stepped(builder: Any, start: Any, count: Any, stride: Any) -> Any:
 
 def _least(builder: Any, one: Any, other: Any) -> Any:
     return builder.select(builder.icmp_signed("<", one, other), one, other)
-
-
-def _prefetch(builder: Any, address: Any) -> None:
-    shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-    function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], shape)
-    builder.call(function, [builder.bitcast(address, cgutils.voidptr_t), _INT(0), _INT(2), _INT(1)])

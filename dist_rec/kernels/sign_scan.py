@@ -15,7 +15,7 @@ from numpy import ndarray as Array
 
 from dist_rec.kernels import simd, top_k
 from dist_rec.kernels.compiled import njit
-from dist_rec.kernels.simd import LANES, prefetch
+from dist_rec.kernels.simd import LANES, prefetch, repeated
 from dist_rec.kernels.top_k import holds
 
 WORDS = 8
@@ -28,11 +28,6 @@ _LOW_HALF = 2**32 - 1
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
-
-
-def repeated(builder: Any, value: Any) -> Any:
-    first = builder.insert_element(ir.VectorType(value.type, LANES)(None), value, _INT(0))
-    return builder.shuffle_vector(first, first, _INTS(None))
 
 
 @intrinsic

@@ -13,7 +13,8 @@ from numba.core.registry import cpu_target
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16  # floats in a cache line
-HAS_AVX512 = "+avx512f" in cpu_target.target_context.codegen().magic_tuple()[2]
+FEATURES = cpu_target.target_context.codegen().magic_tuple()[2].split(",")  # of the processor
+HAS_AVX512 = "+avx512f" in FEATURES
 _INT = ir.IntType(32)
 
 Floats = Any  # for annotations
@@ -31,14 +32,24 @@ class _FloatsModel(models.PrimitiveModel):
         super().__init__(manager, kind, kind.llvm)
 
 
+def repeated(builder: Any, value: Any, count: int = LANES) -> Any:
+    """Return an LLVM vector that has the value in every lane."""
+    first = builder.insert_element(ir.VectorType(value.type, count)(None), value, _INT(0))
+    return builder.shuffle_vector(first, first, ir.VectorType(_INT, count)(None))
+
+
+def prefetch_address(builder: Any, address: Any) -> None:
+    shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
+    function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], shape)
+    address = builder.bitcast(address, cgutils.voidptr_t)
+    builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # to read, into the second level, data
+
+
 def _as_floats(context: Any, builder: Any, value: Any, given: Any, wanted: _Floats) -> Any:
     """A number is repeated."""
     if given == wanted:
         return value
-    first = builder.insert_element(
-        wanted.llvm(None), context.cast(builder, value, given, types.float32), _INT(0)
-    )
-    return builder.shuffle_vector(first, first, ir.VectorType(_INT, wanted.llvm.count)(None))
+    return repeated(builder, context.cast(builder, value, given, types.float32), wanted.llvm.count)
 
 
 def _define(operation: Any, instruction: str) -> None:
@@ -106,14 +117,7 @@ def zeros(typing: Any, count: Any) -> Any:
 @intrinsic
 def prefetch(typing: Any, matrix: Any, row: Any, column: Any) -> Any:
     """Start to bring a cell into the cache. It may lie outside the matrix."""
-
-    def lowering(context: Any, builder: Any, *call: Any) -> None:
-        shape = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, _INT, _INT, _INT])
-        function = builder.module.declare_intrinsic("llvm.prefetch", [cgutils.voidptr_t], shape)
-        address = builder.bitcast(_address(context, builder, *call), cgutils.voidptr_t)
-        builder.call(function, [address, _INT(0), _INT(2), _INT(1)])  # to read, into the second level, data
-
-    return types.void(matrix, row, column), lowering
+    return types.void(matrix, row, column), lambda *call: prefetch_address(call[1], _address(*call))
 
 
 @intrinsic

@@ -71,7 +71,7 @@ PARTS = [(phase, function) for phase, laws in PHASES.items() for function in law
 TILE = "validation", SEARCH
 Costs = dict[Part, Cost]
 METHOD = """\
-All numbers of GPUs train for the same epochs, each validation finds a new best, and the refit takes as many.
+All train for the same epochs, each validation finds a new best, and the refit takes a quarter.
 A refit's step costs what a training's does. The index is measured at every length of shortlist.
 An operator takes the longer of its memory traffic, with each tensor touched once, and its products.
 The host is a core of this machine. Storage costs only that core's time. `prepare` has already run.
@@ -245,7 +245,8 @@ class Projection:
         phases = self.phases()
         costs = self.costs()
         one = sum(costs["checkpoints", write].host for write in WRITES) / 2
-        training = (phases["steps"][0] + self.shape.streams * phases["loading"][0]) / 2
+        training = phases["steps"][0] + self.shape.streams * phases["loading"][0]
+        training *= self.shape.epochs / self.shape.all_epochs
         return min(self.shape.epochs, 1 + training // (checkpoint_writer._TRAINING_TO_WRITING * one) + 1)
 
     def costs(self) -> Costs:
@@ -288,11 +289,10 @@ class Projection:
         if self.shape.streams:
             seconds["loading"] = max(device["loading"], totals["loading"].host - seconds["steps"])
         # A training needs its counts after the first epoch, and its refit after the last.
-        loading = seconds["loading"] / 2
-        training = seconds["steps"] / 2 + self.shape.streams * loading
-        first = training / self.shape.epochs + (not self.shape.streams) * loading
-        count = seconds["counting"] / 2
-        seconds["counting"] = max(0, count - first) + max(0, count - (seconds["steps"] / 2 + loading))
+        shape = self.shape
+        epoch = (seconds["steps"] + shape.streams * seconds["loading"]) / shape.all_epochs
+        left = seconds["counting"] / 2 - (not shape.streams) * seconds["loading"] / 2
+        seconds["counting"] = max(0, left - epoch) + max(0, left - shape.refit_epochs * epoch)
         apart = [costs["saving", write].host for write in SAVED_APART]
         seconds["saving"] = max(seconds["saving"] - sum(apart), max(apart) - seconds["the index"])
         # A training's last checkpoint is written beside all that follows it, and so is the refit's.

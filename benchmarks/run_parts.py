@@ -28,6 +28,7 @@ from dist_rec.training.checkpoint_writer import CheckpointWriter
 from dist_rec.training.checkpoints import Checkpoints
 from dist_rec.training.item_index import ItemIndex
 from dist_rec.training.loop import Loop
+from dist_rec.training.reranker_fit import Effort
 from dist_rec.training.user_files import UserWriter
 
 Function = tuple[object, str]  # a class or a module, and the name of its function
@@ -89,12 +90,14 @@ def _scoring(entry: Function, calls: Callable[[Shape], list[int]], blocks: Law) 
     }
 
 
-def _fitting(fits: Law, members: int, lists: Callable[[Shape], int]) -> dict[Function, Law]:
+def _fitting(
+    fits: Law, effort: Callable[[Shape], Effort], lists: Callable[[Shape], int]
+) -> dict[Function, Law]:
     """The first rank fits alone."""
     return {
         (next_task, "fit_reranker"): lambda run: fits(run) * lists(run),
-        _FITTING: lambda run: fits(run) * members * run.fit_steps(lists(run)),
-        _CHECKING: lambda run: fits(run) * members * math.ceil(lists(run) / run.checked_lists),
+        _FITTING: lambda run: fits(run) * effort(run).members * run.fit_steps(lists(run), effort(run)),
+        _CHECKING: lambda run: fits(run) * effort(run).members * math.ceil(lists(run) / run.checked_lists),
     }
 
 
@@ -107,14 +110,14 @@ def _text_rows(run: Shape) -> float:
 
 
 def _loaded_rows(run: Shape) -> float:
-    return own_rows(run) * (run.epochs if run.streams else 1)
+    return own_rows(run) * (run.all_epochs if run.streams else 2)
 
 
 # A phase begins with a call of its first function. A part is what a function does outside the other parts.
 PHASES: dict[str, dict[Function, Law]] = {
     "setting up": {
         (worker, "fit_and_save"): once,
-        (worker, "new_task"): undivided,
+        **dict.fromkeys([(worker, "new_task"), (worker, "continued_task")], undivided),
         (TafaNext, "__init__"): once,
         (Loop, "__init__"): own_items,
     },
@@ -133,13 +136,15 @@ PHASES: dict[str, dict[Function, Law]] = {
         (item_features, "count_items"): undivided,
     },
     "steps": {
-        (Loop, "train_epoch"): lambda run: run.epochs * own_rows(run),
+        (Loop, "train_epoch"): lambda run: run.all_epochs * own_rows(run),
         # These two are counted at their true size, on other data.
-        **dict.fromkeys([STEP, MAKING_A_STEP], lambda run: 2 * run.epochs * run.steps),
+        **dict.fromkeys([STEP, MAKING_A_STEP], lambda run: run.all_epochs * run.steps),
     },
     "validation": {
         **_scoring((TafaNextTask, "validation"), _validations, lambda run: run.validations),
-        **_fitting(lambda run: run.validations, 1, lambda run: run.samples.quick_fit),
+        **_fitting(
+            lambda run: run.validations, lambda run: run.quick_effort, lambda run: run.samples.quick_fit
+        ),
         (blending, "fit_blend"): lambda run: run.validations,
         (TafaNextTask, "resident_users"): lambda run: run.own_users(run.samples.blend),
         (TafaNextTask, "_count"): once,
@@ -149,7 +154,7 @@ PHASES: dict[str, dict[Function, Law]] = {
     },
     "the re-ranker": {
         **_scoring((TafaNextTask, "finish"), lambda run: [run.samples.fit], once),
-        **_fitting(once, 4, lambda run: run.samples.fit),
+        **_fitting(once, lambda run: run.effort, lambda run: run.samples.fit),
         (TafaNextTask, "_count"): once,
         (SparseCandidates, "__init__"): undivided,
     },
@@ -160,8 +165,8 @@ PHASES: dict[str, dict[Function, Law]] = {
     "checkpoints": {
         (Loop, "_save"): lambda run: run.checkpoints,
         (CheckpointWriter, "_copied"): lambda run: run.copied_bytes(run.checkpoints),
-        (Loop, "_require_finite_weights"): lambda run: run.epochs,
-        (Loop, "run"): lambda run: run.epochs,
+        (Loop, "_require_finite_weights"): lambda run: run.all_epochs,
+        (Loop, "run"): lambda run: run.all_epochs,
         **dict.fromkeys(WRITES, lambda run: run.weights),  # the last of a training; others overlap its steps
     },
     "saving": {

@@ -53,12 +53,13 @@ def small_samples(ranks: int) -> Iterator[None]:
     users = SMALL_SAMPLE * ranks
     constants = {
         first_stage: {"_BLEND_USERS": users},
-        next_task: dict.fromkeys(["_QUICK_RERANKER_USERS", "_RERANKER_USERS"], users),
+        next_task: dict.fromkeys(["_QUICK_RERANKER_USERS", "_RERANKER_USERS"], users)
+        | {name: getattr(next_task, name)._replace(epochs=0) for name in ("_QUICK_EFFORT", "_EFFORT")},
         item_task: {"_SAMPLED_CASES": users, "_MOST_SCORED_CASES": users},
         vector_task: {"is_worth_an_index": _always},
         item_index: {"_MEASURED_USERS": _FEW_MEASURED * ranks, "BEST_TARGET": 2},
         calibration: {"_GROWTH": 4, "longest_shortlist": lambda items: min(items, _LONGEST_SHORTLIST)},
-        reranker_fit: {"_EPOCHS": 0, "_FEWEST_STEPS": 20},
+        reranker_fit: {"_FEWEST_STEPS": 20},
     }
     with ExitStack() as patches:
         for module, values in constants.items():
@@ -77,10 +78,12 @@ class Shape:
     batch: int
     steps: int  # of an epoch
     epochs: int
+    refit_epochs: int
     validations: int
     samples: Samples
     shortlists: list[int]  # the lengths that the index is measured at, after a 0 for the exact search
-    fit_epochs: int  # of the re-ranker
+    quick_effort: reranker_fit.Effort
+    effort: reranker_fit.Effort
     fewest_fit_steps: int
     streams: bool  # the rows do not fit on the GPUs, so each epoch loads them again
     text_block: float  # the rows whose text a rank reads in one turn
@@ -90,20 +93,24 @@ class Shape:
     tile: int = torch_index._BLOCK_SCORES["cuda"]  # the scores that a search takes at once
     checked_lists: int = 4 * reranker_fit._LISTS_IN_A_STEP * reranker_fit._FOLDS  # that one pass checks
 
+    @property
+    def all_epochs(self) -> int:
+        return self.epochs + self.refit_epochs
+
     def own_users(self, sample: int) -> float:
         """A block of fewer than the small run's is taken to cost as much."""
         is_measured = sample == self.samples.measured
         return max(sample / self.gpus, _FEW_MEASURED if is_measured else SMALL_SAMPLE)
 
-    def fit_steps(self, lists: int) -> int:
+    def fit_steps(self, lists: int, effort: reranker_fit.Effort) -> int:
         """As if every list had a hit."""
         fitted = lists - lists // reranker_fit._FOLDS
-        steps = self.fit_epochs * fitted // reranker_fit._LISTS_IN_A_STEP
-        return min(reranker_fit.MOST_STEPS, max(self.fewest_fit_steps, steps))
+        steps = effort.epochs * fitted // reranker_fit._LISTS_IN_A_STEP
+        return min(effort.most_steps, max(self.fewest_fit_steps, steps))
 
     def copied_bytes(self, checkpoints: float) -> float:
         """Each validation keeps its weights, and so does each epoch of the refit."""
-        return self.weights * (self.validations + self.epochs + 2 * checkpoints * (1 + _AVERAGE))
+        return self.weights * (self.validations + self.refit_epochs + 2 * checkpoints * (1 + _AVERAGE))
 
     @property
     def bytes_to_host(self) -> float:
@@ -150,6 +157,7 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
         batch=task.config.batch_size,
         steps=task.steps,
         epochs=config.epochs,
+        refit_epochs=(task.continued_refit(config.epochs) or config).epochs,
         validations=len({1, config.epochs, *filter(task.validates_after, range(1, config.epochs))}),
         samples=Samples(
             validation=config.valid_sample or sizes.users,
@@ -161,7 +169,8 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
             measured=item_index._MEASURED_USERS,
         ),
         shortlists=shortlists,
-        fit_epochs=reranker_fit._EPOCHS,
+        quick_effort=next_task._QUICK_EFFORT,
+        effort=next_task._EFFORT,
         fewest_fit_steps=reranker_fit._FEWEST_STEPS,
         streams=row_bytes > resident.room_for_data(device),
         text_block=min(sizes.rows, statistics._TEXT_BLOCK_CELLS / sizes.typical_words),

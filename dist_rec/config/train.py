@@ -54,7 +54,9 @@ class TrainConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig)
     model: ModelConfig = field(default_factory=ModelConfig)
     workers: int = option(1, "training processes; more than one runs DDP on Ray Train", at_least=1)
     epochs: int = option(100, "most passes over the training data", at_least=1)
-    patience: int | None = option(10, "epochs without a better validation score; null: no limit", at_least=1)
+    patience: int | None = option(
+        10, "epochs without a better validation score; 0 grows with the run, and null is no limit", at_least=0
+    )
     valid_sample: int | None = option(
         None, "users, events of sessions or queries that each epoch is validated on; null: all", at_least=1
     )

@@ -24,6 +24,11 @@ def one_chunk(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
 
 
+# To look up so many values, a table with a byte for each list and value is quicker than a search.
+_MANY_VALUES = 2**12
+_CELLS_PER_VALUE = 32
+
+
 @dataclass(frozen=True)
 class Ragged:
     """List `i` is `values[offsets[i]:offsets[i + 1]]`."""
@@ -146,6 +151,12 @@ class Ragged:
         return np.where(known[nearest] == asked, nearest, -1)
 
     def contains(self, owners: np.ndarray, values: np.ndarray) -> np.ndarray:
+        if np.size(values) >= _MANY_VALUES:
+            width = 2 + int(max(self.values.max(initial=0), values.max()))  # a value of -1 is in no list
+            if len(self) * width <= _CELLS_PER_VALUE * values.size:
+                table = np.zeros((len(self), width), bool)
+                table[self.owners, self.values] = True
+                return table[owners, values]
         return self.find(owners, values) >= 0
 
     def without(self, other: "Ragged") -> "Ragged":

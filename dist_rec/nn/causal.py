@@ -30,6 +30,18 @@ def causal_mask(users: Tensor, window: int) -> Tensor:
     return (~is_visible)[:, None] * _MASKED
 
 
+class Dropout(nn.Dropout):
+    """On a CPU, torch's draws take as long as a layer's products. This cuts each draw into four."""
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if not (self.training and self.p and rows.is_cpu):
+            return super().forward(rows)
+        draws = torch.empty(-(-rows.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+        noise = draws.view(torch.int16)[: rows.numel()].view(rows.shape).float()
+        is_kept = noise.ge_(self.p * 2**16 - 2**15)
+        return rows * is_kept.div_(1 - self.p).to(rows.dtype)
+
+
 class CausalBlock(nn.Module):
     """A transformer layer that normalises first."""
 
@@ -37,13 +49,13 @@ class CausalBlock(nn.Module):
         super().__init__()
         self.heads = heads
         self.to_attention = nn.Sequential(nn.LayerNorm(dim), nn.Linear(dim, 3 * dim))
-        self.from_attention = nn.Sequential(nn.Linear(dim, dim), nn.Dropout(dropout))
+        self.from_attention = nn.Sequential(nn.Linear(dim, dim), Dropout(dropout))
         self.feed_forward = nn.Sequential(
             nn.LayerNorm(dim),
             nn.Linear(dim, hidden_dim),
             nn.ReLU(),
             nn.Linear(hidden_dim, dim),
-            nn.Dropout(dropout),
+            Dropout(dropout),
         )
 
     def forward(self, rows: Tensor, bias: Tensor) -> Tensor:

@@ -37,6 +37,15 @@ class Position:
     def best(self) -> dict[str, Any]:
         return self.history[self.best_epoch - 1]
 
+    def last_gain(self, least: float) -> int:
+        """Return the last epoch whose score exceeded that of the gain before it by more than this share."""
+        epoch = 0
+        score = 0.0
+        for record in self.history:
+            if "score" in record and (not epoch or record["score"] > (1 + least) * score):
+                epoch, score = record["epoch"], record["score"]
+        return epoch
+
 
 @dataclass(frozen=True)
 class Sharding:

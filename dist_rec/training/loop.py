@@ -23,7 +23,7 @@ from dist_rec.training.averaging import WeightAverage
 from dist_rec.training.batch_size import batch_advice, batch_scale, scaled
 from dist_rec.training.checkpoint_writer import CheckpointWriter
 from dist_rec.training.checkpoints import FILE_ROWS, Checkpoints, Sharding
-from dist_rec.training.schedules import clip_gradients, learning_rate
+from dist_rec.training.schedules import clip_gradients, learning_rate, patience
 from dist_rec.training.task import Task
 
 _STEPS_BETWEEN_CHECKS = {"cpu": 10, "cuda": 100}  # reading the loss stalls a GPU
@@ -90,11 +90,12 @@ class Loop:
         self.model.eval()
 
     def _train(self, epochs: int, validate: bool) -> None:
-        at, patience = self.position, self.config.patience or math.inf
+        at = self.position
         every = self.config.validate_every
 
         def is_last(epoch: int) -> bool:
-            return epoch >= epochs or epoch - at.best_epoch >= patience
+            gained = at.last_gain(self.task.least_gain) if validate else epoch
+            return epoch >= epochs or epoch - gained >= patience(self.config, gained, self.task.steps)
 
         while not is_last(at.epoch):
             self.train_epoch()
@@ -212,7 +213,7 @@ class Loop:
             record |= self.task.validation()
         at.epoch, at.step, at.loss_sum = at.epoch + 1, 0, 0.0
         is_first = not (validate and at.best_epoch)
-        if is_first or (is_due and record["score"] > (1 + self.task.least_gain) * at.best["score"]):
+        if is_first or (is_due and record["score"] > at.best["score"]):
             at.best_epoch = at.epoch
             if self._writes:
                 self.writer.keep_best(at.epoch, self.model.state_dict() | self.average.tables)

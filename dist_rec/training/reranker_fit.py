@@ -16,14 +16,24 @@ from dist_rec.training.adam import DenseAdam
 
 _LISTS_IN_A_STEP = 64
 _BLOCK_LISTS = 512
-_EPOCHS, _FEWEST_STEPS, _CHECKS = 12, 200, 10
-MOST_STEPS = 1000
+_FEWEST_STEPS = 200
+_CHECKS = 10
 _LR = 0.01
 _PRIOR_LISTS, _MOST_DECAY = 1500, 4  # the weight decay is 1 for so many lists, and less for more
 _FOLDS = 6  # each member has another, to pick the step to stop at
 _FEWEST_LISTS = 60
 _ABSENT = -1e4
-_LEADING, _SAMPLED = 48, 64  # entries of a thinned list
+
+
+class Effort(NamedTuple):
+    """How long a fit takes."""
+
+    members: int = MEMBERS  # those that are not fitted get the weights of the first
+    epochs: int = 12
+    most_steps: int = 1000
+
+
+USUAL_EFFORT = Effort()
 
 
 class JudgedLists(NamedTuple):
@@ -55,18 +65,24 @@ class JudgedLists(NamedTuple):
         judged = cls.of(lists, candidates.scores, candidates.features, gains)
         return judged._replace(users=users[np.bincount(lists.owners, gains, len(lists)) > 0])
 
-    def thinned(self, rng: np.random.Generator) -> "JudgedLists":
-        """Keep the leading and the relevant entries, and a sample of the rest with the logQ correction."""
+    def thinned(self, rng: np.random.Generator, leading: int = 48, sampled: int = 64) -> "JudgedLists":
+        """Keep the leading entries, and a sample of the others with the logQ correction.
+
+        The relevant ones are sampled apart, and only if they are many, since every list is padded to the
+        longest.
+        """
         lists = Ragged.from_lengths(self.scores, self.lengths)
         owners = lists.owners
         ranks = np.empty(len(owners), np.int64)
         ranks[np.lexsort((-self.scores, owners))] = np.arange(len(owners)) - lists.offsets[owners]
-        chances = _SAMPLED / (self.lengths - _LEADING).clip(min=_SAMPLED)
-        chances = np.where((ranks < _LEADING) | (self.gains > 0), 1, chances[owners])
+        is_relevant = self.gains > 0
+        relevant = lists.where(is_relevant & (ranks >= leading)).lengths
+        strata = np.where(is_relevant, 2 * relevant[owners], self.lengths[owners] - leading)
+        chances = np.where(ranks < leading, 1, sampled / strata.clip(min=sampled))
         is_kept = rng.random(len(owners)) < chances
         scores = (self.scores - np.log(chances))[is_kept].astype(np.float32)
-        lengths = lists.where(is_kept).lengths
-        return JudgedLists(lengths, scores, self.features[is_kept], self.gains[is_kept], self.users)
+        gains = (self.gains / chances)[is_kept]
+        return JudgedLists(lists.where(is_kept).lengths, scores, self.features[is_kept], gains, self.users)
 
 
 def users_of(parts: Sequence[JudgedLists]) -> np.ndarray:
@@ -97,13 +113,11 @@ def fit_reranker(
     seed: int,
     twins: np.ndarray | None = None,
     most_decay: float = _MOST_DECAY,
-    quick: bool = False,
-    most_steps: int = MOST_STEPS,
+    effort: Effort = USUAL_EFFORT,
 ) -> dict[str, Any]:
     """Maximise the softmax likelihood of the relevant entries, and return what metrics.json says of that.
 
-    Lists that have the same number in `twins` count as one, and are held out together. A `quick` fit gives
-    every member the weights of the first.
+    Lists that have the same number in `twins` count as one, and are held out together.
     """
     reranker.reset(seed)
     twins = np.arange(sum(len(part.lengths) for part in parts)) if twins is None else twins
@@ -116,10 +130,10 @@ def fit_reranker(
     drawn = torch.randperm(lists, generator=generator).tensor_split(_FOLDS)
     folds = [torch.from_numpy(members.take(fold.numpy()).values).to(padded.scores.device) for fold in drawn]
     losses = []
-    for number, member in enumerate(reranker.members[: 1 if quick else MEMBERS]):
+    for number, member in enumerate(reranker.members[: effort.members]):
         fitted = torch.cat(folds[:number] + folds[number + 1 :])
         decay = min(most_decay, _PRIOR_LISTS / len(fitted))
-        steps = min(most_steps, max(_FEWEST_STEPS, _EPOCHS * len(fitted) // _LISTS_IN_A_STEP))
+        steps = min(effort.most_steps, max(_FEWEST_STEPS, effort.epochs * len(fitted) // _LISTS_IN_A_STEP))
         losses.append(_fit_member(member, padded, fitted, folds[number], decay, steps, generator))
     for member in reranker.members[len(losses) :]:
         member.load_state_dict(reranker.members[0].state_dict())

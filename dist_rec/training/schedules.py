@@ -1,4 +1,4 @@
-"""The learning rate of each step, and clipping by the norm of all gradients together."""
+"""The learning rate of each step, how long to wait for a gain, and clipping by the norm of all gradients."""
 
 import math
 from collections.abc import Iterable
@@ -8,6 +8,19 @@ import torch
 from dist_rec.config import TrainConfig
 from dist_rec.parallel.partition import Partition
 from dist_rec.parallel.tables import RowGradient
+
+_FEWEST_STEPS = 32  # in which a model's score can be expected to move
+
+
+def fewest_epochs(steps_in_an_epoch: int) -> int:
+    return math.ceil(_FEWEST_STEPS / max(1, steps_in_an_epoch))
+
+
+def patience(config: TrainConfig, best_epoch: int, steps_in_an_epoch: int) -> float:
+    """Return the epochs to wait for a gain. With `patience=0` that ends at epochs 2, 4, 8, 12, 18 and 27."""
+    if config.patience is None:
+        return math.inf
+    return config.patience or max(fewest_epochs(steps_in_an_epoch), min(best_epoch, 4), best_epoch // 2)
 
 
 def learning_rate(config: TrainConfig, step: int, steps_in_an_epoch: int) -> float:

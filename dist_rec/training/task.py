@@ -97,12 +97,16 @@ class Task(ABC):
 
     @property
     def least_gain(self) -> float:
-        """The share by which an epoch's score must exceed the best so far, to replace it."""
+        """The share by which an epoch's score must rise, for training to be worth going on."""
         return 0
 
     def validates_after(self, epoch: int) -> bool:
         """The first and the last epoch are validated anyway."""
         return True
+
+    def continued_refit(self, best_epoch: int) -> TrainConfig | None:
+        """Return the settings of a refit that goes on from the tested weights, or None if it starts anew."""
+        return None
 
     def batches(self, epoch: int, start: int = 0) -> Iterator[tuple[Any, float]]:
         """For each step from `start` on: this rank's batch, on its device, and all ranks' examples."""

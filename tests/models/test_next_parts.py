@@ -26,7 +26,7 @@ from dist_rec.nn.softmax import Negatives
 from dist_rec.recommend import reranking
 from dist_rec.search.part_scores import part_scores
 from dist_rec.search.selection import best_scored
-from dist_rec.training.reranker_fit import JudgedLists, fit_reranker
+from dist_rec.training.reranker_fit import Effort, JudgedLists, fit_reranker
 from tests import taproom
 from tests.helpers import SMALL_NEXT, run, task_for
 
@@ -286,7 +286,7 @@ def test_the_reranker_measures_the_features_of_uneven_lists_in_many_parts(device
         features = rng.normal([1000, 0, 7], [0.5, 3, 0], (lengths.sum(), 3)).astype(np.float32)
         parts.append(JudgedLists(lengths, features[:, 1], features, np.ones(len(features))))
     reranker = Reranker(3).to(device)
-    fit_reranker(reranker, parts, 0, quick=True, most_steps=10)
+    fit_reranker(reranker, parts, 0, effort=Effort(members=1, most_steps=10))
     features = np.concatenate([part.features for part in parts]).astype(float)
     assert reranker.means.tolist() == pytest.approx(features.mean(0))
     assert reranker.scales.tolist() == pytest.approx([*1 / features[:, :2].std(0, ddof=1), 0])

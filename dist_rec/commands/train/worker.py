@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -61,6 +62,14 @@ def new_task(
     return task_class(type(model))(model.to(world.device), shown, config, world)
 
 
+@building
+def continued_task(config: TrainConfig, data: Prepared, world: World, tested: Bundle) -> Task:
+    """Return the task of a refit that starts from the tested weights."""
+    shown = rows_shown(config, data, True, Targets.of(data, config))
+    model = blank_model(config, shown)
+    return task_class(type(model)).continuing(model, shown, config, world, tested.model(), None)
+
+
 @contextmanager
 def scratch_in(parent: Location, world: World) -> Iterator[Location]:
     """Yield an empty folder that every rank sees. It holds what users did, so it goes when the work ends."""
@@ -74,6 +83,15 @@ def scratch_in(parent: Location, world: World) -> Iterator[Location]:
     finally:
         if world.leads:
             folder.delete()
+
+
+def _alone_in(parent: Location, name: str, world: World) -> Location:
+    """Return a folder of `parent`, and delete the others, which a run with other `epochs` has left."""
+    if world.leads:
+        for other in parent.children():
+            if other.name != name:
+                other.delete()
+    return parent / name
 
 
 def fit(
@@ -139,15 +157,23 @@ def _fit_and_save(
             if world.leads:
                 results |= score_completion(Bundle.open(run / TESTED), task.data)
         writing.close()
-        if world.leads:
-            observer.on_message(f"refitting on all rows for {position.best_epoch} epochs")
+        goes_on = task.continued_refit(position.best_epoch) if any(metrics.values()) else None
+        refit = goes_on or replace(config, epochs=position.best_epoch)
         validated = task.model.fitted_on_validation()
         basket_network = task.basket_network
         del task  # or two models would be in memory at once
-        task = new_task(config, data, world, refit=True)
+        if world.leads:
+            start = ", from the tested weights" if goes_on else ""
+            observer.on_message(f"refitting on all rows for {refit.epochs} epochs{start}")
+        folder = run / "checkpoints" / "refit"
+        if goes_on:
+            task = continued_task(goes_on, data, world, Bundle.open(run / TESTED))
+            folder = _alone_in(folder, f"from-epoch-{position.best_epoch}", world)
+        else:
+            task = new_task(config, data, world, refit=True)
         task.scratch = scratch / "refit"
         task.basket_network = basket_network
-        fit(task, run / "checkpoints" / "refit", observer, position.best_epoch, writing)
+        fit(task, folder, observer, refit.epochs, writing)
         task.finish()
         for name, weight in task.model.fitted_on_validation().items():
             weight.copy_(validated[name])

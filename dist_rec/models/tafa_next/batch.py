@@ -64,3 +64,4 @@ class Step(NamedTuple):
     present: Tensor  # for each user: false if the slot is padding
     negatives: Negatives | None  # None: the softmax is over the whole catalogue
     row_targets: Tensor | None = None  # each entry's weight as a target, whether it is hidden or not
+    row_negatives: Negatives | None = None  # those of the transformer, whose softmax is for every basket

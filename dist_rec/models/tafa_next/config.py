@@ -13,6 +13,8 @@ _CHEAP_CELLS = 2**21
 _MOST_UNSAMPLED = 2**13
 _MOST_NEGATIVES = 2**13
 _ITEMS_PER_NEGATIVE = 8
+_FEWEST_ROW_NEGATIVES = 512
+_ITEMS_PER_ROW_NEGATIVE = 24
 _DROPOUT = "dropout on the transformer's input, and half of it inside; null is 0.4, or 0.2 for sessions"
 _TEMPERATURE = "the cosine is divided by this; null follows the catalogue, from 0.2 down to 0.1"
 
@@ -114,7 +116,15 @@ class TafaNextConfig(ModelConfig):
             return self.negatives
         if sizes.items <= _MOST_UNSAMPLED:
             return 0
-        return min(_MOST_NEGATIVES, sizes.items // _ITEMS_PER_NEGATIVE)
+        return self.drawn_for_rows(sizes) or min(_MOST_NEGATIVES, sizes.items // _ITEMS_PER_NEGATIVE)
+
+    def drawn_for_rows(self, sizes: Sizes) -> int:
+        """Return the transformer's negatives, or 0 for all. It has a softmax for every basket."""
+        if self.negatives is not None:
+            return self.negatives
+        if not self.sequence_width(sizes) or sizes.items <= 2 * _FEWEST_ROW_NEGATIVES:
+            return 0
+        return min(_MOST_NEGATIVES, max(_FEWEST_ROW_NEGATIVES, sizes.items // _ITEMS_PER_ROW_NEGATIVE))
 
     def neighbours(self, sizes: Sizes) -> int:
         if self.neighbour_dim is not None:

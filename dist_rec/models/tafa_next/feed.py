@@ -53,6 +53,9 @@ class Feed:
         self.model = model
         self.data = CountedData.viewing(data, model.feature_spec)
         self.sampler = NegativeSampler(data.item_weights(), drawn, model.device) if drawn else None
+        self.row_sampler = None  # for the transformer, beside a softmax over the whole catalogue
+        if not drawn and (for_rows := model.config.drawn_for_rows(data.sizes)):
+            self.row_sampler = NegativeSampler(data.item_weights(), for_rows, model.device)
 
     @property
     def row_bytes(self) -> int:
@@ -151,6 +154,10 @@ class Feed:
             )
             items, places = rows.places.split([len(items), len(drawn)])
             negatives = Negatives(places, self.sampler.chances[drawn])
+        row_negatives = negatives
+        if self.row_sampler is not None:
+            drawn = self.row_sampler.draw(offset)
+            row_negatives = Negatives(drawn, self.row_sampler.chances[drawn])
         written = None
         if block.review_vectors is not None:
             written = F.embedding_bag(
@@ -173,6 +180,7 @@ class Feed:
             real[starts],
             negatives,
             block.next_weights[entries],
+            row_negatives,
         )
 
     def _hide(

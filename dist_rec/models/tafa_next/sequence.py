@@ -10,7 +10,7 @@ from dist_rec.data.matrices import relative_weights
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.tafa_next.batch import Baskets
 from dist_rec.models.tafa_next.rows import RatingScale, signs
-from dist_rec.nn.causal import CausalBlock, causal_mask, in_chunks, latest_places, rows_back
+from dist_rec.nn.causal import CausalBlock, Dropout, causal_mask, in_chunks, latest_places, rows_back
 
 HEADS = 2
 # The columns of a batch's `details`. Those of a padding entry are all 0.
@@ -50,7 +50,7 @@ class SequenceEncoder(nn.Module):
         self.gaps = nn.Parameter(torch.randn(_SPANS + 1, dim) * _INITIAL_STD)
         self.events = nn.Parameter(torch.zeros(events + 1, dim))
         self.verdicts = nn.Parameter(torch.zeros(DETAILS - LIKED, dim))
-        self.dropout = nn.Dropout(dropout)
+        self.dropout = Dropout(dropout)
         self.by_rows = nn.Parameter(torch.zeros(window, HEADS))
         self.by_time = nn.Parameter(torch.zeros(_SPANS, HEADS))
         self.block = CausalBlock(dim, HEADS, 2 * dim, dropout / 2)
@@ -81,18 +81,24 @@ class SequenceEncoder(nn.Module):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Return each basket's input, user and minutes. A sum of its rows has no order."""
         minutes = details[:, MINUTES]
-        tokens = (
-            items * (details[:, SIGN, None] * items.shape[1] ** 0.5)
-            + F.embedding(details[:, EVENT].long(), self.events)
-            + details[:, LIKED:] @ self.verdicts
-        )
-        if baskets is not None:
+        weights = details[:, SIGN] * items.shape[1] ** 0.5
+        is_event = details[:, EVENT, None] == torch.arange(len(self.events), device=items.device)
+        traits = torch.cat([is_event, details[:, LIKED:]], dim=1)
+        if baskets is None:
+            tokens = items * weights[:, None]
+        else:
             users = baskets.users
-            sums = details.new_zeros(len(users), DETAILS).index_add_(0, baskets.of_entries, details)
+
+            def summed(rows: Tensor) -> Tensor:
+                return rows.new_zeros(len(users), rows.shape[1]).index_add_(0, baskets.of_entries, rows)
+
+            sums = summed(details)
             sizes = sums[:, IS_REAL].clamp(min=1)
             minutes = sums[:, MINUTES] / sizes
-            tokens = tokens * (details[:, IS_REAL] * sizes.rsqrt()[baskets.of_entries])[:, None]
-            tokens = tokens.new_zeros(len(users), tokens.shape[1]).index_add_(0, baskets.of_entries, tokens)
+            shares = details[:, IS_REAL] * sizes.rsqrt()[baskets.of_entries]
+            tokens = summed(items * (weights * shares)[:, None])
+            traits = summed(traits * shares[:, None])
+        tokens = tokens + traits @ torch.cat([self.events, self.verdicts])
         is_first = users != F.pad(users, (1, 0), value=-1)[:-1]
         gaps = _span(F.pad(minutes, (1, 0))[:-1] - minutes).masked_fill(is_first, _SPANS)
         return self.dropout(tokens + F.embedding(gaps, self.gaps)), users, minutes

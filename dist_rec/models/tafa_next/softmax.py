@@ -69,17 +69,17 @@ def next_basket_loss(states: Tensor, items: Tensor, biases: Tensor, step: Step) 
     users = step.users
     assert users.details is not None and step.row_targets is not None
     owners = users.entries.users
+    negatives = step.row_negatives
     weights = step.row_targets * users.details[:, IS_REAL]
     if users.baskets is None:
         goes_on = F.pad(owners[1:] == owners[:-1], (0, 1))
         targets = users.entries.items.roll(-1)
-        return one_target_loss(states, items, biases, targets, weights.roll(-1) * goes_on, step.negatives)
+        return one_target_loss(states, items, biases, targets, weights.roll(-1) * goes_on, negatives)
     baskets = users.baskets.of_entries
     weights = weights * (baskets > users.baskets.starts[owners])
     by_state = users._replace(entries=users.entries._replace(users=(baskets - 1).clamp(min=0)))
-    return ranking_loss(
-        states, items, biases, step._replace(users=by_state, targets=weights, known=weights > 0)
-    )
+    step = step._replace(users=by_state, targets=weights, known=weights > 0, negatives=negatives)
+    return ranking_loss(states, items, biases, step)
 
 
 def nce_loss(users: Tensor, head: Tensor, wanted: Tensor, step: Step) -> Tensor:

@@ -1,14 +1,17 @@
 """`tafa_next`'s task, which adds the second stage to the first: its counts, its re-ranker and its lists."""
 
+import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
 
+from dist_rec.config import TrainConfig
 from dist_rec.core.ragged import Ragged
 from dist_rec.data.interactions.histories import HISTORY_COLUMNS
 from dist_rec.evaluation.items import DEPTH
@@ -20,37 +23,57 @@ from dist_rec.models.tafa_next.task.first_stage import MOST_UNVALIDATED_EPOCHS, 
 from dist_rec.nn.reranker import Candidates
 from dist_rec.parallel.background import in_background
 from dist_rec.parallel.world import World
-from dist_rec.recommend.engine import Retriever
+from dist_rec.recommend.engine import Engine, Retriever
 from dist_rec.recommend.reranking import SecondStage
 from dist_rec.recommend.user_store import UserStore
 from dist_rec.search.part_scores import of_lists
+from dist_rec.search.ranking import Ranking
 from dist_rec.search.sharded_index import ShardedIndex
 from dist_rec.storage.arrays import StoredArrays
-from dist_rec.storage.shards import Share
 from dist_rec.storage.storage import Location
 from dist_rec.training.increment import Increment
-from dist_rec.training.reranker_fit import MOST_STEPS, JudgedLists, fit_reranker, users_of
+from dist_rec.training.reranker_fit import Effort, JudgedLists, fit_reranker, users_of
+from dist_rec.training.schedules import fewest_epochs
 
 _RERANKER_USERS = 2**15
-_QUICK_RERANKER_USERS = 4096
-_LOG_STEPS = 4000  # at most; a step on thinned lists is cheap
+_QUICK_RERANKER_USERS = 2**13
+_QUICK_EFFORT = Effort(members=1, most_steps=400)
+# Many steps on short lists fit better than few on whole ones. A customer's many own items need long ones.
+_SHORT_LIST = 12, 20  # its leading entries, and its sample of the others
+_EFFORT = Effort(epochs=24, most_steps=4000)
+_LOG_EFFORT = Effort(most_steps=4000)
+_MOST_KEPT_BYTES = 2**30
 _PRIOR_LISTS = 400
-_MANY_ITEMS = 2**18  # beside their tables, the first rank has no room for whole lists
-_LEAST_GAIN = 0.003  # a served score that rises by less is within the noise of fitting the re-ranker
+_REFIT_EPOCHS = 0.25  # of the tested model's
+_REFIT_RATE = 0.5
+_LEAST_GAIN = 0.01  # a served score that rises by less is near its best, and varies as much by chance
 
 
 class TafaNextTask(FirstStageTask):
     _counting: Future[tuple[Parts, FeatureStore]] | None = None
+    _kept: list[tuple[UserStore, Candidates]] | None = None  # from a fit of the re-ranker, for its scoring
 
     @property
     def least_gain(self) -> float:
         return _LEAST_GAIN if self.model.config.rerank else 0
 
     def validates_after(self, epoch: int) -> bool:
-        """Fitting a re-ranker takes long."""
+        """Fitting a re-ranker takes long. A growing patience needs no score before it runs out."""
         if self.model.config.rerank:
-            return epoch == 2 or epoch % MOST_UNVALIDATED_EPOCHS == 0
+            return self.config.patience != 0 and (epoch == 2 or epoch % MOST_UNVALIDATED_EPOCHS == 0)
         return super().validates_after(epoch)
+
+    def continued_refit(self, best_epoch: int) -> TrainConfig | None:
+        if not self.model.config.rerank:
+            return None
+        return replace(
+            self.config,
+            epochs=min(best_epoch, max(math.ceil(best_epoch * _REFIT_EPOCHS), fewest_epochs(self.steps))),
+            lr=self.config.lr * _REFIT_RATE,
+            lr_schedule="linear",
+            warmup_steps=0,
+            averaging=0.0,
+        )
 
     @property
     def search_depth(self) -> int:
@@ -143,12 +166,11 @@ class TafaNextTask(FirstStageTask):
         model = self.model
         world = self.world
         model.forget_generator()
-        share = self.validation_sample(_QUICK_RERANKER_USERS if quick else _RERANKER_USERS)
-        lists = world.joined_on_first(list(self._judged_lists(share)))
+        lists = world.joined_on_first(list(self._judged_lists(quick)))
         if world.leads:
-            steps = _LOG_STEPS if model.reads_repeats else MOST_STEPS
+            effort = _QUICK_EFFORT if quick else _EFFORT if model.count_network is None else _LOG_EFFORT
             model.fit_report |= fit_reranker(
-                model.reranker, lists, self.config.seed, users_of(lists), quick=quick, most_steps=steps
+                model.reranker, lists, self.config.seed, users_of(lists), effort=effort
             )
             if model.count_network is not None:
                 # Held-out users cannot tell what is true of one period alone, so few lists are trusted less.
@@ -156,19 +178,37 @@ class TafaNextTask(FirstStageTask):
         for weight in model.reranker.parameters():
             world.take_first(weight)
 
-    def _judged_lists(self, share: Share) -> Iterator[JudgedLists]:
+    def _judged_lists(self, quick: bool) -> Iterator[JudgedLists]:
+        """If the same users are scored next, and their candidates are not too many, those are kept for it."""
+        share = self.validation_sample(_QUICK_RERANKER_USERS if quick else _RERANKER_USERS)
+        is_scored = share is self.scored_users("valid", quick) and self.item_index is None
+        room = _MOST_KEPT_BYTES if is_scored else -1
+        kept = []
         candidates_of = self._candidates(self.index())
         rng = np.random.default_rng([self.config.seed, self.world.rank])
-        thins = self.model.reads_repeats or self.data.sizes.items >= _MANY_ITEMS
         for users in self.user_stores(share, "valid"):
+            hidden = self.targets.hidden(users.stored, "valid")
+            candidates = candidates_of(users, np.arange(len(users)), DEPTH, hidden)
+            room -= candidates.features.nbytes
+            kept = [*kept, (users, candidates)] if room >= 0 else []
+            wanted = self.targets.wanted(users.stored, "valid")
             # A user without rows gets the list for visitors, which the re-ranker has no part in.
-            rows = np.flatnonzero(users.seen.lengths)
-            hidden = self.targets.hidden(users.stored, "valid").take(rows)
-            candidates = candidates_of(users, rows, DEPTH, hidden)
-            wanted = self.targets.wanted(users.stored, "valid").take(rows)
-            if len(rows):
-                lists = JudgedLists.wanting(candidates, wanted, users.stored.numbers[rows])
-                yield lists.thinned(rng) if thins else lists
+            wanted = wanted.where(users.seen.lengths[wanted.owners] > 0)
+            if len(users):
+                lists = JudgedLists.wanting(candidates, wanted, users.stored.numbers)
+                yield lists.thinned(rng, *(_SHORT_LIST if self.model.count_network is None else ()))
+        self._kept = None if self.world.any(room < 0) else kept
+
+    def engines(self, split: str, quick: bool) -> Iterator[Engine]:
+        kept, self._kept = self._kept, None
+        if kept is None or split != "valid":
+            return super().engines(split, quick)
+        second = SecondStage(self.model)
+
+        def best(candidates: Candidates, *_: Any) -> Ranking:
+            return second.best(candidates, DEPTH)
+
+        return (self.engine(partial(best, candidates), users) for users, candidates in kept)
 
     def retriever(self, index: ShardedIndex) -> Retriever:
         if not self.model.reranks:

@@ -129,7 +129,7 @@ def take_catalogue_vectors(
     if model.catalogue_vectors is None or earlier.catalogue_vectors is None:
         return
     vectors = _own_rows(earlier.catalogue_vectors, model.partition, model.device)
-    if increment is None or not increment.has_same_entries:
+    if not (data.is_refit or (increment and increment.has_same_entries)):
         measured = catalogue_vectors(data, model.config.catalogue_dim, model.partition, model.device)
         vectors = _on_earlier_axes(measured, vectors.float(), model.partition)
     tables.keep_catalogue(vectors)

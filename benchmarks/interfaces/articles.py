@@ -21,7 +21,8 @@ class Articles:
         articles = self.table("corpus/articles")
         self.index = pd.Index(articles["article_id"])
         self.ids = list(self.table("queries")["query_id"])
-        self.new_texts = list(texts_of(self.table("new")))
+        # A new title alone may have no known word, which is refused.
+        self.new_texts = list(texts_of(self.table("new")) + " analysis")
 
     def commands(self) -> list[Command]:
         export = "export run=run out=out/lists.parquet"

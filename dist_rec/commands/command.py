@@ -3,6 +3,8 @@
 Commands import the heavy libraries only after this has dealt with `--help`.
 """
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -26,7 +28,7 @@ class Command:
     main_keys: str = ""  # those that `--help` shows a newcomer, if there are too many to show all
 
     def main(self, words: Sequence[str] | None = None) -> int:
-        words = list(sys.argv[1:] if words is None else words)
+        words = list(process_words() if words is None else words)
         if {"-h", "--help", "--help-all"} & set(words):
             return _guarded(lambda: print(self._help(words)))
         return _guarded(lambda: self.run(words))
@@ -45,6 +47,17 @@ class Command:
         main_lines = [lines[key] for key in self.main_keys.split()]
         others = f"--help-all lists {len(lines) - len(main_lines)} more."
         return "\n".join([usage, "", "The main keys, with their defaults:", *main_lines, "", others])
+
+
+def process_words() -> list[str]:
+    """Return the command line. The process is then ours, so its garbage collection is set to suit.
+
+    Importing torch makes a million objects that live to the end. Walking them in each full collection, and
+    again at the exit, would take a third of a short command's time.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
+    return sys.argv[1:]
 
 
 def model_command_config(kind: type[C], words: list[str]) -> C:

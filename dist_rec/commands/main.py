@@ -11,11 +11,13 @@ from dist_rec.commands import (
     export,
     prepare,
     report,
+    reproduce,
     serve,
     train,
     tune,
     update,
 )
+from dist_rec.commands.command import process_words
 from dist_rec.core.errors import masked, nearest
 
 COMMANDS = {
@@ -28,13 +30,14 @@ COMMANDS = {
     "serve": serve.COMMAND,
     "compare": compare.COMMAND,
     "report": report.COMMAND,
+    "reproduce": reproduce.COMMAND,
     "doctor": doctor.COMMAND,
     "demo": demo.COMMAND,
 }
 
 
 def main(words: Sequence[str] | None = None) -> int:
-    verb, *rest = (sys.argv[1:] if words is None else words) or ["--help"]
+    verb, *rest = (process_words() if words is None else words) or ["--help"]
     if verb in COMMANDS:
         return COMMANDS[verb].main(rest)
     if verb not in ("-h", "--help"):

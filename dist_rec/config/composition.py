@@ -65,6 +65,14 @@ def compose_model_config(kind: type[C], name: str, model: ModelConfig, words: Se
     return cast(C, config)
 
 
+def presets() -> list[str]:
+    return sorted(path.stem for path in CONFIGS.glob("preset/*"))
+
+
+def model_of_preset(preset: str) -> str:
+    return preset.partition("_")[0]
+
+
 def given_keys(words: Sequence[str]) -> list[str]:
     """The keys that the user set, as against those that a default, a model or a preset did."""
     return [word.partition("=")[0].lstrip("+") for word in words if "=" in word]
@@ -156,9 +164,9 @@ def _overrides(words: Sequence[str], keys: Mapping[str, Any]) -> list[str]:
         if key not in keys:
             key = masked(word).partition("=")[0].lstrip("+")  # the `=` may be part of a URL's secret
             raise DistRecError(f"unknown key {key!r}; the nearest is {nearest(key, keys)!r}")
-        if key == "preset" and value not in (presets := [path.stem for path in CONFIGS.glob("preset/*")]):
-            raise DistRecError(f"unknown preset {value!r}; the nearest is {nearest(value, presets)!r}")
-        if key == "preset" and not keys[key].startswith(family := value.partition("_")[0]):
+        if key == "preset" and value not in presets():
+            raise DistRecError(f"unknown preset {value!r}; the nearest is {nearest(value, presets())!r}")
+        if key == "preset" and not keys[key].startswith(family := model_of_preset(value)):
             raise DistRecError(f"preset={value} is for {family}, not {keys[key]}")
         if keys[key] in (str, str | None) and value != "null":
             value = _as_text(value)

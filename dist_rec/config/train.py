@@ -100,7 +100,7 @@ class TuneConfig(TrainConfig):
 class CompareConfig(TrackingOptions, ScopeOptions, ProtocolOptions, PrepareConfig):
     models: list[str] = field(
         default_factory=list,
-        metadata={"help": "the models, such as [wrmf,tafa]; []: those that suit the data"},
+        metadata={"help": "models or presets, such as [wrmf,tafa]; []: those that suit the data"},
     )
     trials: int | None = option(20, "grid points that each model may try; null: all of them", at_least=1)
     minutes: float | None = option(None, "time that each model may search for", above=0)

@@ -15,6 +15,9 @@ from dist_rec.report.figures import PAPERS, Chart, Figure, Point, Table
 from dist_rec.search.faiss_index import faiss_library, has_faiss
 
 GROUPS, NEIGHBOURS, _POPULARITY_GROUPS = 10, 10, 5
+_MOST_LINES = 9  # TAFA's figure 4 has so many
+_NOT_IN_FIGURE_4 = "tafa_base", "tafa_base_nce", "tafa_base_nce_review", "tafa_paper"
+_OF_FIGURE_5 = "tafa_base", "tafa_base_nce"
 
 
 def even_groups(values: np.ndarray, count: int) -> np.ndarray:
@@ -104,6 +107,8 @@ class Audience:
 
     def figures(self) -> list[Figure]:
         groups, fame = "users by their number of rows, fewest first", "training positives of the item"
+        as_in_the_paper = [point for point in self.same_group if point.series in _OF_FIGURE_5]
+        crowding = _NOT_IN_FIGURE_4 if len(self.summary) > _MOST_LINES else ()
         charts = [
             Chart(
                 "by_activity",
@@ -130,7 +135,7 @@ class Audience:
                 "lines",
                 fame,
                 "share of recommendations",
-                self.popularity,
+                [point for point in self.popularity if point.series not in crowding],
                 section=PAPERS,
             ),
             Chart(
@@ -151,7 +156,7 @@ class Audience:
                 "lines",
                 groups,
                 "share in the same group",
-                self.same_group,
+                as_in_the_paper if len({point.series for point in as_in_the_paper}) > 1 else self.same_group,
                 section=PAPERS,
             ),
         ]

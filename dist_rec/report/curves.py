@@ -95,7 +95,9 @@ def sweeps(model: str, trials: Sequence[dict[str, Any]], only_the_papers: bool =
             for value in sorted(best, key=lambda value: (value is not None, value))
         ]
         section = PAPERS if note else DETAILS
-        note += "The best trial at each value, on validation rows; other keys may differ between them."
+        others = {repr(trial["values"] | {key: None}) for trial in best.values()}
+        note += "The best trial at each value, on validation rows"
+        note += "; other keys differ between them." if len(others) > 1 else "."
         figures.append(
             Chart(
                 f"{model}.{key}",

@@ -95,7 +95,9 @@ class Loop:
 
         def is_last(epoch: int) -> bool:
             gained = at.last_gain(self.task.least_gain) if validate else epoch
-            return epoch >= epochs or epoch - gained >= patience(self.config, gained, self.task.steps)
+            return epoch >= epochs or epoch - gained >= patience(
+                self.config, gained, self.task.least_patience
+            )
 
         while not is_last(at.epoch):
             self.train_epoch()

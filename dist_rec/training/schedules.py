@@ -16,11 +16,11 @@ def fewest_epochs(steps_in_an_epoch: int) -> int:
     return math.ceil(_FEWEST_STEPS / max(1, steps_in_an_epoch))
 
 
-def patience(config: TrainConfig, best_epoch: int, steps_in_an_epoch: int) -> float:
+def patience(config: TrainConfig, best_epoch: int, least: int) -> float:
     """Return the epochs to wait for a gain. With `patience=0` that ends at epochs 2, 4, 8, 12, 18 and 27."""
     if config.patience is None:
         return math.inf
-    return config.patience or max(fewest_epochs(steps_in_an_epoch), min(best_epoch, 4), best_epoch // 2)
+    return config.patience or max(least, min(best_epoch, 4), best_epoch // 2)
 
 
 def learning_rate(config: TrainConfig, step: int, steps_in_an_epoch: int) -> float:

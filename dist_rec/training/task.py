@@ -29,6 +29,7 @@ from dist_rec.storage.temporary import temporary_folder
 from dist_rec.training.checkpoints import UNSHARDED
 from dist_rec.training.increment import Increment
 from dist_rec.training.profile_files import write_lifts
+from dist_rec.training.schedules import fewest_epochs
 
 _FULL_BATCH = 100  # of a model that reads the text of each example
 
@@ -99,6 +100,11 @@ class Task(ABC):
     def least_gain(self) -> float:
         """The share by which an epoch's score must rise, for training to be worth going on."""
         return 0
+
+    @property
+    def least_patience(self) -> int:
+        """The epochs that a growing patience begins with."""
+        return fewest_epochs(self.steps)
 
     def validates_after(self, epoch: int) -> bool:
         """The first and the last epoch are validated anyway."""

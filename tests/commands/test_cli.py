@@ -161,6 +161,15 @@ def test_the_papers_jobs_submit_commands_that_compose(script, tmp_path):
         assert (config.data, config.k_core) == ("mine", 5)
 
 
+def test_polars_sweeps_get_a_folder_each(tmp_path):
+    (tmp_path / "ray").write_text('#!/bin/sh\necho "$@"\n')
+    (tmp_path / "ray").chmod(0o755)
+    env = os.environ | {"PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    submitted = subprocess.check_output([ROOT / "jobs/polar_sweeps.sh", "a", "out=b/"], env=env, text=True)
+    configs = [model_command_config(TuneConfig, line.split()[6:]) for line in submitted.splitlines()]
+    assert [config.out for config in configs] == ["b/polar_loc", "b/polar_glo"]
+
+
 def test_the_tests_compose_as_hydra_does(monkeypatch):
     commands = [
         [

@@ -255,7 +255,7 @@ def test_the_tested_versions_lie_within_the_declared_ranges():
         assert pins[canonicalize_name(requirement.name)] in requirement.specifier
 
 
-@pytest.mark.parametrize("verb", ["doctor", "prepare", "train", "tune", "compare", "export"])
+@pytest.mark.parametrize("verb", ["doctor", "prepare", "train", "tune", "compare", "reproduce", "export"])
 def test_a_job_passes_its_words_on_whole(verb, tmp_path):
     env = programs(tmp_path, ray='printf "%s|" "$@"')
     submitted = subprocess.check_output([ROOT / "jobs" / f"{verb}.sh", "data=a b"], env=env, text=True)

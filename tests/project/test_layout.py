@@ -22,6 +22,7 @@ ENTRY_POINTS = {
     "evaluate",
     "export",
     "compare",
+    "reproduce",
     "doctor",
     "demo",
     "update",

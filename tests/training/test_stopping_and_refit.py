@@ -9,7 +9,7 @@ from dist_rec.models.tafa_next import task as next_task
 from dist_rec.nn.causal import Dropout
 from dist_rec.training.checkpoints import Position
 from dist_rec.training.reranker_fit import JudgedLists
-from dist_rec.training.schedules import patience
+from dist_rec.training.schedules import fewest_epochs, patience
 from tests import taproom
 from tests.helpers import SMALL_NEXT, metrics, run, run_until_killed, same_weights, weights
 
@@ -28,7 +28,7 @@ def trained(words, tmp_path_factory):
 
 @pytest.mark.parametrize(("steps", "checked"), [(500, [1, 2, 4, 8, 12, 18, 27]), (5, [1, 8, 15, 22, 33])])
 def test_a_growing_patience_waits_for_enough_steps(steps, checked):
-    waits = [patience(TrainConfig(patience=0), epoch, steps) for epoch in checked[:-1]]
+    waits = [patience(TrainConfig(patience=0), epoch, fewest_epochs(steps)) for epoch in checked[:-1]]
     assert waits == np.diff(checked).tolist()
     assert patience(TrainConfig(patience=3), 20, steps) == 3
 
@@ -49,6 +49,11 @@ def test_training_ends_at_the_first_score_that_gains_little_and_keeps_the_best(t
     assert all(gain > 1.01 for gain in gains) and last <= 1.01
     assert results["epochs_run"] == max(scores) < 28
     assert results["best_epoch"] == max(scores, key=scores.get)
+
+
+def test_a_model_without_a_transformer_waits_longer(words, tmp_path):
+    run(*words, "model.sequence_dim=0", "epochs=10", "refit=false", f"out={tmp_path}")
+    assert [row["epoch"] for row in metrics(tmp_path)["history"] if "score" in row][:2] == [1, 9]
 
 
 def test_kept_candidates_score_as_fresh_ones(words, trained, tmp_path, monkeypatch):

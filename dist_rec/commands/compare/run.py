@@ -1,12 +1,13 @@
 """`compare`: tune each model under one budget, retrain it with several seeds, and table the test scores."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
+from dist_rec.commands.compare.entries import Entry, require_named
 from dist_rec.commands.compare.table import ComparisonTable, Result, write_tables
 from dist_rec.commands.evaluate.results import BASELINE
 from dist_rec.commands.evaluate.run import record_scores
@@ -23,12 +24,11 @@ from dist_rec.config import (
     DeviceOptions,
     EvaluateConfig,
     ProtocolOptions,
-    ScopeOptions,
     TrainConfig,
     TuneConfig,
     subset,
 )
-from dist_rec.config.composition import compose_model_config, with_values
+from dist_rec.config.composition import with_values
 from dist_rec.core.console import say
 from dist_rec.core.errors import DistRecError, NoWorkers, actionable, first_line
 from dist_rec.data.interactions.targets import ALL_EVENTS, Targets
@@ -49,19 +49,34 @@ _DEFAULT_MODELS = {"reviews": ["wrmf", "tafa_next"], "articles": ["tfidf", "bm25
 _SESSIONS = "sessions"  # among a run's scores: the number of each value's user or session
 
 
-def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Location, ComparisonTable]:
-    """Returns the folder and the table, in which a model that failed has its cause."""
-    names = list(dict.fromkeys(config.models))
-    kinds = {model_class(name).kind for name in names}
-    if len(kinds) > 1 or not (names or config.data):
+class Comparison(NamedTuple):
+    out: Location
+    table: ComparisonTable  # a model that failed has its cause there
+    data: Prepared
+    searches: dict[str, TuneConfig]
+    results: dict[str, Result]
+
+
+def compare(
+    config: CompareConfig,
+    given: Collection[str] = (),
+    own_words: Sequence[str] = (),
+    suits: Callable[[str, Prepared], bool] = lambda label, data: True,
+) -> Comparison:
+    """`own_words` are single models' `NAME.key=value`. Only the models that `suits` the data are run."""
+    labels = list(dict.fromkeys(config.models))
+    kinds = {Entry.of(label).kind.kind for label in labels}
+    if len(kinds) > 1 or not (labels or config.data):
         raise DistRecError("give models=[a,b], all of them for reviews or all for articles, or just data=")
     if config.out:
         claim(resolve_output(config.out), "comparison")
     Experiment(config.mlflow)  # or every model would fail in turn
     kind = kinds.pop() if kinds else locate(config).kind
-    names = names or _DEFAULT_MODELS[kind]
-    source = locate(config, kind, any(map(_reads_word_vectors, names)))
-    with ray_if_needed(config, names, config.workers):
+    labels = labels or _DEFAULT_MODELS[kind]
+    entries = [Entry.of(label, own_words) for label in labels]
+    reads_vectors = [entry.kind.reads_word_vectors(entry.alone().model) for entry in entries]
+    source = locate(config, kind, any(reads_vectors))
+    with ray_if_needed(config, [entry.name for entry in entries], config.workers):
         data = data_for("compare", config, source, later=[resolve_output(config.out or storage_root().uri)])
         if not (data.scorable("valid") and data.scorable("test")):
             raise DistRecError("a comparison needs positives among both the validation and the test rows")
@@ -69,29 +84,48 @@ def compare(config: CompareConfig, given: Collection[str] = ()) -> tuple[Locatio
         config = replace(config, scope=_scope(config, data))
         targets = _targets(config, data)
         if data.kind == "reviews":
-            names = _with_baselines(names, targets, is_chosen=bool(config.models))
-        config = replace(config, models=names)
+            labels = _with_baselines(labels, targets, is_chosen=bool(config.models))
+        require_named(own_words, labels)
+        entries = [Entry.of(label, own_words) for label in labels if suits(label, data)]
+        config = replace(config, models=[entry.name for entry in entries])
         warn_of_idle_keys(given, idle_in_comparison(config, source, data))
+        notes = _notes(entries, config, data)
         config = replace(config, target=",".join(targets.events) or ALL_EVENTS)
         out = _open(config, data, targets)
+        searches = {
+            entry.label: entry.search(config, data, f"{out}/{entry.label}/tuned") for entry in entries
+        }
         results, failures = {}, {}
-        for name in names:
+        for label, search in searches.items():
             try:
-                results[name] = _result(name, config, data, out)
+                results[label] = _result(search, config, data, f"{out}/{label}")
             except NoWorkers:  # or each later model would wait as long again
                 raise
             except Exception as error:  # whatever became of one model, the others' hours are not lost
-                failures[name] = first_line(actionable(error) or error)
-                say(f"{name} failed: {failures[name]}")
+                failures[label] = first_line(actionable(error) or error)
+                say(f"{label} failed: {failures[label]}")
     if not results:
-        raise DistRecError(f"every model failed; {names[0]}: {failures[names[0]]}")
+        causes = "".join(f"; {label}: {cause}" for label, cause in list(failures.items())[:1])
+        raise DistRecError(f"every model failed{causes}" if failures else "no model suits this data")
     said = held_out_rows(data.manifest, targets)
     if data.kind == "articles":
         drawn = drawn_lists(data.manifest, ["test"])
         said = Scope.of(config.scope, data.manifest).note(data.sizes.items, drawn, config.older_by)
-    table = ComparisonTable.of(results, failures, config, said)
+    table = ComparisonTable.of(results, failures, config, "\n".join([said, *notes]))
     write_tables(out, table)
-    return out, table
+    return Comparison(out, table, data, searches, results)
+
+
+def _notes(entries: list[Entry], config: CompareConfig, data: Prepared) -> list[str]:
+    """Return what the table must say of the models that were not treated as their names suggest."""
+    notes = []
+    for entry in entries:
+        if overruled := entry.overruled(config, data):
+            notes.append(f"{entry.label} has the comparison's data and protocol, not {' '.join(overruled)}.")
+            say(notes[-1])
+        if own := [word for word in entry.words if word not in (f"preset={entry.label}", "refit=false")]:
+            notes.append(f"{entry.label} has {' '.join(own)}.")
+    return notes
 
 
 def _with_baselines(names: list[str], targets: Targets, is_chosen: bool) -> list[str]:
@@ -99,11 +133,6 @@ def _with_baselines(names: list[str], targets: Targets, is_chosen: bool) -> list
     if not is_chosen:
         return [*simple_baselines(targets), *names]
     return names if targets.seen == "hide" or BASELINE in names else [*names, BASELINE]
-
-
-def _reads_word_vectors(name: str) -> bool:
-    kind = model_class(name)
-    return kind.reads_word_vectors(compose_model_config(TrainConfig, name, kind.Config(), []).model)
 
 
 def _identity(config: CompareConfig, data: Prepared, scope: str, targets: Targets) -> dict[str, Any]:
@@ -157,20 +186,9 @@ def _open(config: CompareConfig, data: Prepared, targets: Targets) -> Location:
     return out
 
 
-def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> Result:
-    kind, shared = model_class(name), subset(config, DeviceOptions) | subset(config, ProtocolOptions)
-    search = compose_model_config(TuneConfig, name, kind.Config(), [])
-    budget: dict[str, Any] = {
-        "trials": config.trials,
-        "minutes": config.minutes,
-        "mlflow": config.mlflow,
-        "epochs": min(search.epochs, config.epochs or search.epochs),
-    }
-    if data.kind == "articles":
-        budget |= subset(config, ScopeOptions)
-    search = replace(
-        search, data=data.folder.uri, out=f"{out}/{name}/tuned", workers=config.workers, **budget, **shared
-    )
+def _result(search: TuneConfig, config: CompareConfig, data: Prepared, folder: str) -> Result:
+    name = search.name
+    shared = subset(config, DeviceOptions) | subset(config, ProtocolOptions)
     run, first, leaderboard = tune(search)
     best = ranked([entry for entry in Ledger(run).entries() if "status" in entry])[0]
 
@@ -179,17 +197,17 @@ def _result(name: str, config: CompareConfig, data: Prepared, out: Location) -> 
     retrain = replace(TrainConfig(**subset(search, TrainConfig)), refit=False)
     retrain = hardware_for(retrain, name, data.sizes, config.workers)
     slow = config.slow_minutes is not None and first["train_seconds"] > 60 * config.slow_minutes
-    for seed in range(1, config.seeds if kind.seeded and not slow else 1):
+    for seed in range(1, config.seeds if model_class(name).seeded and not slow else 1):
         # A winner that the time budget cut short gets no longer under another seed.
         epochs = best["epochs"] if best["status"] == "cut short" else search.epochs
-        again = {"seed": seed, "epochs": epochs, "out": f"{out}/{name}/trial-{best['trial']}-seed-{seed}"}
+        again = {"seed": seed, "epochs": epochs, "out": f"{folder}/trial-{best['trial']}-seed-{seed}"}
         runs.append(train(with_values(retrain, best["values"] | again)))
 
     scope = (
         "candidates" if config.scope == "candidates" else "auto"
     )  # which names the metrics as training does
     evaluate = hardware_for(EvaluateConfig(scope=scope, **shared), name, data.sizes, 1)
-    scored = [_scores(folder, results, evaluate) for folder, results in runs]
+    scored = [_scores(run, results, evaluate) for run, results in runs]
     sessions = scored[0][0].pop(_SESSIONS, None)
     return Result(
         values={metric: np.stack([values[metric] for values, _ in scored]) for metric in scored[0][0]},

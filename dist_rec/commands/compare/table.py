@@ -9,6 +9,7 @@ import numpy as np
 from dist_rec.commands.tune.grid import write_csv
 from dist_rec.config import CompareConfig, shown
 from dist_rec.core.console import aligned
+from dist_rec.core.errors import DistRecError
 from dist_rec.evaluation.comparison import TOP, holm, paired_p
 from dist_rec.evaluation.tally import ci95
 from dist_rec.storage.storage import Location
@@ -83,7 +84,7 @@ class ComparisonTable:
             [
                 row["model"],
                 *(f"{row[name]:.4f} {plus_minus} {row[f'{name}_ci95']:.4f}" for name in metrics),
-                "best" if row["p"] is None else "<0.001" if row["p"] < 0.001 else f"{row['p']:.3f}",
+                "best" if row["p"] is None else shown_p(row["p"]),
                 f"{row['coverage']:.3f}",
                 *(f"{row[key]:.1f}" for key in ("novelty", "popularity", "train_seconds")),
                 *(str(row[key]) for key in ("trials", "seeds")),
@@ -97,6 +98,10 @@ class ComparisonTable:
             *(f"{name} failed: {why}" for name, why in self.failures.items()),
         ]
 
+    def require_no_failure(self) -> None:
+        if self.failures:
+            raise DistRecError(f"{', '.join(self.failures)} failed; the table has the other models")
+
     def for_terminal(self) -> str:
         cells = self.cells(self.main_metrics, "+/-")
         return "\n\n".join([aligned(cells), *self.notes()])
@@ -105,6 +110,10 @@ class ComparisonTable:
         header, *body = self.cells(self.metrics, "±")
         lines = [f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *body)]
         return "\n\n".join(["\n".join(lines), *self.notes()]) + "\n"
+
+
+def shown_p(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def _row(name: str, result: Result, metrics: list[str], leading: str, p: float | None) -> dict[str, Any]:

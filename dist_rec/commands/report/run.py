@@ -1,5 +1,6 @@
 """`report`: one page, and its numbers, for a run, a tuning or a comparison."""
 
+from collections.abc import Callable
 from dataclasses import is_dataclass
 from datetime import datetime
 from functools import partial
@@ -40,7 +41,8 @@ _NEEDS = {
 }
 
 
-def report(config: ReportConfig) -> Location:
+def report(config: ReportConfig, redraw: Callable[[ReportPage], None] = lambda page: None) -> Location:
+    """`redraw` may change the page before it is written."""
     run, page = find_run(config.run), resolve_output(config.out)
     if not page.name.endswith(".html"):
         raise DistRecError(f"out={config.out}: give a .html file")
@@ -56,6 +58,8 @@ def report(config: ReportConfig) -> Location:
     note_inputs(Location(folder) / MANIFEST for folder in (run.uri, data) if folder)
     with console_observer() as console:
         found = run_once(partial(_gather, run, data, config.sample), config, [run], console)
+    redraw(found)
+    _say_what_is_missing(found)
     html = render("report", sections=SECTIONS, **vars(found))
     _check_targets(page, numbers)  # a file may have arrived there meanwhile
     numbers.write_json({"format": _MARK, **_plain(found)})
@@ -85,11 +89,14 @@ def _gather(run: Location, data: str | None, sample: int, world: World, observer
     page.models = list(runs)
     _add_records(page, runs, is_comparison)
     add_model_figures(page, runs, data, sample, world.device, observer)
+    return page
+
+
+def _say_what_is_missing(page: ReportPage) -> None:
     keys = [figure.key for figure in page.figures]
     for family, needs in _NEEDS.items():
-        if runs.keys() & family:
+        if set(page.models) & set(family):
             page.missing += [line for key, line in needs.items() if not any(k.endswith(key) for k in keys)]
-    return page
 
 
 def _add_records(page: ReportPage, runs: dict[str, Location], is_comparison: bool) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, fields, replace
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import yaml
 
@@ -126,6 +126,11 @@ def with_defaults_as_begun(verb: str, config: C, given: Collection[str], data: P
         return config
     began = manifest["identity"]
     settings = flatten(asdict(config))
+    if isinstance(config, TuneConfig) and began["name"] == config.name:
+        # A search does not take up the keys that its model has gained since.
+        is_new = settings.keys() - began.keys() - {key.removeprefix("search.") for key in given}
+        search = {key: values for key, values in config.search.items() if key not in is_new}
+        config = cast(C, replace(config, search=search))
     kept = {
         key: value
         for key, value in manifest["changed_defaults"].items()

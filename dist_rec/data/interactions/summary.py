@@ -22,6 +22,7 @@ _MINOR = (
     "items that the catalogue lacks",
     "training reviews",
 )
+_STORED_REPEATS = "stored: repeats of a user and item"
 _REPEATS = "repeats among the next positives, in percent"
 # Each list of the `users` table that the sample shows, with the column that it comes from.
 _SHOWN = {"times": "timestamp", "events": "event", "ratings": "rating", "quantities": "quantity"}
@@ -30,10 +31,13 @@ _SHOWN = {"times": "timestamp", "events": "event", "ratings": "rating", "quantit
 def counts(data: Prepared) -> list[str]:
     """Return lines on what was kept and dropped, and on how it was split."""
     report = {label: count for label, count in data.manifest["report"].items() if count}
+    pairs = report.get("rows kept", 0) - report.get(_STORED_REPEATS, 0)
+    density = pairs / max(1, report.get("users", 0) * report.get("items", 0))
     kept = f"rows read {report.pop('rows read', 0):,}, rows kept {report.pop('rows kept', 0):,}"
     dropped = [label for label in report if label.startswith(_DROPPED)]
     causes = ", ".join(f"{label.removeprefix(_DROPPED)} {report.pop(label):,}" for label in dropped)
     sizes = [f"{label} {report.pop(label):,}" for label in _COUNTED if label in report]
+    sizes.append(f"density {density:.2e}")
     if _REPEATS in report:
         sizes.append(f"repeats {report.pop(_REPEATS)}%")
     splits = ", ".join(f"{name} {report.pop(f'{name} rows', 0):,}" for name in SPLITS)

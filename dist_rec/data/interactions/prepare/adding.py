@@ -20,7 +20,7 @@ from dist_rec.data.interactions.prepare.joining import Changes, Delivery, Joined
 from dist_rec.data.interactions.prepare.reading import Read, read_files
 from dist_rec.data.interactions.prepare.rewriting import plan_segment
 from dist_rec.data.interactions.prepare.segmenting import take_over, untouched_texts
-from dist_rec.data.interactions.prepare.shards import WITH_WORDS, write_users
+from dist_rec.data.interactions.prepare.shards import REVIEW_WORDS, WITH_WORDS, write_users
 from dist_rec.data.interactions.prepare.user_index import share_user_index, with_user_index
 from dist_rec.data.prepare.sources import RECIPE, finish_folder
 from dist_rec.data.prepare.staging import Staging
@@ -108,7 +108,8 @@ def _write(
     else:
         body |= share_user_index(earlier, staging.result)
         body["sizes"] |= {name: getattr(earlier.sizes, name) for name in _OF_TEXTS}
-        body["report"][WITH_WORDS] = earlier.manifest["report"][WITH_WORDS]
+        for label in WITH_WORDS, REVIEW_WORDS:
+            body["report"][label] = earlier.manifest["report"].get(label, 0)
     headers = {column: own for column, own in headers.items() if column not in plan["misfits"]}
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
     body["received"] = sorted({*received, *digests.values(), *plan["received"]})

@@ -27,6 +27,7 @@ from dist_rec.storage.storage import Location
 _MOST_USER_SHARE = 0.7  # a word that more users write says nothing about any of them
 _VECTOR_DIM = 64
 WITH_WORDS = "training reviews with a known word"  # in the report
+REVIEW_WORDS = "known words in training reviews"
 # Each list of the `users` table, with the column of a shard's rows that it is made of.
 LISTS = {
     "items": "item",
@@ -69,10 +70,12 @@ def write_users(
     kind = TextKind("users", rows, _by_user, _MOST_USER_SHARE, _VECTOR_DIM, "items" if is_looked_up else None)
     text = write_text_shards(steps, staging, kind, len(plan["shards"]), untouched)
     sizes = Sizes(**plan["sizes"] | text.sizes, typical_reviews=typical(text.written))
+    written = {WITH_WORDS: int(text.lengths[1:].sum())}
+    written[REVIEW_WORDS] = int(text.lengths @ np.arange(len(text.lengths)))
     return plan | {
         "sizes": asdict(sizes),
         "shards": {"users": text.parts},
-        "report": plan["report"] | {WITH_WORDS: int(text.lengths[1:].sum())} | text.report,
+        "report": plan["report"] | written | text.report,
         "digests": text.digests,
         "common_words": text.common_words,
     }

@@ -1,7 +1,7 @@
 """Collaborative metric learning (Hsieh et al., 2017)."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,7 +12,7 @@ from dist_rec.config import ModelConfig, option
 from dist_rec.data.interactions.histories import Histories
 from dist_rec.data.prepared import Sizes
 from dist_rec.models.base import Trained
-from dist_rec.models.baselines.items.autoencoders import UserBatch
+from dist_rec.models.baselines.items.autoencoders import UserBatch, penalised_matrices
 from dist_rec.models.item_scoring import VectorModel
 from dist_rec.models.vectors import VectorLayout
 
@@ -23,6 +23,7 @@ class CmlConfig(ModelConfig):
     margin: float = option(1.0, "by how much a positive should be nearer than other items", above=0)
     negatives: int = option(32, "items drawn for each user in a step", at_least=1)
     covariance: float = option(0.0, "weight of the penalty on correlated dimensions", at_least=0)
+    l2: float = option(0.0, "penalty on the weights, against the loss summed over users", at_least=0)
 
 
 class CmlBatch(NamedTuple):
@@ -48,6 +49,9 @@ class Cml(Trained, VectorModel):
     @classmethod
     def vector_layout(cls, config: CmlConfig, sizes: Sizes) -> VectorLayout:
         return VectorLayout.with_bias(config.dim, "squared_length")
+
+    def parameter_groups(self) -> list[dict[str, Any]]:
+        return penalised_matrices(self, self.config.l2)
 
     def batch(self, users: Histories, rng: np.random.Generator | None) -> CmlBatch:
         shape = len(users), self.config.negatives

@@ -47,6 +47,9 @@ _PRIOR_LISTS = 400
 _REFIT_EPOCHS = 0.25  # of the tested model's
 _REFIT_RATE = 0.5
 _LEAST_GAIN = 0.01  # a served score that rises by less is near its best, and varies as much by chance
+# Without a transformer the closed-form score is wide, and hides the learned one's gains for several epochs.
+_SLOW_EPOCHS = 8
+_SLOW_GAIN = 0.003
 
 
 class TafaNextTask(FirstStageTask):
@@ -55,7 +58,13 @@ class TafaNextTask(FirstStageTask):
 
     @property
     def least_gain(self) -> float:
-        return _LEAST_GAIN if self.model.config.rerank else 0
+        if not self.model.config.rerank:
+            return 0
+        return _SLOW_GAIN if self.model.sequence is None else _LEAST_GAIN
+
+    @property
+    def least_patience(self) -> int:
+        return max(super().least_patience, _SLOW_EPOCHS if self.model.sequence is None else 1)
 
     def validates_after(self, epoch: int) -> bool:
         """Fitting a re-ranker takes long. A growing patience needs no score before it runs out."""
@@ -183,7 +192,7 @@ class TafaNextTask(FirstStageTask):
         share = self.validation_sample(_QUICK_RERANKER_USERS if quick else _RERANKER_USERS)
         is_scored = share is self.scored_users("valid", quick) and self.item_index is None
         room = _MOST_KEPT_BYTES if is_scored else -1
-        kept = []
+        kept: list[tuple[UserStore, Candidates]] = []
         candidates_of = self._candidates(self.index())
         rng = np.random.default_rng([self.config.seed, self.world.rank])
         for users in self.user_stores(share, "valid"):

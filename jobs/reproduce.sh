@@ -1,0 +1,2 @@
+#!/bin/sh
+exec ray job submit -- python -m dist_rec.reproduce "$@"

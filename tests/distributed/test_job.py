@@ -127,6 +127,23 @@ def test_a_papers_job_runs_to_its_end_on_the_demo_data(jobs, script):
 
 @pytest.mark.ray
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("paper", "data", "drawn"),
+    [
+        ("tafa", "demo", "tafa.model.fusion_dim ablation popularity same_group"),
+        ("polar", "demo_articles", "polar_loc.model.alpha polar_glo.model.beta loc_glo"),
+    ],
+)
+def test_one_job_reproduces_a_paper(jobs, paper, data, drawn):
+    jobs.run([ROOT / "jobs/reproduce.sh", paper, f"data={data}", *BRIEF_TABLE, f"out=paper-{paper}"])
+    page = (jobs.storage / f"paper-{paper}/paper.json").read_json()
+    figures = {figure["key"]: figure for figure in page["figures"]}
+    assert set(drawn.split()) <= figures.keys() and not page["missing"]
+    assert "untested" not in [row[-1] for row in figures["claims"]["rows"]]
+
+
+@pytest.mark.ray
+@pytest.mark.slow
 def test_an_update_job_adds_rows_on_two_workers_in_the_store(jobs, tmp_path):
     log = sorted(taproom.log(300), key=lambda row: row["timestamp"])
     out = jobs.storage / "live"

@@ -60,7 +60,7 @@ def test_every_command_that_is_shown_has_real_keys(page):
         config = (
             model_command_config(kind, words)
             if issubclass(kind, TrainConfig)
-            else compose_config(kind, words)
+            else compose_config(kind, words[verb == "reproduce" :])  # its first word is the paper
         )
         assert isinstance(config, kind)
 

@@ -31,7 +31,7 @@ class TafaNextConfig(ModelConfig):
     disliked_target: float = option(0.3, "weight of a low-rated item as a target", at_least=0)
     negatives: int | None = option(
         None,
-        "items drawn for a step's softmax; 0 takes all, and null draws an eighth of a large catalogue",
+        "items drawn for a step's softmax; 0 takes all, and null draws a share of a large catalogue",
         at_least=0,
     )
     tied: bool = option(True, "one item table for the encoder and the decoder")

@@ -12,7 +12,7 @@ from dist_rec.config import TrainConfig
 from dist_rec.data.views import TrainingData
 from dist_rec.models.tafa_next import statistics
 from dist_rec.models.tafa_next import task as next_task
-from dist_rec.models.tafa_next.feed import Feed
+from dist_rec.models.tafa_next.feed import bytes_of_a_row
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.task import first_stage
 from dist_rec.parallel.world import World
@@ -140,7 +140,7 @@ def shape_of(small: TrainingData, config: TrainConfig, growth: float, rows: int,
     own_items = sizes.items / gpus
     item_bytes = 4 * (widths["learned"] + widths["sequence"]) + 2 * widths["text"]
     weights = sum(value.nbytes for value in model.state_dict().values()) + own_items * item_bytes
-    row_bytes = sizes.rows * Feed(model, data, 0).row_bytes / gpus
+    row_bytes = sizes.rows * bytes_of_a_row(model) / gpus
     held = (1 + _AVERAGE) * weights + 2 * own_items * widths["neighbours"]
     shortlists = [0]
     length = 2 * config.model.pool

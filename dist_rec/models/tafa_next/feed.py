@@ -47,6 +47,13 @@ class Block(NamedTuple):
     histories: Histories | None  # on the host, for the review encoder, whose packing needs lengths there
 
 
+def bytes_of_a_row(model: TwoTowerNetwork) -> int:
+    """Return what a row takes in a `Block`."""
+    projection = model.from_user_text
+    details = 0 if model.sequence is None else DETAILS
+    return 24 + 4 * details + (0 if projection is None else 2 * len(projection))
+
+
 class Feed:
     def __init__(self, model: TwoTowerNetwork, data: TrainingData, drawn: int) -> None:
         """`drawn` is the number of negatives, or 0 for the whole catalogue."""
@@ -56,12 +63,6 @@ class Feed:
         self.row_sampler = None  # for the transformer, beside a softmax over the whole catalogue
         if not drawn and (for_rows := model.config.drawn_for_rows(data.sizes)):
             self.row_sampler = NegativeSampler(data.item_weights(), for_rows, model.device)
-
-    @property
-    def row_bytes(self) -> int:
-        projection = self.model.from_user_text
-        details = 0 if self.model.sequence is None else DETAILS
-        return 24 + 4 * details + (0 if projection is None else 2 * len(projection))
 
     @torch.no_grad()
     def load(self, tables: Iterable[pa.Table], steps: int) -> Block:

@@ -17,7 +17,7 @@ from dist_rec.data.views import TrainingData
 from dist_rec.models.base import Model, finite
 from dist_rec.models.tafa_next.batch import Step
 from dist_rec.models.tafa_next.counted_data import CountedData
-from dist_rec.models.tafa_next.feed import Block, Feed
+from dist_rec.models.tafa_next.feed import Block, Feed, bytes_of_a_row
 from dist_rec.models.tafa_next.model import TafaNext
 from dist_rec.models.tafa_next.rows import RatingScale
 from dist_rec.models.tafa_next.statistics import ItemTables, catalogue_vectors, measure
@@ -105,7 +105,9 @@ class FirstStageTask(VectorTask):
     @cached_property
     def resident(self) -> ResidentShare[Block]:
         """It waits for the first step, when the batch size is settled and a checkpoint is loaded."""
-        total_bytes = self.data.sizes.rows * self.feed.row_bytes * self.training.total // self.data.user_span
+        total_bytes = (
+            self.data.sizes.rows * bytes_of_a_row(self.model) * self.training.total // self.data.user_span
+        )
         return ResidentShare(self.training, self.steps, total_bytes, self.feed.load, self.world)
 
     @property

@@ -67,7 +67,7 @@ def test_adding_to_the_counts_equals_counting_everything(as_if_large, tmp_path):
             assert data.manifest[key] == counted.manifest[key]
         typical = {"typical_reviews": first.sizes.typical_reviews, "typical_words": first.sizes.typical_words}
         assert data.manifest["sizes"] == counted.manifest["sizes"] | typical
-        of_words = {"training reviews with a known word": 0}
+        of_words = {"training reviews with a known word": 0, "known words in training reviews": 0}
         assert data.manifest["report"] | of_words == counted.manifest["report"] | of_words
 
         everyone = Histories.from_table(users_of(data)).through("test")

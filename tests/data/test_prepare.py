@@ -320,3 +320,16 @@ def test_any_split_ends_with_each_pairs_latest_rating_and_ignores_the_order_of_r
     if method == "random":
         assert len({(row["user_id"], row["item_id"], row["split"]) for row in found}) == len(latest)
     assert signed(one) == {pair: 1 if row["rating"] > 3 else -1 for pair, row in latest.items()}
+
+
+def test_it_reports_the_density_and_the_reviews_words(tmp_path, capsys):
+    texts = "red red wine", "red brown ale", "dry white wine", "pale dry ale"
+    pairs = [(user, item) for user in range(40) for item in (user % 10, 10 + user % 10)]
+    rows = [{"user_id": u, "item_id": f"i{i}", "text": texts[u % 4], "split": "train"} for u, i in pairs]
+    later = [
+        rows[0] | {"text": "", "split": "valid"},  # a repeat adds no pair
+        rows[2] | {"split": "test"},
+    ]
+    run("prepare", f"data={write_csv(tmp_path / 'rows.csv', [*rows, *later])}")
+    said = " ".join(capsys.readouterr().err.split())
+    assert "density 1.00e-01" in said and "known words in training reviews 240" in said

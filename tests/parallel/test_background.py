@@ -68,7 +68,7 @@ def test_two_gpus_count_and_save_in_the_background_what_a_cpu_does(catalogued, t
     if torch.cuda.device_count() < 2:
         pytest.skip("NCCL needs two GPUs")
     torch.multiprocessing.spawn(rank_main, (catalogued, tmp_path), nprocs=2)
-    for folder in "checkpoints", "checkpoints/refit":  # the last of each ended beside the saving
+    for folder in "checkpoints", "checkpoints/refit/from-epoch-1":  # the last of each ended beside the saving
         assert Checkpoints(Location.of(tmp_path / "gpus" / folder)).position().epoch == 1
     train(catalogued, tmp_path / "cpu", ALONE)
     found, expected = (Bundle.open(Location.of(tmp_path / name)).model() for name in ("gpus", "cpu"))

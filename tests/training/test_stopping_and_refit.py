@@ -1,5 +1,7 @@
 """When `tafa_next` stops, what it reuses on the way, and how its refit goes on from the tested weights."""
 
+from itertools import count
+
 import numpy as np
 import pytest
 import torch
@@ -81,9 +83,13 @@ def test_a_run_killed_in_its_refit_ends_like_an_unbroken_one(words, trained, tmp
     assert same_weights(tmp_path, trained)
 
 
-def test_another_best_epoch_begins_the_refit_anew(words, tmp_path):
+def test_another_best_epoch_begins_the_refit_anew(words, tmp_path, monkeypatch):
+    validation, rising = next_task.TafaNextTask.validation, count(1)
+    monkeypatch.setattr(
+        next_task.TafaNextTask, "validation", lambda t: validation(t) | {"score": next(rising)}
+    )
     for name, epochs in ("raised", 1), ("raised", 2), ("straight", 2):
-        run(*words, "lr=0.001", f"epochs={epochs}", f"out={tmp_path / name}")
+        run(*words, f"epochs={epochs}", f"out={tmp_path / name}")
     assert metrics(tmp_path / "raised")["best_epoch"] == 2
     assert same_weights(tmp_path / "raised", tmp_path / "straight")
     assert len(list(tmp_path.glob("raised/checkpoints/refit/*"))) == 1

@@ -1,5 +1,6 @@
 """`reproduce`: a comparison under a paper's protocol, the paper's sweeps, and one page of it all."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -16,11 +17,12 @@ from dist_rec.config.composition import compose_config, given_keys, with_values
 from dist_rec.core.console import aligned
 from dist_rec.data.prepared import Prepared
 from dist_rec.report import curves
-from dist_rec.report.figures import ANSWER, Figure, ReportPage, Table
+from dist_rec.report.figures import ANSWER, PAPERS, Figure, ReportPage, Table
 from dist_rec.storage.manifest import digest
 from dist_rec.storage.storage import Location
 
 _TRIALS = 12
+_NOT_IN_THE_PAPERS = "coverage", "novelty", "popularity", "train s"
 
 
 def reproduce(paper: Paper, words: Sequence[str]) -> tuple[Comparison, str, Location]:
@@ -38,20 +40,29 @@ def reproduce(paper: Paper, words: Sequence[str]) -> tuple[Comparison, str, Loca
         comparison = compare(config, given_keys(words), own_words, suits)
         sweeps = [figure for label, key in paper.sweeps.items() for figure in _sweep(comparison, label, key)]
     claims = judged(paper.claims, comparison.results)
-    table = comparison.table
-    header, *rows = table.cells([metric for metric in paper.columns if metric in table.metrics], "±")
-    scores = Table("comparison", "Test scores", " ".join(table.notes()), header, list(rows), section=ANSWER)
+    own = [claims, _scores(paper, comparison), *sweeps]
 
     def redraw(page: ReportPage) -> None:
-        own = [claims, scores, *sweeps]
-        keys = {figure.key for figure in own}
+        """Keep only the paper's figures, and the learning curves."""
+        verdicts = Counter(row[-1] for row in claims.rows)
         page.title = f"{paper.title}, reproduced"
-        page.figures = [*own, *(figure for figure in page.figures if figure.key not in keys)]
+        page.answer = ["; ".join(f"{verdict}: {count}" for verdict, count in verdicts.most_common())]
+        page.method = f"Those are the verdicts on {len(claims.rows)} claims that one model beats another."
+        kept = [figure for figure in page.figures if figure.section == PAPERS or figure.key == "validation"]
+        page.figures = list({figure.key: figure for figure in (*kept, *own)}.values())
 
     of_page = ReportConfig(
         run=comparison.out.uri, out=f"{comparison.out.uri}/paper.html", **subset(config, DeviceOptions)
     )
     return comparison, aligned([claims.header, *claims.rows]), report(of_page, redraw)
+
+
+def _scores(paper: Paper, comparison: Comparison) -> Table:
+    table = comparison.table
+    cells = table.cells([metric for metric in paper.columns if metric in table.metrics], "±")
+    places = [place for place, name in enumerate(cells[0]) if name not in _NOT_IN_THE_PAPERS]
+    header, *rows = ([row[place] for place in places] for row in cells)
+    return Table("comparison", "Test scores", " ".join(table.notes()), header, list(rows), section=ANSWER)
 
 
 def _sweep(comparison: Comparison, label: str, key: str) -> list[Figure]:

@@ -108,8 +108,8 @@ def _write(
     else:
         body |= share_user_index(earlier, staging.result)
         body["sizes"] |= {name: getattr(earlier.sizes, name) for name in _OF_TEXTS}
-        for label in WITH_WORDS, REVIEW_WORDS:
-            body["report"][label] = earlier.manifest["report"].get(label, 0)
+        body["report"][WITH_WORDS] = earlier.manifest["report"][WITH_WORDS]
+        del body["report"][REVIEW_WORDS]  # it is of this segment alone
     headers = {column: own for column, own in headers.items() if column not in plan["misfits"]}
     body |= {"options": asdict(options), "headers": headers, "notes": read.notes + plan["notes"]}
     body["received"] = sorted({*received, *digests.values(), *plan["received"]})

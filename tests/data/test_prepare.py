@@ -326,10 +326,7 @@ def test_it_reports_the_density_and_the_reviews_words(tmp_path, capsys):
     texts = "red red wine", "red brown ale", "dry white wine", "pale dry ale"
     pairs = [(user, item) for user in range(40) for item in (user % 10, 10 + user % 10)]
     rows = [{"user_id": u, "item_id": f"i{i}", "text": texts[u % 4], "split": "train"} for u, i in pairs]
-    later = [
-        rows[0] | {"text": "", "split": "valid"},  # a repeat adds no pair
-        rows[2] | {"split": "test"},
-    ]
+    later = [row | {"item_id": f"i{(n + 1) % 10}", "split": "valid"} for n, row in enumerate(rows[:16:2])]
     run("prepare", f"data={write_csv(tmp_path / 'rows.csv', [*rows, *later])}")
     said = " ".join(capsys.readouterr().err.split())
-    assert "density 1.00e-01" in said and "known words in training reviews 240" in said
+    assert "density 1.10e-01" in said and "known words in training reviews 240" in said

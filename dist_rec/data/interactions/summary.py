@@ -22,7 +22,6 @@ _MINOR = (
     "items that the catalogue lacks",
     "training reviews",
 )
-_STORED_REPEATS = "stored: repeats of a user and item"
 _REPEATS = "repeats among the next positives, in percent"
 # Each list of the `users` table that the sample shows, with the column that it comes from.
 _SHOWN = {"times": "timestamp", "events": "event", "ratings": "rating", "quantities": "quantity"}
@@ -31,8 +30,8 @@ _SHOWN = {"times": "timestamp", "events": "event", "ratings": "rating", "quantit
 def counts(data: Prepared) -> list[str]:
     """Return lines on what was kept and dropped, and on how it was split."""
     report = {label: count for label, count in data.manifest["report"].items() if count}
-    pairs = report.get("rows kept", 0) - report.get(_STORED_REPEATS, 0)
-    density = pairs / max(1, report.get("users", 0) * report.get("items", 0))
+    # As in the TAFA paper's table 1, every row counts.
+    density = report.get("rows kept", 0) / max(1, report.get("users", 0) * report.get("items", 0))
     kept = f"rows read {report.pop('rows read', 0):,}, rows kept {report.pop('rows kept', 0):,}"
     dropped = [label for label in report if label.startswith(_DROPPED)]
     causes = ", ".join(f"{label.removeprefix(_DROPPED)} {report.pop(label):,}" for label in dropped)

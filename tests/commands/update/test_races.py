@@ -75,7 +75,7 @@ def test_the_loser_of_two_updates_adds_its_rows_to_the_winners(live, store, monk
 
 @pytest.mark.slow
 def test_an_update_that_an_erasure_overtakes_leaves_no_copy(live, store, tmp_path, monkeypatch):
-    overtake(monkeypatch, saving, "write_tensors", lambda: live.update(remove_users=[GONE]))
+    overtake(monkeypatch, saving, "_write_unsharded", lambda: live.update(remove_users=[GONE]))
     live.update(MONDAY)
     assert served_pairs(live.path) == pairs(OLD, MONDAY, without=[GONE])
     assert not traces(store, tmp_path / "storage")
@@ -91,7 +91,7 @@ def test_an_erasure_that_an_update_overtakes_is_not_lost(live, store, monkeypatc
 
 @pytest.mark.slow
 def test_a_command_that_publishes_nothing_prunes_nothing_of_a_running_one(live, store, monkeypatch, capsys):
-    overtake(monkeypatch, saving, "write_tensors", lambda: live.update(OLD[:5], keep=3))
+    overtake(monkeypatch, saving, "_write_unsharded", lambda: live.update(OLD[:5], keep=3))
     live.update(MONDAY)
     assert served_pairs(live.path) == pairs(OLD, MONDAY) and "starting again" not in capsys.readouterr().err
 
@@ -102,7 +102,7 @@ def test_a_retraining_keeps_what_was_published_while_it_trained(live, store, mon
     assert fit("rp3beta", OLD + MONDAY, out=f"{store}/run", replace=True).name == "rp3beta"
     assert served_pairs(live.path) == pairs(OLD, MONDAY, TUESDAY)
 
-    overtake(monkeypatch, saving, "write_tensors", lambda: live.update(remove_users=[GONE]))
+    overtake(monkeypatch, saving, "_write_unsharded", lambda: live.update(remove_users=[GONE]))
     with pytest.raises(DistRecError):
         fit("popular", OLD + MONDAY, out=f"{store}/run", replace=True)
     assert served_pairs(live.path) == pairs(OLD, MONDAY, TUESDAY, without=[GONE]) and not traces(store)

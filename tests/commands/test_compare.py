@@ -1,6 +1,7 @@
 """Presets and single models' keys in a comparison, and a paper's experiments. None of these starts Ray."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -63,7 +64,7 @@ def test_a_preset_keeps_its_model_and_takes_the_comparisons_protocol(prepared):
 
 def test_a_search_that_began_before_its_model_gained_a_key_goes_on_without_it(prepared, tmp_path):
     data = Prepared.open(Location.of(prepared))
-    config = Entry.of("cml").alone(f"out={tmp_path}")
+    config = replace(Entry.of("cml").alone(), out=str(tmp_path))
     with open_run("tune", config, data):
         manifest = json.loads((tmp_path / "_manifest.json").read_text())
     del manifest["identity"]["model.l2"], manifest["identity"]["search.model.l2"]

@@ -50,9 +50,9 @@ class Entry:
     def kind(self) -> type[Model]:
         return model_class(self.name)
 
-    def alone(self, *more: str) -> TuneConfig:
+    def alone(self) -> TuneConfig:
         """Return the search that `tune` would make of it."""
-        return compose_model_config(TuneConfig, self.name, self.kind.Config(), [*self.words, *more])
+        return compose_model_config(TuneConfig, self.name, self.kind.Config(), self.words)
 
     def search(self, config: CompareConfig, data: Prepared, out: str) -> TuneConfig:
         """Return its search on the comparison's data and protocol. Its own keys may change the budget."""

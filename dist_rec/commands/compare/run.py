@@ -104,9 +104,10 @@ def compare(
             except Exception as error:  # whatever became of one model, the others' hours are not lost
                 failures[label] = first_line(actionable(error) or error)
                 say(f"{label} failed: {failures[label]}")
+    if not entries:
+        raise DistRecError("no model suits this data")
     if not results:
-        causes = "".join(f"; {label}: {cause}" for label, cause in list(failures.items())[:1])
-        raise DistRecError(f"every model failed{causes}" if failures else "no model suits this data")
+        raise DistRecError(f"every model failed; {entries[0].label}: {failures[entries[0].label]}")
     said = held_out_rows(data.manifest, targets)
     if data.kind == "articles":
         drawn = drawn_lists(data.manifest, ["test"])
